@@ -1,0 +1,71 @@
+"""Which types are accepted, and which type a product has."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from blockmm.errors import InputError
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+FLOAT16: DType = np.dtype(np.float16)
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+INT64: DType = np.dtype(np.int64)
+HALVES = (FLOAT16, BFLOAT16)
+
+_INEXACT = {"float16", "bfloat16", "float32", "float64", "complex64", "complex128"}
+
+
+def as_dtype(description: object) -> DType:
+    """A NumPy type from a name, a NumPy type or a torch type. Its byte order is kept."""
+    if type(description).__module__ == "torch":
+        description = str(description).removeprefix("torch.")
+    try:
+        dtype: DType = np.dtype(description)  # type: ignore[call-overload]
+    except (TypeError, ValueError, SyntaxError) as error:
+        raise InputError(f"{description!r} is not a type: give one such as 'float32'") from error
+    return dtype
+
+
+def is_exact(dtype: DType) -> bool:
+    return dtype.kind in "biu"
+
+
+def native_numeric(dtype: DType, holder: str) -> DType:
+    """`dtype` in this machine's byte order, if it can be multiplied."""
+    if is_exact(dtype) or dtype.name in _INEXACT:
+        return dtype if dtype.isnative else dtype.newbyteorder("=")
+    if dtype.hasobject:
+        remedy = "those are pickled Python objects, which are never loaded; convert with .astype('float32')"
+    elif dtype.names:
+        remedy = "convert the structured array with numpy.lib.recfunctions.structured_to_unstructured"
+    elif dtype.kind == "V" and dtype.itemsize == 2:
+        remedy = "NumPy saves bfloat16 so; name the type with open_matrix(dtype='bfloat16') or --a-dtype/--b-dtype"
+    else:
+        remedy = "convert it to a bool, integer, float or complex type of at most 64 bits a part"
+    raise InputError(f"{holder} has type {dtype}: {remedy}")
+
+
+def widened(dtype: DType) -> DType:
+    """The type that sums of `dtype` are kept in."""
+    return INT64 if is_exact(dtype) else FLOAT32 if dtype in HALVES else dtype
+
+
+def product_dtype(*dtypes: DType) -> DType:
+    """NumPy's promotion, except that halves give float32, and integers give int64."""
+    if all(is_exact(dtype) for dtype in dtypes):
+        return INT64
+    return np.result_type(*(FLOAT32 if dtype in HALVES else dtype for dtype in dtypes))
+
+
+def double_of(dtype: DType) -> DType:
+    return np.dtype(np.complex128) if dtype.kind == "c" else FLOAT64
+
+
+def unit_roundoff(dtype: DType) -> float:
+    return 0.0 if is_exact(dtype) else float(ml_dtypes.finfo(dtype).eps) / 2

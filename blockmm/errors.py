@@ -1,0 +1,83 @@
+"""Errors and notices. A message names the thing, the cause and the remedy."""
+
+import importlib
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+
+log = logging.getLogger("blockmm")
+
+
+class BlockmmError(Exception):
+    """The base of every error that blockmm raises on purpose."""
+
+
+class RefusalError(BlockmmError):
+    """Raised before any work, with nothing created or changed."""
+
+
+class InputError(RefusalError, ValueError):
+    """An operand or an option cannot be used."""
+
+
+class MissingFileError(RefusalError, FileNotFoundError):
+    """A path names nothing."""
+
+
+class MissingPackageError(RefusalError, ImportError):
+    """A format needs an optional package."""
+
+
+class ResultExistsError(RefusalError, FileExistsError):
+    """Something that must not be lost is where the result would go."""
+
+
+class BudgetError(RefusalError, ValueError):
+    """There is too little memory or disk for the job."""
+
+
+class DeviceError(BlockmmError, RuntimeError):
+    """A device or a worker failed, or computed something wrong."""
+
+
+class StorageError(BlockmmError, OSError):
+    """Reading or writing failed during the run."""
+
+
+class RangeError(BlockmmError, OverflowError):
+    """A value does not fit the result's type."""
+
+
+class VerificationError(BlockmmError, ArithmeticError):
+    """A result is not the product of its inputs. `rows` and `columns` locate the damage."""
+
+    def __init__(self, message: str, rows: tuple[int, ...] = (), columns: tuple[int, ...] = ()) -> None:
+        super().__init__(message)
+        self.rows = rows
+        self.columns = columns
+
+
+def quoted(text: str | os.PathLike[str]) -> str:
+    """A user's text for a message, with control characters escaped so that they cannot drive a terminal."""
+    return repr(os.fspath(text))
+
+
+@contextmanager
+def storage_errors(action: str) -> Iterator[None]:
+    """Report a failure of a file system, a store or a codec as "cannot <action>"."""
+    try:
+        yield
+    except (BlockmmError, MemoryError):
+        raise
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+        raise StorageError(f"cannot {action}: {cause}") from error
+
+
+def optional_package(module: str, *, purpose: str, install: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingPackageError(f"{purpose} needs {module}: pip install {install}") from error

@@ -1,0 +1,28 @@
+"""What the planner knows about how a matrix is stored."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from blockmm.geometry import Box
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Sides are those of the stored, row-major matrix."""
+
+    # "file": any run of a row can be read. "chunks": whole chunks must be fetched and decoded.
+    medium: Literal["memory", "file", "chunks"]
+    chunk: tuple[int, int] = (1, 1)
+    # What one read holds beside its destination, in bytes for each entry of the chunks that it touches.
+    scratch_per_entry: int = 0
+
+    def pieces(self, block: Box, entries: int) -> Iterator[Box]:
+        """Cut a block, on chunk lines, into reads that touch about `entries` entries or one chunk."""
+        height, width = self.chunk
+        chunks = max(1, entries // (height * width))
+        across = math.ceil(block.columns.stop / width) - block.columns.start // width
+        if across <= chunks:
+            return block.cut_on_grid((chunks // max(across, 1) * height, max(block.columns.stop, 1)))
+        return block.cut_on_grid((height, chunks * width))

@@ -1,0 +1,30 @@
+"""A NumPy array of this process."""
+
+from collections.abc import Hashable
+
+from blockmm.dtypes import Array, native_numeric
+from blockmm.geometry import Box
+from blockmm.planning.storage import Storage
+from blockmm.sources.base import Fingerprint, Source
+
+
+class MemorySource(Source):
+    storage = Storage("memory")
+
+    def __init__(self, array: Array, fingerprint: Fingerprint | None = None) -> None:
+        """`fingerprint` is that of the stored data from which the array was computed, if any."""
+        self.name = "an array in memory"
+        self.shape = (array.shape[0], array.shape[1])
+        self.dtype = native_numeric(array.dtype, self.name)
+        self._array = array
+        self._fingerprint = fingerprint
+
+    def read(self, box: Box, into: Array) -> None:
+        into[...] = self._array[box.slices]
+
+    @property
+    def identity(self) -> Hashable:
+        return self._array.ctypes.data, self._array.strides, self.shape, self._array.dtype
+
+    def fingerprint(self) -> Fingerprint | None:
+        return self._fingerprint

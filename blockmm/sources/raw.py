@@ -1,0 +1,89 @@
+"""A matrix that lies uncompressed in one stretch of a file."""
+
+import hashlib
+import os
+from collections.abc import Hashable
+from io import FileIO
+from pathlib import Path
+
+import numpy as np
+
+from blockmm import system
+from blockmm.dtypes import Array, DType, native_numeric
+from blockmm.errors import InputError, StorageError, quoted, storage_errors
+from blockmm.geometry import Box
+from blockmm.planning.storage import Storage
+from blockmm.sources.base import Fingerprint, Source
+from blockmm.units import format_shape
+
+_SAMPLES = 16
+_SAMPLE_BYTES = 4096
+
+
+def file_fingerprint(path: Path, offset: int = 0) -> Fingerprint:
+    """Size, modification time and a digest of samples spread over the file from `offset` on."""
+    digest = hashlib.sha256()
+    with storage_errors(f"read {quoted(path)}"), FileIO(path) as file:
+        status = os.fstat(file.fileno())
+        last = max(0, status.st_size - offset - _SAMPLE_BYTES)
+        for start in sorted({last * index // (_SAMPLES - 1) for index in range(_SAMPLES)}):
+            file.seek(offset + start)
+            digest.update(file.read(_SAMPLE_BYTES))
+    return {"size": status.st_size, "modification time": status.st_mtime_ns, "content": digest.hexdigest()}
+
+
+class RawSource(Source):
+    """Read with explicit calls: mapped pages count as resident, and turn a shortened file into a crash."""
+
+    storage = Storage("file")
+
+    def __init__(self, path: Path, shape: tuple[int, int], dtype: DType, offset: int = 0) -> None:
+        self.name = quoted(path)
+        self.shape = shape
+        self.dtype = native_numeric(dtype, self.name)
+        self._path = path.absolute()
+        self._offset = offset
+        self._swapped = not dtype.isnative
+        status = path.stat()
+        self._file = status.st_dev, status.st_ino
+        self._version = status.st_size, status.st_mtime_ns
+        needed = offset + shape[0] * shape[1] * dtype.itemsize
+        if status.st_size < needed:
+            raise InputError(
+                f"{self.name} is truncated: {format_shape(shape)} {self.dtype} needs {needed:,} bytes, but "
+                f"the file has {status.st_size:,}; copy or write it again"
+            )
+
+    def read(self, box: Box, into: Array) -> None:
+        if not box.area:
+            return
+        stride = self.shape[1] * self.dtype.itemsize
+        start = self._offset + box.rows.start * stride + box.columns.start * self.dtype.itemsize
+        runs = into.view(np.uint8)
+        if len(box.columns) == self.shape[1] and runs.flags.c_contiguous:
+            runs = runs.reshape(1, -1)
+        with storage_errors(f"read {self.name}"), FileIO(self._path) as file:
+            try:
+                for index, run in enumerate(runs):
+                    system.read_at(file, start + index * stride, run)
+            finally:
+                self._require_unchanged(file)
+        if self._swapped:
+            into.byteswap(inplace=True)
+
+    def _require_unchanged(self, file: FileIO) -> None:
+        status = os.fstat(file.fileno())
+        if (status.st_size, status.st_mtime_ns) != self._version:
+            raise StorageError(f"{self.name} was changed or shortened while it was being read")
+
+    @property
+    def identity(self) -> Hashable:
+        return self._file, self._offset, self.shape, self.dtype, self._swapped
+
+    def fingerprint(self) -> Fingerprint:
+        layout = {"offset": self._offset, "byte order": "swapped" if self._swapped else "native"}
+        return file_fingerprint(self._path, self._offset) | layout
+
+    @property
+    def locations(self) -> tuple[Path | str, ...]:
+        return (self._path,)
