@@ -50,6 +50,11 @@ class Source(ABC):
         """JSON values that are worth recording with a result."""
         return {}
 
+    @property
+    def resident_bytes(self) -> int:
+        """What it keeps in memory once prepared, which comes out of the host budget."""
+        return 0
+
     def prepare(self, memory: int) -> int:
         """Do what must precede the first read, within `memory` bytes. Returns the bytes that it read."""
         return 0

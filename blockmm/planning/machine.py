@@ -1,0 +1,96 @@
+"""A machine as the planner sees it: sizes and rates."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from blockmm.errors import InputError, quoted
+
+GB = 10**9
+
+
+@dataclass(frozen=True)
+class Processor:
+    """The device beneath one lane."""
+
+    name: str  # torch's: "cpu" or "cuda:3"
+    model: str
+    memory: int  # the lane's budget
+    # Operations a second on "float32" and "float64", and on each of "tf32", "bf16", "fp16" and "int8"
+    # for which it has faster units.
+    rates: Mapping[str, float]
+    link_rate: float = float("inf")
+    library: str = "torch"
+
+    @property
+    def on_host(self) -> bool:
+        return self.name == "cpu"
+
+    def rate(self, unit: str) -> float:
+        return self.rates.get(unit, self.rates["float32"])
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Rates are in bytes a second. The defaults describe a PCIe server with one NVMe disk."""
+
+    lanes: tuple[Processor, ...]
+    host_memory: int
+    cores: int = 16
+    disk_rate: float = 3e9
+    total_link_rate: float = 48e9
+    copy_rate: float = 10e9
+    total_copy_rate: float = 30e9
+    decode_rate: float = 0.7e9  # for each core
+
+
+@dataclass(frozen=True)
+class Card:
+    memory: int
+    link_rate: float
+    teraflops: Mapping[str, float]
+
+    @property
+    def rates(self) -> dict[str, float]:
+        return {unit: rate * 1e12 for unit, rate in self.teraflops.items()}
+
+
+def _ampere(float32: float, float64: float, tf32: float, half: float) -> dict[str, float]:
+    return {"float32": float32, "float64": float64, "tf32": tf32, "bf16": half, "fp16": half}
+
+
+# Vendors' dense rates. Links are taken at what a card gets among busy neighbours.
+CARDS = {
+    "GTX1080Ti": Card(11 * GB, 6e9, {"float32": 11.3, "float64": 0.35}),
+    "RTX2080Ti": Card(11 * GB, 6e9, {"float32": 13.4, "float64": 0.42, "fp16": 53.8}),
+    "RTX3080": Card(10 * GB, 12e9, _ampere(29.8, 0.47, 29.8, 59.5)),
+    "A100": Card(80 * GB, 24e9, _ampere(19.5, 19.5, 156, 312)),
+    "H100": Card(80 * GB, 50e9, _ampere(67, 67, 495, 989)),
+}
+
+
+def known_card(model: str) -> str | None:
+    """The entry of `CARDS` for a name such as "NVIDIA GeForce RTX 3080"."""
+    squeezed = model.replace(" ", "").lower()
+    return next((name for name in CARDS if re.search(name.lower() + r"(?!\d$|\d\D)", squeezed)), None)
+
+
+def usable_card_memory(free: int) -> int:
+    """What is left of a card's free memory after a context, cuBLAS and a margin for neighbours."""
+    return max(0, free - 400_000_000 - free // 25)
+
+
+def describe_machine(description: str) -> Machine:
+    """A machine such as "10xRTX3080", with 64 GB of host memory."""
+    match = re.fullmatch(r"(?:([1-9]\d{0,3})\s*[x×]\s*)?(.+)", description.strip())
+    name = known_card(match[2]) if match else None
+    if match is None or name is None:
+        raise InputError(
+            f"unknown machine {quoted(description)}: write it as '10xRTX3080', with one of {', '.join(CARDS)}"
+        )
+    card = CARDS[name]
+    lanes = tuple(
+        Processor(f"cuda:{index}", name, usable_card_memory(card.memory), card.rates, card.link_rate)
+        for index in range(int(match[1] or 1))
+    )
+    return Machine(lanes, host_memory=64 * GB, total_link_rate=4 * card.link_rate)
