@@ -1,0 +1,40 @@
+"""Object stores, by URL. Credentials and endpoints come from the environment."""
+
+import re
+from typing import Any
+
+from blockmm.errors import InputError, MissingPackageError, quoted
+
+# A scheme has two letters or more, so that a Windows drive is not one.
+_URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://(.*)", re.DOTALL)
+_PACKAGES = {
+    "s3": "'blockmm[s3]'",
+    "s3a": "'blockmm[s3]'",
+    "gs": "gcsfs",
+    "gcs": "gcsfs",
+    "az": "adlfs",
+    "abfs": "adlfs",
+    "http": "'fsspec[http]'",
+    "https": "'fsspec[http]'",
+}
+
+
+def is_url(text: object) -> bool:
+    return isinstance(text, str) and _URL.fullmatch(text) is not None
+
+
+def filesystem(url: str) -> tuple[Any, str]:
+    """A synchronous fsspec file system that caches no listings, and the URL's path within it."""
+    import fsspec
+
+    scheme, _, rest = url.partition("://")
+    scheme = scheme.lower()
+    try:
+        fsspec.get_filesystem_class(scheme)
+    except ImportError as error:
+        remedy = f"pip install {_PACKAGES[scheme]}" if scheme in _PACKAGES else str(error)
+        raise MissingPackageError(f"{quoted(url)} needs a package for {scheme}:// URLs: {remedy}") from error
+    except ValueError as error:
+        raise InputError(f"{quoted(url)} has an unknown scheme: use one such as s3:// or gs://") from error
+    files, path = fsspec.url_to_fs(f"{scheme}://{rest}", use_listings_cache=False)
+    return files, path.rstrip("/")
