@@ -100,7 +100,8 @@ def _tile_sides(problem: Problem, machine: Machine, lane: Processor) -> list[tup
     sides = [
         (height, width)
         for height, width in product(heights, widths)
-        if (least <= height * width <= largest or (height, width) == (rows, columns)) and is_sensible(height, width)
+        if (least <= height * width <= largest or (height, width) == (rows, columns))
+        and is_sensible(height, width)
     ]
     return sorted(sides, key=math.prod, reverse=True)
 
@@ -109,7 +110,9 @@ def _chunks(problem: Problem, machine: Machine, rows: int, columns: int) -> tupl
     """The result's chunks, and the height of the strips in which a tile leaves its device."""
     target = min(_CHUNK_BYTES, max(1, machine.host_memory // (12 * len(machine.lanes))))
     if not problem.selection.is_dense:
-        per_row = columns * problem.kernel.accumulator_bytes + 8 * problem.selection.selected_bytes(1, columns)
+        per_row = columns * problem.kernel.accumulator_bytes + 8 * problem.selection.selected_bytes(
+            1, columns
+        )
         return problem.output.chunks or (rows, columns), max(1, min(rows, target // per_row))
     if chunks := problem.output.chunks:
         return chunks, min(rows, alignment(problem, chunks)[0])

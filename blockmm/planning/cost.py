@@ -41,7 +41,9 @@ def _tile_stages(
 ) -> tuple[dict[str, float], float]:
     """The seconds in each stage for one average tile on one lane, and the bytes that it uploads."""
     sizes = tiling.shape.rows, tiling.span, tiling.shape.columns
-    rows, depth, columns = (whole / ceil_div(whole, size) for whole, size in zip(problem.extents, sizes, strict=True))
+    rows, depth, columns = (
+        whole / ceil_div(whole, size) for whole, size in zip(problem.extents, sizes, strict=True)
+    )
     down, across = ceil_div(tiling.shape.rows, shape.rows), ceil_div(tiling.shape.columns, shape.columns)
     steps = down * across * ceil_div(int(depth), shape.depth)
     step = (max(1, round(rows / down)), max(1, round(depth * down * across / steps)))
@@ -143,7 +145,9 @@ def least_score(lanes: LaneCost, read_seconds: float) -> float:
     return (seconds + _CONTENTION * (read_seconds + sum(stages.values()))) * lanes.handicap
 
 
-def estimate(problem: Problem, machine: Machine, tiling: Tiling, lanes: LaneCost, reading: Reading) -> Estimate:
+def estimate(
+    problem: Problem, machine: Machine, tiling: Tiling, lanes: LaneCost, reading: Reading
+) -> Estimate:
     """The longer of two paths: the lanes' with their waits for blocks, and the disk's."""
     first_step, first_patch, first_line = reading.lead_seconds
     rows, _, columns = problem.extents

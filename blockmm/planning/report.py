@@ -24,7 +24,9 @@ def describe_plan(plan: Plan) -> str:
     if problem.selection.is_dense:
         result = f"{format_shape(plan.shape)}, {format_bytes(plan.bytes_written)}"
         result += f", in chunks of {format_shape(plan.chunks)}" if problem.output.on_disk else ", in memory"
-    stages = ", ".join(f"{stage} {format_seconds(time)}" for stage, time in plan.estimate.stage_seconds.items())
+    stages = ", ".join(
+        f"{stage} {format_seconds(time)}" for stage, time in plan.estimate.stage_seconds.items()
+    )
     lines = {
         "product": f"({format_shape((rows, depth))}) @ ({format_shape((depth, columns))})",
         "kernel": problem.kernel.describe(*plan.tile, plan.machine.lanes[0]),

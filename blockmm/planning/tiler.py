@@ -87,7 +87,9 @@ def _fit(problem: Problem, machine: Machine, tiling: Tiling, readers: Readers) -
             if not (largest := _largest_shape(problem, tiling, lane)):
                 return None
             fitted[lane.model, lane.memory] = largest
-    shapes, device_bytes, host_bytes = zip(*(fitted[lane.model, lane.memory] for lane in machine.lanes), strict=True)
+    shapes, device_bytes, host_bytes = zip(
+        *(fitted[lane.model, lane.memory] for lane in machine.lanes), strict=True
+    )
     if tiling.shape not in shapes or any(shape.resident != tiling.shape.resident for shape in shapes):
         return None
 

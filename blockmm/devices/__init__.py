@@ -1,0 +1,1 @@
+"""Find devices, and give lanes their buffers, streams and events."""

@@ -1,0 +1,109 @@
+"""Which cards there are and how busy, found through NVML so that no context is left on any."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pynvml
+
+from blockmm.devices import cuda
+from blockmm.planning.machine import CARDS, known_card, usable_card_memory
+
+_NEARLY_FULL_BYTES = 200_000_000
+_IDLE_LOAD = 10
+_IDLE_MEMORY_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str  # torch's
+    model: str
+    uuid: str
+    capability: tuple[int, int]
+    multiprocessors: int
+    total_memory: int
+    free_memory: int
+    smi_index: int | None = None
+    load: int | None = None  # per cent
+    is_held: bool = False  # exclusively, by another process
+
+    @property
+    def is_usable(self) -> bool:
+        return not self.is_held and usable_card_memory(self.free_memory) >= _NEARLY_FULL_BYTES
+
+    @property
+    def is_idle(self) -> bool:
+        taken = 1 - self.free_memory / self.total_memory
+        return self.is_usable and (self.load or 0) <= _IDLE_LOAD and taken <= _IDLE_MEMORY_SHARE
+
+    @property
+    def reduced_units(self) -> tuple[str, ...]:
+        """By capability: `is_bf16_supported` would count emulation."""
+        return (
+            ("tf32", "bf16", "fp16") if self.capability >= (8, 0) else ("fp16",) * (self.capability >= (7, 0))
+        )
+
+    @property
+    def rates(self) -> dict[str, float]:
+        """The vendor's where known, and otherwise a guess from the number of multiprocessors."""
+        single = self.multiprocessors * (0.43e12 if self.capability >= (8, 6) else 0.19e12)
+        double = single / (2 if self.capability[1] == 0 and self.capability[0] < 12 else 48)
+        rates = {"float32": single, "float64": double, "tf32": single, "bf16": 2 * single, "fp16": 2 * single}
+        if known := known_card(self.model):
+            rates |= CARDS[known].rates
+        return {unit: rates[unit] for unit in ("float32", "float64", *self.reduced_units)}
+
+    @property
+    def link_rate(self) -> float:
+        return CARDS[known].link_rate if (known := known_card(self.model)) else 12e9
+
+
+def find_cards() -> list[Card]:
+    """The visible cards in torch's order. Without NVML, each counts as empty and idle."""
+    cards = [
+        Card(c.name, c.model, c.uuid, c.capability, c.multiprocessors, c.total_memory, c.total_memory)
+        for c in cuda.visible_cards()
+    ]
+    if cards:
+        with suppress(pynvml.NVMLError), _nvml():
+            cards = [_with_state(card) for card in cards]
+    return cards
+
+
+@contextmanager
+def _nvml() -> Iterator[None]:
+    pynvml.nvmlInit()
+    try:
+        yield
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def _ask(query: Any, *arguments: Any) -> Any:
+    """MIG slices and older drivers lack some queries."""
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError:
+        return None
+
+
+def _with_state(card: Card) -> Card:
+    # NVML numbers cards differently from CUDA, and knows nothing of CUDA_VISIBLE_DEVICES.
+    handles = (_ask(pynvml.nvmlDeviceGetHandleByUUID, f"{kind}-{card.uuid}") for kind in ("GPU", "MIG"))
+    if (handle := next(filter(None, handles), None)) is None:
+        return card
+    memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    use = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    mode = _ask(pynvml.nvmlDeviceGetComputeMode, handle)
+    users = {process.pid for process in _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()}
+    is_exclusive = mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+    return replace(
+        card,
+        free_memory=min(card.total_memory, memory.free) if memory else card.free_memory,
+        smi_index=_ask(pynvml.nvmlDeviceGetIndex, handle),
+        # A load that is ours alone is left over from the previous call.
+        load=0 if users == {os.getpid()} else use.gpu if use else None,
+        is_held=mode == pynvml.NVML_COMPUTEMODE_PROHIBITED or (is_exclusive and bool(users - {os.getpid()})),
+    )

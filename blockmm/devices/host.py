@@ -1,0 +1,66 @@
+"""The memory and cores that this process may really use."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from blockmm import system
+
+_ROOT = Path("/")
+_MIB = 1 << 20
+
+
+def _fields(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def _number(path: Path) -> int | None:
+    fields = _fields(path)
+    return int(fields[0]) if fields and fields[0].isdigit() else None
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup and every ancestor, in versions 1 and 2: a limit on any of them binds."""
+    for line in _fields(root / "proc/self/cgroup"):
+        _, controllers, group = [*line.split(":", 2), "", ""][:3]
+        if not controllers or controller in controllers.split(","):
+            mount, relative = root / "sys/fs/cgroup" / controllers, Path(group.lstrip("/"))
+            yield from (mount / part for part in (relative, *relative.parents))
+
+
+def _slurm(name: str) -> int:
+    value = os.environ.get(name, "")
+    return int(value) if value.isascii() and value.isdigit() else 0
+
+
+def usable_memory(root: Path = _ROOT) -> int:
+    """The bytes that could be taken now. Cached files count as free, since they are given up."""
+    free = [psutil.virtual_memory().available]
+    for group in _cgroups(root, "memory"):
+        fields = _fields(group / "memory.stat")
+        statistics = dict(zip(fields[::2], fields[1::2], strict=False))
+        taken = int(statistics.get("anon") or statistics.get("total_rss") or 0)
+        taken += int(statistics.get("shmem") or statistics.get("total_shmem") or 0)
+        limits = (_number(group / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes"))
+        free += [limit - taken for limit in limits if limit is not None]
+    cpus = _slurm("SLURM_CPUS_PER_TASK") or _slurm("SLURM_CPUS_ON_NODE") or 1
+    if granted := _slurm("SLURM_MEM_PER_NODE") or _slurm("SLURM_MEM_PER_CPU") * cpus:
+        free.append(granted * _MIB - psutil.Process().memory_info().rss)
+    return max(0, min(free))
+
+
+def usable_cores(root: Path = _ROOT) -> int:
+    counts = [system.allowed_cores(), _slurm("SLURM_CPUS_PER_TASK") or _slurm("SLURM_CPUS_ON_NODE")]
+    for group in _cgroups(root, "cpu"):
+        quota = _fields(group / "cpu.max") or _fields(group / "cpu.cfs_quota_us") + _fields(
+            group / "cpu.cfs_period_us"
+        )
+        if len(quota) == 2 and quota[0].isdigit():
+            counts.append(math.ceil(int(quota[0]) / int(quota[1])))
+    return min(count for count in counts if count)

@@ -1,0 +1,1 @@
+"""Arithmetic on tensors: products, precisions, Strassen, integers and selection."""

@@ -1,0 +1,124 @@
+"""What a kernel is. Both panels of a step are (lines × depth): rows of A, and columns of B."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from blockmm.dtypes import DType
+from blockmm.kernels.engine import Engine
+from blockmm.kernels.tensors import Arena, bands, is_row_major, torch_dtype
+from blockmm.planning.machine import Processor
+
+_BAND_ENTRIES = 1 << 18
+
+
+class Survey(NamedTuple):
+    """What the host found in a panel, and how it is to be staged."""
+
+    # A bound on the magnitudes of each line, or of all; 0 where the kernel has no use for one.
+    peaks: Tensor | float = 0.0
+    # Powers of two. Lines are divided by theirs and the product is multiplied back; those along the depth
+    # cancel between A and B.
+    line_scales: Tensor | None = None
+    depth_scales: Tensor | None = None
+    suits_strassen: bool = False
+
+
+class Panel(NamedTuple):
+    values: Tensor
+    line_scales: Tensor | None
+    survey: Survey  # stays on the host
+
+    def lines(self, part: slice) -> "Panel":
+        scales = None if self.line_scales is None else self.line_scales[part]
+        return Panel(self.values[part], scales, self.survey)
+
+
+class Kernel(ABC):
+    """The planner's `KernelNeeds`, and the arithmetic of a step."""
+
+    panel_dtype: DType
+    accumulator_dtype: DType
+    precision = "full"
+    strassen_levels = 0
+    preferred_depth = 1024
+    stages_in_pairs = False
+    largest_sum = math.inf  # of the products of two panels' peaks, over a tile's steps
+
+    @property
+    def panel_bytes(self) -> int:
+        return self.panel_dtype.itemsize
+
+    @property
+    def accumulator_bytes(self) -> int:
+        return self.accumulator_dtype.itemsize
+
+    @abstractmethod
+    def unit(self, lane: Processor) -> str:
+        """The arithmetic that it asks of a lane's `Engine`."""
+
+    @abstractmethod
+    def workspace_bytes(self, rows: int, depth: int, columns: int, lane: Processor) -> int: ...
+
+    @abstractmethod
+    def step_seconds(self, rows: int, depth: int, columns: int, lane: Processor) -> float: ...
+
+    @abstractmethod
+    def describe(self, rows: int, depth: int, columns: int, lane: Processor) -> str: ...
+
+    @abstractmethod
+    def step(
+        self, tile: Tensor, a: Panel, b: Panel, accumulate: bool, engine: Engine, scratch: Arena
+    ) -> None:
+        """Set `tile` to the product of two panels on its device, or add that to it."""
+
+    @abstractmethod
+    def entrywise_error(self, depth: int) -> float:
+        """A rigorous bound on an entry's error, as a share of that entry of |A| @ |B|."""
+
+    def normwise_error(self, depth: int) -> float:
+        """A bound on the further error of one step, as a share of the product of two lines' peaks."""
+        return 0.0
+
+    def borrows(self, dtype: DType) -> bool:
+        """Whether a CPU lane can always multiply blocks of this type where they lie."""
+        return dtype == self.panel_dtype
+
+    def survey(self, panel: Tensor) -> Survey:
+        return Survey()
+
+    def survey_pair(self, a: Tensor, b: Tensor) -> tuple[Survey, Survey]:
+        return self.survey(a), self.survey(b)
+
+    def stage(self, panel: Tensor, survey: Survey, staging: Arena, may_borrow: bool) -> Panel:
+        """Convert and scale a panel on the host."""
+        dtype = torch_dtype(self.panel_dtype)
+        if survey.line_scales is None:
+            is_ready = may_borrow and panel.dtype == dtype
+            return Panel(panel if is_ready else staging.take_like(panel, dtype).copy_(panel), None, survey)
+        values = staging.take_like(panel, dtype)
+        inverses = survey.line_scales.reciprocal().nan_to_num_(posinf=0.0)
+        for lines, depth in host_bands(panel):
+            scaled = as_double(panel[lines, depth]).mul_(inverses[lines, None])
+            if survey.depth_scales is not None:
+                scaled.mul_(survey.depth_scales[depth])
+            values[lines, depth].copy_(scaled)
+        scales = staging.take_like(survey.line_scales, torch_dtype(self.accumulator_dtype).to_real())
+        return Panel(values, scales.copy_(survey.line_scales), survey)
+
+
+def host_bands(panel: Tensor) -> Iterator[tuple[slice, slice]]:
+    """Cache-sized parts of a panel in stored order, so that temporaries stay small."""
+    lines, depth = panel.shape
+    entries = min(_BAND_ENTRIES, lines * depth // 16)
+    if is_row_major(panel):
+        return ((part, slice(None)) for part in bands(lines, max(1, entries // depth)))
+    return ((slice(None), part) for part in bands(depth, max(1, entries // lines)))
+
+
+def as_double(values: Tensor) -> Tensor:
+    return values.to(torch.complex128 if values.is_complex() else torch.float64, copy=True)

@@ -1,0 +1,93 @@
+"""The libraries that multiply in full precision. No one of them is fastest on every processor."""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from threadpoolctl import ThreadpoolController
+from torch import Tensor
+
+from blockmm.kernels.tensors import bands, is_row_major
+
+# (out, a, b, accumulate): out = a @ b, or out += a @ b. The rows of `out` are dense.
+Gemm = Callable[[Tensor, Tensor, Tensor, bool], None]
+
+_ROW_MAJOR, _AS_IS, _TRANSPOSED = 101, 111, 112
+_BLAS_PREFIX = {torch.float32: "s", torch.float64: "d", torch.complex64: "c", torch.complex128: "z"}
+
+
+@cache
+def thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def torch_gemm(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
+    torch.addmm(out, a, b, beta=int(accumulate), out=out)
+
+
+@cache
+def _cblas(prefix: str) -> Any:
+    """A gemm of the OpenBLAS in NumPy's wheels. Only names that promise 64-bit integers are trusted."""
+    for pool in thread_pools().select(internal_api="openblas").lib_controllers:
+        for name in (f"scipy_cblas_{prefix}gemm64_", f"cblas_{prefix}gemm64_"):
+            if function := getattr(pool.dynlib, name, None):
+                scalar = {"s": ctypes.c_float, "d": ctypes.c_double}.get(prefix, ctypes.c_void_p)
+                matrix = [ctypes.c_void_p, ctypes.c_int64]
+                sizes = [*[ctypes.c_int] * 3, *[ctypes.c_int64] * 3]
+                return ctypes.CFUNCTYPE(None, *sizes, scalar, *matrix, *matrix, scalar, *matrix)(
+                    ctypes.cast(function, ctypes.c_void_p).value or 0
+                )
+    return None
+
+
+def _blas_layout(matrix: Tensor) -> tuple[int, int, int]:
+    """The transposition flag, address and leading dimension."""
+    if is_row_major(matrix):
+        return _AS_IS, matrix.data_ptr(), max(matrix.stride(0), matrix.shape[1])
+    assert matrix.stride(0) == 1 or matrix.shape[0] == 1
+    return _TRANSPOSED, matrix.data_ptr(), max(matrix.stride(1), matrix.shape[0])
+
+
+def openblas_gemm(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
+    """Called directly, because `np.matmul` cannot add to its output."""
+    (a_flag, *a_data), (b_flag, *b_data), (_, *out_data) = map(_blas_layout, (a, b, out))
+    alpha: Any = 1.0
+    beta: Any = float(accumulate)
+    if out.is_complex():
+        pair = (ctypes.c_float if out.dtype == torch.complex64 else ctypes.c_double) * 2
+        alpha, beta = pair(alpha, 0), pair(beta, 0)
+    gemm = _cblas(_BLAS_PREFIX[out.dtype])
+    gemm(_ROW_MAJOR, a_flag, b_flag, *out.shape, a.shape[1], alpha, *a_data, *b_data, beta, *out_data)
+
+
+def onednn_gemm(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
+    """float32 only. oneDNN allocates its result, so the product goes piece by piece."""
+    if out.dtype != torch.float32:
+        torch_gemm(out, a, b, accumulate)
+        return
+    for columns in bands(out.shape[1]):
+        weight = b[:, columns].T.contiguous()
+        for rows in bands(out.shape[0]):
+            product = torch.ops.mkldnn._linear_pointwise(a[rows], weight, None, "none", [], "")
+            add_or_set(out[rows, columns], product, accumulate)
+
+
+def add_or_set(out: Tensor, term: Tensor, accumulate: bool) -> None:
+    if accumulate:
+        out.add_(term)
+    else:
+        out.copy_(term)
+
+
+LIBRARIES: dict[str, Gemm] = {"torch": torch_gemm, "openblas": openblas_gemm, "onednn": onednn_gemm}
+
+
+def available_libraries() -> list[str]:
+    present = {
+        "torch": True,
+        "openblas": all(_cblas(prefix) for prefix in _BLAS_PREFIX.values()),
+        "onednn": hasattr(torch.ops.mkldnn, "_linear_pointwise"),
+    }
+    return [name for name in LIBRARIES if present[name]]

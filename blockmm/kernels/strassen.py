@@ -1,0 +1,184 @@
+"""Strassen's seven products for eight, within one step of a resident tile."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from blockmm.dtypes import DType, unit_roundoff
+from blockmm.geometry import ceil_div
+from blockmm.kernels import scaling
+from blockmm.kernels.base import Kernel, Panel, Survey
+from blockmm.kernels.engine import Engine
+from blockmm.kernels.product import OPERAND_ERROR, Product, RangedProduct
+from blockmm.kernels.tensors import Arena, piece_entries
+from blockmm.planning.machine import Processor
+from blockmm.planning.memory import ALIGNMENT
+
+Terms = tuple[tuple[int, int, int], ...]  # (sign, row half, column half)
+
+# Each line: quadrants of A that are summed, those of B, and those of C to which their product is added.
+_PRODUCTS: tuple[tuple[Terms, Terms, Terms], ...] = (
+    (((1, 0, 0), (1, 1, 1)), ((1, 0, 0), (1, 1, 1)), ((1, 0, 0), (1, 1, 1))),
+    (((1, 1, 0), (1, 1, 1)), ((1, 0, 0),), ((1, 1, 0), (-1, 1, 1))),
+    (((1, 0, 0),), ((1, 0, 1), (-1, 1, 1)), ((1, 0, 1), (1, 1, 1))),
+    (((1, 1, 1),), ((1, 1, 0), (-1, 0, 0)), ((1, 0, 0), (1, 1, 0))),
+    (((1, 0, 0), (1, 0, 1)), ((1, 1, 1),), ((-1, 0, 0), (1, 0, 1))),
+    (((1, 1, 0), (-1, 0, 0)), ((1, 0, 0), (1, 0, 1)), ((1, 1, 1),)),
+    (((1, 0, 1), (-1, 1, 1)), ((1, 1, 0), (1, 1, 1)), ((1, 0, 0),)),
+)
+_EVEN_ENOUGH = 8  # lines within this factor of the largest need no scaling
+_HOST_BANDWIDTH, _CARD_BANDWIDTH = 30e9, 600e9
+
+
+@dataclass(frozen=True)
+class Strassen(Kernel):
+    classical: Product
+    strassen_levels: int
+    preferred_depth = 8192
+    stages_in_pairs = True
+
+    def __post_init__(self) -> None:
+        for shared in ("panel_dtype", "accumulator_dtype", "precision"):
+            object.__setattr__(self, shared, getattr(self.classical, shared))
+
+    def unit(self, lane: Processor) -> str:
+        return self.classical.unit(lane)
+
+    def borrows(self, dtype: DType) -> bool:
+        return False
+
+    def workspace_bytes(self, rows: int, depth: int, columns: int, lane: Processor) -> int:
+        total = self.classical.workspace_bytes(rows, depth, columns, lane)
+        total += piece_entries(rows, columns) * self.accumulator_bytes + ALIGNMENT
+        for _ in range(self.strassen_levels):
+            rows, depth, columns = ceil_div(rows, 2), ceil_div(depth, 2), ceil_div(columns, 2)
+            total += (rows + columns) * depth * self.panel_bytes + rows * columns * self.accumulator_bytes
+            total += 3 * ALIGNMENT
+        return total
+
+    def step_seconds(self, rows: int, depth: int, columns: int, lane: Processor) -> float:
+        moved, products = (rows + columns) * depth * self.panel_bytes * lane.on_host, 1
+        for _ in range(self.strassen_levels):
+            rows, depth, columns = ceil_div(rows, 2), ceil_div(depth, 2), ceil_div(columns, 2)
+            sums = (
+                15 * (rows + columns) * depth * self.panel_bytes
+                + 36 * rows * columns * self.accumulator_bytes
+            )
+            moved += products * sums
+            products *= 7
+        seconds = products * self.classical.step_seconds(rows, depth, columns, lane)
+        return seconds + moved / (_HOST_BANDWIDTH if lane.on_host else _CARD_BANDWIDTH)
+
+    def describe(self, rows: int, depth: int, columns: int, lane: Processor) -> str:
+        sides = rows, depth, columns, lane
+        gain = self.classical.step_seconds(*sides) / self.step_seconds(*sides)
+        verdict = "should pay" if gain > 1.01 else "should not pay"
+        return (
+            f"{self.classical.describe(*sides)}, Strassen level {self.strassen_levels}, which {verdict} "
+            f"({gain:.2f}× the classical rate)"
+        )
+
+    def survey_pair(self, a: Tensor, b: Tensor) -> tuple[Survey, Survey]:
+        """Sums of quadrants mix lines, so lines must be finite and alike in size, or be made so."""
+        limit = 2.0 ** (np.finfo(self.accumulator_dtype).maxexp // 2 - 14)
+        low, high = (
+            self.classical.safe_peaks if isinstance(self.classical, RangedProduct) else (1 / limit, limit)
+        )
+        tops = scaling.largest(a), scaling.largest(b)
+        if min(*a.shape, b.shape[0]) < 2 or not all(top <= limit for top in tops):
+            return self.classical.survey_pair(a, b)
+        if all(
+            top <= high and min(map(scaling.weakest_line, (panel, panel.T))) >= max(low, top / _EVEN_ENOUGH)
+            for panel, top in zip((a, b), tops, strict=True)
+        ):
+            return Survey(tops[0], suits_strassen=True), Survey(tops[1], suits_strassen=True)
+        return _balance(a, b, limit) or self.classical.survey_pair(a, b)
+
+    def step(
+        self, tile: Tensor, a: Panel, b: Panel, accumulate: bool, engine: Engine, scratch: Arena
+    ) -> None:
+        if a.survey.suits_strassen:
+            _multiply(tile, a, b, accumulate, self.strassen_levels, engine, scratch)
+        else:
+            self.classical.step(tile, a, b, accumulate, engine, scratch)
+
+    def entrywise_error(self, depth: int) -> float:
+        return 4 * self.classical.entrywise_error(depth)
+
+    def normwise_error(self, depth: int) -> float:
+        # Errors grow twelvefold a level (Higham, Accuracy and Stability of Numerical Algorithms, ch. 23).
+        inner = ceil_div(depth, 2**self.strassen_levels)
+        sums = 2 * self.strassen_levels * max(unit_roundoff(self.panel_dtype), OPERAND_ERROR[self.precision])
+        base = inner * (self.classical.entrywise_error(inner + 5) + sums) + self.classical.normwise_error(
+            inner
+        )
+        return float(12**self.strassen_levels * base)
+
+
+def _balance(a: Tensor, b: Tensor, limit: float) -> tuple[Survey, Survey] | None:
+    """Scales that even out the depth between A and B, and then their lines. None if any could overflow."""
+    a_depth, b_depth = (
+        scaling.peaks(panel, scaling.peaks(panel)[0].reciprocal().nan_to_num_(posinf=0.0))[1]
+        for panel in (a, b)
+    )
+    # Where either side is all zeros, both are dropped.
+    matters = (a_depth > 0) & (b_depth > 0)
+    ratio = scaling.power_above((b_depth / a_depth).sqrt_())
+    surveys = []
+    for panel, weights in ((a, ratio), (b, 1 / ratio)):
+        depth_scales = torch.where(matters, weights, 0.0)
+        line_scales = scaling.power_above(scaling.peaks(panel, None, depth_scales)[0])
+        scales = torch.cat([depth_scales, line_scales])
+        if not ((scales == 0) | ((scales >= 1 / limit) & (scales <= limit))).all():
+            return None
+        surveys.append(Survey(line_scales, line_scales, depth_scales, suits_strassen=True))
+    return surveys[0], surveys[1]
+
+
+def _halves(length: int) -> tuple[slice, slice]:
+    return slice(0, ceil_div(length, 2)), slice(ceil_div(length, 2), length)
+
+
+def _sum_of_quadrants(matrix: Tensor, terms: Terms, scratch: Arena) -> Tensor:
+    """Short quadrants, of an odd side, count as padded with zeros."""
+    rows, columns = _halves(matrix.shape[0]), _halves(matrix.shape[1])
+    full = matrix[rows[0], columns[0]]
+    quadrants = [matrix[rows[row], columns[column]] for _, row, column in terms]
+    are_full = all(quadrant.shape == full.shape for quadrant in quadrants)
+    if are_full and len(terms) == 1:
+        return quadrants[0]
+    total = scratch.take_like(full)
+    if are_full:
+        return torch.add(*quadrants, alpha=terms[1][0], out=total)
+    total.zero_()
+    for (sign, _, _), quadrant in zip(terms, quadrants, strict=True):
+        total[: quadrant.shape[0], : quadrant.shape[1]].add_(quadrant, alpha=sign)
+    return total
+
+
+def _multiply(
+    out: Tensor, a: Panel, b: Panel, accumulate: bool, levels: int, engine: Engine, scratch: Arena
+) -> None:
+    if not levels:
+        engine.multiply(out, a.values, b.values.T, accumulate, scratch)
+        return
+    if not accumulate:
+        out.zero_()
+    rows, columns = _halves(out.shape[0]), _halves(out.shape[1])
+    is_scaled = a.line_scales is not None
+    for a_terms, b_terms, out_terms in _PRODUCTS:
+        space = scratch.rest()
+        left = Panel(_sum_of_quadrants(a.values, a_terms, space), None, a.survey)
+        right = Panel(_sum_of_quadrants(b.values.T, b_terms, space).T, None, b.survey)
+        shape = left.values.shape[0], right.values.shape[0]
+        targets = [out[rows[row], columns[column]] for _, row, column in out_terms]
+        if len(targets) == 1 and targets[0].shape == shape and not is_scaled:
+            _multiply(targets[0], left, right, True, levels - 1, engine, space)
+            continue
+        product = space.take(shape, out.dtype)
+        _multiply(product, left, right, False, levels - 1, engine, space)
+        for (sign, row, column), target in zip(out_terms, targets, strict=True):
+            term = product[: target.shape[0], : target.shape[1]]
+            scaling.add_scaled(target, term, a.lines(rows[row]), b.lines(columns[column]), sign, space)

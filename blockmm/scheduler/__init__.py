@@ -1,0 +1,1 @@
+"""Run given tiles of a job. It neither creates nor publishes a result."""

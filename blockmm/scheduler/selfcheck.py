@@ -1,0 +1,84 @@
+"""Recompute a few entries of every tile on the host, in float64, from the blocks as they were read."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from blockmm.dtypes import Array, double_of, is_exact
+from blockmm.errors import DeviceError, RangeError
+from blockmm.geometry import Tile
+from blockmm.kernels.base import Kernel, Survey
+from blockmm.planning.memory import SAMPLES
+
+
+def sampled_lines(lines: range) -> slice:
+    """Evenly spaced lines of a tile's side; fewer of a short side, where they would cost too much."""
+    count = max(1, min(SAMPLES, len(lines) // 64))
+    stride = len(lines) // count
+    first = (lines.start * 2654435761 + 40503) % stride
+    return slice(first, first + stride * (count - 1) + 1, stride)
+
+
+class Sample(NamedTuple):
+    """The sampled lines of one panel."""
+
+    values: Array
+    peaks: Array
+
+    @classmethod
+    def of(cls, panel: Array, lines: range, survey: Survey) -> "Sample":
+        chosen = sampled_lines(lines)
+        values = panel[chosen].astype(double_of(panel.dtype), order="C")
+        peaks = survey.peaks if isinstance(survey.peaks, float) else survey.peaks[chosen].numpy()
+        return cls(values, np.full(len(values), peaks))
+
+
+class TileCheck:
+    def __init__(self, kernel: Kernel, tile: Tile, triangle: bool) -> None:
+        self._kernel = kernel
+        self._tile = tile
+        self.positions = sampled_lines(tile.rows), sampled_lines(tile.columns)
+        self._rows = np.array(tile.rows[self.positions[0]])
+        self._columns = np.array(tile.columns[self.positions[1]])
+        shape = len(self._rows), len(self._columns)
+        self._is_computed = self._rows[:, None] <= self._columns if triangle else np.ones(shape, bool)
+        self._expected = np.zeros(shape, double_of(kernel.accumulator_dtype))
+        self._magnitude, self._normwise, self._peak_sum = np.zeros(shape), np.zeros(shape), 0.0
+        self._row_squares, self._column_squares = np.zeros(shape[0]), np.zeros(shape[1])
+
+    def add_step(self, a: Sample, b: Sample) -> None:
+        with np.errstate(all="ignore"):
+            # einsum, since a BLAS call would queue behind the lane's own product.
+            a_sizes, b_sizes = np.abs(a.values), np.abs(b.values)
+            self._expected += np.einsum("ik,jk->ij", a.values, b.values)
+            self._magnitude += np.einsum("ik,jk->ij", a_sizes, b_sizes)
+            self._row_squares += np.einsum("ik,ik->i", a_sizes, a_sizes)
+            self._column_squares += np.einsum("jk,jk->j", b_sizes, b_sizes)
+            self._normwise += self._kernel.normwise_error(a.values.shape[1]) * np.outer(a.peaks, b.peaks)
+            self._peak_sum += a.peaks[0] * b.peaks[0]
+        if self._peak_sum >= self._kernel.largest_sum and is_exact(self._kernel.accumulator_dtype):
+            raise RangeError(
+                f"the exact product cannot be shown to fit int64 in C{self._tile.box}: "
+                "pass dtype='float64' for a rounded one"
+            )
+
+    def compare(self, found: Array, device: str) -> float:
+        """The largest error relative to ‖row‖·‖column‖. Raises only on one that rounding cannot explain."""
+        depth, dtype = len(self._tile.depth), self._kernel.accumulator_dtype
+        limits = np.finfo(np.float64 if is_exact(dtype) else dtype)
+        with np.errstate(all="ignore"):
+            row_norms, column_norms = np.sqrt(self._row_squares)[:, None], np.sqrt(self._column_squares)
+            # Tiny products and tiny operands may be flushed to zero.
+            underflow = 4 * float(limits.tiny) * (depth + np.sqrt(depth) * (row_norms + column_norms))
+            bound = self._kernel.entrywise_error(depth) * self._magnitude + self._normwise + underflow
+            largest = np.maximum(self._magnitude + bound, np.maximum(row_norms, column_norms))
+            is_judged = self._is_computed & (largest < float(limits.max) / 4)
+            error = np.abs(found - self._expected)
+            relative = error / (row_norms * column_norms)
+        for row, column in np.argwhere(is_judged & ~(error <= bound)):
+            raise DeviceError(
+                f"{device} got the tile {self._tile} wrong: entry [{self._rows[row]}, {self._columns[column]}] is "
+                f"{found[row, column]:.9g}, not {self._expected[row, column]:.9g}. The tile was not stored; "
+                "leave that device out"
+            )
+        return float(relative.max(initial=0.0, where=is_judged & np.isfinite(relative)))
