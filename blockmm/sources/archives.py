@@ -1,0 +1,33 @@
+"""Zip archives, which .npz and torch's files both are."""
+
+import struct
+import zipfile
+from pathlib import Path
+
+from blockmm.errors import InputError, quoted
+
+MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+
+
+def member_names(path: Path, head: bytes) -> list[str]:
+    """Empty if the file is no archive."""
+    if not head.startswith(MAGICS):
+        return []
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.namelist()
+    except zipfile.BadZipFile as error:
+        raise InputError(
+            f"{quoted(path)} is a truncated or damaged zip archive (.npz or .pt); copy or write it again"
+        ) from error
+
+
+def data_offset(path: Path, member: zipfile.ZipInfo) -> int:
+    """Where a member's bytes begin. Only its own header tells: the directory's copy leaves out padding."""
+    with path.open("rb") as file:
+        file.seek(member.header_offset)
+        magic, name_length, extra_length = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+    if magic != MAGICS[0]:
+        raise InputError(f"{quoted(path)} is a damaged zip archive; copy or write it again")
+    return int(member.header_offset + _LOCAL_HEADER.size + name_length + extra_length)

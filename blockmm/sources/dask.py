@@ -1,0 +1,60 @@
+"""Dask arrays."""
+
+import math
+import sys
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from blockmm.dtypes import Array, native_numeric
+from blockmm.errors import InputError, storage_errors
+from blockmm.geometry import Box
+from blockmm.planning.storage import Storage
+from blockmm.sources.base import Fingerprint, Source
+from blockmm.sources.matrix import Matrix
+from blockmm.sources.request import Request, sparse_refusal
+from blockmm.sources.sliced import copy_slice
+
+_NAME = "the dask array"
+
+
+class DaskSource(Source):
+    def __init__(self, array: Any) -> None:
+        self.name = _NAME
+        self.array = array
+        self.shape = (int(array.shape[0]), int(array.shape[1]))
+        self.dtype = native_numeric(array.dtype, _NAME)
+        rows, columns = (max(1, int(side)) for side in array.chunksize)
+        # A chunk, what it was computed from, and the joined slice. A deeper graph may take more.
+        self.storage = Storage("chunks", (rows, columns), 3 * self.dtype.itemsize)
+        distributed = sys.modules.get("distributed")
+        self._is_on_cluster = bool(distributed and distributed.futures_of(array))
+
+    def read(self, box: Box, into: Array) -> None:
+        if not box.area:
+            return
+        # The readers are the parallelism. Only chunks that a cluster holds need that cluster's scheduler.
+        options = {} if self._is_on_cluster else {"scheduler": "synchronous"}
+        with storage_errors(f"compute {self.name}"):
+            copy_slice(self.array[box.slices].compute(**options), into, self.name)
+
+    @property
+    def identity(self) -> Hashable:
+        return "dask", self.array.name
+
+    def fingerprint(self) -> Fingerprint | None:
+        return None
+
+
+def open_object(array: Any, request: Request) -> Matrix:
+    request.require_no_key(_NAME)
+    if any(math.isnan(side) for side in array.shape):
+        raise InputError(f"{_NAME} has chunks of unknown size: call .compute_chunk_sizes() on it first")
+    if hasattr(array._meta, "nnz"):
+        raise sparse_refusal(_NAME)
+    if isinstance(array._meta, np.ma.MaskedArray):
+        raise InputError(f"{_NAME} is masked: fill it first with dask.array.ma.filled")
+    return Matrix.stored(
+        _NAME, array.shape, "C", lambda _: DaskSource(array[None] if array.ndim == 1 else array)
+    )

@@ -1,0 +1,53 @@
+"""What formats that live in one file have in common."""
+
+import hashlib
+import json
+from collections.abc import Hashable
+from pathlib import Path
+
+from blockmm.dtypes import DType, native_numeric
+from blockmm.errors import StorageError
+from blockmm.sources.base import Fingerprint, Source
+from blockmm.sources.matrix import Matrix
+from blockmm.sources.raw import RawSource, file_fingerprint
+
+
+def digest(values: object) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def open_stretch(
+    path: Path, name: str, shape: tuple[int, ...], dtype: DType, offset: int, order: str = "C"
+) -> Matrix:
+    """An array that lies uncompressed at `offset`. Messages call it `name`."""
+    native_numeric(dtype, name)
+    matrix = Matrix.stored(name, shape, order, lambda sides: RawSource(path, sides, dtype, offset))
+    matrix.source.name = name
+    return matrix
+
+
+class MemberSource(Source):
+    """A named array in a file, which takes more to read than an offset."""
+
+    def __init__(self, path: Path, key: str) -> None:
+        self._path = path.absolute()
+        self._key = key
+        status = path.stat()
+        self._file = status.st_dev, status.st_ino
+        self._version = status.st_size, status.st_mtime_ns
+
+    def _require_unchanged(self) -> None:
+        status = self._path.stat()
+        if (status.st_size, status.st_mtime_ns) != self._version:
+            raise StorageError(f"{self.name} was changed or shortened while it was being read")
+
+    @property
+    def identity(self) -> Hashable:
+        return self._file, self._key
+
+    def fingerprint(self) -> Fingerprint | None:
+        return file_fingerprint(self._path) | {"array": self._key}
+
+    @property
+    def locations(self) -> tuple[Path | str, ...]:
+        return (self._path,)

@@ -1,0 +1,212 @@
+"""What a path or URL means: a file, a zarr array, an array within either, or row shards."""
+
+import glob
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from blockmm import remote
+from blockmm.errors import InputError, MissingFileError, log, quoted
+from blockmm.sources import formats, shards
+from blockmm.sources.matrix import Matrix
+from blockmm.sources.request import Request, opening_errors
+
+_PARTIAL = ".partial"
+_ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
+_WILDCARD = re.compile(r"[*?\[]")
+
+
+def open_text(text: str, request: Request) -> Matrix:
+    if text.lower().startswith("file://"):
+        from urllib.request import url2pathname
+
+        text = url2pathname(text[len("file://") :].removeprefix("localhost"))
+    if remote.is_url(text):
+        with opening_errors(quoted(text), "check the URL, the endpoint and the credentials"):
+            return _open_url(text.rstrip("/"), request)
+    with opening_errors(quoted(text)):
+        return _open_local(os.path.expanduser(text), request)
+
+
+def open_shards(
+    name: str,
+    parts: Sequence[object],
+    request: Request,
+    open_part: Callable[[object, Request], Matrix],
+) -> Matrix:
+    """`parts` are paths or arrays, in the order of their rows. A shape in `request` is that of the whole."""
+    if request.shape is not None:
+        request = replace(request, shape=(-1, *request.shape[1:]))
+    labels = _labels(parts)
+    matrix = shards.stack(name, [open_part(part, request) for part in parts], labels)
+    if all(isinstance(part, str | os.PathLike) for part in parts):
+        shards.warn_of_numbering(name, labels)
+    return matrix
+
+
+def _labels(parts: Sequence[object]) -> list[str]:
+    """File names, with as many of their folders as it takes to tell them apart."""
+    paths = [
+        Path(part).parts if isinstance(part, str | os.PathLike) else (f"array {index}",)
+        for index, part in enumerate(parts)
+    ]
+    depth = 1
+    while len({path[-depth:] for path in paths}) < len(set(paths)):
+        depth += 1
+    return ["/".join(path[-depth:]) for path in paths]
+
+
+def _readings(text: str, request: Request, start: int = 0) -> Iterator[tuple[str, Request]]:
+    """The text as a whole, then each way to read it as "path:name", the longest path first."""
+    yield text, request
+    if request.key is None:
+        for colon in range(len(text) - 2, start, -1):
+            if text[colon] == ":":
+                yield text[:colon], replace(request, key=text[colon + 1 :])
+
+
+def _unfinished(location: Path | str) -> InputError:
+    return InputError(
+        f"{quoted(location)} is an unfinished blockmm result: rerun the command that was writing it, "
+        "which resumes where it stopped"
+    )
+
+
+def _is_work_folder(path: Path) -> bool:
+    return path.name.endswith(_PARTIAL) and os.path.exists(path / "journal")
+
+
+def _refuse_if_awaited(path: Path) -> None:
+    """For a path that holds no array."""
+    if os.path.isdir(f"{path}{_PARTIAL}"):
+        raise _unfinished(path)
+
+
+def _exists(text: str) -> bool:
+    """Unlike `os.path.exists`, does not take a folder that may not be entered for an empty one."""
+    try:
+        os.stat(text)
+    except PermissionError:
+        raise
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def _open_local(text: str, request: Request) -> Matrix:
+    readings = list(_readings(text, request))
+    for path, reading in readings:
+        if _exists(path):
+            return _open_path(Path(path), reading)
+    for pattern, reading in readings:
+        _refuse_if_awaited(Path(pattern))
+        if _WILDCARD.search(pattern):
+            for work in glob.glob(pattern + _PARTIAL, recursive=True):
+                if _is_work_folder(Path(work)) and not _exists(work.removesuffix(_PARTIAL)):
+                    raise _unfinished(work.removesuffix(_PARTIAL))
+            if matches := glob.glob(pattern, recursive=True):
+                return _open_files(quoted(pattern), list(map(Path, matches)), reading)
+    if os.path.islink(text):
+        raise MissingFileError(
+            f"{quoted(text)} is a link to {quoted(os.readlink(text))}, which does not exist"
+        )
+    raise MissingFileError(
+        f"{quoted(text)} " + ("matches no file" if _WILDCARD.search(text) else "does not exist")
+    )
+
+
+def _is_zarr(path: Path) -> bool:
+    return any(_exists(str(path / marker)) for marker in _ZARR_MARKERS)
+
+
+def _open_path(path: Path, request: Request) -> Matrix:
+    with opening_errors(quoted(path)):
+        real = path.resolve()
+        if any(map(_is_work_folder, (real, *real.parents))):
+            raise _unfinished(path)
+        if path.is_dir() and _is_zarr(path):
+            from blockmm.sources import zarr
+
+            _require_no_layout(quoted(path), request)
+            return zarr.open_location(path, request)
+        if path.is_dir():
+            return _open_files(quoted(path), _shards_in(path, request), request)
+        if path.is_file() and not path.stat().st_size:
+            _refuse_if_awaited(path)
+        return formats.open_file(path, request)
+
+
+def _require_no_layout(name: str, request: Request) -> None:
+    if request.offset or request.order != "C":
+        raise InputError(f"{name} is a zarr array; an offset and an order are for headerless files")
+
+
+def _open_files(name: str, paths: list[Path], request: Request) -> Matrix:
+    return open_shards(
+        name, shards.natural_order(paths), request, lambda part, each: _open_path(Path(str(part)), each)
+    )
+
+
+def _shards_in(folder: Path, request: Request) -> list[Path]:
+    """Its arrays and whatever is named like them, so that a damaged shard is not taken for a stray file."""
+    entries = [entry for entry in folder.iterdir() if not entry.name.startswith((".", "_"))]
+    for entry in entries:
+        if _is_work_folder(entry) and not _exists(str(entry).removesuffix(_PARTIAL)):
+            raise _unfinished(str(entry).removesuffix(_PARTIAL))
+    endings = {_ending(entry) for entry in entries if _is_array(entry)}
+    if not endings and request.shape is not None:
+        endings = {_ending(entry) for entry in entries if entry.is_file()}
+        if len(endings) > 1:
+            raise InputError(f"{quoted(folder)} holds several kinds of file: pick the shards with a glob")
+    if not endings:
+        _refuse_if_awaited(folder)
+        raise InputError(
+            f"{quoted(folder)} holds neither zarr metadata nor files of a known array format; "
+            "for headerless shards, give their shape and type"
+        )
+    if strays := sorted(entry.name for entry in entries if _ending(entry) not in endings):
+        more = f" and {len(strays) - 1:,} more" if len(strays) > 1 else ""
+        log.warning("not taken as shards of %s: %s%s", quoted(folder), quoted(strays[0]), more)
+    return [entry for entry in entries if _ending(entry) in endings]
+
+
+def _ending(path: Path) -> str:
+    return path.suffix.lower().rstrip("0123456789")
+
+
+def _is_array(path: Path) -> bool:
+    with opening_errors(quoted(path)):
+        return _is_zarr(path) if path.is_dir() else path.is_file() and formats.format_of(path) is not None
+
+
+def _open_url(url: str, request: Request) -> Matrix:
+    from blockmm.sources import zarr
+
+    _require_no_layout(quoted(url), request)
+    # A colon before the path is that of the scheme or of a port.
+    readings = list(_readings(url, request, start=(url + "/").index("/", url.index("://") + 3)))
+    for location, reading in readings:
+        files, path = remote.filesystem(location)
+        if any(_is_object(files, f"{path}/{marker}") for marker in _ZARR_MARKERS):
+            return zarr.open_location(location, reading)
+    for location, _ in readings:
+        files, path = remote.filesystem(location)
+        if files.exists(path + _PARTIAL) or (path.endswith(_PARTIAL) and files.exists(path)):
+            raise _unfinished(location)
+        if files.exists(path):
+            raise InputError(
+                f"{quoted(location)} is not a zarr array, and only zarr is read by URL: download it first"
+            )
+    raise MissingFileError(f"{quoted(url)} does not exist")
+
+
+def _is_object(files: Any, path: str) -> bool:
+    """Unlike `exists`, does not take a refused or failed request for an absent object."""
+    try:
+        files.info(path)
+    except FileNotFoundError:
+        return False
+    return True

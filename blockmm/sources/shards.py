@@ -1,0 +1,161 @@
+"""Several matrices that are the consecutive rows of one."""
+
+import bisect
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from blockmm.dtypes import Array
+from blockmm.errors import BudgetError, InputError, log
+from blockmm.geometry import Box, overlap
+from blockmm.planning.storage import Storage
+from blockmm.sources.base import Fingerprint, Source
+from blockmm.sources.files import digest
+from blockmm.sources.matrix import Matrix
+from blockmm.units import format_bytes
+
+_NUMBER = re.compile(r"([0-9]+)")
+_LISTED_GAPS = 5
+
+
+class ShardedSource(Source):
+    def __init__(self, name: str, shards: Sequence[Matrix], labels: Sequence[str], by_column: bool) -> None:
+        """`by_column`: this is the source of the transpose, in which the shards lie side by side."""
+        self.name = name
+        self._shards = list(shards)
+        self._labels = list(labels)
+        self._by_column = by_column
+        *self._offsets, height = accumulate((shard.sides[0] for shard in shards), initial=0)
+        width = shards[0].sides[1]
+        self.shape = (width, height) if by_column else (height, width)
+        self.dtype = shards[0].dtype
+        self.storage = self._combined_storage()
+
+    def _combined_storage(self) -> Storage:
+        chunks, scratch = [], 0
+        for shard in self._shards:
+            storage, is_turned = shard.source.storage, shard.transposed != self._by_column
+            chunks.append(storage.chunk[::-1] if is_turned else storage.chunk)
+            scratch = max(scratch, storage.scratch_per_entry + is_turned * self.dtype.itemsize)
+        media = {shard.source.storage.medium for shard in self._shards}
+        rows, columns = max(chunks, key=lambda chunk: chunk[0] * chunk[1])
+        medium = max(media, key=("memory", "file", "chunks").index)
+        return Storage(medium, (rows, columns), scratch)
+
+    def read(self, box: Box, into: Array) -> None:
+        if self._by_column:
+            box, into = box.T, into.T
+        first = bisect.bisect_right(self._offsets, box.rows.start) - 1
+        for index in range(first, bisect.bisect_left(self._offsets, box.rows.stop)):
+            shard, offset = self._shards[index], self._offsets[index]
+            rows = overlap(box.rows, range(offset, offset + shard.sides[0]))
+            part = Box(range(rows.start - offset, rows.stop - offset), box.columns)
+            target = into[Box(rows, box.columns).within(box)]
+            self._read_shard(shard, *((part.T, target.T) if shard.transposed else (part, target)))
+
+    def _read_shard(self, shard: Matrix, box: Box, into: Array) -> None:
+        # Each shard's chunks start at its own first row, so the caller's cut does not bound what is touched.
+        is_chunked = shard.source.storage.medium == "chunks"
+        for piece in shard.source.storage.pieces(box, box.area) if is_chunked else [box]:
+            if shard.transposed == self._by_column:
+                shard.source.read(piece, into[piece.within(box)])
+            else:
+                turned = np.empty(piece.shape, self.dtype)
+                shard.source.read(piece, turned)
+                into[piece.within(box)] = turned
+
+    @property
+    def identity(self) -> Hashable:
+        return tuple((shard.source.identity, shard.transposed) for shard in self._shards)
+
+    def fingerprint(self) -> Fingerprint | None:
+        prints = [content for shard in self._shards if (content := shard.fingerprint()) is not None]
+        if len(prints) < len(self._shards):
+            return None
+        keys = sorted({key for content in prints for key in content})
+        # Shape, type and orientation are the whole matrix's keys as well.
+        names = {key: f"shards' {key}" if key in ("shape", "type", "orientation") else key for key in keys}
+        return {"shards": len(prints)} | {names[key]: digest([p.get(key) for p in prints]) for key in keys}
+
+    @property
+    def locations(self) -> tuple[Path | str, ...]:
+        places = [shard.source.locations for shard in self._shards]
+        return tuple(dict.fromkeys(place for each in places for place in each)) if all(places) else ()
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        return {"shards": self._labels, "row_offsets": self._offsets}
+
+    @property
+    def resident_bytes(self) -> int:
+        return sum(shard.source.resident_bytes for shard in self._shards)
+
+    def prepare(self, memory: int) -> int:
+        if self.resident_bytes > max(memory, 0):
+            raise BudgetError(
+                f"{self.name} cannot be read in parts, and loading its shards takes "
+                f"{format_bytes(self.resident_bytes, at_least=True)} where the budget leaves "
+                f"{format_bytes(max(memory, 0))}: raise host_memory, or save each shard with np.save"
+            )
+        spare = memory - self.resident_bytes
+        return sum(shard.source.prepare(spare + shard.source.resident_bytes) for shard in self._shards)
+
+
+def stack(name: str, shards: Sequence[Matrix], labels: Sequence[str]) -> Matrix:
+    """As `np.vstack`: a vector is one row."""
+    first = shards[0]
+    for shard in shards:
+        if shard.sides[1] != first.sides[1]:
+            raise InputError(
+                f"the shards of {name} differ in width: {first.source.name} has {first.sides[1]:,} columns "
+                f"and {shard.source.name} has {shard.sides[1]:,}; pick one matrix's with a glob or a list"
+            )
+        if shard.dtype != first.dtype:
+            raise InputError(
+                f"the shards of {name} differ in type: {first.source.name} is {first.dtype} and "
+                f"{shard.source.name} is {shard.dtype}; convert them to one type"
+            )
+    by_column = sum(shard.sides[0] * (1 if shard.transposed else -1) for shard in shards) > 0
+    return Matrix(ShardedSource(name, shards, labels, by_column), by_column)
+
+
+def natural_order(paths: Iterable[Path]) -> list[Path]:
+    """With 2 before 10."""
+
+    def key(path: Path) -> tuple[list[str | int], str]:
+        parts = _NUMBER.split(str(path))
+        return [int(part) if index % 2 else part for index, part in enumerate(parts)], str(path)
+
+    return sorted(paths, key=key)
+
+
+def warn_of_numbering(name: str, labels: Sequence[str]) -> None:
+    """Where names differ only in one number, it should count up in steps of one."""
+    families: defaultdict[tuple[str, ...], list[list[int]]] = defaultdict(list)
+    for label in labels:
+        parts = _NUMBER.split(label)
+        families[tuple(parts[::2])].append([int(number) for number in parts[1::2]])
+    for words, members in families.items():
+        places = list(zip(*members, strict=True))
+        varying = [index for index, numbers in enumerate(places) if len(set(numbers)) > 1]
+        if len(varying) != 1:
+            continue
+        place = varying[0]
+        numbers = places[place]
+        if list(numbers) != sorted(numbers):
+            log.warning("the shards of %s are not in numeric order; they are stacked as listed", name)
+        gaps = [range(low + 1, high) for low, high in pairwise(sorted(numbers)) if high > low + 1]
+        if gaps:
+            listed = [str(gap[0]) if gap[0] == gap[-1] else f"{gap[0]}–{gap[-1]}" for gap in gaps]
+            more = ", …" if len(gaps) > _LISTED_GAPS else ""
+            log.warning(
+                "the shards of %s skip %s%s: are rows missing?", name, ", ".join(listed[:_LISTED_GAPS]), more
+            )
+        is_counted = words[place + 1] in ("-of-", "_of_") and place + 1 < len(places)
+        if is_counted and len(numbers) < (total := places[place + 1][0]):
+            log.warning("%s has %d of %d shards: are rows missing?", name, len(numbers), total)

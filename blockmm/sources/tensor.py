@@ -1,0 +1,82 @@
+"""torch tensors, on any device."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from blockmm.dtypes import BFLOAT16, Array, DType, as_dtype, native_numeric
+from blockmm.errors import InputError, log, storage_errors
+from blockmm.geometry import Box
+from blockmm.planning.storage import Storage
+from blockmm.sources import ndarray
+from blockmm.sources.base import Fingerprint, Source
+from blockmm.sources.matrix import Matrix
+from blockmm.sources.request import Request, sparse_refusal
+from blockmm.sources.strided import order_of
+
+_NAME = "the tensor"
+
+
+def dense_type(tensor: torch.Tensor, name: str) -> DType:
+    """The type of a tensor that can be multiplied."""
+    if tensor.layout != torch.strided and "sparse" in str(tensor.layout):
+        raise sparse_refusal(name)
+    if tensor.is_quantized:
+        raise InputError(f"{name} is quantized: call .dequantize() on it first")
+    if tensor.is_nested or tensor.layout != torch.strided:
+        raise InputError(f"{name} is not a plain dense tensor: convert it with .to_dense() or torch.stack")
+    try:
+        dtype = as_dtype(tensor.dtype)
+    except InputError as error:
+        raise InputError(f"{name} has type {tensor.dtype}: convert it with .to() to a wider type") from error
+    return native_numeric(dtype, name)
+
+
+def _as_array(tensor: torch.Tensor) -> Array:
+    """A view of a tensor in host memory."""
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(BFLOAT16)
+    return tensor.numpy()
+
+
+class TensorSource(Source):
+    """A tensor that NumPy cannot view: it is on a device, or is a lazy conjugate or negative."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.name = f"a tensor on {tensor.device}"
+        self.shape = (tensor.shape[0], tensor.shape[1])
+        self.dtype = dense_type(tensor, self.name)
+        self.storage = Storage("memory", scratch_per_entry=2 * self.dtype.itemsize)
+        self._tensor = tensor
+        # A copy waits for the caller's stream, which the readers' streams would not.
+        tensor[:1, :1].cpu()
+
+    def read(self, box: Box, into: Array) -> None:
+        with storage_errors(f"read {self.name}"):
+            into[...] = _as_array(self._tensor[box.slices].cpu().resolve_conj().resolve_neg())
+
+    @property
+    def identity(self) -> Hashable:
+        tensor = self._tensor
+        pending = tensor.is_conj(), tensor.is_neg()
+        return tensor.device, tensor.data_ptr(), tensor.stride(), self.shape, self.dtype, pending
+
+    def fingerprint(self) -> Fingerprint | None:
+        return None
+
+
+def open_object(tensor: Any, request: Request) -> Matrix:
+    request.require_no_key(_NAME)
+    dense_type(tensor, _NAME)
+    if tensor.is_meta:
+        raise InputError(f"{_NAME} is on the meta device, and has no values")
+    if tensor.requires_grad:
+        log.warning("a tensor requires gradients, but none flow through blockmm; .detach() it to say so")
+    tensor = tensor.detach()
+    if tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg():
+        return ndarray.open_object(_as_array(tensor), request, _NAME)
+    shape = tuple(tensor.shape)
+    order = order_of(shape, tensor.stride())
+    rows = tensor.T if order == "F" else tensor[None] if tensor.ndim == 1 else tensor
+    return Matrix.stored(_NAME, shape, order, lambda _: TensorSource(rows))

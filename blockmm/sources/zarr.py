@@ -1,0 +1,260 @@
+"""zarr 2 and 3, in a folder, on an object store or in any store of zarr's."""
+
+import hashlib
+import json
+import os
+import warnings
+from collections.abc import Hashable, Iterator
+from pathlib import Path
+from typing import Any
+
+import zarr
+from zarr.buffer import cpu
+from zarr.storage import FsspecStore, LocalStore
+
+from blockmm import remote
+from blockmm.dtypes import Array, native_numeric
+from blockmm.errors import InputError, StorageError, log, quoted, storage_errors
+from blockmm.geometry import Box, ceil_div
+from blockmm.planning.storage import Storage
+from blockmm.sources import packed
+from blockmm.sources.base import Fingerprint, Source
+from blockmm.sources.files import digest
+from blockmm.sources.matrix import Matrix
+from blockmm.sources.request import Request, member_name, require_short_index, sparse_refusal
+
+_METADATA = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
+_SAMPLES = 16
+_SAMPLE_BYTES = 4096
+_BYTES_PER_TASK = 4000  # the Python objects with which zarr fetches one chunk
+# NumPy copies rows shorter than this at a fraction of its speed.
+_NARROW = 64
+
+Location = Path | str
+
+
+class ZarrSource(Source):
+    def __init__(
+        self, array: Any, name: str, shape: tuple[int, int], by_column: bool, location: Location | None
+    ) -> None:
+        """`by_column`: this is the source of the array's transpose. It can be opened anew at `location`."""
+        self.name = name
+        self.shape = shape
+        self.dtype = native_numeric(array.dtype, name)
+        rows, columns = (max(1, side) for side in (1, *array.chunks)[-2:])
+        scratch = _copies(array) * self.dtype.itemsize + ceil_div(_BYTES_PER_TASK, rows * columns)
+        self.storage = Storage("chunks", (columns, rows) if by_column else (rows, columns), scratch)
+        self._array = array
+        self._by_column = by_column
+        self._location = location
+        self._layout = _layout(array)
+        self._format = array.metadata.zarr_format
+        self._identity: Hashable = location or (id(array.store), array.path)
+        if isinstance(location, Path):
+            status = location.stat()
+            self._identity = status.st_dev, status.st_ino
+
+    def read(self, box: Box, into: Array) -> None:
+        if not box.area:
+            return
+        if self._by_column:
+            box, into = box.T, into.T
+        with storage_errors(f"read {self.name}"):
+            if self._array is None:
+                if _layout(array := self._reopen()) != self._layout:
+                    raise StorageError(f"{self.name} was changed while it was being read")
+                self._array = array
+            target = cpu.NDBuffer.from_numpy_array(into if self._array.ndim == 2 else into[0])
+            self._array.get_basic_selection(box.slices[-self._array.ndim :], out=target)
+            # The chunks of an array that is gone would read as fill values.
+            marker = "zarr.json" if self._format == 3 else ".zarray"
+            if isinstance(self._location, Path) and not (self._location / marker).exists():
+                raise StorageError(f"{self.name} was moved or deleted while it was being read")
+
+    def _reopen(self) -> Any:
+        assert self._location is not None
+        return zarr.open_array(_store(self._location), mode="r", zarr_format=self._format)
+
+    @property
+    def identity(self) -> Hashable:
+        return self._identity
+
+    def fingerprint(self) -> Fingerprint | None:
+        if self._location is None:
+            return None
+        with storage_errors(f"read {self.name}"):
+            if isinstance(self._location, Path):
+                chunks = sorted(_local_chunks(self._location))
+                content = _sample(self._location, [key for key, _, _ in chunks])
+            elif listing := _remote_chunks(self._location):
+                chunks = [(key, size, time) for key, size, time, _ in listing]
+                content = digest([tag for *_, tag in listing])
+            else:
+                return None
+            return {
+                "metadata": _layout(self._reopen()),
+                "size": sum(size for _, size, _ in chunks),
+                "chunk sizes": digest([(key, size) for key, size, _ in chunks]),
+                "modification time": digest([time for _, _, time in chunks]),
+                "content": content,
+            }
+
+    @property
+    def locations(self) -> tuple[Path | str, ...]:
+        return () if self._location is None else (self._location,)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ if self._location is None else self.__dict__ | {"_array": None}
+
+
+def open_location(location: Location, request: Request) -> Matrix:
+    """The array at a folder or URL, or one of the group there."""
+    name = quoted(location)
+    if isinstance(location, Path):
+        location = location.absolute()
+        for file in (location / metadata for metadata in _METADATA):
+            require_short_index(name, file.stat().st_size if file.exists() else 0)
+    # zarr warns of codecs outside its specification and of stray files, neither of which harms a reader.
+    with warnings.catch_warnings(action="ignore"):
+        array, name = _choose(zarr.open(_store(location), mode="r"), name, request)
+    if packed.is_scaled(array.attrs):
+        raise InputError(
+            f"{name} is packed with scale_factor or add_offset: pass xarray.open_zarr(path)[name] to have it "
+            "unpacked, or zarr.open_array(path) to use the values as stored"
+        )
+    if array.path:
+        location = location / array.path if isinstance(location, Path) else f"{location}/{array.path}"
+    return _open_array(array, name, location)
+
+
+def open_object(node: Any, request: Request) -> Matrix:
+    is_local = type(node.store) is LocalStore
+    name = quoted(node.store.root / node.path) if is_local else "the zarr array"
+    array, name = _choose(node, name, request)
+    if packed.is_scaled(array.attrs):
+        log.warning("%s is packed, and is used as stored: open it with xarray to have it unpacked", name)
+    if not is_local:
+        # Another store may carry credentials or state that no URL would bring back.
+        return _open_array(array, name, None)
+    location = (array.store.root / array.path).absolute()
+    array = zarr.open_array(_store(location), mode="r", zarr_format=array.metadata.zarr_format)
+    return _open_array(array, name, location)
+
+
+def _store(location: Location) -> Any:
+    if isinstance(location, Path):
+        return LocalStore(location, read_only=True)
+    from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
+
+    # An asynchronous client would be tied to zarr's event loop, and nothing would ever close it.
+    files, path = remote.filesystem(location)
+    return FsspecStore(AsyncFileSystemWrapper(files, asynchronous=True), read_only=True, path=path)
+
+
+def _choose(node: Any, name: str, request: Request) -> tuple[Any, str]:
+    if isinstance(node, zarr.Array):
+        request.require_no_key(name)
+        return node, name
+    named = node.get(request.key) if request.key else None
+    if request.key and isinstance(named, zarr.Array):
+        return named, member_name(name, request.key)
+    members = dict(node.members(max_depth=None))
+    sparse = {
+        key: tuple(member.attrs["shape"])
+        for key, member in (members | {"": node}).items()
+        if member.attrs.get("encoding-type") in ("csr_matrix", "csc_matrix")
+    }
+    if "" in sparse:
+        raise sparse_refusal(name)
+    shapes = {key: member.shape for key, member in members.items() if isinstance(member, zarr.Array)}
+    key = request.choose(name, dict(sorted((shapes | sparse).items())))
+    if key in sparse:
+        raise sparse_refusal(member_name(name, key))
+    return members[key], member_name(name, key)
+
+
+def _open_array(array: Any, name: str, location: Location | None) -> Matrix:
+    native_numeric(array.dtype, name)
+    if any("pickle" in codec for codec in _codec_names(array)):
+        raise InputError(f"{name} has pickled chunks, which are never loaded: write it with another codec")
+    by_column = array.ndim == 2 and _copies_faster_by_column(array)
+    order = "F" if by_column else "C"
+    return Matrix.stored(
+        name, array.shape, order, lambda sides: ZarrSource(array, name, sides, by_column, location)
+    )
+
+
+def _description(array: Any) -> dict[str, Any]:
+    """The metadata that decides the values, as plain JSON values."""
+    metadata = {key: value for key, value in array.metadata.to_dict().items() if key != "attributes"}
+    description: dict[str, Any] = json.loads(json.dumps(metadata, default=str))
+    return description
+
+
+def _layout(array: Any) -> str:
+    return digest(_description(array))
+
+
+def _codec_names(array: Any) -> list[str]:
+    def nested(codecs: list[Any]) -> Iterator[str]:
+        for codec in filter(None, codecs):
+            yield codec.get("name") or codec["id"]
+            settings = codec.get("configuration", {})
+            yield from nested([*settings.get("codecs", ()), *settings.get("index_codecs", ())])
+
+    metadata = _description(array)
+    return list(nested(metadata.get("codecs") or [*(metadata["filters"] or ()), metadata["compressor"]]))
+
+
+def _copies(array: Any) -> int:
+    """How many times over zarr holds a chunk: as fetched, and after each codec that does not give a view."""
+    names = [name.removeprefix("numcodecs.") for name in _codec_names(array)]
+    # Python's own decompressors join their output from parts.
+    joining = sum(name in ("gzip", "zlib", "bz2", "lzma") for name in names)
+    return 1 + joining + sum(name not in ("bytes", "transpose", "crc32c") for name in names)
+
+
+def _copies_faster_by_column(array: Any) -> bool:
+    rows, columns = (min(pair) for pair in zip(array.chunks, array.shape, strict=True))
+    if min(rows, columns) < _NARROW <= max(rows, columns):
+        return bool(rows > columns)
+    if array.metadata.zarr_format == 2:
+        return bool(array.metadata.order == "F")
+    return any(getattr(codec, "order", None) == (1, 0) for codec in array.filters)
+
+
+def _local_chunks(folder: Path, prefix: str = "") -> Iterator[tuple[str, int, Any]]:
+    """Key, size and modification time of each stored chunk."""
+    with os.scandir(folder / prefix) as entries:
+        for entry in entries:
+            if entry.is_dir():
+                yield from _local_chunks(folder, f"{prefix}{entry.name}/")
+            elif entry.name != "zarr.json" and not entry.name.startswith("."):
+                status = entry.stat()
+                yield prefix + entry.name, status.st_size, status.st_mtime_ns
+
+
+def _sample(folder: Path, keys: list[str]) -> str:
+    content = hashlib.sha256()
+    for key in sorted({keys[(len(keys) - 1) * index // (_SAMPLES - 1)] for index in range(_SAMPLES) if keys}):
+        with (folder / key).open("rb") as file:
+            content.update(file.read(_SAMPLE_BYTES))
+            file.seek(max(0, file.seek(0, os.SEEK_END) - _SAMPLE_BYTES))
+            content.update(file.read())
+    return content.hexdigest()
+
+
+def _remote_chunks(url: str) -> list[tuple[str, int, Any, Any]]:
+    """As `_local_chunks`, with the store's own digest of each. Empty where changes cannot be seen."""
+    if url.lower().startswith(("http://", "https://")):
+        return []
+    files, path = remote.filesystem(url)
+    chunks = []
+    for key, facts in sorted(files.find(path, detail=True).items()):
+        if key.rpartition("/")[2] not in _METADATA:
+            time = next(filter(None, map(facts.get, ("LastModified", "last_modified", "mtime"))), None)
+            tag = facts.get("ETag") or facts.get("etag")
+            if time is None and tag is None:
+                return []
+            chunks.append((key.removeprefix(path), facts["size"], time, tag))
+    return chunks
