@@ -1,3 +1,36 @@
 """Multiply dense matrices too large for a GPU or for RAM, file to file."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from blockmm.errors import BlockmmError, VerificationError
+
+if TYPE_CHECKING:
+    from blockmm.api import chain, matmul, plan, threshold, topk, verify
+    from blockmm.sources.opening import open_matrix
+
 __version__ = "0.1.0"
+__all__ = [
+    "BlockmmError",
+    "VerificationError",
+    "chain",
+    "matmul",
+    "open_matrix",
+    "plan",
+    "threshold",
+    "topk",
+    "verify",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Importing torch takes seconds, which `--help` should not."""
+    if name not in __all__:
+        raise AttributeError(f"module 'blockmm' has no attribute {name!r}")
+    return getattr(
+        importlib.import_module("blockmm.sources.opening" if name == "open_matrix" else "blockmm.api"), name
+    )
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -45,7 +45,9 @@ def native_numeric(dtype: DType, holder: str) -> DType:
     elif dtype.names:
         remedy = "convert the structured array with numpy.lib.recfunctions.structured_to_unstructured"
     elif dtype.kind == "V" and dtype.itemsize == 2:
-        remedy = "NumPy saves bfloat16 so; name the type with open_matrix(dtype='bfloat16') or --a-dtype/--b-dtype"
+        remedy = (
+            "NumPy saves bfloat16 so; name the type with open_matrix(dtype='bfloat16') or --a-dtype/--b-dtype"
+        )
     else:
         remedy = "convert it to a bool, integer, float or complex type of at most 64 bits a part"
     raise InputError(f"{holder} has type {dtype}: {remedy}")

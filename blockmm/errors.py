@@ -42,6 +42,18 @@ class DeviceError(BlockmmError, RuntimeError):
     """A device or a worker failed, or computed something wrong."""
 
 
+class WrongTileError(DeviceError):
+    """A tile disagrees with the entries that the host recomputed."""
+
+
+class NoDeviceLeftError(DeviceError):
+    """Every lane has failed."""
+
+    def __init__(self, message: str, last_reason: str = "") -> None:
+        super().__init__(message)
+        self.last_reason = last_reason
+
+
 class StorageError(BlockmmError, OSError):
     """Reading or writing failed during the run."""
 

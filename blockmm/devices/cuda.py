@@ -80,14 +80,14 @@ def _first_line(error: Exception) -> str:
 
 def _new_event(stream: Any) -> Any:
     # A blocking event sleeps where the default would spin a core.
-    event = torch.cuda.Event(enable_timing=True, blocking=True)  # type: ignore[no-untyped-call]
+    event = torch.cuda.Event(enable_timing=True, blocking=True)
     event.record(stream)
     return event
 
 
 class _CudaStream(Stream):
     def __init__(self, device: torch.device, stage: str, listener: SpanListener) -> None:
-        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream(device)
         self._stage = stage
         self._listener = listener
         self._origin = _new_event(self._stream)
@@ -156,7 +156,7 @@ class CudaDevice(Device):
 
     def _pin(self, address: int, nbytes: int) -> bool:
         torch.cuda.set_device(self._device)
-        if int(torch.cuda.cudart().cudaHostRegister(address, nbytes, _PORTABLE)):  # type: ignore[no-untyped-call]
+        if int(torch.cuda.cudart().cudaHostRegister(address, nbytes, _PORTABLE)):
             return False
         self._pinned.append(address)
         return True
@@ -167,7 +167,7 @@ class CudaDevice(Device):
             with suppress(RuntimeError):
                 stream.drain()
         while self._pinned:
-            torch.cuda.cudart().cudaHostUnregister(self._pinned.pop())  # type: ignore[no-untyped-call]
+            torch.cuda.cudart().cudaHostUnregister(self._pinned.pop())
         while self._buffers:
             del self._buffers.pop().memory
         with suppress(RuntimeError):

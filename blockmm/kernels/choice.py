@@ -1,8 +1,8 @@
-"""Pick the kernel and the result's type for a pair of operands."""
+"""Pick the kernel for a pair of operands."""
 
 import numpy as np
 
-from blockmm.dtypes import BFLOAT16, FLOAT16, FLOAT32, HALVES, DType, is_exact, product_dtype, widened
+from blockmm.dtypes import BFLOAT16, FLOAT16, FLOAT32, HALVES, DType, is_exact, widened
 from blockmm.errors import InputError, log
 from blockmm.kernels.base import Kernel
 from blockmm.kernels.integers import ExactProduct
@@ -17,19 +17,17 @@ _REDUCED: dict[str, Product] = {
 PRECISIONS = ("full", *_REDUCED)
 
 
-def choose_kernel(a: DType, b: DType, result: DType | None, precision: str, strassen: int) -> Kernel:
-    """The kernel for a product that is asked for as `result`, or in its natural type."""
+def require_known_mode(precision: object, strassen: object) -> None:
     if precision not in PRECISIONS:
         raise InputError(f"precision is {precision!r}: give one of {', '.join(PRECISIONS)}")
     if not isinstance(strassen, int | np.integer) or strassen not in (0, 1, 2):
         raise InputError(f"strassen is {strassen!r}: give 0, 1 or 2 levels")
-    natural = product_dtype(a, b)
-    summed = natural if result is None else widened(result)
-    if not np.can_cast(natural, summed, "same_kind"):
-        raise InputError(
-            f"dtype {result} cannot hold a product of {a} and {b}: leave it out to get {natural}"
-        )
 
+
+def choose_kernel(a: DType, b: DType, result: DType, precision: str, strassen: int) -> Kernel:
+    """The kernel for a product that is wanted as `result`."""
+    require_known_mode(precision, strassen)
+    summed = widened(result)
     if is_exact(summed):
         if strassen or precision != "full":
             option = "strassen" if strassen else f"precision {precision!r}"

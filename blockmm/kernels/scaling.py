@@ -21,7 +21,8 @@ def largest(panel: Tensor) -> float:
 
 def weakest_line(panel: Tensor) -> float:
     """A value that every line reaches, from a glance at its first entries."""
-    return float(peaks(panel[:, :_GLANCE])[0].min())
+    glance = panel[:, :_GLANCE]
+    return float((glance if glance.is_floating_point() else as_double(glance)).abs().amax(1).min())
 
 
 def peaks(

@@ -68,7 +68,7 @@ def _forced_tile(problem: Problem) -> tuple[int, int, int]:
 @lru_cache(maxsize=64)
 def _even_sides(extent: int, unit: int, lanes: int) -> tuple[int, ...]:
     """Sides that cut `extent` into near-equal parts, about seven to a doubling at first and then two."""
-    counts = {*range(1, 9), 10, 12, 14, lanes, 2 * lanes, 3 * lanes, 4 * lanes}
+    counts = {*range(1, 9), 10, 12, 15, lanes, 2 * lanes, 3 * lanes, 4 * lanes}
     counts |= {base << shift for base in (16, 20) for shift in range(extent.bit_length())}
     sides = set()
     for count in counts:

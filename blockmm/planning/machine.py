@@ -21,6 +21,7 @@ class Processor:
     rates: Mapping[str, float]
     link_rate: float = float("inf")
     library: str = "torch"
+    uuid: str = ""
 
     @property
     def on_host(self) -> bool:
@@ -37,6 +38,7 @@ class Machine:
     lanes: tuple[Processor, ...]
     host_memory: int
     cores: int = 16
+    reserved_bytes: int = 0  # taken from the host budget before `host_memory`
     disk_rate: float = 3e9
     total_link_rate: float = 48e9
     copy_rate: float = 10e9

@@ -16,7 +16,7 @@ _LEAST_SIDE = 16
 
 
 class Buffers(NamedTuple):
-    count: int
+    number: int
     nbytes: int
 
 
@@ -73,10 +73,9 @@ def alignment(problem: Problem, chunks: tuple[int, int]) -> tuple[int, int]:
     """The lines on which a tile may be cut, so that no two writers share a chunk."""
     if not problem.selection.is_dense:
         return 1, 1
-    if problem.triangle:
+    if problem.mirrors:
         # The mirror image of a strip must be whole chunks too.
-        side = min(math.lcm(*chunks), problem.extents[0])
-        return side, side
+        return math.lcm(*chunks), math.lcm(*chunks)
     return chunks
 
 

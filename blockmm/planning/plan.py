@@ -56,7 +56,7 @@ class Estimate(NamedTuple):
 
 
 class Readers(NamedTuple):
-    count: int
+    threads: int
     entries: int  # in one read
     scratch_bytes: int  # of all together
 

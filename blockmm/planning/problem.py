@@ -82,6 +82,7 @@ class Problem:
     output: Output
     same_source: bool = False  # B is A's transpose
     triangle: bool = False  # only entries on or above the diagonal are wanted
+    mirrors: bool = False  # each tile is also stored transposed
     forced_tile: tuple[int, int, int] | None = None
 
     @property

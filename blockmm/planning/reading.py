@@ -15,6 +15,7 @@ from blockmm.planning.problem import Operand, Problem
 # Cold reads from an NVMe disk by eight threads: bytes in a run, and bytes a second.
 _RUN_LENGTHS = (4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20)
 _RUN_RATES = (0.4e9, 0.9e9, 1.1e9, 2.7e9, 3.5e9)
+_STRADDLING = 1.35  # more is read when the tiles in flight lie in two patches
 _SECONDS_PER_BLOCK = 3e-4
 _SECONDS_PER_CHUNK = 2e-4
 _READ_AHEAD_BYTES = 128_000_000  # for each lane
@@ -160,6 +161,13 @@ def _undominated(ways: list[_Blocks]) -> list[_Blocks]:
     return kept
 
 
+def _waves_are_patches(problem: Problem, tiling: Tiling, lanes: int) -> bool:
+    rows, _, columns = problem.extents
+    down, across = ceil_div(rows, tiling.shape.rows), ceil_div(columns, tiling.shape.columns)
+    is_regular = down % tiling.patch[0] == across % tiling.patch[1] == 0 and not problem.triangle
+    return lanes == 1 or (is_regular and math.prod(tiling.patch) == lanes)
+
+
 def _read(
     problem: Problem, machine: Machine, tiling: Tiling, cache: int, a: _Blocks, b: _Blocks, side: Side
 ) -> Reading | None:
@@ -185,8 +193,12 @@ def _read(
     else:
         outer_passes, inner_passes, kept = inner.patches, outer.patches, step
 
+    in_step = _waves_are_patches(problem, tiling, len(machine.lanes))
+
     def fetches(passes: int) -> float:
-        return (passes + 1) / 2 if problem.triangle and passes > 1 else passes
+        if passes <= 1:
+            return passes
+        return ((passes + 1) / 2 if problem.triangle else passes) * (1 if in_step else _STRADDLING)
 
     def seconds_for(blocks: _Blocks, cache_bytes: int) -> float:
         return blocks.pass_seconds * cache_bytes / blocks.whole_bytes

@@ -27,6 +27,7 @@ def describe_plan(plan: Plan) -> str:
     stages = ", ".join(
         f"{stage} {format_seconds(time)}" for stage, time in plan.estimate.stage_seconds.items()
     )
+    budget = plan.machine.host_memory + plan.machine.reserved_bytes
     lines = {
         "product": f"({format_shape((rows, depth))}) @ ({format_shape((depth, columns))})",
         "kernel": problem.kernel.describe(*plan.tile, plan.machine.lanes[0]),
@@ -34,7 +35,7 @@ def describe_plan(plan: Plan) -> str:
         "lanes": ", ".join(f"{count} × {model}" for model, count in models.items()),
         "tiles": schedule,
         "blocks": f"A {format_shape(reading.a_block)}, B {format_shape(reading.b_block[::-1])}",
-        "memory": f"{format_bytes(plan.host_bytes)} of {format_bytes(plan.machine.host_memory)} on the host, "
+        "memory": f"{format_bytes(plan.host_bytes)} of {format_bytes(budget)} on the host, "
         f"{format_bytes(plan.device_bytes)} a lane",
         "moves": f"reads {format_bytes(plan.bytes_read)}, uploads {format_bytes(plan.bytes_uploaded)}",
         "time": f"about {format_seconds(plan.seconds)}, limited by {plan.limited_by} ({stages})",

@@ -74,7 +74,7 @@ def _plan(problem: Problem, machine: Machine, fit: _Fit, reading: Reading, reade
         reading=reading,
         readers=readers,
         estimate=cost.estimate(problem, machine, fit.tiling, fit.lane_cost, reading),
-        host_bytes=fit.fixed_host_bytes + reading.cache_bytes,
+        host_bytes=machine.reserved_bytes + fit.fixed_host_bytes + reading.cache_bytes,
         device_bytes=fit.device_bytes,
         open_spans=fit.open_spans,
     )
@@ -140,4 +140,6 @@ def _too_small(problem: Problem, machine: Machine) -> BudgetError:
         lanes = tuple(replace(lane, memory=least) if lane.on_host else lane for lane in machine.lanes)
         larger = replace(machine, host_memory=least, lanes=lanes)
         if repeat_plan(problem, larger, smallest_tiling(problem, larger)):
-            return refusal("host_memory", machine.host_memory, least)
+            return refusal(
+                "host_memory", machine.host_memory + machine.reserved_bytes, least + machine.reserved_bytes
+            )

@@ -139,7 +139,7 @@ class HostCache:
         return self._wanted
 
     def _admit(self, blocks: set[Block], spare: Callable[[Block], bool]) -> bool:
-        """Make entries for `blocks`, evicting spare ones, those needed last first. False if they cannot fit."""
+        """Make entries for `blocks`, if evicting spare ones, those needed last first, gives room."""
         excess = self._used + sum(block.nbytes for block in blocks) - self._capacity
         victims = []
         if excess > 0:

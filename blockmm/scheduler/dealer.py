@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from blockmm.errors import DeviceError, log
+from blockmm.errors import NoDeviceLeftError, log
 from blockmm.geometry import Tile, cut
 from blockmm.planning.plan import LaneShape, Plan
 from blockmm.scheduler.monitor import Monitor
@@ -44,8 +44,9 @@ class Dealer:
         self._faults: list[str] = []
         self._refill()
         # Reading can start, and every lane gets work, however long some take to allocate.
-        for seat in self.seats:
-            seat.reserved = self._deal(seat)
+        with monitor.lock:
+            for seat in self.seats:
+                seat.reserved = self._deal(seat)
 
     @property
     def is_finished(self) -> bool:
@@ -80,7 +81,7 @@ class Dealer:
             self._faults.append(f"{seat.name}: {reason}")
             self._changed.notify_all()
             if not self.seats:
-                raise DeviceError(f"no device is left to run on ({'; '.join(self._faults)})")
+                raise NoDeviceLeftError(f"no device is left to run on ({'; '.join(self._faults)})", reason)
         log.warning("%s is left out, and the others take its tiles: %s", seat.name, reason)
 
     def outlook(self) -> Iterator[list[Demand]]:
@@ -138,9 +139,9 @@ class Dealer:
             if self._plan.problem.work(part := Tile(rows, columns, tile.depth))
         ]
         self._pending.extendleft(reversed(parts[1:]))
-        part = self._resident_part(parts[0])
         self._changed.notify_all()
-        seat.demand = Demand(parts[0], tile.depth, bool(part) and part == seat.resident_part)
-        seat.resident_part = part
+        resident = self._resident_part(parts[0])
+        seat.demand = Demand(parts[0], tile.depth, bool(resident) and resident == seat.resident_part)
+        seat.resident_part = resident
         seat.unfinished.append(parts[0])
         return parts[0]

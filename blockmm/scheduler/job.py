@@ -54,6 +54,7 @@ class Job:
             output=output,
             same_source=self.is_gram and on_diagonal,
             triangle=self.triangle and on_diagonal,
+            mirrors=self.triangle,
             forced_tile=forced_tile,
         )
 

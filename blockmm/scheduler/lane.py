@@ -3,8 +3,8 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -150,6 +150,7 @@ class Lane:
                         scratch = Arena(workspace.memory)
                         self._kernel.step(values[rows, columns], *panels, accumulate, self._engine, scratch)
                 run.timeline.count("strassen_steps" if a.panel.survey.suits_strassen else "classical_steps")
+                run.timeline.count("work", run.plan.problem.work(tile._replace(depth=step)))
         self._seat.demand = None
         run.cache.look_again()
         return check
@@ -188,8 +189,8 @@ class Lane:
             buffer.for_host()
         with run.cache.hold(blocks) as values:
             views = [
-                run.blocks.panel(s, tile, step, *found)
-                for s, *found in zip(sides, blocks, values, strict=True)
+                run.blocks.panel(side, tile, step, block, held)
+                for side, block, held in zip(sides, blocks, values, strict=True)
             ]
             start = time.perf_counter()
             tensors = [as_tensor(view) for view in views]
@@ -245,7 +246,7 @@ class Lane:
                 run.receiver.put(Box(rows, tile.columns), tile.depth, parts)
         with run.timeline.host_span("write", f"{name} write"):
             run.receiver.commit(tile)
-        run.timeline.tile_done(name, run.plan.problem.work(tile), error)
+        run.timeline.tile_done(name, error)
         run.dealer.finish(self._seat, tile)
         return accumulator
 

@@ -38,7 +38,7 @@ def run_tiles(
     cache = HostCache(plan, lambda: blocks.forecast(dealer.outlook()), monitor, timeline)
     shared = Shared(job, plan, receiver, dealer, blocks, cache, monitor, timeline)
     tasks: dict[str, Callable[[], None]] = {}
-    for index in range(plan.readers.count):
+    for index in range(plan.readers.threads):
         tasks[f"reader {index}"] = partial(cache.serve, f"reader {index}")
     for seat, processor in zip(dealer.seats, plan.machine.lanes, strict=True):
         tasks[seat.name] = Lane(shared, seat, processor).work

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from blockmm.dtypes import Array, double_of, is_exact
-from blockmm.errors import DeviceError, RangeError
+from blockmm.errors import RangeError, WrongTileError
 from blockmm.geometry import Tile
 from blockmm.kernels.base import Kernel, Survey
 from blockmm.planning.memory import SAMPLES
@@ -76,8 +76,9 @@ class TileCheck:
             error = np.abs(found - self._expected)
             relative = error / (row_norms * column_norms)
         for row, column in np.argwhere(is_judged & ~(error <= bound)):
-            raise DeviceError(
-                f"{device} got the tile {self._tile} wrong: entry [{self._rows[row]}, {self._columns[column]}] is "
+            raise WrongTileError(
+                f"{device} got the tile {self._tile} wrong: entry [{self._rows[row]}, "
+                f"{self._columns[column]}] is "
                 f"{found[row, column]:.9g}, not {self._expected[row, column]:.9g}. The tile was not stored; "
                 "leave that device out"
             )

@@ -46,7 +46,7 @@ class Timeline:
 
     def __init__(self, keep_spans: bool = False) -> None:
         self.tally = Tally()
-        self._keep_spans = keep_spans
+        self.keeps_spans = keep_spans
         self._lock = threading.Lock()
         self._epoch = time.time() - time.perf_counter()
         self._active: Counter[str] = Counter()
@@ -56,9 +56,9 @@ class Timeline:
         with self._lock:
             self.tally.counts[name] += amount
 
-    def tile_done(self, lane: str, work: int, sampled_error: float) -> None:
+    def tile_done(self, lane: str, sampled_error: float) -> None:
         with self._lock:
-            self.tally.counts.update(tiles_computed=1, work=work)
+            self.tally.counts["tiles_computed"] += 1
             self.tally.tiles_by_lane[lane] += 1
             self.tally.sampled_error = max(self.tally.sampled_error, sampled_error)
 
@@ -85,5 +85,5 @@ class Timeline:
                 self._keep(track, stage, start, end)
 
     def _keep(self, track: str, stage: str, start: float, end: float) -> None:
-        if self._keep_spans:
+        if self.keeps_spans:
             self.tally.spans.append(Span(track, stage, self._epoch + start, end - start))

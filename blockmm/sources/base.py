@@ -55,6 +55,10 @@ class Source(ABC):
         """What it keeps in memory once prepared, which comes out of the host budget."""
         return 0
 
+    def overlaps(self, other: "Source") -> bool:
+        """Whether writing to `other` could change this source."""
+        return self.identity == other.identity or bool({*self.locations} & {*other.locations})
+
     def prepare(self, memory: int) -> int:
         """Do what must precede the first read, within `memory` bytes. Returns the bytes that it read."""
         return 0

@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Hashable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from blockmm.errors import InputError, storage_errors
 from blockmm.geometry import Box
 from blockmm.planning.storage import Storage
 from blockmm.sources.base import Fingerprint, Source
+from blockmm.sources.imagined import ImaginedSource
 from blockmm.sources.matrix import Matrix
 from blockmm.sources.request import Request, sparse_refusal
 from blockmm.sources.sliced import copy_slice
@@ -30,6 +32,12 @@ class DaskSource(Source):
         self.storage = Storage("chunks", (rows, columns), 3 * self.dtype.itemsize)
         distributed = sys.modules.get("distributed")
         self._is_on_cluster = bool(distributed and distributed.futures_of(array))
+
+    def header(self) -> Source:
+        """Its shape, type and chunks, without the graph."""
+        header = ImaginedSource(self.name, self.shape, self.dtype)
+        header.storage = self.storage
+        return header
 
     def read(self, box: Box, into: Array) -> None:
         if not box.area:
@@ -58,3 +66,20 @@ def open_object(array: Any, request: Request) -> Matrix:
     return Matrix.stored(
         _NAME, array.shape, "C", lambda _: DaskSource(array[None] if array.ndim == 1 else array)
     )
+
+
+def store_dask(source: DaskSource, location: Path | str, client: Any) -> Source:
+    """Have a cluster write the array as zarr, and return the source that reads it back."""
+    import dask.array
+    import zarr
+
+    from blockmm.sources.zarr import ZarrSource, open_store
+
+    chunks = source.storage.chunk
+    with storage_errors(f"store {source.name} beside the result"):
+        store = open_store(location, read_only=False)
+        array: Any = zarr.create_array(
+            store, shape=source.shape, chunks=chunks, dtype=source.dtype, compressors=None, overwrite=True
+        )
+        dask.array.store(source.array.rechunk(chunks), array, lock=False, scheduler=client.get)
+    return ZarrSource(array, source.name, source.shape, False, location)

@@ -22,6 +22,8 @@ class Matrix:
     transposed: bool = False
     # A vector is stored as one row.
     is_vector: bool = False
+    # For a product within a chain: the digest of what it was made from, or "" if that cannot be told.
+    origin: str | None = None
 
     @classmethod
     def stored(
@@ -88,6 +90,8 @@ class Matrix:
             yield (piece.T, values.T) if self.transposed else (piece, values)
 
     def fingerprint(self) -> Fingerprint | None:
+        if self.origin is not None:
+            return {"the inputs of an earlier product": self.origin} if self.origin else None
         content = self.source.fingerprint()
         form = {"shape": list(self.shape), "type": self.dtype.name, "orientation": int(self.transposed)}
         return None if content is None else form | content

@@ -2,22 +2,22 @@
 
 from collections.abc import Hashable
 
+import numpy as np
+
 from blockmm.dtypes import Array, native_numeric
 from blockmm.geometry import Box
 from blockmm.planning.storage import Storage
-from blockmm.sources.base import Fingerprint, Source
+from blockmm.sources.base import Source
 
 
 class MemorySource(Source):
     storage = Storage("memory")
 
-    def __init__(self, array: Array, fingerprint: Fingerprint | None = None) -> None:
-        """`fingerprint` is that of the stored data from which the array was computed, if any."""
+    def __init__(self, array: Array) -> None:
         self.name = "an array in memory"
         self.shape = (array.shape[0], array.shape[1])
         self.dtype = native_numeric(array.dtype, self.name)
         self._array = array
-        self._fingerprint = fingerprint
 
     def read(self, box: Box, into: Array) -> None:
         into[...] = self._array[box.slices]
@@ -26,5 +26,8 @@ class MemorySource(Source):
     def identity(self) -> Hashable:
         return self._array.ctypes.data, self._array.strides, self.shape, self._array.dtype
 
-    def fingerprint(self) -> Fingerprint | None:
-        return self._fingerprint
+    def fingerprint(self) -> None:
+        return None
+
+    def overlaps(self, other: Source) -> bool:
+        return isinstance(other, MemorySource) and np.shares_memory(self._array, other._array)

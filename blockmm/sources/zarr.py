@@ -73,7 +73,7 @@ class ZarrSource(Source):
 
     def _reopen(self) -> Any:
         assert self._location is not None
-        return zarr.open_array(_store(self._location), mode="r", zarr_format=self._format)
+        return zarr.open_array(open_store(self._location), mode="r", zarr_format=self._format)
 
     @property
     def identity(self) -> Hashable:
@@ -116,7 +116,7 @@ def open_location(location: Location, request: Request) -> Matrix:
             require_short_index(name, file.stat().st_size if file.exists() else 0)
     # zarr warns of codecs outside its specification and of stray files, neither of which harms a reader.
     with warnings.catch_warnings(action="ignore"):
-        array, name = _choose(zarr.open(_store(location), mode="r"), name, request)
+        array, name = _choose(zarr.open(open_store(location), mode="r"), name, request)
     if packed.is_scaled(array.attrs):
         raise InputError(
             f"{name} is packed with scale_factor or add_offset: pass xarray.open_zarr(path)[name] to have it "
@@ -137,18 +137,18 @@ def open_object(node: Any, request: Request) -> Matrix:
         # Another store may carry credentials or state that no URL would bring back.
         return _open_array(array, name, None)
     location = (array.store.root / array.path).absolute()
-    array = zarr.open_array(_store(location), mode="r", zarr_format=array.metadata.zarr_format)
+    array = zarr.open_array(open_store(location), mode="r", zarr_format=array.metadata.zarr_format)
     return _open_array(array, name, location)
 
 
-def _store(location: Location) -> Any:
+def open_store(location: Location, read_only: bool = True) -> Any:
     if isinstance(location, Path):
-        return LocalStore(location, read_only=True)
+        return LocalStore(location, read_only=read_only)
     from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 
     # An asynchronous client would be tied to zarr's event loop, and nothing would ever close it.
     files, path = remote.filesystem(location)
-    return FsspecStore(AsyncFileSystemWrapper(files, asynchronous=True), read_only=True, path=path)
+    return FsspecStore(AsyncFileSystemWrapper(files, asynchronous=True), read_only=read_only, path=path)
 
 
 def _choose(node: Any, name: str, request: Request) -> tuple[Any, str]:

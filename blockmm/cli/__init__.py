@@ -1,0 +1,7 @@
+"""The command line."""
+
+from blockmm.cli.commands import app
+
+
+def main() -> None:
+    app(prog_name="blockmm")

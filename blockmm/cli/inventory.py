@@ -1,0 +1,55 @@
+"""What `blockmm devices` shows."""
+
+from typing import Any
+
+from blockmm.devices import cuda, host
+from blockmm.devices.cards import find_cards
+from blockmm.units import format_bytes
+
+
+def take_inventory() -> dict[str, Any]:
+    gpus = [
+        {
+            "name": card.name,
+            "nvidia_smi": card.smi_index,
+            "model": card.model,
+            "uuid": card.uuid,
+            "free_bytes": card.free_memory,
+            "total_bytes": card.total_memory,
+            "load": card.load,
+            "precisions": ["full", *card.reduced_units],
+            "state": "held"
+            if card.is_held
+            else "idle"
+            if card.is_idle
+            else "busy"
+            if card.is_usable
+            else "full",
+        }
+        for card in find_cards()
+    ]
+    return {"gpus": gpus, "host_bytes": host.usable_memory(), "cores": host.usable_cores()}
+
+
+def describe_inventory(inventory: dict[str, Any]) -> str:
+    table = [["torch", "nvidia-smi", "model", "free", "total", "load", "state", "precisions"]]
+    for gpu in inventory["gpus"]:
+        memory = format_bytes(gpu["free_bytes"]), format_bytes(gpu["total_bytes"])
+        number, load = (
+            "?" if gpu[key] is None else f"{gpu[key]}{unit}"
+            for key, unit in (("nvidia_smi", ""), ("load", "%"))
+        )
+        table.append(
+            [gpu["name"], number, gpu["model"], *memory, load, gpu["state"], " ".join(gpu["precisions"])]
+        )
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    if not inventory["gpus"]:
+        lines = [f"No GPU: {cuda.why_no_cards()}."]
+    return "\n".join(
+        [
+            *lines,
+            f"This process may use {format_bytes(inventory['host_bytes'])} of RAM and "
+            f"{inventory['cores']} cores.",
+        ]
+    )

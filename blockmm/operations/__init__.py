@@ -1,0 +1,1 @@
+"""Whole runs: plan, journal, run, publish. Also verification, chains and the Dask driver."""
