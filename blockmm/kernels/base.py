@@ -84,6 +84,10 @@ class Kernel(ABC):
         """A bound on the further error of one step, as a share of the product of two lines' peaks."""
         return 0.0
 
+    def sums_in(self, accumulator: Tensor, shape: tuple[int, int]) -> Tensor:
+        """A tile's sums, in an accumulator's bytes."""
+        return Arena(accumulator).take(shape, torch_dtype(self.accumulator_dtype))
+
     def borrows(self, dtype: DType) -> bool:
         """Whether a CPU lane can always multiply blocks of this type where they lie."""
         return dtype == self.panel_dtype

@@ -42,7 +42,7 @@ class Product(Kernel):
         if self.panel_dtype in HALF_UNITS:
             # A CPU's own bf16 units would round the products, so halves are widened there.
             return "fp16"
-        return "float32" if unit_roundoff(self.accumulator_dtype) > 1e-10 else "float64"
+        return "float32" if self.accumulator_dtype.char in "fF" else "float64"
 
     def workspace_bytes(self, rows: int, depth: int, columns: int, lane: Processor) -> int:
         return Engine.scratch_bytes(rows, depth, columns, lane, self.unit(lane))

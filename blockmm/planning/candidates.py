@@ -15,28 +15,25 @@ from blockmm.planning.problem import Problem
 _LEAST_SIDE = 16
 _TENSOR_CORE_SIDE = 128
 _CHUNK_BYTES = 50_000_000
-_PANEL_BYTES = 16_000_000  # thinner steps drown in overhead
-_LONGEST_STEP_SECONDS = 1.0
+_HOST_STEP_BYTES, _CARD_STEP_BYTES = 16 << 20, 128 << 20  # thinner steps drown in overhead
+_LONGEST_PRODUCT_SECONDS = 1.0  # so that a run can stop promptly
 
 
-def tilings(problem: Problem, machine: Machine) -> Iterator[Tiling]:
-    """Tilings whose buffers fit the roomiest lane, from large tiles to small."""
+def tilings(problem: Problem, machine: Machine, tile_rows: int, tile_columns: int) -> Iterator[Tiling]:
+    """The tilings with these sides whose buffers fit the roomiest lane."""
     roomiest = max(machine.lanes, key=lambda lane: lane.memory)
     rows, depth, columns = problem.extents
     lanes = len(machine.lanes)
-    for tile_rows, tile_columns in _tile_sides(problem, machine, roomiest):
-        down, across = ceil_div(rows, tile_rows), ceil_div(columns, tile_columns)
-        chunks, strip_rows = _chunks(problem, machine, tile_rows, tile_columns)
-        for span in _spans(problem, machine, tile_rows, tile_columns):
-            waves = ceil_div(down * across * ceil_div(depth, span), lanes)
-            residents = _residents(problem, machine, down, across) if span == depth and waves > 1 else []
-            for accumulators, resident in product((1, 2) if waves > 1 else (1,), [None, *residents]):
-                shape = LaneShape(tile_rows, span, tile_columns, strip_rows, accumulators, resident)
-                if not (fitted := _with_depth(problem, machine, roomiest, shape)):
-                    continue
-                even_span = min(depth, round_up(span, fitted.depth))
-                for patch in [(down, across)] if span < depth else _patches(lanes, down, across, resident):
-                    yield Tiling(fitted, chunks, patch, even_span)
+    down, across = ceil_div(rows, tile_rows), ceil_div(columns, tile_columns)
+    chunks, strip_rows = _chunks(problem, machine, tile_rows, tile_columns)
+    for span in _spans(problem, machine, tile_rows, tile_columns):
+        waves = ceil_div(down * across * ceil_div(depth, span), lanes)
+        staying = residents(problem, machine, down, across) if span == depth and waves > 1 else []
+        for accumulators, resident in product((1, 2) if waves > 1 else (1,), [None, *staying]):
+            shape = LaneShape(tile_rows, span, tile_columns, strip_rows, accumulators, resident)
+            shapes = [(down, across)] if span < depth else patches(lanes, down, across, resident)
+            for fitted, patch in product(_with_depths(problem, machine, roomiest, shape), shapes):
+                yield Tiling(fitted, chunks, patch, min(depth, round_up(span, fitted.depth)))
 
 
 def smallest_tiling(problem: Problem, machine: Machine) -> Tiling:
@@ -79,13 +76,14 @@ def _even_sides(extent: int, unit: int, lanes: int) -> tuple[int, ...]:
     return tuple(sorted(sides, reverse=True))
 
 
-def _tile_sides(problem: Problem, machine: Machine, lane: Processor) -> list[tuple[int, int]]:
+def tile_sides(problem: Problem, machine: Machine) -> list[tuple[int, int]]:
     if problem.forced_tile:
         return [_forced_tile(problem)[::2]]
     rows, _, columns = problem.extents
     row_unit, column_unit = _units(problem)
     lanes = len(machine.lanes)
     heights, widths = _even_sides(rows, row_unit, lanes), _even_sides(columns, column_unit, lanes)
+    lane = max(machine.lanes, key=lambda lane: lane.memory)
     room = min(lane.memory, machine.host_memory // lanes) if lane.on_host else lane.memory
     largest = min(room // problem.kernel.accumulator_bytes, ceil_div(rows * columns, lanes) * 2)
     # Far smaller tiles help only where host memory, not the device's, is scarce.
@@ -97,13 +95,12 @@ def _tile_sides(problem: Problem, machine: Machine, lane: Processor) -> list[tup
         # A long thin tile makes sense only as a strip across an operand that stays.
         return max(height / width, width / height) <= 4 or height * lanes >= rows or width * lanes >= columns
 
-    sides = [
+    return [
         (height, width)
         for height, width in product(heights, widths)
         if (least <= height * width <= largest or (height, width) == (rows, columns))
         and is_sensible(height, width)
     ]
-    return sorted(sides, key=math.prod, reverse=True)
 
 
 def _chunks(problem: Problem, machine: Machine, rows: int, columns: int) -> tuple[tuple[int, int], int]:
@@ -153,7 +150,7 @@ def _spans(problem: Problem, machine: Machine, rows: int, columns: int) -> set[i
     return {ceil_div(depth, count) for count in counts if count == 1 or depth // count >= _LEAST_SIDE}
 
 
-def _residents(problem: Problem, machine: Machine, down: int, across: int) -> list[Side]:
+def residents(problem: Problem, machine: Machine, down: int, across: int) -> list[Side]:
     if problem.kernel.stages_in_pairs or problem.triangle or any(lane.on_host for lane in machine.lanes):
         return []
     lanes = len(machine.lanes)
@@ -165,7 +162,8 @@ def _residents(problem: Problem, machine: Machine, down: int, across: int) -> li
     return sides
 
 
-def _patches(lanes: int, down: int, across: int, resident: Side | None) -> set[tuple[int, int]]:
+@lru_cache(maxsize=4096)
+def patches(lanes: int, down: int, across: int, resident: Side | None) -> set[tuple[int, int]]:
     if resident == "a":
         return {(min(lanes, down), min(across, ceil_div(lanes, down)))}
     if resident == "b":
@@ -175,30 +173,43 @@ def _patches(lanes: int, down: int, across: int, resident: Side | None) -> set[t
     return {(min(down, ceil_div(lanes, width)), width) for width in widths}
 
 
-def _with_depth(problem: Problem, machine: Machine, lane: Processor, shape: LaneShape) -> LaneShape | None:
-    """`shape` with the deepest useful panels that leave room for the cache, if any do."""
-    kernel, span, lanes = problem.kernel, shape.depth, len(machine.lanes)
+def _with_depths(
+    problem: Problem, machine: Machine, lane: Processor, shape: LaneShape
+) -> Iterator[LaneShape]:
+    """`shape` with the deepest useful panels that fit; and, if those crowd the cache, with thinner ones."""
+    span, lanes, host = shape.depth, len(machine.lanes), usable(machine.host_memory)
     line_bytes = shape.rows * problem.a.item_bytes + shape.columns * problem.b.item_bytes
     if problem.forced_tile:
         depth = least = min(span, problem.forced_tile[1])
     else:
-        streamed = shape.rows * (shape.resident != "a") + shape.columns * (shape.resident != "b")
-        depth = max(kernel.preferred_depth, _PANEL_BYTES // (streamed * kernel.panel_bytes))
-        depth = min(1 << depth.bit_length() - 1, 1 << 16)
+        depth = _useful_depth(problem, lane, shape)
         least = min(span, max(_LEAST_SIDE, min(shape.rows, shape.columns, 2048) // 16))
-        while depth > max(256, kernel.preferred_depth if kernel.stages_in_pairs else 0) and (
-            kernel.step_seconds(shape.rows, min(depth, span), shape.columns, lane) > _LONGEST_STEP_SECONDS
-        ):
-            depth //= 2
-        depth = _following_chunks(problem, depth)
-    while (depth := min(depth, span)) >= least:
+    tried = 0
+    while (depth := min(depth, span)) >= least and tried < 3:
         shape = shape._replace(depth=depth)
         memory = lane_memory(problem, shape, lane)
-        host_bytes = lanes * memory.host_bytes + 2 * depth * line_bytes * math.isqrt(lanes)
-        if memory.device_bytes <= usable(lane.memory) and host_bytes <= usable(machine.host_memory):
-            return shape
+        step_bytes = lanes * memory.host_bytes + depth * line_bytes * math.isqrt(lanes)
+        if memory.device_bytes <= usable(lane.memory) and step_bytes <= host:
+            yield shape
+            tried += 1
+            if 4 * depth * line_bytes * lanes <= host - step_bytes:
+                return
         depth //= 2
-    return None
+
+
+def _useful_depth(problem: Problem, lane: Processor, shape: LaneShape) -> int:
+    kernel = problem.kernel
+    streamed = shape.rows * (shape.resident != "a") + shape.columns * (shape.resident != "b")
+    step_bytes = _HOST_STEP_BYTES if lane.on_host else _CARD_STEP_BYTES
+    depth = max(kernel.preferred_depth, step_bytes // (streamed * kernel.panel_bytes))
+    depth = min(1 << depth.bit_length() - 1, 1 << 16)
+    products = 7**kernel.strassen_levels
+    while depth > 256 and (
+        kernel.step_seconds(shape.rows, min(depth, shape.depth), shape.columns, lane)
+        > products * _LONGEST_PRODUCT_SECONDS
+    ):
+        depth //= 2
+    return _following_chunks(problem, depth)
 
 
 def _following_chunks(problem: Problem, depth: int) -> int:

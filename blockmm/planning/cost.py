@@ -9,12 +9,12 @@ from blockmm.planning.plan import Estimate, LaneShape, Reading, Tiling
 from blockmm.planning.problem import Problem
 
 LONGEST_TILE_SECONDS = 240  # what a kill may cost
-_SECONDS_PER_STEP = 2e-4
-_SECONDS_PER_TILE = 3e-3
+_SECONDS_PER_STEP = 5e-4  # in Python, so that lanes take turns at it
+SECONDS_PER_TILE = 3e-3
 _SECONDS_PER_CHUNK = 1e-3
 _PAGE_FAULT_RATE = 4e9  # bytes a second at which new memory is touched or pinned
 # Stages never overlap perfectly, and among plans of equal time the one that moves less should win.
-_CONTENTION = 0.04
+CONTENTION = 0.04
 
 
 class LaneCost(NamedTuple):
@@ -59,7 +59,7 @@ def _tile_stages(
     b_bytes = columns * down * depth * problem.kernel.panel_bytes * (reloads if shape.resident == "b" else 1)
     lanes = len(machine.lanes)
     copy_rate = min(machine.copy_rate, machine.total_copy_rate / lanes)
-    overhead = steps * _SECONDS_PER_STEP * max(1, lanes / 4) + _SECONDS_PER_TILE
+    overhead = (steps * _SECONDS_PER_STEP + SECONDS_PER_TILE) * lanes
     if lane.on_host:
         staged = a_bytes * (not problem.a.borrowable) + b_bytes * (not problem.b.borrowable)
         return {"multiply": multiply + staged / copy_rate + overhead}, 0
@@ -84,10 +84,7 @@ def lane_cost(
     tiles = spans * (down * (down + 1) // 2 if problem.triangle else down * across)
     waves = ceil_div(tiles, lanes)
     chunks = ceil_div(rows, tiling.chunks[0]) * ceil_div(columns, tiling.chunks[1])
-    if problem.output.on_disk:
-        write = problem.result_bytes / machine.disk_rate + chunks * _SECONDS_PER_CHUNK / lanes
-    else:
-        write = problem.result_bytes / machine.copy_rate
+    write = write_seconds(problem, machine) + chunks * _SECONDS_PER_CHUNK / lanes * problem.output.on_disk
     # After its last step, each tile of a wave is written, or added to the sum of the ranges before it.
     fold = spans * problem.result_bytes * 2 / machine.copy_rate if spans > 1 else 0.0
     drain = (fold or write) / waves
@@ -142,7 +139,11 @@ def least_score(lanes: LaneCost, read_seconds: float) -> float:
     stages = lanes.stage_seconds
     disk = read_seconds + stages["write"] + lanes.gap_seconds
     seconds = max(lanes.least_seconds + lanes.risk_seconds, disk)
-    return (seconds + _CONTENTION * (read_seconds + sum(stages.values()))) * lanes.handicap
+    return (seconds + CONTENTION * (read_seconds + sum(stages.values()))) * lanes.handicap
+
+
+def write_seconds(problem: Problem, machine: Machine) -> float:
+    return problem.result_bytes / (machine.disk_rate if problem.output.on_disk else machine.copy_rate)
 
 
 def estimate(
@@ -170,6 +171,6 @@ def estimate(
     seconds = max(on_lanes, on_disk)
 
     stages = {"read": reading.seconds} | lanes.stage_seconds
-    score = max(on_lanes + lanes.risk_seconds, on_disk) + _CONTENTION * sum(stages.values())
+    score = max(on_lanes + lanes.risk_seconds, on_disk) + CONTENTION * (sum(stages.values()) + first_step)
     score *= lanes.handicap * max(1.0, seconds / lanes.waves / LONGEST_TILE_SECONDS)
-    return Estimate(seconds, stages, lanes.bytes_uploaded, score - seconds)
+    return Estimate(seconds, stages, lanes.bytes_uploaded, score)

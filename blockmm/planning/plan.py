@@ -52,7 +52,7 @@ class Estimate(NamedTuple):
     seconds: float
     stage_seconds: dict[str, float]
     bytes_uploaded: int
-    penalty: float  # added to the time when plans are compared
+    score: float  # by which plans are compared: the time, with penalties for risks and drawbacks
 
 
 class Readers(NamedTuple):

@@ -1,6 +1,7 @@
 """A product as the planner sees it: extents and item sizes."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 from blockmm.geometry import Tile
@@ -34,6 +35,9 @@ class KernelNeeds(Protocol):
 
     @property
     def preferred_depth(self) -> int: ...
+
+    @property
+    def strassen_levels(self) -> int: ...
 
     @property
     def stages_in_pairs(self) -> bool:
@@ -85,13 +89,13 @@ class Problem:
     mirrors: bool = False  # each tile is also stored transposed
     forced_tile: tuple[int, int, int] | None = None
 
-    @property
+    @cached_property
     def extents(self) -> tuple[int, int, int]:
         """Rows, depth and columns, none below 1, so that an empty product plans like a tiny one."""
         region = self.region
         return len(region.rows) or 1, len(region.depth) or 1, len(region.columns) or 1
 
-    @property
+    @cached_property
     def result_bytes(self) -> int:
         rows, columns = self.region.box.shape
         if self.selection.is_dense:

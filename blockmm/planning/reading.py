@@ -74,8 +74,8 @@ def _ways_to_cut(use: _Use, rates: tuple[float, float, float]) -> tuple[_Blocks,
     ways = []
     for outer in sorted({use.tile_side, use.patch_side, use.extent}) if wider_helps else [use.tile_side]:
         depths = [use.step]
-        while depths[-1] < use.span and len(depths) < (12 if deeper_helps else 2):
-            depths.append(depths[-1] * (2 if deeper_helps else 8))
+        while depths[-1] < use.span and len(depths) < (20 if deeper_helps else 2):
+            depths.append(round_up(depths[-1] * (3 if deeper_helps else 16) // 2, use.step))
         even = {round_up(ceil_div(use.span, ceil_div(use.span, depth)), use.step) for depth in depths}
         for depth in sorted({min(depth, use.span) for depth in (*even, use.span)}):
             size = outer * depth * operand.item_bytes
@@ -131,23 +131,18 @@ def readings(problem: Problem, machine: Machine, tiling: Tiling, cache: int) -> 
             yield reading
 
 
-def least_read_seconds(problem: Problem, machine: Machine, tiling: Tiling, cache: int) -> float:
-    """A quick bound below the time of any of `readings`."""
+def least_read_seconds(problem: Problem, machine: Machine, patch: tuple[int, int], room: int) -> float:
+    """A quick bound below the time of any reading, for patches of these sides and this much memory."""
     rows, depth, columns = problem.extents
-    shape, (down, across) = tiling.shape, tiling.patch
-    a_patches, b_patches = ceil_div(rows, shape.rows * down), ceil_div(columns, shape.columns * across)
+    a_patches, b_patches = ceil_div(rows, patch[0]), ceil_div(columns, patch[1])
     a_bytes, b_bytes = rows * depth * problem.a.item_bytes, columns * depth * problem.b.item_bytes
-    a_seconds, b_seconds = (
-        size / (machine.copy_rate if operand.storage.medium == "memory" else machine.disk_rate)
-        for size, operand in ((a_bytes, problem.a), (b_bytes, problem.b))
-    )
-    if min(a_bytes, b_bytes) <= cache:
+    a_seconds = a_bytes / (machine.copy_rate if problem.a.storage.medium == "memory" else machine.disk_rate)
+    b_seconds = b_bytes / (machine.copy_rate if problem.b.storage.medium == "memory" else machine.disk_rate)
+    if min(a_bytes, b_bytes) <= room:
         return a_seconds + (0 if problem.same_source else b_seconds)
-    a_stays = shape.resident == "a" or a_bytes / a_patches <= cache
-    b_stays = shape.resident == "b" or b_bytes / b_patches <= cache
     seconds = min(
-        a_seconds * (1 if a_stays else b_patches) + b_seconds * a_patches,
-        b_seconds * (1 if b_stays else a_patches) + a_seconds * b_patches,
+        a_seconds * (1 if a_bytes / a_patches <= room else b_patches) + b_seconds * a_patches,
+        b_seconds * (1 if b_bytes / b_patches <= room else a_patches) + a_seconds * b_patches,
     )
     return seconds / 2 if problem.same_source else seconds
 

@@ -7,15 +7,18 @@ from typing import NamedTuple
 from blockmm.errors import BudgetError
 from blockmm.geometry import ceil_div
 from blockmm.planning import cost
-from blockmm.planning.candidates import smallest_tiling, tilings
+from blockmm.planning.candidates import smallest_tiling, tile_sides, tilings
 from blockmm.planning.machine import Machine, Processor
 from blockmm.planning.memory import lane_memory, plan_readers, smaller_shapes, usable
-from blockmm.planning.plan import LaneShape, Plan, Readers, Reading, Tiling
+from blockmm.planning.plan import LaneShape, Plan, Readers, Tiling
 from blockmm.planning.problem import Problem
 from blockmm.planning.reading import least_read_seconds, readings
+from blockmm.planning.rough import rough_score
 from blockmm.units import format_bytes, format_shape
 
-_MOST_TILINGS_READ = 400  # bounds the time to plan
+# These bound the time that planning takes.
+_MOST_TILINGS = 600
+_NOT_WORTH_FINDING = 0.002
 
 
 class _Fit(NamedTuple):
@@ -30,26 +33,20 @@ class _Fit(NamedTuple):
 
 
 def make_plan(problem: Problem, machine: Machine) -> Plan:
-    """Branch and bound: readings, which are many, are tried only for tilings that could still win."""
+    """Branch and bound: a tile's sides, then its tilings, then their readings, each only if it could win."""
     readers = plan_readers(problem, machine)
-    bounded = []
-    for tiling in [*tilings(problem, machine), smallest_tiling(problem, machine)]:
-        fit = _fit(problem, machine, tiling, readers)
-        if fit and (cache := usable(machine.host_memory) - fit.fixed_host_bytes) > 0:
-            read_seconds = least_read_seconds(problem, machine, tiling, cache)
-            bounded.append((cost.least_score(fit.lane_cost, read_seconds), cache, fit))
-    bounded.sort(key=lambda entry: entry[0])
-
     best: Plan | None = None
-    best_score = math.inf
-    for tried, (bound, cache, fit) in enumerate(bounded):
-        if bound >= best_score or (best and tried > _MOST_TILINGS_READ):
+    to_beat = math.inf
+    ranked = sorted((rough_score(problem, machine, *sides), sides) for sides in tile_sides(problem, machine))
+    fitted = 0
+    for bound, sides in ranked:
+        if bound >= to_beat * (1 - _NOT_WORTH_FINDING) or (best and fitted > _MOST_TILINGS):
             break
-        for reading in readings(problem, machine, fit.tiling, cache):
-            estimate = cost.estimate(problem, machine, fit.tiling, fit.lane_cost, reading)
-            if estimate.seconds + estimate.penalty < best_score:
-                best_score = estimate.seconds + estimate.penalty
-                best = _plan(problem, machine, fit, reading, readers)
+        for tiling in tilings(problem, machine, *sides):
+            fitted += 1
+            if plan := _best_plan(problem, machine, tiling, readers, to_beat):
+                best, to_beat = plan, plan.estimate.score
+    best = best or _best_plan(problem, machine, smallest_tiling(problem, machine), readers)
     if best is None:
         raise _too_small(problem, machine)
     return best
@@ -57,15 +54,26 @@ def make_plan(problem: Problem, machine: Machine) -> Plan:
 
 def repeat_plan(problem: Problem, machine: Machine, tiling: Tiling) -> Plan | None:
     """A plan with the given tiling, so that its bits repeat, if that fits the machine."""
-    readers = plan_readers(problem, machine)
-    if not (fit := _fit(problem, machine, tiling, readers)):
+    return _best_plan(problem, machine, tiling, plan_readers(problem, machine))
+
+
+def _best_plan(
+    problem: Problem, machine: Machine, tiling: Tiling, readers: Readers, to_beat: float = math.inf
+) -> Plan | None:
+    fit = _fit(problem, machine, tiling, readers)
+    if not fit or (cache := usable(machine.host_memory) - fit.fixed_host_bytes) <= 0:
         return None
-    ways = readings(problem, machine, tiling, usable(machine.host_memory) - fit.fixed_host_bytes)
-    plans = (_plan(problem, machine, fit, reading, readers) for reading in ways)
-    return min(plans, key=lambda plan: plan.seconds + plan.estimate.penalty, default=None)
-
-
-def _plan(problem: Problem, machine: Machine, fit: _Fit, reading: Reading, readers: Readers) -> Plan:
+    patch = tiling.shape.rows * tiling.patch[0], tiling.shape.columns * tiling.patch[1]
+    room = cache + fit.device_bytes * len(machine.lanes) * bool(tiling.shape.resident)
+    if cost.least_score(fit.lane_cost, least_read_seconds(problem, machine, patch, room)) >= to_beat:
+        return None
+    ways = readings(problem, machine, tiling, cache)
+    costed = [(cost.estimate(problem, machine, tiling, fit.lane_cost, reading), reading) for reading in ways]
+    if not costed:
+        return None
+    estimate, reading = min(costed, key=lambda pair: pair[0].score)
+    if estimate.score >= to_beat:
+        return None
     return Plan(
         problem=problem,
         machine=machine,
@@ -73,7 +81,7 @@ def _plan(problem: Problem, machine: Machine, fit: _Fit, reading: Reading, reade
         lanes=fit.shapes,
         reading=reading,
         readers=readers,
-        estimate=cost.estimate(problem, machine, fit.tiling, fit.lane_cost, reading),
+        estimate=estimate,
         host_bytes=machine.reserved_bytes + fit.fixed_host_bytes + reading.cache_bytes,
         device_bytes=fit.device_bytes,
         open_spans=fit.open_spans,

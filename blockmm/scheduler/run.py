@@ -11,8 +11,9 @@ from blockmm.scheduler.blocks import BlockMap
 from blockmm.scheduler.cache import HostCache
 from blockmm.scheduler.dealer import Dealer
 from blockmm.scheduler.job import Job, Receiver
-from blockmm.scheduler.lane import Lane, Shared
+from blockmm.scheduler.lane import Lane
 from blockmm.scheduler.monitor import Monitor, Stopped, forget_locals
+from blockmm.scheduler.shared import Shared
 from blockmm.scheduler.timeline import Timeline
 
 _HEARTBEAT_SECONDS = 0.2

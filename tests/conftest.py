@@ -1,0 +1,98 @@
+import logging
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.s3 import s3
+from tests.virtual_cuda import AdversarialCuda, VirtualCard
+
+__all__ = ["s3"]
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _calibration_of_our_own(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BLOCKMM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _work_in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _real_cards_only_when_asked(request, monkeypatch):
+    """The tests behave alike on every machine, and leave a shared server's GPUs alone."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+
+
+@pytest.fixture
+def virtual():
+    """Installs virtual cards, given or counted, in place of any before. They must be left clean."""
+    with ExitStack() as installed:
+
+        def install(cards=1, **options):
+            installed.close()
+            cuda = AdversarialCuda(
+                [VirtualCard() for _ in range(cards)] if isinstance(cards, int) else cards, **options
+            )
+            installed.enter_context(cuda.installed())
+            if not options.get("drop"):
+                installed.callback(cuda.assert_clean)
+            return cuda
+
+        yield install
+
+
+def _lanes(request, virtual):
+    kind, count = request.param
+    if kind == "cpu":
+        yield ",".join(["cpu"] * count)
+    elif kind == "virtual":
+        cuda = virtual(count, seed=request.node.name)
+        yield "all"
+        assert cuda.synchronous_copies == 0
+    else:
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("there is no GPU")
+        yield ",".join(str(index % torch.cuda.device_count()) for index in range(count))
+
+
+def _kinds(*lanes):
+    return [
+        pytest.param((kind, count), id=f"{count}-{kind}", marks=[pytest.mark.gpu] * (kind == "gpu"))
+        for kind, count in lanes
+    ]
+
+
+@pytest.fixture(
+    params=_kinds(
+        ("cpu", 1), ("cpu", 3), ("virtual", 1), ("virtual", 3), ("virtual", 10), ("gpu", 1), ("gpu", 3)
+    )
+)
+def devices(request, virtual):
+    """The `devices` option for each back end, with one lane and with several."""
+    yield from _lanes(request, virtual)
+
+
+@pytest.fixture(params=_kinds(("cpu", 1), ("virtual", 1), ("gpu", 1)))
+def device(request, virtual):
+    """The `devices` option for one lane of each back end."""
+    yield from _lanes(request, virtual)
+
+
+@pytest.fixture
+def notices(caplog):
+    caplog.set_level(logging.WARNING, "blockmm")
+    return lambda: "\n".join(record.getMessage() for record in caplog.records if record.name == "blockmm")

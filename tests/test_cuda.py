@@ -1,0 +1,328 @@
+"""The real CUDA back end on virtual cards: its waits, its budgets, its neighbours and its faults."""
+
+import itertools
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import blockmm
+from blockmm.errors import DeviceError
+from blockmm.operations import selftest
+from blockmm.planning import candidates, tiler
+from blockmm.scheduler import loader
+from blockmm.sinks.dense import ArraySink
+from tests.helpers import Interruption, fail_on_call, integers, product, saved_pair
+from tests.virtual_cuda import VirtualCard
+
+GB = 10**9
+A, B = integers((150, 230), 1), integers((230, 140), 2)
+EXPECTED = product(A, B)
+
+
+def multiply(**options):
+    result = blockmm.matmul(A, B, **{"devices": "all", "tile": (64, 32, 64)} | options)
+    assert np.array_equal(result, EXPECTED)
+    return result
+
+
+@pytest.fixture
+def trusting(monkeypatch):
+    """Skips the cards' trials, so that a fault is met by the run itself."""
+    monkeypatch.setattr(selftest, "pass_trials", lambda machine, kernel: True)
+
+
+WAITS = {
+    ("multiply", "upload"),
+    ("upload", "multiply"),
+    ("download", "multiply"),
+    ("host", "upload"),
+    ("host", "download"),
+    ("host", "drain"),
+}
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_right_in_any_order_of_streams(virtual, seed):
+    cuda = virtual(2, seed=seed)
+    multiply()
+    assert cuda.waits == WAITS
+    assert cuda.transfers > 100
+    assert cuda.synchronous_copies == 0
+
+
+@pytest.mark.parametrize("wait", sorted(WAITS - {("host", "drain")}))
+def test_each_wait_is_needed_and_its_loss_is_seen(virtual, trusting, wait):
+    def fails(seed):
+        virtual(1, seed=seed, drop=wait)
+        try:
+            multiply()
+        except (DeviceError, AssertionError):
+            return True
+        return False
+
+    assert any(map(fails, range(16)))
+
+
+def test_the_wait_before_release_is_needed_and_its_loss_is_seen(virtual, trusting, monkeypatch):
+    def violations(seed, drop):
+        cuda = virtual(1, seed=seed, drop=drop)
+        with monkeypatch.context() as patch:
+            fail_on_call(patch, loader, "as_tensor", 7)
+            with pytest.raises(Interruption):
+                multiply()
+        return cuda.violations
+
+    assert not any(violations(seed, None) for seed in range(8))
+    assert any(violations(seed, ("host", "drain")) for seed in range(8))
+
+
+def test_the_virtual_cuda_counts_copies_that_would_block(virtual):
+    cuda = virtual(1)
+    torch.empty(4, 4, device="cuda:0").copy_(torch.ones(4, 4), non_blocking=True)
+    assert cuda.synchronous_copies == 1
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"precision": "fp16"}, {"strassen": 2}, {"dtype": "float64"}], ids=str
+)
+@pytest.mark.parametrize("budget", [60_000, 300_000])
+def test_no_card_exceeds_its_budget(virtual, trusting, budget, options):
+    cuda = virtual(3)
+    multiply(tile=None, device_memory=budget, **options)
+    assert all(0 < card.peak <= budget for card in cuda.cards)
+
+
+def test_selection_stays_within_the_budget(virtual, trusting):
+    cuda = virtual(1)
+    blockmm.topk(A, B, k=3, device_memory=150_000)
+    blockmm.threshold(A, B, minimum=-1e9, absolute=True, device_memory=150_000)
+    assert cuda.cards[0].peak <= 150_000
+
+
+@pytest.mark.parametrize("side", "ab")
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("cards", [2, 4])
+def test_a_resident_operand_is_uploaded_once_to_each_lane(virtual, monkeypatch, side, seed, cards):
+    virtual(cards, seed=seed)
+    multiply()
+    only_resident = lambda *args: (t for t in candidates.tilings(*args) if t.shape.resident == side)  # noqa: E731
+    monkeypatch.setattr(tiler, "tilings", only_resident)
+    result = multiply(tile=(75, 32, 16) if side == "a" else (16, 32, 70))
+    stays, streams = (A, B) if side == "a" else (B, A)
+    assert result.plan.tiling.shape.resident == side
+    assert result.stats.bytes_uploaded == cards // 2 * stays.nbytes + 2 * streams.nbytes
+
+
+def test_a_card_with_little_memory_splits_the_tiles(virtual):
+    cuda = virtual([VirtualCard(), VirtualCard(capacity=8 * GB), VirtualCard(capacity=GB)])
+    result = multiply(device_memory=6e-5, tile=(128, 64, 128), out="c.zarr", chunks=16)
+    assert result.plan.lanes[2].rows < result.plan.lanes[0].rows
+    assert all(card.peak for card in cuda.cards)
+
+
+def test_cards_and_the_cpu_together(virtual):
+    virtual(2)
+    assert set(multiply(devices="0,cpu,1,1").stats.devices) == {"cuda:0", "cpu", "cuda:1#1", "cuda:1#2"}
+
+
+def test_the_least_budget_with_one_stalled_lane_finishes(virtual, trusting):
+    cuda = virtual(3)
+    saved_pair(64, 64, 64)
+    with pytest.raises(blockmm.BlockmmError) as refusal:
+        blockmm.matmul("a.npy", "b.npy", "c.zarr", devices="all", host_memory=1000)
+    stalls = iter(range(3))
+    cuda.before_operation = lambda card, func: (
+        card is cuda.cards[0] and next(stalls, None) == 2 and time.sleep(1.5)
+    )
+    least = str(refusal.value).rpartition("is ")[2]
+    result = blockmm.matmul("a.npy", "b.npy", "c.zarr", devices="all", host_memory=least)
+    assert np.array_equal(result, np.load("a.npy") @ np.load("b.npy"))
+    assert result.stats.devices["cuda:0"]["tiles"] < result.stats.devices["cuda:1"]["tiles"]
+
+
+def test_out_of_memory_at_each_allocation_in_turn(virtual, trusting):
+    for failing in itertools.count():
+        cuda, numbers = virtual(2, seed=failing), itertools.count()
+
+        def before_allocation(card, failing=failing, numbers=numbers):
+            if next(numbers) == failing:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+
+        cuda.before_allocation = before_allocation
+        multiply(tile=(80, 128, 80))
+        if next(numbers) <= failing:
+            break
+    assert failing > 12
+
+
+def test_a_neighbour_takes_memory_after_planning(virtual, trusting, notices):
+    cuda = virtual(
+        [VirtualCard(), VirtualCard(taken_unseen=10 * GB - 40_000), VirtualCard(taken_unseen=10 * GB)]
+    )
+    stats = multiply(out="c.zarr", chunks=16).stats
+    assert set(stats.devices) == {"cuda:0", "cuda:1"}
+    assert "cuda:1 has less free memory" in notices()
+    assert "cuda:2 is left out" in notices()
+    assert cuda.cards[1].peak <= 40_000
+
+
+@pytest.mark.parametrize("operation", ["matmul", "deep", "topk", "threshold"])
+def test_nine_of_ten_cards_are_lost_one_by_one(virtual, trusting, operation):
+    cuda = virtual(10)
+    counts = {card: itertools.count() for card in cuda.cards}
+
+    def before_operation(card, func):
+        if (index := cuda.cards.index(card)) < 9 and next(counts[card]) == 2 + 2 * index:
+            card.failure = "GPU has fallen off the bus"
+
+    cuda.before_operation = before_operation
+    options = {"devices": "all", "tile": (32, 64, 32)}
+    if operation == "matmul":
+        multiply(out="c.zarr", **options)
+    elif operation == "deep":
+        a, b = integers((8, 40_000), 1), integers((40_000, 8), 2)
+        assert np.array_equal(blockmm.matmul(a, b, devices="all", tile=(8, 256, 8)), product(a, b))
+    elif operation == "topk":
+        assert np.array_equal(
+            blockmm.topk(A, B, k=5, **options).indices, np.argsort(-EXPECTED, stable=True)[:, :5]
+        )
+    else:
+        assert np.array_equal(blockmm.threshold(A, B, minimum=50, **options).values, EXPECTED[EXPECTED >= 50])
+    assert sum(bool(card.failure) for card in cuda.cards) == 9
+
+
+@pytest.mark.parametrize("failure", ["an illegal memory access was encountered", "GPU is lost"])
+def test_when_cuda_is_dead_the_run_stops_resumably(virtual, failure):
+    cuda, expected = virtual(1), saved_pair(128, 64, 128)
+    multiply()
+
+    def before_operation(card, func):
+        if b"finished" in Path("c.zarr.partial/journal").read_bytes():
+            card.failure = failure
+
+    cuda.before_operation = before_operation
+    with pytest.raises(DeviceError, match=failure) as error:
+        blockmm.matmul("a.npy", "b.npy", "c.zarr", devices="0", tile=(32, 32, 32))
+    assert "same command again" in error.value.__notes__[0]
+    result = blockmm.matmul("a.npy", "b.npy", "c.zarr", devices="cpu")
+    assert result.stats.tiles_resumed
+    assert np.array_equal(result, expected)
+
+
+def test_cards_that_fail_their_trial_are_named_and_not_used(virtual, notices):
+    old = VirtualCard(failure="no kernel image is available for execution on the device")
+    cuda = virtual([old, VirtualCard(forces_tf32=True), VirtualCard(), VirtualCard()])
+    cuda.after_product = lambda card, out: card is cuda.cards[2] and out[-1, -1].add_(1)
+    assert set(multiply().stats.devices) == {"cuda:3"}
+    for name, remedy in (
+        ("cuda:0", "cu126"),
+        ("cuda:1", "NVIDIA_TF32_OVERRIDE"),
+        ("cuda:2", "known product wrong"),
+    ):
+        assert any(name in line and remedy in line for line in notices().splitlines())
+    assert "cuda:1" in multiply(precision="tf32").stats.devices
+
+
+def test_the_trial_runs_once_a_process(virtual):
+    cuda = virtual(1)
+    multiply()
+    first = cuda.transfers
+    multiply()
+    assert cuda.transfers - first < first
+
+
+def test_a_named_card_never_becomes_the_cpu(virtual, notices):
+    virtual([VirtualCard(failure="unknown error")])
+    with pytest.raises(DeviceError, match="cuda:0: CUDA error: unknown error"):
+        multiply(devices="0", out="c.zarr")
+    assert list(Path().iterdir()) == []
+    assert list(multiply(devices=None).stats.devices) == ["cpu"]
+    assert "runs on the CPU" in notices()
+
+
+def test_a_wrong_tile_fails_the_run_before_it_is_stored(virtual, trusting, monkeypatch):
+    cuda, stored = virtual(1), []
+    cuda.after_product = lambda card, out: out.mul_(1.01)
+    monkeypatch.setattr(ArraySink, "put", lambda *arguments: stored.append(arguments))
+    with pytest.raises(DeviceError, match=r"cuda:0 got the tile C\[0:64, 0:64\]"):
+        multiply()
+    assert stored == []
+
+
+def test_without_pinning_the_run_goes_on(virtual, notices):
+    virtual(1).can_pin = False
+    multiply()
+    assert "cannot be pinned" in notices()
+
+
+def test_looking_and_planning_leave_no_context_and_a_run_touches_only_its_cards(virtual):
+    from blockmm.cli.inventory import describe_inventory, take_inventory
+
+    cuda = virtual([VirtualCard(), VirtualCard(load=90, taken=GB, capability=(7, 5)), VirtualCard()])
+    lines = describe_inventory(take_inventory()).splitlines()
+    blockmm.plan(A, B, devices="all")
+    assert not any(card.has_context for card in cuda.cards)
+    assert lines[1].split()[:2] == ["cuda:0", "2"]
+    assert lines[2].split()[-8:] == ["9", "GB", "10", "GB", "90%", "busy", "full", "fp16"]
+    multiply(devices=f"GPU-{cuda.cards[2].uuid}")
+    assert [card.has_context for card in cuda.cards] == [False, False, True]
+
+
+def test_the_default_is_idle_cards_and_few_for_a_small_job(virtual):
+    busy, full, held = (
+        VirtualCard(load=95, taken=GB),
+        VirtualCard(taken=97 * 10**8),
+        VirtualCard(exclusive=True, taken=10**8),
+    )
+    large = "100000x100000", "100000x100000"
+    virtual([busy, full, VirtualCard(), held, VirtualCard()])
+    assert blockmm.plan(*large).devices == ("cuda:2", "cuda:4")
+    small = blockmm.plan(A, B)
+    assert small.devices == ("cuda:2",)
+    assert small.device_bytes < 10**6
+    assert blockmm.plan(*large, device_memory=0.3).device_bytes <= 3 * GB
+    virtual([full, busy, held])
+    assert blockmm.plan(*large).devices == ("cuda:1",)
+
+
+@pytest.mark.parametrize(
+    ("devices", "numbers"),
+    [
+        ("all", [0, 1, 2, 3]),
+        ("3,0", [3, 0]),
+        ("1-3", [1, 2, 3]),
+        ("cuda:1", [1]),
+        ([2, "cuda:2"], [2, 2]),
+        (torch.device("cuda", 3), [3]),
+    ],
+)
+def test_ways_to_name_devices(virtual, devices, numbers):
+    virtual(4)
+    assert blockmm.plan(A, B, devices=devices).devices == tuple(f"cuda:{number}" for number in numbers)
+
+
+def test_calls_from_several_threads_take_turns(virtual):
+    virtual(2)
+    results = []
+    threads = [
+        threading.Thread(target=lambda p=p: results.append(multiply(precision=p)))
+        for p in ("tf32", "full", "bf16")
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len(results) == 3
+
+
+@pytest.mark.gpu
+def test_tensors_on_a_card_as_operands_and_result():
+    if not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    out = torch.empty(EXPECTED.shape, device="cuda")
+    blockmm.matmul(torch.from_numpy(A).cuda(), torch.from_numpy(B).cuda().bfloat16(), out, tile=(64, 32, 64))
+    assert np.array_equal(out.cpu(), EXPECTED)

@@ -1,0 +1,238 @@
+"""Real data, in the most hostile order that events allow.
+
+By the seed, each stream is either eager, and runs work the moment that it may, or lazy, and runs it only
+when the host waits for something that depends on it. A missing wait then gives wrong numbers.
+"""
+
+import random
+import time
+from collections import deque
+from types import SimpleNamespace
+
+import torch
+
+from tests.virtual_cuda.runtime import Allocation, Runtime, VirtualTensor, card_of, mapped, tensors_in
+
+aten = torch.ops.aten
+_POISON = 0xFF  # NaN in every float type
+_NEEDS_VALUES = (aten._local_scalar_dense.default, aten.nonzero.default)
+
+
+class _Stream:
+    def __init__(self, runtime, card, role):
+        self.runtime, self.card, self.role = runtime, card, role
+        self.is_eager = runtime.random.random() < 0.5
+        self.queue = deque()
+
+    def enqueue(self, run=None, after=None, touches=()):
+        self.card.check()
+        work = SimpleNamespace(stream=self, run=run, after=after, touches=touches, time=None)
+        with self.runtime.lock:
+            self.queue.append(work)
+            self.runtime.busy.add(self)
+            self.runtime.run_eager_streams()
+        return work
+
+    def run_next(self):
+        work = self.queue[0]
+        if work.after:
+            work.after.stream.run_through(work.after)
+        if work.run:
+            work.run()
+        self.queue.popleft()
+        work.time, work.run, work.after = time.perf_counter(), None, None
+        if not self.queue:
+            self.runtime.busy.discard(self)
+
+    def run_through(self, work):
+        while work.time is None:
+            self.run_next()
+
+    def wait_event(self, event):
+        # An event that was never recorded counts as complete.
+        if event.work and self.runtime.honours(self.role, event.work.stream.role):
+            self.enqueue(after=event.work)
+
+    def synchronize(self):
+        if self.runtime.honours("host", "drain"):
+            self.runtime.wait_for(self.enqueue())
+
+
+class _Event:
+    def __init__(self, runtime, enable_timing=False, blocking=False):
+        self.runtime, self.is_blocking, self.is_timed, self.work = runtime, blocking, enable_timing, None
+
+    def record(self, stream):
+        self.work = stream.enqueue()
+
+    def query(self):
+        self.work.stream.card.check()
+        return self.work.time is not None
+
+    def synchronize(self):
+        assert self.is_blocking, "this wait would spin a core"
+        if self.work and self.runtime.honours("host", self.work.stream.role):
+            self.runtime.wait_for(self.work)
+
+    def elapsed_time(self, later):
+        assert self.is_timed
+        return (later.work.time - self.work.time) * 1000
+
+
+class AdversarialCuda(Runtime):
+    def __init__(self, cards, seed=0, drop=None):
+        """`drop` is a kind of wait, (who waits, for whom), that is to be ignored."""
+        super().__init__(cards)
+        self.random = random.Random(seed)
+        self.busy = set()
+        self.waits, self._drop = set(), drop
+        self.synchronous_copies = self.transfers = 0
+        self.operations = set()
+        self.violations = []
+        self.before_operation = lambda card, func: None
+        self.after_product = lambda card, out: None
+
+    def new_stream(self, card, role):
+        return _Stream(self, card, role)
+
+    def new_event(self, **options):
+        return _Event(self, **options)
+
+    def honours(self, waiter, signaller):
+        self.waits.add((waiter, signaller))
+        return (waiter, signaller) != self._drop
+
+    def run_eager_streams(self):
+        def may_run(stream):
+            after = stream.queue[0].after
+            return stream.is_eager and (after is None or after.time is not None)
+
+        while stream := next(filter(may_run, list(self.busy)), None):
+            stream.run_next()
+
+    def wait_for(self, work):
+        work.stream.card.check()
+        with self.lock:
+            work.stream.run_through(work)
+            self.run_eager_streams()
+
+    def _pending(self, thing):
+        live = (stream for stream in list(self.busy) if not stream.card.failure)
+        return [stream for stream in live if any(thing in work.touches for work in list(stream.queue))]
+
+    def on_free(self, allocation):
+        # The allocator knows only the stream that a tensor was made on.
+        if allocation.nbytes and set(self._pending(id(allocation))) - {allocation.stream}:
+            self.violations.append("device memory was freed while another stream had work queued on it")
+
+    def _unregister(self, address):
+        with self.lock:
+            if self._pending(address):
+                self.violations.append("host memory was unpinned while a transfer was queued on it")
+        return super()._unregister(address)
+
+    def _allocate(self, card, like):
+        allocation = Allocation(self, card, like.numel() * like.element_size())
+        inner = torch.empty_like(like, device="cpu")
+        inner.untyped_storage().fill_(_POISON)
+        return VirtualTensor(self, inner, allocation)
+
+    def new_tensor(self, card, factory, args, kwargs):
+        values = factory(*args, **kwargs)
+        tensor = self._allocate(card, values)
+        if factory.__name__ != "empty":
+            inner = tensor.inner
+            self.stream_on(card).enqueue(lambda: inner.copy_(values))
+        return tensor
+
+    def dispatch(self, func, args, kwargs):
+        tensors = list(tensors_in(args, kwargs))
+        card = next(filter(None, map(card_of, tensors)))
+        self.before_operation(card, func)
+        self.operations.add(str(func))
+        stream = self.stream_on(card)
+        touches = [id(tensor.allocation) for tensor in tensors if card_of(tensor)]
+        inner_args, inner_kwargs = mapped(lambda tensor: getattr(tensor, "inner", tensor), args, kwargs)
+        if func is aten.copy_.default and None in map(card_of, tensors):
+            self._transfer(stream, *inner_args[:2], card_of(args[0]) is None, args[2:] == (True,), touches)
+            return args[0]
+        if any(card_of(tensor) is not card and tensor.dim() for tensor in tensors):
+            raise AssertionError(f"{func} was given tensors on different devices")
+
+        run = self._kernel(card, func, inner_args, inner_kwargs)
+        if func in _NEEDS_VALUES:
+            self.wait_for(stream.enqueue())
+            values = run()
+            if not isinstance(values, torch.Tensor):
+                return values
+            result = self._allocate(card, values)
+            result.inner.copy_(values)
+            return result
+        if func._schema.is_mutable:
+            stream.enqueue(run, touches=touches)
+            return kwargs.get("out", args[0])
+
+        meta_args, meta_kwargs = mapped(lambda tensor: tensor.to("meta"), inner_args, inner_kwargs)
+        shapes = func(*meta_args, **meta_kwargs)
+        is_single = isinstance(shapes, torch.Tensor)
+        results = [self._allocate(card, like) for like in ([shapes] if is_single else shapes)]
+        inners = [result.inner for result in results]
+
+        def fill():
+            for inner, values in zip(inners, [run()] if is_single else run(), strict=True):
+                inner.copy_(values)
+
+        stream.enqueue(fill, touches=touches + [id(result.allocation) for result in results])
+        return results[0] if is_single else tuple(results)
+
+    def _transfer(self, stream, into, source, is_download, non_blocking, touches):
+        address = (into if is_download else source).data_ptr()
+        pinned = [start for start, size in list(self.pinned.items()) if start <= address < start + size]
+        are_alike = into.dtype == source.dtype and any(
+            first.is_contiguous() and second.is_contiguous()
+            for first, second in ((into, source), (into.t(), source.t()))
+        )
+        work = stream.enqueue(lambda: into.copy_(source), touches=touches + pinned)
+        self.transfers += 1
+        if into.numel() and not (non_blocking and pinned and are_alike):
+            self.synchronous_copies += 1
+            self.wait_for(work)
+
+    def _kernel(self, card, func, args, kwargs):
+        if func.overloadpacket in (aten.mm, aten._int_mm):
+            raise AssertionError(
+                f"{func} cannot accumulate in float32, and has rules on CUDA that are not modelled"
+            )
+        if func.overloadpacket is not aten.addmm:
+            return lambda: func(*args, **kwargs)
+
+        total, a, b, *out_dtype = args
+        out, matmul = kwargs["out"], torch.backends.cuda.matmul
+        if not (a.is_floating_point() or a.is_complex()):
+            raise RuntimeError('"addmm_cuda" not implemented for integers')
+        if a.dtype == torch.bfloat16 and card.capability < (8, 0):
+            raise RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")
+        if out_dtype and (not card.sums_halves_in_place or matmul.allow_fp16_accumulation):
+            raise RuntimeError("self and mat2 must have the same dtype")
+        assert a.dtype == b.dtype
+        assert out_dtype or a.dtype == out.dtype
+        uses_tf32 = a.dtype == torch.float32 and card.capability >= (8, 0)
+        uses_tf32 &= card.forces_tf32 or matmul.fp32_precision == "tf32"
+
+        def multiply():
+            left, right = (_to_tf32(operand) if uses_tf32 else operand.to(out.dtype) for operand in (a, b))
+            torch.addmm(total, left, right, beta=kwargs.get("beta", 1), out=out)
+            self.after_product(card, out)
+
+        return multiply
+
+    def assert_clean(self):
+        """Nothing is left behind, and nothing was done that only works by luck."""
+        assert self.violations == []
+        assert self.pinned == {}
+        assert [card.allocated for card in self.cards] == [0] * len(self.cards)
+
+
+def _to_tf32(values):
+    mantissa, exponent = torch.frexp(values)
+    return torch.where(values.isfinite(), torch.ldexp((mantissa * 2048).round() / 2048, exponent), values)

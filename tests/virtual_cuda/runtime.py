@@ -1,0 +1,226 @@
+"""What both modes share: cards, their memory, current streams, and the patches that put them in place."""
+
+import itertools
+import threading
+import uuid
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from unittest import mock
+
+import pynvml
+import torch
+
+ROLES = ("upload", "multiply", "download")  # in the order in which a lane makes its streams
+
+
+@dataclass(eq=False)
+class VirtualCard:
+    capacity: int = 10**10
+    model: str = "NVIDIA GeForce RTX 3080"
+    capability: tuple[int, int] = (8, 6)
+    taken: int = 0  # by neighbours, as NVML shows
+    taken_unseen: int = 0  # by neighbours, after NVML was asked
+    load: int = 0
+    exclusive: bool = False
+    speed: float = 1.0
+    forces_tf32: bool = False
+    sums_halves_in_place: bool = True
+    failure: str | None = None  # what every call raises
+    uuid: str = field(default_factory=lambda: str(uuid.uuid4()))
+    allocated: int = 0
+    peak: int = 0
+    has_context: bool = False
+
+    def check(self):
+        self.has_context = True
+        if self.failure:
+            raise RuntimeError(f"CUDA error: {self.failure}\nCompile with TORCH_USE_CUDA_DSA for more.")
+
+
+class Allocation:
+    """Counts against its card until the last tensor on it is dropped."""
+
+    def __init__(self, runtime, card, nbytes):
+        self.nbytes = 0
+        self.runtime, self.card, self.stream = runtime, card, runtime.stream_on(card)
+        nbytes = -(-nbytes // 512) * 512
+        with runtime.lock:
+            runtime.before_allocation(card)
+            if card.allocated + nbytes > card.capacity - card.taken - card.taken_unseen:
+                raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {nbytes} bytes.")
+            self.nbytes = nbytes
+            card.allocated += nbytes
+            card.peak = max(card.peak, card.allocated)
+
+    def __del__(self):
+        with self.runtime.lock:
+            self.card.allocated -= self.nbytes
+            self.runtime.on_free(self)
+
+
+class VirtualTensor(torch.Tensor):
+    """Wraps `inner`. A CPU build cannot make a tensor that is on "cuda", so only Python is told so."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, runtime, inner, allocation):
+        layout = {"strides": inner.stride(), "storage_offset": inner.storage_offset(), "dtype": inner.dtype}
+        tensor = torch.Tensor._make_wrapper_subclass(cls, inner.shape, device="cpu", **layout)
+        tensor.runtime, tensor.inner, tensor.allocation = runtime, inner, allocation
+        return tensor
+
+    @property
+    def device(self):
+        if self.allocation is None:
+            return torch.device("cpu")
+        return torch.device("cuda", self.runtime.cards.index(self.allocation.card))
+
+    def __repr__(self):
+        return f"VirtualTensor({tuple(self.shape)}, {self.dtype}, {self.device})"
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        first = next(tensor for tensor in tensors_in(args, kwargs) if isinstance(tensor, cls))
+        if func.is_view:
+            return type(first)(first.runtime, func(first.inner, *args[1:], **kwargs), first.allocation)
+        return first.runtime.dispatch(func, args, kwargs)
+
+
+def tensors_in(args, kwargs):
+    for value in (*args, *kwargs.values()):
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(item, torch.Tensor):
+                yield item
+
+
+def mapped(function, args, kwargs):
+    """The arguments, with `function` applied to each tensor."""
+
+    def change(value):
+        if isinstance(value, list | tuple):
+            return type(value)(map(change, value))
+        return function(value) if isinstance(value, torch.Tensor) else value
+
+    return change(tuple(args)), {name: change(value) for name, value in kwargs.items()}
+
+
+def card_of(tensor):
+    return tensor.allocation.card if isinstance(tensor, VirtualTensor) and tensor.allocation else None
+
+
+class Runtime:
+    """A mode supplies `new_stream`, `new_event`, `new_tensor` and `dispatch`."""
+
+    def __init__(self, cards):
+        self.cards = list(cards)
+        self.lock = threading.RLock()
+        self.pinned = {}
+        self.can_pin = True
+        self.before_allocation = lambda card: None
+        self._thread = threading.local()
+        self._default_streams = {}
+
+    def on_free(self, allocation):
+        pass
+
+    def card(self, device):
+        index = device if isinstance(device, int) else torch.device(device).index
+        return self.cards[getattr(self._thread, "index", 0) if index is None else index]
+
+    def stream_on(self, card):
+        """This thread's current stream there."""
+        card.check()
+        if stream := vars(self._thread).setdefault("streams", {}).get(card):
+            return stream
+        with self.lock:
+            if card not in self._default_streams:
+                self._default_streams[card] = self.new_stream(card, "default")
+            return self._default_streams[card]
+
+    def _make_stream(self, device):
+        self.card(device).check()
+        role = next(vars(self._thread).setdefault("roles", itertools.cycle(ROLES)))
+        return self.new_stream(self.card(device), role)
+
+    def _set_device(self, device):
+        self.card(device).check()
+        self._thread.index = self.cards.index(self.card(device))
+
+    def _set_stream(self, stream):
+        self._thread.index = self.cards.index(stream.card)
+        vars(self._thread).setdefault("streams", {})[stream.card] = stream
+
+    def _properties(self, index):
+        card = self.cards[index]
+        major, minor = card.capability
+        sizes = {"total_memory": card.capacity, "multi_processor_count": 68}
+        return SimpleNamespace(name=card.model, uuid=card.uuid, major=major, minor=minor, **sizes)
+
+    def _register(self, address, nbytes, flags):
+        self.card("cuda").check()
+        if self.can_pin:
+            self.pinned[address] = nbytes
+        return 0 if self.can_pin else 2
+
+    def _unregister(self, address):
+        del self.pinned[address]
+        return 0
+
+    def _factory(self, real):
+        def make(*args, device=None, **kwargs):
+            if device is None or torch.device(device).type != "cuda":
+                return real(*args, device=device, **kwargs)
+            return self.new_tensor(self.card(device), real, args, kwargs)
+
+        return make
+
+    def _nvml(self):
+        def by_uuid(name):
+            for card in self.cards:
+                if name == f"GPU-{card.uuid}":
+                    return card
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+
+        return {
+            "nvmlInit": lambda: None,
+            "nvmlShutdown": lambda: None,
+            "nvmlDeviceGetHandleByUUID": by_uuid,
+            # NVML's order is not CUDA's.
+            "nvmlDeviceGetIndex": lambda card: self.cards[::-1].index(card),
+            "nvmlDeviceGetMemoryInfo": lambda card: SimpleNamespace(
+                free=card.capacity - card.taken - card.allocated
+            ),
+            "nvmlDeviceGetUtilizationRates": lambda card: SimpleNamespace(gpu=card.load),
+            "nvmlDeviceGetComputeMode": lambda card: (
+                pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS * card.exclusive
+            ),
+            "nvmlDeviceGetComputeRunningProcesses": lambda card: [SimpleNamespace(pid=1)] * bool(card.taken),
+        }
+
+    def patches(self):
+        cudart = SimpleNamespace(cudaHostRegister=self._register, cudaHostUnregister=self._unregister)
+        cuda = {
+            "is_available": lambda: bool(self.cards),
+            "device_count": lambda: len(self.cards),
+            "get_device_properties": self._properties,
+            "set_device": self._set_device,
+            "set_stream": self._set_stream,
+            "current_stream": lambda device: self.stream_on(self.card(device)),
+            "Stream": self._make_stream,
+            "Event": self.new_event,
+            "cudart": lambda: cudart,
+            "empty_cache": lambda: None,
+        }
+        factories = {name: self._factory(getattr(torch, name)) for name in ("empty", "arange")}
+        return {torch.cuda: cuda, torch: factories, pynvml: self._nvml()}
+
+    @contextmanager
+    def installed(self):
+        # The first meta operation imports much of torch, which must not see the patches.
+        torch.ones(2, 2, device="meta").amax(1).sort()
+        with ExitStack() as stack:
+            for module, replacements in self.patches().items():
+                stack.enter_context(mock.patch.multiple(module, **replacements))
+            yield self
