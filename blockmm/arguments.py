@@ -108,7 +108,7 @@ def pair_of(a: object, b: object, options: Any) -> Pair:
     if metric not in ("dot", "cosine", "correlation"):
         raise InputError(f"metric is {metric!r}: give 'dot', 'cosine' or 'correlation'")
     if metric != "dot":
-        dtype = FLOAT64 if asked_dtype(options) == FLOAT64 else FLOAT32
+        dtype = FLOAT64 if str(asked_dtype(options)) == "float64" else FLOAT32
         left, right = (standardized(m, axis, kind=metric, dtype=dtype) for m, axis in ((left, 1), (right, 0)))
     if left.source.identity == right.source.identity:
         right = replace(right, source=left.source)

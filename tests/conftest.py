@@ -1,4 +1,5 @@
 import logging
+import os
 from contextlib import ExitStack
 
 import pytest
@@ -16,9 +17,12 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _calibration_of_our_own(tmp_path_factory):
+def _environment_of_our_own(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("BLOCKMM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            # BLAS threads spin while they wait, which starves the other workers.
+            patch.setenv("SLURM_CPUS_PER_TASK", "1")
         yield
 
 

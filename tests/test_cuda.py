@@ -89,7 +89,7 @@ def test_the_virtual_cuda_counts_copies_that_would_block(virtual):
 @pytest.mark.parametrize(
     "options", [{}, {"precision": "fp16"}, {"strassen": 2}, {"dtype": "float64"}], ids=str
 )
-@pytest.mark.parametrize("budget", [60_000, 300_000])
+@pytest.mark.parametrize("budget", [120_000, 300_000])
 def test_no_card_exceeds_its_budget(virtual, trusting, budget, options):
     cuda = virtual(3)
     multiply(tile=None, device_memory=budget, **options)

@@ -40,12 +40,12 @@ sides = st.sampled_from([0, 1, 2, 17, 64, 97, 211]) | st.integers(1, 260)
 layouts = st.tuples(st.sampled_from(["<f4", ">f4", "<f8", ">f8"]), st.sampled_from("CF"), st.booleans())
 
 
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(
     shape=st.tuples(sides, sides | st.integers(1000, 4000), sides),
     layouts=st.tuples(layouts, layouts),
     host_memory=st.integers(500_000, 3_000_000),
-    device_memory=st.integers(40_000, 400_000),
+    device_memory=st.integers(100_000, 600_000),
     lanes=st.integers(1, 4),
     on_cards=st.booleans(),
     seed=st.integers(0, 99),

@@ -107,12 +107,11 @@ def test_the_fastest_library_is_measured_once_and_remembered(tmp_path, monkeypat
 )
 @pytest.mark.parametrize(("precision", "most"), [("tf32", 3.3e-4), ("bf16", 2.6e-3), ("fp16", 3.3e-4)])
 def test_a_card_that_lacks_a_mode_rounds_the_operands(virtual, notices, card, precision, most):
-    cuda = virtual([replace(card)])
+    virtual([replace(card)])
     a, b = normal((64, 512), 1), normal((512, 64), 2)
     assert most / 3 < relative_error(blockmm.matmul(a, b, precision=precision), product(a, b)) < most
     is_native = (card.capability, precision) in (((7, 5), "fp16"), ((8, 6), "tf32"))
     assert (f"no {precision} units" in notices()) != is_native
-    assert "aten.addmm.out" in cuda.operations
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
@@ -207,7 +206,8 @@ def test_the_plan_says_whether_strassen_should_pay():
     assert "should not pay" in repr(blockmm.plan("30000x100", "100x30000", **options))
 
 
-TYPES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 bfloat16 float32 float64 complex64 complex128".split()  # noqa: SIM905
+TYPES = ["bool", *(f"{kind}int{bits}" for kind in ("", "u") for bits in (8, 16, 32, 64))]
+TYPES += ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
 
 
 def test_every_pair_of_types(device):

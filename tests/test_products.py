@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -218,9 +219,7 @@ def test_a_chain_takes_the_cheap_order_and_reads_each_matrix_once():
 @settings(max_examples=20)
 @given(st.lists(st.integers(1, 30), min_size=3, max_size=7))
 def test_any_chain(sides):
-    factors = [
-        integers(shape, index, np.int8) for index, shape in enumerate(zip(sides, sides[1:], strict=False))
-    ]
+    factors = [integers(shape, index, np.int8) for index, shape in enumerate(pairwise(sides))]
     result = blockmm.chain(factors, alpha=2)
     assert np.array_equal(result, 2 * np.linalg.multi_dot([factor.astype(np.int64) for factor in factors]))
     path = np.einsum_path(
@@ -234,7 +233,7 @@ def test_any_chain(sides):
 def test_large_intermediates_go_beside_the_result_resume_and_are_removed():
     factors = [integers((200, 200), seed) for seed in range(3)]
     paths = [saved(name, factor) for name, factor in zip("abx", factors, strict=True)]
-    options = {"host_memory": "400kB", "tile": (100, 100, 100)}
+    options = {"host_memory": "400kB", "tile": (100, 50, 100)}
     with pytest.raises(ValueError, match="give an out path"):
         blockmm.chain(paths, **options)
     interrupt(lambda: blockmm.chain(paths, "c.zarr", **options), after=6)

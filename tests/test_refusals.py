@@ -106,13 +106,13 @@ def test_a_compressed_chunk_over_2_gib_is_refused():
 
 def test_an_input_chunk_larger_than_the_budget_is_named():
     zarr.create_array("x.zarr", shape=(1000, 1000), chunks=(1000, 1000), dtype="f4")
-    with pytest.raises(RefusalError, match="one chunk of . is 4 MB"):
+    with pytest.raises(RefusalError, match=r"one chunk of . is 4 MB"):
         blockmm.matmul("x.zarr", "x.zarr", "c.zarr", host_memory="2MB")
 
 
 def test_a_compressed_npz_over_the_budget_says_how_to_unpack_it():
     np.savez_compressed("x.npz", x=np.zeros((1000, 1000), np.float32))
-    with pytest.raises(RefusalError, match="unzip"):
+    with pytest.raises(RefusalError, match="unpack it"):
         blockmm.matmul("x.npz", "x.npz", "c.zarr", host_memory="2MB")
 
 

@@ -294,9 +294,9 @@ def test_bytes_are_durable_before_the_journal_speaks_of_them(monkeypatch):
 
 def resources_held():
     gc.collect()
-    return [
-        thread for thread in threading.enumerate() if "blockmm" in thread.name
-    ], psutil.Process().open_files()
+    return [thread for thread in threading.enumerate() if "blockmm" in thread.name], {
+        file.path for file in psutil.Process().open_files()
+    }
 
 
 STAGES = [

@@ -94,6 +94,6 @@ class Device(ABC):
         """Whether `error` is this device's fault, so that other devices might do its work."""
         return False
 
-    def explain(self, fault: Exception) -> str:
+    def explain(self, fault: BaseException) -> str:
         """The cause and remedy of one of its own errors. Raises if other devices are lost too."""
         return str(fault)

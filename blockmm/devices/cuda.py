@@ -74,7 +74,7 @@ def why_no_cards() -> str:
     return "torch sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES"
 
 
-def _first_line(error: Exception) -> str:
+def _first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
 
 
@@ -169,7 +169,11 @@ class CudaDevice(Device):
         while self._pinned:
             torch.cuda.cudart().cudaHostUnregister(self._pinned.pop())
         while self._buffers:
-            del self._buffers.pop().memory
+            buffer = self._buffers.pop()
+            if buffer.memory.device == self._device:
+                # Views may live on in the traceback of an error that the caller keeps.
+                buffer.memory.untyped_storage().resize_(0)
+            del buffer.memory
         with suppress(RuntimeError):
             torch.cuda.empty_cache()
 
@@ -179,7 +183,7 @@ class CudaDevice(Device):
     def is_own(self, error: BaseException) -> bool:
         return isinstance(error, RuntimeError) and not isinstance(error, BlockmmError)
 
-    def explain(self, fault: Exception) -> str:
+    def explain(self, fault: BaseException) -> str:
         cause = _first_line(fault)
         if any(sign in cause for sign in _FATAL):
             raise DeviceError(

@@ -96,11 +96,16 @@ class ExactProduct(Kernel):
                         product = space.take(part.shape, summed)
                         wide = space.take(part.shape, torch.int64)
                         if on_int8_units:
-                            torch._int_mm(left, right.T, out=product)
+                            torch._int_mm(_plain_strides(left), _plain_strides(right.T), out=product)
                         else:
                             engine.multiply(product, left, right.T, False, space)
                         if (shift := a_shift + b_shift) < 64:
                             part.add_(wide.copy_(product), alpha=1 << shift if shift < 63 else -(1 << 63))
+
+
+def _plain_strides(matrix: Tensor) -> Tensor:
+    """`_int_mm` is silently wrong for a single row or column whose strides are those of a transpose."""
+    return matrix.reshape(-1).view(matrix.shape) if 1 in matrix.shape else matrix
 
 
 def _bits(norm: float) -> int:

@@ -1,7 +1,7 @@
 """Run a product on a Dask cluster. Workers read and write the data; this client only keeps the journal."""
 
 import pickle
-import time
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
@@ -34,7 +34,7 @@ T = TypeVar("T")
 # A function and its arguments but the first, which is the workers' assignment; and what to do with its value.
 Task = tuple[Callable[..., Any], tuple[Any, ...], Callable[[Any], None]]
 
-_RETRIES = 2
+_PLACING = {"allow_other_workers": True, "pure": False, "retries": 2}
 _FIRST_WORKER_SECONDS = 60
 _POLL_SECONDS = 0.2
 
@@ -77,8 +77,8 @@ class Cluster:
         if unreachable or location is None:
             raise InputError(
                 f"{unreachable[0] if unreachable else 'a result in memory'} cannot be used on a cluster, "
-                "whose "
-                "workers read and write the matrices themselves: use a shared file system or an object store"
+                "whose workers read and write the matrices themselves: use a shared file system or an "
+                "object store"
             )
         paths = [path for source in order.sources for path in source.locations if isinstance(path, Path)]
         if isinstance(location, Path):
@@ -198,37 +198,26 @@ class Cluster:
         """Keep one task with each worker. The place is only a preference: Dask moves a lost worker's task."""
         queue = tasks if isinstance(tasks, deque) else deque(tasks)
         running: dict[Any, tuple[str, Callable[[Any], None]]] = {}
+        any_ended = threading.Event()
         try:
             while queue or running:
                 self._roster.refresh()
                 idle = sorted(self._roster.shares.keys() - {address for address, _ in running.values()})
                 for address in idle[: len(queue)]:
                     function, arguments, then = queue.popleft()
-                    placing = {
-                        "workers": [address],
-                        "allow_other_workers": True,
-                        "pure": False,
-                        "retries": _RETRIES,
-                    }
-                    running[self._client.submit(function, self._assignment, *arguments, **placing)] = (
-                        address,
-                        then,
+                    future = self._client.submit(
+                        function, self._assignment, *arguments, workers=[address], **_PLACING
                     )
-                with suppress(TimeoutError):
-                    _wait_for_any(running)
+                    future.add_done_callback(lambda _: any_ended.set())
+                    running[future] = address, then
+                any_ended.wait(_POLL_SECONDS)
+                any_ended.clear()
                 for future in [future for future in running if future.done()]:
                     running.pop(future)[1](_value(future))
                 heartbeat()
         finally:
             with suppress(OSError):
                 self._client.cancel(list(running))
-
-
-def _wait_for_any(futures: Iterable[Any]) -> None:
-    if futures:
-        distributed.wait(list(futures), timeout=_POLL_SECONDS, return_when="FIRST_COMPLETED")
-    else:
-        time.sleep(_POLL_SECONDS)
 
 
 def _value(future: Any) -> Any:

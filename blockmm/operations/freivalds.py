@@ -57,7 +57,8 @@ class Verification:
         text = f"The result is right: an entry that was off by {self.sensitivity:.2g} would have been seen."
         if self.masked_rows or self.masked_columns:
             text += (
-                f"\nNot checked, since their inputs are not finite: rows {name_lines(self.masked_rows)}; "
+                "\nNot checked, since their inputs or sums are not finite: rows "
+                f"{name_lines(self.masked_rows)}; "
                 f"columns {name_lines(self.masked_columns)}."
             )
         return text
@@ -151,31 +152,29 @@ class _Checker:
             x[bad_columns] = 0
             of_b = self._sweep(b, x, None)
         of_a = self._sweep(a, of_b.products[0], y)
-        skip = of_a.spoiled[0], bad_columns
-        for norms, is_skipped in zip((of_a.norms[0], of_b.norms[1]), skip, strict=True):
-            norms[is_skipped] = 0
+        skip = of_a.spoiled[0].copy(), bad_columns
+        norms = of_a.norms[0] * ~skip[0], of_b.norms[1] * ~skip[1]
         of_c = self._sweep(c, x, y, skip)
         of_addend = self._sweep(epilogue.addend, x, y, skip) if epilogue.addend else None
         if of_addend:
             skip = skip[0] | of_addend.spoiled[0], skip[1] | of_addend.spoiled[1]
 
+        if self._making.summed.kind in "fc":
+            # A line whose sums may rightly have overflowed says nothing.
+            limit = float(np.finfo(self._making.summed).max) / 4 / max(1, abs(epilogue.alpha))
+            for side in (0, 1):
+                skip[side][of_c.spoiled[side] & (norms[side] * norms[1 - side].max(initial=0) > limit)] = True
+
         def wrong_lines(side: int, product: Array) -> tuple[tuple[int, ...], Array]:
-            norms = (of_a.norms[0], of_b.norms[1])
             residual = of_c.products[side] - epilogue.alpha * product
             sizes = of_c.norms[side].copy()
             if of_addend:
                 residual -= epilogue.beta * of_addend.products[side]
                 sizes += abs(epilogue.beta) * of_addend.norms[side]
-            scale = abs(epilogue.alpha) * norms[side] * float(np.hypot.reduce(norms[1 - side], initial=0))
-            roundoff = max(
-                unit_roundoff(c.dtype), unit_roundoff(self._making.summed), 64 * unit_roundoff(FLOAT64)
-            )
-            tolerance = self._making.relative_error * scale + 2 * _MARGIN * roundoff * sizes
-            tolerance += self._underflow() * math.sqrt(c.sides[1 - side])
-            is_wrong = (
-                np.hypot.reduce(np.abs(residual), axis=1) > tolerance * math.sqrt(self.vectors)
-            ) | of_c.spoiled[side]
-            return tuple(map(int, np.flatnonzero(is_wrong & ~skip[side]))), tolerance[~skip[side]]
+            tolerance = self._tolerance(norms[side], norms[1 - side], sizes)
+            is_wrong = np.hypot.reduce(np.abs(residual), axis=1) > tolerance * math.sqrt(self.vectors)
+            wrong = np.flatnonzero((is_wrong | of_c.spoiled[side]) & ~skip[side])
+            return tuple(map(int, wrong)), tolerance[~skip[side]]
 
         rows, tolerances = wrong_lines(0, of_a.products[0])
         if rows:
@@ -193,16 +192,22 @@ class _Checker:
         sensitivity = 1.3 * float(np.median(tolerances)) if len(tolerances) else 0.0
         return Verification(sensitivity, masked_rows, masked_columns, self.vectors)
 
-    def _underflow(self) -> float:
-        """What an entry may lose to products that are flushed to zero, and to the result's own range."""
-        summed, stored = (
+    def _tolerance(self, norms: Array, other_norms: Array, sizes: Array) -> Array:
+        """The norm of the errors that rounding could leave in each line of C, whose own norms are `sizes`."""
+        making, depth, length = self._making, self._a.sides[1], math.sqrt(len(other_norms))
+        other = float(np.hypot.reduce(other_norms, initial=0))
+        summed_tiny, stored_tiny = (
             float(np.finfo(dtype).tiny) if dtype.kind in "fc" else 0.0
-            for dtype in (self._making.summed, self._c.dtype)
+            for dtype in (making.summed, self._c.dtype)
         )
-        return _MARGIN * (
-            summed * self._a.sides[1] * max(1, abs(self._epilogue.alpha))
-            + stored * unit_roundoff(self._c.dtype)
+        # Tiny products and tiny operands may be flushed to zero.
+        flushed = summed_tiny * (depth * length + math.sqrt(depth) * (norms * length + other))
+        summing = abs(self._epilogue.alpha) * (making.relative_error * norms * other + _MARGIN * flushed)
+        roundoff = max(
+            unit_roundoff(self._c.dtype), unit_roundoff(making.summed), 64 * unit_roundoff(FLOAT64)
         )
+        tolerance: Array = summing + 2 * _MARGIN * roundoff * (sizes + stored_tiny * length)
+        return tolerance
 
 
 def check_product(

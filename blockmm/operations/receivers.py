@@ -135,12 +135,11 @@ class Fold:
                 self.save()
 
     def _fold_next(self) -> None:
-        sums = self._open.pop(self._next)
         if self._total is None:
-            self._total = sums
+            self._total = self._open.pop(self._next)
         else:
-            add_sums(self._total, sums)
-            self._spare.append(sums)
+            add_sums(self._total, self._open[self._next])
+            self._spare.append(self._open.pop(self._next))
         self._unsaved_tiles += self._tiles.pop(self._next)
         self._next = min(self._next + self._plan.tiling.span, self._region.depth.stop)
 

@@ -36,7 +36,7 @@ class Lane:
             self._device.attach()
             with ThreadPoolExecutor(1, f"blockmm {self._seat.name} drain") as drainer:
                 self._feed(self._equip(), drainer)
-        except Exception as error:
+        except BaseException as error:
             forget_locals(error)
             if not self._device.is_own(error):
                 raise

@@ -122,7 +122,7 @@ class AdversarialCuda(Runtime):
 
     def on_free(self, allocation):
         # The allocator knows only the stream that a tensor was made on.
-        if allocation.nbytes and set(self._pending(id(allocation))) - {allocation.stream}:
+        if allocation.nbytes and set(self._pending(allocation.token)) - {allocation.stream}:
             self.violations.append("device memory was freed while another stream had work queued on it")
 
     def _unregister(self, address):
@@ -151,8 +151,10 @@ class AdversarialCuda(Runtime):
         self.before_operation(card, func)
         self.operations.add(str(func))
         stream = self.stream_on(card)
-        touches = [id(tensor.allocation) for tensor in tensors if card_of(tensor)]
-        inner_args, inner_kwargs = mapped(lambda tensor: getattr(tensor, "inner", tensor), args, kwargs)
+        touches = [tensor.allocation.token for tensor in tensors if card_of(tensor)]
+        inner_args, inner_kwargs = mapped(
+            lambda tensor: tensor.inner if card_of(tensor) else tensor, args, kwargs
+        )
         if func is aten.copy_.default and None in map(card_of, tensors):
             self._transfer(stream, *inner_args[:2], card_of(args[0]) is None, args[2:] == (True,), touches)
             return args[0]
@@ -182,7 +184,7 @@ class AdversarialCuda(Runtime):
             for inner, values in zip(inners, [run()] if is_single else run(), strict=True):
                 inner.copy_(values)
 
-        stream.enqueue(fill, touches=touches + [id(result.allocation) for result in results])
+        stream.enqueue(fill, touches=touches + [result.allocation.token for result in results])
         return results[0] if is_single else tuple(results)
 
     def _transfer(self, stream, into, source, is_download, non_blocking, touches):

@@ -42,7 +42,7 @@ class Allocation:
     """Counts against its card until the last tensor on it is dropped."""
 
     def __init__(self, runtime, card, nbytes):
-        self.nbytes = 0
+        self.nbytes, self.token = 0, object()
         self.runtime, self.card, self.stream = runtime, card, runtime.stream_on(card)
         nbytes = -(-nbytes // 512) * 512
         with runtime.lock:
@@ -53,10 +53,15 @@ class Allocation:
             card.allocated += nbytes
             card.peak = max(card.peak, card.allocated)
 
-    def __del__(self):
+    def resize_(self, nbytes):
+        assert nbytes == 0
         with self.runtime.lock:
-            self.card.allocated -= self.nbytes
             self.runtime.on_free(self)
+            self.card.allocated -= self.nbytes
+            self.nbytes = 0
+
+    def __del__(self):
+        self.resize_(0)
 
 
 class VirtualTensor(torch.Tensor):
@@ -75,6 +80,9 @@ class VirtualTensor(torch.Tensor):
         if self.allocation is None:
             return torch.device("cpu")
         return torch.device("cuda", self.runtime.cards.index(self.allocation.card))
+
+    def untyped_storage(self):
+        return self.allocation
 
     def __repr__(self):
         return f"VirtualTensor({tuple(self.shape)}, {self.dtype}, {self.device})"

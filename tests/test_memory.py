@@ -1,0 +1,62 @@
+"""Peak resident memory, measured in a process of its own."""
+
+import json
+import sys
+
+import pytest
+
+from tests.helpers import run_python
+
+BUDGET = 60_000_000
+
+MEASURE = f"""
+import json, re, shutil, numpy as np, zarr, blockmm
+from pathlib import Path
+
+def resident(field):
+    return int(re.search(field + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+def sparse(name, shape):
+    np.lib.format.open_memmap(name, "w+", np.float32, shape)
+    return name
+
+def growth(call):
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident("VmRSS")
+    call(out="c.zarr", host_memory={BUDGET})
+    shutil.rmtree("c.zarr")
+    return resident("VmHWM") - before
+
+def matmul(rows, depth, columns, **more):
+    a, b = sparse("a.npy", (rows, depth)), sparse("b.npy", (depth, columns))
+    return growth(lambda **options: blockmm.matmul(a, b, **options, **more))
+
+def npz(**options):
+    blockmm.matmul("x.npz", np.ones(4000, np.float32), **options)
+
+def topk(**options):
+    blockmm.topk(sparse("a.npy", (600, 64)), "x.npy", k=5, transpose_b=True, **options)
+
+# Code is paged in on first use, and belongs to the imports.
+matmul(600, 600, 600)
+np.savez("x.npz", np.ones((8000, 4000), np.float32))
+np.save("x.npy", np.random.default_rng(0).random((40_000, 64), np.float32))
+blockmm.topk("x.npy", np.ones((64, 2000), np.float32), k=5)
+print(json.dumps({{
+    "inputs": [matmul(1000, depth, 1000) for depth in (10_000, 100_000)],
+    "result": [matmul(side, 8, side) for side in (5000, 15_811)],
+    "deep": [matmul(64, depth, 64, devices="cpu,cpu,cpu") for depth in (400_000, 4_000_000)],
+    "others": [growth(npz), growth(topk), matmul(3000, 3000, 3000, verify=True), matmul(4000, 64, 4000, compressor="zstd")],
+}}))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_stays_within_the_budget_and_flat_when_the_job_grows_tenfold():
+    finished = run_python("-c", MEASURE)
+    assert finished.returncode == 0, finished.stderr
+    peaks = json.loads(finished.stdout)
+    assert max(map(max, peaks.values())) <= BUDGET, peaks
+    for name in ("inputs", "result", "deep"):
+        small, large = peaks[name]
+        assert large <= small + BUDGET / 5, peaks
