@@ -91,7 +91,7 @@ def test_a_refusal_is_one_message_and_exit_code_2(arguments, message):
 
 
 def test_demo_cleans_up(monkeypatch):
-    for name, value in {"_SIDE": 256, "_DEPTH": 512, "_BUDGET": 300_000}.items():
+    for name, value in {"_SIDE": 256, "_DEPTH": 512, "_BUDGET": 600_000}.items():
         monkeypatch.setattr(demo, name, value)
     assert "The result is right" in blockmm("demo").stderr
     assert snapshot() == {}
