@@ -87,7 +87,7 @@ def test_a_small_result_is_split_along_k_and_resumes_from_its_sums(client):
     assert np.array_equal(result, expected)
 
     def stop_once_a_sum_is_saved(progress):
-        if b"summed" in Path("d.zarr.partial/journal").read_bytes():
+        if b'"summed"' in Path("d.zarr.partial/journal").read_bytes():
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):

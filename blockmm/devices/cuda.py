@@ -65,7 +65,8 @@ def card_name(index: int) -> str:
 def card_index(name: str) -> int | None:
     """The number in "3" or "cuda:3"; "cuda" alone is the first card."""
     digits = "0" if name == "cuda" else name.removeprefix("cuda:")
-    return int(digits) if digits.isascii() and digits.isdigit() else None
+    # A longer run of digits is the start of a UUID.
+    return int(digits) if digits.isascii() and digits.isdigit() and len(digits) <= 4 else None
 
 
 def why_no_cards() -> str:
