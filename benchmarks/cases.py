@@ -1,0 +1,141 @@
+"""What is compared, each peer's settings, and the targets."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks import gpu_ceilings, inputs, ours, peers
+from benchmarks.trial import Trial
+
+
+class Target(NamedTuple):
+    """`contender` should have at least `least` times the speed of `baseline`."""
+
+    baseline: str
+    least: float = 1.0
+    contender: str = "blockmm"
+
+
+@dataclass(frozen=True)
+class Case:
+    sides: tuple[int, int, int]  # rows, depth, columns
+    host_memory: str | None
+    contenders: dict[str, Callable[[Trial], None]]
+    targets: tuple[Target, ...] = ()
+    is_cold: bool = False
+    prepare: Callable[[Path], None] | None = None
+    by_default: bool = True
+
+    def shrunk(self, factor: int) -> "Case":
+        rows, depth, columns = (max(64, side // factor) for side in self.sides)
+        return replace(self, sides=(rows, depth, columns))
+
+    @property
+    def disk_bytes(self) -> int:
+        """Room for the inputs, for copies of them, and for a peer's partial products."""
+        rows, depth, columns = self.sides
+        copies = 4 if self.prepare else 1
+        return 4 * (copies * (rows + columns) * depth + (4 if "cubed" in self.contenders else 1) * rows * columns)
+
+
+def _field(dask: peers.Chunks, cubed: peers.Chunks, torch: peers.Chunks) -> dict:
+    return {
+        "blockmm": ours.matmul,
+        "NumPy in RAM": peers.numpy_in_ram,
+        "NumPy on memmaps": peers.numpy_on_memmaps,
+        "dask.array": partial(peers.dask_array, chunks=dask),
+        "cubed": partial(peers.cubed_array, chunks=cubed),
+        "torch loop": partial(peers.torch_loop, chunks=torch),
+        "torch resident": gpu_ceilings.torch_resident,
+    }
+
+
+NEED_A_GPU = {"torch resident", "floor", "blockmm, one lane", "blockmm, four 10 GB lanes"}
+_SQUARE = (16_384,) * 3
+
+CASES = {
+    "square": Case(
+        _SQUARE,
+        "1GB",
+        _field((8192,) * 3, (8192, 16_384, 8192), (8192,) * 3) | {"Gram": ours.gram, "A B x": ours.chain},
+        (Target("NumPy in RAM", 0.95), Target("dask.array"), Target("cubed"), Target("blockmm", 1.6, "Gram")),
+    ),
+    "deep": Case(
+        (2048, 262_144, 2048),
+        "512MB",
+        _field((2048, 32_768, 2048), (2048, 65_536, 2048), (2048, 16_384, 2048)),
+        (Target("NumPy in RAM", 0.93), Target("dask.array"), Target("cubed")),
+    ),
+    "wide": Case(
+        (24_576, 384, 24_576),
+        "512MB",
+        _field((4096, 384, 4096), (4096, 384, 4096), (1024, 384, 24_576)),
+        tuple(map(Target, ("NumPy on memmaps", "dask.array", "cubed", "torch loop"))),
+    ),
+    "projection": Case(
+        (1_000_000, 512, 64),
+        "512MB",
+        {"blockmm": ours.matmul, "just the disk": peers.just_the_disk}
+        | _field((62_500, 512, 64), (125_000, 512, 64), (62_500, 512, 64)),
+        (Target("just the disk", 0.80),),
+        is_cold=True,
+    ),
+    "small": Case((512,) * 3, None, {"blockmm": ours.repeated_calls}),
+    "modes": Case(
+        _SQUARE,
+        "2GB",
+        {
+            "blockmm": ours.matmul,
+            "Strassen": partial(ours.matmul, strassen=1),
+            "bf16": partial(ours.matmul, precision="bf16", tolerance=6e-3),
+            "int8": ours.int8,
+        },
+        (Target("blockmm", 1.05, "Strassen"), Target("blockmm", 1.4, "bf16"), Target("blockmm", 1, "int8")),
+        prepare=inputs.write_int8_copies,
+    ),
+    "chunks": Case(
+        _SQUARE,
+        "1GB",
+        {
+            f"{layout} chunks": partial(ours.matmul, inputs=f"-{layout}.zarr")
+            for layout in ("square", "rows", "columns")
+        },
+        tuple(Target("square chunks", 1 / 1.3, f"{layout} chunks") for layout in ("rows", "columns")),
+        prepare=inputs.write_zarr_copies,
+    ),
+    "cluster": Case(
+        _SQUARE,
+        "2GB",
+        {
+            "blockmm": ours.on_two_workers,
+            "blockmm, local": partial(ours.matmul, devices="cpu"),
+            "dask.array": partial(peers.dask_array_on_two_workers, chunks=(4096,) * 3),
+        },
+        (Target("blockmm, local", 0.85), Target("dask.array")),
+    ),
+    "neighbours": Case(
+        (100_000, 384, 64), "1GB", {"blockmm": ours.neighbours, "faiss": peers.faiss_search}, (Target("faiss"),)
+    ),
+    "real": Case(
+        (4096, 1_310_720, 4096),
+        "2GB",
+        {"blockmm": ours.command_line, "NumPy in RAM": peers.numpy_on_a_slice},
+        (Target("NumPy in RAM", 0.90),),
+        is_cold=True,
+        by_default=False,
+    ),
+    "gpu": Case(
+        (49_152,) * 3,
+        None,
+        {
+            "blockmm, one lane": partial(ours.matmul, devices="0"),
+            "blockmm, four 10 GB lanes": partial(ours.matmul, devices="0,0,0,0", device_memory="10GB"),
+            "floor": gpu_ceilings.floor,
+            "torch loop": partial(peers.torch_loop, chunks=(24_576, 8192, 24_576)),
+        },
+        (Target("floor", 0.90, "blockmm, one lane"), Target("floor", 0.90, "blockmm, four 10 GB lanes")),
+        by_default=False,
+    ),
+}

@@ -1,0 +1,124 @@
+"""blockmm as a contender."""
+
+import json
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+
+from benchmarks.inputs import quantised, sampled
+from benchmarks.peers import check_neighbours, two_workers
+from benchmarks.trial import Trial
+
+
+def _imported():
+    """blockmm imports torch and zarr, and measures a new processor, only when it first needs to."""
+    import zarr  # noqa: F401
+
+    import blockmm
+
+    blockmm.matmul(np.eye(2, dtype=np.float32), np.eye(2, dtype=np.float32))
+    return blockmm
+
+
+@contextmanager
+def _timing_the_journal(trial: Trial) -> Iterator[None]:
+    """Fingerprints and records. They overlap the product, so this is a bound above their cost."""
+    from blockmm.operations.order import Order
+    from blockmm.sinks.journal import Journal
+
+    spent = []
+
+    def timed(function):
+        def wrapper(*arguments):
+            start = time.perf_counter()
+            value = function(*arguments)
+            spent.append(time.perf_counter() - start)
+            return value
+
+        return wrapper
+
+    with (
+        mock.patch.object(Journal, "_append", timed(Journal._append)),
+        mock.patch.object(Order, "recipe", timed(Order.recipe)),
+    ):
+        yield
+    trial.figures["journal_seconds"] = sum(spent)
+
+
+def _run(trial: Trial, function: str, *operands, **options):
+    call = getattr(_imported(), function)
+    with _timing_the_journal(trial), trial.timed():
+        result = call(*operands, trial.out / "c.zarr", **{"host_memory": trial.host_memory} | options)
+    trial.figures |= {"bytes_read": result.stats.bytes_read, "limited_by": result.stats.limited_by}
+    if function != "chain":
+        trial.figures |= {"predicted_seconds": result.plan.seconds, "tile": result.plan.tile}
+    return result
+
+
+def matmul(trial: Trial, inputs: str = ".npy", tolerance: float = 1e-4, **options) -> None:
+    a, b = (trial.folder / f"{name}{inputs}" for name in "ab")
+    trial.check(_run(trial, "matmul", a, b, **options).array, tolerance)
+
+
+def int8(trial: Trial) -> None:
+    result = _run(trial, "matmul", trial.folder / "a-int8.npy", trial.folder / "b-int8.npy")
+    a, b = (quantised(lines.astype(np.float32)).astype(np.int64) for lines in trial.samples)
+    trial.check(result.array, 0, a @ b)
+
+
+def gram(trial: Trial) -> None:
+    result = _run(trial, "matmul", trial.a, trial.a, transpose_b=True)
+    rows = trial.samples[0]
+    trial.check(result.array, expected=rows @ rows.T)
+
+
+def chain(trial: Trial) -> None:
+    """A B x, where x picks the sum of the sampled columns."""
+    x = np.zeros(trial.sides[2], np.float32)
+    x[sampled(len(x))] = 1
+    found = np.asarray(_run(trial, "chain", [trial.a, trial.b, x]))
+    trial.require_close(found[sampled(len(found))], np.matmul(*trial.samples).sum(1), 1e-4)
+
+
+def neighbours(trial: Trial) -> None:
+    result = _run(trial, "topk", trial.a, trial.a, transpose_b=True, k=10, metric="cosine")
+    check_neighbours(trial, result.indices[...])
+
+
+def repeated_calls(trial: Trial, calls: int = 21) -> None:
+    """The median of the calls after the first."""
+    blockmm, seconds = _imported(), []
+    for call in range(calls + 1):
+        with trial.timed():
+            result = blockmm.matmul(trial.a, trial.b, trial.out / f"{call}.zarr")
+        seconds.append(trial.figures["seconds"])
+    trial.figures["seconds"] = statistics.median(seconds[1:])
+    trial.check(result.array)
+
+
+def command_line(trial: Trial) -> None:
+    """The time includes starting Python and its imports."""
+    import zarr
+
+    _imported()
+    files = [trial.a, trial.b, trial.out / "c.zarr"]
+    command = [sys.executable, "-m", "blockmm", "matmul", *files, "--host-memory", trial.host_memory]
+    with trial.timed():
+        stats = json.loads(subprocess.run([*command, "--json"], stdout=subprocess.PIPE, check=True).stdout)
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
+    trial.figures |= {"peak_bytes": peak, "bytes_read": stats["bytes_read"], "limited_by": stats["limited_by"]}
+    trial.check(zarr.open_array(files[2]))
+
+
+def on_two_workers(trial: Trial) -> None:
+    with two_workers(trial) as client:
+        client.run(lambda: _imported() and None)
+        result = _run(trial, "matmul", trial.a, trial.b, client=client, host_memory=None)
+    trial.check(result.array)

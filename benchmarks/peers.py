@@ -1,0 +1,195 @@
+"""Other ways to the same result. Each writes without compression, and imports before its time starts."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from benchmarks.inputs import sampled
+from benchmarks.trial import Trial, resident_bytes
+
+Chunks = tuple[int, int, int]  # rows, depth, columns
+CORES = len(os.sched_getaffinity(0))
+
+
+class LazyFile:
+    """A .npy file that dask and cubed slice where they would copy a memmap whole."""
+
+    def __init__(self, path) -> None:
+        self._path = path
+        mapped = np.load(path, mmap_mode="r")
+        self.shape, self.dtype, self.ndim = mapped.shape, mapped.dtype, mapped.ndim
+
+    def __getitem__(self, key) -> np.ndarray:
+        return np.asarray(np.load(self._path, mmap_mode="r")[key])
+
+
+def _result_memmap(trial: Trial) -> np.memmap:
+    return np.lib.format.open_memmap(trial.out / "c.npy", "w+", np.float32, trial.sides[::2])
+
+
+def numpy_in_ram(trial: Trial) -> None:
+    """The arithmetic alone: nothing is read or written in its time."""
+    a, b = np.load(trial.a), np.load(trial.b)
+    with trial.timed():
+        c = a @ b
+    trial.check(c)
+
+
+def numpy_on_a_slice(trial: Trial, slices: int = 10) -> None:
+    """`numpy_in_ram` on a part of k, with its time scaled to the whole."""
+    depth = trial.sides[1] // slices
+    a, b = np.array(LazyFile(trial.a)[:, :depth]), np.array(LazyFile(trial.b)[:depth])
+    with trial.timed():
+        c = a @ b
+    trial.figures["seconds"] *= trial.sides[1] / depth
+    rows, columns = trial.samples
+    trial.check(c, expected=rows[:, :depth] @ columns[:depth])
+
+
+def numpy_on_memmaps(trial: Trial) -> None:
+    with trial.timed():
+        c = np.matmul(LazyFile(trial.a)[...], LazyFile(trial.b)[...], out=_result_memmap(trial))
+        c.flush()
+    trial.check(c)
+
+
+def _dask_product(trial: Trial, chunks: Chunks, **options) -> None:
+    import dask.array
+    import zarr
+
+    with trial.timed():
+        a, b = (
+            dask.array.from_array(LazyFile(path), sides, name=False, meta=np.empty((0, 0), np.float32))
+            for path, sides in ((trial.a, chunks[:2]), (trial.b, chunks[1:]))
+        )
+        c = a @ b
+        stored = zarr.create_array(
+            trial.out / "c.zarr",
+            shape=c.shape,
+            chunks=c.chunksize,
+            dtype=c.dtype,
+            compressors=None,
+            config={"write_empty_chunks": True},
+        )
+        dask.array.store(c, stored, lock=False, **options)
+    trial.check(stored)
+
+
+def dask_array(trial: Trial, chunks: Chunks, tasks_at_once: int = CORES) -> None:
+    with threadpool_limits(CORES // tasks_at_once):
+        _dask_product(trial, chunks, scheduler="threads", num_workers=tasks_at_once)
+
+
+@contextmanager
+def two_workers(trial: Trial) -> Iterator:
+    """One core and 2 GB each. The peak memory is the two workers' together."""
+    import distributed
+
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "local_directory": trial.out}
+    with (
+        distributed.LocalCluster(n_workers=2, threads_per_worker=1, memory_limit="2GB", **options) as cluster,
+        distributed.Client(cluster) as client,
+    ):
+        yield client
+        trial.figures["peak_bytes"] = sum(client.run(resident_bytes).values())
+        del trial.figures["resident_before"]
+
+
+def dask_array_on_two_workers(trial: Trial, chunks: Chunks) -> None:
+    with two_workers(trial) as client:
+        client.run(lambda: __import__("dask.array") and __import__("zarr") and None)
+        _dask_product(trial, chunks)
+
+
+def cubed_array(trial: Trial, chunks: Chunks) -> None:
+    import cubed
+    import zarr
+
+    spec = cubed.Spec(
+        str(trial.out / "work"),
+        allowed_mem="5GB",
+        zarr_compressor=None,
+        executor_name="threads",
+        executor_options={"max_workers": CORES},
+    )
+    with threadpool_limits(1), trial.timed():
+        a, b = (
+            cubed.from_array(LazyFile(path), sides, spec=spec)
+            for path, sides in ((trial.a, chunks[:2]), (trial.b, chunks[1:]))
+        )
+        c = a @ b
+        stored = zarr.create_array(
+            trial.out / "c.zarr", shape=c.shape, chunks=c.chunksize, dtype=c.dtype, compressors=None
+        )
+        cubed.store(c, stored)
+    trial.check(stored)
+
+
+def torch_loop(trial: Trial, chunks: Chunks) -> None:
+    """The three loops that people write by hand, on a GPU if there is one."""
+    import torch
+
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    torch.zeros(1, device=device)
+    a, b = (torch.from_numpy(np.load(path, mmap_mode="c")) for path in (trial.a, trial.b))
+    rows, depths, columns = (
+        [slice(start, start + size) for start in range(0, side, size)]
+        for side, size in zip(trial.sides, chunks, strict=True)
+    )
+    with trial.timed():
+        c = _result_memmap(trial)
+        for i in rows:
+            for j in columns:
+                tile = a[i, depths[0]].to(device) @ b[depths[0], j].to(device)
+                for k in depths[1:]:
+                    tile.addmm_(a[i, k].to(device), b[k, j].to(device))
+                c[i, j] = tile.cpu().numpy()
+        c.flush()
+    trial.check(c)
+
+
+def just_the_disk(trial: Trial) -> None:
+    """Read A on eight threads while as many bytes as C has are written. There is no result to check."""
+    piece = 4 << 20
+    size, result_bytes = trial.a.stat().st_size, 4 * trial.sides[0] * trial.sides[2]
+
+    def read(first: int) -> None:
+        buffer = bytearray(piece)
+        with trial.a.open("rb", buffering=0) as file:
+            for offset in range(first * piece, size, 8 * piece):
+                os.preadv(file.fileno(), [buffer], offset)
+
+    data = memoryview(os.urandom(piece))
+    with trial.timed(), ThreadPoolExecutor(8) as threads, (trial.out / "c.bin").open("wb") as file:
+        reads = threads.map(read, range(8))
+        for offset in range(0, result_bytes, piece):
+            file.write(data[: result_bytes - offset])
+        file.flush()
+        os.fsync(file.fileno())
+        list(reads)
+
+
+def faiss_search(trial: Trial) -> None:
+    import faiss
+
+    with trial.timed():
+        x = np.load(trial.a)
+        faiss.normalize_L2(x)
+        index = faiss.IndexFlatIP(x.shape[1])
+        index.add(x)
+        values, indices = index.search(x, 10)
+        np.savez(trial.out / "c.npz", values=values, indices=indices)
+    check_neighbours(trial, indices)
+
+
+def check_neighbours(trial: Trial, indices: np.ndarray) -> None:
+    """The float64 cosines of the sampled rows' neighbours must be the ten best."""
+    x = np.load(trial.a).astype(np.float64)
+    x /= np.linalg.norm(x, axis=1, keepdims=True)
+    rows = sampled(len(x))
+    scores = x[rows] @ x.T
+    trial.require_close(np.take_along_axis(scores, indices[rows], 1), -np.sort(-scores)[:, :10], 1e-6)
