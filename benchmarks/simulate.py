@@ -179,6 +179,8 @@ def main() -> None:
     if "scaling" in names and "scaling-one-card" not in names:
         names.append("scaling-one-card")
 
+    # torch imports much of itself at the virtual CUDA's first operations.
+    simulate(Case((512,) * 3, "float64", cards=1, strassen=1))
     results = {}
     if not arguments.json:
         print(

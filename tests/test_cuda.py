@@ -134,14 +134,17 @@ def test_the_least_budget_with_one_stalled_lane_finishes(virtual, trusting):
     saved_pair(64, 64, 64)
     with pytest.raises(blockmm.BlockmmError) as refusal:
         blockmm.matmul("a.npy", "b.npy", "c.zarr", devices="all", host_memory=1000)
-    stalls = iter(range(3))
-    cuda.before_operation = lambda card, func: (
-        card is cuda.cards[0] and next(stalls, None) == 2 and time.sleep(1.5)
-    )
+    journal = Path("c.zarr.partial/journal")
+
+    def stall_until_the_others_have_done_most(card, func):
+        while card is cuda.cards[0] and journal.read_bytes().count(b"finished") < 12:
+            time.sleep(0.01)
+
+    cuda.before_operation = stall_until_the_others_have_done_most
     least = str(refusal.value).rpartition("is ")[2]
     result = blockmm.matmul("a.npy", "b.npy", "c.zarr", devices="all", host_memory=least)
     assert np.array_equal(result, np.load("a.npy") @ np.load("b.npy"))
-    assert result.stats.devices["cuda:0"]["tiles"] < result.stats.devices["cuda:1"]["tiles"]
+    assert result.stats.devices["cuda:0"]["tiles"] <= result.plan.tile_count - 12
 
 
 def test_out_of_memory_at_each_allocation_in_turn(virtual, trusting):

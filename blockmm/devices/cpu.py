@@ -38,7 +38,8 @@ class CpuDevice(Device):
         self._buffers: list[Buffer] = []
 
     def attach(self) -> None:
-        pass
+        # Asking applies the run's thread count to this thread. Until then MKL would take every core.
+        torch.get_num_threads()
 
     def allocate(self, nbytes: int) -> Buffer:
         self._buffers.append(Buffer(torch.from_numpy(system.allocate(nbytes))))

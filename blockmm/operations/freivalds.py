@@ -7,13 +7,14 @@ norm of the errors that rounding could have made there.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import product, starmap
 from typing import NamedTuple
 
 import numpy as np
 
 from blockmm.dtypes import FLOAT64, Array, DType, double_of, product_dtype, unit_roundoff
 from blockmm.errors import BudgetError, VerificationError
-from blockmm.geometry import Box
+from blockmm.geometry import Box, cut
 from blockmm.kernels.product import OPERAND_ERROR
 from blockmm.operations.order import Epilogue
 from blockmm.sources.matrix import Matrix
@@ -87,14 +88,12 @@ class _Checker:
         self._a, self._b, self._c, self._epilogue, self._making = a, b, c, epilogue, making
         self._dtype = double_of(product_dtype(a.dtype, b.dtype, c.dtype))
         matrices = [a, b, c, *filter(None, [epilogue.addend])]
-        per_entry = (
-            max(m.dtype.itemsize + m.source.storage.scratch_per_entry for m in matrices)
-            + 3 * self._dtype.itemsize
-        )
+        reading = max(m.dtype.itemsize + m.source.storage.scratch_per_entry for m in matrices)
+        widening = 3 * self._dtype.itemsize
         chunk = max(math.prod(matrix.source.storage.chunk) for matrix in matrices)
-        self._entries = max(64, min(1 << 20, memory // 8 // per_entry))
+        self._entries = max(64, min(1 << 20, memory // 8 // (reading + widening)))
         lines = 5 * sum(c.sides) + 2 * a.sides[1]
-        room = memory - max(self._entries, chunk) * per_entry - 20 * lines
+        room = memory - max(self._entries, chunk) * reading - self._entries * widening - 20 * lines
         self.vectors = min(_MOST_VECTORS, room // max(1, lines * self._dtype.itemsize))
         if self.vectors < _FEWEST_VECTORS:
             least = (memory - room + _FEWEST_VECTORS * lines * self._dtype.itemsize) * 8 // 7
@@ -102,7 +101,11 @@ class _Checker:
 
     def _blocks(self, matrix: Matrix) -> Iterator[tuple[Box, Array]]:
         for box, stored in matrix.scan(self._entries):
-            yield box, stored.astype(self._dtype)
+            # A stored chunk may be far more than there is room to widen.
+            width = min(len(box.columns), self._entries)
+            parts = product(cut(box.rows, self._entries // width), cut(box.columns, width))
+            for part in starmap(Box, parts):
+                yield part, stored[part.within(box)].astype(self._dtype)
 
     def _sweep(
         self, matrix: Matrix, right: Array | None, left: Array | None, skip: tuple[Array, Array] | None = None
@@ -165,8 +168,8 @@ class _Checker:
             for side in (0, 1):
                 skip[side][of_c.spoiled[side] & (norms[side] * norms[1 - side].max(initial=0) > limit)] = True
 
-        def wrong_lines(side: int, product: Array) -> tuple[tuple[int, ...], Array]:
-            residual = of_c.products[side] - epilogue.alpha * product
+        def wrong_lines(side: int, expected: Array) -> tuple[tuple[int, ...], Array]:
+            residual = of_c.products[side] - epilogue.alpha * expected
             sizes = of_c.norms[side].copy()
             if of_addend:
                 residual -= epilogue.beta * of_addend.products[side]

@@ -9,7 +9,8 @@ from blockmm.planning.plan import Estimate, LaneShape, Reading, Tiling
 from blockmm.planning.problem import Problem
 
 LONGEST_TILE_SECONDS = 240  # what a kill may cost
-_SECONDS_PER_STEP = 5e-4  # in Python, so that lanes take turns at it
+# In Python, so that lanes take turns at it. A card's step also stages, uploads and records events.
+_SECONDS_PER_HOST_STEP, _SECONDS_PER_CARD_STEP = 5e-4, 3e-3
 SECONDS_PER_TILE = 3e-3
 _SECONDS_PER_CHUNK = 1e-3
 _PAGE_FAULT_RATE = 4e9  # bytes a second at which new memory is touched or pinned
@@ -59,7 +60,8 @@ def _tile_stages(
     b_bytes = columns * down * depth * problem.kernel.panel_bytes * (reloads if shape.resident == "b" else 1)
     lanes = len(machine.lanes)
     copy_rate = min(machine.copy_rate, machine.total_copy_rate / lanes)
-    overhead = (steps * _SECONDS_PER_STEP + SECONDS_PER_TILE) * lanes
+    per_step = _SECONDS_PER_HOST_STEP if lane.on_host else _SECONDS_PER_CARD_STEP
+    overhead = (steps * per_step + SECONDS_PER_TILE) * lanes
     if lane.on_host:
         staged = a_bytes * (not problem.a.borrowable) + b_bytes * (not problem.b.borrowable)
         return {"multiply": multiply + staged / copy_rate + overhead}, 0

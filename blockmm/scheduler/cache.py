@@ -14,6 +14,7 @@ from blockmm.scheduler.monitor import Monitor
 from blockmm.scheduler.timeline import Timeline
 
 _HORIZON = 1500  # uses of blocks; bounds the time that a forecast takes
+_USES_PER_MOVE = 16  # a long forecast stays good for many moves, and lanes wait while it is made
 
 
 class _Entry:
@@ -46,6 +47,7 @@ class HostCache:
         self._incomplete: list[_Entry] = []
         self._used = 0
         self._wanted: dict[Block, int] | None = None
+        self._moves = self._moves_allowed = 0  # since the forecast, and before it is too old to read ahead by
         self._lanes_without_room = 0
 
     @contextmanager
@@ -70,8 +72,10 @@ class HostCache:
     def look_again(self) -> None:
         """A lane has moved on, so the forecast has changed."""
         with self._monitor.lock:
-            self._wanted = None
-            self._for_readers.notify()
+            self._moves += 1
+            if self._moves > self._moves_allowed:
+                self._wanted = None
+                self._for_readers.notify()
 
     def serve(self, track: str) -> None:
         """The life of one reader thread."""
@@ -95,6 +99,8 @@ class HostCache:
     def _claim(self, blocks: Sequence[Block]) -> list[_Entry] | None:
         missing = {block for block in blocks if block not in self._entries}
         if missing:
+            if self._moves and self._excess(missing) > 0:
+                self._wanted = None
             if not self._admit(missing, spare=lambda block: block not in blocks):
                 return None
             self._for_readers.notify_all()
@@ -130,17 +136,22 @@ class HostCache:
     def _ranks(self) -> dict[Block, int]:
         """The blocks that are needed soonest, as many as fit."""
         if self._wanted is None:
-            self._wanted, total = {}, 0
+            self._wanted, total, uses = {}, 0, 0
             for block in islice(self._forecast(), _HORIZON):
                 if block not in self._wanted:
                     if (total := total + block.nbytes) > self._capacity:
                         break
                     self._wanted[block] = len(self._wanted)
+                uses += 1
+            self._moves, self._moves_allowed = 0, uses // _USES_PER_MOVE
         return self._wanted
+
+    def _excess(self, blocks: set[Block]) -> int:
+        return self._used + sum(block.nbytes for block in blocks) - self._capacity
 
     def _admit(self, blocks: set[Block], spare: Callable[[Block], bool]) -> bool:
         """Make entries for `blocks`, if evicting spare ones, those needed last first, gives room."""
-        excess = self._used + sum(block.nbytes for block in blocks) - self._capacity
+        excess = self._excess(blocks)
         victims = []
         if excess > 0:
             ranks = self._ranks()

@@ -222,6 +222,8 @@ class AdversarialCuda(Runtime):
         uses_tf32 &= card.forces_tf32 or matmul.fp32_precision == "tf32"
 
         def multiply():
+            # Any thread may run this, and MKL's bits repeat only once torch has set its thread count there.
+            torch.get_num_threads()
             left, right = (_to_tf32(operand) if uses_tf32 else operand.to(out.dtype) for operand in (a, b))
             torch.addmm(total, left, right, beta=kwargs.get("beta", 1), out=out)
             self.after_product(card, out)

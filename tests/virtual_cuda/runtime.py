@@ -42,8 +42,8 @@ class Allocation:
     """Counts against its card until the last tensor on it is dropped."""
 
     def __init__(self, runtime, card, nbytes):
-        self.nbytes, self.token = 0, object()
-        self.runtime, self.card, self.stream = runtime, card, runtime.stream_on(card)
+        self.runtime, self.card, self.nbytes, self.token = runtime, card, 0, object()
+        self.stream = runtime.stream_on(card)
         nbytes = -(-nbytes // 512) * 512
         with runtime.lock:
             runtime.before_allocation(card)
