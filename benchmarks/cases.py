@@ -37,7 +37,9 @@ class Case:
         """Room for the inputs, for copies of them, and for a peer's partial products."""
         rows, depth, columns = self.sides
         copies = 4 if self.prepare else 1
-        return 4 * (copies * (rows + columns) * depth + (4 if "cubed" in self.contenders else 1) * rows * columns)
+        return 4 * (
+            copies * (rows + columns) * depth + (4 if "cubed" in self.contenders else 1) * rows * columns
+        )
 
 
 def _field(dask: peers.Chunks, cubed: peers.Chunks, torch: peers.Chunks) -> dict:
@@ -116,7 +118,10 @@ CASES = {
         (Target("blockmm, local", 0.85), Target("dask.array")),
     ),
     "neighbours": Case(
-        (100_000, 384, 64), "1GB", {"blockmm": ours.neighbours, "faiss": peers.faiss_search}, (Target("faiss"),)
+        (100_000, 384, 64),
+        "1GB",
+        {"blockmm": ours.neighbours, "faiss": peers.faiss_search},
+        (Target("faiss"),),
     ),
     "real": Case(
         (4096, 1_310_720, 4096),

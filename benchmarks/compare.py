@@ -22,12 +22,16 @@ def describe_setup() -> dict:
     listed = subprocess.run(
         [sys.executable, "-m", "blockmm", "devices", "--json"], cwd=_ROOT, stdout=subprocess.PIPE, check=True
     )
-    models = (line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name"))
+    models = (
+        line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")
+    )
     return {
         "processor": next(models, "").partition(":")[2].strip(),
         "cores": CORES,
         "gpus": [gpu["model"] for gpu in json.loads(listed.stdout)["gpus"]],
-        "versions": {found.name: found.version for found in metadata.distributions() if found.name in _PACKAGES},
+        "versions": {
+            found.name: found.version for found in metadata.distributions() if found.name in _PACKAGES
+        },
     }
 
 
@@ -44,9 +48,13 @@ def run_trial(name: str, contender: str, folder: Path, shrink: int) -> dict:
 def run_case(name: str, contenders: list[str], arguments: argparse.Namespace) -> dict:
     case = CASES[name].shrunk(arguments.shrink)
     if (free := shutil.disk_usage(arguments.folder).free) < 1.1 * case.disk_bytes:
-        raise SystemExit(f"{name} needs {1.1 * case.disk_bytes / 1e9:.0f} GB of disk, and {free / 1e9:.0f} are free")
+        raise SystemExit(
+            f"{name} needs {1.1 * case.disk_bytes / 1e9:.0f} GB of disk, and {free / 1e9:.0f} are free"
+        )
     rounds = defaultdict(list)
-    with tempfile.TemporaryDirectory(prefix="blockmm-benchmark-", dir=arguments.folder.resolve()) as temporary:
+    with tempfile.TemporaryDirectory(
+        prefix="blockmm-benchmark-", dir=arguments.folder.resolve()
+    ) as temporary:
         folder = Path(temporary)
         inputs.write_inputs(folder, case.sides)
         if case.prepare:
@@ -61,7 +69,9 @@ def run_case(name: str, contenders: list[str], arguments: argparse.Namespace) ->
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--case", choices=CASES, action="append", help="may be repeated; default: all but real and gpu")
+    parser.add_argument(
+        "--case", choices=CASES, action="append", help="may be repeated; default: all but real and gpu"
+    )
     parser.add_argument("--contender", action="append", help="may be repeated; default: all")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--shrink", type=int, default=1, help="divide every side by this, for a quick look")
@@ -76,7 +86,8 @@ def main() -> None:
         contenders = [
             contender
             for contender in CASES[name].contenders
-            if contender in (arguments.contender or [contender]) and (setup["gpus"] or contender not in NEED_A_GPU)
+            if contender in (arguments.contender or [contender])
+            and (setup["gpus"] or contender not in NEED_A_GPU)
         ]
         summaries[name] = run_case(name, contenders, arguments)
         print(f"\n{report.table(name, summaries[name])}", flush=True)

@@ -52,7 +52,9 @@ def failed_pinning_stays_on_its_thread() -> str:
     torch.zeros(1, device="cuda")
 
     def pin_twice() -> list[int]:
-        return [int(torch.cuda.cudart().cudaHostRegister(memory.ctypes.data, len(memory), 1)) for _ in range(2)]
+        return [
+            int(torch.cuda.cudart().cudaHostRegister(memory.ctypes.data, len(memory), 1)) for _ in range(2)
+        ]
 
     with ThreadPoolExecutor(1) as spare:
         first, second = spare.submit(pin_twice).result()

@@ -113,7 +113,11 @@ def command_line(trial: Trial) -> None:
     with trial.timed():
         stats = json.loads(subprocess.run([*command, "--json"], stdout=subprocess.PIPE, check=True).stdout)
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
-    trial.figures |= {"peak_bytes": peak, "bytes_read": stats["bytes_read"], "limited_by": stats["limited_by"]}
+    trial.figures |= {
+        "peak_bytes": peak,
+        "bytes_read": stats["bytes_read"],
+        "limited_by": stats["limited_by"],
+    }
     trial.check(zarr.open_array(files[2]))
 
 

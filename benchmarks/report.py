@@ -19,7 +19,12 @@ def summarise(case: Case, rounds: dict[str, list[dict]]) -> dict:
         for target in case.targets
         if {target.baseline, target.contender} <= contenders.keys()
     ]
-    return {"sides": case.sides, "host_memory": case.host_memory, "contenders": contenders, "targets": targets}
+    return {
+        "sides": case.sides,
+        "host_memory": case.host_memory,
+        "contenders": contenders,
+        "targets": targets,
+    }
 
 
 def _title(name: str, summary: dict) -> str:
