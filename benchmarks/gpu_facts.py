@@ -27,7 +27,8 @@ def forced_tf32_is_never_silent() -> str:
     try:
         product = blockmm.matmul(a, np.eye(512, dtype=np.float32), devices="0")
     except blockmm.BlockmmError as error:
-        assert "NVIDIA_TF32_OVERRIDE" in str(error)
+        if "NVIDIA_TF32_OVERRIDE" not in str(error):
+            raise
         return "the variable acts beneath torch, and blockmm refuses the card"
     assert np.array_equal(product, a)
     return "the variable does not change the product"
@@ -42,7 +43,8 @@ def running_out_is_the_cards_own_error() -> str:
         # The first product starts cuBLAS, which needs a workspace.
         torch.mm(operand, operand, out=product)
     except RuntimeError as error:
-        assert CudaDevice("cuda:0", print).is_own(error)
+        if not CudaDevice("cuda:0", print).is_own(error):
+            raise
         return f"starting cuBLAS raises {type(error).__name__}"
     return "cuBLAS started within the cap, so nothing was learnt"
 

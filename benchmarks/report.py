@@ -44,9 +44,8 @@ def table(name: str, summary: dict) -> str:
         )
         error = f"{found['error']:.0e}" if "error" in found else ""
         predicted = f"{found['predicted_seconds']:.3g}" if "predicted_seconds" in found else ""
-        lines.append(
-            f"  {contender:<26}{found['seconds']:>9.3f}{spread:>16}{peak:>9}{before:>8}{error:>9}{predicted:>13}"
-        )
+        median = f"{found['seconds']:.3f}"
+        lines.append(f"  {contender:<26}{median:>9}{spread:>16}{peak:>9}{before:>8}{error:>9}{predicted:>13}")
     for target in summary["targets"]:
         verdict = "met" if target["speed"] >= target["least"] else "MISSED"
         lines.append(

@@ -95,11 +95,10 @@ def pair_of(a: object, b: object, options: Any) -> Pair:
     )
     if left.shape[-1] != right.shape[0]:
         could_transpose = len(right.shape) == 2 and left.shape[-1] == right.shape[1]
+        hint = "; transpose_b (--transpose-b) would make them" if could_transpose else ""
         raise InputError(
             f"A is {format_shape(left.shape)} ({left.source.name}) and B is {format_shape(right.shape)} "
-            f"({right.source.name}): A's columns must match B's rows"
-            + "; transpose_b (--transpose-b) would make them"
-            * could_transpose
+            f"({right.source.name}): A's columns must match B's rows{hint}"
         )
     kept = not left.is_vector, not right.is_vector
     left = replace(left, is_vector=False)

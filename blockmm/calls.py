@@ -59,8 +59,8 @@ class Chain:
             if left.shape[-1] != right.shape[0] or (position > 1 and left.is_vector):
                 raise InputError(
                     f"matrix {position} is {format_shape(left.shape)} and matrix {position + 1} is "
-                    f"{format_shape(right.shape)}: their inner sides must match, and only an end may be "
-                    "a vector"
+                    f"{format_shape(right.shape)}: "
+                    "their inner sides must match, and only an end may be a vector"
                 )
         self._factors, self._out, self._options = factors, out, options
         last = 1 if factors[-1].is_vector else factors[-1].sides[1]

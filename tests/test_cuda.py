@@ -134,10 +134,11 @@ def test_the_least_budget_with_one_stalled_lane_finishes(virtual, trusting):
     saved_pair(64, 64, 64)
     with pytest.raises(blockmm.BlockmmError) as refusal:
         blockmm.matmul("a.npy", "b.npy", "c.zarr", devices="all", host_memory=1000)
-    journal = Path("c.zarr.partial/journal")
+    journal, deadline = Path("c.zarr.partial/journal"), time.monotonic() + 60
 
     def stall_until_the_others_have_done_most(card, func):
         while card is cuda.cards[0] and journal.read_bytes().count(b"finished") < 12:
+            assert time.monotonic() < deadline, "the other lanes wait for the stalled one"
             time.sleep(0.01)
 
     cuda.before_operation = stall_until_the_others_have_done_most

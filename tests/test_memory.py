@@ -46,7 +46,8 @@ print(json.dumps({{
     "inputs": [matmul(1000, depth, 1000) for depth in (10_000, 100_000)],
     "result": [matmul(side, 8, side) for side in (5000, 15_811)],
     "deep": [matmul(64, depth, 64, devices="cpu,cpu,cpu") for depth in (400_000, 4_000_000)],
-    "others": [growth(npz), growth(topk), matmul(3000, 3000, 3000, verify=True), matmul(4000, 64, 4000, compressor="zstd")],
+    "operations": [growth(npz), growth(topk)],
+    "options": [matmul(3000, 3000, 3000, verify=True), matmul(4000, 64, 4000, compressor="zstd")],
 }}))
 """
 

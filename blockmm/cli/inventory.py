@@ -3,8 +3,14 @@
 from typing import Any
 
 from blockmm.devices import cuda, host
-from blockmm.devices.cards import find_cards
+from blockmm.devices.cards import Card, find_cards
 from blockmm.units import format_bytes
+
+
+def _state(card: Card) -> str:
+    if not card.is_usable:
+        return "held" if card.is_held else "full"
+    return "idle" if card.is_idle else "busy"
 
 
 def take_inventory() -> dict[str, Any]:
@@ -18,13 +24,7 @@ def take_inventory() -> dict[str, Any]:
             "total_bytes": card.total_memory,
             "load": card.load,
             "precisions": ["full", *card.reduced_units],
-            "state": "held"
-            if card.is_held
-            else "idle"
-            if card.is_idle
-            else "busy"
-            if card.is_usable
-            else "full",
+            "state": _state(card),
         }
         for card in find_cards()
     ]
@@ -46,10 +46,5 @@ def describe_inventory(inventory: dict[str, Any]) -> str:
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
     if not inventory["gpus"]:
         lines = [f"No GPU: {cuda.why_no_cards()}."]
-    return "\n".join(
-        [
-            *lines,
-            f"This process may use {format_bytes(inventory['host_bytes'])} of RAM and "
-            f"{inventory['cores']} cores.",
-        ]
-    )
+    memory_left = format_bytes(inventory["host_bytes"])
+    return "\n".join([*lines, f"This process may use {memory_left} of RAM and {inventory['cores']} cores."])

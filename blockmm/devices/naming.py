@@ -14,8 +14,8 @@ def named_devices(devices: Devices) -> list[Card | None]:
     """A card for each lane, or None for one on the CPU. Cards are looked up only if one is named."""
     if isinstance(devices, int):
         raise InputError(
-            f"devices={devices} could be a count or a card: write '{devices}' for that card, or '0-3' "
-            "for four"
+            f"devices={devices} could be a count or a card: "
+            f"write '{devices}' for that card, or '0-3' for four"
         )
     parts = devices if isinstance(devices, list | tuple | range) else [devices]
     names = [name.strip() for part in parts for name in str(part).split(",")]
@@ -41,7 +41,7 @@ def _resolve(name: str, cards: list[Card]) -> Iterator[Card | None]:
     if not numbers or numbers[-1] >= len(cards):
         known = f"the visible cards are 0-{len(cards) - 1}" if cards else cuda.why_no_cards()
         raise InputError(
-            f"unknown device {quoted(name)}: {known}. Devices are written 'cpu', 'all', '0,3', '0-9' or "
-            "as a UUID"
+            f"unknown device {quoted(name)}: {known}. "
+            "Devices are written 'cpu', 'all', '0,3', '0-9' or as a UUID"
         )
     yield from (cards[number] for number in numbers)

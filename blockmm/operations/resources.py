@@ -50,8 +50,7 @@ class Resources:
         if reserved_bytes >= budget:
             raise BudgetError(
                 f"host_memory is {format_bytes(budget)}, but {format_bytes(reserved_bytes)} must be held "
-                "in memory "
-                "throughout: give an out path for the result, or raise host_memory"
+                "in memory throughout: give an out path for the result, or raise host_memory"
             )
         budget -= reserved_bytes
         if self.imagined_machine:

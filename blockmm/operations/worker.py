@@ -63,17 +63,11 @@ def _local(assignment: Assignment, worker: Any) -> Local:
         memory = host.usable_memory() * 3 // 5 // share.neighbours
     if memory <= 0:
         raise BudgetError(f"the worker {worker.address} has no memory to spare: raise its --memory-limit")
-    resources = assignment.resources
-    return Local(
-        replace(
-            resources,
-            devices=resources.devices
-            if resources.devices not in (None, "all")
-            else share.cards or resources.devices or "cpu",
-            cores=min(worker.state.nthreads, host.usable_cores()),
-            usable_memory=min(memory, host.usable_memory()),
-        )
-    )
+    devices = assignment.resources.devices
+    if devices in (None, "all"):
+        devices = share.cards or devices or "cpu"
+    cores, memory = min(worker.state.nthreads, host.usable_cores()), min(memory, host.usable_memory())
+    return Local(replace(assignment.resources, devices=devices, cores=cores, usable_memory=memory))
 
 
 def describe(assignment: Assignment, pickled: bytes, dask_worker: Any) -> Machine:

@@ -71,11 +71,11 @@ class ClusterPlan(Plan):
         return self.estimate.seconds * math.ceil(self._tasks_worth / len(self.workers) - 0.1)
 
     def __repr__(self) -> str:
+        tasks = f"{sum(1 for _ in self.tasks()):,} tasks of {format_shape(self.task)}"
+        moves = f"reads {format_bytes(self.bytes_read)}, uploads {format_bytes(self.bytes_uploaded)}"
         return (
-            f"cluster  {sum(1 for _ in self.tasks()):,} tasks of {format_shape(self.task)} on "
-            f"{len(self.workers)} "
-            f"workers; reads {format_bytes(self.bytes_read)}, uploads {format_bytes(self.bytes_uploaded)}, "
-            f"about {format_seconds(self.seconds)}\nEach task:\n{self._task_plan!r}"
+            f"cluster  {tasks} on {len(self.workers)} workers; {moves}, about {format_seconds(self.seconds)}\n"
+            f"Each task:\n{self._task_plan!r}"
         )
 
 

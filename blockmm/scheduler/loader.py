@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from blockmm.devices.base import Buffer
+from blockmm.dtypes import Array
 from blockmm.geometry import Tile
 from blockmm.kernels.base import Panel
 from blockmm.kernels.tensors import Arena, as_tensor
@@ -33,12 +34,11 @@ class Loader:
 
     @contextmanager
     def panels(self, tile: Tile, step: range) -> Iterator[tuple[Loaded, Loaded]]:
-        """Both panels of a step. Their blocks are held meanwhile, since a CPU lane borrows them."""
-        run, lane, kernel = self._run, self._lane, self._run.job.kernel
-        lines: dict[Side, range] = {"a": tile.rows, "b": tile.columns}
+        """Both panels of a step. A CPU lane borrows their blocks, and so holds them meanwhile."""
+        run, lane = self._run, self._lane
         loaded: dict[Side, Loaded] = {}
         resident = lane.seat.shape.resident
-        if resident and (kept := self._resident.get((lines[resident], step))):
+        if resident and (kept := self._resident.get((_lines(tile, resident), step))):
             loaded[resident] = kept
         sides = [side for side in SIDES if side not in loaded]
         blocks = [run.blocks.block(side, tile, step) for side in sides]
@@ -49,25 +49,40 @@ class Loader:
 
         staging = {side: next(lane.buffers.staging[side]) for side in sides}
         spaces = {side: Arena(buffer.for_host()) for side, buffer in staging.items()}
-        with run.cache.hold(blocks) as values:
-            start = time.perf_counter()
-            views = [
-                run.blocks.panel(side, tile, step, block, held)
-                for side, block, held in zip(sides, blocks, values, strict=True)
-            ]
-            tensors = [as_tensor(view) for view in views]
-            surveys = kernel.survey_pair(*tensors) if len(sides) == 2 else (kernel.survey(*tensors),)
-            for side, view, tensor, survey in zip(sides, views, tensors, surveys, strict=True):
-                panel = kernel.stage(tensor, survey, spaces[side], may_borrow=lane.processor.on_host)
+        with ExitStack() as holding:
+            staged = self._stage(tile, step, blocks, holding.enter_context(run.cache.hold(blocks)), spaces)
+            if not lane.processor.on_host:
+                # A card that stalls must not keep the other lanes from the cache.
+                holding.close()
+            for side, (panel, sample) in staged.items():
                 slot = next(lane.buffers.slots[side])
-                sample = Sample.of(view, lines[side], survey)
                 loaded[side] = Loaded(self._upload(panel, staging[side], slot), slot, sample)
-            run.timeline.lane_span(lane.seat.name, "stage", start, time.perf_counter())
             if resident in sides:
                 if step.start == tile.depth.start:
                     self._resident.clear()
-                self._resident[lines[resident], step] = loaded[resident]
+                self._resident[_lines(tile, resident), step] = loaded[resident]
             yield loaded["a"], loaded["b"]
+
+    def _stage(
+        self, tile: Tile, step: range, blocks: list[Block], values: list[Array], spaces: dict[Side, Arena]
+    ) -> dict[Side, tuple[Panel, Sample]]:
+        run, lane, kernel = self._run, self._lane, self._run.job.kernel
+        start = time.perf_counter()
+        views = [
+            run.blocks.panel(side, tile, step, block, held)
+            for side, block, held in zip(spaces, blocks, values, strict=True)
+        ]
+        tensors = [as_tensor(view) for view in views]
+        surveys = kernel.survey_pair(*tensors) if len(tensors) == 2 else (kernel.survey(*tensors),)
+        staged = {
+            side: (
+                kernel.stage(tensor, survey, spaces[side], may_borrow=lane.processor.on_host),
+                Sample.of(view, _lines(tile, side), survey),
+            )
+            for side, view, tensor, survey in zip(spaces, views, tensors, surveys, strict=True)
+        }
+        run.timeline.lane_span(lane.seat.name, "stage", start, time.perf_counter())
+        return staged
 
     def _upload(self, panel: Panel, staging: Buffer, slot: Buffer) -> Panel:
         if self._lane.processor.on_host:
@@ -77,3 +92,7 @@ class Loader:
             values, *scales = transfer(tensors, slot)
         self._run.timeline.count("bytes_uploaded", values.nbytes)
         return Panel(values, scales[0] if scales else None, panel.survey)
+
+
+def _lines(tile: Tile, side: Side) -> range:
+    return tile.rows if side == "a" else tile.columns

@@ -77,9 +77,8 @@ class TileCheck:
             relative = error / (row_norms * column_norms)
         for row, column in np.argwhere(is_judged & ~(error <= bound)):
             raise WrongTileError(
-                f"{device} got the tile {self._tile} wrong: entry [{self._rows[row]}, "
-                f"{self._columns[column]}] is "
-                f"{found[row, column]:.9g}, not {self._expected[row, column]:.9g}. The tile was not stored; "
-                "leave that device out"
+                f"{device} got the tile {self._tile} wrong: "
+                f"entry [{self._rows[row]}, {self._columns[column]}] is {found[row, column]:.9g}, "
+                f"not {self._expected[row, column]:.9g}. The tile was not stored; leave that device out"
             )
         return float(relative.max(initial=0.0, where=is_judged & np.isfinite(relative)))

@@ -39,8 +39,8 @@ class Folder(Place):
             for ours in (self.location, self.partial):
                 if is_same_file or path.is_relative_to(ours) or ours.is_relative_to(path):
                     raise InputError(
-                        f"{self.name} is the input {quoted(path)}, holds it or lies within it: choose "
-                        "another out"
+                        f"{self.name} is the input {quoted(path)}, holds it or lies within it: "
+                        "choose another out"
                     )
 
     def require_replaceable(self, overwrite: bool) -> None:

@@ -205,9 +205,8 @@ class AtLeastSink(_GroupSink):
             remedy = "raise minimum, or use topk" + ("" if self.place.location else ", or give an out path")
             raise StorageError(
                 f"too many entries pass: about {format_bytes(max(expected, self._found))} of them are "
-                "expected, "
-                f"sorting needs as much again, and {self.place.name} has room for {format_bytes(room)}; "
-                f"{remedy}"
+                f"expected, sorting needs as much again, and {self.place.name} has room for "
+                f"{format_bytes(room)}; {remedy}"
             )
 
     def _set_aside(self) -> None:
