@@ -5,7 +5,7 @@ import json
 import os
 import platform
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
@@ -21,7 +21,9 @@ from blockmm.kernels.libraries import LIBRARIES, available_libraries, thread_poo
 from blockmm.kernels.switches import arithmetic
 
 _SIDE = 1024
-_ROUNDS = 5
+# A wrong choice is remembered. So a turn outlasts the spinning of the last library's threads and the waking
+# of idle cores, and a second round makes up for a burst of noise.
+_TURN_SECONDS, _ROUNDS = 0.15, 2
 _WORTH_A_DETOUR = 1.3  # bf16 and int8 products need extra passes over the tile
 
 
@@ -65,45 +67,46 @@ def _setup_digest(cores: int) -> str:
     return hashlib.sha256(json.dumps(setup).encode()).hexdigest()[:16]
 
 
-def _rate(product: Callable[[], object], side: int) -> float:
-    """The best of a few rounds, since noise only ever slows one. 0 if this build cannot run it."""
-    best, deadline = np.inf, time.perf_counter() + 0.3
-    for _ in range(_ROUNDS):
-        start = time.perf_counter()
+def _rate(product: Callable[[], object], side: int, seconds: float = _TURN_SECONDS) -> float:
+    """That of the best call, since noise only ever slows one. 0 if this build cannot run it."""
+    best, deadline = np.inf, time.perf_counter() + seconds
+    while (start := time.perf_counter()) < deadline or best == np.inf:
         try:
             product()
         except RuntimeError:
             return 0.0
         best = min(best, time.perf_counter() - start)
-        if time.perf_counter() > deadline:
-            break
     return 2 * side**3 / best
 
 
-def _measure(side: int) -> Calibration:
-    rates, fastest = {}, {}
+def _products(side: int) -> Iterator[tuple[tuple[str, str], Callable[[], object]]]:
+    """Each way to multiply, by unit and library."""
     for unit, dtype in (("float32", torch.float32), ("float64", torch.float64)):
         operand, out = torch.ones(side, side, dtype=dtype), torch.zeros(side, side, dtype=dtype)
-        found = {}
         for name in available_libraries():
             if name != "onednn" or dtype == torch.float32:
-                # Another library's threads spin for a while after their last call.
-                time.sleep(0.1)
-                found[name] = _rate(partial(LIBRARIES[name], out, operand, operand, True), side)
-        fastest[unit] = max(found, key=found.__getitem__)
-        rates[unit] = found[fastest[unit]]
+                yield (unit, name), partial(LIBRARIES[name], out, operand, operand, True)
 
-    time.sleep(0.1)
+    def glance(product: Callable[..., object], dtype: torch.dtype) -> float:
+        small = torch.ones(side // 4, side // 4, dtype=dtype)
+        return max(_rate(partial(product, small, small), side // 4, 0.01) for _ in range(2))
+
     for unit, dtype, product in (("bf16", torch.bfloat16, torch.mm), ("int8", torch.int8, torch._int_mm)):
-        # Without the instructions these take seconds at full size, so a small one goes first.
-        small, full = (torch.full((size, size), 127, dtype=dtype) for size in (side // 4, side))
-        if _rate(partial(product, small, small), side // 4) < rates["float32"] / 20:
-            continue
-        # Older int8 instructions saturate on the largest values.
-        is_right = unit == "bf16" or bool((product(full, full) == 127 * 127 * side).all())
-        if (
-            is_right
-            and (rate := _rate(partial(product, full, full), side)) > _WORTH_A_DETOUR * rates["float32"]
-        ):
-            rates[unit] = rate
+        # Without the instructions these take seconds at full size.
+        if glance(product, dtype) > glance(torch.mm, torch.float32) / 10:
+            full = torch.full((side, side), 127, dtype=dtype)
+            # Older int8 instructions saturate on the largest values.
+            if unit == "bf16" or (product(full, full) == 127 * 127 * side).all():
+                yield (unit, "torch"), partial(product, full, full)
+
+
+def _measure(side: int) -> Calibration:
+    products = dict(_products(side))
+    turns = [(_rate(product, side), *key) for _ in range(_ROUNDS) for key, product in products.items()]
+    # The fastest of each unit comes last, and stays.
+    rates = {unit: rate for rate, unit, _ in sorted(turns)}
+    fastest = {unit: library for _, unit, library in sorted(turns)}
+    for unit in ("bf16", "int8"):
+        if rates.get(unit, 0) < _WORTH_A_DETOUR * rates["float32"]:
+            rates.pop(unit, None)
     return Calibration(fastest["float32"], fastest["float64"], rates)

@@ -73,8 +73,9 @@ class ClusterPlan(Plan):
     def __repr__(self) -> str:
         tasks = f"{sum(1 for _ in self.tasks()):,} tasks of {format_shape(self.task)}"
         moves = f"reads {format_bytes(self.bytes_read)}, uploads {format_bytes(self.bytes_uploaded)}"
+        time = format_seconds(self.seconds)
         return (
-            f"cluster  {tasks} on {len(self.workers)} workers; {moves}, about {format_seconds(self.seconds)}\n"
+            f"cluster  {tasks} on {len(self.workers)} workers; {moves}, about {time}\n"
             f"Each task:\n{self._task_plan!r}"
         )
 
