@@ -20,14 +20,28 @@ _NOTE = "user.blockmm"
 
 def allocate(nbytes: int) -> Array:
     """Zeroed, page-aligned bytes that return to the system when dropped, which malloc does not promise."""
+    return _map(nbytes, "MADV_HUGEPAGE")
+
+
+def allocate_for_reading(nbytes: int) -> Array:
+    """As `allocate`, with room for `in_step_with`. A fork could otherwise divert a direct read's data."""
+    return _map(nbytes + PAGE * (nbytes >= _LEAST_DIRECT_BYTES), "MADV_HUGEPAGE", "MADV_DONTFORK")
+
+
+def _map(nbytes: int, *advice: str) -> Array:
     if hasattr(mmap, "MAP_PRIVATE"):
         pages = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
     else:
         pages = mmap.mmap(-1, max(nbytes, 1))
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE)
+    for name in advice:
+        with suppress(AttributeError, OSError):
+            pages.madvise(getattr(mmap, name))
     return np.frombuffer(pages, np.uint8, nbytes)
+
+
+def in_step_with(memory: Array, file_offset: int) -> Array:
+    """`memory` from where its pages line up with a file's, so that `read_run` can read directly."""
+    return memory[file_offset % PAGE :] if len(memory) >= _LEAST_DIRECT_BYTES + PAGE else memory
 
 
 def shaped(memory: Array, shape: tuple[int, int], dtype: DType) -> Array:
@@ -50,6 +64,33 @@ def read_at(file: FileIO, offset: int, into: Array) -> None:
         if not count:
             raise OSError(errno.EIO, "the file ends early")
         offset, into = offset + count, into[count:]
+
+
+def read_run(path: Path, file: FileIO, offset: int, into: Array) -> None:
+    """As `read_at`. A long run that is not cached comes straight from the disk, which takes no core."""
+    first = -offset % PAGE
+    last = first + (len(into) - first) // PAGE * PAGE
+    is_worthwhile = len(into) >= _LEAST_DIRECT_BYTES and (into.ctypes.data + first) % PAGE == 0
+    if is_worthwhile and _is_uncached(file, offset + len(into) // 2):
+        # Whatever went wrong, the plain read below either mends it or reports it.
+        with suppress(OSError), open_direct(path, "r") as uncached:
+            if os.path.sameopenfile(file.fileno(), uncached.fileno()):
+                read_at(uncached, offset + first, into[first:last])
+                read_at(file, offset, into[:first])
+                offset, into = offset + last, into[last:]
+    read_at(file, offset, into)
+
+
+def _is_uncached(file: FileIO, offset: int) -> bool:
+    """Asking fetches that one page. So a run that is wanted again goes through the cache, and stays there.
+
+    Only local file systems on Linux answer, and those are the ones on which direct reads pay.
+    """
+    try:
+        os.preadv(file.fileno(), [bytearray(1)], offset, os.RWF_NOWAIT)
+    except (AttributeError, OSError) as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def write_at(file: FileIO, offset: int, data: Array) -> None:

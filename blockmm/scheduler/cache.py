@@ -21,7 +21,10 @@ class _Entry:
     def __init__(self, block: Block, memory: Array, entries_per_read: int) -> None:
         self.block = block
         self.memory = memory
-        self.values = system.shaped(memory, block.box.shape, block.source.dtype)
+        offset, dtype = block.source.file_offset(block.box), block.source.dtype
+        # Entries must stay aligned, which those of a file need not be.
+        in_step = system.in_step_with(memory, offset - offset % dtype.itemsize)
+        self.values = system.shaped(in_step, block.box.shape, dtype)
         self.unread = deque(block.source.storage.pieces(block.box, entries_per_read))
         self.readers = 0
         self.holders = 0
@@ -176,8 +179,9 @@ class HostCache:
             self._used -= entry.block.nbytes
             reusable[entry.block.nbytes] = entry.memory
         for block in blocks:
-            memory = reusable.pop(block.nbytes) if block.nbytes in reusable else system.allocate(block.nbytes)
-            self._entries[block] = _Entry(block, memory, self._entries_per_read)
+            if block.nbytes not in reusable:
+                reusable[block.nbytes] = system.allocate_for_reading(block.nbytes)
+            self._entries[block] = _Entry(block, reusable.pop(block.nbytes), self._entries_per_read)
             self._incomplete.append(self._entries[block])
             self._used += block.nbytes
         return True

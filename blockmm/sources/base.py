@@ -55,6 +55,10 @@ class Source(ABC):
         """What it keeps in memory once prepared, which comes out of the host budget."""
         return 0
 
+    def file_offset(self, box: Box) -> int:
+        """Where a box begins in its file. Reading is quickest into memory that is aligned alike."""
+        return 0
+
     def overlaps(self, other: "Source") -> bool:
         """Whether writing to `other` could change this source."""
         return self.identity == other.identity or bool({*self.locations} & {*other.locations})

@@ -57,19 +57,21 @@ class RawSource(Source):
     def read(self, box: Box, into: Array) -> None:
         if not box.area:
             return
-        stride = self.shape[1] * self.dtype.itemsize
-        start = self._offset + box.rows.start * stride + box.columns.start * self.dtype.itemsize
+        start, stride = self.file_offset(box), self.shape[1] * self.dtype.itemsize
         runs = into.view(np.uint8)
         if len(box.columns) == self.shape[1] and runs.flags.c_contiguous:
             runs = runs.reshape(1, -1)
         with storage_errors(f"read {self.name}"), FileIO(self._path) as file:
             try:
                 for index, run in enumerate(runs):
-                    system.read_at(file, start + index * stride, run)
+                    system.read_run(self._path, file, start + index * stride, run)
             finally:
                 self._require_unchanged(file)
         if self._swapped:
             into.byteswap(inplace=True)
+
+    def file_offset(self, box: Box) -> int:
+        return self._offset + (box.rows.start * self.shape[1] + box.columns.start) * self.dtype.itemsize
 
     def _require_unchanged(self, file: FileIO) -> None:
         status = os.fstat(file.fileno())
