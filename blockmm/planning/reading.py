@@ -52,7 +52,8 @@ class _Blocks(NamedTuple):
     run: int
     pass_bytes: int  # fetched in going over the whole operand once
     pass_seconds: float
-    # Cache bytes for one step of a patch, for all its steps, and for the whole operand.
+    # Cache bytes for one block, for one step of a patch, for all its steps, and for the whole operand.
+    block_bytes: int
     step_bytes: int
     patch_bytes: int
     whole_bytes: int
@@ -100,6 +101,7 @@ def _ways_to_cut(use: _Use, rates: tuple[float, float, float]) -> tuple[_Blocks,
                     run=run,
                     pass_bytes=int(fetched),
                     pass_seconds=seconds * (1 + _SECONDS_PER_BLOCK * 1e8 / size),
+                    block_bytes=size,
                     step_bytes=line * use.spans_at_once,
                     patch_bytes=line * deep,
                     whole_bytes=count * size,
@@ -204,8 +206,10 @@ def _read(
     spare = cache - step
 
     def stall(blocks: _Blocks, seconds: float) -> float:
+        """A block is read ahead only whole, and after the other operand's that are needed before it."""
         later = max(0.0, seconds - seconds_for(blocks, blocks.step_bytes))
-        return later * max(0.0, 1 - spare / blocks.step_bytes)
+        half = blocks.block_bytes / 2
+        return later * min(1.0, max(0.0, blocks.step_bytes + half - spare) / (blocks.step_bytes - half))
 
     everything = outer.whole_bytes + inner.whole_bytes
     return Reading(
