@@ -46,6 +46,7 @@ class Kernel(ABC):
     precision = "full"
     strassen_levels = 0
     preferred_depth = 1024
+    survey_passes = 0
     stages_in_pairs = False
     largest_sum = math.inf  # of the products of two panels' peaks, over a tile's steps
 

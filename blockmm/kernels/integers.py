@@ -37,6 +37,10 @@ class ExactProduct(Kernel):
         holds_both = np.result_type(a, b, np.int8)
         return cls(holds_both if holds_both.kind == "i" else INT64)
 
+    @property
+    def survey_passes(self) -> int:  # type: ignore[override]
+        return 0 if self.panel_bytes == 1 else 3 * 8 // self.panel_bytes
+
     def unit(self, lane: Processor) -> str:
         return "float64"
 

@@ -72,6 +72,7 @@ class RangedProduct(Product):
 
     # Room above for Strassen's sums of four; below, for precision in the subnormal range.
     safe_peaks = 2.0**-8, 2.0**13
+    survey_passes = scaling.LARGEST_PASSES
 
     def survey(self, panel: Tensor) -> Survey:
         low, high = self.safe_peaks

@@ -7,6 +7,7 @@ from blockmm.kernels.base import Panel, as_double, host_bands
 from blockmm.kernels.tensors import Arena, bands
 
 _GLANCE = 128
+LARGEST_PASSES = 2  # over a panel that is a part of its block
 
 
 def largest(panel: Tensor) -> float:

@@ -37,6 +37,7 @@ class Strassen(Kernel):
     classical: Product
     strassen_levels: int
     preferred_depth = 8192
+    survey_passes = scaling.LARGEST_PASSES
     stages_in_pairs = True
 
     def __post_init__(self) -> None:
@@ -59,7 +60,7 @@ class Strassen(Kernel):
         return total
 
     def step_seconds(self, rows: int, depth: int, columns: int, lane: Processor) -> float:
-        moved, products = (rows + columns) * depth * self.panel_bytes * lane.on_host, 1
+        moved, products = 0, 1
         for _ in range(self.strassen_levels):
             rows, depth, columns = ceil_div(rows, 2), ceil_div(depth, 2), ceil_div(columns, 2)
             sums = (

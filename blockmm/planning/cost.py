@@ -62,13 +62,14 @@ def _tile_stages(
     copy_rate = min(machine.copy_rate, machine.total_copy_rate / lanes)
     per_step = _SECONDS_PER_HOST_STEP if lane.on_host else _SECONDS_PER_CARD_STEP
     overhead = (steps * per_step + SECONDS_PER_TILE) * lanes
+    surveyed = (a_bytes + b_bytes) * problem.kernel.survey_passes
     if lane.on_host:
         staged = a_bytes * (not problem.a.borrowable) + b_bytes * (not problem.b.borrowable)
-        return {"multiply": multiply + staged / copy_rate + overhead}, 0
+        return {"multiply": multiply + (surveyed + staged) / copy_rate + overhead}, 0
     link_rate = min(lane.link_rate, machine.total_link_rate / lanes)
     selected = problem.result_bytes * rows * columns / max(1, problem.region.box.area)
     stages = {
-        "stage": (a_bytes + b_bytes) / copy_rate + overhead,
+        "stage": (surveyed + a_bytes + b_bytes) / copy_rate + overhead,
         "upload": (a_bytes + b_bytes) / link_rate,
         "multiply": multiply,
         "download": selected / link_rate,

@@ -40,6 +40,10 @@ class KernelNeeds(Protocol):
     def strassen_levels(self) -> int: ...
 
     @property
+    def survey_passes(self) -> int:
+        """What surveying a panel costs the host, in copies of it."""
+
+    @property
     def stages_in_pairs(self) -> bool:
         """Whether a staged panel depends on its partner, so that it cannot stay on a device."""
 
