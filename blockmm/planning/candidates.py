@@ -15,7 +15,7 @@ from blockmm.planning.problem import Problem
 _LEAST_SIDE = 16
 _TENSOR_CORE_SIDE = 128
 _CHUNK_BYTES = 50_000_000
-_HOST_STEP_BYTES, _CARD_STEP_BYTES = 16 << 20, 256 << 20  # thinner steps drown in overhead
+_HOST_STEP_BYTES, _CARD_STEP_BYTES = 128 << 20, 256 << 20  # thinner steps drown in overhead
 _LONGEST_PRODUCT_SECONDS = 1.0  # so that a run can stop promptly
 
 

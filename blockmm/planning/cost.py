@@ -10,7 +10,7 @@ from blockmm.planning.problem import Problem
 
 LONGEST_TILE_SECONDS = 240  # what a kill may cost
 # In Python, so that lanes take turns at it. A card's step also stages, uploads and records events.
-_SECONDS_PER_HOST_STEP, _SECONDS_PER_CARD_STEP = 5e-4, 3e-3
+_SECONDS_PER_HOST_STEP, _SECONDS_PER_CARD_STEP = 1.5e-3, 3e-3
 SECONDS_PER_TILE = 3e-3
 _SECONDS_PER_CHUNK = 1e-3
 _PAGE_FAULT_RATE = 4e9  # bytes a second at which new memory is touched or pinned
