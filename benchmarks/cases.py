@@ -79,9 +79,13 @@ CASES = {
     "projection": Case(
         (1_000_000, 512, 64),
         "512MB",
-        {"blockmm": ours.matmul, "just the disk": peers.just_the_disk}
+        {
+            "blockmm": ours.matmul,
+            "just the disk": peers.just_the_disk,
+            "just the disk, buffered": partial(peers.just_the_disk, is_direct=False),
+        }
         | _field((62_500, 512, 64), (125_000, 512, 64), (62_500, 512, 64)),
-        (Target("just the disk", 0.80),),
+        (Target("just the disk", 0.80), Target("just the disk, buffered", 0.80)),
         is_cold=True,
     ),
     "small": Case((512,) * 3, None, {"blockmm": ours.repeated_calls}),

@@ -41,7 +41,7 @@ def floor(trial: Trial) -> None:
     """The longest of the first card's arithmetic, its link's time for A and B, and the disk's for A and C."""
     import torch
 
-    just_the_disk(trial)
+    just_the_disk(trial, is_direct=False)  # the inputs are cached
     host = torch.empty(1 << 28, dtype=torch.uint8, pin_memory=True)
     card = torch.empty_like(host, device="cuda")
     link_rate = host.nbytes / _seconds(lambda: card.copy_(host, non_blocking=True))

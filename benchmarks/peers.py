@@ -1,9 +1,11 @@
 """Other ways to the same result. Each writes without compression, and imports before its time starts."""
 
+import mmap
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -152,23 +154,27 @@ def torch_loop(trial: Trial, chunks: Chunks) -> None:
     trial.check(c)
 
 
-def just_the_disk(trial: Trial) -> None:
+def just_the_disk(trial: Trial, is_direct: bool = True) -> None:
     """Read A on eight threads while as many bytes as C has are written. There is no result to check."""
     piece = 4 << 20
     size, result_bytes = trial.a.stat().st_size, 4 * trial.sides[0] * trial.sides[2]
+    opened = partial(
+        open, buffering=0, opener=lambda path, flags: os.open(path, flags | os.O_DIRECT * is_direct)
+    )
 
     def read(first: int) -> None:
-        buffer = bytearray(piece)
-        with trial.a.open("rb", buffering=0) as file:
+        buffer = mmap.mmap(-1, piece, flags=mmap.MAP_PRIVATE)
+        buffer.madvise(mmap.MADV_HUGEPAGE)
+        with opened(trial.a, "rb") as file:
             for offset in range(first * piece, size, 8 * piece):
                 os.preadv(file.fileno(), [buffer], offset)
 
-    data = memoryview(os.urandom(piece))
-    with trial.timed(), ThreadPoolExecutor(8) as threads, (trial.out / "c.bin").open("wb") as file:
+    data = mmap.mmap(-1, piece)
+    data.write(os.urandom(piece))
+    with trial.timed(), ThreadPoolExecutor(8) as threads, opened(trial.out / "c.bin", "wb") as file:
         reads = threads.map(read, range(8))
-        for offset in range(0, result_bytes, piece):
-            file.write(data[: result_bytes - offset])
-        file.flush()
+        for _ in range(0, result_bytes, piece):
+            file.write(data)
         os.fsync(file.fileno())
         list(reads)
 

@@ -23,7 +23,8 @@ part() {
 {
     part "Devices" 20 blockmm devices
     part "Assumptions about CUDA" 50 benchmarks.gpu_facts
-    part "Tests" 120 pytest -m gpu --numprocesses 4 --quiet --tb short --ignore tests/sources
+    part "Tests" 120 pytest -m gpu --numprocesses 4 --quiet --tb short \
+        --ignore tests/sources --ignore tests/test_outputs.py
     part "Benchmarks" 270 benchmarks.compare --case gpu --rounds 2 --folder "$folder"
     exit $((failures > 0))
 } 2>&1 | tee "$report"

@@ -73,6 +73,14 @@ def name_lines(lines: tuple[int, ...]) -> str:
     return (", ".join(names) or "none") + (f" and {more:,} more" if more else "")
 
 
+def _random_vectors(length: int, count: int) -> Array:
+    """Sizes vary, so that two equal errors cannot cancel. Rows have one norm, so every error shows alike."""
+    random = np.random.default_rng()
+    vectors: Array = random.choice([-1, 1], (length, count)) * random.uniform(0.7, 1.3, (length, count))
+    vectors *= math.sqrt(count) / np.linalg.norm(vectors, axis=1, keepdims=True)
+    return vectors
+
+
 class _Sweep(NamedTuple):
     """What one pass over a matrix M gives. Entries that are not finite count as 0."""
 
@@ -143,12 +151,7 @@ class _Checker:
 
     def check(self) -> Verification:
         a, b, c, epilogue = self._a, self._b, self._c, self._epilogue
-        random = np.random.default_rng()
-        # Sizes vary too, so that two equal errors cannot cancel.
-        y, x = (
-            random.choice([-1, 1], (side, self.vectors)) * random.uniform(0.7, 1.3, (side, self.vectors))
-            for side in c.sides
-        )
+        y, x = (_random_vectors(side, self.vectors) for side in c.sides)
         of_b = self._sweep(b, x, None)
         bad_columns = of_b.spoiled[1]
         if bad_columns.any():
@@ -169,17 +172,18 @@ class _Checker:
                 skip[side][of_c.spoiled[side] & (norms[side] * norms[1 - side].max(initial=0) > limit)] = True
 
         def wrong_lines(side: int, expected: Array) -> tuple[tuple[int, ...], Array]:
+            """And, for each line that was checked, the least further error that would surely show."""
             residual = of_c.products[side] - epilogue.alpha * expected
             sizes = of_c.norms[side].copy()
             if of_addend:
                 residual -= epilogue.beta * of_addend.products[side]
                 sizes += abs(epilogue.beta) * of_addend.norms[side]
             tolerance = self._tolerance(norms[side], norms[1 - side], sizes)
-            is_wrong = np.hypot.reduce(np.abs(residual), axis=1) > tolerance * math.sqrt(self.vectors)
-            wrong = np.flatnonzero((is_wrong | of_c.spoiled[side]) & ~skip[side])
-            return tuple(map(int, wrong)), tolerance[~skip[side]]
+            errors = np.hypot.reduce(np.abs(residual), axis=1) / math.sqrt(self.vectors)
+            wrong = np.flatnonzero(((errors > tolerance) | of_c.spoiled[side]) & ~skip[side])
+            return tuple(map(int, wrong)), (tolerance + errors)[~skip[side]]
 
-        rows, tolerances = wrong_lines(0, of_a.products[0])
+        rows, visible = wrong_lines(0, of_a.products[0])
         if rows:
             # Only now are the columns worth a second pass.
             y[of_a.spoiled[0]] = 0
@@ -192,7 +196,7 @@ class _Checker:
                 columns,
             )
         masked_rows, masked_columns = (tuple(map(int, np.flatnonzero(lines))) for lines in skip)
-        sensitivity = 1.3 * float(np.median(tolerances)) if len(tolerances) else 0.0
+        sensitivity = float(np.median(visible)) if len(visible) else 0.0
         return Verification(sensitivity, masked_rows, masked_columns, self.vectors)
 
     def _tolerance(self, norms: Array, other_norms: Array, sizes: Array) -> Array:
