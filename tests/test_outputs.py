@@ -13,6 +13,7 @@ import zarr
 import blockmm
 from tests.helpers import integers, product, saved, saved_pair
 from tests.sources.forms import FORMS
+from tests.test_precision import with_processor
 from tests.test_resume import interrupt
 
 
@@ -28,7 +29,9 @@ def test_every_form_gives_the_same_product(form, tmp_path):
     assert np.array_equal(blockmm.matmul(np.eye(37), other.T, addend=source, **options), other.T + x)
 
 
-def test_zarr_chunks_of_7_and_1000_along_k_are_decoded_about_once(monkeypatch):
+@pytest.mark.parametrize("library", ["torch", "onednn"])
+def test_zarr_chunks_of_7_and_1000_along_k_are_decoded_about_once(monkeypatch, library):
+    with_processor(monkeypatch, library)  # its scratch decides how deep a step can be
     a, b = integers((40, 9000), 1), integers((9000, 40), 2)
     zarr.create_array("a.zarr", data=a, chunks=(40, 7))
     zarr.create_array("b.zarr", data=b, chunks=(1000, 40))
@@ -41,7 +44,7 @@ def test_zarr_chunks_of_7_and_1000_along_k_are_decoded_about_once(monkeypatch):
     assert np.array_equal(blockmm.matmul("a.zarr", "b.zarr", host_memory="2MB"), a @ b)
     chunks = [key for key in fetched if key.startswith("c/")]
     assert len(chunks) <= 1.02 * (9000 / 7 + 9)
-    assert chunks.count("c/4/0") == 1
+    assert [chunks.count(f"c/{index}/0") for index in range(1, 9)] == [1] * 8
 
 
 @pytest.mark.parametrize("zarr_format", [2, 3])

@@ -177,24 +177,30 @@ def _with_depths(
     problem: Problem, machine: Machine, lane: Processor, shape: LaneShape
 ) -> Iterator[LaneShape]:
     """`shape` with the deepest useful panels that fit; and, if those crowd the cache, with thinner ones."""
-    span, lanes, host = shape.depth, len(machine.lanes), usable(machine.host_memory)
+    lanes, host = len(machine.lanes), usable(machine.host_memory)
     line_bytes = shape.rows * problem.a.item_bytes + shape.columns * problem.b.item_bytes
-    if problem.forced_tile:
-        depth = least = min(span, problem.forced_tile[1])
-    else:
-        depth = _useful_depth(problem, lane, shape)
-        least = min(span, max(_LEAST_SIDE, min(shape.rows, shape.columns, 2048) // 16))
     tried = 0
-    while (depth := min(depth, span)) >= least and tried < 3:
+    for depth in _depths(problem, lane, shape):
         shape = shape._replace(depth=depth)
         memory = lane_memory(problem, shape, lane)
         step_bytes = lanes * memory.host_bytes + depth * line_bytes * math.isqrt(lanes)
         if memory.device_bytes <= usable(lane.memory) and step_bytes <= host:
             yield shape
             tried += 1
-            if 4 * depth * line_bytes * lanes <= host - step_bytes:
+            if tried == 3 or 4 * depth * line_bytes * lanes <= host - step_bytes:
                 return
-        depth //= 2
+
+
+def _depths(problem: Problem, lane: Processor, shape: LaneShape) -> list[int]:
+    """From the deepest useful panels down, by halves."""
+    span = shape.depth
+    if problem.forced_tile:
+        return [min(span, problem.forced_tile[1])]
+    deepest = min(span, _useful_depth(problem, lane, shape))
+    least = min(span, max(_LEAST_SIDE, min(shape.rows, shape.columns, 2048) // 16))
+    halves = (deepest >> shift for shift in range((deepest // least).bit_length()))
+    depths = {span if half == span else min(span, _following_chunks(problem, half)) for half in halves}
+    return sorted(depths, reverse=True)
 
 
 def _useful_depth(problem: Problem, lane: Processor, shape: LaneShape) -> int:
@@ -209,10 +215,13 @@ def _useful_depth(problem: Problem, lane: Processor, shape: LaneShape) -> int:
         > products * _LONGEST_PRODUCT_SECONDS
     ):
         depth //= 2
-    return _following_chunks(problem, depth)
+    return depth
 
 
 def _following_chunks(problem: Problem, depth: int) -> int:
     """A depth near `depth` whose multiples fall on the edges of the inputs' chunks."""
     chunk = max(operand.stored(*operand.storage.chunk)[1] for operand in (problem.a, problem.b))
-    return chunk * max(1, depth // chunk) if chunk <= 2 * depth else depth
+    if chunk <= 2 * depth:
+        return chunk * max(1, depth // chunk)
+    part = _even_part(chunk, depth, is_whole=False)
+    return part if depth // 2 < part < 2 * depth else depth

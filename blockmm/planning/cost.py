@@ -168,7 +168,7 @@ def estimate(
     if machine.lanes[0].on_host:
         # Reading takes the product's cores: a little to copy, all of its time to decode.
         decodes = "chunks" in (problem.a.storage.medium, problem.b.storage.medium)
-        on_lanes += reading.seconds * (1 if decodes else 0.3 / machine.cores)
+        on_lanes += (reading.seconds - reading.stall_seconds) * (1 if decodes else 0.3 / machine.cores)
         on_lanes += reading.cache_bytes / _PAGE_FAULT_RATE / machine.cores
     on_disk = reading.seconds + lanes.stage_seconds["write"] + lanes.gap_seconds
     seconds = max(on_lanes, on_disk)

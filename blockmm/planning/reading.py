@@ -63,7 +63,8 @@ class _Blocks(NamedTuple):
 
 def _touched(size: int, chunk: int, extent: int) -> float:
     """Entries decoded for each entry wanted, when a side is cut into `size` and stored in `chunk`."""
-    return 1.0 if size >= extent else max(1.0, min(extent, size + chunk - math.gcd(size, chunk)) / size)
+    cuts_within_chunks = (ceil_div(extent, size) - 1) * (1 - math.gcd(size, chunk) / chunk)
+    return 1 + cuts_within_chunks * min(chunk, extent) / extent
 
 
 @lru_cache(maxsize=2048)
@@ -78,7 +79,8 @@ def _ways_to_cut(use: _Use, rates: tuple[float, float, float]) -> tuple[_Blocks,
         while depths[-1] < use.span and len(depths) < (20 if deeper_helps else 2):
             depths.append(round_up(depths[-1] * (3 if deeper_helps else 16) // 2, use.step))
         even = {round_up(ceil_div(use.span, ceil_div(use.span, depth)), use.step) for depth in depths}
-        for depth in sorted({min(depth, use.span) for depth in (*even, use.span)}):
+        aligned = {round_up(depth, math.lcm(use.step, chunk_depth)) for depth in even}
+        for depth in sorted({min(depth, use.span) for depth in (*even, *aligned, use.span)}):
             size = outer * depth * operand.item_bytes
             rows, columns = operand.stored(outer, depth)
             run = operand.item_bytes * columns * (rows if columns >= operand.row_length else 1)
