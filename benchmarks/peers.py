@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
-from threadpoolctl import threadpool_limits
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from benchmarks.inputs import sampled
 from benchmarks.trial import Trial, resident_bytes
@@ -180,6 +180,10 @@ def just_the_disk(trial: Trial, is_direct: bool = True) -> None:
 
 
 def faiss_search(trial: Trial) -> None:
+    # The old OpenBLAS in faiss's wheel does not know new processors, and would use kernels a fifth as fast.
+    for library in threadpool_info():
+        if library["internal_api"] == "openblas":
+            os.environ["OPENBLAS_CORETYPE"] = library["architecture"]
     import faiss
 
     with trial.timed():
