@@ -12,7 +12,7 @@ from blockmm.kernels import scaling
 from blockmm.kernels.base import Kernel, Panel, Survey
 from blockmm.kernels.engine import Engine
 from blockmm.kernels.product import OPERAND_ERROR, Product, RangedProduct
-from blockmm.kernels.tensors import Arena, piece_entries
+from blockmm.kernels.tensors import Arena, bands, piece_entries
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
 
@@ -29,6 +29,7 @@ _PRODUCTS: tuple[tuple[Terms, Terms, Terms], ...] = (
     (((1, 0, 1), (-1, 1, 1)), ((1, 1, 0), (1, 1, 1)), ((1, 0, 0),)),
 )
 _EVEN_ENOUGH = 8  # lines within this factor of the largest need no scaling
+_CACHED_ENTRIES = 1 << 21
 _HOST_BANDWIDTH, _CARD_BANDWIDTH = 30e9, 600e9
 
 
@@ -180,6 +181,11 @@ def _multiply(
             continue
         product = space.take(shape, out.dtype)
         _multiply(product, left, right, False, levels - 1, engine, space)
-        for (sign, row, column), target in zip(out_terms, targets, strict=True):
-            term = product[: target.shape[0], : target.shape[1]]
-            scaling.add_scaled(target, term, a.lines(rows[row]), b.lines(columns[column]), sign, space)
+        # On a CPU, a band of the product is still in the cache when its second quadrant wants it.
+        for band in bands(shape[0], ceil_div(_CACHED_ENTRIES, shape[1]) if engine.lane.on_host else shape[0]):
+            for (sign, row, column), target in zip(out_terms, targets, strict=True):
+                part = target[band]
+                term = product[band][: part.shape[0], : part.shape[1]]
+                scaling.add_scaled(
+                    part, term, a.lines(rows[row]).lines(band), b.lines(columns[column]), sign, space
+                )
