@@ -61,7 +61,8 @@ CASES = {
     "square": Case(
         _SQUARE,
         "1GB",
-        _field((8192,) * 3, (8192, 16_384, 8192), (8192,) * 3) | {"Gram": ours.gram, "A B x": ours.chain},
+        _field((8192, 16_384, 8192), (8192, 16_384, 8192), (8192,) * 3)
+        | {"Gram": ours.gram, "A B x": ours.chain},
         (Target("NumPy in RAM", 0.95), Target("dask.array"), Target("cubed"), Target("blockmm", 1.6, "Gram")),
     ),
     "deep": Case(
@@ -117,7 +118,7 @@ CASES = {
         {
             "blockmm": ours.on_two_workers,
             "blockmm, local": partial(ours.matmul, devices="cpu"),
-            "dask.array": partial(peers.dask_array_on_two_workers, chunks=(4096,) * 3),
+            "dask.array": partial(peers.dask_array_on_two_workers, chunks=(4096, 16_384, 4096)),
         },
         (Target("blockmm, local", 0.85), Target("dask.array")),
     ),
