@@ -208,9 +208,9 @@ def _read(
     spare = cache - step
 
     def stall(blocks: _Blocks, seconds: float) -> float:
-        """A block is read ahead only whole, and after the other operand's that are needed before it."""
+        """A CPU lane holds its blocks until their last product ends, so it needs more room to read ahead."""
         later = max(0.0, seconds - seconds_for(blocks, blocks.step_bytes))
-        half = blocks.block_bytes / 2
+        half = blocks.block_bytes / 2 if machine.lanes[0].on_host else 0
         return later * min(1.0, max(0.0, blocks.step_bytes + half - spare) / (blocks.step_bytes - half))
 
     everything = outer.whole_bytes + inner.whole_bytes
