@@ -61,6 +61,8 @@ def _tile_stages(
     lanes = len(machine.lanes)
     copy_rate = min(machine.copy_rate, machine.total_copy_rate / lanes)
     per_step = _SECONDS_PER_HOST_STEP if lane.on_host else _SECONDS_PER_CARD_STEP
+    if shape.resident:
+        per_step /= 2  # only one of its panels is loaded
     overhead = (steps * per_step + SECONDS_PER_TILE) * lanes
     surveyed = (a_bytes + b_bytes) * problem.kernel.survey_passes
     if lane.on_host:
