@@ -10,7 +10,7 @@ from tests.helpers import run_python
 BUDGET = 60_000_000
 
 MEASURE = f"""
-import json, re, shutil, numpy as np, zarr, blockmm
+import ctypes, json, re, shutil, numpy as np, zarr, blockmm
 from pathlib import Path
 
 def resident(field):
@@ -21,6 +21,8 @@ def sparse(name, shape):
     return name
 
 def growth(call):
+    # Memory that an earlier call left with malloc would hide as much of this one's.
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = resident("VmRSS")
     call(out="c.zarr", host_memory={BUDGET})

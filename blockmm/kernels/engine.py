@@ -11,6 +11,8 @@ from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
 
 REDUCED_UNITS = ("tf32", "bf16", "fp16")
+# glibc is slow to reuse a freed aligned block, unless it is large enough to have been mapped by itself.
+_HOLES, _LARGEST_HOLE = 7, 32 << 20
 
 
 class Engine:
@@ -25,8 +27,11 @@ class Engine:
     @staticmethod
     def scratch_bytes(rows: int, depth: int, columns: int, lane: Processor, unit: str) -> int:
         panels = 4 * depth * (min(rows, PIECE) + min(columns, PIECE))
-        # oneDNN makes its own temporaries: these bytes stay untouched, and stand for them in the budget.
-        library = 2 * panels + 8 * piece_entries(rows, columns) if lane.library == "onednn" else 0
+        library = 0
+        if lane.library == "onednn":
+            # oneDNN makes its own temporaries: these bytes stay untouched, and stand for them in the budget.
+            product = 4 * piece_entries(rows, columns)
+            library = 2 * (panels + product) + _HOLES * min(max(panels // 2, product), _LARGEST_HOLE)
         if unit not in REDUCED_UNITS or (unit in lane.rates and not lane.on_host):
             return library
         return library + 2 * panels + 6 * piece_entries(rows, columns) + 4 * ALIGNMENT
