@@ -12,7 +12,7 @@ from blockmm.planning.memory import ALIGNMENT
 
 REDUCED_UNITS = ("tf32", "bf16", "fp16")
 # glibc is slow to reuse a freed aligned block, unless it is large enough to have been mapped by itself.
-_HOLES, _LARGEST_HOLE = 7, 32 << 20
+_HOLES, _NEGLIGIBLE_HOLE, _LARGEST_HOLE = 7, 64 << 10, 32 << 20
 
 
 class Engine:
@@ -31,7 +31,8 @@ class Engine:
         if lane.library == "onednn":
             # oneDNN makes its own temporaries: these bytes stay untouched, and stand for them in the budget.
             product = 4 * piece_entries(rows, columns)
-            library = 2 * (panels + product) + _HOLES * min(max(panels // 2, product), _LARGEST_HOLE)
+            hole = min(max(panels // 2, product), _LARGEST_HOLE)
+            library = 2 * (panels + product) + _HOLES * max(0, hole - _NEGLIGIBLE_HOLE)
         if unit not in REDUCED_UNITS or (unit in lane.rates and not lane.on_host):
             return library
         return library + 2 * panels + 6 * piece_entries(rows, columns) + 4 * ALIGNMENT
