@@ -319,3 +319,15 @@ def test_neither_check_raises_a_false_alarm(kind, options):
     a, b = hard_data(kind)
     tile = None if kind == "deep" else (24, 1024, 24)
     assert blockmm.matmul(a, b, tile=tile, verify=True, **options).stats.tiles_computed
+
+
+@pytest.mark.parametrize("levels", [1, 2])
+@pytest.mark.parametrize("is_scaled", [False, True])
+def test_strassen_adds_products_band_by_band_with_odd_sides(monkeypatch, levels, is_scaled):
+    monkeypatch.setattr("blockmm.kernels.strassen._CACHED_ENTRIES", 40)
+    a, b = integers((49, 37), 1), integers((37, 27), 2)
+    if is_scaled:
+        a[::3] *= 1024
+    result = blockmm.matmul(a, b, strassen=levels, devices="cpu", tile=(49, 37, 27))
+    assert result.stats.strassen_steps == 1
+    assert np.array_equal(result, product(a, b))
