@@ -65,6 +65,14 @@ def product_dtype(*dtypes: DType) -> DType:
     return np.result_type(*(FLOAT32 if dtype in HALVES else dtype for dtype in dtypes))
 
 
+def has_dense_rows(array: Array) -> bool:
+    """Whether torch and BLAS can take a matrix where it lies."""
+    if array.ndim != 2 or not array.dtype.isnative or array.ctypes.data % array.itemsize:
+        return False
+    pitch, step = array.strides
+    return step == array.itemsize and pitch % step == 0 and pitch >= step * array.shape[1]
+
+
 def double_of(dtype: DType) -> DType:
     return np.dtype(np.complex128) if dtype.kind == "c" else FLOAT64
 

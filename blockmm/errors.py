@@ -46,12 +46,24 @@ class WrongTileError(DeviceError):
     """A tile disagrees with the entries that the host recomputed."""
 
 
-class NoDeviceLeftError(DeviceError):
-    """Every lane has failed."""
+class LaneFault(DeviceError):
+    """A device's own failure, so that other devices might do its work."""
 
-    def __init__(self, message: str, last_reason: str = "") -> None:
-        super().__init__(message)
-        self.last_reason = last_reason
+
+class LaneOutOfMemory(LaneFault):
+    """A device has no room for a buffer."""
+
+
+class NoDeviceLeftError(DeviceError):
+    """Every lane has failed. `faults` has the reason for each."""
+
+    def __init__(self, faults: dict[str, str]) -> None:
+        super().__init__(faults)
+        self.faults = faults
+
+    def __str__(self) -> str:
+        reasons = "; ".join(f"{name}: {reason}" for name, reason in self.faults.items())
+        return f"no device is left to run on ({reasons})"
 
 
 class StorageError(BlockmmError, OSError):

@@ -173,7 +173,7 @@ def test_workers_on_one_node_never_share_a_card(client, is_rotated):
         from tests.virtual_cuda import AdversarialCuda, VirtualCard
 
         turn = int(dask_worker.name) * is_rotated
-        cards = [VirtualCard(uuid=f"0000000{(index + turn) % 4}") for index in range(4)]
+        cards = [VirtualCard(uuid=f"{is_rotated:07d}{(index + turn) % 4}") for index in range(4)]
         dask_worker.installed = AdversarialCuda(cards).installed()
         dask_worker.cuda = dask_worker.installed.__enter__()
 

@@ -3,6 +3,7 @@
 import itertools
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +11,14 @@ import pytest
 import torch
 
 import blockmm
-from blockmm.errors import DeviceError
+from blockmm.devices.cards import find_cards
+from blockmm.errors import DeviceError, StorageError
 from blockmm.operations import selftest
-from blockmm.planning import candidates, tiler
+from blockmm.planning import candidates, memory, tiler
 from blockmm.scheduler import loader
 from blockmm.sinks.dense import ArraySink
+from blockmm.sources.memory import MemorySource
+from blockmm.sources.raw import RawSource
 from tests.helpers import Interruption, fail_on_call, integers, product, saved_pair
 from tests.virtual_cuda import VirtualCard
 
@@ -32,12 +36,19 @@ def multiply(**options):
 @pytest.fixture
 def trusting(monkeypatch):
     """Skips the cards' trials, so that a fault is met by the run itself."""
-    monkeypatch.setattr(selftest, "pass_trials", lambda machine, kernel: True)
+    monkeypatch.setattr(selftest, "admit", lambda kernel, lane: lane)
+
+
+@pytest.fixture
+def small_rings(monkeypatch):
+    """Every panel takes several turns of its ring, and no strip fits an outbox."""
+    monkeypatch.setattr(memory, "LARGEST_INBOX", 1024)
+    monkeypatch.setattr(memory, "LARGEST_OUTBOX", 2560)
 
 
 WAITS = {
     ("multiply", "upload"),
-    ("upload", "multiply"),
+    ("host", "multiply"),
     ("download", "multiply"),
     ("host", "upload"),
     ("host", "download"),
@@ -65,6 +76,103 @@ def test_each_wait_is_needed_and_its_loss_is_seen(virtual, trusting, wait):
         return False
 
     assert any(map(fails, range(16)))
+
+
+@pytest.mark.parametrize("wait", [("host", "upload"), ("host", "download"), ("multiply", "upload")])
+def test_the_rings_waits_are_needed_within_one_panel_and_one_strip(virtual, trusting, small_rings, wait):
+    def is_right(seed, drop):
+        virtual(1, seed=seed, drop=drop)
+        with suppress(DeviceError):
+            return np.array_equal(blockmm.matmul(A[:40, :50], B[:50, :60], tile=(40, 50, 60)), exact)
+
+    exact = product(A[:40, :50], B[:50, :60])
+    assert all(is_right(seed, None) for seed in range(8))
+    assert not all(is_right(seed, wait) for seed in range(8))
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("sides", [(150, 230, 140), (2, 3000, 3), (3, 2, 3000), (1, 1, 1)])
+def test_what_is_pinned_does_not_grow_with_panels_or_strips(virtual, trusting, small_rings, sides, order):
+    cuda = virtual(1, seed=sides[0])
+    a, b = (np.asarray(integers(shape, 3), order=order) for shape in (sides[:2], sides[1:]))
+    exact, scale = product(a, b), np.float32(2**20)
+    assert np.array_equal(blockmm.matmul(a, b, tile=sides), exact)
+    assert np.array_equal(blockmm.matmul(a * scale, b, tile=sides, precision="fp16"), exact * scale)
+    assert np.array_equal(blockmm.threshold(a, b, minimum=0, tile=sides).values, exact[exact >= 0])
+    assert 0 < cuda.most_pinned <= 3 * 1024 + 2 * 2560
+    assert cuda.synchronous_copies == 0
+
+
+@pytest.mark.parametrize("machine", ["10xRTX3080", "H100"])
+@pytest.mark.parametrize("options", [{}, {"chunks": 20_000}, {"tile": (20_000, 30_000, 20_000)}], ids=str)
+def test_a_lane_pins_at_most_300_mb(machine, options):
+    plan = blockmm.plan("70711x70711:bfloat16", "70711x70711:bfloat16", machine=machine, **options)
+    lane = memory.lane_memory(plan.problem, plan.lanes[0], plan.machine.lanes[0])
+    assert sum(number * size for number, size in (lane.inboxes, lane.outboxes)) <= 300e6
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"precision": "bf16"}, {"precision": "tf32"}, {"precision": "fp16", "strassen": 2}],
+    ids=str,
+)
+def test_no_product_has_an_odd_pitch(virtual, order, options):
+    cuda = virtual(1)
+    a, b = np.asarray(A[:77, :91], order=order), np.asarray(B[:91, :75], order=order)
+    for left, right in ((a, b), (a, a.T), (a[:1], b), (a, b[:, :1]), (a[:, :1], b[:1])):
+        assert np.array_equal(blockmm.matmul(left, right, tile=(71, 83, 69), **options), product(left, right))
+    assert np.array_equal(blockmm.matmul(a.astype("i1"), b.astype("i1")), product(a, b))
+    assert cuda.products
+    assert cuda.odd_products == 0
+
+
+def test_the_virtual_cuda_sees_odd_pitches_and_refuses_large_pins(virtual):
+    cuda = virtual(1)
+    even = torch.zeros(8, 8, device="cuda:0")
+    for odd in (torch.zeros(8, 9, device="cuda:0")[:, :8], torch.zeros(8, 12, device="cuda:0")[:, 1:9]):
+        torch.addmm(even, odd, even, out=even)
+    torch.cuda.synchronize()
+    assert cuda.odd_products == 2
+    assert torch.cuda.cudart().cudaHostRegister(4096, 2 * GB + 1, 1)
+
+
+def test_a_drain_waits_for_no_later_product(virtual):
+    cuda = virtual(1)
+    multiply()
+    assert not cuda.kernels_by_stream["download"]
+    priorities = {stream.role: stream.priority for stream in cuda.streams}
+    assert priorities["download"] < priorities["multiply"]
+
+
+def test_streams_last_and_contexts_are_made_without_pythons_lock(virtual):
+    cuda = virtual(2)
+    multiply(), multiply()
+    assert len(cuda.streams) == 6
+    assert cuda.contexts_made_under_pythons_lock == 0
+
+
+def test_inputs_are_read_while_the_cards_start(virtual, monkeypatch):
+    cuda, expected, has_read = virtual(2), saved_pair(64, 64, 64), threading.Event()
+    read, make_context = RawSource.read, cuda.make_context
+    monkeypatch.setattr(RawSource, "read", lambda *arguments: read(*arguments) or has_read.set())
+
+    def start_after_a_read(*arguments):
+        assert has_read.wait(30)
+        make_context(*arguments)
+
+    cuda.make_context = start_after_a_read
+    assert np.array_equal(blockmm.matmul("a.npy", "b.npy", devices="all"), expected)
+
+
+def test_an_operand_in_ram_goes_straight_into_the_ring(virtual, monkeypatch):
+    virtual(1)
+    frozen = A.copy()
+    frozen.flags.writeable = False
+    monkeypatch.delattr(MemorySource, "read")
+    result = blockmm.matmul(frozen[:, 3:], np.asfortranarray(B[3:]), tile=(64, 32, 64))
+    assert np.array_equal(result, product(A[:, 3:], B[3:]))
+    assert result.plan.reading.cache_bytes == 0
 
 
 def test_the_wait_before_release_is_needed_and_its_loss_is_seen(virtual, trusting, monkeypatch):
@@ -137,7 +245,7 @@ def test_the_least_budget_with_one_stalled_lane_finishes(virtual, trusting):
     journal, deadline = Path("c.zarr.partial/journal"), time.monotonic() + 60
 
     def stall_until_the_others_have_done_most(card, func):
-        while card is cuda.cards[0] and journal.read_bytes().count(b"finished") < 12:
+        while "addmm" in str(func) and card is cuda.cards[0] and journal.read_bytes().count(b"finished") < 12:
             assert time.monotonic() < deadline, "the other lanes wait for the stalled one"
             time.sleep(0.01)
 
@@ -239,6 +347,65 @@ def test_the_trial_runs_once_a_process(virtual):
     assert cuda.transfers - first < first
 
 
+def test_a_sinks_error_is_not_blamed_on_the_cards(virtual, monkeypatch, notices):
+    virtual(3)
+    fail_on_call(monkeypatch, ArraySink, "put", 2, RuntimeError("the sink broke"))
+    with pytest.raises(RuntimeError, match=r"^the sink broke$"):
+        multiply()
+    assert "left out" not in notices()
+
+
+def test_a_card_that_was_out_of_memory_in_its_trial_is_tried_again(virtual):
+    cuda = virtual([VirtualCard(), VirtualCard(taken_unseen=10 * GB - 1024)])
+    assert set(multiply().stats.devices) == {"cuda:0"}
+    cuda.cards[1].taken_unseen = 0
+    assert set(multiply().stats.devices) == {"cuda:0", "cuda:1"}
+
+
+def test_our_own_context_is_no_strangers_in_a_container(virtual):
+    cuda = virtual([VirtualCard(exclusive=True), VirtualCard(taken=GB)])
+    multiply()
+    cuda.cards[0].load = cuda.cards[1].load = 80
+    assert [(card.is_held, card.load) for card in find_cards()] == [(False, 0), (False, 80)]
+
+
+def test_the_tf32_override_is_read_and_not_only_probed(virtual, monkeypatch, notices):
+    virtual([VirtualCard(), VirtualCard(capability=(7, 5))])
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "1")
+    assert multiply().plan.devices == ("cuda:1",)
+    assert "NVIDIA_TF32_OVERRIDE" in notices()
+    assert multiply(dtype="float64").plan.devices == ("cuda:0", "cuda:1")
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    multiply(devices="0", precision="tf32")
+    assert "cuda:0 has no tf32 units" in notices()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_card_tensor_is_filled_after_what_the_caller_queued_on_it(virtual, seed):
+    virtual(1, seed=seed)
+    out, callers = torch.empty(EXPECTED.shape, device="cuda:0"), torch.cuda.Stream("cuda:0")
+    torch.cuda.set_stream(callers)
+    out.fill_(7)
+    blockmm.matmul(A, B, out)
+    assert np.array_equal(out.cpu(), EXPECTED)
+
+
+def test_a_failure_to_fill_a_tensor_names_out(virtual):
+    cuda = virtual(2)
+    out = torch.empty(EXPECTED.shape, device="cuda:1")
+    cuda.after_product = lambda card, sums: setattr(cuda.cards[1], "failure", "GPU is lost")
+    with pytest.raises(StorageError, match=r"cannot write to out.*GPU is lost"):
+        blockmm.matmul(A, B, out, devices="0")
+    out.untyped_storage().resize_(0)
+
+
+@pytest.mark.parametrize("nan", [np.nan, -np.nan])
+def test_a_nan_of_either_sign_displaces_no_number(virtual, nan):
+    virtual(1)
+    scores = np.array([[1, nan, 3, 2, nan, 0]], np.float32)
+    assert blockmm.topk(np.ones((1, 1), np.float32), scores, k=3).indices.tolist() == [[2, 3, 0]]
+
+
 def test_a_named_card_never_becomes_the_cpu(virtual, notices):
     virtual([VirtualCard(failure="unknown error")])
     with pytest.raises(DeviceError, match="cuda:0: CUDA error: unknown error"):
@@ -328,5 +495,6 @@ def test_tensors_on_a_card_as_operands_and_result():
     if not torch.cuda.is_available():
         pytest.skip("there is no GPU")
     out = torch.empty(EXPECTED.shape, device="cuda")
-    blockmm.matmul(torch.from_numpy(A).cuda(), torch.from_numpy(B).cuda().bfloat16(), out, tile=(64, 32, 64))
+    a, b = torch.from_numpy(A).to(out.device), torch.from_numpy(B).bfloat16().to(out.device)
+    blockmm.matmul(a, b, out, tile=(64, 32, 64))
     assert np.array_equal(out.cpu(), EXPECTED)

@@ -150,7 +150,9 @@ def test_trace_holds_every_stage(virtual):
     stats = blockmm.matmul("a.npy", "b.npy", "c.zarr", devices="all", tile=(50, 25, 50), trace="t.json").stats
     spans = [event for event in json.loads(Path("t.json").read_text())["traceEvents"] if event["ph"] == "X"]
     assert {span["name"] for span in spans} == {"read", "stage", "upload", "multiply", "download", "write"}
-    assert sum(span["name"] == "multiply" for span in spans) == stats.classical_steps == 16
+    assert stats.classical_steps == 16
+    # Each tile ends with one more, which gathers its sampled entries.
+    assert sum(span["name"] == "multiply" for span in spans) == 16 + stats.tiles_computed
 
 
 def test_printing_a_result_loads_nothing():

@@ -1,7 +1,6 @@
 """Reduced precisions, Strassen and every type, against float64 and Python's integers."""
 
 import itertools
-from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -49,6 +48,8 @@ def test_error_on_normal_data(device, monkeypatch, options, least, most, panels)
     a, b = normal((64, 8192), 1), normal((8192, 64), 2)
     result = blockmm.matmul(a, b, devices=device, tile=(64, 8192 // panels, 64), **options)
     assert result.dtype == np.float32
+    if options.get("precision") == "tf32" and device == "0":
+        least = 0  # a real card may take so small a product without its tensor cores
     assert least < relative_error(result, product(a, b)) < most
     assert (result.stats.strassen_steps >= panels) == ("strassen" in options)
 
@@ -102,12 +103,11 @@ def test_the_fastest_library_is_measured_once_and_remembered(tmp_path, monkeypat
 
 
 @pytest.mark.parametrize(
-    "card",
-    [VirtualCard(capability=(7, 5)), VirtualCard(capability=(6, 1)), VirtualCard(sums_halves_in_place=False)],
+    "traits", [{"capability": (7, 5)}, {"capability": (6, 1)}, {"sums_halves_in_place": False}], ids=str
 )
 @pytest.mark.parametrize(("precision", "most"), [("tf32", 3.3e-4), ("bf16", 2.6e-3), ("fp16", 3.3e-4)])
-def test_a_card_that_lacks_a_mode_rounds_the_operands(virtual, notices, card, precision, most):
-    virtual([replace(card)])
+def test_a_card_that_lacks_a_mode_rounds_the_operands(virtual, notices, traits, precision, most):
+    (card,) = virtual([VirtualCard(**traits)]).cards
     a, b = normal((64, 512), 1), normal((512, 64), 2)
     assert most / 3 < relative_error(blockmm.matmul(a, b, precision=precision), product(a, b)) < most
     is_native = (card.capability, precision) in (((7, 5), "fp16"), ((8, 6), "tf32"))
@@ -232,6 +232,31 @@ def test_nothing_wraps_or_saturates(device, monkeypatch, int8_units):
     lowest = np.full((2, 200_000), -128, np.int8)
     lowest[:, 0] = 1
     assert (np.asarray(blockmm.matmul(lowest, lowest.T.copy(), devices=device)) == 199_999 * 128**2 + 1).all()
+
+
+@pytest.mark.parametrize(("dtype", "extreme"), [("int8", -128), ("uint8", 255), ("bool", 1)])
+def test_bytes_run_on_the_units_that_are_priced(virtual, dtype, extreme):
+    cuda, units = virtual(1), set()
+    a = np.full((256, 2300), extreme, dtype)
+    a[:, 0] = 1
+    blockmm.matmul(a[:1], a[0])
+    cuda.after_product = lambda card, out: units.add(out.dtype)
+    result = blockmm.matmul(a, a.T.copy(), tile=(256, 2300, 256))
+    assert (np.asarray(result) == 2299 * extreme**2 + 1).all()
+    assert units == {torch.float32}
+    assert "on float32 units" in repr(result.plan)
+
+
+def test_integers_are_priced_by_the_fastest_exact_units():
+    def plan(dtype, machine):
+        return blockmm.plan(f"50000x50000:{dtype}", f"50000x50000:{dtype}", machine=machine)
+
+    single, double = (
+        plan(name, "RTX3080").estimate.stage_seconds["multiply"] for name in ("float32", "float64")
+    )
+    assert single < plan("int8", "RTX3080").estimate.stage_seconds["multiply"] < 1.6 * single
+    assert plan("int32", "RTX3080").estimate.stage_seconds["multiply"] > 0.95 * double
+    assert "on float64 units" in repr(plan("int8", "A100"))
 
 
 @settings(max_examples=40)

@@ -20,7 +20,7 @@ from blockmm import system
 from blockmm.errors import RefusalError, StorageError
 from blockmm.kernels.product import Product
 from blockmm.operations import receivers
-from blockmm.scheduler import drain, loader
+from blockmm.scheduler import link, loader
 from blockmm.sinks.folder import Folder
 from blockmm.sinks.journal import Journal
 from blockmm.sources.raw import RawSource
@@ -302,9 +302,9 @@ def resources_held():
 STAGES = [
     (RawSource, "read"),
     (loader, "as_tensor"),
-    (loader, "transfer"),
+    (link.PinnedRings, "upload"),
     (Product, "step"),
-    (drain, "transfer"),
+    (link.PinnedRings, "download"),
     (system, "write_durably"),
     (Journal, "record_finished"),
 ]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -35,7 +35,8 @@ class Buffer:
     def for_host(self) -> Tensor:
         """The memory, once the host may read or overwrite it."""
         if (use := self.last_use) and not use.is_over:
-            use.ended.synchronize()
+            with use.stream.own_faults():
+                use.ended.synchronize()
             use.is_over = True
         return self.memory
 
@@ -45,14 +46,19 @@ class Stream(ABC):
     def using(self, *buffers: Buffer) -> Iterator[None]:
         """Queue the enclosed work on this stream, after all earlier work on `buffers`."""
         earlier = {id(use): use for buffer in buffers if (use := buffer.last_use)}
-        for use in earlier.values():
-            if use.stream is not self and not use.is_over:
-                self._wait_for(use.ended)
-        self._begin()
-        yield
-        this_use = Use(self, self._end())
+        with self.own_faults():
+            for use in earlier.values():
+                if use.stream is not self and not use.is_over:
+                    self._wait_for(use.ended)
+            self._begin()
+            yield
+            this_use = Use(self, self._end())
         for buffer in buffers:
             buffer.last_use = this_use
+
+    def own_faults(self) -> AbstractContextManager[None]:
+        """Turns the device's errors into a `LaneFault`. Nothing outside this is blamed on the device."""
+        return nullcontext()
 
     @abstractmethod
     def _wait_for(self, event: Event) -> None: ...
@@ -67,11 +73,14 @@ class Stream(ABC):
 
 
 class Device(ABC):
-    """One lane's hold on a device. Each of the lane's threads calls `attach` first."""
+    """One lane's hold on a device. The lane calls `start`, and each further thread `attach`."""
 
     upload: Stream
     compute: Stream
     download: Stream
+
+    def start(self) -> None:
+        self.attach()
 
     @abstractmethod
     def attach(self) -> None: ...
@@ -86,14 +95,3 @@ class Device(ABC):
     @abstractmethod
     def release(self) -> None:
         """Wait for all queued work, and free every buffer."""
-
-    def is_out_of_memory(self, error: Exception) -> bool:
-        return False
-
-    def is_own(self, error: BaseException) -> bool:
-        """Whether `error` is this device's fault, so that other devices might do its work."""
-        return False
-
-    def explain(self, fault: BaseException) -> str:
-        """The cause and remedy of one of its own errors. Raises if other devices are lost too."""
-        return str(fault)

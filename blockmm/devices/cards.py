@@ -9,9 +9,10 @@ from typing import Any
 import pynvml
 
 from blockmm.devices import cuda
-from blockmm.planning.machine import CARDS, known_card, usable_card_memory
+from blockmm.planning.machine import CARDS, attainable, known_card, usable_card_memory
 
 _NEARLY_FULL_BYTES = 200_000_000
+_TF32_OVERRIDE = "NVIDIA_TF32_OVERRIDE"
 _IDLE_LOAD = 10
 _IDLE_MEMORY_SHARE = 0.2
 
@@ -24,6 +25,7 @@ class Card:
     capability: tuple[int, int]
     multiprocessors: int
     total_memory: int
+    has_context: bool  # of this process
     free_memory: int
     smi_index: int | None = None
     load: int | None = None  # per cent
@@ -41,19 +43,23 @@ class Card:
     @property
     def reduced_units(self) -> tuple[str, ...]:
         """By capability: `is_bf16_supported` would count emulation."""
-        return (
-            ("tf32", "bf16", "fp16") if self.capability >= (8, 0) else ("fp16",) * (self.capability >= (7, 0))
-        )
+        if self.capability < (8, 0):
+            return ("fp16",) if self.capability >= (7, 0) else ()
+        return ("bf16", "fp16") if os.environ.get(_TF32_OVERRIDE) == "0" else ("tf32", "bf16", "fp16")
+
+    @property
+    def forces_tf32(self) -> bool:
+        """The variable acts beneath torch, and a small trial product need not reveal it."""
+        return self.capability >= (8, 0) and os.environ.get(_TF32_OVERRIDE, "") not in ("", "0")
 
     @property
     def rates(self) -> dict[str, float]:
-        """The vendor's where known, and otherwise a guess from the number of multiprocessors."""
+        """From the vendor's where known, and otherwise from the number of multiprocessors."""
         single = self.multiprocessors * (0.43e12 if self.capability >= (8, 6) else 0.19e12)
         double = single / (2 if self.capability[1] == 0 and self.capability[0] < 12 else 48)
         rates = {"float32": single, "float64": double, "tf32": single, "bf16": 2 * single, "fp16": 2 * single}
-        if known := known_card(self.model):
-            rates |= CARDS[known].rates
-        return {unit: rates[unit] for unit in ("float32", "float64", *self.reduced_units)}
+        rates = CARDS[known].rates if (known := known_card(self.model)) else attainable(rates)
+        return {unit: rates[unit] for unit in ("float32", "float64", *self.reduced_units) if unit in rates}
 
     @property
     def link_rate(self) -> float:
@@ -62,10 +68,7 @@ class Card:
 
 def find_cards() -> list[Card]:
     """The visible cards in torch's order. Without NVML, each counts as empty and idle."""
-    cards = [
-        Card(c.name, c.model, c.uuid, c.capability, c.multiprocessors, c.total_memory, c.total_memory)
-        for c in cuda.visible_cards()
-    ]
+    cards = [Card(**card._asdict(), free_memory=card.total_memory) for card in cuda.visible_cards()]
     if cards:
         with suppress(pynvml.NVMLError), _nvml():
             cards = [_with_state(card) for card in cards]
@@ -97,13 +100,16 @@ def _with_state(card: Card) -> Card:
     memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
     use = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
     mode = _ask(pynvml.nvmlDeviceGetComputeMode, handle)
-    users = {process.pid for process in _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()}
+    # Counted and not matched: in a container, NVML gives the host's process numbers.
+    users = len(_ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ())
+    is_ours_alone = card.has_context and users == 1
     is_exclusive = mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
     return replace(
         card,
         free_memory=min(card.total_memory, memory.free) if memory else card.free_memory,
         smi_index=_ask(pynvml.nvmlDeviceGetIndex, handle),
         # A load that is ours alone is left over from the previous call.
-        load=0 if users == {os.getpid()} else use.gpu if use else None,
-        is_held=mode == pynvml.NVML_COMPUTEMODE_PROHIBITED or (is_exclusive and bool(users - {os.getpid()})),
+        load=0 if is_ours_alone else use.gpu if use else None,
+        is_held=mode == pynvml.NVML_COMPUTEMODE_PROHIBITED
+        or (is_exclusive and users > 0 and not card.has_context),
     )

@@ -3,17 +3,21 @@
 import time
 import warnings
 from collections import deque
+from collections.abc import Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
 from blockmm import system
 from blockmm.devices.base import Buffer, Device, Event, SpanListener, Stream
-from blockmm.errors import BlockmmError, DeviceError, log
+from blockmm.errors import BlockmmError, DeviceError, LaneFault, LaneOutOfMemory, log
 
 _PORTABLE = 1
+# A selection runs on the download stream. With equal priority it would wait for the next tile's product.
+_PRIORITIES = {"upload": 0, "multiply": 0, "download": -1}
 # After one of these, no card works in this process.
 _FATAL = (
     "illegal memory access",
@@ -31,6 +35,7 @@ class CardProperties(NamedTuple):
     total_memory: int
     capability: tuple[int, int]
     multiprocessors: int
+    has_context: bool  # of this process
 
 
 def visible_cards() -> list[CardProperties]:
@@ -53,6 +58,7 @@ def visible_cards() -> list[CardProperties]:
             card.total_memory,
             (card.major, card.minor),
             card.multi_processor_count,
+            torch._C._cuda_hasPrimaryContext(index),  # type: ignore[attr-defined]
         )
         for index, card in enumerate(found)
     ]
@@ -79,6 +85,29 @@ def _first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
 
 
+@contextmanager
+def _faults_of(device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except BlockmmError:
+        raise
+    except RuntimeError as error:
+        cause = _first_line(error)
+        if any(sign in cause for sign in _FATAL):
+            raise DeviceError(
+                f"{device} failed ({cause}), and CUDA is dead until this process ends"
+            ) from error
+        if "no kernel image" in cause:
+            cause = "this torch has no code for it; install a build that has (cu126 for Pascal and Volta)"
+        raise (LaneOutOfMemory if isinstance(error, torch.OutOfMemoryError) else LaneFault)(cause) from error
+
+
+@cache
+def _lasting_stream(device: torch.device, lane: Hashable, stage: str) -> Any:
+    """One for the life of the process, since cuBLAS never frees the workspace that it keeps for a stream."""
+    return torch.cuda.Stream(device, priority=_PRIORITIES[stage])
+
+
 def _new_event(stream: Any) -> Any:
     # A blocking event sleeps where the default would spin a core.
     event = torch.cuda.Event(enable_timing=True, blocking=True)
@@ -87,8 +116,9 @@ def _new_event(stream: Any) -> Any:
 
 
 class _CudaStream(Stream):
-    def __init__(self, device: torch.device, stage: str, listener: SpanListener) -> None:
-        self._stream = torch.cuda.Stream(device)
+    def __init__(self, device: torch.device, lane: Hashable, stage: str, listener: SpanListener) -> None:
+        self._device = device
+        self._stream = _lasting_stream(device, lane, stage)
         self._stage = stage
         self._listener = listener
         self._origin = _new_event(self._stream)
@@ -96,8 +126,11 @@ class _CudaStream(Stream):
         self._started = self._origin
         self._unreported: deque[tuple[Any, Any]] = deque()
 
+    def own_faults(self) -> AbstractContextManager[None]:
+        return _faults_of(self._device)
+
     def _wait_for(self, event: Event) -> None:
-        self._stream.wait_event(event)  # type: ignore[arg-type]
+        self._stream.wait_event(event)
 
     def _begin(self) -> None:
         # Not `with torch.cuda.stream`: leaving that would switch this thread back to card 0.
@@ -122,41 +155,52 @@ class _CudaStream(Stream):
 
 
 class CudaDevice(Device):
-    def __init__(self, name: str, listener: SpanListener) -> None:
+    def __init__(self, name: str, lane: Hashable, listener: SpanListener) -> None:
         self._device = torch.device(name)
+        self._lane = lane
         self._listener = listener
         self._streams: list[_CudaStream] = []
         self._buffers: list[Buffer] = []
         self._pinned: list[int] = []
         self._can_pin = True
 
+    def start(self) -> None:
+        with _faults_of(self._device):
+            # An operation makes the context without Python's lock. set_device would stop every reader.
+            torch.empty(1, device=self._device)
+            self.attach()
+            self._streams = [
+                _CudaStream(self._device, self._lane, stage, self._listener) for stage in _PRIORITIES
+            ]
+        self.upload, self.compute, self.download = self._streams
+
     def attach(self) -> None:
-        torch.cuda.set_device(self._device)
-        if not self._streams:
-            stages = ("upload", "multiply", "download")
-            self._streams = [_CudaStream(self._device, stage, self._listener) for stage in stages]
-            self.upload, self.compute, self.download = self._streams
+        with _faults_of(self._device):
+            torch.cuda.set_device(self._device)
 
     def allocate(self, nbytes: int) -> Buffer:
-        self._buffers.append(Buffer(torch.empty(nbytes, dtype=torch.uint8, device=self._device)))
-        # The allocator may hand over memory on which this thread's stream still has work queued.
-        torch.cuda.current_stream(self._device).synchronize()
-        return self._buffers[-1]
+        with _faults_of(self._device):
+            buffer = Buffer(torch.empty(nbytes, dtype=torch.uint8, device=self._device))
+            self._buffers.append(buffer)
+            # The allocator may hand over memory on which this thread's stream still has work queued.
+            torch.cuda.current_stream(self._device).synchronize()
+        return buffer
 
     def allocate_on_host(self, nbytes: int) -> Buffer:
         """Pinned at its exact size: `pin_memory` would round up to a power of two, and keep it for good."""
-        memory = torch.from_numpy(system.allocate(nbytes))
-        self._buffers.append(Buffer(memory))
+        # Touched first, since the driver would fault the pages in under a lock that all cards share.
+        buffer = Buffer(torch.from_numpy(system.allocate(nbytes)).zero_())
+        self._buffers.append(buffer)
         if self._can_pin:
             # A failure would surface again in the next call on the same thread, so a spare one takes it.
             with ThreadPoolExecutor(1) as spare:
-                self._can_pin = spare.submit(self._pin, memory.data_ptr(), nbytes).result()
+                self._can_pin = spare.submit(self._pin, buffer.memory.data_ptr(), nbytes).result()
             if not self._can_pin:
                 log.warning("%s: host memory cannot be pinned, so transfers will be slower", self._device)
-        return self._buffers[-1]
+        return buffer
 
     def _pin(self, address: int, nbytes: int) -> bool:
-        torch.cuda.set_device(self._device)
+        self.attach()
         if int(torch.cuda.cudart().cudaHostRegister(address, nbytes, _PORTABLE)):
             return False
         self._pinned.append(address)
@@ -177,19 +221,3 @@ class CudaDevice(Device):
             del buffer.memory
         with suppress(RuntimeError):
             torch.cuda.empty_cache()
-
-    def is_out_of_memory(self, error: Exception) -> bool:
-        return isinstance(error, torch.OutOfMemoryError)
-
-    def is_own(self, error: BaseException) -> bool:
-        return isinstance(error, RuntimeError) and not isinstance(error, BlockmmError)
-
-    def explain(self, fault: BaseException) -> str:
-        cause = _first_line(fault)
-        if any(sign in cause for sign in _FATAL):
-            raise DeviceError(
-                f"{self._device} failed ({cause}), and CUDA is dead until this process ends"
-            ) from fault
-        if "no kernel image" in cause:
-            return "this torch has no code for it; install a build that has (cu126 for Pascal and Volta)"
-        return cause

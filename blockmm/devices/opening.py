@@ -6,5 +6,7 @@ from blockmm.devices.cuda import CudaDevice
 from blockmm.planning.machine import Processor
 
 
-def open_device(lane: Processor, listener: SpanListener) -> Device:
-    return CpuDevice(listener) if lane.on_host else CudaDevice(lane.name, listener)
+def open_device(processor: Processor, lane: str, listener: SpanListener) -> Device:
+    if processor.on_host:
+        return CpuDevice(listener)
+    return CudaDevice(processor.name, (processor.uuid, lane), listener)

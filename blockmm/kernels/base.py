@@ -10,7 +10,7 @@ from torch import Tensor
 
 from blockmm.dtypes import DType
 from blockmm.kernels.engine import Engine
-from blockmm.kernels.tensors import Arena, bands, is_row_major, torch_dtype
+from blockmm.kernels.tensors import Arena, bands, is_row_major
 from blockmm.planning.machine import Processor
 
 _BAND_ENTRIES = 1 << 18
@@ -85,10 +85,6 @@ class Kernel(ABC):
         """A bound on the further error of one step, as a share of the product of two lines' peaks."""
         return 0.0
 
-    def sums_in(self, accumulator: Tensor, shape: tuple[int, int]) -> Tensor:
-        """A tile's sums, in an accumulator's bytes."""
-        return Arena(accumulator).take(shape, torch_dtype(self.accumulator_dtype))
-
     def borrows(self, dtype: DType) -> bool:
         """Whether a CPU lane can always multiply blocks of this type where they lie."""
         return dtype == self.panel_dtype
@@ -99,21 +95,18 @@ class Kernel(ABC):
     def survey_pair(self, a: Tensor, b: Tensor) -> tuple[Survey, Survey]:
         return self.survey(a), self.survey(b)
 
-    def stage(self, panel: Tensor, survey: Survey, staging: Arena, may_borrow: bool) -> Panel:
-        """Convert and scale a panel on the host."""
-        dtype = torch_dtype(self.panel_dtype)
+    def stage(self, panel: Tensor, survey: Survey, part: tuple[slice, slice], into: Tensor) -> None:
+        """Convert and scale a part of a panel on the host."""
+        values = panel[part]
         if survey.line_scales is None:
-            is_ready = may_borrow and panel.dtype == dtype
-            return Panel(panel if is_ready else staging.take_like(panel, dtype).copy_(panel), None, survey)
-        values = staging.take_like(panel, dtype)
-        inverses = survey.line_scales.reciprocal().nan_to_num_(posinf=0.0)
-        for lines, depth in host_bands(panel):
-            scaled = as_double(panel[lines, depth]).mul_(inverses[lines, None])
+            into.copy_(values)
+            return
+        inverses = survey.line_scales[part[0]].reciprocal().nan_to_num_(posinf=0.0)
+        for lines, depth in host_bands(values):
+            scaled = as_double(values[lines, depth]).mul_(inverses[lines, None])
             if survey.depth_scales is not None:
-                scaled.mul_(survey.depth_scales[depth])
-            values[lines, depth].copy_(scaled)
-        scales = staging.take_like(survey.line_scales, torch_dtype(self.accumulator_dtype).to_real())
-        return Panel(values, scales.copy_(survey.line_scales), survey)
+                scaled.mul_(survey.depth_scales[part[1]][depth])
+            into[lines, depth].copy_(scaled)
 
 
 def host_bands(panel: Tensor) -> Iterator[tuple[slice, slice]]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,14 +11,25 @@ from torch import Tensor
 
 from blockmm.dtypes import INT64, DType
 from blockmm.errors import RangeError
+from blockmm.geometry import ceil_div
 from blockmm.kernels.base import Kernel, Panel, Survey, as_double, host_bands
 from blockmm.kernels.engine import Engine
 from blockmm.kernels.product import product_seconds
-from blockmm.kernels.tensors import PIECE, Arena, bands, piece_entries
+from blockmm.kernels.tensors import PIECE, Arena, bands
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
 
 _NORM_SLACK = 1 + 1e-9  # covers the rounding of a norm
+_FLOAT32_LIMIT, _INT32_LIMIT = 2**24, 2**31 - 1
+_CARD_PIECE = 4096  # a product of 1,024 deep must outlast the calls that queue it and its sums
+_THINNEST_SLICE = 256
+# Bytes moved for each entry: to convert a slice's product and add it in int32; and a step's, in int64.
+_SLICE_TRAFFIC, _STEP_TRAFFIC = 20, 36
+
+
+class _Method(NamedTuple):
+    unit: str
+    slice_depth: int  # of one product
 
 
 @dataclass(frozen=True)
@@ -29,38 +41,52 @@ class ExactProduct(Kernel):
     """
 
     panel_dtype: DType
+    largest_term: int  # that the operands' types allow
+    preferred_depth = 8192  # so that sums are seldom widened
     accumulator_dtype = INT64
     largest_sum = 2.0**63
 
     @classmethod
     def of(cls, a: DType, b: DType) -> "ExactProduct":
         holds_both = np.result_type(a, b, np.int8)
-        return cls(holds_both if holds_both.kind == "i" else INT64)
+        return cls(holds_both if holds_both.kind == "i" else INT64, _largest(a) * _largest(b))
 
     @property
     def survey_passes(self) -> int:  # type: ignore[override]
         return 0 if self.panel_bytes == 1 else 3 * 8 // self.panel_bytes
 
     def unit(self, lane: Processor) -> str:
-        return "float64"
+        return self._method(PIECE, PIECE, PIECE, lane).unit
 
-    def _on_int8_units(self, depth: int, lane: Processor) -> bool:
-        return self.panel_bytes == 1 and "int8" in lane.rates and depth < 1 << 17
+    def _method(
+        self, rows: int, depth: int, columns: int, lane: Processor, bound: float = math.inf
+    ) -> _Method:
+        """The fastest exact way to take a step. `bound` is one on its sums, where a survey has given one."""
+        bound = min(bound, self.largest_term * depth)
+        if self.panel_bytes == 1 and "int8" in lane.rates and bound <= _INT32_LIMIT:
+            return _Method("int8", depth)
+        if bound <= _FLOAT32_LIMIT:
+            return _Method("float32", depth)
+        methods = [_Method("float64", depth)]
+        if (exact_depth := _FLOAT32_LIMIT // self.largest_term) >= _THINNEST_SLICE and bound <= _INT32_LIMIT:
+            methods.append(_Method("float32", exact_depth // _THINNEST_SLICE * _THINNEST_SLICE))
+        return min(methods, key=lambda method: _seconds(rows, depth, columns, lane, method))
 
     def workspace_bytes(self, rows: int, depth: int, columns: int, lane: Processor) -> int:
-        lines = min(rows, PIECE) + min(columns, PIECE)
-        panels = lines * depth * (1 if self._on_int8_units(depth, lane) else 16)
+        rows, columns = min(rows, _piece(lane)), min(columns, _piece(lane))
+        # An operand in float64, and the copy in int64 from which its limbs are cut.
+        operand_bytes = 16 if self.panel_bytes > 1 else 8
+        if self._method(rows, depth, columns, lane).unit == "int8":
+            operand_bytes = 1
         library = Engine.scratch_bytes(rows, depth, columns, lane, "float32")
-        return panels + 16 * piece_entries(rows, columns) + 6 * ALIGNMENT + library
+        return (rows + columns) * depth * operand_bytes + 20 * rows * columns + 8 * ALIGNMENT + library
 
     def step_seconds(self, rows: int, depth: int, columns: int, lane: Processor) -> float:
-        unit = (
-            "int8" if self._on_int8_units(depth, lane) else "float32" if self.panel_bytes == 1 else "float64"
-        )
-        return product_seconds(rows, depth + 128, columns, lane.rate(unit), lane)
+        return _seconds(rows, depth, columns, lane, self._method(rows, depth, columns, lane))
 
     def describe(self, rows: int, depth: int, columns: int, lane: Processor) -> str:
-        return f"exact int64 sums of {self.panel_dtype} operands"
+        unit = self._method(rows, depth, columns, lane).unit
+        return f"exact int64 sums of {self.panel_dtype} operands, on {unit} units"
 
     def entrywise_error(self, depth: int) -> float:
         # The error is that of the float64 reference.
@@ -82,29 +108,53 @@ class ExactProduct(Kernel):
     ) -> None:
         if not accumulate:
             tile.zero_()
-        depth = a.values.shape[1]
+        (height, width), depth, piece = tile.shape, a.values.shape[1], _piece(engine.lane)
         a_norm, b_norm = float(a.survey.peaks), float(b.survey.peaks)
-        if on_int8_units := self._on_int8_units(depth, engine.lane):
-            operand, summed, a_limb, b_limb = torch.int8, torch.int32, 64, 64
-        elif a_norm * b_norm <= 2**24:
-            operand, summed, a_limb, b_limb = torch.float32, torch.float32, 64, 64
-        else:
-            operand = summed = torch.float64
-            a_limb, b_limb = _limb_bits(a_norm, b_norm, depth)
+        method = self._method(height, depth, width, engine.lane, a_norm * b_norm)
+        operand = getattr(torch, method.unit)
+        a_limb, b_limb = _limb_bits(a_norm, b_norm, depth)
 
-        for columns in bands(tile.shape[1]):
+        for columns in bands(width, piece):
             for b_shift, right, after_b in _limbs(b.values[columns], b_norm, b_limb, operand, scratch):
-                for rows in bands(tile.shape[0]):
+                for rows in bands(height, piece):
                     for a_shift, left, space in _limbs(a.values[rows], a_norm, a_limb, operand, after_b):
-                        part = tile[rows, columns]
-                        product = space.take(part.shape, summed)
-                        wide = space.take(part.shape, torch.int64)
-                        if on_int8_units:
-                            torch._int_mm(_plain_strides(left), _plain_strides(right.T), out=product)
-                        else:
-                            engine.multiply(product, left, right.T, False, space)
                         if (shift := a_shift + b_shift) < 64:
-                            part.add_(wide.copy_(product), alpha=1 << shift if shift < 63 else -(1 << 63))
+                            product = _exact_product(left, right.T, method, engine, space)
+                            wide = space.take_like(product, torch.int64).copy_(product)
+                            tile[rows, columns].add_(wide, alpha=1 << shift if shift < 63 else -(1 << 63))
+
+
+def _largest(dtype: DType) -> int:
+    return 1 if dtype.kind == "b" else max(-np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
+def _piece(lane: Processor) -> int:
+    return PIECE if lane.on_host else _CARD_PIECE
+
+
+def _seconds(rows: int, depth: int, columns: int, lane: Processor, method: _Method) -> float:
+    """Limbs are not priced: how many are needed depends on the data."""
+    slices = ceil_div(depth, method.slice_depth)
+    traffic = rows * columns * (_STEP_TRAFFIC + (_SLICE_TRAFFIC * slices if slices > 1 else 0))
+    return product_seconds(rows, depth, columns, lane.rate(method.unit), lane) + traffic / lane.memory_rate
+
+
+def _exact_product(a: Tensor, b: Tensor, method: _Method, engine: Engine, scratch: Arena) -> Tensor:
+    shape, depth = (a.shape[0], b.shape[1]), a.shape[1]
+    if method.unit == "int8":
+        return torch._int_mm(_plain_strides(a), _plain_strides(b), out=scratch.take(shape, torch.int32))
+    product = scratch.take(shape, a.dtype)
+    if depth <= method.slice_depth:
+        engine.multiply(product, a, b, False, scratch)
+        return product
+    total, term = scratch.take(shape, torch.int32), scratch.take(shape, torch.int32)
+    for part in bands(depth, method.slice_depth):
+        engine.multiply(product, a[:, part], b[part], False, scratch)
+        if part.start:
+            total.add_(term.copy_(product))
+        else:
+            total.copy_(product)
+    return total
 
 
 def _plain_strides(matrix: Tensor) -> Tensor:

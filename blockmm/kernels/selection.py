@@ -102,9 +102,17 @@ def _best(scores: Tensor, count: int) -> Tensor:
     # topk ranks NaN first and breaks ties at will. Only rows where that could matter are sorted in full.
     in_doubt = ((values[:, count - 1] == values[:, count]) | values[:, 0].isnan()).nonzero()[:, 0]
     for batch in bands(len(in_doubt), max(1, rows // 8)):
-        order = scores.index_select(0, in_doubt[batch]).neg_().argsort(dim=1, stable=True)
+        order = _descending_order(scores.index_select(0, in_doubt[batch]))
         positions.index_copy_(0, in_doubt[batch], order[:, :count])
     return positions.sort(dim=1).values
+
+
+def _descending_order(scores: Tensor) -> Tensor:
+    """Overwrites `scores`. CUDA sorts a NaN whose sign bit is set first, so every NaN is made positive."""
+    scores.neg_()
+    if scores.is_floating_point():
+        scores.masked_fill_(scores.isnan(), math.nan)
+    return scores.argsort(dim=1, stable=True)
 
 
 @dataclass(frozen=True)
@@ -127,7 +135,7 @@ class AtLeast(Selection):
         if self.least_offset is not None:
             passes.triu_(self.least_offset + box.rows.start - box.columns.start)
         positions = passes.view(-1).nonzero().view(-1)
-        return positions, strip.view(-1).index_select(0, positions)
+        return positions, strip.take(positions)
 
     def selected_bytes(self, rows: int, columns: int) -> int:
         return rows * columns * (8 + self.item_bytes)

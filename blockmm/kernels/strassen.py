@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from blockmm.dtypes import DType, unit_roundoff
-from blockmm.geometry import ceil_div
+from blockmm.geometry import ceil_div, round_up
 from blockmm.kernels import scaling
 from blockmm.kernels.base import Kernel, Panel, Survey
 from blockmm.kernels.engine import Engine
@@ -29,8 +29,8 @@ _PRODUCTS: tuple[tuple[Terms, Terms, Terms], ...] = (
     (((1, 0, 1), (-1, 1, 1)), ((1, 1, 0), (1, 1, 1)), ((1, 0, 0),)),
 )
 _EVEN_ENOUGH = 8  # lines within this factor of the largest need no scaling
+_LARGEST_PADDING = 32  # that `_first_half` adds over two levels
 _CACHED_ENTRIES = 1 << 21
-_HOST_BANDWIDTH, _CARD_BANDWIDTH = 30e9, 600e9
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Strassen(Kernel):
         total = self.classical.workspace_bytes(rows, depth, columns, lane)
         total += piece_entries(rows, columns) * self.accumulator_bytes + ALIGNMENT
         for _ in range(self.strassen_levels):
-            rows, depth, columns = ceil_div(rows, 2), ceil_div(depth, 2), ceil_div(columns, 2)
+            rows, depth, columns = (_first_half(side, lane) for side in (rows, depth, columns))
             total += (rows + columns) * depth * self.panel_bytes + rows * columns * self.accumulator_bytes
             total += 3 * ALIGNMENT
         return total
@@ -71,7 +71,7 @@ class Strassen(Kernel):
             moved += products * sums
             products *= 7
         seconds = products * self.classical.step_seconds(rows, depth, columns, lane)
-        return seconds + moved / (_HOST_BANDWIDTH if lane.on_host else _CARD_BANDWIDTH)
+        return seconds + moved / lane.memory_rate
 
     def describe(self, rows: int, depth: int, columns: int, lane: Processor) -> str:
         sides = rows, depth, columns, lane
@@ -111,7 +111,7 @@ class Strassen(Kernel):
 
     def normwise_error(self, depth: int) -> float:
         # Errors grow twelvefold a level (Higham, Accuracy and Stability of Numerical Algorithms, ch. 23).
-        inner = ceil_div(depth, 2**self.strassen_levels)
+        inner = min(depth, ceil_div(depth, 2**self.strassen_levels) + _LARGEST_PADDING)
         sums = 2 * self.strassen_levels * max(unit_roundoff(self.panel_dtype), OPERAND_ERROR[self.precision])
         base = inner * (self.classical.entrywise_error(inner + 5) + sums) + self.classical.normwise_error(
             inner
@@ -139,13 +139,19 @@ def _balance(a: Tensor, b: Tensor, limit: float) -> tuple[Survey, Survey] | None
     return surveys[0], surveys[1]
 
 
-def _halves(length: int) -> tuple[slice, slice]:
-    return slice(0, ceil_div(length, 2)), slice(ceil_div(length, 2), length)
+def _first_half(length: int, lane: Processor) -> int:
+    """Rounded up, so that the second half starts on the lane's pitch too."""
+    return min(length, round_up(ceil_div(length, 2), lane.pitch))
 
 
-def _sum_of_quadrants(matrix: Tensor, terms: Terms, scratch: Arena) -> Tensor:
-    """Short quadrants, of an odd side, count as padded with zeros."""
-    rows, columns = _halves(matrix.shape[0]), _halves(matrix.shape[1])
+def _halves(length: int, lane: Processor) -> tuple[slice, slice]:
+    middle = _first_half(length, lane)
+    return slice(0, middle), slice(middle, length)
+
+
+def _sum_of_quadrants(matrix: Tensor, terms: Terms, lane: Processor, scratch: Arena) -> Tensor:
+    """Short quadrants count as padded with zeros."""
+    rows, columns = _halves(matrix.shape[0], lane), _halves(matrix.shape[1], lane)
     full = matrix[rows[0], columns[0]]
     quadrants = [matrix[rows[row], columns[column]] for _, row, column in terms]
     are_full = all(quadrant.shape == full.shape for quadrant in quadrants)
@@ -168,12 +174,12 @@ def _multiply(
         return
     if not accumulate:
         out.zero_()
-    rows, columns = _halves(out.shape[0]), _halves(out.shape[1])
+    rows, columns = _halves(out.shape[0], engine.lane), _halves(out.shape[1], engine.lane)
     is_scaled = a.line_scales is not None
     for a_terms, b_terms, out_terms in _PRODUCTS:
         space = scratch.rest()
-        left = Panel(_sum_of_quadrants(a.values, a_terms, space), None, a.survey)
-        right = Panel(_sum_of_quadrants(b.values.T, b_terms, space).T, None, b.survey)
+        left = Panel(_sum_of_quadrants(a.values, a_terms, engine.lane, space), None, a.survey)
+        right = Panel(_sum_of_quadrants(b.values.T, b_terms, engine.lane, space).T, None, b.survey)
         shape = left.values.shape[0], right.values.shape[0]
         targets = [out[rows[row], columns[column]] for _, row, column in out_terms]
         if len(targets) == 1 and targets[0].shape == shape and not is_scaled:

@@ -1,30 +1,16 @@
 """Tensors over memory that someone else owns."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from blockmm.dtypes import BFLOAT16, Array, DType
 from blockmm.geometry import round_up
 from blockmm.planning.memory import ALIGNMENT
 
 # Work that needs temporaries goes through a tile in squares of this side: large enough for full speed,
 # small enough to cost little memory.
 PIECE = 2048
-
-
-def torch_dtype(dtype: DType) -> torch.dtype:
-    found: torch.dtype = getattr(torch, dtype.name)
-    return found
-
-
-def as_tensor(array: Array) -> Tensor:
-    if array.dtype == BFLOAT16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
 
 
 def is_row_major(matrix: Tensor) -> bool:
@@ -39,17 +25,30 @@ def piece_entries(rows: int, columns: int) -> int:
     return min(rows, PIECE) * min(columns, PIECE)
 
 
-class Arena:
-    """Hands out consecutive dense tensors from a buffer of bytes. Nothing is allocated."""
+def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The entries from a tensor's first to its last, the padding of its rows included."""
+    return (
+        sum((side - 1) * stride for side, stride in zip(shape, strides, strict=True)) + 1 if all(shape) else 0
+    )
 
-    def __init__(self, memory: Tensor, used: int = 0) -> None:
+
+def span(tensor: Tensor) -> Tensor:
+    return tensor.as_strided((reach(tensor.shape, tensor.stride()),), (1,))
+
+
+class Arena:
+    """Hands out consecutive tensors from a buffer of bytes, with rows padded to a multiple of `pitch`."""
+
+    def __init__(self, memory: Tensor, pitch: int = 1, used: int = 0) -> None:
         self._memory = memory
+        self._pitch = pitch
         self._used = used
 
     def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        start, nbytes = self._used, math.prod(shape) * dtype.itemsize
-        self._used = round_up(start + nbytes, ALIGNMENT)
-        return self._memory[start : start + nbytes].view(dtype).view(shape)
+        if len(shape) == 1:
+            return self.flat(shape[0], dtype)
+        pitch = round_up(shape[1] * dtype.itemsize, self._pitch) // dtype.itemsize
+        return self.flat(shape[0] * pitch, dtype).as_strided(shape, (pitch, 1))
 
     def take_like(self, model: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A tensor in `model`'s order, so that a copy between the two never transposes."""
@@ -59,4 +58,11 @@ class Arena:
 
     def rest(self) -> "Arena":
         """The space not yet handed out, for temporaries: taking from it leaves this arena as it is."""
-        return Arena(self._memory, self._used)
+        return Arena(self._memory, self._pitch, self._used)
+
+    def flat(self, entries: int, dtype: torch.dtype) -> Tensor:
+        start, stop = self._used, self._used + entries * dtype.itemsize
+        if stop > self._memory.shape[0]:
+            raise MemoryError("a buffer was planned too small, which is a bug in blockmm")
+        self._used = round_up(stop, ALIGNMENT)
+        return self._memory[start:stop].view(dtype)

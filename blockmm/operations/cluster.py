@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import distributed
 
-from blockmm.errors import DeviceError, InputError, quoted
+from blockmm.errors import DeviceError, InputError, NoDeviceLeftError, quoted
 from blockmm.geometry import Tile
 from blockmm.operations import worker
 from blockmm.operations.local import Local, problem_of
@@ -98,9 +98,8 @@ class Cluster:
         problem = problem_of(order, order.job.whole, history)
         return plan_cluster(problem, list(machines.values()), may_split_depth=not history.finished)
 
-    def confirm(self, order: Order, history: History, plan: Plan) -> Plan:
-        """Each worker tries its own cards."""
-        return plan
+    def without(self, faults: dict[str, str]) -> "Cluster":
+        raise DeviceError(f"on a worker, {NoDeviceLeftError(faults)}")
 
     def prepare(self, order: Order, timeline: Timeline) -> Order:
         stored: dict[Any, Source] = {}

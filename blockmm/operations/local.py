@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import takewhile
 
 import numpy as np
@@ -73,20 +74,9 @@ class Local:
             machine = self.resources.machine(order.job, order.reserved_bytes + saved_bytes)
         return make_plan(problem, machine)
 
-    def confirm(self, order: Order, history: History, plan: Plan) -> Plan:
-        """Try the plan's cards, and plan again without any that fail."""
-        kernel = order.job.kernel
-        with arithmetic(tf32=False, threads=1):
-            while not selftest.pass_trials(plan.machine, kernel):
-                plan = self.plan(order, history, plan.problem.region)
-        if kernel.precision in REDUCED_UNITS:
-            for name in {lane.name for lane in plan.machine.lanes if kernel.precision not in lane.rates}:
-                log.warning(
-                    "%s has no %s units: its operands are rounded so, for no gain in speed",
-                    name,
-                    kernel.precision,
-                )
-        return plan
+    def without(self, faults: dict[str, str]) -> "Local":
+        cards = {lane.partition("#")[0]: reason for lane, reason in faults.items()}
+        return replace(self, resources=replace(self.resources, failed={**self.resources.failed, **cards}))
 
     def prepare(self, order: Order, timeline: Timeline) -> Order:
         memory = self.resources.host_budget() - order.sink.reserved_bytes
@@ -141,10 +131,18 @@ def compute(
         receiver = fold = Fold(plan, boxes, saved, receiver, save)
     elif saved is not None:
         receiver = OnTopOf(saved, problem.region.box, receiver)
-    threads = max(1, plan.machine.cores // len(plan.lanes))
+    kernel = order.job.kernel
+    if kernel.precision in REDUCED_UNITS:
+        for name in {lane.name for lane in plan.machine.lanes if kernel.precision not in lane.rates}:
+            log.warning(
+                "%s has no %s units: its operands are rounded so, for no gain in speed",
+                name,
+                kernel.precision,
+            )
+    tiles = remainder.tiles(plan.tiles(), problem)
     try:
-        with arithmetic(tf32=order.job.kernel.precision == "tf32", threads=threads):
-            run_tiles(order.job, plan, remainder.tiles(plan.tiles(), problem), receiver, timeline, heartbeat)
+        with arithmetic(tf32=kernel.precision == "tf32", threads=plan.machine.threads_per_lane):
+            run_tiles(order.job, plan, tiles, receiver, timeline, heartbeat, partial(selftest.admit, kernel))
     except BaseException:
         if fold:
             with suppress(StorageError):

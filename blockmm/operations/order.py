@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from blockmm import __version__
+from blockmm.arrays import as_tensor
 from blockmm.dtypes import Array, DType, is_exact
 from blockmm.errors import RangeError
 from blockmm.geometry import Box
@@ -80,8 +81,7 @@ def add_sums(total: Array, more: Array) -> None:
     """`total += more`, except that integers never wrap."""
     if is_exact(total.dtype) and total.size:
         _require_int64(_largest(total) + _largest(more))
-    with np.errstate(all="ignore"):
-        total += more
+    as_tensor(total).add_(as_tensor(more))
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from blockmm import system
+from blockmm.arrays import copy_into
 from blockmm.dtypes import Array
 from blockmm.geometry import Box, Tile, cut
 from blockmm.operations.order import Order, add_sums
@@ -114,7 +115,7 @@ class Fold:
                 self._open[depth.start] = (
                     self._spare.pop() if self._spare else system.allocate_matrix(shape, dtype)
                 )
-        self._open[depth.start][box.within(self._region.box)] = parts[0]
+        copy_into(self._open[depth.start][box.within(self._region.box)], parts[0])
 
     def _area(self, box: Box) -> int:
         return self._plan.problem.work(Tile(*box, range(1)))

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from blockmm.devices import host
 from blockmm.devices.cards import Card, find_cards
@@ -11,7 +12,7 @@ from blockmm.errors import BudgetError, DeviceError, log
 from blockmm.kernels.base import Kernel
 from blockmm.kernels.calibration import calibrate
 from blockmm.operations import selftest
-from blockmm.planning.machine import Machine, Processor, describe_machine, usable_card_memory
+from blockmm.planning.machine import CONTEXT_SECONDS, Machine, Processor, describe_machine, usable_card_memory
 from blockmm.scheduler.job import Job
 from blockmm.units import Budget, budget_bytes, format_bytes, parse_budget
 
@@ -28,6 +29,7 @@ class Resources:
     # A Dask worker's own limits.
     cores: int | None = None
     usable_memory: int | None = None
+    failed: Mapping[str, str] = field(default_factory=dict)  # cards that did not start in this call, and why
 
     def __post_init__(self) -> None:
         for option in ("device_memory", "host_memory"):
@@ -65,7 +67,7 @@ class Resources:
         chosen = self._by_default(job) if self.devices is None else self._by_name(job.kernel)
         sharing = Counter(chosen)
         lanes = tuple(
-            self._card_lane(card, sharing[card], job.kernel)
+            self._card_lane(card, sharing[card])
             if card
             else self._cpu_lane(cores, sharing[card], budget, job.kernel)
             for card in chosen
@@ -75,7 +77,7 @@ class Resources:
     def _by_name(self, kernel: Kernel) -> list[Card | None]:
         assert self.devices is not None
         named = named_devices(self.devices)
-        faults = {card.name: fault for card in named if card and (fault := _fault(card, kernel))}
+        faults = {card.name: fault for card in named if card and (fault := self._fault(card, kernel))}
         usable = [card for card in named if not card or card.name not in faults]
         if not usable:
             reasons = "; ".join(f"{name}: {fault}" for name, fault in faults.items())
@@ -87,9 +89,9 @@ class Resources:
     def _by_default(self, job: Job) -> list[Card | None]:
         cards = find_cards()
         for card in cards:
-            if fault := selftest.known_fault(card.uuid, job.kernel):
+            if card.is_usable and (fault := self._fault(card, job.kernel)):
                 log.warning("%s is left out: %s", card.name, fault)
-        usable = [card for card in cards if not _fault(card, job.kernel)]
+        usable = [card for card in cards if not self._fault(card, job.kernel)]
         if not usable:
             log.warning("no %s, so this runs on the CPU", "GPU is usable" if cards else "GPU was found")
             return [None]
@@ -97,22 +99,34 @@ class Resources:
         candidates.sort(
             key=lambda card: ((card.load or 0) // 20, -card.rates["float32"], -(card.free_memory >> 28))
         )
-        lane = self._card_lane(candidates[0], 1, job.kernel)
+        lane = self._card_lane(candidates[0], 1)
         rows, columns, depth = map(len, job.whole)
         moved = (rows * depth + depth * columns + rows * columns) * job.kernel.panel_bytes
         seconds = max(job.kernel.step_seconds(rows, depth, columns, lane), moved / lane.link_rate)
         return [*candidates[: math.ceil(seconds / _SECONDS_WORTH_A_CARD)]]
 
-    def _card_lane(self, card: Card, lanes: int, kernel: Kernel) -> Processor:
+    def _card_lane(self, card: Card, lanes: int) -> Processor:
         free = usable_card_memory(card.free_memory) // lanes
         # A share caps the card as a whole, so its lanes divide it.
         asked = _bytes(self.device_memory, card.total_memory // lanes)
-        rates = {
-            unit: rate / lanes for unit, rate in card.rates.items() if not selftest.lacks(card.uuid, unit)
-        }
         return Processor(
-            card.name, card.model, min(free, asked), rates, card.link_rate / lanes, uuid=card.uuid
+            card.name,
+            card.model,
+            min(free, asked),
+            {unit: rate / lanes for unit, rate in card.rates.items()},
+            card.link_rate / lanes,
+            uuid=card.uuid,
+            startup_seconds=0 if card.has_context else CONTEXT_SECONDS / lanes,
         )
+
+    def _fault(self, card: Card, kernel: Kernel) -> str | None:
+        if card.is_held:
+            return "another process holds it exclusively"
+        if not card.is_usable:
+            return f"it has only {format_bytes(card.free_memory)} free"
+        if card.forces_tf32 and selftest.needs_ieee(kernel):
+            return selftest.FORCES_TF32
+        return self.failed.get(card.name) or selftest.known_fault(card.uuid, kernel)
 
     def _cpu_lane(self, cores: int, lanes: int, budget: int, kernel: Kernel) -> Processor:
         found = calibrate(cores)
@@ -126,11 +140,3 @@ class Resources:
 def _bytes(budget: Budget | None, whole: int) -> int:
     assert not isinstance(budget, str)
     return whole if budget is None else budget_bytes(budget, whole)
-
-
-def _fault(card: Card, kernel: Kernel) -> str | None:
-    if card.is_held:
-        return "another process holds it exclusively"
-    if not card.is_usable:
-        return f"it has only {format_bytes(card.free_memory)} free"
-    return selftest.known_fault(card.uuid, kernel)

@@ -7,7 +7,15 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any, Protocol
 
-from blockmm.errors import BlockmmError, BudgetError, ResultExistsError, StorageError, VerificationError, log
+from blockmm.errors import (
+    BlockmmError,
+    BudgetError,
+    NoDeviceLeftError,
+    ResultExistsError,
+    StorageError,
+    VerificationError,
+    log,
+)
 from blockmm.geometry import Box, Tile
 from blockmm.operations.order import Order, differences, recipe_digest
 from blockmm.operations.progress import ProgressOption, reporting
@@ -28,8 +36,8 @@ class Executor(Protocol):
     def plan(self, order: Order, history: History) -> Plan:
         """From headers alone; touches no device."""
 
-    def confirm(self, order: Order, history: History, plan: Plan) -> Plan:
-        """The plan to run, once its devices have been tried."""
+    def without(self, faults: dict[str, str]) -> "Executor":
+        """One that leaves out the lanes that failed."""
 
     def prepare(self, order: Order, timeline: Timeline) -> Order: ...
 
@@ -78,19 +86,24 @@ def run(order: Order, executor: Executor, conduct: Conduct) -> tuple[Any, Plan, 
     history = _resumable(parse_journal(journal_content, place.name), recipe, place.name, conduct.overwrite)
     plan = executor.plan(order, history)
     _require_room(order, plan, history)
-    plan = executor.confirm(order, history, plan)
     order = executor.prepare(order, timeline)
     with place.claimed():
         if place.read_journal() != journal_content:
             raise ResultExistsError(f"another run was writing {place.name} a moment ago: try again")
+        faults = None
         try:
             _compute_and_publish(order, executor, conduct, recipe, history, plan, timeline)
         except BaseException as error:
             _advise(error, order, recipe)
-            raise
+            if not isinstance(error, NoDeviceLeftError) or timeline.tally.counts["work"]:
+                raise
+            faults = error.faults
         finally:
             if conduct.trace:
                 write_trace(conduct.trace, timeline.tally)
+    if faults:
+        # No card even started. There may be others, or the CPU.
+        return run(order, executor.without(faults), conduct)
     resumed = len(history.finished) + history.summed_tiles
     return order.sink.open(), plan, Stats.of(timeline.tally, time.perf_counter() - started, resumed)
 

@@ -1,12 +1,14 @@
 """Once a process, each card multiplies a small known case through its real pipeline before it is trusted."""
 
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from blockmm.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, DType
-from blockmm.errors import NoDeviceLeftError, WrongTileError, log
+from blockmm.errors import LaneFault, NoDeviceLeftError, WrongTileError, log
 from blockmm.geometry import Box, Tile
 from blockmm.kernels.base import Kernel
 from blockmm.kernels.product import Product
@@ -22,47 +24,51 @@ from blockmm.sources.memory import MemorySource
 
 _SIDES, _TILE = (139, 150, 131), (128, 64, 128)
 _HALVES = {"fp16": FLOAT16, "bf16": BFLOAT16}
-_FORCES_TF32 = (
+FORCES_TF32 = (
     "it rounds float32 products to TF32 although that is switched off; unset NVIDIA_TF32_OVERRIDE, "
     "or ask for precision='tf32'"
 )
 
-# By card and trial: what went wrong, or None.
+# By card and trial: what was wrong with its product, or None. A trial that raised has no verdict, since a
+# card that was out of memory a moment ago may work now.
 _verdicts: dict[tuple[str, str], str | None] = {}
+_one_lane_a_card: dict[str, threading.Lock] = defaultdict(threading.Lock)
+
+
+def needs_ieee(kernel: Kernel) -> bool:
+    return kernel.precision == "full" and kernel.accumulator_dtype.name not in ("float64", "complex128")
 
 
 def _trials(kernel: Kernel) -> list[str]:
-    needs_ieee = kernel.precision == "full" and kernel.accumulator_dtype.name not in ("float64", "complex128")
-    return ["works", *["ieee"] * needs_ieee]
+    return ["works", "ieee"] if needs_ieee(kernel) else ["works"]
 
 
 def known_fault(uuid: str, kernel: Kernel) -> str | None:
     return next(filter(None, (_verdicts.get((uuid, trial)) for trial in _trials(kernel))), None)
 
 
-def lacks(uuid: str, unit: str) -> bool:
-    """Whether this torch failed to sum that unit's halves in float32 there, so that they must be widened."""
-    return bool(_verdicts.get((uuid, unit)))
+def admit(kernel: Kernel, lane: Processor) -> Processor:
+    """The lane, less any units that fail their trial. Runs under the run's switches."""
+    if lane.on_host:
+        return lane
+    with _one_lane_a_card[lane.uuid]:
+        for trial in _trials(kernel):
+            if fault := _verdict(lane, trial):
+                raise LaneFault(fault)
+        log.debug("%s has passed its trials", lane.name)
+        if (unit := kernel.unit(lane)) not in _HALVES or unit not in lane.rates:
+            return lane
+        with suppress(LaneFault):
+            if not _verdict(lane, unit):
+                return lane
+    log.warning("%s has no %s units that this torch can sum in float32, so it widens them", lane.name, unit)
+    return replace(lane, rates={name: rate for name, rate in lane.rates.items() if name != unit})
 
 
-def pass_trials(machine: Machine, kernel: Kernel) -> bool:
-    """Try the untried cards, under the run's switches. False if the machine is not as it was planned."""
-    cards = {lane.uuid: lane for lane in machine.lanes if not lane.on_host}
-    if not cards:
-        return True
-    with ThreadPoolExecutor(len(cards), "blockmm trial") as threads:
-        return all(list(threads.map(lambda lane: _try_card(lane, kernel), cards.values())))
-
-
-def _try_card(lane: Processor, kernel: Kernel) -> bool:
-    unit = kernel.unit(lane)
-    for trial in [*_trials(kernel), *[unit] * (unit in _HALVES and unit in lane.rates)]:
-        if (lane.uuid, trial) not in _verdicts:
-            _verdicts[lane.uuid, trial] = _run_trial(lane, trial)
-        if _verdicts[lane.uuid, trial]:
-            return False
-    log.debug("%s has passed its trials", lane.name)
-    return True
+def _verdict(lane: Processor, trial: str) -> str | None:
+    if (lane.uuid, trial) not in _verdicts:
+        _verdicts[lane.uuid, trial] = _run_trial(lane, trial)
+    return _verdicts[lane.uuid, trial]
 
 
 class _Collector:
@@ -96,11 +102,11 @@ def _run_trial(lane: Processor, trial: str) -> str | None:
     except WrongTileError:
         pass
     except NoDeviceLeftError as error:
-        return error.last_reason
+        raise LaneFault(*error.faults.values()) from error
     if np.array_equal(collector.product, a.astype(FLOAT64) @ b):
         return None
     return (
-        _FORCES_TF32
+        FORCES_TF32
         if trial == "ieee"
         else "it got a known product wrong; have the card and its driver checked"
     )

@@ -118,7 +118,7 @@ def run_task(
         sums = _Sums(order) if sums_key else None
         if sums:
             local = replace(local, held_bytes=sums.values.nbytes)
-        plan = local.confirm(order, history, local.plan(order, history, region))
+        plan = local.plan(order, history, region)
         finished: list[Box] = []
         compute(
             order,

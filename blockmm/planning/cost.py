@@ -59,7 +59,7 @@ def _tile_stages(
     reloads = min(1.0, ceil_div(problem.extents[2], tiling.shape.columns * tiling.patch[1]) / waves)
     b_bytes = columns * down * depth * problem.kernel.panel_bytes * (reloads if shape.resident == "b" else 1)
     lanes = len(machine.lanes)
-    copy_rate = min(machine.copy_rate, machine.total_copy_rate / lanes)
+    copy_rate = machine.copy_rate if lane.on_host else machine.lane_copy_rate
     per_step = _SECONDS_PER_HOST_STEP if lane.on_host else _SECONDS_PER_CARD_STEP
     if shape.resident:
         per_step /= 2  # only one of its panels is loaded
@@ -148,7 +148,7 @@ def least_score(lanes: LaneCost, read_seconds: float) -> float:
 
 
 def write_seconds(problem: Problem, machine: Machine) -> float:
-    return problem.result_bytes / (machine.disk_rate if problem.output.on_disk else machine.copy_rate)
+    return problem.result_bytes / (machine.disk_rate if problem.output.on_disk else machine.total_copy_rate)
 
 
 def estimate(
@@ -174,8 +174,16 @@ def estimate(
         on_lanes += reading.cache_bytes / _PAGE_FAULT_RATE / machine.cores
     on_disk = reading.seconds + lanes.stage_seconds["write"] + lanes.gap_seconds
     seconds = max(on_lanes, on_disk)
+    # Start-up is left out of the score, so that a first call and a second get the same plan and bits.
+    startup = sum(lane.startup_seconds for lane in machine.lanes)
+    is_shared_out = lanes.waves > 2 and not tiling.shape.resident
+    read_meanwhile = reading.seconds * reading.cache_bytes / max(1, reading.bytes_read)
+    predicted = max(
+        on_lanes + max(0.0, startup * (0.5 if is_shared_out else 1) - waiting),
+        on_disk + max(0.0, startup - read_meanwhile),
+    )
 
     stages = {"read": reading.seconds} | lanes.stage_seconds
     score = max(on_lanes + lanes.risk_seconds, on_disk) + CONTENTION * (sum(stages.values()) + first_step)
     score *= lanes.handicap * max(1.0, seconds / lanes.waves / LONGEST_TILE_SECONDS)
-    return Estimate(seconds, stages, lanes.bytes_uploaded, score)
+    return Estimate(predicted, stages, lanes.bytes_uploaded, score)

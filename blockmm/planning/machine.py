@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from blockmm.errors import InputError, quoted
 
 GB = 10**9
+CONTEXT_SECONDS = 0.5  # reports give 0.3 to 0.8, and a process makes one at a time
+_TENSOR_CORE_PITCH = 16  # bytes; rows that start elsewhere get kernels two or three times slower
 
 
 @dataclass(frozen=True)
@@ -22,10 +24,21 @@ class Processor:
     link_rate: float = float("inf")
     library: str = "torch"
     uuid: str = ""
+    startup_seconds: float = 0.0
 
     @property
     def on_host(self) -> bool:
         return self.name == "cpu"
+
+    @property
+    def pitch(self) -> int:
+        """Every row of a matrix that it multiplies starts at a multiple of this many bytes."""
+        return 1 if self.on_host else _TENSOR_CORE_PITCH
+
+    @property
+    def memory_rate(self) -> float:
+        """Bytes a second in passes over its own memory."""
+        return 30e9 if self.on_host else 600e9
 
     def rate(self, unit: str) -> float:
         return self.rates.get(unit, self.rates["float32"])
@@ -45,6 +58,20 @@ class Machine:
     total_copy_rate: float = 30e9
     decode_rate: float = 0.7e9  # for each core
 
+    @property
+    def threads_per_lane(self) -> int:
+        return max(1, self.cores // len(self.lanes))
+
+    @property
+    def lane_copy_rate(self) -> float:
+        """Of host copies, while every lane is at them."""
+        return min(self.copy_rate * self.threads_per_lane, self.total_copy_rate / len(self.lanes))
+
+
+def attainable(peaks: Mapping[str, float]) -> dict[str, float]:
+    """Real products reach 65 to 80% of a vendor's figure, and more on the few float64 units."""
+    return {unit: peak * (0.9 if unit == "float64" else 0.72) for unit, peak in peaks.items()}
+
 
 @dataclass(frozen=True)
 class Card:
@@ -54,7 +81,7 @@ class Card:
 
     @property
     def rates(self) -> dict[str, float]:
-        return {unit: rate * 1e12 for unit, rate in self.teraflops.items()}
+        return attainable({unit: rate * 1e12 for unit, rate in self.teraflops.items()})
 
 
 def _ampere(float32: float, float64: float, tf32: float, half: float) -> dict[str, float]:
@@ -91,8 +118,9 @@ def describe_machine(description: str) -> Machine:
             f"unknown machine {quoted(description)}: write it as '10xRTX3080', with one of {', '.join(CARDS)}"
         )
     card = CARDS[name]
+    memory = usable_card_memory(card.memory)
     lanes = tuple(
-        Processor(f"cuda:{index}", name, usable_card_memory(card.memory), card.rates, card.link_rate)
+        Processor(f"cuda:{index}", name, memory, card.rates, card.link_rate, startup_seconds=CONTEXT_SECONDS)
         for index in range(int(match[1] or 1))
     )
     return Machine(lanes, host_memory=64 * GB, total_link_rate=4 * card.link_rate)

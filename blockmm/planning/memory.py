@@ -12,6 +12,10 @@ from blockmm.planning.problem import Problem
 ALIGNMENT = 512  # of every tensor within a buffer
 SAMPLES = 3  # rows, and columns, of each tile that are recomputed on the host
 _DOUBLE_BUFFERED = 2
+# A lane pins at most 3 × 48 + 2 × 76 = 296 MB. An inbox is large enough that its transfer outlasts the calls
+# that queue it, and an outbox holds a usual strip whole, which is then stored with no further copy.
+_INBOXES = 3
+LARGEST_INBOX, LARGEST_OUTBOX = 48_000_000, 76_000_000
 _LEAST_SIDE = 16
 
 
@@ -24,34 +28,51 @@ class LaneMemory(NamedTuple):
     accumulators: Buffers
     workspace: int
     slots: dict[Side, Buffers]  # panels on the device
-    staging: dict[Side, Buffers]  # panels on the host, converted and pinned
-    outboxes: Buffers  # strips on the host, pinned
+    inboxes: Buffers  # pinned, for pieces of panels
+    outboxes: Buffers  # pinned, for strips or pieces of them
+    assembly: int  # not pinned, for a strip that no outbox holds
     device_bytes: int
     host_bytes: int
 
 
+def matrix_bytes(rows: int, columns: int, item_bytes: int, lane: Processor) -> int:
+    """With each row padded to the lane's pitch."""
+    return rows * round_up(columns * item_bytes, lane.pitch)
+
+
 def lane_memory(problem: Problem, shape: LaneShape, lane: Processor) -> LaneMemory:
     kernel, selection = problem.kernel, problem.selection
-    accumulators = Buffers(shape.accumulators, shape.rows * shape.columns * kernel.accumulator_bytes)
-    workspace = kernel.workspace_bytes(shape.rows, shape.depth, shape.columns, lane)
-    selected = selection.selected_bytes(shape.strip_rows, shape.columns) + 3 * ALIGNMENT
-    outboxes = Buffers(1, 0) if lane.on_host else Buffers(_DOUBLE_BUFFERED, selected)
-    slots, staging = {}, {}
+    # The sampled entries follow the sums.
+    sums = matrix_bytes(shape.rows, shape.columns, kernel.accumulator_bytes, lane) + 2 * ALIGNMENT
+    accumulators = Buffers(shape.accumulators, sums)
+    # Sides that are multiples of the pitch need no padding in any type.
+    rows, depth, columns = (round_up(side, lane.pitch) for side in shape[:3])
+    workspace = kernel.workspace_bytes(rows, depth, columns, lane)
+    slots = {}
     checked_depth = shape.depth
     for side, operand, outer in zip(SIDES, (problem.a, problem.b), (shape.rows, shape.columns), strict=True):
+        panel = matrix_bytes(*operand.stored(outer, shape.depth), kernel.panel_bytes, lane)
         # A panel may carry a scale for each of its lines.
-        panel = outer * (shape.depth * kernel.panel_bytes + 8) + 2 * ALIGNMENT
+        panel += 8 * outer + 2 * ALIGNMENT
         if lane.on_host:
-            slots[side], staging[side] = Buffers(1, 0), Buffers(1, 0 if operand.borrowable else panel)
+            slots[side] = Buffers(1, 0 if operand.borrowable else panel)
+        elif shape.resident == side:
+            checked_depth = problem.extents[1]
+            slots[side] = Buffers(ceil_div(checked_depth, shape.depth), panel)
         else:
-            slots[side] = staging[side] = Buffers(_DOUBLE_BUFFERED, panel)
-            if shape.resident == side:
-                checked_depth = problem.extents[1]
-                slots[side] = Buffers(ceil_div(checked_depth, shape.depth), panel)
+            slots[side] = Buffers(_DOUBLE_BUFFERED, panel)
+
+    inboxes = outboxes = Buffers(0, 0)
+    assembly = 0
+    if not lane.on_host:
+        inboxes = Buffers(_INBOXES, min(LARGEST_INBOX, max(slot.nbytes for slot in slots.values())))
+        strip = selection.selected_bytes(shape.strip_rows, columns) + 3 * ALIGNMENT
+        outboxes = Buffers(_DOUBLE_BUFFERED, min(strip, LARGEST_OUTBOX))
+        assembly = strip if strip > LARGEST_OUTBOX else 0
 
     on_device = workspace + selection.scratch_bytes(shape.strip_rows, shape.columns) + 2 * ALIGNMENT
     on_device += sum(count * size for count, size in (accumulators, *slots.values()))
-    on_host = sum(count * size for count, size in (outboxes, *staging.values()))
+    on_host = assembly + sum(count * size for count, size in (inboxes, outboxes))
     on_host += 32 * SAMPLES * checked_depth
     if selection.is_dense:
         on_host += shape.strip_rows * shape.columns * problem.output.scratch_per_entry
@@ -61,7 +82,7 @@ def lane_memory(problem: Problem, shape: LaneShape, lane: Processor) -> LaneMemo
         )
     if lane.on_host:
         on_device = on_host = on_device + on_host
-    return LaneMemory(accumulators, workspace, slots, staging, outboxes, on_device, on_host)
+    return LaneMemory(accumulators, workspace, slots, inboxes, outboxes, assembly, on_device, on_host)
 
 
 def usable(budget: int) -> int:
@@ -107,6 +128,8 @@ def smaller_shapes(problem: Problem, shape: LaneShape, chunks: tuple[int, int]) 
 def plan_readers(problem: Problem, machine: Machine) -> Readers:
     """Several reads at once keep a disk's queue full; decoding ones are bounded by cores and memory."""
     operands = (problem.a, problem.b)
+    if all(operand.storage.is_lent for operand in operands):
+        return Readers(0, 1, 0)
     piece_bytes = min(16 << 20, max(machine.host_memory // 128, 1024))
     entries = max(1, piece_bytes // max(operand.item_bytes for operand in operands))
     scratch = max(

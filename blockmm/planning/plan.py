@@ -115,6 +115,11 @@ class Plan:
         return self.tiling.span < len(self.problem.region.depth)
 
     @property
+    def starts_together(self) -> bool:
+        """A card that ran ahead of those still starting would have their blocks evicted and read again."""
+        return self.limited_by in ("read", "write") and self.reading.cache_bytes < self.reading.bytes_read
+
+    @property
     def shape(self) -> tuple[int, int]:
         return self.problem.region.box.shape
 

@@ -70,6 +70,10 @@ def _touched(size: int, chunk: int, extent: int) -> float:
 @lru_cache(maxsize=2048)
 def _ways_to_cut(use: _Use, rates: tuple[float, float, float]) -> tuple[_Blocks, ...]:
     operand, (disk_rate, copy_rate, decode_rate) = use.operand, rates
+    if operand.storage.is_lent:
+        nbytes = use.extent * use.total_depth * operand.item_bytes
+        patches = ceil_div(use.extent, use.patch_side)
+        return (_Blocks((use.extent, use.total_depth), nbytes, nbytes, 0.0, 0, 0, 0, 0, patches, False),)
     chunk_outer, chunk_depth = operand.stored(*operand.storage.chunk)
     wider_helps = not operand.rows_follow_depth or chunk_outer > 1
     deeper_helps = operand.rows_follow_depth or chunk_depth > 1
@@ -140,6 +144,10 @@ def least_read_seconds(problem: Problem, machine: Machine, patch: tuple[int, int
     rows, depth, columns = problem.extents
     a_patches, b_patches = ceil_div(rows, patch[0]), ceil_div(columns, patch[1])
     a_bytes, b_bytes = rows * depth * problem.a.item_bytes, columns * depth * problem.b.item_bytes
+    a_bytes, b_bytes = (
+        0 if problem.a.storage.is_lent else a_bytes,
+        0 if problem.b.storage.is_lent else b_bytes,
+    )
     a_seconds = a_bytes / (machine.copy_rate if problem.a.storage.medium == "memory" else machine.disk_rate)
     b_seconds = b_bytes / (machine.copy_rate if problem.b.storage.medium == "memory" else machine.disk_rate)
     if min(a_bytes, b_bytes) <= room:
@@ -200,7 +208,7 @@ def _read(
         return ((passes + 1) / 2 if problem.triangle else passes) * (1 if in_step else _STRADDLING)
 
     def seconds_for(blocks: _Blocks, cache_bytes: int) -> float:
-        return blocks.pass_seconds * cache_bytes / blocks.whole_bytes
+        return blocks.pass_seconds * cache_bytes / max(1, blocks.whole_bytes)
 
     outer_seconds = fetches(outer_passes) * outer.pass_seconds
     inner_seconds = fetches(inner_passes) * inner.pass_seconds
@@ -211,15 +219,22 @@ def _read(
         """A CPU lane holds its blocks until their last product ends, so it needs more room to read ahead."""
         later = max(0.0, seconds - seconds_for(blocks, blocks.step_bytes))
         half = blocks.block_bytes / 2 if machine.lanes[0].on_host else 0
-        return later * min(1.0, max(0.0, blocks.step_bytes + half - spare) / (blocks.step_bytes - half))
+        return later * min(1.0, max(0.0, blocks.step_bytes + half - spare) / max(1, blocks.step_bytes - half))
 
     everything = outer.whole_bytes + inner.whole_bytes
+    # The disk goes on while cards start.
+    ahead = sum(_READ_AHEAD_BYTES + int(lane.startup_seconds * machine.disk_rate) for lane in machine.lanes)
     return Reading(
         a_block=a.shape,
         b_block=b.shape,
         outer=side,
-        cache_bytes=min(cache, everything, kept + 2 * step + _READ_AHEAD_BYTES * len(machine.lanes)),
-        bytes_read=int(fetches(outer_passes) * outer.pass_bytes + fetches(inner_passes) * inner.pass_bytes),
+        cache_bytes=min(cache, everything, kept + 2 * step + ahead),
+        bytes_read=int(
+            sum(
+                blocks.pass_bytes * (fetches(passes) if blocks.whole_bytes else min(1, passes))
+                for blocks, passes in ((outer, outer_passes), (inner, inner_passes))
+            )
+        ),
         seconds=outer_seconds + inner_seconds,
         shortest_run=min(a.run, b.run),
         lead_seconds=(

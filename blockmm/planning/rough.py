@@ -33,7 +33,7 @@ def rough_score(problem: Problem, machine: Machine, tile_rows: int, tile_columns
             )
     uploaded = 0 if lane.on_host else uploaded // (1 + problem.triangle)
     copied = uploaded * (1 + kernel.survey_passes)
-    stage = copied / min(machine.total_copy_rate, lanes * machine.copy_rate) + tiles * SECONDS_PER_TILE
+    stage = copied / (lanes * machine.lane_copy_rate) + tiles * SECONDS_PER_TILE
     upload = uploaded / min(machine.total_link_rate, lanes * lane.link_rate)
 
     sides = (

@@ -17,6 +17,7 @@ class Storage:
     chunk: tuple[int, int] = (1, 1)
     # What one read holds beside its destination, in bytes for each entry of the chunks that it touches.
     scratch_per_entry: int = 0
+    is_lent: bool = False  # whether lanes take panels from where it lies, and nothing is read or cached
 
     def pieces(self, block: Box, entries: int) -> Iterator[Box]:
         """Cut a block, on chunk lines, into reads that touch about `entries` entries or one chunk."""

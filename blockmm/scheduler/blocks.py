@@ -35,8 +35,12 @@ class BlockMap:
 
     def _blocks(self, side: Side, tile: Tile, depth: range) -> Iterator[tuple[int, Block]]:
         """Each block, with how far along k it is first needed."""
+        source = self._sources[side]
+        if source.storage.is_lent:
+            yield 0, Block(source, Box.of(source.shape), 0)
+            return
         for outer, block_depth in self._plan.blocks(side, tile, depth):
-            block = Block(self._sources[side], self._stored(side, outer, block_depth), self._nbytes[side])
+            block = Block(source, self._stored(side, outer, block_depth), self._nbytes[side])
             yield max(0, block_depth.start - depth.start), block
 
     def block(self, side: Side, tile: Tile, step: range) -> Block:
@@ -58,4 +62,4 @@ class BlockMap:
                 if demand.depth
                 and not (demand.has_resident_panels and side == self._plan.tiling.shape.resident)
             ]
-            yield from (block for _, block in heapq.merge(*uses, key=itemgetter(0)))
+            yield from (block for _, block in heapq.merge(*uses, key=itemgetter(0)) if block.nbytes)

@@ -1,7 +1,7 @@
 """The host cache: blocks shared by all lanes, read ahead and evicted by when they will be needed."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 
@@ -18,16 +18,21 @@ _USES_PER_MOVE = 16  # a long forecast stays good for many moves, and lanes wait
 
 
 class _Entry:
-    def __init__(self, block: Block, memory: Array, entries_per_read: int) -> None:
+    def __init__(self, block: Block, memory: Array, values: Array, unread: Iterable[Box]) -> None:
         self.block = block
         self.memory = memory
+        self.values = values
+        self.unread = deque(unread)
+        self.readers = 0
+        self.holders = 0
+
+    @classmethod
+    def empty(cls, block: Block, memory: Array, entries_per_read: int) -> "_Entry":
         offset, dtype = block.source.file_offset(block.box), block.source.dtype
         # Entries must stay aligned, which those of a file need not be.
         in_step = system.in_step_with(memory, offset - offset % dtype.itemsize)
-        self.values = system.shaped(in_step, block.box.shape, dtype)
-        self.unread = deque(block.source.storage.pieces(block.box, entries_per_read))
-        self.readers = 0
-        self.holders = 0
+        values = system.shaped(in_step, block.box.shape, dtype)
+        return cls(block, memory, values, block.source.storage.pieces(block.box, entries_per_read))
 
     @property
     def is_ready(self) -> bool:
@@ -159,6 +164,7 @@ class HostCache:
         if excess > 0:
             ranks = self._ranks()
             idle = [e for e in self._entries.values() if not e.holders and not e.readers and spare(e.block)]
+            idle = [entry for entry in idle if entry.block.nbytes]
             sizes = {block.nbytes for block in blocks}
             # Among the unwanted, one of the right size saves mapping new memory.
             idle.sort(
@@ -179,9 +185,14 @@ class HostCache:
             self._used -= entry.block.nbytes
             reusable[entry.block.nbytes] = entry.memory
         for block in blocks:
+            if block.source.storage.is_lent:
+                values = block.source.lend()
+                self._entries[block] = _Entry(block, values, values, ())
+                self._timeline.count("bytes_read", values.nbytes)
+                continue
             if block.nbytes not in reusable:
                 reusable[block.nbytes] = system.allocate_for_reading(block.nbytes)
-            self._entries[block] = _Entry(block, reusable.pop(block.nbytes), self._entries_per_read)
+            self._entries[block] = _Entry.empty(block, reusable.pop(block.nbytes), self._entries_per_read)
             self._incomplete.append(self._entries[block])
             self._used += block.nbytes
         return True

@@ -31,6 +31,7 @@ class Seat:
         self.reserved: Tile | None = None
         self.demand: Demand | None = None  # kept current by the lane
         self.resident_part: range | None = None
+        self.has_started = False
 
 
 class Dealer:
@@ -41,7 +42,7 @@ class Dealer:
         self._pending: deque[Tile] = deque()
         self._monitor = monitor
         self._changed = monitor.condition()
-        self._faults: list[str] = []
+        self._faults: dict[str, str] = {}
         self._refill()
         # Reading can start, and every lane gets work, however long some take to allocate.
         with monitor.lock:
@@ -52,6 +53,14 @@ class Dealer:
     def is_finished(self) -> bool:
         with self._monitor.lock:
             return not self._pending and not any(seat.unfinished for seat in self.seats)
+
+    def start(self, seat: Seat) -> None:
+        """A lane is ready. Where the plan asks for it, this waits for the others."""
+        with self._monitor.lock:
+            seat.has_started = True
+            self._changed.notify_all()
+            if self._plan.starts_together:
+                self._monitor.wait_for(self._changed, lambda: all(s.has_started for s in self.seats) or None)
 
     def take_now(self, seat: Seat) -> Tile | None:
         with self._monitor.lock:
@@ -78,10 +87,10 @@ class Dealer:
         with self._monitor.lock:
             self.seats.remove(seat)
             self._pending.extendleft(reversed(seat.unfinished))
-            self._faults.append(f"{seat.name}: {reason}")
+            self._faults[seat.name] = reason
             self._changed.notify_all()
             if not self.seats:
-                raise NoDeviceLeftError(f"no device is left to run on ({'; '.join(self._faults)})", reason)
+                raise NoDeviceLeftError(self._faults)
         log.warning("%s is left out, and the others take its tiles: %s", seat.name, reason)
 
     def outlook(self) -> Iterator[list[Demand]]:

@@ -1,30 +1,37 @@
 """From the device to the receiver: check a finished tile, and pass it on strip by strip."""
 
-from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
 from blockmm.devices.base import Buffer
-from blockmm.dtypes import Array
 from blockmm.geometry import Box, Tile, cut, within
-from blockmm.scheduler.buffers import transfer
+from blockmm.scheduler.link import Arrival
 from blockmm.scheduler.selfcheck import TileCheck
 from blockmm.scheduler.shared import Equipment, Shared
 
-Arrival = Callable[[], tuple[Array, ...]]
+
+class Multiplied(NamedTuple):
+    """A tile whose products are all queued. Its tensors lie in `accumulator`."""
+
+    tile: Tile
+    accumulator: Buffer
+    sums: Tensor
+    samples: Tensor
+    check: TileCheck
 
 
-def drain(run: Shared, lane: Equipment, tile: Tile, accumulator: Buffer, check: TileCheck) -> Buffer:
+def drain(run: Shared, lane: Equipment, multiplied: Multiplied) -> Buffer:
     """Returns the accumulator, free again. Each strip downloads while the one before it is stored."""
+    tile, accumulator, sums, samples, check = multiplied
     name = lane.seat.name
     lane.device.attach()
-    values = run.job.kernel.sums_in(accumulator.memory, tile.box.shape)
-    (samples,) = _download(lane, accumulator, lambda: (values[check.positions].contiguous(),))()
-    error = check.compare(samples, name)
+    (found,) = lane.link.download(lambda: (samples,), accumulator)()
+    error = check.compare(found, name)
 
     def download(strip: Box) -> Arrival:
-        sums = values[within(strip.rows, tile.rows)]
-        return _download(lane, accumulator, lambda: run.job.selection.select(sums, strip))
+        rows = sums[within(strip.rows, tile.rows)]
+        return lane.link.download(lambda: run.job.selection.select(rows, strip), accumulator)
 
     strips = [Box(rows, tile.columns) for rows in cut(tile.rows, lane.seat.shape.strip_rows)]
     arrival = download(strips[0])
@@ -32,6 +39,7 @@ def drain(run: Shared, lane: Equipment, tile: Tile, accumulator: Buffer, check: 
         run.monitor.check()
         parts = arrival()
         if following:
+            del arrival  # it may hold a selection on the device
             arrival = download(following)
         with run.timeline.host_span("write", f"{name} write"):
             run.receiver.put(strip, tile.depth, parts)
@@ -40,16 +48,3 @@ def drain(run: Shared, lane: Equipment, tile: Tile, accumulator: Buffer, check: 
     run.timeline.tile_done(name, error)
     run.dealer.finish(lane.seat, tile)
     return accumulator
-
-
-def _download(lane: Equipment, accumulator: Buffer, select: Callable[[], Sequence[Tensor]]) -> Arrival:
-    """Queue a selection and its transfer. The function returned waits for them."""
-    outbox = next(lane.buffers.outboxes)
-    with lane.device.download.using(accumulator, outbox):
-        tensors = select() if lane.processor.on_host else transfer(select(), outbox)
-
-    def arrival() -> tuple[Array, ...]:
-        outbox.for_host()
-        return tuple(tensor.numpy() for tensor in tensors)
-
-    return arrival

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from blockmm.geometry import Tile
+from blockmm.planning.machine import Processor
 from blockmm.planning.plan import Plan
 from blockmm.scheduler.blocks import BlockMap
 from blockmm.scheduler.cache import HostCache
@@ -26,6 +27,7 @@ def run_tiles(
     receiver: Receiver,
     timeline: Timeline,
     heartbeat: Callable[[], None] = lambda: None,
+    admit: Callable[[Processor], Processor] = lambda processor: processor,
 ) -> None:
     """Compute `tiles`, which are the plan's or parts of them, under the caller's `switches.arithmetic`.
 
@@ -37,7 +39,7 @@ def run_tiles(
         return
     blocks = BlockMap(job, plan)
     cache = HostCache(plan, lambda: blocks.forecast(dealer.outlook()), monitor, timeline)
-    shared = Shared(job, plan, receiver, dealer, blocks, cache, monitor, timeline)
+    shared = Shared(job, plan, receiver, dealer, blocks, cache, monitor, timeline, admit)
     tasks: dict[str, Callable[[], None]] = {}
     for index in range(plan.readers.threads):
         tasks[f"reader {index}"] = partial(cache.serve, f"reader {index}")

@@ -8,9 +8,11 @@ from io import FileIO
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import torch
 from numpy.lib import format as npy_format
 
 from blockmm import system
+from blockmm.arrays import await_caller, copy_into
 from blockmm.dtypes import Array, DType
 from blockmm.errors import storage_errors
 from blockmm.geometry import Box, round_up
@@ -176,6 +178,8 @@ class ArraySink(DenseSink):
         super().start(chunks)
         if self._target is None:
             self._target = np.empty(self._shape.shape, self.dtype)
+        elif isinstance(self._target, torch.Tensor):
+            await_caller(self._target)
 
     def _part(self, box: Box) -> Any:
         return self._target[(*self._shape.squeeze(box.slices), ...)]
@@ -183,12 +187,10 @@ class ArraySink(DenseSink):
     def put(self, box: Box, parts: tuple[Array, ...]) -> None:
         values = parts[0].reshape(self._shape.squeeze(box.shape))
         if isinstance(self._target, np.ndarray):
-            self._part(box)[...] = values
+            copy_into(self._part(box), values)
         else:
-            import torch
-
             # A caller in inference mode may have made the tensor, and this is another thread.
-            with torch.inference_mode(self._target.is_inference()):
+            with torch.inference_mode(self._target.is_inference()), storage_errors("write to out"):
                 self._part(box).copy_(torch.from_numpy(values))
 
     def read(self, box: Box) -> Array:

@@ -28,6 +28,10 @@ class Source(ABC):
     def read(self, box: Box, into: Array) -> None:
         """Fill `into`, which has the box's shape and this type. Its rows are dense but may lie apart."""
 
+    def lend(self) -> Array:
+        """The whole matrix where it lies, if `storage.is_lent`."""
+        raise NotImplementedError
+
     @property
     @abstractmethod
     def identity(self) -> Hashable:

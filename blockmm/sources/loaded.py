@@ -31,7 +31,7 @@ def fill(into: Array, stored: DType, read: Callable[[int], bytes]) -> None:
 
 
 class LoadedSource(MemberSource):
-    storage = Storage("memory")
+    storage = Storage("memory", is_lent=True)
     remedy: str  # how to convert it into something that streams
 
     def __init__(self, path: Path, key: str, name: str, shape: tuple[int, int], dtype: DType) -> None:
@@ -60,13 +60,13 @@ class LoadedSource(MemberSource):
         fetched = self.resident_bytes if self._array is None else 0
         with storage_errors(f"read {self.name}"):
             self._require_unchanged()
-        self._loaded()
+        self.lend()
         return fetched
 
     def read(self, box: Box, into: Array) -> None:
-        into[...] = self._loaded()[box.slices]
+        into[...] = self.lend()[box.slices]
 
-    def _loaded(self) -> Array:
+    def lend(self) -> Array:
         with self._lock:
             if self._array is None:
                 array = system.allocate_matrix(self.shape, self.dtype)

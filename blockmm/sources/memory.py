@@ -4,20 +4,22 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from blockmm.dtypes import Array, native_numeric
+from blockmm.dtypes import Array, has_dense_rows, native_numeric
 from blockmm.geometry import Box
 from blockmm.planning.storage import Storage
 from blockmm.sources.base import Source
 
 
 class MemorySource(Source):
-    storage = Storage("memory")
-
     def __init__(self, array: Array) -> None:
         self.name = "an array in memory"
         self.shape = (array.shape[0], array.shape[1])
         self.dtype = native_numeric(array.dtype, self.name)
+        self.storage = Storage("memory", is_lent=has_dense_rows(array))
         self._array = array
+
+    def lend(self) -> Array:
+        return self._array
 
     def read(self, box: Box, into: Array) -> None:
         into[...] = self._array[box.slices]

@@ -50,7 +50,7 @@ class PackedSource(Source):
         factors = [factor.dtype for factor in (scale, shift) if factor is not None]
         self.dtype = np.result_type(self._meant, np.float32, *factors) if factors or missing else self._meant
         scratch = packed.storage.scratch_per_entry + packed.dtype.itemsize + 1
-        self.storage = replace(packed.storage, scratch_per_entry=scratch)
+        self.storage = replace(packed.storage, scratch_per_entry=scratch, is_lent=False)
 
     def read(self, box: Box, into: Array) -> None:
         stored = np.empty(box.shape, self._packed.dtype)

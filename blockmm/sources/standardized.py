@@ -66,7 +66,7 @@ class StandardizedSource(Source):
         self.name, self.shape = inner.name, inner.shape
         self.dtype = product_dtype(inner.dtype, dtype)
         scratch = inner.storage.scratch_per_entry + inner.dtype.itemsize + 9
-        self.storage = replace(inner.storage, scratch_per_entry=scratch)
+        self.storage = replace(inner.storage, scratch_per_entry=scratch, is_lent=False)
         self.inner, self._axis, self._missing, self._kind = inner, axis, missing, kind
         self._given = mean, scale
         self._statistics: tuple[Array, Array] | None = None

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from blockmm.arrays import await_caller
 from blockmm.dtypes import BFLOAT16, Array, DType, as_dtype, native_numeric
 from blockmm.errors import InputError, log, storage_errors
 from blockmm.geometry import Box
@@ -49,8 +50,7 @@ class TensorSource(Source):
         self.dtype = dense_type(tensor, self.name)
         self.storage = Storage("memory", scratch_per_entry=2 * self.dtype.itemsize)
         self._tensor = tensor
-        # A copy waits for the caller's stream, which the readers' streams would not.
-        tensor[:1, :1].cpu()
+        await_caller(tensor)
 
     def read(self, box: Box, into: Array) -> None:
         with storage_errors(f"read {self.name}"):

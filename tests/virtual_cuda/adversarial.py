@@ -6,12 +6,21 @@ when the host waits for something that depends on it. A missing wait then gives 
 
 import random
 import time
-from collections import deque
+from collections import defaultdict, deque
 from types import SimpleNamespace
 
 import torch
 
-from tests.virtual_cuda.runtime import Allocation, Runtime, VirtualTensor, card_of, mapped, tensors_in
+from tests.virtual_cuda.runtime import (
+    Allocation,
+    Runtime,
+    VirtualTensor,
+    card_of,
+    has_odd_pitch,
+    mapped,
+    tensors_in,
+    uses_tf32,
+)
 
 aten = torch.ops.aten
 _POISON = 0xFF  # NaN in every float type
@@ -88,6 +97,8 @@ class AdversarialCuda(Runtime):
         self.waits, self._drop = set(), drop
         self.synchronous_copies = self.transfers = 0
         self.operations = set()
+        self.kernels_by_stream = defaultdict(set)
+        self.products = self.odd_products = 0
         self.violations = []
         self.before_operation = lambda card, func: None
         self.after_product = lambda card, out: None
@@ -161,6 +172,7 @@ class AdversarialCuda(Runtime):
         if any(card_of(tensor) is not card and tensor.dim() for tensor in tensors):
             raise AssertionError(f"{func} was given tensors on different devices")
 
+        self.kernels_by_stream[stream.role].add(str(func))
         run = self._kernel(card, func, inner_args, inner_kwargs)
         if func in _NEEDS_VALUES:
             self.wait_for(stream.enqueue())
@@ -188,8 +200,7 @@ class AdversarialCuda(Runtime):
         return results[0] if is_single else tuple(results)
 
     def _transfer(self, stream, into, source, is_download, non_blocking, touches):
-        address = (into if is_download else source).data_ptr()
-        pinned = [start for start, size in list(self.pinned.items()) if start <= address < start + size]
+        pinned = self.is_pinned((into if is_download else source).data_ptr())
         are_alike = into.dtype == source.dtype and any(
             first.is_contiguous() and second.is_contiguous()
             for first, second in ((into, source), (into.t(), source.t()))
@@ -201,7 +212,9 @@ class AdversarialCuda(Runtime):
             self.wait_for(work)
 
     def _kernel(self, card, func, args, kwargs):
-        if func.overloadpacket in (aten.mm, aten._int_mm):
+        if func.overloadpacket is aten.sort:
+            return lambda: _sort_as_cuda(*args, **kwargs)
+        if func.overloadpacket is aten._int_mm or (func.overloadpacket is aten.mm and args[0].itemsize == 2):
             raise AssertionError(
                 f"{func} cannot accumulate in float32, and has rules on CUDA that are not modelled"
             )
@@ -218,13 +231,14 @@ class AdversarialCuda(Runtime):
             raise RuntimeError("self and mat2 must have the same dtype")
         assert a.dtype == b.dtype
         assert out_dtype or a.dtype == out.dtype
-        uses_tf32 = a.dtype == torch.float32 and card.capability >= (8, 0)
-        uses_tf32 &= card.forces_tf32 or matmul.fp32_precision == "tf32"
+        is_tf32 = uses_tf32(card, a.dtype)
+        self.products += 1
+        self.odd_products += any(map(has_odd_pitch, (a, b, out)))
 
         def multiply():
             # Any thread may run this, and MKL's bits repeat only once torch has set its thread count there.
             torch.get_num_threads()
-            left, right = (_to_tf32(operand) if uses_tf32 else operand.to(out.dtype) for operand in (a, b))
+            left, right = (_to_tf32(operand) if is_tf32 else operand.to(out.dtype) for operand in (a, b))
             torch.addmm(total, left, right, beta=kwargs.get("beta", 1), out=out)
             self.after_product(card, out)
 
@@ -235,6 +249,15 @@ class AdversarialCuda(Runtime):
         assert self.violations == []
         assert self.pinned == {}
         assert [card.allocated for card in self.cards] == [0] * len(self.cards)
+
+
+def _sort_as_cuda(values, dim=-1, descending=False, stable=False):
+    """A NaN whose sign bit is set counts as less than everything."""
+    keys = values.double().masked_fill(values.isnan() & values.signbit(), -torch.inf)
+    order = (keys if values.is_floating_point() else values).argsort(
+        dim=dim, descending=descending, stable=True
+    )
+    return values.gather(dim, order), order
 
 
 def _to_tf32(values):

@@ -1,17 +1,39 @@
-"""No data, full size. Each copy and product takes the time that the machine gives it, on the real clock."""
+"""Full size, in real time: each start, copy, product, read and write takes what the hardware would.
+
+Large matrices must be all zeros. Work on them is then charged and skipped, so that their pages are never
+touched. Work on small tensors, such as a card's trial, is charged and done.
+"""
 
 import bisect
+import ctypes
+import functools
+import mmap
+import os
 import threading
 import time
-from dataclasses import dataclass, field
+from types import SimpleNamespace
 
-import numpy as np
+import psutil
 import torch
 
-from tests.virtual_cuda.runtime import Allocation, Runtime, VirtualTensor, card_of, tensors_in
+from blockmm import system
+from tests.virtual_cuda.hardware import Hardware
+from tests.virtual_cuda.runtime import (
+    Allocation,
+    Runtime,
+    VirtualTensor,
+    card_of,
+    has_odd_pitch,
+    mapped,
+    tensors_in,
+    uses_tf32,
+)
 
 aten = torch.ops.aten
+_SMALL = 1 << 16  # entries
 _REDUCTIONS = (aten.amax, aten.amin, aten.aminmax)
+_LEAST_SLEEP = 2e-3  # shorter reads and writes are added up, since a sleep overshoots
+_MAP_NORESERVE = 0x4000
 
 
 class Resource:
@@ -39,31 +61,9 @@ def sleep_until(moment):
     time.sleep(max(0, moment - time.perf_counter()))
 
 
-@dataclass
-class Hardware:
-    """RTX 3080s in a PCIe server. Rates are in bytes or operations a second."""
-
-    link: float = 12e9
-    all_links: float = 48e9  # both directions together
-    host_copy: float = 10e9
-    all_host_copies: float = 30e9
-    disk: float = 3e9
-    card_memory: float = 760e9
-    flops: dict = field(
-        default_factory=lambda: {
-            torch.float32: 29.8e12,
-            torch.float64: 0.47e12,
-            torch.bfloat16: 59.5e12,
-            torch.float16: 59.5e12,
-        }
-    )
-
-    def disk_rate(self, run_bytes):
-        lengths, rates = (
-            np.log([4096, 16 << 10, 64 << 10, 256 << 10, 1 << 20]),
-            [0.4e9, 0.9e9, 1.1e9, 2.7e9, 3.5e9],
-        )
-        return min(self.disk, np.interp(np.log(run_bytes), lengths, rates) * min(1, run_bytes / 4096))
+def _untouched(like):
+    memory = mmap.mmap(-1, max(1, like.nbytes), flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    return torch.frombuffer(memory, dtype=torch.uint8)[: like.nbytes].view(like.dtype).view(like.shape)
 
 
 class _Stream:
@@ -102,27 +102,42 @@ class _Event:
 
 class _HostTensor(VirtualTensor):
     def numpy(self):
-        return np.broadcast_to(torch.zeros((), dtype=self.dtype).numpy(), self.shape)
-
-    def data_ptr(self):
-        return self.address
+        return self.inner.numpy()
 
 
 class PacedCuda(Runtime):
     def __init__(self, cards, hardware=None):
         super().__init__(cards)
         self.hardware = hardware or Hardware()
-        self.bytes_uploaded = 0
+        self.bytes_uploaded = self.odd_products = 0
+        self.started_at = 0.0  # when the last context was made and the last page pinned
         self._links, self._host_memory, self._disk = Resource(), Resource(), Resource()
         self._processors = {card: Resource() for card in self.cards}
+        self._context_lock, self._pinning = threading.Lock(), Resource()
+        self._touched = {}
+        self._disk_rate = functools.cache(self.hardware.disk_rate)
 
-    def use_disk(self, nbytes, run_bytes):
-        sleep_until(self._disk.book(time.perf_counter(), nbytes / self.hardware.disk_rate(run_bytes)))
+    def make_context(self, card, holds_python):
+        with self._context_lock:
+            if not card.has_context:
+                library = ctypes.PyDLL(None) if holds_python else ctypes.CDLL(None)
+                library.usleep(round(self.hardware.context_seconds * 1e6))
+                super().make_context(card, holds_python)
+                self.started_at = time.perf_counter()
 
-    def copy_on_host(self, nbytes):
-        now = time.perf_counter()
-        shared = self._host_memory.book(now, nbytes / self.hardware.all_host_copies)
-        sleep_until(max(shared, now + nbytes / self.hardware.host_copy))
+    def _register(self, address, nbytes, flags):
+        is_touched = self._touched.pop(address, 0) >= nbytes
+        rate = self.hardware.pin_touched if is_touched else self.hardware.pin_untouched
+        sleep_until(self._pinning.book(time.perf_counter(), nbytes / rate))
+        self.started_at = time.perf_counter()
+        return super()._register(address, nbytes, flags)
+
+    def use_disk(self, run_bytes):
+        owed = getattr(self._thread, "disk_seconds", 0.0) + run_bytes / self._disk_rate(run_bytes)
+        if owed >= _LEAST_SLEEP:
+            sleep_until(self._disk.book(time.perf_counter(), owed))
+            owed = 0.0
+        self._thread.disk_seconds = owed
 
     def new_stream(self, card, role):
         return _Stream(card)
@@ -131,64 +146,120 @@ class PacedCuda(Runtime):
         return _Event()
 
     def new_tensor(self, card, factory, args, kwargs):
-        inner = factory(*args, device="meta", **kwargs)
-        return VirtualTensor(self, inner, Allocation(self, card, inner.nbytes))
+        like = factory(*args, device="meta", **kwargs)
+        allocation = Allocation(self, card, like.nbytes)
+        inner = factory(*args, **kwargs) if like.numel() <= _SMALL else _untouched(like)
+        return VirtualTensor(self, inner, allocation)
 
     def patches(self):
-        real = torch.from_numpy
+        real_from_numpy, real_write_at = torch.from_numpy, system.write_at
 
-        def from_numpy(array):
-            strides = [stride // array.itemsize for stride in array.strides]
-            inner = torch.empty_strided(array.shape, strides, dtype=real(array[:0]).dtype, device="meta")
-            tensor = _HostTensor(self, inner, None)
-            tensor.address = array.ctypes.data
-            return tensor
+        def write_at(file, offset, data):
+            if len(data) <= _SMALL:
+                real_write_at(file, offset, data)
+            elif os.fstat(file.fileno()).st_size < offset + len(data):
+                file.truncate(offset + len(data))
+            if len(data):
+                self.use_disk(len(data))
 
         patches = super().patches()
-        patches[torch]["from_numpy"] = from_numpy
-        return patches
+        patches[torch]["from_numpy"] = lambda array: _HostTensor(self, real_from_numpy(array), None)
+        return patches | {
+            system: {
+                "read_run": lambda path, file, offset, into: self.use_disk(len(into)),
+                "write_at": write_at,
+            },
+            os: {
+                "fsync": lambda descriptor: time.sleep(self.hardware.fsync_seconds),
+                "sched_getaffinity": lambda process: range(self.hardware.cores),
+            },
+            psutil: {"virtual_memory": lambda: SimpleNamespace(available=self.hardware.ram_bytes)},
+        }
 
     def dispatch(self, func, args, kwargs):
         tensors = list(tensors_in(args, kwargs))
         if card := next(filter(None, map(card_of, tensors)), None):
-            self._on_card(card, func, args, tensors)
+            self._charge_card(card, func, args, tensors)
         else:
-            self.copy_on_host(max(tensor.nbytes for tensor in tensors))
-        if func._schema.is_mutable:
-            return kwargs.get("out", args[0])
-        if func.overloadpacket in _REDUCTIONS:
-            # As if every entry were 1.
-            kept = [side for axis, side in enumerate(args[0].shape) if args[1:] and axis not in args[1]]
-            ones = torch.ones(kept, dtype=args[0].dtype)
-            return (ones, ones) if func.overloadpacket is aten.aminmax else ones
-        assert func.overloadpacket in (aten.clone, aten.abs), f"{func} is not modelled"
-        inner = torch.empty(args[0].shape, dtype=args[0].dtype, device="meta")
-        return (
-            VirtualTensor(self, inner, Allocation(self, card, inner.nbytes))
-            if card
-            else _HostTensor(self, inner, None)
-        )
+            self._charge_host(func, tensors)
 
-    def _on_card(self, card, func, args, tensors):
+        is_survey = not card and func.overloadpacket in _REDUCTIONS
+        is_real = not is_survey and all(tensor.numel() <= _SMALL for tensor in tensors)
+        if func._schema.is_mutable:
+            if is_real:
+                _perform(func, args, kwargs)
+            return kwargs.get("out", args[0])
+        if is_real:
+            results = _perform(func, args, kwargs)
+        else:
+            meta_args, meta_kwargs = mapped(lambda tensor: _inner(tensor).to("meta"), args, kwargs)
+            (results,), _ = mapped(_stand_in, [func(*meta_args, **meta_kwargs)], {})
+        if not is_survey:
+            (results,), _ = mapped(lambda inner: self._wrapped(card, inner), [results], {})
+        return results
+
+    def _wrapped(self, card, inner):
+        if card:
+            return VirtualTensor(self, inner, Allocation(self, card, inner.nbytes))
+        return _HostTensor(self, inner, None)
+
+    def _charge_host(self, func, tensors):
+        hardware, now = self.hardware, time.perf_counter()
+        nbytes, rate = max(tensor.nbytes for tensor in tensors), hardware.host_copy
+        if func is aten.zero_.default:
+            self._touched[tensors[0].data_ptr()], rate = nbytes, hardware.touch
+        alone = now + nbytes / (rate * min(hardware.cores, torch.get_num_threads()))
+        sleep_until(max(alone, self._host_memory.book(now, nbytes / hardware.all_host_copies)))
+
+    def _charge_card(self, card, func, args, tensors):
         stream, hardware = self.stream_on(card), self.hardware
-        start = stream.free_at
-        if None in map(card_of, tensors):
-            nbytes = args[0].nbytes
+        start = stream.free_at + hardware.launch_seconds
+        if func is aten.copy_.default and None in map(card_of, tensors):
+            nbytes, is_upload = args[0].nbytes, bool(card_of(args[0]))
             with self.lock:
-                self.bytes_uploaded += nbytes * bool(card_of(args[0]))
-            stream.occupy_until(
-                max(self._links.book(start, nbytes / hardware.all_links), start + nbytes / hardware.link)
-            )
+                self.bytes_uploaded += nbytes * is_upload
+            end = max(self._links.book(start, nbytes / hardware.all_links), start + nbytes / hardware.link)
+            stream.occupy_until(end)
+            if args[2:] != (True,) or not self.is_pinned(args[is_upload].data_ptr()):
+                sleep_until(end + nbytes / hardware.host_copy)
             return
-        seconds = sum(tensor.nbytes for tensor in tensors) / hardware.card_memory
         if func.overloadpacket is aten.addmm:
-            a, b = args[1:3]
-            seconds = max(seconds, 2 * a.numel() * b.shape[1] / hardware.flops[a.dtype])
+            seconds = self._product_seconds(card, *args[:3])
         else:
-            # An operand that is updated in place is both read and written.
-            seconds += args[0].nbytes / hardware.card_memory * (len(tensors) == 2)
-        if func.overloadpacket is aten.clone:
-            # A copy of a few entries slips in between a product's thread blocks.
-            stream.occupy_until(start + seconds)
-        else:
-            stream.occupy_until(self._processors[card].book(start, seconds / card.speed))
+            is_updated = func._schema.name.endswith("_") and func not in (
+                aten.copy_.default,
+                aten.zero_.default,
+            )
+            moved = sum(tensor.nbytes for tensor in tensors) + (args[0].nbytes if is_updated else 0)
+            seconds = moved / hardware.card_memory
+        # One queue for all of a card's kernels, so that none overtakes a running product.
+        stream.occupy_until(self._processors[card].book(start, seconds / card.speed))
+
+    def _product_seconds(self, card, out, a, b):
+        hardware = self.hardware
+        unit = (
+            "half" if a.itemsize == 2 else "tf32" if uses_tf32(card, a.dtype) else str(a.dtype.to_real())[6:]
+        )
+        seconds = (8 if a.is_complex() else 2) * a.numel() * b.shape[1] / hardware.product_rate(unit)
+        if any(map(has_odd_pitch, (a, b, out))):
+            self.odd_products += 1
+            if unit in ("half", "tf32"):
+                seconds *= hardware.odd_pitch_slowdown
+        return max(seconds, (2 * out.nbytes + a.nbytes + b.nbytes) / hardware.card_memory)
+
+
+def _inner(tensor):
+    return tensor.inner if isinstance(tensor, VirtualTensor) else tensor
+
+
+def _perform(func, args, kwargs):
+    args, kwargs = mapped(_inner, args, kwargs)
+    if func is aten.addmm.dtype_out:
+        total, a, b, dtype = args
+        return torch.addmm(total, a.to(dtype), b.to(dtype), **kwargs)
+    return func(*args, **kwargs)
+
+
+def _stand_in(like):
+    """A survey finds ones, as it would find ordinary numbers in real data."""
+    return torch.ones(like.shape, dtype=like.dtype) if like.numel() <= _SMALL else _untouched(like)

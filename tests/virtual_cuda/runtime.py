@@ -27,13 +27,13 @@ class VirtualCard:
     forces_tf32: bool = False
     sums_halves_in_place: bool = True
     failure: str | None = None  # what every call raises
+    # blockmm remembers trials and streams by this, so a card that has run must not join another runtime.
     uuid: str = field(default_factory=lambda: str(uuid.uuid4()))
     allocated: int = 0
     peak: int = 0
     has_context: bool = False
 
     def check(self):
-        self.has_context = True
         if self.failure:
             raise RuntimeError(f"CUDA error: {self.failure}\nCompile with TORCH_USE_CUDA_DSA for more.")
 
@@ -81,8 +81,40 @@ class VirtualTensor(torch.Tensor):
             return torch.device("cpu")
         return torch.device("cuda", self.runtime.cards.index(self.allocation.card))
 
+    @property
+    def is_cpu(self):
+        return self.allocation is None
+
+    def cpu(self):
+        return self if self.is_cpu else torch.empty(self.shape, dtype=self.dtype).copy_(self)
+
+    def data_ptr(self):
+        return self.inner.data_ptr()
+
     def untyped_storage(self):
         return self.allocation
+
+    def _view(self, inner):
+        return type(self)(self.runtime, inner, self.allocation)
+
+    # The commonest calls skip torch's Python dispatch, which takes ten times as long as the real ones.
+    def __getitem__(self, key):
+        is_view = next(tensors_in([key], {}), None) is None
+        return self._view(self.inner[key]) if is_view else super().__getitem__(key)
+
+    def view(self, *layout):
+        return self._view(self.inner.view(*layout))
+
+    def as_strided(self, *layout):
+        return self._view(self.inner.as_strided(*layout))
+
+    @property
+    def T(self):
+        return self._view(self.inner.T)
+
+    def copy_(self, source, non_blocking=False):
+        args = (self, source, True) if non_blocking else (self, source)
+        return self.runtime.dispatch(torch.ops.aten.copy_.default, args, {})
 
     def __repr__(self):
         return f"VirtualTensor({tuple(self.shape)}, {self.dtype}, {self.device})"
@@ -92,7 +124,7 @@ class VirtualTensor(torch.Tensor):
         kwargs = kwargs or {}
         first = next(tensor for tensor in tensors_in(args, kwargs) if isinstance(tensor, cls))
         if func.is_view:
-            return type(first)(first.runtime, func(first.inner, *args[1:], **kwargs), first.allocation)
+            return first._view(func(first.inner, *args[1:], **kwargs))
         return first.runtime.dispatch(func, args, kwargs)
 
 
@@ -118,6 +150,17 @@ def card_of(tensor):
     return tensor.allocation.card if isinstance(tensor, VirtualTensor) and tensor.allocation else None
 
 
+def has_odd_pitch(matrix):
+    """Whether any row, or column of a column-major matrix, starts off a multiple of 16 bytes."""
+    offsets = matrix.storage_offset(), max(matrix.stride())
+    return any(offset * matrix.itemsize % 16 for offset in offsets)
+
+
+def uses_tf32(card, dtype):
+    is_asked = card.forces_tf32 or torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return dtype == torch.float32 and card.capability >= (8, 0) and is_asked
+
+
 class Runtime:
     """A mode supplies `new_stream`, `new_event`, `new_tensor` and `dispatch`."""
 
@@ -125,6 +168,9 @@ class Runtime:
         self.cards = list(cards)
         self.lock = threading.RLock()
         self.pinned = {}
+        self.most_pinned = 0
+        self.streams = []
+        self.contexts_made_under_pythons_lock = 0
         self.can_pin = True
         self.before_allocation = lambda card: None
         self._thread = threading.local()
@@ -133,13 +179,27 @@ class Runtime:
     def on_free(self, allocation):
         pass
 
+    def make_context(self, card, holds_python):
+        self.contexts_made_under_pythons_lock += holds_python
+        card.has_context = True
+
+    def use(self, card, holds_python=False):
+        """torch's operations release Python's lock; its calls about devices and streams do not."""
+        if not card.has_context:
+            self.make_context(card, holds_python)
+        card.check()
+
+    def is_pinned(self, address):
+        """The start of the pinned range that holds an address, in a list."""
+        return [start for start, size in list(self.pinned.items()) if start <= address < start + size]
+
     def card(self, device):
         index = device if isinstance(device, int) else torch.device(device).index
         return self.cards[getattr(self._thread, "index", 0) if index is None else index]
 
     def stream_on(self, card):
         """This thread's current stream there."""
-        card.check()
+        self.use(card)
         if stream := vars(self._thread).setdefault("streams", {}).get(card):
             return stream
         with self.lock:
@@ -147,14 +207,23 @@ class Runtime:
                 self._default_streams[card] = self.new_stream(card, "default")
             return self._default_streams[card]
 
-    def _make_stream(self, device):
-        self.card(device).check()
+    def _make_stream(self, device, priority=0):
+        self.use(self.card(device), holds_python=True)
         role = next(vars(self._thread).setdefault("roles", itertools.cycle(ROLES)))
-        return self.new_stream(self.card(device), role)
+        stream = self.new_stream(self.card(device), role)
+        stream.priority = priority
+        self.streams.append(stream)
+        return stream
 
     def _set_device(self, device):
-        self.card(device).check()
+        self.use(self.card(device), holds_python=True)
         self._thread.index = self.cards.index(self.card(device))
+
+    def _synchronize(self, device="cuda"):
+        card = self.card(device)
+        for stream in (self.stream_on(card), *self.streams):
+            if stream.card is card:
+                stream.synchronize()
 
     def _set_stream(self, stream):
         self._thread.index = self.cards.index(stream.card)
@@ -167,13 +236,18 @@ class Runtime:
         return SimpleNamespace(name=card.model, uuid=card.uuid, major=major, minor=minor, **sizes)
 
     def _register(self, address, nbytes, flags):
-        self.card("cuda").check()
-        if self.can_pin:
+        self.use(self.card("cuda"))
+        # Some kernels refuse over 2 GB in one call.
+        if not self.can_pin or nbytes > 2 * 10**9 or self.is_pinned(address):
+            return 2
+        with self.lock:
             self.pinned[address] = nbytes
-        return 0 if self.can_pin else 2
+            self.most_pinned = max(self.most_pinned, sum(self.pinned.values()))
+        return 0
 
     def _unregister(self, address):
-        del self.pinned[address]
+        with self.lock:
+            del self.pinned[address]
         return 0
 
     def _factory(self, real):
@@ -183,6 +257,14 @@ class Runtime:
             return self.new_tensor(self.card(device), real, args, kwargs)
 
         return make
+
+    def _mover(self, real):
+        def to(tensor, *args, **kwargs):
+            if args and isinstance(args[0], torch.device) and args[0].type == "cuda":
+                return torch.empty(tensor.shape, dtype=tensor.dtype, device=args[0]).copy_(tensor)
+            return real(tensor, *args, **kwargs)
+
+        return to
 
     def _nvml(self):
         def by_uuid(name):
@@ -204,7 +286,12 @@ class Runtime:
             "nvmlDeviceGetComputeMode": lambda card: (
                 pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS * card.exclusive
             ),
-            "nvmlDeviceGetComputeRunningProcesses": lambda card: [SimpleNamespace(pid=1)] * bool(card.taken),
+            "nvmlDeviceGetComputeRunningProcesses": lambda card: [
+                # As in a container: not even our own process has the number that we know it by.
+                SimpleNamespace(pid=pid)
+                for pid, is_there in ((5_000_001, card.taken), (5_000_002, card.has_context))
+                if is_there
+            ],
         }
 
     def patches(self):
@@ -219,10 +306,22 @@ class Runtime:
             "Stream": self._make_stream,
             "Event": self.new_event,
             "cudart": lambda: cudart,
+            "synchronize": self._synchronize,
+            "memory_reserved": lambda: self.card("cuda").allocated,
+            "mem_get_info": lambda: (self.card("cuda").capacity,) * 2,
+            "set_per_process_memory_fraction": lambda share: None,
             "empty_cache": lambda: None,
         }
-        factories = {name: self._factory(getattr(torch, name)) for name in ("empty", "arange")}
-        return {torch.cuda: cuda, torch: factories, pynvml: self._nvml()}
+        factories = {
+            name: self._factory(getattr(torch, name)) for name in ("empty", "arange", "zeros", "ones", "full")
+        }
+        return {
+            torch.cuda: cuda,
+            torch: factories,
+            torch._C: {"_cuda_hasPrimaryContext": lambda index: self.cards[index].has_context},
+            torch.Tensor: {"to": self._mover(torch.Tensor.to)},
+            pynvml: self._nvml(),
+        }
 
     @contextmanager
     def installed(self):
@@ -230,5 +329,5 @@ class Runtime:
         torch.ones(2, 2, device="meta").amax(1).sort()
         with ExitStack() as stack:
             for module, replacements in self.patches().items():
-                stack.enter_context(mock.patch.multiple(module, **replacements))
+                stack.enter_context(mock.patch.multiple(module, create=True, **replacements))
             yield self
