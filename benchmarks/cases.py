@@ -137,13 +137,13 @@ CASES = {
         by_default=False,
     ),
     "gpu": Case(
-        (49_152,) * 3,
+        (32_768,) * 3,
         None,
         {
             "blockmm, one lane": partial(ours.matmul, devices="0"),
             "blockmm, four 10 GB lanes": partial(ours.matmul, devices="0,0,0,0", device_memory="10GB"),
             "floor": gpu_ceilings.floor,
-            "torch loop": partial(peers.torch_loop, chunks=(24_576, 8192, 24_576)),
+            "torch loop": partial(peers.torch_loop, chunks=(16_384, 8192, 16_384)),
         },
         (Target("floor", 0.90, "blockmm, one lane"), Target("floor", 0.90, "blockmm, four 10 GB lanes")),
         by_default=False,

@@ -35,9 +35,7 @@ def describe_setup() -> dict:
     }
 
 
-def run_trial(name: str, contender: str, folder: Path, shrink: int) -> dict:
-    shutil.rmtree(folder / "out", ignore_errors=True)
-    inputs.set_page_cache(folder, CASES[name].is_cold)
+def in_new_process(name: str, contender: str, folder: Path, shrink: int) -> dict:
     command = [sys.executable, "-m", "benchmarks.trial", name, contender, folder, str(shrink)]
     finished = subprocess.run(command, cwd=_ROOT, capture_output=True, text=True)
     if finished.returncode:
@@ -45,7 +43,7 @@ def run_trial(name: str, contender: str, folder: Path, shrink: int) -> dict:
     return json.loads(finished.stdout.splitlines()[-1])
 
 
-def run_case(name: str, contenders: list[str], arguments: argparse.Namespace) -> dict:
+def run_case(name: str, contenders: list[str], arguments: argparse.Namespace, launch=in_new_process) -> dict:
     case = CASES[name].shrunk(arguments.shrink)
     if (free := shutil.disk_usage(arguments.folder).free) < 1.1 * case.disk_bytes:
         raise SystemExit(
@@ -62,7 +60,9 @@ def run_case(name: str, contenders: list[str], arguments: argparse.Namespace) ->
         for number in range(arguments.rounds):
             # Every other round runs backwards, so that a drift in the machine's speed favours nobody.
             for contender in contenders[:: -1 if number % 2 else 1]:
-                rounds[contender].append(run_trial(name, contender, folder, arguments.shrink))
+                shutil.rmtree(folder / "out", ignore_errors=True)
+                inputs.set_page_cache(folder, case.is_cold)
+                rounds[contender].append(launch(name, contender, folder, arguments.shrink))
                 print(f"{name}, {contender}: {rounds[contender][-1]['seconds']:.3f} s", file=sys.stderr)
     return report.summarise(case, rounds)
 

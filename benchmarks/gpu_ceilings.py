@@ -11,7 +11,7 @@ from benchmarks.trial import Trial
 _LARGEST_SIDE = 16_384  # three such matrices fit any card of interest
 
 
-def _seconds(work: Callable[[], object]) -> float:
+def seconds_on_card(work: Callable[[], object]) -> float:
     import torch
 
     work()
@@ -27,9 +27,11 @@ def _arithmetic_seconds(trial: Trial) -> float:
 
     torch.backends.cuda.matmul.fp32_precision = "ieee"
     rows, depth, columns = (min(side, _LARGEST_SIDE) for side in trial.sides)
-    a = torch.from_numpy(np.array(LazyFile(trial.a)[:rows, :depth])).cuda()
-    b = torch.from_numpy(np.array(LazyFile(trial.b)[:depth, :columns])).cuda()
-    return _seconds(lambda: a @ b) * float(np.prod(trial.sides, dtype=float)) / (rows * depth * columns)
+    a = torch.from_numpy(np.array(LazyFile(trial.a)[:rows, :depth])).to(torch.device("cuda"))
+    b = torch.from_numpy(np.array(LazyFile(trial.b)[:depth, :columns])).to(torch.device("cuda"))
+    return (
+        seconds_on_card(lambda: a @ b) * float(np.prod(trial.sides, dtype=float)) / (rows * depth * columns)
+    )
 
 
 def torch_resident(trial: Trial) -> None:
@@ -42,9 +44,10 @@ def floor(trial: Trial) -> None:
     import torch
 
     just_the_disk(trial, is_direct=False)  # the inputs are cached
-    host = torch.empty(1 << 28, dtype=torch.uint8, pin_memory=True)
-    card = torch.empty_like(host, device="cuda")
-    link_rate = host.nbytes / _seconds(lambda: card.copy_(host, non_blocking=True))
+    host = torch.zeros(min(1 << 28, trial.a.stat().st_size), dtype=torch.uint8)
+    torch.cuda.cudart().cudaHostRegister(host.data_ptr(), host.nbytes, 1)
+    card = torch.empty(host.nbytes, dtype=torch.uint8, device="cuda")
+    link_rate = host.nbytes / seconds_on_card(lambda: card.copy_(host, non_blocking=True))
     parts = {
         "disk_seconds": trial.figures["seconds"],
         "link_seconds": (trial.a.stat().st_size + trial.b.stat().st_size) / link_rate,

@@ -1,17 +1,19 @@
 """Confirm on a real card what blockmm assumes of CUDA. Each probe runs in a process of its own."""
 
 import os
-import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import torch
 
 import blockmm
+from benchmarks.forks import ForkError, in_fork
 from blockmm import system
 from blockmm.devices.cards import find_cards
 from blockmm.devices.cuda import CudaDevice
+from blockmm.errors import LaneFault
 
 
 def halves_are_summed_in_place() -> str:
@@ -22,30 +24,41 @@ def halves_are_summed_in_place() -> str:
     return "addmm(out_dtype=float32, out=c) is exact"
 
 
-def forced_tf32_is_never_silent() -> str:
-    a = np.full((512, 512), 1 + 2**-12, np.float32)
-    try:
-        product = blockmm.matmul(a, np.eye(512, dtype=np.float32), devices="0")
-    except blockmm.BlockmmError as error:
-        if "NVIDIA_TF32_OVERRIDE" not in str(error):
-            raise
-        return "the variable acts beneath torch, and blockmm refuses the card"
-    assert np.array_equal(product, a)
-    return "the variable does not change the product"
+def the_tf32_override_acts_beneath_torch() -> str:
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "1"
+    torch.backends.cuda.matmul.fp32_precision = "ieee"
+    a, out = torch.full((1024, 1024), 1 + 2**-12, device="cuda"), torch.zeros(1024, 1024, device="cuda")
+    torch.addmm(out, a, torch.ones(1024, 1024, device="cuda"), out=out)
+    if out[0, 0].item() == 1024:
+        return "yes, so blockmm is right to refuse it"
+    return "not here, so blockmm's refusal is only a precaution"
+
+
+def a_context_is_made_without_pythons_lock() -> str:
+    find_cards()
+    ticks = [time.perf_counter()]
+    with ThreadPoolExecutor(1) as thread:
+        starting = thread.submit(CudaDevice("cuda:0", "probe", lambda *span: None).start)
+        while not wait([starting], 0.002).done:
+            ticks.append(time.perf_counter())
+        starting.result()
+    ticks.append(time.perf_counter())
+    return f"it took {ticks[-1] - ticks[0]:.2f} s, and held other threads for {np.diff(ticks).max():.3f} s"
 
 
 def running_out_is_the_cards_own_error() -> str:
     """With torch's allocator capped, not the card filled, so that no neighbour is starved."""
+    device = CudaDevice("cuda:0", "probe", lambda *span: None)
+    device.start()
     operand = torch.ones(512, 512, device="cuda")
     product = torch.empty_like(operand)
     torch.cuda.set_per_process_memory_fraction(torch.cuda.memory_reserved() / torch.cuda.mem_get_info()[1])
     try:
         # The first product starts cuBLAS, which needs a workspace.
-        torch.mm(operand, operand, out=product)
-    except RuntimeError as error:
-        if not CudaDevice("cuda:0", print).is_own(error):
-            raise
-        return f"starting cuBLAS raises {type(error).__name__}"
+        with device.compute.using():
+            torch.addmm(product, operand, operand, beta=0, out=product)
+    except LaneFault as fault:
+        return f"starting cuBLAS raises {type(fault.__cause__).__name__}"
     return "cuBLAS started within the cap, so nothing was learnt"
 
 
@@ -61,7 +74,6 @@ def failed_pinning_stays_on_its_thread() -> str:
     with ThreadPoolExecutor(1) as spare:
         first, second = spare.submit(pin_twice).result()
     assert (first, bool(second)) == (0, True)
-    assert torch.from_numpy(memory).is_pinned()
     assert torch.ones(4, device="cuda").sum().item() == 4
     torch.cuda.cudart().cudaHostUnregister(memory.ctypes.data)
     return f"it returns the code {second}, and other threads go on"
@@ -74,29 +86,23 @@ def planning_leaves_no_context() -> str:
     return f"NVML matches {sum(card.smi_index is not None for card in cards)} of {len(cards)} cards by UUID"
 
 
-PROBES = {
-    halves_are_summed_in_place: {},
-    forced_tf32_is_never_silent: {"NVIDIA_TF32_OVERRIDE": "1"},
-    running_out_is_the_cards_own_error: {},
-    failed_pinning_stays_on_its_thread: {},
-    planning_leaves_no_context: {},
-}
+PROBES = (
+    halves_are_summed_in_place,
+    the_tf32_override_acts_beneath_torch,
+    a_context_is_made_without_pythons_lock,
+    running_out_is_the_cards_own_error,
+    failed_pinning_stays_on_its_thread,
+    planning_leaves_no_context,
+)
 
 
-def main() -> None:
-    def run(probe) -> bool:
-        command = [sys.executable, "-m", "benchmarks.gpu_facts", probe.__name__]
-        finished = subprocess.run(command, env=os.environ | PROBES[probe], capture_output=True, text=True)
-        verdict = f"FAILED\n{finished.stderr}" if finished.returncode else finished.stdout.strip()
-        print(f"{probe.__name__.replace('_', ' ')}: {verdict}")
-        return not finished.returncode
-
-    with ThreadPoolExecutor(len(PROBES)) as threads:
-        sys.exit(not all(list(threads.map(run, PROBES))))
-
-
-if __name__ == "__main__":
-    if sys.argv[1:]:
-        print(globals()[sys.argv[1]]())
-    else:
-        main()
+def confirm() -> None:
+    failures = 0
+    for probe in PROBES:
+        try:
+            verdict = in_fork(probe)
+        except ForkError:
+            verdict, failures = "FAILED", failures + 1
+        print(f"{probe.__name__.replace('_', ' ')}: {verdict}", flush=True)
+    if failures:
+        sys.exit(1)

@@ -57,15 +57,14 @@ class Trial:
             raise SystemExit(f"the result is wrong: its relative error is {error:.1e}")
 
 
-def main() -> None:
+def take_turn(name: str, contender: str, folder: Path, shrink: int) -> dict:
     from benchmarks.cases import CASES
 
-    name, contender, folder, shrink = sys.argv[1:]
-    case = CASES[name].shrunk(int(shrink))
-    trial = Trial(Path(folder), case.sides, case.host_memory)
+    case = CASES[name].shrunk(shrink)
+    trial = Trial(folder, case.sides, case.host_memory)
     case.contenders[contender](trial)
-    print(json.dumps(trial.figures))
+    return trial.figures
 
 
 if __name__ == "__main__":
-    main()
+    print(json.dumps(take_turn(*sys.argv[1:3], Path(sys.argv[3]), int(sys.argv[4]))))
