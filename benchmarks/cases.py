@@ -1,5 +1,7 @@
-"""What is compared, each peer's settings, and the targets."""
+"""What is compared, each peer's settings, and the targets. As a program, it runs one contender once."""
 
+import json
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -149,3 +151,14 @@ CASES = {
         by_default=False,
     ),
 }
+
+
+def take_turn(name: str, contender: str, folder: Path, shrink: int) -> dict:
+    case = CASES[name].shrunk(shrink)
+    trial = Trial(folder, case.sides, case.host_memory)
+    case.contenders[contender](trial)
+    return trial.figures
+
+
+if __name__ == "__main__":
+    print(json.dumps(take_turn(*sys.argv[1:3], Path(sys.argv[3]), int(sys.argv[4]))))

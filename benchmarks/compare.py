@@ -36,7 +36,7 @@ def describe_setup() -> dict:
 
 
 def in_new_process(name: str, contender: str, folder: Path, shrink: int) -> dict:
-    command = [sys.executable, "-m", "benchmarks.trial", name, contender, folder, str(shrink)]
+    command = [sys.executable, "-m", "benchmarks.cases", name, contender, folder, str(shrink)]
     finished = subprocess.run(command, cwd=_ROOT, capture_output=True, text=True)
     if finished.returncode:
         raise SystemExit(f"{contender} failed at {name}:\n{finished.stderr}")

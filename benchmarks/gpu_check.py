@@ -12,9 +12,8 @@ import pytest
 import torch
 
 from benchmarks import compare, gpu_facts, gpu_timings, report
-from benchmarks.cases import CASES
+from benchmarks.cases import CASES, take_turn
 from benchmarks.forks import ForkError, in_fork
-from benchmarks.trial import take_turn
 from blockmm.cli.inventory import describe_inventory, take_inventory
 
 _REHEARSAL_SHRINK = 256

@@ -30,8 +30,8 @@ def _imported():
 @contextmanager
 def _timing_the_journal(trial: Trial) -> Iterator[None]:
     """Fingerprints and records. They overlap the product, so this is a bound above their cost."""
-    from blockmm.operations.order import Order
-    from blockmm.sinks.journal import Journal
+    from blockmm.product import Product
+    from blockmm.storage.journal import Journal
 
     spent = []
 
@@ -46,7 +46,7 @@ def _timing_the_journal(trial: Trial) -> Iterator[None]:
 
     with (
         mock.patch.object(Journal, "_append", timed(Journal._append)),
-        mock.patch.object(Order, "recipe", timed(Order.recipe)),
+        mock.patch.object(Product, "recipe", timed(Product.recipe)),
     ):
         yield
     trial.figures["journal_seconds"] = sum(spent)

@@ -1,9 +1,7 @@
-"""One contender's turn at one case, in a process of its own. Prints its figures as JSON."""
+"""What a contender is given for its turn at a case: the files, a clock and a check."""
 
-import json
 import os
 import re
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -55,16 +53,3 @@ class Trial:
         error = self.figures["error"] = float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
         if not error <= tolerance:
             raise SystemExit(f"the result is wrong: its relative error is {error:.1e}")
-
-
-def take_turn(name: str, contender: str, folder: Path, shrink: int) -> dict:
-    from benchmarks.cases import CASES
-
-    case = CASES[name].shrunk(shrink)
-    trial = Trial(folder, case.sides, case.host_memory)
-    case.contenders[contender](trial)
-    return trial.figures
-
-
-if __name__ == "__main__":
-    print(json.dumps(take_turn(*sys.argv[1:3], Path(sys.argv[3]), int(sys.argv[4]))))

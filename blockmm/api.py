@@ -1,38 +1,114 @@
-"""The public functions."""
+"""The public functions. Each parses its options, says what is wanted as a `Product`, and executes that."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, Unpack
+import difflib
+import inspect
+import logging
+import os
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial, wraps
+from typing import Any, ParamSpec, TypeVar
 
-from blockmm import arguments
-from blockmm.calls import Chain, execute, executor_for
-from blockmm.dtypes import as_dtype, widened
-from blockmm.errors import InputError
-from blockmm.kernels.choice import require_known_mode
-from blockmm.operations.freivalds import Making, Verification, check_product
-from blockmm.options import DenseOptions, MatmulOptions, PairOptions, VerifyOptions, require_known
-from blockmm.planning.plan import Plan
-from blockmm.results import Entries, Result, TopK
-from blockmm.sinks.journal import History
-from blockmm.sources.imagined import imagined
-from blockmm.sources.matrix import Matrix
+from blockmm.algorithms.chain import Chain
+from blockmm.algorithms.verify import options_for, provenance_of, verify_result
+from blockmm.errors import InputError, log
+from blockmm.execute import choose_plan, execute
+from blockmm.forms.base import Form
+from blockmm.forms.dense import Dense, Result
+from blockmm.forms.threshold import AtLeast, Entries
+from blockmm.forms.topk import Largest, TopK
+from blockmm.options import Options, options_of
+from blockmm.planning.machine import describe_machine
+from blockmm.planning.plan import LocalPlan, Plan
+from blockmm.planning.tiler import runners_up
+from blockmm.product import Product
+from blockmm.runtime.base import Runtime
+from blockmm.runtime.local import LocalRuntime
+from blockmm.runtime.machine import Hardware
+from blockmm.runtime.progress import ProgressOption
+from blockmm.sources.described import described
 from blockmm.sources.opening import open_matrix
-from blockmm.units import format_shape
+from blockmm.storage.journal import History
+from blockmm.units import Budget
+from blockmm.verification.freivalds import Verification
+
+Location = str | os.PathLike[str]
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
-def matmul(a: object, b: object, out: object = None, **options: Unpack[MatmulOptions]) -> Result:
+def _public(function: Callable[P, R]) -> Callable[P, R]:
+    """Add its options' help to a function's docstring, and suggest a keyword in place of a misspelt one."""
+    name, known = function.__name__, inspect.signature(function).parameters
+
+    @wraps(function)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> R:
+        for keyword in keywords.keys() - known.keys():
+            hint = "".join(
+                f". Did you mean {close!r}?" for close in difflib.get_close_matches(keyword, known, 1)
+            )
+            raise TypeError(f"{name}() got an unexpected keyword argument {keyword!r}{hint}")
+        return function(*arguments, **keywords)
+
+    lines = (f"    {option}: {declared.help}" for option, declared in options_of(name).items())
+    call.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Options:", *lines])
+    return call
+
+
+def open_runtime(options: Options, machine: str | None = None) -> AbstractContextManager[Runtime]:
+    if options.client is None:
+        return nullcontext(LocalRuntime(Hardware(options, describe_machine(machine) if machine else None)))
+    from blockmm.cluster.runtime import connected
+
+    return connected(options)
+
+
+def _run(a: object, b: object, out: object, options: Options, form: Callable[..., Form]) -> Any:
+    product = Product.of(a, b, out, options, form)
+    with open_runtime(options) as runtime:
+        return execute(product, runtime, options)
+
+
+@_public
+def matmul(
+    a: object,
+    b: object,
+    out: object = None,
+    *,
+    devices: str | Sequence[object] | None = None,
+    device_memory: Budget | None = None,
+    host_memory: Budget | None = None,
+    tile: tuple[int, int, int] | None = None,
+    client: Any = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    precision: str = "full",
+    strassen: int = 0,
+    dtype: Any = None,
+    metric: str = "dot",
+    alpha: complex = 1,
+    beta: complex = 1,
+    addend: object = None,
+    chunks: int | tuple[int, ...] | None = None,
+    compressor: Any = None,
+    zarr_format: int = 3,
+    overwrite: bool = False,
+    verify: bool = False,
+    trace: Location | None = None,
+    progress: ProgressOption = None,
+) -> Result:
     """Compute `a @ b`, within memory budgets, on every idle GPU or else on the CPU.
 
     `a` and `b` are whatever `open_matrix` takes. `out` is the path or URL of a zarr array, a path that
     ends in .npy, an array or tensor to fill, or None for a new array. A stored result appears only once it
     is complete, and a run that was cut short goes on where it stopped.
     """
-    require_known(options, MatmulOptions, "matmul")
-    order = arguments.dense_order(arguments.pair_of(a, b, options), out, options)
-    array, plan, stats = execute(order, options)
-    return Result(plan, stats, order.sink.place.location, array, order.provenance({}, plan))
+    options = Options.parse(locals())
+    result: Result = _run(a, b, out, options, partial(Dense.of, options=options))
+    return result
 
 
+@_public
 def topk(
     a: object,
     b: object,
@@ -40,15 +116,35 @@ def topk(
     *,
     k: int,
     exclude_self: bool = False,
-    **options: Unpack[PairOptions],
+    devices: str | Sequence[object] | None = None,
+    device_memory: Budget | None = None,
+    host_memory: Budget | None = None,
+    tile: tuple[int, int, int] | None = None,
+    client: Any = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    precision: str = "full",
+    strassen: int = 0,
+    dtype: Any = None,
+    metric: str = "dot",
+    compressor: Any = None,
+    zarr_format: int = 3,
+    overwrite: bool = False,
+    verify: bool = False,
+    trace: Location | None = None,
+    progress: ProgressOption = None,
 ) -> TopK:
-    """The `k` largest entries of each row of `a @ b`, sorted, and their columns."""
-    require_known(options, PairOptions, "topk")
-    order = arguments.topk_order(arguments.pair_of(a, b, options), out, options, k, exclude_self)
-    arrays, plan, stats = execute(order, options)
-    return TopK(plan, stats, order.sink.place.location, **arrays)
+    """The `k` largest entries of each row of `a @ b`, sorted, and their columns.
+
+    `exclude_self` never chooses the diagonal. `out` is the path or URL of a zarr group, or None.
+    """
+    result: TopK = _run(
+        a, b, out, Options.parse(locals()), partial(Largest.of, k=k, exclude_self=exclude_self)
+    )
+    return result
 
 
+@_public
 def threshold(
     a: object,
     b: object,
@@ -57,25 +153,70 @@ def threshold(
     minimum: float,
     absolute: bool = False,
     upper: bool = False,
-    **options: Unpack[PairOptions],
+    devices: str | Sequence[object] | None = None,
+    device_memory: Budget | None = None,
+    host_memory: Budget | None = None,
+    tile: tuple[int, int, int] | None = None,
+    client: Any = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    precision: str = "full",
+    strassen: int = 0,
+    dtype: Any = None,
+    metric: str = "dot",
+    compressor: Any = None,
+    zarr_format: int = 3,
+    overwrite: bool = False,
+    verify: bool = False,
+    trace: Location | None = None,
+    progress: ProgressOption = None,
 ) -> Entries:
-    """The entries of `a @ b` that reach `minimum`. `upper` keeps only those above the diagonal."""
-    require_known(options, PairOptions, "threshold")
-    order = arguments.threshold_order(
-        arguments.pair_of(a, b, options), out, options, minimum, absolute, upper
+    """The entries of `a @ b` that reach `minimum`.
+
+    `absolute` compares magnitudes, and `upper` keeps only entries above the diagonal. `out` is the path or
+    URL of a zarr group, or None.
+    """
+    options = Options.parse(locals())
+    result: Entries = _run(
+        a, b, out, options, partial(AtLeast.of, minimum=minimum, absolute=absolute, upper=upper)
     )
-    arrays, plan, stats = execute(order, options)
-    return Entries(plan, stats, order.sink.place.location, order.job.whole.box.shape, **arrays)
+    return result
 
 
-def chain(matrices: Sequence[object], out: object = None, **options: Unpack[DenseOptions]) -> Result:
-    """The product of several matrices, in the order that takes the least arithmetic."""
-    require_known(options, DenseOptions, "chain")
+@_public
+def chain(
+    matrices: Sequence[object],
+    out: object = None,
+    *,
+    devices: str | Sequence[object] | None = None,
+    device_memory: Budget | None = None,
+    host_memory: Budget | None = None,
+    tile: tuple[int, int, int] | None = None,
+    client: Any = None,
+    precision: str = "full",
+    strassen: int = 0,
+    dtype: Any = None,
+    alpha: complex = 1,
+    beta: complex = 1,
+    addend: object = None,
+    chunks: int | tuple[int, ...] | None = None,
+    compressor: Any = None,
+    zarr_format: int = 3,
+    overwrite: bool = False,
+    verify: bool = False,
+    trace: Location | None = None,
+    progress: ProgressOption = None,
+) -> Result:
+    """The product of `matrices`, in the order that takes the least arithmetic. `out` is as in `matmul`."""
+    options = Options.parse(locals())
     if not isinstance(matrices, list | tuple) or len(matrices) < 2:
         raise InputError("chain takes a list of two or more matrices")
-    return Chain([open_matrix(matrix) for matrix in matrices], out, options).run()
+    factors = [open_matrix(matrix) for matrix in matrices]
+    with open_runtime(options) as runtime:
+        return Chain(factors, out, runtime, options).run()
 
 
+@_public
 def plan(
     a: object,
     b: object,
@@ -87,60 +228,78 @@ def plan(
     exclude_self: bool = False,
     absolute: bool = False,
     upper: bool = False,
-    **options: Unpack[MatmulOptions],
+    devices: str | Sequence[object] | None = None,
+    device_memory: Budget | None = None,
+    host_memory: Budget | None = None,
+    tile: tuple[int, int, int] | None = None,
+    client: Any = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    precision: str = "full",
+    strassen: int = 0,
+    dtype: Any = None,
+    metric: str = "dot",
+    alpha: complex = 1,
+    beta: complex = 1,
+    addend: object = None,
+    chunks: int | tuple[int, ...] | None = None,
+    compressor: Any = None,
+    zarr_format: int = 3,
+    overwrite: bool = False,
+    verify: bool = False,
+    trace: Location | None = None,
+    progress: ProgressOption = None,
 ) -> Plan:
-    """What `matmul` would do; or `topk`, given `k`; or `threshold`, given `minimum`. Only headers are read.
+    """What `matmul` would do. Only headers are read.
 
+    Given `k`, and `exclude_self`, it plans `topk`; given `minimum`, and `absolute` or `upper`, `threshold`.
     An operand may be a description such as "70711x70711:float32", and `machine` one such as "10xRTX3080".
     Without `out`, the plan is for a zarr result.
     """
-    require_known(options, MatmulOptions if k is None and minimum is None else PairOptions, "plan")
+    options = Options.parse(locals())
     if k is not None and minimum is not None:
         raise InputError("k plans topk and minimum plans threshold: give one of them")
-    if machine and (options.get("devices") or options.get("client")):
+    if machine and (options.devices or options.client):
         raise InputError("machine stands in for the devices and the cluster: leave those out")
-    pair = arguments.pair_of(imagined(a), imagined(b), options)
-    out = "result.zarr" if out is None else out
+    form: Callable[..., Form] = partial(Dense.of, options=options)
     if k is not None:
-        order = arguments.topk_order(pair, out, options, k, exclude_self)
+        form = partial(Largest.of, k=k, exclude_self=exclude_self)
     elif minimum is not None:
-        order = arguments.threshold_order(pair, out, options, minimum, absolute, upper)
-    else:
-        order = arguments.dense_order(pair, out, options)
-    with executor_for(options, imagined_machine=machine) as executor:
-        return executor.plan(order, History())
+        form = partial(AtLeast.of, minimum=minimum, absolute=absolute, upper=upper)
+    for name in options_of("plan").keys() - options_of("topk").keys():
+        if (k, minimum) != (None, None) and getattr(options, name) != getattr(Options, name):
+            raise InputError(f"{name} is for matmul, and k or minimum plans a selection: leave it out")
+    product = Product.of(described(a), described(b), "result.zarr" if out is None else out, options, form)
+    with open_runtime(options, machine) as runtime:
+        _, decided = choose_plan(product, runtime, History())
+    if isinstance(decided, LocalPlan) and log.isEnabledFor(logging.INFO):
+        for rival in runners_up(decided):
+            log.info("runner-up: %s", rival)
+    return decided
 
 
-def verify(a: object, b: object, c: object, **options: Unpack[VerifyOptions]) -> Verification:
-    """Check in O(n²) that `c` is the product, or raise `VerificationError`.
+@_public
+def verify(
+    a: object,
+    b: object,
+    c: object,
+    *,
+    host_memory: Budget | None = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    precision: str | None = None,
+    strassen: int | None = None,
+    metric: str | None = None,
+    alpha: complex | None = None,
+    beta: complex | None = None,
+    addend: object = None,
+) -> Verification:
+    """Check in O(n²) that `c` is the product of `a` and `b`, or raise `VerificationError`.
 
     A result of blockmm's says how it was made. For another tool's, give `precision` and `strassen` if
     it was not computed in full.
     """
-    require_known(options, VerifyOptions, "verify")
-    made = arguments.provenance_of(c)
-    recorded: dict[str, Any] = {
-        name: made[name] for name in ("metric", "precision", "strassen") if name in made
-    }
-    recorded |= {name: complex(made[name]) for name in ("alpha", "beta") if name in made}
-    settings: dict[str, Any] = recorded | dict(options)
-    precision, strassen = settings.get("precision", "full"), settings.get("strassen", 0)
-    require_known_mode(precision, strassen)
-    result = open_matrix(c)
-    pair = arguments.pair_of(a, b, settings | {"dtype": "float64"})
-    if result.shape != pair.shape.shape:
-        raise InputError(
-            f"C is {format_shape(result.shape)}, and the product {format_shape(pair.shape.shape)}"
-        )
-    if result.is_vector:
-        result = Matrix(result.source, transposed=pair.shape.kept[0])
-    if made.get("addend") and options.get("addend") is None:
-        raise InputError(f"{result.source.name} was made with an addend: give it here too")
-    epilogue = replace(arguments.epilogue_of(pair, settings, None), dtype=result.dtype)
-    summed = as_dtype(made["summed_in"]) if made else widened(result.dtype)
-    making = Making(summed, precision, strassen, made.get("longest_sum", Making.assumed_sum(pair.a.sides[1])))
-    memory = arguments.resources_of(options).host_budget()
-    for source in {id(m.source): m.source for m in (pair.a, pair.b, result, epilogue.addend) if m}.values():
-        source.prepare(memory)
-        memory -= source.resident_bytes
-    return check_product(pair.a, pair.b, result, epilogue, making, memory)
+    given, made = dict(locals()), provenance_of(c)
+    options = options_for(made, given)
+    with open_runtime(options) as runtime:
+        return verify_result(a, b, c, made, runtime, options)

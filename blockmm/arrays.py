@@ -5,7 +5,8 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from blockmm.dtypes import BFLOAT16, Array, DType, has_dense_rows
+from blockmm.dtypes import BFLOAT16, Array, DType, has_dense_rows, is_exact
+from blockmm.errors import RangeError
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
@@ -25,6 +26,24 @@ def copy_into(into: Array, values: Array) -> None:
         as_tensor(into).copy_(as_tensor(values))
     else:
         into[...] = values
+
+
+def add_into(total: Array, more: Array) -> None:
+    """`total += more`, except that integers never wrap."""
+    if is_exact(total.dtype) and total.size:
+        require_int64(largest_magnitude(total) + largest_magnitude(more))
+    as_tensor(total).add_(as_tensor(more))
+
+
+def largest_magnitude(integers: Array) -> int:
+    return max(-int(integers.min()), int(integers.max()))
+
+
+def require_int64(bound: int) -> None:
+    if bound >= 2**63:
+        raise RangeError(
+            "the exact result cannot be shown to fit int64: pass dtype='float64' for a rounded one"
+        )
 
 
 def await_caller(tensor: Tensor) -> None:

@@ -66,6 +66,10 @@ class NoDeviceLeftError(DeviceError):
         return f"no device is left to run on ({reasons})"
 
 
+class NoDeviceStartedError(NoDeviceLeftError):
+    """Every lane failed before its first step."""
+
+
 class StorageError(BlockmmError, OSError):
     """Reading or writing failed during the run."""
 

@@ -1,7 +1,13 @@
 """Ranges, rectangles and tiles."""
 
+import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Literal, NamedTuple, TypeVar
+
+T = TypeVar("T")
+Side = Literal["a", "b"]
+SIDES: tuple[Side, Side] = ("a", "b")
 
 
 def ceil_div(amount: int, unit: int) -> int:
@@ -10,6 +16,13 @@ def ceil_div(amount: int, unit: int) -> int:
 
 def round_up(amount: int, unit: int) -> int:
     return ceil_div(amount, unit) * unit
+
+
+@lru_cache(maxsize=4096)
+def nearest_divisor(number: int, wanted: int) -> int:
+    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
+    divisors = [*small, *(number // divisor for divisor in small)]
+    return min(divisors, key=lambda divisor: abs(math.log(divisor / wanted)))
 
 
 def cut(whole: range, size: int) -> Iterator[range]:
@@ -111,5 +124,23 @@ class Tile(NamedTuple):
     def box(self) -> Box:
         return Box(self.rows, self.columns)
 
+    def lines(self, side: Side) -> range:
+        """The rows of A, or the columns of B, that it needs."""
+        return self.rows if side == "a" else self.columns
+
     def __str__(self) -> str:
         return f"C{self.box}, k {self.depth.start}:{self.depth.stop}"
+
+
+class ResultShape(NamedTuple):
+    """The sides of a matrix, and which of them its array keeps: a vector operand's side is dropped."""
+
+    sides: tuple[int, int]
+    kept: tuple[bool, bool] = (True, True)
+
+    def squeeze(self, pair: tuple[T, T]) -> tuple[T, ...]:
+        return tuple(item for item, is_kept in zip(pair, self.kept, strict=True) if is_kept)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.squeeze(self.sides)

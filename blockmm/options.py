@@ -1,66 +1,213 @@
-"""The keyword options of the public functions. docs/reference.md describes each."""
+"""Every keyword option, declared once: its default, its parser, its help and the functions that take it.
 
-import os
-from collections.abc import Callable, Sequence
-from typing import Any, TypedDict
+The signatures in api.py name them, and the command line's flags are made from these declarations.
+"""
 
-from blockmm.units import Budget
+import numbers
+import operator
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, NamedTuple
 
-Location = str | os.PathLike[str]
+import numpy as np
 
+from blockmm.dtypes import BFLOAT16, DType, as_dtype, native_numeric
+from blockmm.errors import InputError, quoted
+from blockmm.sources.matrix import Matrix
+from blockmm.sources.opening import open_matrix
+from blockmm.units import parse_budget
 
-class RunOptions(TypedDict, total=False):
-    """For every operation."""
-
-    devices: str | Sequence[object] | None
-    device_memory: Budget | None
-    host_memory: Budget | None
-    tile: tuple[int, int, int] | None
-    precision: str
-    strassen: int
-    dtype: Any
-    compressor: Any
-    zarr_format: int
-    overwrite: bool
-    verify: bool
-    progress: bool | Callable[[Any], object] | None
-    trace: Location | None
-    client: Any
+Parser = Callable[[Any, str], Any]  # is given a value and its option's name
 
 
-class PairOptions(RunOptions, total=False):
-    """For operations on two matrices."""
-
-    transpose_a: bool
-    transpose_b: bool
-    metric: str
-
-
-class DenseOptions(RunOptions, total=False):
-    """For operations that store the whole product."""
-
-    alpha: complex
-    beta: complex
-    addend: Any
-    chunks: int | tuple[int, ...] | None
+class Declaration(NamedTuple):
+    heading: str
+    placeholder: str  # on the command line; "" for a switch
+    help: str
+    parse: Parser
+    from_text: Callable[[str], object]
+    functions: tuple[str, ...]
 
 
-class MatmulOptions(PairOptions, DenseOptions, total=False):
-    pass
+def _one_of(*choices: object) -> Parser:
+    def parse(value: Any, name: str) -> object:
+        if not isinstance(value, str | numbers.Real) or value not in choices:
+            *others, last = map(repr, choices)
+            raise InputError(f"{name} is {value!r}: give {', '.join(others)} or {last}")
+        return choices[choices.index(value)]
+
+    return parse
 
 
-class VerifyOptions(TypedDict, total=False):
-    host_memory: Budget | None
-    transpose_a: bool
-    transpose_b: bool
-    metric: str
-    alpha: complex
-    beta: complex
-    addend: Any
-    precision: str
-    strassen: int
+def _switch(value: Any, name: str) -> bool:
+    return bool(value)
 
 
-def require_known(options: Any, accepted: type, function: str) -> None:
-    for name in options.keys() - accepted.__annotations__.keys():
-        raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
+def _devices(value: Any, name: str) -> tuple[str, ...]:
+    if isinstance(value, int):
+        raise InputError(
+            f"devices={value} could be a count or a card: write '{value}' for that card, or '0-3' for four"
+        )
+    parts = value if isinstance(value, list | tuple | range) else [value]
+    if not parts:
+        raise InputError("devices is empty: name some, or leave it out")
+    return tuple(device.strip() for part in parts for device in str(part).split(","))
+
+
+def _sides(value: Any, name: str) -> tuple[int, ...]:
+    try:
+        sides = tuple(map(operator.index, value))
+    except TypeError:
+        sides = (0,)
+    if any(side < 1 for side in sides) or (name == "tile" and len(sides) != 3):
+        meaning = "(rows, depth, columns)" if name == "tile" else "one for each side"
+        raise InputError(f"{name} is {value!r}: give positive ints, {meaning}")
+    return sides
+
+
+def _chunks(value: Any, name: str) -> int | tuple[int, ...]:
+    return _sides([value], name)[0] if isinstance(value, numbers.Integral) else _sides(value, name)
+
+
+def parse_dtype(value: Any, name: str = "dtype") -> DType:
+    dtype = native_numeric(as_dtype(value), name)
+    if dtype == BFLOAT16 or dtype.kind == "b":
+        raise InputError(
+            f"a result cannot be {dtype}: ask for an integer, float or complex type that NumPy has"
+        )
+    return dtype
+
+
+def _factor(value: Any, name: str) -> complex:
+    """As the plainest Python number that equals it."""
+    if not isinstance(value, numbers.Number | np.bool_) or not np.isfinite(number := complex(value)):  # type: ignore[arg-type]
+        raise InputError(f"{name} is {value!r}: give a finite number")
+    if number.imag:
+        return number
+    return int(value.real) if number.real.is_integer() and abs(number.real) < 2**63 else number.real  # type: ignore[union-attr]
+
+
+def _trace(value: Any, name: str) -> Path | None:
+    if not value:
+        return None
+    trace = Path(value).expanduser()
+    if trace.is_dir() or not trace.absolute().parent.is_dir():
+        raise InputError(
+            f"the trace cannot be written to {quoted(trace)}: name a file in a folder that exists"
+        )
+    if trace.is_file() and trace.stat().st_size:
+        with trace.open("rb") as file:
+            if not file.read(16).startswith(b'{"traceEvents"'):
+                raise InputError(
+                    f"the trace would replace {quoted(trace)}, which is not a trace: choose another name"
+                )
+    return trace.absolute()
+
+
+def ints_from_text(text: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.split(r"[,x×]", text.strip("() ,")))
+
+
+def _chunks_from_text(text: str) -> int | tuple[int, ...]:
+    sides = ints_from_text(text)
+    return sides[0] if len(sides) == 1 else sides
+
+
+def _number_from_text(text: str) -> complex:
+    return int(text) if re.fullmatch(r"[+-]?\d+", text) else complex(text)
+
+
+_DENSE, _SELECTING = ("matmul", "plan", "chain"), ("topk", "threshold")
+_RUNS = (*_DENSE, *_SELECTING)
+_ALL, _PAIRS, _SCALED = (*_RUNS, "verify"), ("matmul", "plan", "verify", *_SELECTING), (*_DENSE, "verify")
+
+
+def _under(heading: str) -> Callable[..., Any]:
+    def declare(
+        default: object,
+        placeholder: str,
+        help: str,
+        parse: Parser = lambda value, name: value,
+        from_text: Callable[[str], object] = str,
+        of: tuple[str, ...] = _RUNS,
+    ) -> Any:
+        return field(
+            default=default, metadata={"": Declaration(heading, placeholder, help, parse, from_text, of)}
+        )
+
+    return declare
+
+
+_resource, _number, _result, _output = map(_under, ("Resources", "Numbers", "Result", "Output"))
+
+
+@dataclass(frozen=True)
+class Options:
+    devices: tuple[str, ...] | None = _resource(
+        None, "LIST", "cpu, all, 0,3, 0-9 or UUIDs. Default: the idle GPUs, or else the CPU.", _devices
+    )
+    device_memory: int | float | None = _resource(
+        None, "SIZE", "For each lane: 8GB, 512MiB, or a share of the card such as 0.3.", parse_budget
+    )
+    host_memory: int | float | None = _resource(
+        None,
+        "SIZE",
+        "For all of blockmm's buffers in RAM. Default: 60% of what is free.",
+        parse_budget,
+        of=_ALL,
+    )
+    tile: tuple[int, int, int] | None = _resource(
+        None, "ROWS,DEPTH,COLUMNS", "Force a tiling.", _sides, ints_from_text
+    )
+    client: Any = _resource(None, "ADDRESS", "Run on the Dask cluster with this client or scheduler.")
+
+    transpose_a: bool = _number(False, "", "Use A's transpose.", _switch, of=_PAIRS)
+    transpose_b: bool = _number(False, "", "Use B's transpose.", _switch, of=_PAIRS)
+    precision: str = _number(
+        "full",
+        "MODE",
+        "full (the default), tf32, bf16 or fp16.",
+        _one_of("full", "tf32", "bf16", "fp16"),
+        of=_ALL,
+    )
+    strassen: int = _number(
+        0, "LEVELS", "0 (the default), 1 or 2 levels of Strassen.", _one_of(0, 1, 2), int, _ALL
+    )
+    dtype: DType | None = _number(None, "TYPE", "The result's type.", parse_dtype)
+    metric: str = _number(
+        "dot",
+        "NAME",
+        "dot (the default), cosine or correlation.",
+        _one_of("dot", "cosine", "correlation"),
+        of=_PAIRS,
+    )
+    alpha: complex = _number(1, "NUMBER", "Scale the product.", _factor, _number_from_text, _SCALED)
+    beta: complex = _number(1, "NUMBER", "Scale the addend.", _factor, _number_from_text, _SCALED)
+    addend: Matrix | None = _number(
+        None, "MATRIX", "Add this matrix to the product.", lambda value, name: open_matrix(value), of=_SCALED
+    )
+
+    chunks: int | tuple[int, ...] | None = _result(
+        None, "ROWS,COLUMNS", "Chunks of a zarr result.", _chunks, _chunks_from_text, _DENSE
+    )
+    compressor: Any = _result(None, "NAME", "zstd, blosc, gzip or a zarr codec. Default: none.")
+    zarr_format: int = _result(3, "2|3", "Default: 3.", _one_of(2, 3), int)
+    overwrite: bool = _result(False, "", "Replace an existing array, once the new one is complete.", _switch)
+    verify: bool = _result(False, "", "Check the result against the inputs before publishing it.", _switch)
+    trace: Path | None = _result(None, "FILE", "Write a timeline that Perfetto opens.", _trace)
+    progress: bool | Callable[[Any], object] | None = _output(None, "", "Show progress on stderr.")
+
+    @classmethod
+    def parse(cls, arguments: Mapping[str, Any]) -> "Options":
+        """From those of a call's arguments that are options. None stands for the default."""
+        given = {name: value for name in DECLARATIONS if (value := arguments.get(name)) is not None}
+        return cls(**{name: DECLARATIONS[name].parse(value, name) for name, value in given.items()})
+
+
+DECLARATIONS: dict[str, Declaration] = {option.name: option.metadata[""] for option in fields(Options)}
+
+
+def options_of(function: str) -> dict[str, Declaration]:
+    return {name: declared for name, declared in DECLARATIONS.items() if function in declared.functions}

@@ -30,7 +30,9 @@ def parse_budget(value: Budget, option: str) -> int | float:
     )
 
 
-def budget_bytes(budget: int | float, whole: int) -> int:
+def budget_bytes(budget: int | float | None, whole: int) -> int:
+    if budget is None:
+        return whole
     return int(budget * whole) if isinstance(budget, float) else budget
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zarr
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from blockmm.cli import demo
 from blockmm.cli.commands import app

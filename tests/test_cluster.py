@@ -14,10 +14,11 @@ import numpy as np
 import pytest
 
 import blockmm
-from blockmm.operations.roster import share_cards
+from blockmm.cluster.roster import share_cards
 from blockmm.planning import cluster as cluster_planning
+from tests.form_contract import FORMS
 from tests.helpers import child_environment, integers, normal, product, relative_error, saved, saved_pair
-from tests.test_resume import interrupt
+from tests.test_resume import interrupt, unfinished_bytes
 
 # One cluster serves them all, so they stay on one pytest worker. Dask closes its sockets lazily.
 pytestmark = [
@@ -83,7 +84,7 @@ def test_the_other_operations_and_options(client):
 def test_a_small_result_is_split_along_k_and_resumes_from_its_sums(client):
     expected = saved_pair(16, 20_000, 16)
     result = blockmm.matmul(*FILES, client=client)
-    assert len(list(result.plan.tasks())) == 8
+    assert len(list(result.plan.tiles())) == 8
     assert np.array_equal(result, expected)
 
     def stop_once_a_sum_is_saved(progress):
@@ -97,6 +98,15 @@ def test_a_small_result_is_split_along_k_and_resumes_from_its_sums(client):
     assert np.array_equal(resumed, expected)
 
 
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+@pytest.mark.parametrize("sides", [(100, 30, 90), (12, 2000, 12)], ids=["tiles", "split k"])
+def test_every_form(client, form, sides):
+    expected = saved_pair(*sides)
+    result = form.run(*FILES, client=client)
+    assert result.plan.is_folded == (sides[1] == 2000)
+    form.check(result, expected)
+
+
 def test_a_dask_array_is_stored_once_beside_the_result(client):
     x = integers((90, 40))
     lazy = dask.array.from_array(x, chunks=((50, 10, 30), 40)) + 1
@@ -108,8 +118,9 @@ def test_a_dask_array_is_stored_once_beside_the_result(client):
 def test_a_local_run_resumes_on_the_cluster(client):
     expected = saved_pair(128, 100, 120)
     interrupt(lambda: blockmm.matmul(*FILES, tile=(32, 32, 32)))
+    unfinished = unfinished_bytes(expected.size)
     result = blockmm.matmul(*FILES, client=client)
-    assert result.stats.bytes_written == (128 * 120 - 32 * 120 - 32 * 32) * 4
+    assert result.stats.bytes_written == unfinished
     assert np.array_equal(result, expected)
 
 

@@ -13,10 +13,9 @@ import torch
 import blockmm
 from blockmm.devices.cards import find_cards
 from blockmm.errors import DeviceError, StorageError
-from blockmm.operations import selftest
+from blockmm.forms.dense import DenseWriter
 from blockmm.planning import candidates, memory, tiler
-from blockmm.scheduler import loader
-from blockmm.sinks.dense import ArraySink
+from blockmm.runtime import loader, trial
 from blockmm.sources.memory import MemorySource
 from blockmm.sources.raw import RawSource
 from tests.helpers import Interruption, fail_on_call, integers, product, saved_pair
@@ -36,7 +35,7 @@ def multiply(**options):
 @pytest.fixture
 def trusting(monkeypatch):
     """Skips the cards' trials, so that a fault is met by the run itself."""
-    monkeypatch.setattr(selftest, "admit", lambda kernel, lane: lane)
+    monkeypatch.setattr(trial, "admit", lambda kernel, lane: lane)
 
 
 @pytest.fixture
@@ -214,14 +213,14 @@ def test_selection_stays_within_the_budget(virtual, trusting):
 @pytest.mark.parametrize("side", "ab")
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("cards", [2, 4])
-def test_a_resident_operand_is_uploaded_once_to_each_lane(virtual, monkeypatch, side, seed, cards):
+def test_a_stationary_operand_is_uploaded_once_to_each_lane(virtual, monkeypatch, side, seed, cards):
     virtual(cards, seed=seed)
     multiply()
-    only_resident = lambda *args: (t for t in candidates.tilings(*args) if t.shape.resident == side)  # noqa: E731
-    monkeypatch.setattr(tiler, "tilings", only_resident)
+    only_stationary = lambda *args: (t for t in candidates.tilings(*args) if t.shape.stationary == side)  # noqa: E731
+    monkeypatch.setattr(tiler, "tilings", only_stationary)
     result = multiply(tile=(75, 32, 16) if side == "a" else (16, 32, 70))
     stays, streams = (A, B) if side == "a" else (B, A)
-    assert result.plan.tiling.shape.resident == side
+    assert result.plan.tiling.shape.stationary == side
     assert result.stats.bytes_uploaded == cards // 2 * stays.nbytes + 2 * streams.nbytes
 
 
@@ -347,10 +346,10 @@ def test_the_trial_runs_once_a_process(virtual):
     assert cuda.transfers - first < first
 
 
-def test_a_sinks_error_is_not_blamed_on_the_cards(virtual, monkeypatch, notices):
+def test_a_writers_error_is_not_blamed_on_the_cards(virtual, monkeypatch, notices):
     virtual(3)
-    fail_on_call(monkeypatch, ArraySink, "put", 2, RuntimeError("the sink broke"))
-    with pytest.raises(RuntimeError, match=r"^the sink broke$"):
+    fail_on_call(monkeypatch, DenseWriter, "put", 2, RuntimeError("the writer broke"))
+    with pytest.raises(RuntimeError, match=r"^the writer broke$"):
         multiply()
     assert "left out" not in notices()
 
@@ -418,7 +417,7 @@ def test_a_named_card_never_becomes_the_cpu(virtual, notices):
 def test_a_wrong_tile_fails_the_run_before_it_is_stored(virtual, trusting, monkeypatch):
     cuda, stored = virtual(1), []
     cuda.after_product = lambda card, out: out.mul_(1.01)
-    monkeypatch.setattr(ArraySink, "put", lambda *arguments: stored.append(arguments))
+    monkeypatch.setattr(DenseWriter, "put", lambda *arguments: stored.append(arguments))
     with pytest.raises(DeviceError, match=r"cuda:0 got the tile C\[0:64, 0:64\]"):
         multiply()
     assert stored == []

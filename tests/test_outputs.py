@@ -13,7 +13,6 @@ import zarr
 import blockmm
 from tests.helpers import integers, product, saved, saved_pair
 from tests.sources.forms import FORMS
-from tests.test_precision import with_processor
 from tests.test_resume import interrupt
 
 
@@ -29,9 +28,7 @@ def test_every_form_gives_the_same_product(form, tmp_path):
     assert np.array_equal(blockmm.matmul(np.eye(37), other.T, addend=source, **options), other.T + x)
 
 
-@pytest.mark.parametrize("library", ["torch", "onednn"])
-def test_zarr_chunks_of_7_and_1000_along_k_are_decoded_about_once(monkeypatch, library):
-    with_processor(monkeypatch, library)  # its scratch decides how deep a step can be
+def test_zarr_chunks_of_7_and_1000_along_k_are_decoded_about_once(monkeypatch):
     a, b = integers((40, 9000), 1), integers((9000, 40), 2)
     zarr.create_array("a.zarr", data=a, chunks=(40, 7))
     zarr.create_array("b.zarr", data=b, chunks=(1000, 40))

@@ -11,34 +11,31 @@ from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 import blockmm
-from blockmm.dtypes import FLOAT32
 from blockmm.errors import BudgetError
-from blockmm.geometry import Box, Tile
-from blockmm.kernels.choice import choose_kernel
-from blockmm.kernels.selection import Everything
-from blockmm.operations.remainder import Remainder
+from blockmm.forms.dense import Dense
+from blockmm.geometry import Box
+from blockmm.options import Options
 from blockmm.planning.cluster import plan_cluster
 from blockmm.planning.machine import describe_machine, known_card
 from blockmm.planning.memory import lane_memory
-from blockmm.planning.problem import Operand, Output, Problem
 from blockmm.planning.storage import Storage
 from blockmm.planning.tiler import make_plan
+from blockmm.product import Product
+from blockmm.runtime.blocks import Route
+from blockmm.runtime.remainder import Remainder
+from blockmm.sources.described import described
+from blockmm.storage.journal import History
 
 GB, TB = 10**9, 10**12
 
 
-def problem_of(rows, depth, columns, chunks=None, strassen=0, triangle=False, a_chunk=None):
-    a_storage = Storage("chunks", a_chunk, 8) if a_chunk else Storage("file")
-    return Problem(
-        Tile(range(rows), range(columns), range(depth)),
-        Operand(4, a_storage, depth, rows_follow_depth=True),
-        Operand(4, Storage("file"), columns, rows_follow_depth=False),
-        choose_kernel(FLOAT32, FLOAT32, FLOAT32, "full", strassen),
-        Everything(4),
-        Output(4, True, 4, chunks),
-        triangle=triangle,
-        mirrors=triangle,
-    )
+def product_of(rows, depth, columns, chunks=None, strassen=0, triangle=False, a_chunk=None):
+    a, b = described(f"{rows}x{depth}"), described(f"{depth}x{columns}")
+    if a_chunk:
+        a.source.storage = Storage("chunks", a_chunk, 8)
+    form = lambda sums, destination: Dense(sums, destination, asked_chunks=chunks)  # noqa: E731
+    product = Product.of(a, a.T if triangle else b, "c.zarr", Options(strassen=strassen), form)
+    return product.on_triangle() or product
 
 
 @settings(max_examples=250)
@@ -55,7 +52,8 @@ def problem_of(rows, depth, columns, chunks=None, strassen=0, triangle=False, a_
 )
 def test_invariants(sides, memories, host_memory, chunks, a_chunk, strassen, triangle):
     rows, depth, columns = sides[0], sides[1], sides[0 if triangle else 2]
-    problem = problem_of(rows, depth, columns, chunks, strassen, triangle, a_chunk)
+    product = product_of(rows, depth, columns, chunks, strassen, triangle, a_chunk)
+    problem = product.problem(History())
     machine = describe_machine(f"{len(memories)}xRTX3080")
     lanes = tuple(replace(lane, memory=memory) for lane, memory in zip(machine.lanes, memories, strict=True))
     try:
@@ -65,7 +63,7 @@ def test_invariants(sides, memories, host_memory, chunks, a_chunk, strassen, tri
 
     assert plan.host_bytes <= host_memory
     for shape, lane in zip(plan.lanes, lanes, strict=True):
-        assert lane_memory(problem, shape, lane).device_bytes <= lane.memory
+        assert lane_memory(problem, shape, lane, plan.is_folded).device_bytes <= lane.memory
         assert shape.strip_rows % plan.chunks[0] == 0 or shape.strip_rows >= rows
     assert plan.chunks == (chunks or plan.chunks)
 
@@ -81,16 +79,16 @@ def test_invariants(sides, memories, host_memory, chunks, a_chunk, strassen, tri
     assert (summed_to[np.triu_indices(rows) if triangle else ...] == depth).all()
 
     for tile in (tiles[0], tiles[-1]):
-        steps = list(plan.steps(tile, min(shape.depth for shape in plan.lanes)))
+        steps = list(plan.schedule.steps(tile, min(shape.depth for shape in plan.lanes)))
         assert [k for step in steps for k in step] == list(tile.depth)
         for step in steps:
-            sizes = 0
-            for side, lines in (("a", tile.rows), ("b", tile.columns)):
-                ((outer, along),) = plan.blocks(side, tile, step)
-                assert outer.start <= lines.start < lines.stop <= outer.stop
-                assert along.start <= step.start < step.stop <= along.stop
-                sizes += 4 * len(outer) * len(along)
-            assert sizes <= plan.reading.cache_bytes
+            sizes = {}
+            for side in "ab":
+                route = Route(product, plan, side, tile)
+                block = np.empty(route.box(route.index(step.start)).shape, np.float32)
+                assert route.panel(step, block).shape == (len(tile.lines(side)), len(step))
+                sizes[route.key(route.index(step.start))] = block.nbytes
+            assert sum(sizes.values()) <= plan.reading.cache_bytes
 
 
 boxes = st.builds(
@@ -127,7 +125,7 @@ def test_the_reference_job_reads_each_input_once(host_memory):
 def test_terabyte_matrices():
     plan = blockmm.plan("500000x500000", "500000x500000", machine="10xRTX3080")
     assert plan.bytes_read <= 8.5 * TB
-    assert plan.reading.shortest_run >= 256 << 10
+    assert min(blocks.cut.run_bytes for blocks in plan.reading.blocks.values()) >= 256 << 10
     assert plan.bytes_uploaded <= 30 * TB
 
 
@@ -154,8 +152,10 @@ def test_no_tile_takes_much_over_five_minutes(a, b):
 
 
 def test_a_petabyte_product_is_thousands_of_tasks():
-    plan = plan_cluster(problem_of(*[16_000_000] * 3), [describe_machine("8xH100")] * 50)
-    tasks = list(plan.tasks())
+    plan = plan_cluster(
+        product_of(*[16_000_000] * 3).problem(History()), [describe_machine("8xH100")] * 50, GB
+    )
+    tasks = list(plan.tiles())
     assert 1000 < len(tasks) <= 4096
     assert sum(task.box.area for task in tasks) == 16_000_000**2
 

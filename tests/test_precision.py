@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 import blockmm
 from blockmm.kernels import calibration
 from blockmm.kernels.libraries import available_libraries
-from blockmm.operations import resources
+from blockmm.planning.machine import CPU
+from blockmm.runtime import machine
 from tests.helpers import integers, normal, product, relative_error, run_python
 from tests.virtual_cuda import VirtualCard
 
@@ -25,7 +26,7 @@ MODES = [
 
 def with_processor(monkeypatch, library="torch", **units):
     found = calibration.Calibration(library, library, {"float32": 1e11, "float64": 5e10, **units})
-    monkeypatch.setattr(resources, "calibrate", lambda cores: found)
+    monkeypatch.setattr(machine, "calibrate", lambda cores: found)
 
 
 @pytest.mark.parametrize("panels", [1, 500])
@@ -338,6 +339,13 @@ KINDS = [
 ]
 
 
+@pytest.mark.parametrize("library", available_libraries())
+def test_a_tiny_tiles_error_does_not_grow_with_all_of_k(monkeypatch, library):
+    with_processor(monkeypatch, library)
+    a, b = hard_data("deep")
+    assert relative_error(blockmm.matmul(a, b, tile=(3, 4096, 2)), product(a, b)) < 1e-4
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("options", MODES, ids=str)
 def test_neither_check_raises_a_false_alarm(kind, options):
@@ -349,7 +357,7 @@ def test_neither_check_raises_a_false_alarm(kind, options):
 @pytest.mark.parametrize("levels", [1, 2])
 @pytest.mark.parametrize("is_scaled", [False, True])
 def test_strassen_adds_products_band_by_band_with_odd_sides(monkeypatch, levels, is_scaled):
-    monkeypatch.setattr("blockmm.kernels.strassen._CACHED_ENTRIES", 40)
+    monkeypatch.setitem(vars(CPU), "cached_entries", 40)
     a, b = integers((49, 37), 1), integers((37, 27), 2)
     if is_scaled:
         a[::3] *= 1024

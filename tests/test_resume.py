@@ -18,18 +18,18 @@ import zarr
 import blockmm
 from blockmm import system
 from blockmm.errors import RefusalError, StorageError
-from blockmm.kernels.product import Product
-from blockmm.operations import receivers
-from blockmm.scheduler import link, loader
-from blockmm.sinks.folder import Folder
-from blockmm.sinks.journal import Journal
+from blockmm.kernels.classical import Classical
+from blockmm.runtime import fold, link, loader
 from blockmm.sources.raw import RawSource
+from blockmm.storage.folder import Folder
+from blockmm.storage.journal import Journal, parse_journal
 from tests.helpers import (
     Interruption,
     fail_on_call,
     integers,
     normal,
     product,
+    relative_error,
     run_python,
     saved,
     saved_pair,
@@ -53,6 +53,12 @@ def interrupt(call, after=5):
         patch.setattr(Journal, "record_finished", record_or_stop)
         with pytest.raises(Interruption):
             call()
+
+
+def unfinished_bytes(entries):
+    finished = parse_journal(JOURNAL.read_bytes(), "").finished
+    assert len(finished) == 5
+    return 4 * (entries - sum(box.area for box in finished))
 
 
 @pytest.fixture
@@ -82,8 +88,9 @@ def test_the_same_call_goes_on(begun, notices):
     "options", [{}, {"device_memory": "60kB"}, {"tile": (70, 9, 50), "overwrite": True}], ids=str
 )
 def test_other_devices_and_budgets_tile_what_remains(begun, devices, options):
+    unfinished = unfinished_bytes(begun.size)
     result = blockmm.matmul(*FILES, devices=devices, **options)
-    assert result.stats.bytes_written == (128 * 120 - 32 * 120 - 32 * 32) * 4
+    assert result.stats.bytes_written == unfinished
     assert np.array_equal(result, begun)
 
 
@@ -113,17 +120,19 @@ def test_selections_resume(second_tile):
 
 @pytest.mark.parametrize("second_devices", ["cpu,cpu,cpu,cpu", "cpu,cpu", "cpu"])
 def test_partial_sums_are_saved(monkeypatch, second_devices):
-    saved_pair(8, 60_000, 8, normal)
+    expected = saved_pair(8, 60_000, 8, normal)
     whole = blockmm.matmul("a.npy", "b.npy", "whole.zarr", devices="cpu,cpu,cpu,cpu")
     with monkeypatch.context() as patch:
-        fail_on_call(patch, receivers.Fold, "_fold_next", 3, KeyboardInterrupt)
-        fail_on_call(patch, receivers.Fold, "_fold_next", 4, KeyboardInterrupt)
+        fail_on_call(patch, fold.Fold, "_fold_next", 3, KeyboardInterrupt)
+        fail_on_call(patch, fold.Fold, "_fold_next", 4, KeyboardInterrupt)
         with pytest.raises(KeyboardInterrupt):
             blockmm.matmul(*FILES, devices="cpu,cpu,cpu,cpu")
     result = blockmm.matmul(*FILES, devices=second_devices)
     assert result.stats.tiles_resumed >= 2
     assert result.stats.bytes_read <= whole.stats.bytes_read * 0.6
-    assert np.allclose(result, whole, rtol=0, atol=0 if result.plan.devices == whole.plan.devices else 1e-3)
+    if result.plan.devices == whole.plan.devices:
+        assert np.array_equal(result, whole)
+    assert relative_error(result, expected) < 1e-5
 
 
 def test_an_all_zero_tile_counts_as_done():
@@ -303,7 +312,7 @@ STAGES = [
     (RawSource, "read"),
     (loader, "as_tensor"),
     (link.PinnedRings, "upload"),
-    (Product, "step"),
+    (Classical, "step"),
     (link.PinnedRings, "download"),
     (system, "write_durably"),
     (Journal, "record_finished"),

@@ -7,8 +7,9 @@ import pytest
 import zarr
 
 import blockmm
-from blockmm.sinks.dense import ZarrSink
-from blockmm.sinks.selected import AtLeastSink, LargestSink
+from blockmm.forms.dense import DenseWriter
+from blockmm.forms.threshold import AtLeastWriter
+from blockmm.forms.topk import LargestWriter
 from blockmm.sources.raw import RawSource
 from tests.helpers import integers, normal, product, saved, saved_pair
 
@@ -114,10 +115,10 @@ def test_every_form_can_be_verified_before_it_is_published(options):
 
 def test_a_failed_check_publishes_nothing_and_only_the_damage_is_done_again(monkeypatch):
     expected = saved_pair(64, 50, 64)
-    put = ZarrSink.put
+    put = DenseWriter.put
     with monkeypatch.context() as patch:
         patch.setattr(
-            ZarrSink,
+            DenseWriter,
             "put",
             lambda self, box, parts: put(self, box, (parts[0] * (box != (range(32), range(32))),)),
         )
@@ -130,23 +131,26 @@ def test_a_failed_check_publishes_nothing_and_only_the_damage_is_done_again(monk
 
 
 @pytest.mark.parametrize(
-    ("sink", "call"),
+    ("writer", "call"),
     [
-        (LargestSink, lambda x: blockmm.topk(x, x.T, k=3, exclude_self=True, tile=(16, 16, 16), verify=True)),
         (
-            AtLeastSink,
+            LargestWriter,
+            lambda x: blockmm.topk(x, x.T, k=3, exclude_self=True, tile=(16, 16, 16), verify=True),
+        ),
+        (
+            AtLeastWriter,
             lambda x: blockmm.threshold(
                 x, x.T, minimum=3, upper=True, absolute=True, tile=(16, 16, 16), verify=True
             ),
         ),
     ],
 )
-def test_selections_are_checked_by_brute_force(monkeypatch, sink, call):
+def test_selections_are_checked_by_brute_force(monkeypatch, writer, call):
     x = normal((64, 20))
     assert np.abs(call(x).values).max() == pytest.approx(np.abs(np.triu(product(x, x.T), 1)).max(), rel=0.5)
-    put = sink.put
+    put = writer.put
     monkeypatch.setattr(
-        sink, "put", lambda self, box, parts: box.columns.start == 48 or put(self, box, parts)
+        writer, "put", lambda self, box, parts: box.columns.start == 48 or put(self, box, parts)
     )
     with pytest.raises(blockmm.VerificationError, match="sampled rows"):
         call(x)

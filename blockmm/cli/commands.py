@@ -1,59 +1,49 @@
 """The commands. Each mirrors a public function."""
 
-import json as json_format
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 import blockmm
-from blockmm.cli.conduct import say
-from blockmm.cli.flags import HEADERLESS, with_flags
-from blockmm.options import DenseOptions, MatmulOptions, PairOptions, VerifyOptions
+from blockmm.cli.exits import say
+from blockmm.cli.flags import HEADERLESS, Command
+from blockmm.options import DECLARATIONS, Declaration, options_of
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+Given = dict[str, Any]
 
-A = Annotated[
-    str, typer.Argument(metavar="A", help="The left matrix: a file, file:name, folder, glob or URL.")
-]
-B = Annotated[str, typer.Argument(metavar="B", help="The right matrix.")]
-Out = Annotated[str, typer.Argument(metavar="OUT", help="The result: a zarr path or URL, or a .npy file.")]
-Group = Annotated[str, typer.Argument(metavar="OUT", help="The result: the path or URL of a zarr group.")]
-ExcludeSelf = Annotated[bool, typer.Option("--exclude-self", help="Never choose the diagonal.")]
-Absolute = Annotated[bool, typer.Option("--absolute", help="Compare magnitudes.")]
-Upper = Annotated[bool, typer.Option("--upper", help="Keep only entries above the diagonal: each pair once.")]
-
-_PLANNED = [
-    name for name in MatmulOptions.__annotations__ if name not in ("overwrite", "verify", "progress", "trace")
-]
+_exclude_self = click.option("--exclude-self", is_flag=True, help="Never choose the diagonal.")
+_absolute = click.option("--absolute", is_flag=True, help="Compare magnitudes.")
+_upper = click.option("--upper", is_flag=True, help="Keep only entries above the diagonal: each pair once.")
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"blockmm {blockmm.__version__}")
-        raise typer.Exit
+@click.group(context_settings={"max_content_width": 110})
+@click.version_option(blockmm.__version__, message="blockmm %(version)s")
+def app() -> None:
+    """Multiply dense matrices too large for a GPU or for RAM, file to file.
+
+    A matrix is a file, file:name, folder, glob or URL. OUT is a zarr path or URL, or a .npy file.
+    """
 
 
-@app.callback()
-def _main(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
-    ] = False,
-) -> None:
-    """Multiply dense matrices too large for a GPU or for RAM, file to file."""
+def _command(flags: Mapping[str, Declaration], *arguments: str) -> Callable[[Any], click.Command]:
+    return app.command(cls=Command, flags=flags, params=[click.Argument([name]) for name in arguments])
 
 
-def _operands(a: str, b: str, options: dict[str, Any]) -> list[object]:
+def _operands(a: str, b: str, options: Given) -> tuple[object, object]:
     """Takes the flags that describe headerless files out of `options`."""
-    operands: list[object] = []
-    for side, source in (("a", a), ("b", b)):
+
+    def operand(side: str, source: str) -> object:
         layout = {name[2:]: options.pop(name) for name in HEADERLESS if name[0] == side and name in options}
-        operands.append(blockmm.open_matrix(source, **layout) if layout else source)
-    return operands
+        return blockmm.open_matrix(source, **layout) if layout else source
+
+    return operand("a", a), operand("b", b)
 
 
 def _print(value: object, figures: dict[str, Any], as_json: bool) -> None:
-    print(json_format.dumps(figures, indent=2) if as_json else value)
+    print(json.dumps(figures, indent=2) if as_json else value)
 
 
 def _summarise(result: Any, as_json: bool) -> None:
@@ -62,128 +52,86 @@ def _summarise(result: Any, as_json: bool) -> None:
         _print(None, result.stats.as_dict(), as_json)
 
 
-@app.command()
-@with_flags(*MatmulOptions.__annotations__, *HEADERLESS)
-def matmul(a: A, b: B, out: Out, json: bool, **options: Any) -> None:
+@_command(options_of("matmul") | HEADERLESS, "a", "b", "out")
+def matmul(a: str, b: str, out: str, options: Given, as_json: bool) -> None:
     """Compute A @ B. Run it again to go on after an interruption."""
+    _summarise(blockmm.matmul(*_operands(a, b, options), out, **options), as_json)
+
+
+_PLANNED = {
+    name: declared
+    for name, declared in options_of("plan").items()
+    if name not in ("overwrite", "verify", "progress", "trace")
+}
+
+
+@_command(_PLANNED | HEADERLESS, "a", "b")
+@click.argument("out", required=False)
+@click.option("--machine", metavar="NAME", help="Plan for one such as 10xRTX3080.")
+@click.option("-k", "--k", type=int, help="Plan topk.")
+@click.option("--minimum", type=float, help="Plan threshold.")
+@_exclude_self
+@_absolute
+@_upper
+def plan(a: str, b: str, options: Given, as_json: bool, **own: Any) -> None:
+    """Show the tiling, memory, traffic and predicted time, without computing anything.
+
+    A and B may also be descriptions, such as 70711x70711:float32.
+    """
     left, right = _operands(a, b, options)
-    _summarise(blockmm.matmul(left, right, out, **options), json)
+    decided = blockmm.plan(left, right, **own, **options)
+    _print(decided, decided.as_dict(), as_json)
 
 
-@app.command()
-@with_flags(*_PLANNED, *HEADERLESS)
-def plan(
-    a: Annotated[
-        str, typer.Argument(metavar="A", help="A matrix, or a description such as 70711x70711:float32.")
-    ],
-    b: B,
-    out: Annotated[
-        str | None, typer.Argument(metavar="[OUT]", help="The result. Default: a zarr array.")
-    ] = None,
-    machine: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Plan for one such as 10xRTX3080.")
-    ] = None,
-    k: Annotated[int | None, typer.Option("--k", "-k", help="Plan topk.")] = None,
-    minimum: Annotated[float | None, typer.Option(help="Plan threshold.")] = None,
-    exclude_self: ExcludeSelf = False,
-    absolute: Absolute = False,
-    upper: Upper = False,
-    *,
-    json: bool,
-    **options: Any,
-) -> None:
-    """Show the tiling, memory, traffic and predicted time, without computing anything."""
-    left, right = _operands(a, b, options)
-    options |= {"exclude_self": exclude_self, "absolute": absolute, "upper": upper}
-    decided = blockmm.plan(left, right, out, machine=machine, k=k, minimum=minimum, **options)
-    _print(decided, decided.as_dict(), json)
-
-
-@app.command()
-@with_flags(*VerifyOptions.__annotations__, *HEADERLESS)
-def verify(
-    a: A,
-    b: B,
-    c: Annotated[str, typer.Argument(metavar="C", help="The result to check.")],
-    json: bool,
-    **options: Any,
-) -> None:
+@_command(options_of("verify") | HEADERLESS, "a", "b", "c")
+def verify(a: str, b: str, c: str, options: Given, as_json: bool) -> None:
     """Check that C is A @ B, at the cost of reading the files."""
-    left, right = _operands(a, b, options)
-    report = blockmm.verify(left, right, c, **options)
-    _print(report, asdict(report), json)
+    report = blockmm.verify(*_operands(a, b, options), c, **options)
+    _print(report, asdict(report), as_json)
 
 
-@app.command()
-@with_flags(*DenseOptions.__annotations__)
-def chain(
-    matrices: Annotated[list[str], typer.Argument(metavar="A B ...", help="The factors, in order.")],
-    out: Out,
-    json: bool,
-    **options: Any,
-) -> None:
+@_command(options_of("chain"))
+@click.argument("matrices", nargs=-1, required=True, metavar="A B ...")
+@click.argument("out")
+def chain(matrices: tuple[str, ...], out: str, options: Given, as_json: bool) -> None:
     """Multiply several matrices in the cheapest order."""
     result = blockmm.chain(matrices, out, **options)
     say(f"Order: {result.plan.order}")
-    _summarise(result, json)
+    _summarise(result, as_json)
 
 
-@app.command()
-@with_flags(*PairOptions.__annotations__, *HEADERLESS)
-def topk(
-    a: A,
-    b: B,
-    out: Group,
-    k: Annotated[int, typer.Option("--k", "-k", help="How many entries to keep of each row.")],
-    exclude_self: ExcludeSelf = False,
-    *,
-    json: bool,
-    **options: Any,
-) -> None:
-    """Keep the largest entries of each row of A @ B."""
+@_command(options_of("topk") | HEADERLESS, "a", "b", "out")
+@click.option("-k", "--k", type=int, required=True, help="How many entries to keep of each row.")
+@_exclude_self
+def topk(a: str, b: str, options: Given, as_json: bool, **own: Any) -> None:
+    """Keep the largest entries of each row of A @ B, as a zarr group."""
     left, right = _operands(a, b, options)
-    _summarise(blockmm.topk(left, right, out, k=k, exclude_self=exclude_self, **options), json)
+    _summarise(blockmm.topk(left, right, **own, **options), as_json)
 
 
-@app.command()
-@with_flags(*PairOptions.__annotations__, *HEADERLESS)
-def threshold(
-    a: A,
-    b: B,
-    out: Group,
-    minimum: Annotated[float, typer.Option(help="The least value to keep.")],
-    absolute: Absolute = False,
-    upper: Upper = False,
-    *,
-    json: bool,
-    **options: Any,
-) -> None:
-    """Keep the entries of A @ B that reach a minimum."""
+@_command(options_of("threshold") | HEADERLESS, "a", "b", "out")
+@click.option("--minimum", type=float, required=True, help="The least value to keep.")
+@_absolute
+@_upper
+def threshold(a: str, b: str, options: Given, as_json: bool, **own: Any) -> None:
+    """Keep the entries of A @ B that reach a minimum, as a zarr group."""
     left, right = _operands(a, b, options)
-    _summarise(
-        blockmm.threshold(left, right, out, minimum=minimum, absolute=absolute, upper=upper, **options), json
-    )
+    _summarise(blockmm.threshold(left, right, **own, **options), as_json)
 
 
-@app.command()
-@with_flags()
-def devices(json: bool) -> None:
+@_command({})
+def devices(options: Given, as_json: bool) -> None:
     """List the GPUs, memory and cores that this process may use."""
     from blockmm.cli.inventory import describe_inventory, take_inventory
 
     inventory = take_inventory()
-    _print(describe_inventory(inventory), inventory, json)
+    _print(describe_inventory(inventory), inventory, as_json)
 
 
-@app.command()
-@with_flags("devices", "precision", "strassen", "progress")
-def demo(
-    folder: Annotated[str, typer.Option(metavar="PATH", help="Where the demo's 800 MB of files go.")] = ".",
-    *,
-    json: bool,
-    **options: Any,
-) -> None:
+@_command({name: DECLARATIONS[name] for name in ("devices", "precision", "strassen", "progress")})
+@click.option("--folder", metavar="PATH", default=".", help="Where the demo's 800 MB of files go.")
+def demo(folder: str, options: Given, as_json: bool) -> None:
     """Make inputs several times the memory budget, multiply them, check the result and clean up."""
     from blockmm.cli.demo import run_demo
 
-    run_demo(folder, options, lambda result: _summarise(result, json))
+    run_demo(folder, options, lambda result: _summarise(result, as_json))

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 import blockmm
-from blockmm.cli.conduct import say
+from blockmm.cli.exits import say
 from blockmm.errors import storage_errors
 from blockmm.geometry import cut
 from blockmm.units import format_bytes

@@ -46,9 +46,8 @@ def visible_cards() -> list[CardProperties]:
         try:
             found = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
         except RuntimeError as error:
-            remedy = "; start processes with 'spawn', since CUDA does not survive a fork" * (
-                "fork" in str(error)
-            )
+            is_forked = torch.cuda._is_in_bad_fork()
+            remedy = "; start processes with 'spawn', since CUDA does not survive a fork" if is_forked else ""
             raise DeviceError(f"CUDA cannot start: {_first_line(error)}{remedy}") from error
     return [
         CardProperties(

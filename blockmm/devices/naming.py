@@ -4,25 +4,13 @@ import re
 from collections.abc import Iterator, Sequence
 
 from blockmm.devices import cuda
-from blockmm.devices.cards import Card, find_cards
+from blockmm.devices.cards import Card
 from blockmm.errors import InputError, quoted
 
-Devices = str | Sequence[object]
 
-
-def named_devices(devices: Devices) -> list[Card | None]:
-    """A card for each lane, or None for one on the CPU. Cards are looked up only if one is named."""
-    if isinstance(devices, int):
-        raise InputError(
-            f"devices={devices} could be a count or a card: "
-            f"write '{devices}' for that card, or '0-3' for four"
-        )
-    parts = devices if isinstance(devices, list | tuple | range) else [devices]
-    names = [name.strip() for part in parts for name in str(part).split(",")]
-    if not names:
-        raise InputError("devices is empty: name some, or leave it out")
-    cards = find_cards() if set(names) != {"cpu"} else []
-    return [device for name in names for device in _resolve(name, cards)]
+def named_devices(names: Sequence[str], cards: list[Card]) -> list[Card | None]:
+    """A card for each lane, and then None for each on the CPU, so that "0,cpu" and "cpu,0" plan alike."""
+    return sorted((device for name in names for device in _resolve(name, cards)), key=lambda card: not card)
 
 
 def _resolve(name: str, cards: list[Card]) -> Iterator[Card | None]:

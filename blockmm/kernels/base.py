@@ -45,9 +45,9 @@ class Kernel(ABC):
     accumulator_dtype: DType
     precision = "full"
     strassen_levels = 0
-    preferred_depth = 1024
-    survey_passes = 0
-    stages_in_pairs = False
+    preferred_depth = 1024  # of a step
+    survey_passes = 0  # what surveying a panel costs the host, in copies of it
+    stages_in_pairs = False  # whether a staged panel depends on its partner, and so cannot stay on a device
     largest_sum = math.inf  # of the products of two panels' peaks, over a tile's steps
 
     @property
@@ -86,7 +86,7 @@ class Kernel(ABC):
         return 0.0
 
     def borrows(self, dtype: DType) -> bool:
-        """Whether a CPU lane can always multiply blocks of this type where they lie."""
+        """Whether a lane in host memory can always multiply blocks of this type where they lie."""
         return dtype == self.panel_dtype
 
     def survey(self, panel: Tensor) -> Survey:

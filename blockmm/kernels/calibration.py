@@ -84,8 +84,7 @@ def _products(side: int) -> Iterator[tuple[tuple[str, str], Callable[[], object]
     for unit, dtype in (("float32", torch.float32), ("float64", torch.float64)):
         operand, out = torch.ones(side, side, dtype=dtype), torch.zeros(side, side, dtype=dtype)
         for name in available_libraries():
-            if name != "onednn" or dtype == torch.float32:
-                yield (unit, name), partial(LIBRARIES[name], out, operand, operand, True)
+            yield (unit, name), partial(LIBRARIES[name], out, operand, operand, True)
 
     def glance(product: Callable[..., object], dtype: torch.dtype) -> float:
         small = torch.ones(side // 4, side // 4, dtype=dtype)

@@ -5,14 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from blockmm.kernels.libraries import LIBRARIES, add_or_set
-from blockmm.kernels.tensors import PIECE, Arena, bands, piece_entries
+from blockmm.kernels.libraries import LIBRARIES
+from blockmm.kernels.tensors import Arena, bands, piece_entries
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
 
 REDUCED_UNITS = ("tf32", "bf16", "fp16")
-# glibc is slow to reuse a freed aligned block, unless it is large enough to have been mapped by itself.
-_HOLES, _NEGLIGIBLE_HOLE, _LARGEST_HOLE = 7, 64 << 10, 32 << 20
 
 
 class Engine:
@@ -20,22 +18,17 @@ class Engine:
 
     def __init__(self, lane: Processor, unit: str, before_product: Callable[[], None] = lambda: None) -> None:
         self.lane = lane
+        self.piece = lane.traits.piece
         self._unit = unit
         self._gemm = LIBRARIES[lane.library]
         self._before_product = before_product
 
     @staticmethod
     def scratch_bytes(rows: int, depth: int, columns: int, lane: Processor, unit: str) -> int:
-        panels = 4 * depth * (min(rows, PIECE) + min(columns, PIECE))
-        library = 0
-        if lane.library == "onednn":
-            # oneDNN makes its own temporaries: these bytes stay untouched, and stand for them in the budget.
-            product = 4 * piece_entries(rows, columns)
-            hole = min(max(panels // 2, product), _LARGEST_HOLE)
-            library = 2 * (panels + product) + _HOLES * max(0, hole - _NEGLIGIBLE_HOLE)
-        if unit not in REDUCED_UNITS or (unit in lane.rates and not lane.on_host):
-            return library
-        return library + 2 * panels + 6 * piece_entries(rows, columns) + 4 * ALIGNMENT
+        if unit not in REDUCED_UNITS or (unit in lane.rates and lane.traits.sums_halves):
+            return 0
+        panels = 4 * depth * (min(rows, lane.traits.piece) + min(columns, lane.traits.piece))
+        return 2 * panels + 6 * piece_entries(rows, columns, lane) + 4 * ALIGNMENT
 
     def multiply(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena) -> None:
         """Set `out` to `a @ b`, or add that to it."""
@@ -46,17 +39,17 @@ class Engine:
             self._emulate(out, a, b, accumulate, scratch)
         elif self._unit == "tf32":
             self._gemm(out, a, b, accumulate)
-        elif self.lane.on_host:
+        elif not self.lane.traits.sums_halves:
             self._round_each_product(out, a, b, accumulate, scratch)
         else:
             # Without out_dtype, each panel's product would be rounded to 16 bits.
             torch.addmm(out, a, b, out_dtype=torch.float32, beta=int(accumulate), out=out)
 
     def _emulate(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena) -> None:
-        for columns in bands(out.shape[1]):
+        for columns in bands(out.shape[1], self.piece):
             space = scratch.rest()
             wide_b = self._widen(b[:, columns], space)
-            for rows in bands(out.shape[0]):
+            for rows in bands(out.shape[0], self.piece):
                 self._before_product()
                 self._gemm(out[rows, columns], self._widen(a[rows], space.rest()), wide_b, accumulate)
 
@@ -73,11 +66,14 @@ class Engine:
         self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena
     ) -> None:
         """A CPU's bf16 instructions, which torch offers only with a bf16 result."""
-        for columns in bands(out.shape[1]):
+        for columns in bands(out.shape[1], self.piece):
             space = scratch.rest()
             dense_b = space.take_like(b[:, columns]).copy_(b[:, columns])
-            for rows in bands(out.shape[0]):
+            for rows in bands(out.shape[0], self.piece):
                 self._before_product()
                 part, temporaries = out[rows, columns], space.rest()
                 product = torch.mm(a[rows], dense_b, out=temporaries.take(part.shape, a.dtype))
-                add_or_set(part, temporaries.take(part.shape, out.dtype).copy_(product), accumulate)
+                if accumulate:
+                    part.add_(temporaries.take(part.shape, out.dtype).copy_(product))
+                else:
+                    part.copy_(product)

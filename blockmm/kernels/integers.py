@@ -13,15 +13,14 @@ from blockmm.dtypes import INT64, DType
 from blockmm.errors import RangeError
 from blockmm.geometry import ceil_div
 from blockmm.kernels.base import Kernel, Panel, Survey, as_double, host_bands
+from blockmm.kernels.classical import product_seconds
 from blockmm.kernels.engine import Engine
-from blockmm.kernels.product import product_seconds
-from blockmm.kernels.tensors import PIECE, Arena, bands
+from blockmm.kernels.tensors import Arena, bands
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
 
 _NORM_SLACK = 1 + 1e-9  # covers the rounding of a norm
 _FLOAT32_LIMIT, _INT32_LIMIT = 2**24, 2**31 - 1
-_CARD_PIECE = 4096  # a product of 1,024 deep must outlast the calls that queue it and its sums
 _THINNEST_SLICE = 256
 # Bytes moved for each entry: to convert a slice's product and add it in int32; and a step's, in int64.
 _SLICE_TRAFFIC, _STEP_TRAFFIC = 20, 36
@@ -56,7 +55,7 @@ class ExactProduct(Kernel):
         return 0 if self.panel_bytes == 1 else 3 * 8 // self.panel_bytes
 
     def unit(self, lane: Processor) -> str:
-        return self._method(PIECE, PIECE, PIECE, lane).unit
+        return self._method(lane.traits.piece, self.preferred_depth, lane.traits.piece, lane).unit
 
     def _method(
         self, rows: int, depth: int, columns: int, lane: Processor, bound: float = math.inf
@@ -73,13 +72,12 @@ class ExactProduct(Kernel):
         return min(methods, key=lambda method: _seconds(rows, depth, columns, lane, method))
 
     def workspace_bytes(self, rows: int, depth: int, columns: int, lane: Processor) -> int:
-        rows, columns = min(rows, _piece(lane)), min(columns, _piece(lane))
+        rows, columns = min(rows, lane.traits.piece), min(columns, lane.traits.piece)
         # An operand in float64, and the copy in int64 from which its limbs are cut.
         operand_bytes = 16 if self.panel_bytes > 1 else 8
         if self._method(rows, depth, columns, lane).unit == "int8":
             operand_bytes = 1
-        library = Engine.scratch_bytes(rows, depth, columns, lane, "float32")
-        return (rows + columns) * depth * operand_bytes + 20 * rows * columns + 8 * ALIGNMENT + library
+        return (rows + columns) * depth * operand_bytes + 20 * rows * columns + 8 * ALIGNMENT
 
     def step_seconds(self, rows: int, depth: int, columns: int, lane: Processor) -> float:
         return _seconds(rows, depth, columns, lane, self._method(rows, depth, columns, lane))
@@ -108,7 +106,7 @@ class ExactProduct(Kernel):
     ) -> None:
         if not accumulate:
             tile.zero_()
-        (height, width), depth, piece = tile.shape, a.values.shape[1], _piece(engine.lane)
+        (height, width), depth, piece = tile.shape, a.values.shape[1], engine.piece
         a_norm, b_norm = float(a.survey.peaks), float(b.survey.peaks)
         method = self._method(height, depth, width, engine.lane, a_norm * b_norm)
         operand = getattr(torch, method.unit)
@@ -128,15 +126,14 @@ def _largest(dtype: DType) -> int:
     return 1 if dtype.kind == "b" else max(-np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
-def _piece(lane: Processor) -> int:
-    return PIECE if lane.on_host else _CARD_PIECE
-
-
 def _seconds(rows: int, depth: int, columns: int, lane: Processor, method: _Method) -> float:
     """Limbs are not priced: how many are needed depends on the data."""
     slices = ceil_div(depth, method.slice_depth)
     traffic = rows * columns * (_STEP_TRAFFIC + (_SLICE_TRAFFIC * slices if slices > 1 else 0))
-    return product_seconds(rows, depth, columns, lane.rate(method.unit), lane) + traffic / lane.memory_rate
+    return (
+        product_seconds(rows, depth, columns, lane.rate(method.unit), lane)
+        + traffic / lane.traits.memory_rate
+    )
 
 
 def _exact_product(a: Tensor, b: Tensor, method: _Method, engine: Engine, scratch: Arena) -> Tensor:

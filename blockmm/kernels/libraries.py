@@ -9,12 +9,13 @@ import torch
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
-from blockmm.kernels.tensors import bands, is_row_major
+from blockmm.kernels.tensors import is_row_major
 
 # (out, a, b, accumulate): out = a @ b, or out += a @ b. The rows of `out` are dense.
 Gemm = Callable[[Tensor, Tensor, Tensor, bool], None]
 
 _ROW_MAJOR, _AS_IS, _TRANSPOSED = 101, 111, 112
+_TINY_TILE = 4096
 _BLAS_PREFIX = {torch.float32: "s", torch.float64: "d", torch.complex64: "c", torch.complex128: "z"}
 
 
@@ -24,7 +25,11 @@ def thread_pools() -> ThreadpoolController:
 
 
 def torch_gemm(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
-    torch.addmm(out, a, b, beta=int(accumulate), out=out)
+    if accumulate and out.is_cpu and out.numel() <= _TINY_TILE:
+        # MKL adds a tiny tile's terms to it one by one, so that rounding errors would grow with all of k.
+        out.add_(torch.mm(a, b))
+    else:
+        torch.addmm(out, a, b, beta=int(accumulate), out=out)
 
 
 @cache
@@ -62,32 +67,8 @@ def openblas_gemm(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
     gemm(_ROW_MAJOR, a_flag, b_flag, *out.shape, a.shape[1], alpha, *a_data, *b_data, beta, *out_data)
 
 
-def onednn_gemm(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
-    """float32 only. oneDNN allocates its result, so the product goes piece by piece."""
-    if out.dtype != torch.float32:
-        torch_gemm(out, a, b, accumulate)
-        return
-    for columns in bands(out.shape[1]):
-        weight = b[:, columns].T.contiguous()
-        for rows in bands(out.shape[0]):
-            product = torch.ops.mkldnn._linear_pointwise(a[rows], weight, None, "none", [], "")
-            add_or_set(out[rows, columns], product, accumulate)
-
-
-def add_or_set(out: Tensor, term: Tensor, accumulate: bool) -> None:
-    if accumulate:
-        out.add_(term)
-    else:
-        out.copy_(term)
-
-
-LIBRARIES: dict[str, Gemm] = {"torch": torch_gemm, "openblas": openblas_gemm, "onednn": onednn_gemm}
+LIBRARIES: dict[str, Gemm] = {"torch": torch_gemm, "openblas": openblas_gemm}
 
 
 def available_libraries() -> list[str]:
-    present = {
-        "torch": True,
-        "openblas": all(_cblas(prefix) for prefix in _BLAS_PREFIX.values()),
-        "onednn": hasattr(torch.ops.mkldnn, "_linear_pointwise"),
-    }
-    return [name for name in LIBRARIES if present[name]]
+    return [*LIBRARIES] if all(map(_cblas, _BLAS_PREFIX.values())) else ["torch"]

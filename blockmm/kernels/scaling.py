@@ -52,13 +52,13 @@ def power_above(magnitudes: Tensor) -> Tensor:
     return torch.exp2(torch.log2(magnitudes).ceil_())
 
 
-def add_scaled(out: Tensor, term: Tensor, a: Panel, b: Panel, sign: int, scratch: Arena) -> None:
+def add_scaled(out: Tensor, term: Tensor, a: Panel, b: Panel, sign: int, piece: int, scratch: Arena) -> None:
     """Add `sign * term` to `out`, undoing the scaling of the lines of `a` and `b` that it came from."""
     if a.line_scales is None and b.line_scales is None:
         out.add_(term, alpha=sign)
         return
-    for rows in bands(out.shape[0]):
-        for columns in bands(out.shape[1]):
+    for rows in bands(out.shape[0], piece):
+        for columns in bands(out.shape[1], piece):
             part = out[rows, columns]
             # The scales meet first: a huge one and a tiny one must not overflow the term between them.
             factors = scratch.rest().take(part.shape, out.dtype.to_real()).fill_(sign)

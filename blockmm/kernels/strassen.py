@@ -10,8 +10,8 @@ from blockmm.dtypes import DType, unit_roundoff
 from blockmm.geometry import ceil_div, round_up
 from blockmm.kernels import scaling
 from blockmm.kernels.base import Kernel, Panel, Survey
+from blockmm.kernels.classical import OPERAND_ERROR, Classical, ScaledFp16
 from blockmm.kernels.engine import Engine
-from blockmm.kernels.product import OPERAND_ERROR, Product, RangedProduct
 from blockmm.kernels.tensors import Arena, bands, piece_entries
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
@@ -30,12 +30,11 @@ _PRODUCTS: tuple[tuple[Terms, Terms, Terms], ...] = (
 )
 _EVEN_ENOUGH = 8  # lines within this factor of the largest need no scaling
 _LARGEST_PADDING = 32  # that `_first_half` adds over two levels
-_CACHED_ENTRIES = 1 << 21
 
 
 @dataclass(frozen=True)
 class Strassen(Kernel):
-    classical: Product
+    classical: Classical
     strassen_levels: int
     preferred_depth = 8192
     survey_passes = scaling.LARGEST_PASSES
@@ -53,7 +52,7 @@ class Strassen(Kernel):
 
     def workspace_bytes(self, rows: int, depth: int, columns: int, lane: Processor) -> int:
         total = self.classical.workspace_bytes(rows, depth, columns, lane)
-        total += piece_entries(rows, columns) * self.accumulator_bytes + ALIGNMENT
+        total += piece_entries(rows, columns, lane) * self.accumulator_bytes + ALIGNMENT
         for _ in range(self.strassen_levels):
             rows, depth, columns = (_first_half(side, lane) for side in (rows, depth, columns))
             total += (rows + columns) * depth * self.panel_bytes + rows * columns * self.accumulator_bytes
@@ -71,7 +70,7 @@ class Strassen(Kernel):
             moved += products * sums
             products *= 7
         seconds = products * self.classical.step_seconds(rows, depth, columns, lane)
-        return seconds + moved / lane.memory_rate
+        return seconds + moved / lane.traits.memory_rate
 
     def describe(self, rows: int, depth: int, columns: int, lane: Processor) -> str:
         sides = rows, depth, columns, lane
@@ -86,7 +85,7 @@ class Strassen(Kernel):
         """Sums of quadrants mix lines, so lines must be finite and alike in size, or be made so."""
         limit = 2.0 ** (np.finfo(self.accumulator_dtype).maxexp // 2 - 14)
         low, high = (
-            self.classical.safe_peaks if isinstance(self.classical, RangedProduct) else (1 / limit, limit)
+            self.classical.safe_peaks if isinstance(self.classical, ScaledFp16) else (1 / limit, limit)
         )
         tops = scaling.largest(a), scaling.largest(b)
         if min(*a.shape, b.shape[0]) < 2 or not all(top <= limit for top in tops):
@@ -141,7 +140,7 @@ def _balance(a: Tensor, b: Tensor, limit: float) -> tuple[Survey, Survey] | None
 
 def _first_half(length: int, lane: Processor) -> int:
     """Rounded up, so that the second half starts on the lane's pitch too."""
-    return min(length, round_up(ceil_div(length, 2), lane.pitch))
+    return min(length, round_up(ceil_div(length, 2), lane.traits.pitch))
 
 
 def _halves(length: int, lane: Processor) -> tuple[slice, slice]:
@@ -188,10 +187,16 @@ def _multiply(
         product = space.take(shape, out.dtype)
         _multiply(product, left, right, False, levels - 1, engine, space)
         # On a CPU, a band of the product is still in the cache when its second quadrant wants it.
-        for band in bands(shape[0], ceil_div(_CACHED_ENTRIES, shape[1]) if engine.lane.on_host else shape[0]):
+        for band in bands(shape[0], ceil_div(engine.lane.traits.cached_entries, shape[1])):
             for (sign, row, column), target in zip(out_terms, targets, strict=True):
                 part = target[band]
                 term = product[band][: part.shape[0], : part.shape[1]]
                 scaling.add_scaled(
-                    part, term, a.lines(rows[row]).lines(band), b.lines(columns[column]), sign, space
+                    part,
+                    term,
+                    a.lines(rows[row]).lines(band),
+                    b.lines(columns[column]),
+                    sign,
+                    engine.piece,
+                    space,
                 )

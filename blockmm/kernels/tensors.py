@@ -6,23 +6,20 @@ import torch
 from torch import Tensor
 
 from blockmm.geometry import round_up
+from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
-
-# Work that needs temporaries goes through a tile in squares of this side: large enough for full speed,
-# small enough to cost little memory.
-PIECE = 2048
 
 
 def is_row_major(matrix: Tensor) -> bool:
     return matrix.stride(1) == 1 and (matrix.stride(0) >= matrix.shape[1] or matrix.shape[0] == 1)
 
 
-def bands(length: int, size: int = PIECE) -> Iterator[slice]:
+def bands(length: int, size: int) -> Iterator[slice]:
     return (slice(start, min(start + size, length)) for start in range(0, length, size))
 
 
-def piece_entries(rows: int, columns: int) -> int:
-    return min(rows, PIECE) * min(columns, PIECE)
+def piece_entries(rows: int, columns: int, lane: Processor) -> int:
+    return min(rows, lane.traits.piece) * min(columns, lane.traits.piece)
 
 
 def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -32,7 +29,8 @@ def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
     )
 
 
-def span(tensor: Tensor) -> Tensor:
+def footprint(tensor: Tensor) -> Tensor:
+    """Those entries, as a vector."""
     return tensor.as_strided((reach(tensor.shape, tensor.stride()),), (1,))
 
 

@@ -3,12 +3,57 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from blockmm.errors import InputError, quoted
 
 GB = 10**9
 CONTEXT_SECONDS = 0.5  # reports give 0.3 to 0.8, and a process makes one at a time
-_TENSOR_CORE_PITCH = 16  # bytes; rows that start elsewhere get kernels two or three times slower
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a kind of device is like."""
+
+    shares_host_memory: bool  # so that nothing is uploaded, and its buffers come out of the host budget
+    is_synchronous: bool  # so that staging, multiplying and reading take turns on the same cores
+    sums_halves: bool  # whether its 16-bit products can be summed in float32
+    pitch: int  # bytes; every row of a matrix that it multiplies starts at a multiple of this
+    piece: int  # work that needs temporaries goes in squares of this side, the least that runs at full speed
+    cached_entries: int  # that are still at hand for a second pass
+    step_bytes: int  # thinner steps drown in overhead
+    step_overhead: float  # seconds of Python for each step
+    edge: int  # thin products fall short of the peak rate, as if each side were this much longer
+    memory_rate: float  # bytes a second in passes over its memory
+    scan_rate: float  # entries a second that a selection looks at
+
+
+CPU = Traits(
+    shares_host_memory=True,
+    is_synchronous=True,
+    sums_halves=False,
+    pitch=1,
+    piece=2048,
+    cached_entries=1 << 21,
+    step_bytes=128 << 20,
+    step_overhead=1.5e-3,
+    edge=24,
+    memory_rate=30e9,
+    scan_rate=4e9,
+)
+CUDA = Traits(
+    shares_host_memory=False,
+    is_synchronous=False,
+    sums_halves=True,
+    pitch=16,  # rows that start elsewhere get tensor-core kernels two or three times slower
+    piece=4096,
+    cached_entries=1 << 62,  # a launch costs more than a cache would save
+    step_bytes=256 << 20,
+    step_overhead=3e-3,
+    edge=8,
+    memory_rate=600e9,
+    scan_rate=1e11,
+)
 
 
 @dataclass(frozen=True)
@@ -17,6 +62,7 @@ class Processor:
 
     name: str  # torch's: "cpu" or "cuda:3"
     model: str
+    traits: Traits
     memory: int  # the lane's budget
     # Operations a second on "float32" and "float64", and on each of "tf32", "bf16", "fp16" and "int8"
     # for which it has faster units.
@@ -25,20 +71,6 @@ class Processor:
     library: str = "torch"
     uuid: str = ""
     startup_seconds: float = 0.0
-
-    @property
-    def on_host(self) -> bool:
-        return self.name == "cpu"
-
-    @property
-    def pitch(self) -> int:
-        """Every row of a matrix that it multiplies starts at a multiple of this many bytes."""
-        return 1 if self.on_host else _TENSOR_CORE_PITCH
-
-    @property
-    def memory_rate(self) -> float:
-        """Bytes a second in passes over its own memory."""
-        return 30e9 if self.on_host else 600e9
 
     def rate(self, unit: str) -> float:
         return self.rates.get(unit, self.rates["float32"])
@@ -57,6 +89,10 @@ class Machine:
     copy_rate: float = 10e9
     total_copy_rate: float = 30e9
     decode_rate: float = 0.7e9  # for each core
+
+    @cached_property
+    def fastest(self) -> Processor:
+        return max(self.lanes, key=lambda lane: (lane.rates["float32"], lane.memory))
 
     @property
     def threads_per_lane(self) -> int:
@@ -120,7 +156,9 @@ def describe_machine(description: str) -> Machine:
     card = CARDS[name]
     memory = usable_card_memory(card.memory)
     lanes = tuple(
-        Processor(f"cuda:{index}", name, memory, card.rates, card.link_rate, startup_seconds=CONTEXT_SECONDS)
+        Processor(
+            f"cuda:{index}", name, CUDA, memory, card.rates, card.link_rate, startup_seconds=CONTEXT_SECONDS
+        )
         for index in range(int(match[1] or 1))
     )
     return Machine(lanes, host_memory=64 * GB, total_link_rate=4 * card.link_rate)

@@ -4,24 +4,31 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from blockmm.geometry import ceil_div, round_up
+from blockmm.geometry import SIDES, Side, ceil_div, round_up
 from blockmm.planning.machine import Machine, Processor
-from blockmm.planning.plan import SIDES, LaneShape, Readers, Side
-from blockmm.planning.problem import Problem
+from blockmm.planning.problem import Chunks, Problem
+from blockmm.planning.schedules import LaneShape
 
 ALIGNMENT = 512  # of every tensor within a buffer
 SAMPLES = 3  # rows, and columns, of each tile that are recomputed on the host
+_SAMPLE_BYTES = 32  # for each sampled entry of both panels: its value and its magnitude in float64
 _DOUBLE_BUFFERED = 2
 # A lane pins at most 3 × 48 + 2 × 76 = 296 MB. An inbox is large enough that its transfer outlasts the calls
 # that queue it, and an outbox holds a usual strip whole, which is then stored with no further copy.
 _INBOXES = 3
 LARGEST_INBOX, LARGEST_OUTBOX = 48_000_000, 76_000_000
-_LEAST_SIDE = 16
+LEAST_SIDE = 16
 
 
 class Buffers(NamedTuple):
     number: int
     nbytes: int
+
+
+class Readers(NamedTuple):
+    threads: int
+    entries: int  # in one read
+    scratch_bytes: int  # of all together
 
 
 class LaneMemory(NamedTuple):
@@ -35,54 +42,53 @@ class LaneMemory(NamedTuple):
     host_bytes: int
 
 
-def matrix_bytes(rows: int, columns: int, item_bytes: int, lane: Processor) -> int:
-    """With each row padded to the lane's pitch."""
-    return rows * round_up(columns * item_bytes, lane.pitch)
+def lane_memory(problem: Problem, shape: LaneShape, lane: Processor, is_folded: bool = False) -> LaneMemory:
+    """`is_folded`: the lane delivers raw sums, and the form is applied later, on the host."""
+    kernel, form, traits = problem.kernel, problem.form, lane.traits
 
+    def matrix_bytes(rows: int, columns: int, item_bytes: int) -> int:
+        # Its rows are padded, and a few scales or sampled entries may follow it.
+        return rows * round_up(columns * item_bytes, traits.pitch) + 2 * ALIGNMENT
 
-def lane_memory(problem: Problem, shape: LaneShape, lane: Processor) -> LaneMemory:
-    kernel, selection = problem.kernel, problem.selection
-    # The sampled entries follow the sums.
-    sums = matrix_bytes(shape.rows, shape.columns, kernel.accumulator_bytes, lane) + 2 * ALIGNMENT
-    accumulators = Buffers(shape.accumulators, sums)
+    accumulators = Buffers(
+        shape.accumulators, matrix_bytes(shape.rows, shape.columns, kernel.accumulator_bytes)
+    )
     # Sides that are multiples of the pitch need no padding in any type.
-    rows, depth, columns = (round_up(side, lane.pitch) for side in shape[:3])
+    rows, depth, columns = (round_up(side, traits.pitch) for side in shape[:3])
     workspace = kernel.workspace_bytes(rows, depth, columns, lane)
     slots = {}
-    checked_depth = shape.depth
-    for side, operand, outer in zip(SIDES, (problem.a, problem.b), (shape.rows, shape.columns), strict=True):
-        panel = matrix_bytes(*operand.stored(outer, shape.depth), kernel.panel_bytes, lane)
-        # A panel may carry a scale for each of its lines.
-        panel += 8 * outer + 2 * ALIGNMENT
-        if lane.on_host:
-            slots[side] = Buffers(1, 0 if operand.borrowable else panel)
-        elif shape.resident == side:
-            checked_depth = problem.extents[1]
-            slots[side] = Buffers(ceil_div(checked_depth, shape.depth), panel)
+    for side, lines in zip(SIDES, (shape.rows, shape.columns), strict=True):
+        operand = problem.operand(side)
+        panel = matrix_bytes(*operand.stored(lines, shape.depth), kernel.panel_bytes) + 8 * lines
+        if shape.stationary == side:
+            number = ceil_div(problem.extents[1], shape.depth)
         else:
-            slots[side] = Buffers(_DOUBLE_BUFFERED, panel)
+            number = 1 if traits.is_synchronous else _DOUBLE_BUFFERED
+        slots[side] = Buffers(number, 0 if traits.shares_host_memory and operand.borrowable else panel)
 
-    inboxes = outboxes = Buffers(0, 0)
-    assembly = 0
-    if not lane.on_host:
+    if is_folded:
+        strip, scratch, writing = shape.strip_rows * columns * kernel.accumulator_bytes, 0, 0
+    else:
+        strip = form.selected_bytes(shape.strip_rows, columns)
+        scratch = form.scratch_bytes(shape.strip_rows, shape.columns)
+        writing = form.writer_bytes(shape.rows, shape.strip_rows, shape.columns)
+    inboxes, outboxes, assembly = Buffers(0, 0), Buffers(0, 0), 0
+    if not traits.shares_host_memory:
+        strip += 3 * ALIGNMENT
         inboxes = Buffers(_INBOXES, min(LARGEST_INBOX, max(slot.nbytes for slot in slots.values())))
-        strip = selection.selected_bytes(shape.strip_rows, columns) + 3 * ALIGNMENT
         outboxes = Buffers(_DOUBLE_BUFFERED, min(strip, LARGEST_OUTBOX))
         assembly = strip if strip > LARGEST_OUTBOX else 0
 
-    on_device = workspace + selection.scratch_bytes(shape.strip_rows, shape.columns) + 2 * ALIGNMENT
-    on_device += sum(count * size for count, size in (accumulators, *slots.values()))
-    on_host = assembly + sum(count * size for count, size in (inboxes, outboxes))
-    on_host += 32 * SAMPLES * checked_depth
-    if selection.is_dense:
-        on_host += shape.strip_rows * shape.columns * problem.output.scratch_per_entry
-    else:
-        on_host += 6 * selection.selected_bytes(
-            shape.rows if selection.merges_rows else shape.strip_rows, shape.columns
-        )
-    if lane.on_host:
+    samples = _SAMPLE_BYTES * SAMPLES * (problem.extents[1] if shape.stationary else shape.depth)
+    on_device = workspace + scratch + 2 * ALIGNMENT + _total(accumulators, *slots.values())
+    on_host = assembly + samples + writing + _total(inboxes, outboxes)
+    if traits.shares_host_memory:
         on_device = on_host = on_device + on_host
     return LaneMemory(accumulators, workspace, slots, inboxes, outboxes, assembly, on_device, on_host)
+
+
+def _total(*kinds: Buffers) -> int:
+    return sum(number * nbytes for number, nbytes in kinds)
 
 
 def usable(budget: int) -> int:
@@ -90,26 +96,16 @@ def usable(budget: int) -> int:
     return budget - min(budget // 14, 96_000_000)
 
 
-def alignment(problem: Problem, chunks: tuple[int, int]) -> tuple[int, int]:
-    """The lines on which a tile may be cut, so that no two writers share a chunk."""
-    if not problem.selection.is_dense:
-        return 1, 1
-    if problem.mirrors:
-        # The mirror image of a strip must be whole chunks too.
-        return math.lcm(*chunks), math.lcm(*chunks)
-    return chunks
-
-
-def smaller_shapes(problem: Problem, shape: LaneShape, chunks: tuple[int, int]) -> Iterator[LaneShape]:
+def smaller_shapes(problem: Problem, shape: LaneShape, chunks: Chunks) -> Iterator[LaneShape]:
     """`shape`, then ever smaller ones in which a lane can work through the same tiles part by part."""
     yield shape
-    row_unit, column_unit = alignment(problem, chunks)
+    row_unit, column_unit = problem.form.grain(chunks)
     while True:
-        rows = min(shape.rows, round_up(max(ceil_div(shape.rows, 2), _LEAST_SIDE), row_unit))
-        columns = min(shape.columns, round_up(max(ceil_div(shape.columns, 2), _LEAST_SIDE), column_unit))
+        rows = min(shape.rows, round_up(max(ceil_div(shape.rows, 2), LEAST_SIDE), row_unit))
+        columns = min(shape.columns, round_up(max(ceil_div(shape.columns, 2), LEAST_SIDE), column_unit))
         panels_dominate = 4 * shape.depth * (shape.rows + shape.columns) > shape.rows * shape.columns
-        if shape.resident:
-            shape = shape._replace(resident=None)
+        if shape.stationary:
+            shape = shape._replace(stationary=None)
         elif panels_dominate and shape.depth > 256:
             shape = shape._replace(depth=ceil_div(shape.depth, 2))
         elif rows < shape.rows and (shape.rows >= shape.columns or columns == shape.columns):
@@ -118,7 +114,7 @@ def smaller_shapes(problem: Problem, shape: LaneShape, chunks: tuple[int, int]) 
             shape = shape._replace(columns=columns)
         elif shape.accumulators > 1:
             shape = shape._replace(accumulators=1)
-        elif shape.depth > _LEAST_SIDE:
+        elif shape.depth > LEAST_SIDE:
             shape = shape._replace(depth=ceil_div(shape.depth, 2))
         else:
             return

@@ -4,80 +4,64 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
-from blockmm.geometry import Tile
+from blockmm.geometry import Side, Tile
 from blockmm.planning.machine import Processor
 from blockmm.planning.storage import Storage
+
+Chunks = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Operand:
-    """A or B. Its *outer* side is the one that it shares with C."""
+    """A or B. Its *lines* are A's rows or B's columns."""
 
     item_bytes: int
     storage: Storage
     row_length: int  # entries in a stored row
     rows_follow_depth: bool  # whether stored rows run along k, as those of a C-order A do
-    borrowable: bool = True  # whether a CPU lane can multiply its blocks where they lie
+    borrowable: bool = True  # whether a lane in host memory can multiply its blocks where they lie
 
-    def stored(self, outer: int, depth: int) -> tuple[int, int]:
-        """Swap between (outer, depth) and the stored (rows, columns)."""
-        return (outer, depth) if self.rows_follow_depth else (depth, outer)
+    def stored(self, lines: int, depth: int) -> tuple[int, int]:
+        """Swap between (lines, depth) and the stored (rows, columns)."""
+        return (lines, depth) if self.rows_follow_depth else (depth, lines)
 
 
 class KernelNeeds(Protocol):
-    """What a kernel tells the planner."""
+    """What the planner asks of a `Kernel`, which describes each."""
 
     @property
     def panel_bytes(self) -> int: ...
-
     @property
     def accumulator_bytes(self) -> int: ...
-
     @property
     def preferred_depth(self) -> int: ...
-
     @property
     def strassen_levels(self) -> int: ...
-
     @property
-    def survey_passes(self) -> int:
-        """What surveying a panel costs the host, in copies of it."""
-
+    def survey_passes(self) -> int: ...
     @property
-    def stages_in_pairs(self) -> bool:
-        """Whether a staged panel depends on its partner, so that it cannot stay on a device."""
-
+    def stages_in_pairs(self) -> bool: ...
     def workspace_bytes(self, rows: int, depth: int, columns: int, lane: Processor) -> int: ...
-
     def step_seconds(self, rows: int, depth: int, columns: int, lane: Processor) -> float: ...
-
     def describe(self, rows: int, depth: int, columns: int, lane: Processor) -> str: ...
 
 
-class SelectionNeeds(Protocol):
-    """What the planner is told about the part of each strip of a tile that leaves the device."""
+class FormNeeds(Protocol):
+    """What the planner asks of a `Form`, which describes each."""
 
     @property
-    def is_dense(self) -> bool: ...
-
+    def on_disk(self) -> bool: ...
     @property
-    def merges_rows(self) -> bool:
-        """Whether a row is unfinished until all its tiles are."""
-
-    def selected_bytes(self, rows: int, columns: int) -> int:
-        """The most that can be selected from a strip."""
-
+    def needs_whole_rows(self) -> bool: ...
+    def layout(self, rows: int, columns: int, chunks: Chunks | None, nbytes: int) -> tuple[Chunks, int]: ...
+    def grain(self, chunks: Chunks) -> Chunks: ...
+    def chunk_count(self, rows: int, columns: int, chunks: Chunks) -> int: ...
+    def result_bytes(self, rows: int, columns: int) -> int: ...
+    def selected_bytes(self, rows: int, columns: int) -> int: ...
     def scratch_bytes(self, rows: int, columns: int) -> int: ...
-
-    def seconds(self, rows: int, columns: int, lane: Processor) -> float: ...
-
-
-@dataclass(frozen=True)
-class Output:
-    item_bytes: int
-    on_disk: bool
-    scratch_per_entry: int = 0  # host bytes for each entry of a strip while it is being stored
-    chunks: tuple[int, int] | None = None  # fixed by the user or a journal
+    def writer_bytes(self, rows: int, strip_rows: int, columns: int) -> int: ...
+    def select_seconds(self, rows: int, columns: int, lane: Processor) -> float: ...
+    def describe(self, chunks: Chunks) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -86,12 +70,13 @@ class Problem:
     a: Operand
     b: Operand
     kernel: KernelNeeds
-    selection: SelectionNeeds
-    output: Output
+    form: FormNeeds
     same_source: bool = False  # B is A's transpose
-    triangle: bool = False  # only entries on or above the diagonal are wanted
-    mirrors: bool = False  # each tile is also stored transposed
+    triangle: bool = False  # only tiles that reach the diagonal or lie above it are computed
+    chunks: Chunks | None = None  # of the result, if the user or a journal has fixed them
     forced_tile: tuple[int, int, int] | None = None
+    has_saved_sums: bool = False  # over the k before the region's
+    preparing_bytes: int = 0  # read before the product starts, for statistics or to decode an operand
 
     @cached_property
     def extents(self) -> tuple[int, int, int]:
@@ -101,10 +86,14 @@ class Problem:
 
     @cached_property
     def result_bytes(self) -> int:
-        rows, columns = self.region.box.shape
-        if self.selection.is_dense:
-            return rows * columns * self.output.item_bytes
-        return self.selection.selected_bytes(rows, columns) if self.selection.merges_rows else 0
+        return self.form.result_bytes(*self.region.box.shape)
+
+    @cached_property
+    def sums_bytes(self) -> int:
+        return self.region.box.area * self.kernel.accumulator_bytes
+
+    def operand(self, side: Side) -> Operand:
+        return self.a if side == "a" else self.b
 
     def work(self, tile: Tile) -> int:
         """Multiply-adds that are wanted of a tile."""

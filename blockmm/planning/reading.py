@@ -1,4 +1,8 @@
-"""Choose the blocks in which A and B are read, for a given tiling and cache."""
+"""Choose the blocks in which A and B are read, and how long each stays in the host cache.
+
+A block is read once for each *scope* in which it is needed: a patch, a sweep, or the whole run. The cache
+keeps to that, so what is read is an exact formula.
+"""
 
 import bisect
 import math
@@ -7,18 +11,51 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from blockmm.geometry import ceil_div, round_up
+from blockmm.geometry import SIDES, Side, ceil_div, round_up
 from blockmm.planning.machine import Machine
-from blockmm.planning.plan import Reading, Side, Tiling
 from blockmm.planning.problem import Operand, Problem
+from blockmm.planning.schedules import Axis, Schedule
 
 # Cold reads from an NVMe disk by eight threads: bytes in a run, and bytes a second.
 _RUN_LENGTHS = (4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20)
 _RUN_RATES = (0.4e9, 0.9e9, 1.1e9, 2.7e9, 3.5e9)
-_STRADDLING = 1.35  # more is read when the tiles in flight lie in two patches
-_SECONDS_PER_BLOCK = 3e-4
-_SECONDS_PER_CHUNK = 2e-4
-_READ_AHEAD_BYTES = 128_000_000  # for each lane
+_SECONDS_PER_CHUNK = 2e-4  # to find, open and decode one, whatever its size
+_BLOCK_OVERHEAD_BYTES = 30_000  # handing a block over takes as long as reading this much
+_RUN_OVERHEAD_BYTES = 256  # and starting a row of a copy in memory, as long as copying this much
+_READ_AHEAD_BYTES = 128_000_000  # for each lane; rides out a disk's hiccups
+_LEAST_GAIN = 0.003  # of reading time, for which larger blocks are worth trying
+
+
+class Cut(NamedTuple):
+    """One way to cut an operand into blocks."""
+
+    lines: int
+    depth: int
+    nbytes: int  # in the cache; 0 if the operand is lent
+    run_bytes: int
+    pass_seconds: float  # to read the whole operand once
+    across: int  # blocks that one step of a patch needs
+    deep: int  # blocks along a tile's range of k
+
+
+class Blocks(NamedTuple):
+    """How one operand is read."""
+
+    cut: Cut
+    kept_from: int  # the blocks from this line on stay for the whole run
+    lasts_a_sweep: bool  # or else the other blocks last a patch
+    scopes: int  # in progress at once
+    needed: int  # the buffers with which one of them can always go on
+    buffers: int  # for all the blocks that do not stay
+
+
+class Reading(NamedTuple):
+    blocks: dict[Side, Blocks]
+    is_shared: bool  # whether A and B, being one matrix, use each other's blocks
+    lines_read: dict[Side, int]
+    cache_bytes: int
+    bytes_read: int
+    seconds: float
 
 
 def run_rate(run_bytes: int, disk_rate: float) -> float:
@@ -32,215 +69,191 @@ def run_rate(run_bytes: int, disk_rate: float) -> float:
     return min(disk_rate, _RUN_RATES[index - 1] + share * (_RUN_RATES[index] - _RUN_RATES[index - 1]))
 
 
-class _Use(NamedTuple):
-    """How a tiling uses one operand."""
-
-    operand: Operand
-    extent: int  # of its outer side
-    tile_side: int
-    patch_side: int
-    total_depth: int
-    span: int
-    step: int
-    spans_at_once: int
-
-
-class _Blocks(NamedTuple):
-    """One way to cut an operand into blocks."""
-
-    shape: tuple[int, int]
-    run: int
-    pass_bytes: int  # fetched in going over the whole operand once
-    pass_seconds: float
-    # Cache bytes for one block, for one step of a patch, for all its steps, and for the whole operand.
-    block_bytes: int
-    step_bytes: int
-    patch_bytes: int
-    whole_bytes: int
-    patches: int  # along its outer side
-    overhangs: bool  # whether a block reaches beyond its patch
-
-
-def _touched(size: int, chunk: int, extent: int) -> float:
+def _decoded_share(size: int, chunk: int, extent: int) -> float:
     """Entries decoded for each entry wanted, when a side is cut into `size` and stored in `chunk`."""
     cuts_within_chunks = (ceil_div(extent, size) - 1) * (1 - math.gcd(size, chunk) / chunk)
     return 1 + cuts_within_chunks * min(chunk, extent) / extent
 
 
 @lru_cache(maxsize=2048)
-def _ways_to_cut(use: _Use, rates: tuple[float, float, float]) -> tuple[_Blocks, ...]:
-    operand, (disk_rate, copy_rate, decode_rate) = use.operand, rates
+def _cuts(operand: Operand, axis: Axis, depths: tuple[int, int, int], rates: tuple[float, ...]) -> list[Cut]:
+    """By rising need for memory. `depths` are those of a step, a tile and the product."""
+    (step, tile_depth, whole_depth), (disk_rate, copy_rate, decode_rate) = depths, rates
+    whole_bytes = axis.extent * whole_depth * operand.item_bytes
     if operand.storage.is_lent:
-        nbytes = use.extent * use.total_depth * operand.item_bytes
-        patches = ceil_div(use.extent, use.patch_side)
-        return (_Blocks((use.extent, use.total_depth), nbytes, nbytes, 0.0, 0, 0, 0, 0, patches, False),)
-    chunk_outer, chunk_depth = operand.stored(*operand.storage.chunk)
-    wider_helps = not operand.rows_follow_depth or chunk_outer > 1
+        return [Cut(axis.extent, whole_depth, 0, whole_bytes, 0.0, 1, 1)]
+    chunk_lines, chunk_depth = operand.stored(*operand.storage.chunk)
+    wider_helps = not operand.rows_follow_depth or chunk_lines > 1
     deeper_helps = operand.rows_follow_depth or chunk_depth > 1
-    ways = []
-    for outer in sorted({use.tile_side, use.patch_side, use.extent}) if wider_helps else [use.tile_side]:
-        depths = [use.step]
-        while depths[-1] < use.span and len(depths) < (20 if deeper_helps else 2):
-            depths.append(round_up(depths[-1] * (3 if deeper_helps else 16) // 2, use.step))
-        even = {round_up(ceil_div(use.span, ceil_div(use.span, depth)), use.step) for depth in depths}
-        aligned = {round_up(depth, math.lcm(use.step, chunk_depth)) for depth in even}
-        for depth in sorted({min(depth, use.span) for depth in (*even, *aligned, use.span)}):
-            size = outer * depth * operand.item_bytes
-            rows, columns = operand.stored(outer, depth)
-            run = operand.item_bytes * columns * (rows if columns >= operand.row_length else 1)
-            fetched = float(use.extent * use.total_depth * operand.item_bytes)
-            if operand.storage.medium == "chunks":
-                fetched *= _touched(outer, chunk_outer, use.extent)
-                fetched *= _touched(depth, chunk_depth, use.total_depth)
-                run = chunk_outer * chunk_depth * operand.item_bytes
-                seconds = fetched / min(disk_rate, decode_rate) + fetched / run * _SECONDS_PER_CHUNK
-            elif operand.storage.medium == "file":
-                seconds = fetched / run_rate(run, disk_rate)
-            else:
-                seconds = fetched / copy_rate * (1 + 256 / run)
-            deep = ceil_div(use.span, depth) * ceil_div(use.total_depth, use.span)
-            count = ceil_div(use.extent, outer) * deep
-            line = ceil_div(use.patch_side, outer) * size
-            ways.append(
-                _Blocks(
-                    shape=(outer, depth),
-                    run=run,
-                    pass_bytes=int(fetched),
-                    pass_seconds=seconds * (1 + _SECONDS_PER_BLOCK * 1e8 / size),
-                    block_bytes=size,
-                    step_bytes=line * use.spans_at_once,
-                    patch_bytes=line * deep,
-                    whole_bytes=count * size,
-                    patches=ceil_div(use.extent, use.patch_side),
-                    overhangs=outer > use.patch_side,
-                )
+    rising = [step]
+    while rising[-1] < tile_depth and len(rising) < (20 if deeper_helps else 2):
+        rising.append(round_up(rising[-1] * (3 if deeper_helps else 16) // 2, step))
+    even = {round_up(ceil_div(tile_depth, ceil_div(tile_depth, depth)), step) for depth in rising}
+    aligned = {round_up(depth, math.lcm(step, chunk_depth)) for depth in even}
+
+    cuts = []
+    for lines, depth in product(
+        {axis.tile, axis.patch, axis.extent} if wider_helps else [axis.tile],
+        {min(depth, tile_depth) for depth in (*even, *aligned, tile_depth)},
+    ):
+        nbytes = lines * depth * operand.item_bytes
+        rows, columns = operand.stored(lines, depth)
+        run = operand.item_bytes * columns * (rows if columns >= operand.row_length else 1)
+        if operand.storage.medium == "chunks":
+            run = chunk_lines * chunk_depth * operand.item_bytes
+            share = _decoded_share(lines, chunk_lines, axis.extent) * _decoded_share(
+                depth, chunk_depth, whole_depth
             )
-    return tuple(ways)
+            seconds_per_byte = share * (1 / min(disk_rate, decode_rate) + _SECONDS_PER_CHUNK / run)
+        elif operand.storage.medium == "file":
+            seconds_per_byte = 1 / run_rate(run, disk_rate)
+        else:
+            seconds_per_byte = (1 + _RUN_OVERHEAD_BYTES / run) / copy_rate
+        seconds = whole_bytes * seconds_per_byte * (1 + _BLOCK_OVERHEAD_BYTES / nbytes)
+        cuts.append(
+            Cut(lines, depth, nbytes, run, seconds, ceil_div(axis.patch, lines), ceil_div(tile_depth, depth))
+        )
+
+    worthwhile: list[Cut] = []
+    for cut in sorted(cuts, key=lambda cut: (cut.across * cut.nbytes, cut.pass_seconds)):
+        if all(cut.pass_seconds < (1 - _LEAST_GAIN) * smaller.pass_seconds for smaller in worthwhile):
+            worthwhile.append(cut)
+    return worthwhile
 
 
-def readings(problem: Problem, machine: Machine, tiling: Tiling, cache: int) -> Iterator[Reading]:
-    """The ways to read for a tiling that fit a cache of `cache` bytes."""
-    rows, depth, columns = problem.extents
-    shape, (down, across) = tiling.shape, tiling.patch
-    at_once = min(ceil_div(depth, tiling.span), ceil_div(len(machine.lanes), down * across))
+def readings(schedule: Schedule, machine: Machine, room: int, most_seconds: float) -> Iterator[Reading]:
+    """The ways to read for a schedule that fit a cache of `room` bytes, and might be quick enough."""
+    problem, tiling, outer, inner = schedule.problem, schedule.tiling, schedule.outer, schedule.inner
+    depths = tiling.shape.depth, tiling.tile_depth, problem.extents[1]
     rates = machine.disk_rate, machine.copy_rate, machine.decode_rate * machine.cores
+    outer_cuts, inner_cuts = (
+        [
+            cut
+            for cut in _cuts(problem.operand(side), schedule.axes[side], depths, rates)
+            if cut.nbytes <= room
+        ]
+        for side in (outer, inner)
+    )
+    pairs = list(product(outer_cuts, inner_cuts))
+    if problem.same_source and schedule.axes[outer] != schedule.axes[inner]:
+        # Unlike tiles can share only blocks that reach across the whole matrix.
+        extent = schedule.axes[outer].extent
+        pairs += [(cut, cut) for cut in _cuts(problem.a, Axis(extent, extent, extent), depths, rates)]
+    is_outer_reread = schedule.lines_needed(outer, 1) > 1
+    for first, second in pairs:
+        if first.pass_seconds + (0 if problem.same_source else second.pass_seconds) < most_seconds:
+            # Where the outer blocks can last a sweep and leave room to spare, nothing else is better.
+            lasting = _reading(schedule, machine, room, first, second, True) if is_outer_reread else None
+            if lasting:
+                yield lasting
+            if (not lasting or lasting.cache_bytes > room / 2) and (
+                passing := _reading(schedule, machine, room, first, second, False)
+            ):
+                yield passing
 
-    def ways(operand: Operand, extent: int, side: int, tiles: int) -> list[_Blocks]:
-        use = _Use(operand, extent, side, min(extent, side * tiles), depth, tiling.span, shape.depth, at_once)
-        return _undominated([way for way in _ways_to_cut(use, rates) if way.step_bytes <= cache])
 
-    a_ways, b_ways = ways(problem.a, rows, shape.rows, down), ways(problem.b, columns, shape.columns, across)
-    if shape.resident:
-        outers: tuple[Side, ...] = (shape.resident,)
-    else:
-        outers = ("a",) if problem.selection.merges_rows or problem.triangle else ("a", "b")
-    for a, b, outer in product(a_ways, b_ways, outers):
-        if reading := _read(problem, machine, tiling, cache, a, b, outer):
-            yield reading
+def _reading(
+    schedule: Schedule, machine: Machine, room: int, outer_cut: Cut, inner_cut: Cut, lasts_a_sweep: bool
+) -> Reading | None:
+    problem, axes, outer, inner = schedule.problem, schedule.axes, schedule.outer, schedule.inner
+    is_shared = problem.same_source and outer_cut[:2] == inner_cut[:2]
+
+    def kept_bytes(side: Side, cut: Cut, start: int) -> int:
+        return ceil_div(axes[side].extent - start, cut.lines) * cut.deep * schedule.splits * cut.nbytes
+
+    def blocks_of(side: Side, cut: Cut, kept_from: int) -> Blocks:
+        is_lasting = lasts_a_sweep and side == outer
+        scopes = schedule.sweeps if is_lasting else schedule.patch_count
+        at_once = min(scopes, ceil_div(schedule.lanes * scopes, schedule.tile_count))
+        needed = cut.across * (cut.deep if is_lasting else 1)
+        return Blocks(cut, kept_from, is_lasting, at_once, needed, needed * at_once if kept_from else 0)
+
+    def least_bytes(blocks: dict[Side, Blocks]) -> int:
+        kept = [kept_bytes(side, of.cut, of.kept_from) for side, of in blocks.items()]
+        return (max(kept) if is_shared else sum(kept)) + sum(
+            of.buffers * of.cut.nbytes for of in blocks.values()
+        )
+
+    def keeping(inner_from: int) -> dict[Side, Blocks]:
+        # A block that is lent, or reaches beyond its patch, has to stay.
+        outer_from = 0 if outer_cut.lines > axes[outer].patch or not outer_cut.nbytes else axes[outer].extent
+        outer_from = inner_from if is_shared else outer_from
+        return {
+            outer: blocks_of(outer, outer_cut, outer_from),
+            inner: blocks_of(inner, inner_cut, inner_from),
+        }
+
+    # Keep all of the inner operand if it is needed again and fits; or else as many of its last patches as
+    # leave room to read a step ahead.
+    axis = axes[inner]
+    must_keep = inner_cut.lines > axis.patch or not inner_cut.nbytes or (is_shared and axes[outer] != axis)
+    blocks = keeping(0)
+    if not must_keep and (schedule.sweeps == 1 or least_bytes(blocks) > room):
+        blocks = keeping(axis.extent)
+        spare = room - least_bytes(blocks) - sum(of.cut.across * of.cut.nbytes for of in blocks.values())
+        count = min(axis.patches - 1, spare // (inner_cut.across * inner_cut.deep * inner_cut.nbytes))
+        if schedule.sweeps > 1 and count > 0:
+            blocks = keeping((axis.patches - count) * axis.patch)
+    if (nbytes := least_bytes(blocks)) > room:
+        return None
+
+    lines = {}
+    for side, of in blocks.items():
+        others = of.kept_from if of.lasts_a_sweep else schedule.lines_needed(side, of.kept_from)
+        lines[side] = others + axes[side].extent - of.kept_from
+    if is_shared:
+        # Each line is the outer operand's own once: on the diagonal, or where it is kept.
+        lines[inner] -= axis.extent
+    nbytes += _add_read_ahead(blocks, schedule, machine, room - nbytes)
+    return Reading(
+        blocks,
+        is_shared,
+        lines,
+        nbytes,
+        sum(lines[side] * len(problem.region.depth) * problem.operand(side).item_bytes for side in SIDES),
+        sum(lines[side] / axes[side].extent * blocks[side].cut.pass_seconds for side in SIDES),
+    )
+
+
+def _add_read_ahead(blocks: dict[Side, Blocks], schedule: Schedule, machine: Machine, spare: int) -> int:
+    """Give out spare buffers in rounds, so that neither operand goes short. Returns the bytes given."""
+    # The disk goes on while cards start.
+    ahead = sum(_READ_AHEAD_BYTES + int(lane.startup_seconds * machine.disk_rate) for lane in machine.lanes)
+    given = 0
+    pooled = {side: of for side, of in blocks.items() if of.buffers}
+    buffers = {side: of.buffers for side, of in pooled.items()}
+    # The first patch is what is read meanwhile.
+    patch_bytes = {side: of.cut.across * of.cut.deep * of.cut.nbytes for side, of in pooled.items()}
+    for turn in range(3):
+        for side, of in pooled.items():
+            cut = of.cut
+            share = ahead * patch_bytes[side] // sum(patch_bytes.values())
+            wanted = (cut.across, cut.across * of.scopes, share // cut.nbytes)[turn]
+            every = ceil_div(of.kept_from, cut.lines) * cut.deep * schedule.splits
+            more = max(0, min(wanted, (spare - given) // cut.nbytes, every + cut.across - buffers[side]))
+            buffers[side] += more
+            given += more * cut.nbytes
+    blocks |= {side: of._replace(buffers=buffers[side]) for side, of in pooled.items()}
+    return given
 
 
 def least_read_seconds(problem: Problem, machine: Machine, patch: tuple[int, int], room: int) -> float:
     """A quick bound below the time of any reading, for patches of these sides and this much memory."""
     rows, depth, columns = problem.extents
-    a_patches, b_patches = ceil_div(rows, patch[0]), ceil_div(columns, patch[1])
-    a_bytes, b_bytes = rows * depth * problem.a.item_bytes, columns * depth * problem.b.item_bytes
-    a_bytes, b_bytes = (
-        0 if problem.a.storage.is_lent else a_bytes,
-        0 if problem.b.storage.is_lent else b_bytes,
+
+    def once(operand: Operand, lines: int) -> tuple[int, float]:
+        nbytes = 0 if operand.storage.is_lent else lines * depth * operand.item_bytes
+        return nbytes, nbytes / (
+            machine.copy_rate if operand.storage.medium == "memory" else machine.disk_rate
+        )
+
+    a, b = (
+        (*once(problem.a, rows), ceil_div(rows, patch[0])),
+        (*once(problem.b, columns), ceil_div(columns, patch[1])),
     )
-    a_seconds = a_bytes / (machine.copy_rate if problem.a.storage.medium == "memory" else machine.disk_rate)
-    b_seconds = b_bytes / (machine.copy_rate if problem.b.storage.medium == "memory" else machine.disk_rate)
-    if min(a_bytes, b_bytes) <= room:
-        return a_seconds + (0 if problem.same_source else b_seconds)
-    seconds = min(
-        a_seconds * (1 if a_bytes / a_patches <= room else b_patches) + b_seconds * a_patches,
-        b_seconds * (1 if b_bytes / b_patches <= room else a_patches) + a_seconds * b_patches,
-    )
-    return seconds / 2 if problem.same_source else seconds
-
-
-def _undominated(ways: list[_Blocks]) -> list[_Blocks]:
-    """Larger blocks are worth trying only if they are read faster, or if they span k and so stay."""
-    kept: list[_Blocks] = []
-    for way in sorted(ways, key=lambda way: way.step_bytes):
-        if way.step_bytes == way.patch_bytes or all(way.pass_seconds < 0.997 * k.pass_seconds for k in kept):
-            kept.append(way)
-    return kept
-
-
-def _waves_are_patches(problem: Problem, tiling: Tiling, lanes: int) -> bool:
-    rows, _, columns = problem.extents
-    down, across = ceil_div(rows, tiling.shape.rows), ceil_div(columns, tiling.shape.columns)
-    is_regular = down % tiling.patch[0] == across % tiling.patch[1] == 0 and not problem.triangle
-    return lanes == 1 or (is_regular and math.prod(tiling.patch) == lanes)
-
-
-def _read(
-    problem: Problem, machine: Machine, tiling: Tiling, cache: int, a: _Blocks, b: _Blocks, side: Side
-) -> Reading | None:
-    outer, inner = (a, b) if side == "a" else (b, a)
-    shared = problem.same_source and a.shape == b.shape
-    step = outer.step_bytes + inner.step_bytes
-    if step > cache:
-        return None
-
-    # The cache holds whatever is needed next, so a block survives if all that precedes its reuse fits.
-    outer_stays = outer.step_bytes == outer.patch_bytes or tiling.shape.resident is not None
-    all_of_inner = inner.whole_bytes + (0 if shared else min(2 * outer.patch_bytes, outer.whole_bytes))
-    if outer.patches == 1 and (outer_stays or inner.patches == 1) and not (inner.overhangs or shared):
-        outer_passes, inner_passes, kept = 1, 1, step
-    elif all_of_inner <= cache:
-        outer_passes, inner_passes, kept = 0 if shared else 1, 1, all_of_inner
-    elif outer.overhangs or inner.overhangs:
-        return None
-    elif outer_stays or inner.patches == 1:
-        outer_passes, inner_passes, kept = 1, outer.patches, step
-    elif outer.patch_bytes + 2 * inner.patch_bytes <= cache:
-        outer_passes, inner_passes, kept = 1, outer.patches, outer.patch_bytes + 2 * inner.patch_bytes
-    else:
-        outer_passes, inner_passes, kept = inner.patches, outer.patches, step
-
-    in_step = _waves_are_patches(problem, tiling, len(machine.lanes))
-
-    def fetches(passes: int) -> float:
-        if passes <= 1:
-            return passes
-        return ((passes + 1) / 2 if problem.triangle else passes) * (1 if in_step else _STRADDLING)
-
-    def seconds_for(blocks: _Blocks, cache_bytes: int) -> float:
-        return blocks.pass_seconds * cache_bytes / max(1, blocks.whole_bytes)
-
-    outer_seconds = fetches(outer_passes) * outer.pass_seconds
-    inner_seconds = fetches(inner_passes) * inner.pass_seconds
-    first_outer = seconds_for(outer, outer.patch_bytes) if outer_passes else 0.0
-    spare = cache - step
-
-    def stall(blocks: _Blocks, seconds: float) -> float:
-        """A CPU lane holds its blocks until their last product ends, so it needs more room to read ahead."""
-        later = max(0.0, seconds - seconds_for(blocks, blocks.step_bytes))
-        half = blocks.block_bytes / 2 if machine.lanes[0].on_host else 0
-        return later * min(1.0, max(0.0, blocks.step_bytes + half - spare) / max(1, blocks.step_bytes - half))
-
-    everything = outer.whole_bytes + inner.whole_bytes
-    # The disk goes on while cards start.
-    ahead = sum(_READ_AHEAD_BYTES + int(lane.startup_seconds * machine.disk_rate) for lane in machine.lanes)
-    return Reading(
-        a_block=a.shape,
-        b_block=b.shape,
-        outer=side,
-        cache_bytes=min(cache, everything, kept + 2 * step + ahead),
-        bytes_read=int(
-            sum(
-                blocks.pass_bytes * (fetches(passes) if blocks.whole_bytes else min(1, passes))
-                for blocks, passes in ((outer, outer_passes), (inner, inner_passes))
-            )
-        ),
-        seconds=outer_seconds + inner_seconds,
-        shortest_run=min(a.run, b.run),
-        lead_seconds=(
-            seconds_for(outer, outer.step_bytes) + seconds_for(inner, inner.step_bytes),
-            first_outer + seconds_for(inner, inner.patch_bytes),
-            first_outer + inner.pass_seconds,
-        ),
-        stall_seconds=stall(outer, outer_seconds) + stall(inner, inner_seconds),
-    )
+    bounds = []
+    for (outer_bytes, outer_seconds, sweeps), (inner_bytes, inner_seconds, length) in ((a, b), (b, a)):
+        unkept = max(0.0, 1 - room / max(1, inner_bytes))
+        outer_passes = 1 if outer_bytes / sweeps <= room else length
+        bounds.append(outer_seconds * outer_passes + inner_seconds * (1 + unkept * (sweeps - 1)))
+    return min(bounds) / (2 if problem.same_source or problem.triangle else 1)

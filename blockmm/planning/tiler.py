@@ -1,120 +1,143 @@
-"""Pick the tiling and the reading with the least predicted time."""
+"""Pick the tiling, schedule and reading with the best score."""
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 from blockmm.errors import BudgetError
-from blockmm.geometry import ceil_div
-from blockmm.planning import cost
+from blockmm.planning import timing
+from blockmm.planning.bound import score_bound
 from blockmm.planning.candidates import smallest_tiling, tile_sides, tilings
 from blockmm.planning.machine import Machine, Processor
-from blockmm.planning.memory import lane_memory, plan_readers, smaller_shapes, usable
-from blockmm.planning.plan import LaneShape, Plan, Readers, Tiling
+from blockmm.planning.memory import LaneMemory, lane_memory, plan_readers, smaller_shapes, usable
+from blockmm.planning.plan import LocalPlan
 from blockmm.planning.problem import Problem
 from blockmm.planning.reading import least_read_seconds, readings
-from blockmm.planning.rough import rough_score
-from blockmm.units import format_bytes, format_shape
+from blockmm.planning.schedules import LaneShape, OperandStationary, Schedule, SplitK, Tiling, schedules
+from blockmm.units import format_bytes, format_seconds, format_shape
 
 # These bound the time that planning takes.
-_MOST_TILINGS = 600
-_NOT_WORTH_FINDING = 0.002
+_MOST_SCHEDULES = 1200
+_NOT_WORTH_FINDING = 0.002  # of the score
 
 
-class _Fit(NamedTuple):
-    """A tiling, laid onto the machine's lanes."""
-
-    tiling: Tiling
-    shapes: tuple[LaneShape, ...]
-    lane_cost: cost.LaneCost
-    device_bytes: int
-    fixed_host_bytes: int  # everything but the cache
-    open_spans: int
+def make_plan(problem: Problem, machine: Machine) -> LocalPlan:
+    plan = _search(problem, machine) or _least_plan(problem, machine)
+    if plan is None:
+        raise _too_small(problem, machine)
+    return plan
 
 
-def make_plan(problem: Problem, machine: Machine) -> Plan:
-    """Branch and bound: a tile's sides, then its tilings, then their readings, each only if it could win."""
-    readers = plan_readers(problem, machine)
-    best: Plan | None = None
-    to_beat = math.inf
-    ranked = sorted((rough_score(problem, machine, *sides), sides) for sides in tile_sides(problem, machine))
-    fitted = 0
+def repeat_plan(problem: Problem, machine: Machine, tiling: Tiling) -> LocalPlan | None:
+    """A plan with the given tiling, so that its bits repeat, if that fits the machine."""
+    plans = (_best_plan(schedule, machine) for schedule in schedules(problem, tiling, len(machine.lanes)))
+    return min(filter(None, plans), key=lambda plan: plan.estimate.score, default=None)
+
+
+def runners_up(plan: LocalPlan) -> Iterator[str]:
+    """The best other plan with each schedule, and the term in which it lost most."""
+    for kind in (Schedule, OperandStationary, SplitK):
+
+        def is_rival(schedule: Schedule, kind: type = kind) -> bool:
+            return type(schedule) is kind and schedule.tiling.shape[:3:2] != plan.tile[::2]
+
+        if rival := _search(plan.problem, plan.machine, is_rival):
+            losses = {term: value - plan.estimate.terms[term] for term, value in rival.estimate.terms.items()}
+            term = max(losses, key=losses.__getitem__)
+            yield (
+                f"{rival.describe_tiles()}. It would take {format_seconds(rival.seconds)}, read "
+                f"{format_bytes(rival.bytes_read)} and upload {format_bytes(rival.bytes_uploaded)}: "
+                f"it loses {format_seconds(max(0, losses[term]))} on {term}"
+            )
+
+
+def _search(
+    problem: Problem, machine: Machine, is_wanted: Callable[[Schedule], bool] = lambda schedule: True
+) -> LocalPlan | None:
+    """Branch and bound: a tile's sides, its schedules, and their readings, each only if it could win."""
+    best, to_beat, tried = None, math.inf, 0
+    ranked = sorted((score_bound(problem, machine, *sides), sides) for sides in tile_sides(problem, machine))
     for bound, sides in ranked:
-        if bound >= to_beat * (1 - _NOT_WORTH_FINDING) or (best and fitted > _MOST_TILINGS):
+        if bound >= to_beat or (best and tried > _MOST_SCHEDULES):
             break
         for tiling in tilings(problem, machine, *sides):
-            fitted += 1
-            if plan := _best_plan(problem, machine, tiling, readers, to_beat):
-                best, to_beat = plan, plan.estimate.score
-    best = best or _best_plan(problem, machine, smallest_tiling(problem, machine), readers)
-    if best is None:
-        raise _too_small(problem, machine)
+            for schedule in filter(is_wanted, schedules(problem, tiling, len(machine.lanes))):
+                tried += 1
+                if plan := _best_plan(schedule, machine, to_beat):
+                    best, to_beat = plan, plan.estimate.score * (1 - _NOT_WORTH_FINDING)
     return best
 
 
-def repeat_plan(problem: Problem, machine: Machine, tiling: Tiling) -> Plan | None:
-    """A plan with the given tiling, so that its bits repeat, if that fits the machine."""
-    return _best_plan(problem, machine, tiling, plan_readers(problem, machine))
+def _least_plan(problem: Problem, machine: Machine) -> LocalPlan | None:
+    """With patches of one tile, so that no lane waits for another in what little memory there is."""
+    tiling, lanes = smallest_tiling(problem, machine), len(machine.lanes)
+    if problem.has_saved_sums:
+        return repeat_plan(problem, machine, tiling)
+    return _best_plan(Schedule(problem, tiling, (1, 1), "a", lanes), machine)
 
 
-def _best_plan(
-    problem: Problem, machine: Machine, tiling: Tiling, readers: Readers, to_beat: float = math.inf
-) -> Plan | None:
-    fit = _fit(problem, machine, tiling, readers)
-    if not fit or (cache := usable(machine.host_memory) - fit.fixed_host_bytes) <= 0:
+def _best_plan(schedule: Schedule, machine: Machine, to_beat: float = math.inf) -> LocalPlan | None:
+    problem, tiling = schedule.problem, schedule.tiling
+    kinds = {(lane.model, lane.memory): lane for lane in machine.lanes}
+    fitted = {kind: _largest_shape(schedule, lane) for kind, lane in kinds.items()}
+    lanes = [fit for lane in machine.lanes if (fit := fitted[lane.model, lane.memory])]
+    shapes = tuple(shape for shape, _ in lanes)
+    if len(lanes) < len(machine.lanes) or tiling.shape not in shapes:
         return None
-    patch = tiling.shape.rows * tiling.patch[0], tiling.shape.columns * tiling.patch[1]
-    room = cache + fit.device_bytes * len(machine.lanes) * bool(tiling.shape.resident)
-    if cost.least_score(fit.lane_cost, least_read_seconds(problem, machine, patch, room)) >= to_beat:
+    if any(shape.stationary != tiling.shape.stationary for shape in shapes):
         return None
-    ways = readings(problem, machine, tiling, cache)
-    costed = [(cost.estimate(problem, machine, tiling, fit.lane_cost, reading), reading) for reading in ways]
-    if not costed:
+
+    readers = plan_readers(problem, machine)
+    lane_bytes = sum(memory.host_bytes for _, memory in lanes)
+    device_bytes = max(memory.device_bytes for _, memory in lanes)
+    fixed_bytes = lane_bytes + schedule.host_bytes + readers.scratch_bytes
+    if (room := usable(machine.host_memory) - fixed_bytes) < 0:
         return None
-    estimate, reading = min(costed, key=lambda pair: pair[0].score)
-    if estimate.score >= to_beat:
+    times = timing.lane_times(schedule, machine, shapes, lane_bytes)
+    patch = schedule.axes["a"].patch, schedule.axes["b"].patch
+    held = room + (device_bytes * len(lanes) if tiling.shape.stationary else 0)
+    most_seconds = timing.most_read_seconds(schedule, times, to_beat)
+    if least_read_seconds(problem, machine, patch, held) >= most_seconds:
         return None
-    return Plan(
+    timed = (
+        (timing.estimate(schedule, machine, times, way), way)
+        for way in readings(schedule, machine, room, most_seconds)
+    )
+    best = min(timed, key=lambda pair: pair[0].score, default=None)
+    if best is None or best[0].score >= to_beat:
+        return None
+    estimate, reading = best
+    return LocalPlan(
+        shape=problem.region.box.shape,
+        tile=tiling.shape[:3],
+        tile_count=schedule.tile_count,
+        chunks=tiling.chunks,
+        devices=tuple(lane.name for lane in machine.lanes),
+        host_bytes=machine.reserved_bytes + fixed_bytes + reading.cache_bytes,
+        device_bytes=device_bytes,
+        bytes_read=problem.preparing_bytes + reading.bytes_read,
+        bytes_uploaded=estimate.bytes_uploaded,
+        bytes_written=problem.result_bytes,
+        seconds=estimate.seconds,
+        limited_by=timing.limiting_stage(estimate.stage_seconds),
         problem=problem,
+        tiling=tiling,
+        host_budget=machine.reserved_bytes + machine.host_memory,
+        is_folded=schedule.is_folded,
         machine=machine,
-        tiling=fit.tiling,
-        lanes=fit.shapes,
+        schedule=schedule,
+        lanes=shapes,
         reading=reading,
         readers=readers,
         estimate=estimate,
-        host_bytes=machine.reserved_bytes + fit.fixed_host_bytes + reading.cache_bytes,
-        device_bytes=fit.device_bytes,
-        open_spans=fit.open_spans,
     )
 
 
-def _fit(problem: Problem, machine: Machine, tiling: Tiling, readers: Readers) -> _Fit | None:
-    fitted: dict[tuple[str, int], tuple[LaneShape, int, int]] = {}
-    for lane in machine.lanes:
-        if (lane.model, lane.memory) not in fitted:
-            if not (largest := _largest_shape(problem, tiling, lane)):
-                return None
-            fitted[lane.model, lane.memory] = largest
-    shapes, device_bytes, host_bytes = zip(
-        *(fitted[lane.model, lane.memory] for lane in machine.lanes), strict=True
-    )
-    if tiling.shape not in shapes or any(shape.resident != tiling.shape.resident for shape in shapes):
-        return None
-
-    rows, depth, columns = problem.extents
-    spans = ceil_div(depth, tiling.span)
-    open_spans = min(spans, ceil_div(len(shapes), math.prod(tiling.patch)) + 1)
-    sums = (open_spans + 1) * rows * columns * problem.kernel.accumulator_bytes if spans > 1 else 0
-    lane_cost = cost.lane_cost(problem, machine, tiling, shapes, sum(host_bytes))
-    fixed_bytes = sum(host_bytes) + sums + readers.scratch_bytes
-    return _Fit(tiling, shapes, lane_cost, max(device_bytes), fixed_bytes, open_spans)
-
-
-def _largest_shape(problem: Problem, tiling: Tiling, lane: Processor) -> tuple[LaneShape, int, int] | None:
-    for shape in smaller_shapes(problem, tiling.shape, tiling.chunks):
-        memory = lane_memory(problem, shape, lane)
+def _largest_shape(schedule: Schedule, lane: Processor) -> tuple[LaneShape, LaneMemory] | None:
+    for shape in smaller_shapes(schedule.problem, schedule.tiling.shape, schedule.tiling.chunks):
+        memory = lane_memory(schedule.problem, shape, lane, schedule.is_folded)
         if memory.device_bytes <= usable(lane.memory):
-            return shape, memory.device_bytes, memory.host_bytes
+            return shape, memory
     return None
 
 
@@ -124,8 +147,8 @@ def _too_small(problem: Problem, machine: Machine) -> BudgetError:
     hint = ""
     if problem.forced_tile:
         hint = " with this tile"
-    elif problem.output.chunks and problem.selection.is_dense:
-        hint = f" with result chunks of {format_shape(problem.output.chunks)}"
+    elif problem.chunks and problem.form.grain(problem.chunks) != (1, 1):
+        hint = f" with result chunks of {format_shape(problem.chunks)}"
     for name, operand in (("A", problem.a), ("B", problem.b)):
         chunk_bytes = math.prod(operand.storage.chunk) * operand.item_bytes
         if operand.storage.medium == "chunks" and chunk_bytes * 8 > machine.host_memory:
@@ -139,15 +162,16 @@ def _too_small(problem: Problem, machine: Machine) -> BudgetError:
 
     for lane in machine.lanes:
         needed = lane_memory(problem, tiling.shape, lane).device_bytes
-        if needed > usable(lane.memory) and not (lane.on_host and lane.memory >= machine.host_memory):
+        has_own_budget = not lane.traits.shares_host_memory or lane.memory < machine.host_memory
+        if has_own_budget and needed > usable(lane.memory):
             return refusal(f"device_memory on {lane.name}", lane.memory, needed * 14 // 13 + 1)
 
     least = max(1024, machine.host_memory)
     while True:
         least += least // 32
-        lanes = tuple(replace(lane, memory=least) if lane.on_host else lane for lane in machine.lanes)
-        larger = replace(machine, host_memory=least, lanes=lanes)
-        if repeat_plan(problem, larger, smallest_tiling(problem, larger)):
-            return refusal(
-                "host_memory", machine.host_memory + machine.reserved_bytes, least + machine.reserved_bytes
-            )
+        lanes = (
+            replace(lane, memory=least) if lane.traits.shares_host_memory else lane for lane in machine.lanes
+        )
+        if _least_plan(problem, replace(machine, host_memory=least, lanes=tuple(lanes))):
+            reserved = machine.reserved_bytes
+            return refusal("host_memory", machine.host_memory + reserved, least + reserved)

@@ -1,10 +1,12 @@
 """What every input format provides."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from blockmm import system
 from blockmm.dtypes import Array, DType
 from blockmm.geometry import Box
 from blockmm.planning.storage import Storage
@@ -27,6 +29,14 @@ class Source(ABC):
     @abstractmethod
     def read(self, box: Box, into: Array) -> None:
         """Fill `into`, which has the box's shape and this type. Its rows are dense but may lie apart."""
+
+    def scan(self, entries: int) -> Iterator[tuple[Box, Array]]:
+        """The whole matrix in stored order, about `entries` at a time. Each array overwrites the last."""
+        memory = system.allocate(max(entries, math.prod(self.storage.chunk)) * self.dtype.itemsize)
+        for piece in self.storage.pieces(Box.of(self.shape), entries):
+            values = system.shaped(memory, piece.shape, self.dtype)
+            self.read(piece, values)
+            yield piece, values
 
     def lend(self) -> Array:
         """The whole matrix where it lies, if `storage.is_lent`."""
@@ -59,6 +69,11 @@ class Source(ABC):
         """What it keeps in memory once prepared, which comes out of the host budget."""
         return 0
 
+    @property
+    def preparing_bytes(self) -> int:
+        """What `prepare` would read now."""
+        return 0
+
     def file_offset(self, box: Box) -> int:
         """Where a box begins in its file. Reading is quickest into memory that is aligned alike."""
         return 0
@@ -70,3 +85,12 @@ class Source(ABC):
     def prepare(self, memory: int) -> int:
         """Do what must precede the first read, within `memory` bytes. Returns the bytes that it read."""
         return 0
+
+
+def prepare_sources(sources: Iterable[Source], memory: int) -> int:
+    """Returns the bytes read."""
+    bytes_read = 0
+    for source in sources:
+        bytes_read += source.prepare(memory)
+        memory -= source.resident_bytes
+    return bytes_read

@@ -13,7 +13,7 @@ from blockmm.errors import InputError, storage_errors
 from blockmm.geometry import Box
 from blockmm.planning.storage import Storage
 from blockmm.sources.base import Fingerprint, Source
-from blockmm.sources.imagined import ImaginedSource
+from blockmm.sources.described import DescribedSource
 from blockmm.sources.matrix import Matrix
 from blockmm.sources.request import Request, sparse_refusal
 from blockmm.sources.sliced import copy_slice
@@ -35,7 +35,7 @@ class DaskSource(Source):
 
     def header(self) -> Source:
         """Its shape, type and chunks, without the graph."""
-        header = ImaginedSource(self.name, self.shape, self.dtype)
+        header = DescribedSource(self.name, self.shape, self.dtype)
         header.storage = self.storage
         return header
 

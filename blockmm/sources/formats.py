@@ -33,6 +33,7 @@ _PICKLE = (
     "a pickle, which is never loaded because it can run code: load it yourself if you trust it, "
     "and save the array with np.save or a current torch.save"
 )
+_TEXT = f"text, such as CSV, which cannot be read in parts: parse it with np.loadtxt or pandas, {_SAVE}"
 # What is known but not read: how it begins, and what to say.
 _REFUSED = (
     (rb"PAR1\x15", f"a Parquet file: read it with pyarrow or pandas, {_SAVE}"),
@@ -47,9 +48,9 @@ _REFUSED = (
     (rb"(\([dl]p[01]\n)|cnumpy[a-z_.]*\n", _PICKLE),
     (rb"PK\x03\x04|PK\x05\x06", "a zip archive of neither NumPy nor torch: unzip it, and give what it holds"),
     (rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|BZh[1-9]1AY|\xfd7zXZ", "compressed as a whole: decompress it first"),
+    (rb"\xff\xfe.\0", _TEXT),
     (rb"version https://git-lfs", "a Git LFS pointer, not the data: fetch that with `git lfs pull`"),
 )
-_TEXT = f"text, such as CSV, which cannot be read in parts: parse it with np.loadtxt or pandas, {_SAVE}"
 
 
 def _head(path: Path) -> bytes:
@@ -82,6 +83,4 @@ def _why_refused(head: bytes) -> str | None:
     for pattern, cause in _REFUSED:
         if re.match(pattern, head, re.DOTALL):
             return cause
-    text = head.decode("utf-16" if head.startswith(b"\xff\xfe") else "utf-8", "replace")
-    is_text = not re.search(r"[\x00-\x08\x0e-\x1f]", text) and text.count("\ufffd") <= len(text) // 20
-    return _TEXT if is_text and re.search(r"[0-9]", text) else None
+    return _TEXT if re.search(rb"[0-9]", head) and not re.search(rb"[\x00-\x08\x0e-\x1f]", head) else None

@@ -101,10 +101,8 @@ def _open(path: Path) -> Any:
     try:
         # Network file systems often have no locks. A chunk cache would only add to the memory held.
         return h5py.File(path, "r", locking=False, rdcc_nbytes=1 << 20)
-    except OSError as error:
-        if "lock" not in str(error):
-            raise
-        # This process has the file open already, and HDF5 insists on the same setting.
+    except OSError:
+        # HDF5 insists on the setting with which this process may have the file open already.
         return h5py.File(path, "r")
 
 

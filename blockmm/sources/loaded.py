@@ -50,6 +50,10 @@ class LoadedSource(MemberSource):
     def resident_bytes(self) -> int:
         return self.shape[0] * self.shape[1] * self.dtype.itemsize
 
+    @property
+    def preparing_bytes(self) -> int:
+        return self.resident_bytes if self._array is None else 0
+
     def prepare(self, memory: int) -> int:
         if self.resident_bytes > memory:
             raise BudgetError(
@@ -57,7 +61,7 @@ class LoadedSource(MemberSource):
                 f"{format_bytes(self.resident_bytes, at_least=True)} where the budget leaves "
                 f"{format_bytes(max(memory, 0))}: raise host_memory, or {self.remedy}"
             )
-        fetched = self.resident_bytes if self._array is None else 0
+        fetched = self.preparing_bytes
         with storage_errors(f"read {self.name}"):
             self._require_unchanged()
         self.lend()

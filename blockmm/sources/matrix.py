@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from blockmm import system
-from blockmm.dtypes import Array, DType
+from blockmm.dtypes import FLOAT32, Array, DType
 from blockmm.errors import InputError
 from blockmm.geometry import Box
 from blockmm.sources.base import Fingerprint, Source
+from blockmm.sources.standardized import Kind, StandardizedSource
 from blockmm.units import format_shape
 
 
@@ -68,9 +68,38 @@ class Matrix:
 
         Entries equal to `missing`, which may be NaN, count as the mean.
         """
-        from blockmm.sources.standardized import standardized
+        return self.normalised(axis, "standard", FLOAT32, missing, mean, scale)
 
-        return standardized(self, axis, missing, mean, scale)
+    def normalised(
+        self,
+        axis: int,
+        kind: Kind,
+        least_dtype: DType,
+        missing: float | None = None,
+        mean: ArrayLike | None = None,
+        scale: ArrayLike | None = None,
+    ) -> "Matrix":
+        if not -len(self.shape) <= axis < len(self.shape):
+            raise InputError(f"axis is {axis!r}, but {self.source.name} has {len(self.shape)} dimensions")
+        if self.dtype.kind == "c":
+            raise InputError(f"{self.source.name} is complex, and only real matrices can be normalised")
+        stored_axis = 1 if self.is_vector else (1 - axis if self.transposed else axis) % 2
+        lines = self.source.shape[1 - stored_axis]
+
+        def given(values: ArrayLike | None, option: str) -> Array | None:
+            if values is None:
+                return None
+            flat = np.array(values, np.float64).reshape(-1)
+            if len(flat) not in (1, lines):
+                raise InputError(
+                    f"{option} has {len(flat):,} values: give one, or one for each of {lines:,} lines"
+                )
+            return np.broadcast_to(flat, lines)
+
+        statistics = given(mean, "mean"), given(scale, "scale")
+        return replace(
+            self, source=StandardizedSource(self.source, stored_axis, missing, *statistics, kind, least_dtype)
+        )
 
     def read(self, box: Box) -> Array:
         """A rectangle in a new array."""
@@ -81,12 +110,7 @@ class Matrix:
         return values.T if self.transposed else values
 
     def scan(self, entries: int) -> Iterator[tuple[Box, Array]]:
-        """The whole matrix in stored order, about `entries` at a time. Each array overwrites the last."""
-        storage = self.source.storage
-        memory = system.allocate(max(entries, storage.chunk[0] * storage.chunk[1]) * self.dtype.itemsize)
-        for piece in storage.pieces(Box.of(self.source.shape), entries):
-            values = system.shaped(memory, piece.shape, self.dtype)
-            self.source.read(piece, values)
+        for piece, values in self.source.scan(entries):
             yield (piece.T, values.T) if self.transposed else (piece, values)
 
     def fingerprint(self) -> Fingerprint | None:

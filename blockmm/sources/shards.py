@@ -95,6 +95,10 @@ class ShardedSource(Source):
     def resident_bytes(self) -> int:
         return sum(shard.source.resident_bytes for shard in self._shards)
 
+    @property
+    def preparing_bytes(self) -> int:
+        return sum(shard.source.preparing_bytes for shard in self._shards)
+
     def prepare(self, memory: int) -> int:
         if self.resident_bytes > max(memory, 0):
             raise BudgetError(

@@ -8,48 +8,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from blockmm.dtypes import FLOAT32, Array, DType, product_dtype
-from blockmm.errors import InputError, log
+from blockmm.dtypes import Array, DType, product_dtype
+from blockmm.errors import log
 from blockmm.geometry import Box
 from blockmm.sources.base import Fingerprint, Source
-from blockmm.sources.matrix import Matrix
 
 # What a line is divided by: its standard deviation, its norm, or its norm once centred.
 Kind = Literal["standard", "cosine", "correlation"]
-
-
-def standardized(
-    matrix: Matrix,
-    axis: int,
-    missing: float | None = None,
-    mean: ArrayLike | None = None,
-    scale: ArrayLike | None = None,
-    kind: Kind = "standard",
-    dtype: DType = FLOAT32,
-) -> Matrix:
-    if not -len(matrix.shape) <= axis < len(matrix.shape):
-        raise InputError(f"axis is {axis!r}, but {matrix.source.name} has {len(matrix.shape)} dimensions")
-    if matrix.dtype.kind == "c":
-        raise InputError(f"{matrix.source.name} is complex, and only real matrices can be normalised")
-    stored_axis = 1 if matrix.is_vector else (axis + matrix.transposed) % 2
-    lines = matrix.source.shape[1 - stored_axis]
-
-    def given(values: ArrayLike | None, option: str) -> Array | None:
-        if values is None:
-            return None
-        flat = np.array(values, np.float64).reshape(-1)
-        if len(flat) not in (1, lines):
-            raise InputError(
-                f"{option} has {len(flat):,} values: give one, or one for each of {lines:,} lines"
-            )
-        return np.broadcast_to(flat, lines)
-
-    view = StandardizedSource(
-        matrix.source, stored_axis, missing, given(mean, "mean"), given(scale, "scale"), kind, dtype
-    )
-    return replace(matrix, source=view)
 
 
 class StandardizedSource(Source):
@@ -106,6 +72,12 @@ class StandardizedSource(Source):
         if (is_missing := self._is_missing(stored)) is not None:
             into[is_missing] = 0
 
+    @property
+    def preparing_bytes(self) -> int:
+        is_measured = any(given is None for given in self._given)
+        whole = self.shape[0] * self.shape[1] * self.inner.dtype.itemsize
+        return self.inner.preparing_bytes + (whole if is_measured else 0)
+
     def prepare(self, memory: int) -> int:
         bytes_read = self.inner.prepare(memory)
         mean, scale = self._given
@@ -123,7 +95,7 @@ class StandardizedSource(Source):
         """Each line's mean and scale. Blocks are merged by Chan's update, which a large mean cannot spoil."""
         count, mean, squares = np.zeros((3, self.shape[1 - self._axis]))
         with np.errstate(all="ignore"):
-            for box, stored in Matrix(self.inner).scan(entries):
+            for box, stored in self.inner.scan(entries):
                 lines = box.slices[1 - self._axis]
                 values, is_missing = stored.astype(np.float64), self._is_missing(stored)
                 present: Any = box.shape[self._axis]

@@ -1,0 +1,1 @@
+"""Operations that are made of products, and know nothing of lanes."""

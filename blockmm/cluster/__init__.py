@@ -1,0 +1,1 @@
+"""Dask as a second runtime, whose workers each hold a local one."""

@@ -1,0 +1,233 @@
+"""Run a product on a Dask cluster. Workers read and write the data; the client journals, and folds."""
+
+import pickle
+import threading
+import uuid
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import distributed
+
+from blockmm.cluster import worker
+from blockmm.cluster.roster import Roster
+from blockmm.errors import DeviceError, InputError, NoDeviceLeftError, quoted
+from blockmm.forms.base import Writer
+from blockmm.forms.dense import Dense
+from blockmm.geometry import ResultShape, Tile
+from blockmm.options import Options
+from blockmm.planning.cluster import plan_cluster
+from blockmm.planning.plan import Plan
+from blockmm.product import Product
+from blockmm.runtime.base import Heartbeat, Runtime, T
+from blockmm.runtime.fold import delivering
+from blockmm.runtime.machine import Hardware
+from blockmm.runtime.remainder import Remainder
+from blockmm.runtime.timeline import Timeline
+from blockmm.sources.base import Source, prepare_sources
+from blockmm.sources.dask import DaskSource, store_dask
+from blockmm.sources.standardized import StandardizedSource
+from blockmm.storage.destination import WHOLE
+from blockmm.storage.journal import Checkpoint, History
+from blockmm.storage.memory import MemoryDestination
+from blockmm.storage.temporary import temporary_beside
+
+Task = tuple[Any, ...]  # a function of `worker`, and its arguments but the first
+
+_PLACING = {"allow_other_workers": True, "pure": False, "retries": 2}
+_FIRST_WORKER_SECONDS = 60
+_POLL_SECONDS = 0.2
+
+
+@contextmanager
+def connected(options: Options) -> Iterator["ClusterRuntime"]:
+    client = options.client
+    with ExitStack() as cleanup:
+        if isinstance(client, str):
+            try:
+                client = cleanup.enter_context(distributed.Client(client, set_as_default=False, timeout=10))
+            except (OSError, ValueError) as error:
+                raise InputError(
+                    f"no Dask scheduler answers at {quoted(client)}: check the address"
+                ) from error
+        elif not isinstance(client, distributed.Client):
+            raise InputError(f"client is {client!r}: give a distributed.Client or a scheduler's address")
+        yield ClusterRuntime(client, options, cleanup)
+
+
+def _stored(source: Source) -> Source:
+    return _stored(source.inner) if isinstance(source, StandardizedSource) else source
+
+
+def _beneath_views(change: Callable[[Source], Source]) -> Callable[[Source], Source]:
+    def changed(source: Source) -> Source:
+        return (
+            source.over(changed(source.inner)) if isinstance(source, StandardizedSource) else change(source)
+        )
+
+    return changed
+
+
+class ClusterRuntime(Runtime):
+    shares_callers_memory = False
+
+    def __init__(self, client: Any, options: Options, cleanup: ExitStack) -> None:
+        self._client, self._cleanup, self._token = client, cleanup, uuid.uuid4().hex
+        self._options = Options(options.devices, options.device_memory, options.host_memory)
+        self.host_budget = Hardware(Options()).host_budget
+
+    def settings(self, product: Product) -> str:
+        return "cluster"
+
+    @property
+    def _assignment(self) -> worker.Assignment:
+        return worker.Assignment(self._token, self._options, self._roster.shares)
+
+    def plan(self, product: Product, history: History) -> Plan:
+        place = product.form.destination.place
+        unreachable = [
+            s.name for s in product.sources if not s.locations and not isinstance(_stored(s), DaskSource)
+        ]
+        if unreachable or place is None:
+            raise InputError(
+                f"{unreachable[0] if unreachable else 'a result in memory'} cannot be used on a cluster, "
+                "whose workers read and write the matrices themselves: use a shared file system or an "
+                "object store"
+            )
+        paths = [path for source in product.sources for path in source.locations if isinstance(path, Path)]
+        if isinstance(place.location, Path):
+            paths.append(next(parent for parent in place.location.parents if parent.exists()))
+        sizes = {path: path.stat().st_size if path.is_file() else None for path in paths}
+        self._roster = Roster(self._client, sizes, divides_cards=self._options.devices in (None, ("all",)))
+        with suppress(TimeoutError):
+            self._client.wait_for_workers(1, timeout=_FIRST_WORKER_SECONDS)
+        self._roster.refresh(strict=True)
+        if not self._roster.shares:
+            raise InputError("the cluster has no workers: start some")
+        headers = product.with_sources(
+            _beneath_views(lambda s: s.header() if isinstance(s, DaskSource) else s)
+        )
+        machines = self._client.run(
+            worker.describe, self._assignment, pickle.dumps(headers), workers=list(self._roster.shares)
+        )
+        return plan_cluster(product.problem(history), list(machines.values()), self.host_budget)
+
+    def prepare(self, product: Product, timeline: Timeline) -> Product:
+        stored: dict[Any, Source] = {}
+
+        def store(source: Source) -> Source:
+            if isinstance(source, DaskSource) and source.identity not in stored:
+                place = product.form.destination.place
+                assert place
+                location = self._cleanup.enter_context(
+                    temporary_beside(place.location, f"operand-{len(stored)}")
+                )
+                stored[source.identity] = store_dask(source, location, self._client)
+            return stored.get(source.identity, source)
+
+        product = product.with_sources(_beneath_views(store))
+        if any(isinstance(source, StandardizedSource) for source in product.sources):
+            product, bytes_read = self.call(_prepared, product)
+            timeline.count("bytes_read", bytes_read)
+        return product
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        values: list[T] = list(self._run([(worker.call, pickle.dumps((function, *arguments)))], lambda: None))
+        return values[0]
+
+    def compute(
+        self,
+        product: Product,
+        plan: Plan,
+        writer: Writer,
+        checkpoint: Checkpoint,
+        timeline: Timeline,
+        heartbeat: Heartbeat,
+    ) -> None:
+        remainder = Remainder(checkpoint.history.finished)
+        regions = [region for region in plan.tiles() if any(remainder.tiles([region], plan.problem))]
+        # Where k is split, a task returns its raw sums.
+        each = _raw_sums(product) if plan.is_folded else product
+
+        def task(region: Tile) -> Task:
+            known = History(chunks=plan.chunks, finished=remainder.finished_in(region.box))
+            pickled = pickle.dumps(replace(each, region=region))
+            return worker.run_task, pickled, History() if plan.is_folded else known, timeline.keeps_spans
+
+        with (
+            delivering(product, plan, writer, checkpoint, timeline) as receiver,
+            closing(self._run(map(task, regions), heartbeat, plan.is_folded)) as reports,
+        ):
+            for index, report in enumerate(reports):
+                if plan.is_folded:
+                    del report.tally.counts["bytes_written"]
+                    for tile in remainder.tiles([regions[index]], plan.problem):
+                        receiver.put(tile.box, tile.depth, (report.arrays[WHOLE][tile.box.slices],))
+                        receiver.commit(tile)
+                else:
+                    for box in report.finished:
+                        checkpoint.record_finished(box)
+                timeline.tally.absorb(report.tally, f"worker {report.worker} ")
+
+    def _run(
+        self, tasks: Iterable[Task], heartbeat: Heartbeat, in_order: bool = False
+    ) -> Generator[Any, None, None]:
+        """The tasks' values. Each worker is kept at one task; Dask moves that of a worker that is lost."""
+        queue = deque(tasks)
+        submitted: dict[Any, str] = {}
+        any_ended = threading.Event()
+        try:
+            while queue or submitted:
+                self._roster.refresh()
+                busy = {address for future, address in submitted.items() if not future.done()}
+                # Values that wait for their turn stay on the workers, and so must be few.
+                room = max(0, 2 * len(self._roster.shares) - len(submitted))
+                for address in sorted(self._roster.shares.keys() - busy)[: min(room, len(queue))]:
+                    function, *arguments = queue.popleft()
+                    future = self._client.submit(
+                        function, self._assignment, *arguments, workers=[address], **_PLACING
+                    )
+                    future.add_done_callback(lambda _: any_ended.set())
+                    submitted[future] = address
+                any_ended.wait(_POLL_SECONDS)
+                any_ended.clear()
+                for future in list(
+                    (takewhile if in_order else filter)(lambda future: future.done(), submitted)
+                ):
+                    del submitted[future]
+                    yield _value(future)
+                heartbeat()
+        finally:
+            with suppress(OSError):
+                self._client.cancel(list(submitted))
+
+
+def _value(future: Any) -> Any:
+    try:
+        return future.result()
+    except distributed.KilledWorker as error:
+        raise DeviceError(
+            "a task killed several workers in turn: see their logs, and their memory limits"
+        ) from error
+    except NoDeviceLeftError as error:
+        raise DeviceError(f"on a worker, {error}") from error
+    except CancelledError as error:
+        raise DeviceError("the cluster cancelled a task, or its scheduler was lost") from error
+
+
+def _prepared(budget: int, product: Product) -> tuple[Product, int]:
+    return product, prepare_sources(product.sources, budget)
+
+
+def _raw_sums(product: Product) -> Product:
+    sums = product.form.sums
+    raw = Dense(
+        sums._replace(shape=ResultShape(sums.shape.sides), result_dtype=sums.dtype), MemoryDestination()
+    )
+    whole = replace(product, form=raw, triangle=False)
+    return whole.on_triangle() or whole

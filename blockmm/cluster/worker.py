@@ -1,0 +1,110 @@
+"""What runs on a Dask worker. Products arrive pickled, so that a task that runs twice starts afresh."""
+
+import pickle
+import threading
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import dask
+import distributed
+import psutil
+
+from blockmm.devices import host
+from blockmm.devices.cards import find_cards
+from blockmm.errors import BudgetError, DeviceError
+from blockmm.geometry import Box
+from blockmm.options import Options
+from blockmm.planning.machine import Machine
+from blockmm.product import Product
+from blockmm.runtime.local import LocalRuntime
+from blockmm.runtime.machine import Hardware
+from blockmm.runtime.timeline import Timeline
+from blockmm.stats import Tally
+from blockmm.storage.journal import Checkpoint, History
+
+_one_at_a_time = threading.Lock()
+_SHARE_OF_PAUSE = 0.92
+
+
+class Share(NamedTuple):
+    """A worker's part of its node."""
+
+    cards: tuple[str, ...]  # UUIDs
+    neighbours: int  # workers on the node, itself included
+
+
+class Assignment(NamedTuple):
+    token: str  # of the client's runtime
+    options: Options  # only those about resources
+    shares: dict[str, Share]  # by worker
+
+
+class Report(NamedTuple):
+    worker: str
+    finished: list[Box]
+    tally: Tally
+    arrays: dict[str, Any]  # of a task whose result is in memory
+
+
+def visible_cards() -> list[str]:
+    return [card.uuid for card in find_cards() if card.is_usable]
+
+
+def _runtime(assignment: Assignment, worker: Any) -> LocalRuntime:
+    """The one that this worker holds for the client's runtime."""
+    # A worker that Dask picked by itself, before the client heard of it, takes its first card.
+    share = assignment.shares.get(worker.address) or Share(tuple(visible_cards()[:1]), 1)
+    if getattr(worker, "blockmm", (None,))[0] != (assignment.token, share):
+        worker.blockmm = (assignment.token, share), LocalRuntime(_hardware(assignment.options, share, worker))
+    runtime: LocalRuntime = worker.blockmm[1]
+    return runtime
+
+
+def _hardware(options: Options, share: Share, worker: Any) -> Hardware:
+    """This worker's own limits, kept under the memory at which Dask would pause it."""
+    if limit := worker.memory_manager.memory_limit:
+        pause = dask.config.get("distributed.worker.memory.pause") or 0.8
+        memory = int(limit * pause * _SHARE_OF_PAUSE) - psutil.Process().memory_info().rss
+    else:
+        memory = host.usable_memory() * 3 // 5 // share.neighbours
+    if memory <= 0:
+        raise BudgetError(f"the worker {worker.address} has no memory to spare: raise its --memory-limit")
+    if options.devices in (None, ("all",)):
+        options = replace(options, devices=share.cards or options.devices or ("cpu",))
+    cores, memory = min(worker.state.nthreads, host.usable_cores()), min(memory, host.usable_memory())
+    return Hardware(options, cores=cores, memory=memory)
+
+
+def describe(assignment: Assignment, pickled: bytes, dask_worker: Any) -> Machine:
+    product, runtime = pickle.loads(pickled), _runtime(assignment, dask_worker)
+    return runtime.hardware.machine(product, product.held_bytes(runtime.host_budget))
+
+
+def call(assignment: Assignment, pickled: bytes) -> Any:
+    with _one_at_a_time:
+        return _runtime(assignment, distributed.get_worker()).call(*pickle.loads(pickled))
+
+
+def run_task(assignment: Assignment, pickled: bytes, history: History, keep_spans: bool) -> Report:
+    """Compute a product's region, and store it durably or return it."""
+    worker = distributed.get_worker()
+    key = worker.get_current_task()
+
+    def stop_if_cancelled() -> None:
+        # Dask cannot stop a running task, and a client that dies or is interrupted only releases it.
+        if getattr(worker.state.tasks.get(key), "state", "cancelled") == "cancelled":
+            raise DeviceError("the task was cancelled")
+
+    with _one_at_a_time:
+        stop_if_cancelled()
+        product: Product = pickle.loads(pickled)
+        runtime, checkpoint, timeline = (
+            _runtime(assignment, worker),
+            Checkpoint(history),
+            Timeline(keep_spans),
+        )
+        form, plan = product.form, runtime.plan(product, history)
+        writer = form.writer(form, plan.chunks, plan.host_budget)
+        runtime.compute(product, plan, writer, checkpoint, timeline, stop_if_cancelled)
+    arrays = {} if form.on_disk else form.destination.open(writer.arrays)
+    return Report(str(worker.name), checkpoint.finished, timeline.tally, arrays)

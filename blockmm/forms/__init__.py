@@ -1,0 +1,1 @@
+"""What becomes of the sums. One file for each form of result."""

@@ -1,0 +1,172 @@
+"""What a form of result provides: its step on the device, its needs, its writer, its check and its type."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from torch import Tensor
+
+from blockmm.dtypes import Array, DType
+from blockmm.errors import InputError, quoted
+from blockmm.geometry import Box, ResultShape
+from blockmm.planning.machine import Processor
+from blockmm.planning.problem import Chunks
+from blockmm.sources.matrix import Matrix
+from blockmm.stats import Stats
+from blockmm.storage.destination import Destination, StoredArray
+from blockmm.storage.place import Provenance
+from blockmm.units import format_bytes
+from blockmm.verification.freivalds import Claim
+
+_WRITER_COPIES = 6  # of what was selected, while a writer sorts and merges it
+
+
+class Sums(NamedTuple):
+    """What a form is made from."""
+
+    shape: ResultShape
+    dtype: DType  # in which lanes deliver them
+    result_dtype: DType  # that the user expects
+
+    def require_selectable(self) -> None:
+        if self.dtype.kind == "c":
+            raise InputError("complex entries have no order, so none can be selected")
+        if self.result_dtype != self.dtype:
+            raise InputError(f"entries are selected in {self.dtype}, so dtype cannot be {self.result_dtype}")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Outcome:
+    """What every result has. Printing one loads nothing."""
+
+    plan: Any
+    stats: Stats
+    location: Path | str | None
+    provenance: Provenance
+
+    def _describe(self, content: str) -> str:
+        return f"<{type(self).__name__} {content}, {quoted(self.location) if self.location else 'in memory'}>"
+
+
+class Writer(ABC):
+    """Stores what its form selected. Threads call it at once; within a run, no entry is put twice."""
+
+    def __init__(self, form: "Form", chunks: Chunks, budget: int) -> None:
+        self._made_from = form, chunks, budget
+        self.lock = threading.RLock()
+        self.arrays: dict[str, StoredArray] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """On a worker, it is a new writer to the same destination."""
+        return type(self), self._made_from
+
+    @abstractmethod
+    def put(self, box: Box, parts: tuple[Array, ...]) -> int:
+        """Take one strip, whose arrays are valid only during the call. Returns the bytes that it stores."""
+
+    def commit(self, box: Box) -> list[Box]:
+        """All of `box` has been put. Returns what has thereby become final and durable."""
+        return [box]
+
+    def assemble(self) -> None:  # noqa: B027
+        """Bring the finished work into its final form."""
+
+    def verify(self, claim: Claim, memory: int) -> None:
+        """Raise a `VerificationError` if the assembled result is wrong. Without this, `verify` is refused."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Form(ABC):
+    """The defaults suit a form that keeps little of each strip."""
+
+    sums: Sums
+    destination: Destination
+
+    needs_whole_rows = False  # whether a row is final only when all its tiles are
+
+    @property
+    @abstractmethod
+    def writer(self) -> type[Writer]: ...
+
+    @abstractmethod
+    def select(self, strip: Tensor, box: Box) -> tuple[Tensor, ...]:
+        """What leaves the device of a strip of finished sums, which it leaves as they are."""
+
+    @abstractmethod
+    def result(self, outcome: Outcome, arrays: dict[str, Any]) -> Outcome: ...
+
+    @property
+    @abstractmethod
+    def options(self) -> dict[str, Any]:
+        """Those that change the numbers, as JSON."""
+
+    @property
+    def operands(self) -> dict[str, Matrix]:
+        """The matrices that it reads itself."""
+        return {}
+
+    def with_operands(self, change: Callable[[Matrix], Matrix]) -> Self:
+        return self
+
+    def on_triangle(self, is_symmetric: bool) -> Self | None:
+        """A form that needs only the tiles on and above the diagonal, if there is one."""
+        return None
+
+    # The rest is for the planner. Sizes are those of a strip unless they say otherwise.
+
+    @property
+    def on_disk(self) -> bool:
+        return self.destination.place is not None
+
+    @property
+    def chunks(self) -> Chunks | None:
+        """If the user has fixed them."""
+        return None
+
+    @abstractmethod
+    def selected_bytes(self, rows: int, columns: int) -> int:
+        """The most that `select` returns."""
+
+    def scratch_bytes(self, rows: int, columns: int) -> int:
+        """The most that `select` allocates."""
+        return 0
+
+    def select_seconds(self, rows: int, columns: int, lane: Processor) -> float:
+        return rows * columns / lane.traits.scan_rate
+
+    def writer_bytes(self, rows: int, strip_rows: int, columns: int) -> int:
+        """Host memory for each lane, whose tiles have `rows`."""
+        return _WRITER_COPIES * self.selected_bytes(rows if self.needs_whole_rows else strip_rows, columns)
+
+    def result_bytes(self, rows: int, columns: int) -> int:
+        """For this much of C; 0 if that depends on the data."""
+        return self.selected_bytes(rows, columns)
+
+    def stored_bytes(self, chunks: Chunks) -> int:
+        """The room that the whole result is known to need."""
+        return self.result_bytes(*self.sums.shape.sides)
+
+    def held_bytes(self, budget: int) -> int:
+        """Host memory that the writer holds throughout."""
+        return self.destination.held_bytes(self.result_bytes(*self.sums.shape.sides))
+
+    def layout(self, rows: int, columns: int, chunks: Chunks | None, nbytes: int) -> tuple[Chunks, int]:
+        """For tiles of these sides: the chunks, unless given, and the height of strips of `nbytes`."""
+        per_row = columns * self.sums.dtype.itemsize + (_WRITER_COPIES + 2) * self.selected_bytes(1, columns)
+        return chunks or (rows, columns), max(1, min(rows, nbytes // per_row))
+
+    def grain(self, chunks: Chunks) -> Chunks:
+        """The grid on which tiles may be cut."""
+        return 1, 1
+
+    def chunk_count(self, rows: int, columns: int, chunks: Chunks) -> int:
+        """The files for this much of C, where they are many enough to matter."""
+        return 0
+
+    def describe(self, chunks: Chunks) -> str:
+        nbytes = self.result_bytes(*self.sums.shape.sides)
+        return format_bytes(nbytes) if nbytes else "size depends on the data"

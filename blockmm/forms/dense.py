@@ -1,0 +1,288 @@
+"""The whole product: `alpha * sums + beta * addend`, in the result's type."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from blockmm.arrays import largest_magnitude, require_int64
+from blockmm.dtypes import Array, DType, is_exact
+from blockmm.errors import InputError, RangeError, log
+from blockmm.forms.base import Form, Outcome, Sums, Writer
+from blockmm.geometry import Box, ResultShape, ceil_div, cut, nearest_divisor, round_up
+from blockmm.options import Options
+from blockmm.planning.machine import Processor
+from blockmm.planning.problem import Chunks
+from blockmm.planning.storage import Storage
+from blockmm.sources.base import Source
+from blockmm.sources.matrix import Matrix
+from blockmm.storage.destination import WHOLE, ArraySpec, Destination, StoredArray
+from blockmm.units import format_bytes, format_shape
+from blockmm.verification.freivalds import Claim, check_product
+
+_MIRROR_ROWS = 256  # transposed at a time, so that they stay in the cache
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Result(Outcome):
+    array: Any  # a zarr array or a memmap, both lazy; or the array or tensor in memory
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.array.shape)
+
+    @property
+    def dtype(self) -> Any:
+        return self.array.dtype
+
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
+        values = self.array[...]
+        return np.array(values.cpu() if hasattr(values, "cpu") else values, dtype, copy=copy)
+
+    def to_torch(self) -> Any:
+        if isinstance(self.array, torch.Tensor):
+            return self.array
+        return torch.from_numpy(np.require(np.asarray(self), requirements="W"))
+
+    def to_dask(self) -> Any:
+        import dask.array
+
+        if self.location is None:
+            return dask.array.from_array(np.asarray(self), name=False)
+        if not isinstance(self.array, np.memmap):
+            return dask.array.from_zarr(self.array)
+        # dask would copy a memmap whole.
+        return dask.array.from_array(
+            _NpyFile(self.location), name=False, meta=np.empty((0,) * self.array.ndim, self.dtype)
+        )
+
+    def as_operand(self) -> object:
+        return self.array if self.location is None else self.location
+
+    def __repr__(self) -> str:
+        return self._describe(f"{format_shape(self.shape) or 'scalar'} {self.dtype}")
+
+
+class _NpyFile:
+    def __init__(self, path: Path | str) -> None:
+        self._path = path
+        mapped = np.load(path, mmap_mode="r")
+        self.shape, self.dtype, self.ndim = mapped.shape, mapped.dtype, mapped.ndim
+
+    def __getitem__(self, key: Any) -> Array:
+        return np.array(np.load(self._path, mmap_mode="r")[key])
+
+
+@dataclass(frozen=True)
+class Dense(Form):
+    alpha: complex = 1
+    beta: complex = 1
+    addend: Matrix | None = None
+    asked_chunks: Chunks | None = None
+    mirrors: bool = False  # each strip is also stored transposed
+
+    @classmethod
+    def of(cls, sums: Sums, destination: Destination, options: Options) -> Self:
+        addend = addend_of(options, sums.shape)
+        chunks = None if options.chunks is None else _chunks_of(options.chunks, sums.shape)
+        form = cls(sums, destination, options.alpha, options.beta if addend else 1, addend, chunks)
+        destination.require_fits(form.spec(chunks or (1, 1)))
+        return form
+
+    @property
+    def writer(self) -> type[Writer]:
+        return DenseWriter
+
+    def spec(self, chunks: Chunks) -> ArraySpec:
+        return ArraySpec(self.sums.shape, self.sums.result_dtype, chunks, ("row", "column"))
+
+    def select(self, strip: Tensor, box: Box) -> tuple[Tensor, ...]:
+        return (strip,)
+
+    def finish(self, box: Box, sums: Array) -> Array:
+        """The result's entries."""
+        dtype, values = self.sums.result_dtype, sums
+        with np.errstate(all="ignore"):
+            if self.alpha != 1 or self.addend:
+                terms = [(self.alpha, sums), *([(self.beta, self.addend.read(box))] if self.addend else [])]
+                if is_exact(dtype):
+                    require_int64(
+                        sum(abs(int(factor.real)) * largest_magnitude(term) for factor, term in terms)
+                    )
+                is_alike = is_exact(dtype) == is_exact(sums.dtype)
+                working = np.result_type(sums.dtype if is_alike else np.float64, dtype)
+                values = np.multiply(sums, self.alpha, dtype=working)
+                for factor, term in terms[1:]:
+                    values += np.multiply(term, factor, dtype=working, casting="unsafe")
+            result = values.astype(dtype, copy=False)
+        if result is not values and _overflowed(values, result):
+            raise RangeError(f"C{box} has entries that do not fit {dtype}: ask for a wider dtype")
+        return result
+
+    def result(self, outcome: Outcome, arrays: dict[str, Any]) -> Result:
+        return Result(**vars(outcome), array=arrays[WHOLE])
+
+    @property
+    def options(self) -> dict[str, Any]:
+        options = {"alpha": repr(self.alpha), "beta": repr(self.beta), "addend": self.addend is not None}
+        return options | ({"chunks": self.chunks} if "zarr_format" in self.destination.options else {})
+
+    @property
+    def operands(self) -> dict[str, Matrix]:
+        return {"addend": self.addend} if self.addend else {}
+
+    def with_operands(self, change: Callable[[Matrix], Matrix]) -> Self:
+        return replace(self, addend=self.addend and change(self.addend))
+
+    def on_triangle(self, is_symmetric: bool) -> Self | None:
+        return replace(self, mirrors=True) if is_symmetric else None
+
+    @property
+    def chunks(self) -> Chunks | None:
+        return self.asked_chunks
+
+    def selected_bytes(self, rows: int, columns: int) -> int:
+        return rows * columns * self.sums.dtype.itemsize
+
+    def select_seconds(self, rows: int, columns: int, lane: Processor) -> float:
+        return 0.0
+
+    def writer_bytes(self, rows: int, strip_rows: int, columns: int) -> int:
+        summed, stored = self.sums.dtype.itemsize, self.sums.result_dtype.itemsize
+        per_entry = self.destination.scratch_copies * stored
+        if self.alpha != 1 or self.addend:
+            per_entry += 3 * max(summed, stored)
+        elif self.sums.dtype != self.sums.result_dtype:
+            per_entry += stored + 2  # and two masks, to find an overflow
+        if self.addend:
+            per_entry += self.addend.dtype.itemsize + self.addend.source.storage.scratch_per_entry
+        return strip_rows * columns * per_entry
+
+    def result_bytes(self, rows: int, columns: int) -> int:
+        return rows * columns * self.sums.result_dtype.itemsize
+
+    def stored_bytes(self, chunks: Chunks) -> int:
+        rows, columns = map(round_up, self.sums.shape.sides, chunks)
+        return self.result_bytes(rows, columns)
+
+    def layout(self, rows: int, columns: int, chunks: Chunks | None, nbytes: int) -> tuple[Chunks, int]:
+        """A strip is one chunk, so that it is stored as it arrives; or, if mirrored, a row of square ones."""
+        if chunks:
+            return chunks, min(rows, self.grain(chunks)[0])
+        entries = max(1, nbytes // self.sums.result_dtype.itemsize)
+        wanted = math.isqrt(entries) if self.mirrors else max(1, entries // columns)
+        # Chunks must divide a tile, unless no other tile lies beyond it.
+        if rows >= self.sums.shape.sides[0] or wanted >= rows:
+            height = ceil_div(rows, max(1, round(rows / wanted)))
+        else:
+            height = nearest_divisor(rows, wanted)
+        return (height, height if self.mirrors else columns), height
+
+    def grain(self, chunks: Chunks) -> Chunks:
+        # No two writers may share a chunk, and a strip's mirror image must be whole chunks too.
+        return (math.lcm(*chunks), math.lcm(*chunks)) if self.mirrors else chunks
+
+    def chunk_count(self, rows: int, columns: int, chunks: Chunks) -> int:
+        return ceil_div(rows, chunks[0]) * ceil_div(columns, chunks[1]) if self.on_disk else 0
+
+    def describe(self, chunks: Chunks) -> str:
+        where = f"in chunks of {format_shape(chunks)}" if self.on_disk else "in memory"
+        sides = self.sums.shape.sides
+        return f"{format_shape(sides)}, {format_bytes(self.result_bytes(*sides))}, {where}"
+
+
+class DenseWriter(Writer):
+    def __init__(self, form: Dense, chunks: Chunks, budget: int) -> None:
+        super().__init__(form, chunks, budget)
+        self._form, self._square = form, form.grain(chunks)
+        self._array = self.arrays[WHOLE] = form.destination.create(WHOLE, form.spec(chunks))
+
+    def put(self, box: Box, parts: tuple[Array, ...]) -> int:
+        nbytes = 0
+        for piece, sums in self._both_triangles(box, parts[0]) if self._form.mirrors else [(box, parts[0])]:
+            values = self._form.finish(piece, sums)
+            self._array.write(piece, values)
+            nbytes += values.nbytes
+        return nbytes
+
+    def _both_triangles(self, box: Box, sums: Array) -> Iterator[tuple[Box, Array]]:
+        for square in box.cut_on_grid(self._square):
+            values = sums[square.within(box)]
+            if square.rows == square.columns:
+                _mirror_upper(values)
+                yield square, values
+            elif square.rows.start < square.columns.start:
+                yield from ((square, values), (square.T, values.T))
+
+    def verify(self, claim: Claim, memory: int) -> None:
+        form = self._form
+        claim = claim._replace(alpha=form.alpha, beta=form.beta, addend=form.addend)
+        log.info("%r", check_product(claim, Matrix(_Written(self._array, form.destination)), memory))
+
+
+class _Written(Source):
+    """An array that is not yet published, as an operand."""
+
+    def __init__(self, array: StoredArray, destination: Destination) -> None:
+        self.name, self.shape, self.dtype = destination.name, array.spec.shape.sides, array.spec.dtype
+        self.storage = Storage(
+            "chunks", array.spec.chunks, (1 + destination.scratch_copies) * self.dtype.itemsize
+        )
+        self._array = array
+
+    def read(self, box: Box, into: Array) -> None:
+        into[...] = self._array.read(box)
+
+    @property
+    def identity(self) -> Hashable:
+        return id(self)
+
+    def fingerprint(self) -> None:
+        return None
+
+
+def addend_of(options: Options, shape: ResultShape) -> Matrix | None:
+    """As a matrix of the product's sides; None where it adds nothing."""
+    addend = options.addend
+    if addend is None and options.beta not in (0, 1):
+        raise InputError("beta scales the addend, and there is none: give one, or leave beta out")
+    addend = addend and as_result(addend, shape, "the addend")
+    return addend if options.beta else None
+
+
+def as_result(matrix: Matrix, shape: ResultShape, name: str) -> Matrix:
+    """A matrix or vector that has the product's shape, with both its sides."""
+    if matrix.shape != shape.shape:
+        raise InputError(
+            f"{name} is {format_shape(matrix.shape)}, and the product {format_shape(shape.shape)}"
+        )
+    return Matrix(matrix.source, transposed=shape.kept[0]) if matrix.is_vector else matrix
+
+
+def _chunks_of(asked: int | tuple[int, ...], shape: ResultShape) -> Chunks:
+    sides = (asked,) * len(shape.shape) if isinstance(asked, int) else asked
+    if len(sides) != len(shape.shape):
+        raise InputError(f"chunks is {asked!r}: give {len(shape.shape)} positive ints, one for each side")
+    given = iter(sides)
+    rows, columns = (min(next(given), side or 1) if kept else 1 for side, kept in zip(*shape, strict=True))
+    return rows, columns
+
+
+def _overflowed(sums: Array, result: Array) -> bool:
+    if is_exact(result.dtype):
+        limits = np.iinfo(result.dtype)
+        return int(sums.min()) < limits.min or int(sums.max()) > limits.max
+    return bool((np.isinf(result) & np.isfinite(sums)).any())
+
+
+def _mirror_upper(square: Array) -> None:
+    for band in cut(range(len(square)), _MIRROR_ROWS):
+        rows, below = slice(band.start, band.stop), slice(band.stop, None)
+        corner = square[rows, rows]
+        corner[...] = np.where(np.tri(len(band), dtype=bool), corner.T, corner)
+        square[below, rows] = square[rows, below].T

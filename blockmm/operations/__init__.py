@@ -1,1 +1,0 @@
-"""Whole runs: plan, journal, run, publish. Also verification, chains and the Dask driver."""

@@ -1,0 +1,216 @@
+"""How long a schedule's traffic and arithmetic take, and what else counts against it."""
+
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from blockmm.geometry import SIDES, ceil_div
+from blockmm.planning.machine import Machine, Processor
+from blockmm.planning.problem import Problem
+from blockmm.planning.reading import Reading
+from blockmm.planning.schedules import LaneShape, Schedule
+
+LONGEST_TILE_SECONDS = 240  # what a kill may cost
+SECONDS_PER_TILE = 3e-3  # of Python, to deal, check and journal one
+_SECONDS_PER_CHUNK = 1e-3  # to create, flush and rename a file
+_PAGE_FAULT_RATE = 4e9  # bytes a second at which a thread touches new memory
+_PARALLEL_FAULTS = 4  # threads beyond these queue for the kernel's locks
+_DIAGONAL_SHARE = 0.56  # of a tile's arithmetic, for one that the diagonal cuts
+_COPYING_SHARE = 0.3  # of a read's time, during which it occupies a core
+_SLOW_LANE_LOSS = 0.5  # a neighbour on a shared card may take half of its speed
+CONTENTION = 0.04  # of every stage's time, since stages never overlap perfectly
+_SMALL_CHUNK_BYTES, _FEW_CHUNKS = 25_000_000, 100  # many smaller chunks than this are slow to list and read
+_SMALL_CHUNK_PENALTY = 0.1  # of the time
+
+
+class LaneTimes(NamedTuple):
+    """The lanes' side of a schedule, in seconds, if blocks were always at hand."""
+
+    stages: dict[str, float]
+    bytes_uploaded: int
+    before: float  # the first step
+    busy: float
+    after: float  # the last step
+    step_latency: float  # for one step to pass through every stage
+    slow_lane: float  # what one would cost
+
+
+class Estimate(NamedTuple):
+    seconds: float
+    stage_seconds: dict[str, float]
+    bytes_uploaded: int
+    # Plans are compared by the sum of these: the time without start-up, and penalties in seconds.
+    terms: dict[str, float]
+
+    @property
+    def score(self) -> float:
+        return sum(self.terms.values())
+
+
+def _tile_stages(
+    schedule: Schedule, machine: Machine, shape: LaneShape, lane: Processor
+) -> tuple[dict[str, float], float]:
+    """The seconds in each stage for an average tile on one lane, and the bytes that it uploads."""
+    problem, planned, traits = schedule.problem, schedule.tiling.shape, lane.traits
+    kernel, lanes = problem.kernel, len(machine.lanes)
+    rows, columns = (schedule.axes[side].extent / schedule.axes[side].tiles for side in SIDES)
+    depth = problem.extents[1] / schedule.splits
+    # A lane that is too small for a tile takes it in parts.
+    down, across = ceil_div(planned.rows, shape.rows), ceil_div(planned.columns, shape.columns)
+    steps = down * across * ceil_div(int(depth), shape.depth)
+    step = [max(1, round(side)) for side in (rows / down, depth * down * across / steps, columns / across)]
+    multiply = steps * kernel.step_seconds(step[0], step[1], step[2], lane)
+    multiply += problem.form.select_seconds(int(rows), int(columns), lane) / schedule.splits
+    if problem.triangle:
+        multiply *= 1 - (1 - _DIAGONAL_SHARE) * 2 / (schedule.axes["a"].tiles + 1)
+
+    line_bytes = len(problem.region.depth) * kernel.panel_bytes / schedule.tile_count
+    loaded = {
+        side: schedule.lines_uploaded(side) * line_bytes * (across if side == "a" else down) for side in SIDES
+    }
+    total = sum(loaded.values())
+    python = steps * traits.step_overhead * (0.5 if shape.stationary else 1) + SECONDS_PER_TILE
+    if traits.is_synchronous:
+        staged = sum(loaded[side] for side in SIDES if not problem.operand(side).borrowable)
+        copying = (staged + total * kernel.survey_passes) / machine.copy_rate
+        return {"multiply": multiply + copying + python * lanes}, 0
+    stored = problem.result_bytes / schedule.tile_count * schedule.splits
+    # A result in memory is copied by the same threads and buses as the panels.
+    copied = total * (1 + kernel.survey_passes) + (0 if problem.form.on_disk else stored)
+    link_rate = min(lane.link_rate, machine.total_link_rate / lanes)
+    return {
+        # Lanes take turns at Python, but not at copying.
+        "stage": max(copied / machine.lane_copy_rate + python, python * lanes),
+        "upload": total / link_rate,
+        "multiply": multiply,
+        "download": stored / link_rate,
+    }, total
+
+
+def write_seconds(problem: Problem, machine: Machine) -> float:
+    return problem.result_bytes / (machine.disk_rate if problem.form.on_disk else machine.total_copy_rate)
+
+
+def lane_times(
+    schedule: Schedule, machine: Machine, shapes: tuple[LaneShape, ...], host_bytes: int
+) -> LaneTimes:
+    problem, planned, lanes, waves = schedule.problem, schedule.tiling.shape, len(shapes), schedule.waves
+    write = write_seconds(problem, machine) + _chunk_count(schedule) * _SECONDS_PER_CHUNK / lanes
+    # After its last step a tile is written; or copied, and added to the sum of the ranges before it.
+    fold = 2 * schedule.splits * problem.sums_bytes / machine.copy_rate
+    drain = (fold if schedule.is_folded else write) / waves
+
+    # Lanes share the tiles in proportion to their speeds.
+    alike = {(shape, lane.model): lane for shape, lane in zip(shapes, machine.lanes, strict=True)}
+    counts = Counter((shape, lane.model) for shape, lane in zip(shapes, machine.lanes, strict=True))
+    tiles_a_second = uploaded = slowest = latency = 0.0
+    stages: dict[str, float] = defaultdict(float)
+    for (shape, model), lane in alike.items():
+        own, tile_bytes = _tile_stages(schedule, machine, shape, lane)
+        drain = max(drain, own.get("download", 0))
+        seconds = max(own.values())
+        if waves > 1:
+            seconds = max(seconds, drain) if shape.accumulators > 1 else seconds + drain
+        rate = counts[shape, model] / seconds
+        tiles_a_second += rate
+        uploaded += rate * tile_bytes
+        slowest = max(slowest, seconds * shape.rows * shape.columns / (planned.rows * planned.columns))
+        latency = max(latency, sum(own.values()) / ceil_div(schedule.tiling.tile_depth, planned.depth))
+        for stage, stage_seconds in own.items():
+            stages[stage] += rate * stage_seconds
+    seconds_a_lane = schedule.tile_count / tiles_a_second
+    busy = waves * slowest if len(alike) == 1 else seconds_a_lane + slowest / 2
+    if planned.accumulators == 1 and waves > 1:
+        busy -= drain  # the last one is counted apart
+    stages = {stage: total * seconds_a_lane / lanes for stage, total in stages.items()} | {"write": write}
+
+    slow_lane = _SLOW_LANE_LOSS * (busy if schedule.binds_lanes else stages["multiply"] / waves)
+    return LaneTimes(
+        stages,
+        round(uploaded * seconds_a_lane),
+        before=host_bytes / _PAGE_FAULT_RATE / min(lanes, _PARALLEL_FAULTS),
+        busy=busy,
+        after=drain
+        + (write if schedule.is_folded else 0)
+        + (0 if machine.fastest.traits.is_synchronous else latency),
+        step_latency=latency,
+        slow_lane=slow_lane if lanes > 1 else 0.0,
+    )
+
+
+def _chunk_count(schedule: Schedule) -> int:
+    return schedule.problem.form.chunk_count(*schedule.problem.region.box.shape, schedule.tiling.chunks)
+
+
+def _drawbacks(schedule: Schedule, seconds: float) -> dict[str, float]:
+    has_small_chunks = _chunk_count(schedule) > max(
+        _FEW_CHUNKS, schedule.problem.result_bytes / _SMALL_CHUNK_BYTES
+    )
+    return {
+        "idle lanes": seconds * max(0.0, 1 - schedule.tile_count / schedule.lanes),
+        "small chunks": seconds * _SMALL_CHUNK_PENALTY if has_small_chunks else 0.0,
+        "long tiles": seconds * max(0.0, seconds / schedule.waves / LONGEST_TILE_SECONDS - 1),
+    }
+
+
+def most_read_seconds(schedule: Schedule, lanes: LaneTimes, score: float) -> float:
+    """A reading that takes this long cannot beat `score`."""
+    on_lanes = lanes.before + lanes.busy + lanes.after
+    left = score - CONTENTION * sum(lanes.stages.values()) - sum(_drawbacks(schedule, on_lanes).values())
+    on_disk = lanes.stages["write"] + lanes.step_latency
+    return min((left - on_lanes - lanes.slow_lane) / CONTENTION, (left - on_disk) / (1 + CONTENTION))
+
+
+def estimate(schedule: Schedule, machine: Machine, lanes: LaneTimes, reading: Reading) -> Estimate:
+    """The longer of two paths: the lanes' with their waits for blocks, and the disk's."""
+    problem, outer, inner = schedule.problem, schedule.outer, schedule.inner
+    step, patch, stalls = {}, {}, 0.0
+    for side, blocks in reading.blocks.items():
+        axis, cut = schedule.axes[side], blocks.cut
+        seconds = cut.pass_seconds * reading.lines_read[side] / axis.extent
+        patch[side] = min(seconds, cut.pass_seconds * max(axis.patch, cut.lines) / axis.extent)
+        step[side] = (
+            patch[side] * cut.depth / problem.extents[1] * (1 if blocks.lasts_a_sweep else blocks.scopes)
+        )
+        if blocks.buffers:
+            # Without buffers for the next step, lanes stand still while it is read.
+            spare = blocks.buffers - blocks.scopes * cut.across
+            stalls += max(0.0, 1 - spare / cut.across) * max(0.0, seconds - step[side])
+    # Lanes cannot finish a step, a patch or a sweep before it has been read.
+    first_step = sum(step.values())
+    first_patch = sum(patch.values()) - lanes.busy * schedule.splits / schedule.patch_count
+    first_sweep = patch[outer] + reading.blocks[inner].cut.pass_seconds - lanes.busy / schedule.sweeps
+    waiting = max(lanes.before, first_step, max(first_patch, first_sweep) + lanes.step_latency)
+
+    on_lanes = waiting + stalls + lanes.busy + lanes.after
+    if machine.fastest.traits.is_synchronous:
+        # Reading takes the product's cores: a little to copy, all of its time to decode.
+        decodes = "chunks" in (problem.a.storage.medium, problem.b.storage.medium)
+        on_lanes += (reading.seconds - stalls) * (1 if decodes else _COPYING_SHARE / machine.cores)
+        on_lanes += reading.cache_bytes / _PAGE_FAULT_RATE / machine.cores
+    on_disk = reading.seconds + lanes.stages["write"] + lanes.step_latency
+    seconds, stages = max(on_lanes, on_disk), {"read": reading.seconds} | lanes.stages
+    terms = {
+        "time": seconds,
+        "the risk of a slow lane": max(on_lanes + lanes.slow_lane, on_disk) - seconds,
+        "traffic": CONTENTION * (sum(stages.values()) + first_step),
+    }
+
+    # Start-up is left out of the terms, so that a first call and a second get the same tiling and bits.
+    startup = sum(lane.startup_seconds for lane in machine.lanes)
+    # Cards start one at a time. Where tiles are many and free, the early ones make up for half of that.
+    lanes_lose = startup / 2 if schedule.waves > 2 and not schedule.binds_lanes else startup
+    read_meanwhile = reading.seconds * reading.cache_bytes / max(1, reading.bytes_read)
+    seconds_in_all = max(
+        on_lanes + max(0.0, lanes_lose - waiting), on_disk + max(0.0, startup - read_meanwhile)
+    )
+    seconds_in_all += problem.preparing_bytes / machine.disk_rate
+    return Estimate(seconds_in_all, stages, lanes.bytes_uploaded, terms | _drawbacks(schedule, seconds))
+
+
+def limiting_stage(seconds: dict[str, float]) -> str:
+    """The busiest stage. Reading and writing share a disk, so they count together."""
+    disk = seconds.get("read", 0) + seconds.get("write", 0)
+    busiest = max(seconds, key=seconds.__getitem__, default="multiply")
+    if disk <= seconds.get(busiest, 0):
+        return busiest
+    return "read" if seconds["read"] >= seconds["write"] else "write"

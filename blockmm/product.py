@@ -1,0 +1,235 @@
+"""What was asked for. The planner's problem, the journal's recipe and the provenance all derive from it."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from blockmm import __version__
+from blockmm.dtypes import FLOAT32, FLOAT64, DType, is_exact, product_dtype
+from blockmm.errors import InputError
+from blockmm.forms.base import Form, Sums
+from blockmm.geometry import ResultShape, Side, Tile
+from blockmm.kernels.base import Kernel
+from blockmm.kernels.choice import choose_kernel
+from blockmm.options import Options
+from blockmm.planning.problem import Operand, Problem
+from blockmm.sources.base import Source
+from blockmm.sources.matrix import Matrix
+from blockmm.sources.opening import open_matrix
+from blockmm.storage.destination import Destination
+from blockmm.storage.journal import History
+from blockmm.storage.memory import MemoryDestination
+from blockmm.storage.opening import open_destination
+from blockmm.storage.place import Provenance
+from blockmm.units import format_shape
+from blockmm.verification.freivalds import Claim, Rounding
+
+RESULT_VERSION = 1
+Recipe = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Product:
+    """It can be pickled, and holds no relative path."""
+
+    a: Matrix
+    b: Matrix
+    kernel: Kernel
+    form: Form
+    region: Tile  # all of it, except in a cluster's task
+    metric: str = "dot"  # for the record: the operands are normalised already
+    forced_tile: tuple[int, int, int] | None = None
+    triangle: bool = False  # whether only the tiles on and above the diagonal are computed
+
+    @classmethod
+    def of(
+        cls, a: object, b: object, out: object, options: Options, form: Callable[[Sums, Destination], Form]
+    ) -> "Product":
+        destination = open_destination(out, options)
+        asked = destination.dtype or options.dtype
+        left, right, shape = open_operands(a, b, options, FLOAT64 if asked == "float64" else FLOAT32)
+        result_dtype, summed = _types(product_dtype(left.dtype, right.dtype), asked, options)
+        kernel = choose_kernel(left.dtype, right.dtype, summed, options.precision, options.strassen)
+        region = Tile(range(left.sides[0]), range(right.sides[1]), range(left.sides[1]))
+        sums = Sums(shape, kernel.accumulator_dtype, result_dtype)
+        product = cls(left, right, kernel, form(sums, destination), region, options.metric, options.tile)
+        if isinstance(destination, MemoryDestination) and destination.target is not None:
+            product._require_apart(destination.target)
+        return product
+
+    def _require_apart(self, out: Any) -> None:
+        target = open_matrix(out if out.ndim else out.reshape(1)).source
+        for name, matrix in self.operands.items():
+            if matrix.source.overlaps(target):
+                raise InputError(
+                    f"out shares memory or a file with {name}, which it would overwrite: give another array"
+                )
+
+    @property
+    def operands(self) -> dict[str, Matrix]:
+        return {"A": self.a, "B": self.b, **self.form.operands}
+
+    @property
+    def sources(self) -> list[Source]:
+        return list({id(matrix.source): matrix.source for matrix in self.operands.values()}.values())
+
+    def with_sources(self, change: Callable[[Source], Source]) -> "Product":
+        changed = {id(source): change(source) for source in self.sources}
+
+        def renew(matrix: Matrix) -> Matrix:
+            return replace(matrix, source=changed[id(matrix.source)])
+
+        return replace(self, a=renew(self.a), b=renew(self.b), form=self.form.with_operands(renew))
+
+    @property
+    def is_symmetric(self) -> bool:
+        return self.a.source is self.b.source and self.a.transposed != self.b.transposed
+
+    def on_triangle(self) -> "Product | None":
+        """The same result from half the arithmetic, if the form allows."""
+        form = self.form.on_triangle(self.is_symmetric)
+        return replace(self, form=form, triangle=True) if form else None
+
+    def held_bytes(self, budget: int) -> int:
+        """Host memory that is taken before any buffer."""
+        return self.form.held_bytes(budget) + sum(source.resident_bytes for source in self.sources)
+
+    def problem(self, history: History) -> Problem:
+        def operand(side: Side, matrix: Matrix) -> Operand:
+            source, rows_follow_depth = matrix.source, matrix.transposed == (side == "b")
+            borrowable = self.kernel.borrows(source.dtype)
+            return Operand(
+                source.dtype.itemsize, source.storage, source.shape[1], rows_follow_depth, borrowable
+            )
+
+        rows, columns, depth = self.region
+        return Problem(
+            region=Tile(rows, columns, range(max(depth.start, history.summed_depth), depth.stop)),
+            a=operand("a", self.a),
+            b=operand("b", self.b),
+            kernel=self.kernel,
+            form=self.form,
+            same_source=self.is_symmetric and rows == columns,
+            triangle=self.triangle and rows == columns,
+            chunks=history.chunks or self.form.chunks,
+            forced_tile=self.forced_tile,
+            has_saved_sums=history.summed_depth > 0,
+            preparing_bytes=sum(source.preparing_bytes for source in self.sources),
+        )
+
+    def claim(self, step_depth: int) -> Claim:
+        """What a check is to confirm of a run with steps of this depth."""
+        # A term goes through the additions of its own step, and one for each later step.
+        longest_sum = step_depth + len(self.region.depth) // step_depth
+        kernel = self.kernel
+        return Claim(
+            self.a,
+            self.b,
+            Rounding(kernel.accumulator_dtype, kernel.precision, kernel.strassen_levels, longest_sum),
+        )
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        """Those that change the numbers. Stored digests cover them, so no key may come or go."""
+        return {
+            "dtype": self.form.sums.result_dtype.name,
+            "summed_in": self.kernel.accumulator_dtype.name,
+            "precision": self.kernel.precision,
+            "strassen": self.kernel.strassen_levels,
+            "metric": self.metric,
+            "alpha": "1",
+            "beta": "1",
+            "addend": False,
+            "triangle": self.on_triangle() is not None,
+        } | self.form.options
+
+    def recipe(self) -> Recipe:
+        """All that decides the result's bytes, looked up afresh. An operand that cannot be told is None."""
+        inputs = {name: matrix.fingerprint() for name, matrix in self.operands.items()}
+        recipe: Recipe = json.loads(
+            json.dumps(inputs | {"options": self._options | self.form.destination.options})
+        )
+        return recipe
+
+    def provenance(self, recipe: Recipe, step_depth: int) -> Provenance:
+        notes = {name: matrix.source.notes for name, matrix in self.operands.items() if matrix.source.notes}
+        made = {
+            "version": RESULT_VERSION,
+            "made_by": f"blockmm {__version__}",
+            "recipe": recipe_digest(recipe),
+        }
+        return (
+            made
+            | self._options
+            | {"longest_sum": self.claim(step_depth).rounding.longest_sum, "inputs": notes}
+        )
+
+
+def open_operands(
+    a: object, b: object, options: Options, least_dtype: DType
+) -> tuple[Matrix, Matrix, ResultShape]:
+    """Two matrices that can be multiplied. `least_dtype` is for those that a metric normalises."""
+    left, right = open_matrix(a), open_matrix(b)
+    left, right = left.T if options.transpose_a else left, right.T if options.transpose_b else right
+    if left.shape[-1] != right.shape[0]:
+        could_transpose = len(right.shape) == 2 and left.shape[-1] == right.shape[1]
+        hint = "; transpose_b (--transpose-b) would make them" if could_transpose else ""
+        raise InputError(
+            f"A is {format_shape(left.shape)} ({left.source.name}) and B is {format_shape(right.shape)} "
+            f"({right.source.name}): A's columns must match B's rows{hint}"
+        )
+    kept = not left.is_vector, not right.is_vector
+    left = replace(left, is_vector=False)
+    right = replace(right, transposed=right.transposed or right.is_vector, is_vector=False)
+    if options.metric != "dot":
+        kind: Any = options.metric
+        left, right = left.normalised(1, kind, least_dtype), right.normalised(0, kind, least_dtype)
+    if left.source.identity == right.source.identity:
+        right = replace(right, source=left.source)
+    return left, right, ResultShape((left.sides[0], right.sides[1]), kept)
+
+
+def _types(plain: DType, asked: DType | None, options: Options) -> tuple[DType, DType]:
+    """The result's type, and the one that its sums should have. `plain` is that of `a @ b`."""
+    addend = options.addend if options.beta else None
+    natural = product_dtype(plain, addend.dtype) if addend else plain
+    factors = options.alpha + (options.beta if addend else 0)
+    if isinstance(factors, complex):
+        natural = product_dtype(FLOAT64 if is_exact(natural) else natural, np.dtype(np.complex64))
+    elif is_exact(natural) and isinstance(factors, float):
+        natural = FLOAT64
+    elif options.precision != "full" and natural == FLOAT64:
+        natural = FLOAT32
+    if asked and not np.can_cast(natural, asked, "same_kind") and not (is_exact(natural) and is_exact(asked)):
+        raise InputError(f"dtype {asked} cannot hold this product: leave it out to get {natural}")
+    result = asked or natural
+    if asked is None and is_exact(plain):
+        return result, plain
+    if result.kind == "c" and plain.kind != "c":
+        return result, np.finfo(result).dtype
+    return result, plain if asked is None and options.precision != "full" else result
+
+
+def recipe_digest(recipe: Recipe) -> str | None:
+    if None in recipe.values():
+        return None
+    return hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()
+
+
+def differences(before: Recipe, now: Recipe) -> list[str]:
+    """What stands between two recipes, in words. Empty only if work on one serves the other."""
+    found = []
+    for part in sorted(before.keys() | now.keys()):
+        old, new = before.get(part, {}), now.get(part, {})
+        if old is None or new is None:
+            found.append(f"{part} is or was in memory, where changes cannot be seen")
+        elif part == "options":
+            keys = sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key))
+            found += [f"{key} was {old.get(key)!r} and is {new.get(key)!r}" for key in keys]
+        elif keys := sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key)):
+            found.append(f"{part} differs in {', '.join(keys)}")
+    return found

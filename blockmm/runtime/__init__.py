@@ -1,0 +1,1 @@
+"""Where a product runs: budgets, devices, and the pipeline of readers and lanes."""

@@ -1,0 +1,50 @@
+"""What the driver needs of a place to compute: this machine, or a cluster."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from blockmm.forms.base import Writer
+from blockmm.planning.plan import Plan
+from blockmm.product import Product
+from blockmm.runtime.timeline import Timeline
+from blockmm.storage.journal import Checkpoint, History
+
+T = TypeVar("T")
+Heartbeat = Callable[[], None]  # is called on the caller's thread a few times a second, and may raise to stop
+
+
+class Runtime(ABC):
+    """It reads its budgets once, and runs any number of products."""
+
+    host_budget: int  # of this process
+    held_bytes = 0  # of that budget, by the caller between products
+    shares_callers_memory: bool
+
+    @abstractmethod
+    def settings(self, product: Product) -> str:
+        """Equal for two runs that should use the same tiling."""
+
+    @abstractmethod
+    def plan(self, product: Product, history: History) -> Plan:
+        """From headers alone; touches no device."""
+
+    @abstractmethod
+    def prepare(self, product: Product, timeline: Timeline) -> Product:
+        """The product with its operands ready to be read."""
+
+    @abstractmethod
+    def compute(
+        self,
+        product: Product,
+        plan: Plan,
+        writer: Writer,
+        checkpoint: Checkpoint,
+        timeline: Timeline,
+        heartbeat: Heartbeat,
+    ) -> None:
+        """Store and record whatever the checkpoint's history leaves of the product."""
+
+    @abstractmethod
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call a function where the data is, with the host budget there and `arguments`."""

@@ -1,0 +1,150 @@
+"""The way from finished sums to a writer. Where k is split, its ranges are added up on the way."""
+
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections import Counter, deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from torch import Tensor
+
+from blockmm import system
+from blockmm.arrays import add_into, as_tensor, copy_into
+from blockmm.dtypes import Array
+from blockmm.errors import StorageError
+from blockmm.forms.base import Form, Writer
+from blockmm.geometry import Box, Tile, cut
+from blockmm.planning.plan import Plan
+from blockmm.product import Product
+from blockmm.runtime.remainder import Remainder
+from blockmm.runtime.timeline import Timeline
+from blockmm.storage.journal import Checkpoint
+
+_SAVE_RATE, _SAVE_SECONDS = 0.5e9, 2e-3  # bytes a second on a slow disk, and the time to flush
+_WORK_PER_SAVE = 50  # so saving costs about 2%
+_LONGEST_UNSAVED_SECONDS = 60
+
+
+class Receiver(ABC):
+    """Takes what lanes finish, from several threads, and each entry once."""
+
+    def select(self, strip: Tensor, box: Box) -> tuple[Tensor, ...]:
+        """What it wants of a strip. Runs on the lane's device."""
+        return (strip,)
+
+    @abstractmethod
+    def put(self, box: Box, depth: range, parts: tuple[Array, ...]) -> None:
+        """The arrays are valid only during the call."""
+
+    @abstractmethod
+    def commit(self, tile: Tile) -> None:
+        """All of a tile's strips have been put."""
+
+
+class Delivery(Receiver):
+    """Takes sums over all of k."""
+
+    def __init__(self, form: Form, writer: Writer, checkpoint: Checkpoint, timeline: Timeline) -> None:
+        self._form, self._writer, self._checkpoint, self._timeline = form, writer, checkpoint, timeline
+
+    def select(self, strip: Tensor, box: Box) -> tuple[Tensor, ...]:
+        return self._form.select(strip, box)
+
+    def put(self, box: Box, depth: range, parts: tuple[Array, ...]) -> None:
+        self._timeline.count("bytes_written", self._writer.put(box, parts))
+
+    def commit(self, tile: Tile) -> None:
+        for box in self._writer.commit(tile.box):
+            self._checkpoint.record_finished(box)
+
+
+class Fold(Receiver):
+    """Adds ranges of k in index order, so that bits repeat, and delivers the total after the last."""
+
+    def __init__(self, product: Product, plan: Plan, delivery: Delivery, checkpoint: Checkpoint) -> None:
+        self._plan, self._delivery, self._checkpoint = plan, delivery, checkpoint
+        self._whole, self._dtype = plan.problem.region.box, product.kernel.accumulator_dtype
+        tiles = list(Remainder(checkpoint.history.finished).tiles(plan.tiles(), plan.problem))
+        self._unfolded = deque(dict.fromkeys(tile.depth for tile in tiles))
+        self._boxes = [tile.box for tile in tiles if tile.depth == tiles[0].depth]
+        saved = checkpoint.saved_sums()
+        self._total = None if saved is None else system.shaped(saved, self._whole.shape, self._dtype)
+        self._open: dict[range, Array] = {}
+        self._spare: list[Array] = []
+        self._entries: Counter[range] = Counter()
+        self._tiles: Counter[range] = Counter()
+        self._unsaved_tiles, self._saved_at = 0, time.monotonic()
+        self._opening, self._folding = threading.Lock(), threading.RLock()
+
+    def put(self, box: Box, depth: range, parts: tuple[Array, ...]) -> None:
+        with self._opening:
+            if depth not in self._open:
+                self._open[depth] = (
+                    self._spare.pop()
+                    if self._spare
+                    else system.allocate_matrix(self._whole.shape, self._dtype)
+                )
+        copy_into(self._open[depth][box.within(self._whole)], parts[0])
+
+    def _wanted(self, box: Box) -> int:
+        return self._plan.problem.work(Tile(*box, range(1)))
+
+    def commit(self, tile: Tile) -> None:
+        with self._folding:
+            self._entries[tile.depth] += self._wanted(tile.box)
+            self._tiles[tile.depth] += 1
+            while self._unfolded and self._entries[self._unfolded[0]] == sum(map(self._wanted, self._boxes)):
+                self._fold_next()
+            if self._total is None:
+                return
+            interval = _WORK_PER_SAVE * (_SAVE_SECONDS + self._total.nbytes / _SAVE_RATE)
+            if not self._unfolded:
+                self._deliver(self._total)
+            elif time.monotonic() - self._saved_at > min(_LONGEST_UNSAVED_SECONDS, interval):
+                self.save()
+
+    def _fold_next(self) -> None:
+        # Until the addition has ended, the total is of no k at all, and must not be saved.
+        depth, total, self._total = self._unfolded[0], self._total, None
+        if total is None:
+            total = self._open.pop(depth)
+        else:
+            add_into(total, self._open[depth])
+            self._spare.append(self._open.pop(depth))
+        self._unfolded.popleft()
+        self._unsaved_tiles += self._tiles.pop(depth)
+        self._total = total
+
+    def save(self) -> None:
+        if self._total is not None and self._unsaved_tiles:
+            depth = self._unfolded[0].start if self._unfolded else self._plan.problem.region.depth.stop
+            self._checkpoint.save_sums(self._total, depth, self._unsaved_tiles)
+            self._unsaved_tiles, self._saved_at = 0, time.monotonic()
+
+    def _deliver(self, total: Array) -> None:
+        depth = self._plan.problem.region.depth
+        for box in self._boxes:
+            for rows in cut(box.rows, self._plan.tiling.shape.strip_rows):
+                strip = Box(rows, box.columns)
+                selected = self._delivery.select(as_tensor(total[strip.within(self._whole)]), strip)
+                self._delivery.put(strip, depth, tuple(part.numpy() for part in selected))
+            self._delivery.commit(Tile(*box, depth))
+        self._unsaved_tiles = 0
+
+
+@contextmanager
+def delivering(
+    product: Product, plan: Plan, writer: Writer, checkpoint: Checkpoint, timeline: Timeline
+) -> Iterator[Receiver]:
+    delivery = Delivery(product.form, writer, checkpoint, timeline)
+    if not plan.is_folded:
+        yield delivery
+        return
+    fold = Fold(product, plan, delivery, checkpoint)
+    try:
+        yield fold
+    except BaseException:
+        with suppress(StorageError):
+            fold.save()
+        raise

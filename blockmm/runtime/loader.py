@@ -1,0 +1,103 @@
+"""From the host cache to the device: stage a step's panels and upload them."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+from blockmm.arrays import as_tensor, torch_dtype
+from blockmm.devices.base import Buffer
+from blockmm.dtypes import Array
+from blockmm.geometry import Side, Tile
+from blockmm.kernels.base import Kernel, Panel, Survey
+from blockmm.kernels.tensors import Arena
+from blockmm.planning.machine import Processor
+from blockmm.runtime.cache import HostCache
+from blockmm.runtime.dealer import Demand
+from blockmm.runtime.link import Link, Part
+from blockmm.runtime.selfcheck import Sample
+from blockmm.runtime.timeline import Timeline
+
+
+class Loaded(NamedTuple):
+    """A panel that is on the device, or on its way there."""
+
+    panel: Panel
+    slot: Buffer
+    sample: Sample
+
+
+@dataclass
+class Loader:
+    name: str
+    kernel: Kernel
+    processor: Processor
+    link: Link
+    slots: dict[Side, Iterator[Buffer]]  # each gives the buffer whose last use is the oldest
+    stationary: Side | None
+    cache: HostCache
+    timeline: Timeline
+    _kept: dict[range, Loaded] = field(default_factory=dict)  # the stationary panels, by step
+
+    @contextmanager
+    def panels(self, demand: Demand, step: range) -> Iterator[tuple[Loaded, Loaded]]:
+        """Both panels of a step. A lane in host memory borrows their blocks, and so holds them meanwhile."""
+        tile, sides, _ = demand
+        slots = {side: next(self.slots[side]) for side in sides}
+        for slot in slots.values():
+            # A card that is behind waits for its products here, where it holds no block.
+            slot.for_host()
+        routes = [self.cache.route(side, tile) for side in sides]
+        with ExitStack() as holding:
+            blocks = holding.enter_context(
+                self.cache.hold([(route, route.index(step.start)) for route in routes])
+            )
+            loaded = self._load(
+                tile, [route.panel(step, block) for route, block in zip(routes, blocks, strict=True)], slots
+            )
+            if not self.processor.traits.shares_host_memory:
+                holding.close()
+            if self.stationary in sides:
+                self._kept[step] = loaded[self.stationary]
+            yield loaded.get("a") or self._kept[step], loaded.get("b") or self._kept[step]
+
+    def _load(self, tile: Tile, views: list[Array], slots: dict[Side, Buffer]) -> dict[Side, Loaded]:
+        with self._staging():
+            tensors = [as_tensor(view) for view in views]
+            surveys = (
+                self.kernel.survey_pair(*tensors) if len(tensors) == 2 else (self.kernel.survey(*tensors),)
+            )
+        return {
+            side: Loaded(self._upload(tensor, survey, slot), slot, Sample.of(view, tile.lines(side), survey))
+            for (side, slot), view, tensor, survey in zip(slots.items(), views, tensors, surveys, strict=True)
+        }
+
+    def _upload(self, panel: Tensor, survey: Survey, slot: Buffer) -> Panel:
+        kernel, traits = self.kernel, self.processor.traits
+        dtype, line_scales = torch_dtype(kernel.panel_dtype), survey.line_scales
+        if traits.shares_host_memory and panel.dtype == dtype and line_scales is None:
+            return Panel(panel, None, survey)
+
+        def stage(part: Part, into: Tensor) -> None:
+            with self._staging():
+                kernel.stage(panel, survey, part, into)
+
+        space = Arena(slot.memory, traits.pitch)
+        values = space.take_like(panel, dtype)
+        self.link.upload(stage, values, slot)
+        if not traits.shares_host_memory:
+            self.timeline.count("bytes_uploaded", values.nbytes)
+        if line_scales is None:
+            return Panel(values, None, survey)
+        scales = space.take((1, len(line_scales)), torch_dtype(kernel.accumulator_dtype).to_real())
+        self.link.upload(lambda part, into: into.copy_(line_scales[part[1]]), scales, slot)
+        return Panel(values, scales[0], survey)
+
+    @contextmanager
+    def _staging(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.timeline.lane_span(self.name, "stage", start, time.perf_counter())

@@ -1,0 +1,85 @@
+"""This machine as a runtime."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from blockmm.errors import NoDeviceLeftError, NoDeviceStartedError, log
+from blockmm.forms.base import Writer
+from blockmm.kernels.engine import REDUCED_UNITS
+from blockmm.kernels.switches import arithmetic
+from blockmm.planning.plan import LocalPlan, Plan
+from blockmm.planning.tiler import make_plan, repeat_plan
+from blockmm.product import Product
+from blockmm.runtime import trial
+from blockmm.runtime.base import Heartbeat, Runtime, T
+from blockmm.runtime.fold import delivering
+from blockmm.runtime.machine import Hardware
+from blockmm.runtime.pipeline import run_tiles
+from blockmm.runtime.remainder import Remainder
+from blockmm.runtime.timeline import Timeline
+from blockmm.sources.base import prepare_sources
+from blockmm.storage.journal import Checkpoint, History
+
+
+class LocalRuntime(Runtime):
+    shares_callers_memory = True
+
+    def __init__(self, hardware: Hardware) -> None:
+        self.hardware, self.host_budget = hardware, hardware.host_budget
+
+    def settings(self, product: Product) -> str:
+        options = self.hardware.options
+        devices = options.devices and ",".join(options.devices)
+        return repr((devices, options.device_memory, options.host_memory, product.forced_tile))
+
+    def plan(self, product: Product, history: History) -> LocalPlan:
+        for source in product.sources:
+            if source.resident_bytes > self.host_budget:
+                # Its own refusal says how to store it so that it streams.
+                source.prepare(self.host_budget)
+        machine = self.hardware.machine(product, self.held_bytes + product.held_bytes(self.host_budget))
+        problem = product.problem(history)
+        if history.tiling and history.settings == self.settings(product):
+            return repeat_plan(problem, machine, history.tiling) or make_plan(problem, machine)
+        return make_plan(problem, machine)
+
+    def prepare(self, product: Product, timeline: Timeline) -> Product:
+        memory = self.host_budget - self.held_bytes - product.form.held_bytes(self.host_budget)
+        with timeline.host_span("read", "statistics"):
+            timeline.count("bytes_read", prepare_sources(product.sources, memory))
+        return product
+
+    def compute(
+        self,
+        product: Product,
+        plan: Plan,
+        writer: Writer,
+        checkpoint: Checkpoint,
+        timeline: Timeline,
+        heartbeat: Heartbeat,
+    ) -> None:
+        assert isinstance(plan, LocalPlan)
+        precision = product.kernel.precision
+        for name in {lane.name for lane in plan.machine.lanes if precision not in lane.rates}:
+            if precision in REDUCED_UNITS:
+                log.warning(
+                    "%s has no %s units: its operands are rounded so, for no gain in speed", name, precision
+                )
+        tiles = Remainder(checkpoint.history.finished).tiles(plan.tiles(), plan.problem)
+        try:
+            with (
+                arithmetic(tf32=precision == "tf32", threads=plan.machine.threads_per_lane),
+                delivering(product, plan, writer, checkpoint, timeline) as receiver,
+            ):
+                run_tiles(
+                    product, plan, tiles, receiver, timeline, heartbeat, partial(trial.admit, product.kernel)
+                )
+        except NoDeviceLeftError as error:
+            if timeline.tally.counts["work"]:
+                raise
+            self.hardware.failed |= {lane.partition("#")[0]: reason for lane, reason in error.faults.items()}
+            raise NoDeviceStartedError(error.faults) from error
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        return function(self.host_budget - self.held_bytes, *arguments)

@@ -1,0 +1,142 @@
+"""The memory, cores and devices that a runtime may use, read once, as a machine to plan for."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+from functools import cached_property
+
+from blockmm.devices import host
+from blockmm.devices.cards import Card, find_cards
+from blockmm.devices.naming import named_devices
+from blockmm.errors import BudgetError, DeviceError, log
+from blockmm.kernels.base import Kernel
+from blockmm.kernels.calibration import calibrate
+from blockmm.options import Options
+from blockmm.planning.machine import CONTEXT_SECONDS, CPU, CUDA, Machine, Processor, usable_card_memory
+from blockmm.product import Product
+from blockmm.runtime import trial
+from blockmm.units import budget_bytes, format_bytes
+
+_DEFAULT_SHARE = 0.6  # of the memory that is free
+_LARGEST_SHARE = 0.95
+_SECONDS_WORTH_A_CARD = 1.5  # a further card costs a context and pinned memory
+
+
+class Hardware:
+    """`described` stands in for this machine. `cores` and `memory` are a Dask worker's own limits."""
+
+    def __init__(
+        self,
+        options: Options,
+        described: Machine | None = None,
+        cores: int | None = None,
+        memory: int | None = None,
+    ) -> None:
+        self.options, self._described, self._cores = options, described, cores or host.usable_cores()
+        self.failed: dict[str, str] = {}  # cards that did not start, and why
+        if described:
+            self.host_budget = budget_bytes(options.host_memory, described.host_memory)
+            return
+        usable = memory or host.usable_memory()
+        default, most = (
+            (usable, usable) if memory else (int(_DEFAULT_SHARE * usable), int(_LARGEST_SHARE * usable))
+        )
+        self.host_budget = (
+            min(budget_bytes(options.host_memory, usable), most) if options.host_memory else default
+        )
+        if isinstance(options.host_memory, int) and self.host_budget < options.host_memory:
+            log.warning("host_memory is more than this process can have; using %s", format_bytes(most))
+
+    @cached_property
+    def _cards(self) -> list[Card]:
+        return [] if {*(self.options.devices or ())} == {"cpu"} else find_cards()
+
+    def machine(self, product: Product, reserved_bytes: int) -> Machine:
+        """Less the host memory that is reserved. No card is touched."""
+        budget, kernel = self.host_budget, product.kernel
+        if reserved_bytes >= budget:
+            raise BudgetError(
+                f"host_memory is {format_bytes(budget)}, but {format_bytes(reserved_bytes)} must be held "
+                "in memory throughout: give an out path for the result, or raise host_memory"
+            )
+        budget -= reserved_bytes
+        if machine := self._described:
+            asked = self.options.device_memory
+            lanes = tuple(
+                replace(lane, memory=min(lane.memory, budget_bytes(asked, lane.memory)))
+                for lane in machine.lanes
+            )
+            return replace(machine, lanes=lanes, host_memory=budget)
+
+        names = self.options.devices
+        chosen = self._by_name(names, kernel) if names else self._by_default(product)
+        sharing = Counter(chosen)
+        lanes = tuple(
+            self._card_lane(card, sharing[card]) if card else self._cpu_lane(sharing[card], budget, kernel)
+            for card in chosen
+        )
+        return Machine(lanes, budget, self._cores, reserved_bytes)
+
+    def _by_name(self, names: tuple[str, ...], kernel: Kernel) -> list[Card | None]:
+        named = named_devices(names, self._cards)
+        faults = {card.name: fault for card in named if card and (fault := self._fault(card, kernel))}
+        usable = [card for card in named if not card or card.name not in faults]
+        if not usable:
+            reasons = "; ".join(f"{name}: {fault}" for name, fault in faults.items())
+            raise DeviceError(f"none of the named devices can be used ({reasons})")
+        for name, fault in faults.items():
+            log.warning("%s is left out: %s", name, fault)
+        return usable
+
+    def _by_default(self, product: Product) -> list[Card | None]:
+        cards, kernel = self._cards, product.kernel
+        for card in cards:
+            if card.is_usable and (fault := self._fault(card, kernel)):
+                log.warning("%s is left out: %s", card.name, fault)
+        usable = [card for card in cards if not self._fault(card, kernel)]
+        if not usable:
+            log.warning("no %s, so this runs on the CPU", "GPU is usable" if cards else "GPU was found")
+            return [None]
+        candidates = [card for card in usable if card.is_idle] or usable
+        candidates.sort(
+            key=lambda card: ((card.load or 0) // 20, -card.rates["float32"], -(card.free_memory >> 28))
+        )
+        lane = self._card_lane(candidates[0], 1)
+        rows, columns, depth = map(len, product.region)
+        moved = (rows * depth + depth * columns + rows * columns) * kernel.panel_bytes
+        seconds = max(kernel.step_seconds(rows, depth, columns, lane), moved / lane.link_rate)
+        return [*candidates[: math.ceil(seconds / _SECONDS_WORTH_A_CARD)]]
+
+    def _card_lane(self, card: Card, lanes: int) -> Processor:
+        free = usable_card_memory(card.free_memory) // lanes
+        # A share caps the card as a whole, so its lanes divide it.
+        asked = budget_bytes(self.options.device_memory, card.total_memory // lanes)
+        return Processor(
+            card.name,
+            card.model,
+            CUDA,
+            min(free, asked),
+            {unit: rate / lanes for unit, rate in card.rates.items()},
+            card.link_rate / lanes,
+            uuid=card.uuid,
+            startup_seconds=0 if card.has_context else CONTEXT_SECONDS / lanes,
+        )
+
+    def _fault(self, card: Card, kernel: Kernel) -> str | None:
+        if card.is_held:
+            return "another process holds it exclusively"
+        if not card.is_usable:
+            return f"it has only {format_bytes(card.free_memory)} free"
+        if card.forces_tf32 and trial.needs_ieee(kernel):
+            return trial.FORCES_TF32
+        return self.failed.get(card.name) or trial.known_fault(card.uuid, kernel)
+
+    def _cpu_lane(self, lanes: int, budget: int, kernel: Kernel) -> Processor:
+        found = calibrate(self._cores)
+        rates = {unit: rate / lanes for unit, rate in found.rates.items()}
+        lane = Processor(
+            "cpu", "CPU", CPU, min(budget, budget_bytes(self.options.device_memory, budget)), rates
+        )
+        return replace(
+            lane, library=found.double_library if kernel.unit(lane) == "float64" else found.single_library
+        )

@@ -1,0 +1,93 @@
+"""Start a run's threads, watch them, and leave nothing behind."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from blockmm.geometry import Tile
+from blockmm.planning.plan import LocalPlan
+from blockmm.product import Product
+from blockmm.runtime.base import Heartbeat
+from blockmm.runtime.cache import HostCache
+from blockmm.runtime.dealer import Dealer
+from blockmm.runtime.fold import Receiver
+from blockmm.runtime.lane import Admission, Lane
+from blockmm.runtime.monitor import Monitor, Stopped, forget_locals
+from blockmm.runtime.timeline import Timeline
+
+_HEARTBEAT_SECONDS = 0.2
+
+
+def run_tiles(
+    product: Product,
+    plan: LocalPlan,
+    tiles: Iterable[Tile],
+    receiver: Receiver,
+    timeline: Timeline,
+    heartbeat: Heartbeat = lambda: None,
+    admit: Admission = lambda processor: processor,
+) -> None:
+    """Compute `tiles`, which are the plan's or parts of them, under the caller's `switches.arithmetic`."""
+    monitor = Monitor()
+    dealer = Dealer(plan, tiles, _lane_names(plan), monitor)
+    if dealer.is_finished:
+        return
+    cache = HostCache(product, plan, dealer, monitor, timeline)
+    for source in {id(matrix.source): matrix.source for matrix in (product.a, product.b)}.values():
+        if source.storage.is_lent:
+            timeline.count("bytes_read", source.lend().nbytes)
+    tasks: dict[str, Callable[[], None]] = {}
+    for index in range(plan.readers.threads):
+        tasks[f"reader {index}"] = partial(cache.serve, f"reader {index}")
+    for state, processor in zip(dealer.lanes, plan.machine.lanes, strict=True):
+        lane = Lane(state, processor, product.kernel, plan, dealer, cache, receiver, monitor, timeline)
+        tasks[state.name] = partial(lane.work, admit)
+
+    ended = threading.Event()
+
+    def guarded(task: Callable[[], None]) -> None:
+        try:
+            task()
+        except Stopped:
+            ended.set()
+        except BaseException as error:
+            monitor.stop(error)
+            ended.set()
+
+    threads: list[threading.Thread] = []
+    try:
+        for name, task in tasks.items():
+            threads.append(threading.Thread(target=guarded, args=(task,), name=f"blockmm {name}"))
+            threads[-1].start()
+        while not ended.wait(_HEARTBEAT_SECONDS):
+            heartbeat()
+    finally:
+        monitor.stop()
+        _join(threads)
+        cache.clear()
+        forget_locals(monitor.error)
+    if monitor.error:
+        raise monitor.error
+
+
+def _join(threads: list[threading.Thread]) -> None:
+    """A second Ctrl-C must not return to the caller while threads still write."""
+    interrupt = None
+    while alive := [thread for thread in threads if thread.is_alive()]:
+        try:
+            alive[0].join()
+        except KeyboardInterrupt as error:
+            interrupt = error
+    if interrupt:
+        raise interrupt
+
+
+def _lane_names(plan: LocalPlan) -> list[str]:
+    """Devices' names, numbered where a device has several lanes."""
+    totals, seen = Counter(plan.devices), Counter[str]()
+    names = []
+    for device in plan.devices:
+        seen[device] += 1
+        names.append(device if totals[device] == 1 else f"{device}#{seen[device]}")
+    return names

@@ -1,1 +1,0 @@
-"""Run given tiles of a job. It neither creates nor publishes a result."""

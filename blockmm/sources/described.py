@@ -1,0 +1,39 @@
+"""A file that does not exist yet, such as "70711x70711:float32", to plan with."""
+
+import re
+from collections.abc import Hashable
+from pathlib import Path
+
+from blockmm.dtypes import Array, DType, as_dtype, native_numeric
+from blockmm.errors import InputError, quoted
+from blockmm.geometry import Box
+from blockmm.planning.storage import Storage
+from blockmm.sources.base import Source
+from blockmm.sources.matrix import Matrix
+
+
+class DescribedSource(Source):
+    storage = Storage("file")
+
+    def __init__(self, name: str, shape: tuple[int, int], dtype: DType) -> None:
+        self.name, self.shape, self.dtype = name, shape, native_numeric(dtype, name)
+
+    def read(self, box: Box, into: Array) -> None:
+        raise InputError(f"{self.name} only describes a matrix: it can be planned with, but not read")
+
+    @property
+    def identity(self) -> Hashable:
+        return id(self)
+
+    def fingerprint(self) -> None:
+        return None
+
+
+def described(operand: object) -> object:
+    """A matrix for a description that names no file; anything else as it is."""
+    match = re.fullmatch(r"(\d+)[x×](\d+)(?::(\w+))?", operand) if isinstance(operand, str) else None
+    if match is None or Path(match[0]).exists():
+        return operand
+    return Matrix(
+        DescribedSource(quoted(match[0]), (int(match[1]), int(match[2])), as_dtype(match[3] or "float32"))
+    )

@@ -1,0 +1,63 @@
+"""Tell what `out` is."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from blockmm.errors import InputError, quoted
+from blockmm.options import Options, parse_dtype
+from blockmm.remote import is_url
+from blockmm.storage.bucket import Bucket
+from blockmm.storage.destination import Destination
+from blockmm.storage.folder import Folder
+from blockmm.storage.memory import MemoryDestination
+from blockmm.storage.npy import NpyDestination
+from blockmm.storage.place import Place
+from blockmm.storage.zarr import ZarrDestination
+
+_UNWRITTEN_SUFFIXES = ".h5 .hdf5 .nc .npz .mat .pt .safetensors .csv .txt .parquet .zip"
+
+
+def place_at(location: str | os.PathLike[str]) -> Place:
+    text = os.fsdecode(location)
+    return Bucket(text) if is_url(text) else Folder(Path(text))
+
+
+def open_destination(out: Any, options: Options) -> Destination:
+    if not isinstance(out, str | os.PathLike):
+        _refuse_zarr_options(options, "in memory")
+        return MemoryDestination() if out is None else _callers_array(out, options)
+    text = os.fsdecode(out)
+    if not text or "\0" in text:
+        raise InputError(f"out is {quoted(text)}: name a new file or folder")
+    if Path(text).suffix.lower() in _UNWRITTEN_SUFFIXES.split():
+        raise InputError(f"{quoted(text)} names a format that is not written: use .zarr or .npy")
+    place = place_at(text)
+    if not text.lower().endswith(".npy"):
+        return ZarrDestination(place, options.compressor, options.zarr_format)
+    _refuse_zarr_options(options, "a .npy file")
+    if not isinstance(place, Folder):
+        raise InputError(f"{place.name} is on an object store, where only zarr is written")
+    return NpyDestination(place)
+
+
+def _refuse_zarr_options(options: Options, result: str) -> None:
+    for name in ("chunks", "compressor", "zarr_format"):
+        if getattr(options, name) != getattr(Options, name):
+            raise InputError(f"{name} is for a zarr result, and this one is {result}: leave it out")
+
+
+def _callers_array(out: Any, options: Options) -> Destination:
+    if not isinstance(out, np.ndarray | torch.Tensor):
+        raise InputError(
+            f"out is a {type(out).__name__}: give a path, a URL, a NumPy array or a torch tensor"
+        )
+    if out.requires_grad if isinstance(out, torch.Tensor) else not out.flags.writeable:
+        raise InputError("out is read-only, or requires gradients: give one that may be written")
+    dtype = parse_dtype(out.dtype)
+    if options.dtype and options.dtype != dtype:
+        raise InputError(f"out holds {dtype}, and dtype is {options.dtype}: leave dtype out")
+    return MemoryDestination(out, dtype)

@@ -1,0 +1,185 @@
+"""A result as a zarr array or group.
+
+zarr makes the metadata and compresses. Chunks go to the place directly, since a store beneath zarr's own
+writing took a fifth longer.
+"""
+
+import math
+import posixpath
+from typing import Any
+
+import numpy as np
+
+from blockmm import system
+from blockmm.dtypes import Array, DType
+from blockmm.errors import InputError, storage_errors
+from blockmm.geometry import Box
+from blockmm.storage.destination import WHOLE, ArraySpec, Destination, StoredArray
+from blockmm.storage.folder import Folder
+from blockmm.storage.place import Place, Provenance
+from blockmm.units import format_bytes
+
+_LARGEST_COMPRESSED_CHUNK = 2**31 - 64
+_SQUARE = 256
+# Fast settings: measured matrices barely shrink at any level.
+_COMPRESSORS: dict[str, dict[str, Any]] = {
+    "zstd": {"level": 1},
+    "gzip": {"level": 1},
+    "blosc": {"cname": "lz4", "clevel": 5},
+}
+
+
+class ZarrDestination(Destination):
+    place: Place
+
+    def __init__(self, place: Place, compressor: Any, zarr_format: int) -> None:
+        self.name, self.place, self.scratch = place.name, place, place.scratch
+        self.compressor, self.zarr_format = None if compressor == "none" else compressor, zarr_format
+        # One copy pads a chunk, zarr makes three to compress it, and an object store's client one more.
+        self.scratch_copies = (1 if self.compressor is None else 4) + (0 if isinstance(place, Folder) else 1)
+        if self.compressor is not None:
+            try:
+                self.in_memory({}, (1,), (1,), np.dtype(np.float32))[...] = 1
+            except (TypeError, ValueError, AttributeError, KeyError) as error:
+                raise InputError(
+                    f"compressor is {compressor!r}: give 'zstd', 'blosc', 'gzip' or a codec for zarr "
+                    f"format {zarr_format}"
+                ) from error
+
+    @property
+    def options(self) -> dict[str, Any]:
+        compressor = self.compressor and str(self.compressor)
+        return {"format": "zarr", "zarr_format": self.zarr_format, "compressor": compressor}
+
+    def require_group(self) -> None:
+        pass
+
+    def require_fits(self, spec: ArraySpec) -> None:
+        nbytes = math.prod(spec.chunks) * spec.dtype.itemsize
+        if self.compressor is not None and nbytes > _LARGEST_COMPRESSED_CHUNK:
+            raise InputError(
+                f"a chunk of {format_bytes(nbytes)} cannot be compressed: keep chunks under 2 GiB"
+            )
+
+    def create(self, name: str, spec: ArraySpec) -> StoredArray:
+        if isinstance(self.place, Folder):
+            with storage_errors(f"write to {self.name}"):
+                (self.place.work / name).mkdir(parents=True, exist_ok=True)
+        return ZarrArray(spec, self, name)
+
+    def seal(self, arrays: dict[str, StoredArray], provenance: Provenance) -> None:
+        import zarr
+
+        for name, array in arrays.items():
+            shape, dtype, chunks, dimensions = array.spec
+            attributes: dict[str, Any] = {"blockmm": provenance} if name == WHOLE else {}
+            # xarray needs the dimensions named, and each format has its own way.
+            if self.zarr_format == 3:
+                more = {"attributes": attributes, "dimension_names": shape.squeeze(dimensions)}
+            else:
+                more = {"attributes": attributes | {"_ARRAY_DIMENSIONS": shape.squeeze(dimensions)}}
+            store: dict[str, Any] = {}
+            self.in_memory(store, shape.shape, shape.squeeze(chunks), dtype, **more)
+            self._write_documents(name, store)
+        if WHOLE not in arrays:
+            store, attributes = {}, {"blockmm": provenance | {"arrays": list(arrays)}}
+            zarr.create_group(store, zarr_format=self.zarr_format, attributes=attributes)  # type: ignore[arg-type]
+            self._write_documents(WHOLE, store)
+
+    def _write_documents(self, name: str, store: dict[str, Any]) -> None:
+        # The document that makes it open comes last.
+        for key in sorted(store, key=lambda key: key != ".zattrs"):
+            self.place.result.write(posixpath.join(name, key), store[key].as_numpy_array().view(np.uint8))
+
+    def open(self, arrays: dict[str, StoredArray]) -> dict[str, Any]:
+        import zarr
+
+        node = zarr.open(self.place.location, mode="r", zarr_format=self.zarr_format)  # type: ignore[arg-type]
+        return dict(node.arrays()) if isinstance(node, zarr.Group) else {WHOLE: node}
+
+    def in_memory(
+        self,
+        store: dict[str, Any],
+        shape: tuple[int, ...],
+        chunks: tuple[int, ...],
+        dtype: DType,
+        **more: Any,
+    ) -> Any:
+        """An array like ours, through which zarr encodes chunks and metadata."""
+        import zarr
+
+        codec = self.compressor
+        if isinstance(codec, str):
+            settings = _COMPRESSORS[codec]
+            codec = (
+                {"id": codec, **settings}
+                if self.zarr_format == 2
+                else {"name": codec, "configuration": settings}
+            )
+        return zarr.create_array(
+            store,
+            shape=shape,
+            chunks=chunks,
+            dtype=dtype,
+            fill_value=0 if self.zarr_format == 3 else None,
+            compressors=codec,
+            zarr_format=self.zarr_format,  # type: ignore[arg-type]
+            chunk_key_encoding={"name": "default" if self.zarr_format == 3 else "v2", "separator": "."},
+            config={"write_empty_chunks": True},
+            **more,
+        )
+
+
+class ZarrArray(StoredArray):
+    def __init__(self, spec: ArraySpec, destination: ZarrDestination, name: str) -> None:
+        super().__init__(spec)
+        self._destination, self._name, self._files = destination, name, destination.place.result
+
+    def _key(self, chunk: Box) -> str:
+        index = (lines.start // side for lines, side in zip(chunk, self.spec.chunks, strict=True))
+        parts = [str(position) for position in self.spec.shape.squeeze((next(index), next(index)))]
+        return ".".join(["c", *parts] if self._destination.zarr_format == 3 else parts) or "0"
+
+    def _one_chunk(self, store: dict[str, Any]) -> Any:
+        sides = self.spec.shape.squeeze(self.spec.chunks)
+        return self._destination.in_memory(store, sides, sides, self.spec.dtype)
+
+    def write(self, box: Box, values: Array) -> None:
+        _, dtype, chunks, _ = self.spec
+        for chunk in box.cut_on_grid(chunks):
+            data = values[chunk.within(box)]
+            if data.shape != chunks or data.dtype != dtype or not data.flags.c_contiguous:
+                data = _padded(data, chunks, dtype)
+            if self._destination.compressor is not None:
+                store: dict[str, Any] = {}
+                with storage_errors(f"compress a chunk of {self._destination.name}"):
+                    self._one_chunk(store)[...] = data.reshape(self.spec.shape.squeeze(chunks))
+                data = store[self._key(Box.of(chunks))].as_numpy_array()
+            self._files.write(posixpath.join(self._name, self._key(chunk)), data.reshape(-1).view(np.uint8))
+
+    def read(self, box: Box) -> Array:
+        _, dtype, chunks, _ = self.spec
+        values = np.empty(box.shape, dtype)
+        for part in box.cut_on_grid(chunks):
+            data = self._files.read(posixpath.join(self._name, self._key(part)))
+            with storage_errors(f"decode a chunk of {self._destination.name}"):
+                if self._destination.compressor is not None:
+                    from zarr.core.buffer.cpu import Buffer
+
+                    store: dict[str, Any] = {}
+                    array = self._one_chunk(store)
+                    store[self._key(Box.of(chunks))] = Buffer.from_array_like(data)
+                    data = np.asarray(array[...]).reshape(-1)
+                whole = data.view(dtype).reshape(chunks)
+            top, left = part.rows.start % chunks[0], part.columns.start % chunks[1]
+            values[part.within(box)] = whole[top : top + len(part.rows), left : left + len(part.columns)]
+        return values
+
+
+def _padded(values: Array, chunks: tuple[int, int], dtype: DType) -> Array:
+    chunk = system.allocate_matrix(chunks, dtype)
+    # NumPy transposes several times faster in squares that stay in the cache.
+    is_transposed = values.strides[1] != values.itemsize and values.shape[1] > 1
+    for part in Box.of(values.shape).cut_on_grid((_SQUARE, _SQUARE) if is_transposed else chunks):
+        chunk[part.slices] = values[part.slices]
+    return chunk

@@ -1,0 +1,1 @@
+"""Checks of a whole result against its inputs."""

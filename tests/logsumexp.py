@@ -1,0 +1,64 @@
+"""A form of result that the package knows nothing of: each row's logsumexp."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from blockmm.forms.base import Form, Outcome, Writer
+from blockmm.geometry import Box, ResultShape, cut_on_grid, within
+from blockmm.storage.destination import WHOLE, ArraySpec
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class RowTotals(Outcome):
+    values: object
+
+
+class LogSumExpWriter(Writer):
+    def __init__(self, form, chunks, budget):
+        super().__init__(form, chunks, budget)
+        (self._height, self._width), self._band = form.sums.shape.sides, chunks[0]
+        spec = ArraySpec(
+            ResultShape((self._height, 1), (True, False)), form.sums.dtype, (self._band, 1), ("row", "")
+        )
+        self.arrays[WHOLE] = form.destination.create(WHOLE, spec)
+        self._totals, self._seen = np.full(self._height, -np.inf), np.zeros(self._height, int)
+
+    def put(self, box, parts):
+        rows = box.slices[0]
+        with self.lock:
+            self._totals[rows] = np.logaddexp(self._totals[rows], parts[0])
+        return parts[0].nbytes
+
+    def commit(self, box):
+        finished = []
+        with self.lock:
+            self._seen[box.slices[0]] += len(box.columns)
+            for band in cut_on_grid(range(self._height), self._band):
+                rows = within(band, range(0))
+                if box.overlap(Box(band, box.columns)).area and (self._seen[rows] == self._width).all():
+                    self.arrays[WHOLE].write(Box(band, range(1)), self._totals[rows, None])
+                    finished.append(Box(band, range(self._width)))
+        return finished
+
+
+@dataclass(frozen=True)
+class LogSumExp(Form):
+    needs_whole_rows = True
+    writer = LogSumExpWriter
+
+    @property
+    def options(self):
+        return {"form": "logsumexp"}
+
+    def select(self, strip, box):
+        return (strip.logsumexp(1),)
+
+    def selected_bytes(self, rows, columns):
+        return rows * self.sums.dtype.itemsize
+
+    def scratch_bytes(self, rows, columns):
+        return 2 * rows * columns * self.sums.dtype.itemsize
+
+    def result(self, outcome, arrays):
+        return RowTotals(**vars(outcome), values=arrays[WHOLE])
