@@ -34,7 +34,7 @@ Recipe = dict[str, Any]
 
 @dataclass(frozen=True)
 class Product:
-    """It can be pickled, and holds no relative path."""
+    """Operands, kernel and form. It can be pickled, and its paths are absolute."""
 
     a: Matrix
     b: Matrix
@@ -148,7 +148,7 @@ class Product:
         } | self.form.options
 
     def recipe(self) -> Recipe:
-        """All that decides the result's bytes, looked up afresh. An operand that cannot be told is None."""
+        """All that decides the result's bytes, looked up afresh. An operand without a fingerprint is None."""
         inputs = {name: matrix.fingerprint() for name, matrix in self.operands.items()}
         recipe: Recipe = json.loads(
             json.dumps(inputs | {"options": self._options | self.form.destination.options})

@@ -48,6 +48,8 @@ class Roster:
         if present == self._present:
             return
         self._present = present
+        if not present:
+            log.warning("the cluster has no workers left: waiting for some to join")
         for address, problem in self._problems(sorted(present - self._visible.keys())).items():
             if problem and strict:
                 raise InputError(f"the worker {address} {problem}")

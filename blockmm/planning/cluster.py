@@ -72,6 +72,9 @@ def plan_cluster(problem: Problem, workers: Sequence[Machine], client_memory: in
     plan = make_plan(task, smallest)
     # No two tasks may share a chunk.
     row_unit, column_unit = problem.form.grain(plan.chunks)
+    row_unit = math.lcm(row_unit, plan.chunks[0])
+    # A task on the diagonal must be square.
+    column_unit = math.lcm(row_unit, column_unit) if problem.triangle else column_unit
     tasks = problem.work(region) / max(1, problem.work(first))
     figures: dict[str, Any] = plan.as_dict() | {
         "shape": region.box.shape,
@@ -90,7 +93,7 @@ def plan_cluster(problem: Problem, workers: Sequence[Machine], client_memory: in
         host_budget=plan.host_budget,
         is_folded=is_folded,
         task=(
-            round_up(sides[0], math.lcm(row_unit, plan.chunks[0])),
+            round_up(sides[0], row_unit),
             sides[1],
             round_up(sides[2], column_unit),
         ),

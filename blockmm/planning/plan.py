@@ -46,6 +46,10 @@ class Plan(Figures, ABC):
     host_budget: int
     is_folded: bool  # whether ranges of k are added up on the host
 
+    @property
+    def step_depth(self) -> int:
+        return self.tiling.shape.depth
+
     @abstractmethod
     def tiles(self) -> Iterator[Tile]:
         """Every part of the work once, in order."""

@@ -23,7 +23,7 @@ class Runtime(ABC):
 
     @abstractmethod
     def settings(self, product: Product) -> str:
-        """Equal for two runs that should use the same tiling."""
+        """What must match for a resumed run to reuse the journal's tiling."""
 
     @abstractmethod
     def plan(self, product: Product, history: History) -> Plan:

@@ -5,6 +5,7 @@ needs. A lane that runs ahead waits for room, so nothing is read twice and the p
 If the lanes are unlike, or one is lost or slow, the cache *loosens*: lanes then evict what is in their way.
 """
 
+import math
 import time
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
@@ -62,7 +63,12 @@ class HostCache:
         self._waiting: list[Request] = []  # for room
         self._is_strict = len(set(plan.lanes)) == 1
         startup = sum(lane.startup_seconds for lane in plan.machine.lanes)
-        self._patience = len(plan.lanes) * (_PATIENCE_SECONDS + startup + _PATIENCE_SHARE * plan.seconds)
+        is_disk_bound = plan.limited_by in ("read", "write")
+        self._patience = (
+            math.inf
+            if is_disk_bound
+            else len(plan.lanes) * (_PATIENCE_SECONDS + startup + _PATIENCE_SHARE * plan.seconds)
+        )
         # As of the last move: by wave, each route and its k; and by scope, its tiles' fronts.
         self._waves: list[list[tuple[Route, int]]] = []
         self._fronts: dict[Side, dict[int, list[int]]] = {}
@@ -76,13 +82,12 @@ class HostCache:
             start = time.perf_counter()
             self._waiting.append(cached)
             try:
-                entries = self._monitor.wait_for(self._for_lanes, lambda: self._claim(cached))
+                entries = self._monitor.wait_for(
+                    self._for_lanes, lambda: self._claim(cached, start), _PATIENCE_SECONDS
+                )
             finally:
                 self._waiting.remove(cached)
-            if self._plan.limited_by not in ("read", "write"):
-                self._patience -= time.perf_counter() - start
-                if self._patience < 0:
-                    self._loosen()
+            self._patience -= time.perf_counter() - start
             if self._incomplete or self._may_prefetch:
                 self._for_readers.notify()
         try:
@@ -120,9 +125,9 @@ class HostCache:
         for holder in (self._entries, self._pools, self._incomplete):
             holder.clear()
 
-    def _claim(self, request: Request) -> list[_Entry] | None:
+    def _claim(self, request: Request, since: float) -> list[_Entry] | None:
         if not self._admit_all(request):
-            if not self._is_stuck():
+            if time.perf_counter() - since < self._patience and not self._is_stuck():
                 return None
             self._loosen()
             if not self._admit_all(request):
@@ -232,7 +237,7 @@ class HostCache:
     def _take_buffer(self, side: Side, serial: int, wanted: Sequence[Hashable]) -> Array | None:
         self._look_at_demands()
         blocks, pool, fronts = self._plan.reading.blocks[side], self._pools[side], self._fronts[side]
-        reach = float("inf") if self._is_strict else self._reach(side)
+        reach = math.inf if self._is_strict else self._reach(side)
 
         def is_needed(entry: _Entry) -> bool:
             return any(0 <= entry.serial - front < reach for front in fronts.get(entry.scope or 0, ()))

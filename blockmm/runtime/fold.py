@@ -17,6 +17,7 @@ from blockmm.forms.base import Form, Writer
 from blockmm.geometry import Box, Tile, cut
 from blockmm.planning.plan import Plan
 from blockmm.product import Product
+from blockmm.runtime.monitor import Stopped
 from blockmm.runtime.remainder import Remainder
 from blockmm.runtime.timeline import Timeline
 from blockmm.storage.journal import Checkpoint
@@ -70,31 +71,34 @@ class Fold(Receiver):
         self._boxes = [tile.box for tile in tiles if tile.depth == tiles[0].depth]
         saved = checkpoint.saved_sums()
         self._total = None if saved is None else system.shaped(saved, self._whole.shape, self._dtype)
-        self._open: dict[range, Array] = {}
+        self._partial_sums: dict[range, Array] = {}
         self._spare: list[Array] = []
-        self._entries: Counter[range] = Counter()
+        self._committed: Counter[range] = Counter()
         self._tiles: Counter[range] = Counter()
         self._unsaved_tiles, self._saved_at = 0, time.monotonic()
+        self._is_half_added = False
         self._opening, self._folding = threading.Lock(), threading.RLock()
 
     def put(self, box: Box, depth: range, parts: tuple[Array, ...]) -> None:
         with self._opening:
-            if depth not in self._open:
-                self._open[depth] = (
+            if depth not in self._partial_sums:
+                self._partial_sums[depth] = (
                     self._spare.pop()
                     if self._spare
                     else system.allocate_matrix(self._whole.shape, self._dtype)
                 )
-        copy_into(self._open[depth][box.within(self._whole)], parts[0])
+        copy_into(self._partial_sums[depth][box.within(self._whole)], parts[0])
 
-    def _wanted(self, box: Box) -> int:
+    def _entry_count(self, box: Box) -> int:
         return self._plan.problem.work(Tile(*box, range(1)))
 
     def commit(self, tile: Tile) -> None:
         with self._folding:
-            self._entries[tile.depth] += self._wanted(tile.box)
+            self._committed[tile.depth] += self._entry_count(tile.box)
             self._tiles[tile.depth] += 1
-            while self._unfolded and self._entries[self._unfolded[0]] == sum(map(self._wanted, self._boxes)):
+            while self._unfolded and self._committed[self._unfolded[0]] == sum(
+                map(self._entry_count, self._boxes)
+            ):
                 self._fold_next()
             if self._total is None:
                 return
@@ -105,19 +109,22 @@ class Fold(Receiver):
                 self.save()
 
     def _fold_next(self) -> None:
-        # Until the addition has ended, the total is of no k at all, and must not be saved.
-        depth, total, self._total = self._unfolded[0], self._total, None
-        if total is None:
-            total = self._open.pop(depth)
+        depth = self._unfolded[0]
+        if self._is_half_added:
+            raise Stopped
+        if self._total is None:
+            self._total = self._partial_sums.pop(depth)
         else:
-            add_into(total, self._open[depth])
-            self._spare.append(self._open.pop(depth))
+            # If this fails, the total matches no range of k, and must be neither saved nor added to.
+            self._is_half_added = True
+            add_into(self._total, self._partial_sums[depth])
+            self._spare.append(self._partial_sums.pop(depth))
         self._unfolded.popleft()
         self._unsaved_tiles += self._tiles.pop(depth)
-        self._total = total
+        self._is_half_added = False
 
     def save(self) -> None:
-        if self._total is not None and self._unsaved_tiles:
+        if self._total is not None and self._unsaved_tiles and not self._is_half_added:
             depth = self._unfolded[0].start if self._unfolded else self._plan.problem.region.depth.stop
             self._checkpoint.save_sums(self._total, depth, self._unsaved_tiles)
             self._unsaved_tiles, self._saved_at = 0, time.monotonic()

@@ -26,7 +26,7 @@ from blockmm.runtime.dealer import Dealer, Demand, LaneState
 from blockmm.runtime.fold import Receiver
 from blockmm.runtime.link import Arrival, PinnedRings, SharedMemory
 from blockmm.runtime.loader import Loader
-from blockmm.runtime.monitor import Monitor, forget_locals
+from blockmm.runtime.monitor import Monitor, Stopped, forget_locals
 from blockmm.runtime.selfcheck import TileCheck
 from blockmm.runtime.timeline import Timeline
 
@@ -126,25 +126,25 @@ class Lane:
         return loader, accumulators, workspace
 
     def _feed(
-        self, loader: Loader, idle: list[Buffer], workspace: Buffer, drainer: ThreadPoolExecutor
+        self, loader: Loader, free_accumulators: list[Buffer], workspace: Buffer, drainer: ThreadPoolExecutor
     ) -> None:
         draining: deque[Future[Buffer]] = deque()
         while True:
-            tile = self.dealer.take_now(self.state) if idle else None
+            tile = self.dealer.take_now(self.state) if free_accumulators else None
             if tile is None and draining:
-                idle.append(draining.popleft().result())
+                free_accumulators.append(draining.popleft().result())
                 continue
             tile = tile or self.dealer.take(self.state)
             log.info("%s takes %s", self.state.name, tile)
             self.cache.moved()
-            multiplied = self._multiply(tile, loader, idle.pop(), workspace)
+            multiplied = self._multiply(tile, loader, free_accumulators.pop(), workspace)
             draining.append(drainer.submit(self._drain, loader, multiplied))
             draining[-1].add_done_callback(self._stop_on_error)
 
     def _stop_on_error(self, drained: Future[Buffer]) -> None:
-        """The feeder would learn of it only a tile later. A device's own fault can wait until then."""
+        """Stop the run at once on a drain's error. A `LaneFault` waits for the feeder."""
         forget_locals(error := drained.exception())
-        if error and not isinstance(error, LaneFault):
+        if error and not isinstance(error, LaneFault | Stopped):
             self.monitor.stop(error)
 
     def _multiply(self, tile: Tile, loader: Loader, accumulator: Buffer, workspace: Buffer) -> _Multiplied:

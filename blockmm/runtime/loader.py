@@ -40,7 +40,7 @@ class Loader:
     stationary: Side | None
     cache: HostCache
     timeline: Timeline
-    _kept: dict[range, Loaded] = field(default_factory=dict)  # the stationary panels, by step
+    _stationary_panels: dict[range, Loaded] = field(default_factory=dict)  # by step
 
     @contextmanager
     def panels(self, demand: Demand, step: range) -> Iterator[tuple[Loaded, Loaded]]:
@@ -61,8 +61,11 @@ class Loader:
             if not self.processor.traits.shares_host_memory:
                 holding.close()
             if self.stationary in sides:
-                self._kept[step] = loaded[self.stationary]
-            yield loaded.get("a") or self._kept[step], loaded.get("b") or self._kept[step]
+                self._stationary_panels[step] = loaded[self.stationary]
+            yield (
+                loaded.get("a") or self._stationary_panels[step],
+                loaded.get("b") or self._stationary_panels[step],
+            )
 
     def _load(self, tile: Tile, views: list[Array], slots: dict[Side, Buffer]) -> dict[Side, Loaded]:
         with self._staging():

@@ -25,14 +25,16 @@ class Monitor:
         self._conditions.append(threading.Condition(self.lock))
         return self._conditions[-1]
 
-    def wait_for(self, condition: threading.Condition, attempt: Callable[[], T | None]) -> T:
-        """Call `attempt` under the lock, again after each notification, until it gives something."""
+    def wait_for(
+        self, condition: threading.Condition, attempt: Callable[[], T | None], period: float | None = None
+    ) -> T:
+        """Call `attempt` under the lock, again after each notification or `period`, until it gives something."""
         with self.lock:
             while True:
                 self.check()
                 if (outcome := attempt()) is not None:
                     return outcome
-                condition.wait()
+                condition.wait(period)
 
     def check(self) -> None:
         if self._is_stopped:
