@@ -28,7 +28,8 @@ class Monitor:
     def wait_for(
         self, condition: threading.Condition, attempt: Callable[[], T | None], period: float | None = None
     ) -> T:
-        """Call `attempt` under the lock, again after each notification or `period`, until it gives something."""
+        """Call `attempt` under the lock, again after each notification or `period`, until it gives
+        something."""
         with self.lock:
             while True:
                 self.check()
