@@ -269,9 +269,15 @@ def plan(
     for name in options_of("plan").keys() - options_of("topk").keys():
         if (k, minimum) != (None, None) and getattr(options, name) != getattr(Options, name):
             raise InputError(f"{name} is for matmul, and k or minimum plans a selection: leave it out")
+    unused = {"exclude_self": exclude_self and k is None, "trace": trace}
+    for name, is_unused in (
+        unused | {"absolute": absolute and minimum is None, "upper": upper and minimum is None}
+    ).items():
+        if is_unused:
+            log.warning("%s does not apply to this plan, and is ignored", name)
     product = Product.of(described(a), described(b), "result.zarr" if out is None else out, options, form)
     with open_runtime(options, machine) as runtime:
-        _, decided = choose_plan(product, runtime, History())
+        _, decided = choose_plan(product, runtime, History(), options.verify)
     if isinstance(decided, LocalPlan) and log.isEnabledFor(logging.INFO):
         for rival in runners_up(decided):
             log.info("runner-up: %s", rival)

@@ -1,5 +1,9 @@
 """NumPy arrays as tensors, and the bulk moves that torch spreads over a lane's threads."""
 
+import gc
+from types import FunctionType, ModuleType
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,6 +11,8 @@ from torch.utils.dlpack import from_dlpack
 
 from blockmm.dtypes import BFLOAT16, Array, DType, has_dense_rows, is_exact
 from blockmm.errors import RangeError
+
+_MOST_REFERENCES = 200_000
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
@@ -44,6 +50,29 @@ def require_int64(bound: int) -> None:
         raise RangeError(
             "the exact result cannot be shown to fit int64: pass dtype='float64' for a rounded one"
         )
+
+
+def refers_to(objects: list[object], target: Any) -> bool:
+    """Whether any array that can be reached from `objects` may share memory with an array or tensor."""
+
+    def memory_of(item: Any) -> Any:
+        if not isinstance(item, Tensor):
+            return item
+        storage = item.untyped_storage() if item.is_cpu else None
+        return np.empty(0) if storage is None else torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
+
+    seen: set[int] = set()
+    queue, memory = list(objects), memory_of(target) if objects else None
+    while queue and len(seen) < _MOST_REFERENCES:
+        if id(item := queue.pop()) in seen or isinstance(item, type | ModuleType):
+            continue
+        seen.add(id(item))
+        if isinstance(item, np.ndarray | Tensor):
+            if item is target or np.may_share_memory(memory_of(item), memory):
+                return True
+        else:
+            queue += item.__closure__ or () if isinstance(item, FunctionType) else gc.get_referents(item)
+    return False
 
 
 def await_caller(tensor: Tensor) -> None:

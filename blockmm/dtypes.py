@@ -39,7 +39,8 @@ def is_exact(dtype: DType) -> bool:
 def native_numeric(dtype: DType, holder: str) -> DType:
     """`dtype` in this machine's byte order, if it can be multiplied."""
     if is_exact(dtype) or dtype.name in _INEXACT:
-        return dtype if dtype.isnative else dtype.newbyteorder("=")
+        # By name, since np.longlong equals int64 but is another class, which zarr does not know.
+        return np.dtype(dtype.name)
     if dtype.hasobject:
         remedy = "those are pickled Python objects, which are never loaded; convert with .astype('float32')"
     elif dtype.names:

@@ -38,6 +38,21 @@ class BudgetError(RefusalError, ValueError):
     """There is too little memory or disk for the job."""
 
 
+class HostBudgetError(BudgetError):
+    """host_memory leaves less than `buffer_bytes` for buffers. The driver adds the rest, and words it."""
+
+    def __init__(self, buffer_bytes: int, hint: str = "") -> None:
+        super().__init__(buffer_bytes, hint)
+        self.buffer_bytes, self.hint = buffer_bytes, hint
+
+    def __str__(self) -> str:
+        return f"host_memory is too small{self.hint}: buffers alone need {self.buffer_bytes:,} bytes"
+
+
+class OutOfMemoryError(BlockmmError, MemoryError):
+    """The system gave less memory than the budget."""
+
+
 class DeviceError(BlockmmError, RuntimeError):
     """A device or a worker failed, or computed something wrong."""
 
@@ -102,6 +117,20 @@ def storage_errors(action: str) -> Iterator[None]:
     except Exception as error:
         cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
         raise StorageError(f"cannot {action}: {cause}") from error
+
+
+@contextmanager
+def path_errors(path: object, option: str) -> Iterator[None]:
+    """Refuse a path that cannot even be looked up: too long, a loop of links, an unknown user's home."""
+    try:
+        yield
+    except BlockmmError:
+        raise
+    except (OSError, RuntimeError, TypeError, ValueError) as error:
+        shown = quoted(path) if isinstance(path, str | os.PathLike) else repr(path)
+        raise InputError(
+            f"{option} cannot be {shown}: {getattr(error, 'strerror', None) or error}"
+        ) from error
 
 
 def optional_package(module: str, *, purpose: str, install: str) -> ModuleType:

@@ -1,157 +1,260 @@
 """The one driver: refuse what cannot work, resume what was begun, compute, check, publish."""
 
+import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
+from typing import Any, NamedTuple
 
+from blockmm import earlier
+from blockmm.earlier import Stored
 from blockmm.errors import (
     BlockmmError,
     BudgetError,
+    HostBudgetError,
     InputError,
     NoDeviceStartedError,
     ResultExistsError,
     StorageError,
     VerificationError,
     log,
+    quoted,
 )
-from blockmm.forms.base import Outcome, Writer
+from blockmm.forms.base import Layout, Outcome, Writer
 from blockmm.geometry import Box, Tile
 from blockmm.options import Options
 from blockmm.planning.plan import Plan
-from blockmm.product import Product, Recipe, differences, recipe_digest
+from blockmm.product import Product, Recipe, recipe_digest
 from blockmm.runtime.base import Runtime
 from blockmm.runtime.progress import reporting
 from blockmm.runtime.remainder import Remainder
 from blockmm.runtime.timeline import Timeline
+from blockmm.sources.described import DescribedSource
+from blockmm.sources.matrix import Matrix
 from blockmm.stats import Stats, write_trace
+from blockmm.storage.destination import Written
 from blockmm.storage.journal import Checkpoint, History, Journal, parse_journal
 from blockmm.storage.place import Place, Provenance
+from blockmm.storage.receipts import Receipt
 from blockmm.units import format_bytes
-from blockmm.verification.freivalds import Claim
+from blockmm.verification.claim import Claim
+
+
+class _Done(NamedTuple):
+    plan: Plan
+    arrays: dict[str, Any]
+    tiles_resumed: int
+
+
+class _WorkLostError(StorageError):
+    """Files of this very run were missing or damaged when it was to be published."""
 
 
 def execute(product: Product, runtime: Runtime, options: Options) -> Any:
     """The result, of the type that the product's form gives it."""
     started, timeline = time.perf_counter(), Timeline(keep_spans=options.trace is not None)
-    form, place, recipe = product.form, product.form.destination.place, product.recipe()
-    if options.verify and form.writer.verify is Writer.verify:
-        raise InputError("this form of result cannot be verified: leave verify out")
-
-    if place and is_complete(product, recipe, options.overwrite):
-        log.warning("%s is already complete, from the same inputs and options", place.name)
-        place.tidy()
-        _, plan = choose_plan(product, runtime, History())
-        arrays, resumed = form.destination.open({}), plan.tile_count
-    else:
-        try:
-            plan, arrays, resumed = _run(product, recipe, runtime, options, timeline)
-        except NoDeviceStartedError:
-            # The runtime now leaves those cards out. There may be others, or the CPU.
-            return execute(product, runtime, options)
-    stats = Stats.of(timeline.tally, time.perf_counter() - started, resumed)
-    return form.result(
-        Outcome(plan, stats, place.location if place else None, product.provenance(recipe, plan.tile[1])),
-        arrays,
+    place, recipe = product.form.destination.place, product.recipe()
+    require_unrelated(place, [m for m in product.operands.values() if m.origin is None], options)
+    stored = Stored.ABSENT if options.overwrite else earlier.find_result(product, recipe)
+    try:
+        done = _confirm(product, runtime, options, timeline) if stored is Stored.INTACT else None
+        if done is None:
+            if stored is not Stored.ABSENT:
+                product.form.destination.require_repairable()
+                log.warning("%s is damaged, and is computed again", product.form.destination.name)
+            done = _run_to_the_end(
+                product, recipe, runtime, options, timeline, options.overwrite or stored is not Stored.ABSENT
+            )
+    except BaseException:
+        if options.trace and timeline.tally.counts["work"]:
+            write_trace(options.trace, timeline.tally)
+        raise
+    if options.trace:
+        write_trace(options.trace, timeline.tally)
+    stats = Stats.of(timeline.tally, time.perf_counter() - started, done.tiles_resumed)
+    provenance = product.provenance(recipe, done.plan.step_depth)
+    return product.form.result(
+        Outcome(done.plan, stats, place.location if place else None, provenance), done.arrays
     )
 
 
-def is_complete(product: Product, recipe: Recipe, overwrite: bool) -> bool:
-    """Whether the result is stored already. If not, its place must be free to take it."""
-    if (place := product.form.destination.place) is None:
-        return False
-    place.require_unrelated(location for source in product.sources for location in source.locations)
-    digest = recipe_digest(recipe)
-    if not overwrite and digest and (place.provenance() or {}).get("recipe") == digest:
-        return True
-    place.require_replaceable(overwrite)
-    return False
+def require_unrelated(place: Place | None, operands: list[Matrix], options: Options) -> None:
+    """Neither the result nor the trace may land on or in anything else that the call uses."""
+    locations = [location for matrix in operands for location in matrix.source.locations]
+    if place:
+        place.require_unrelated(
+            locations, [pattern for matrix in operands for pattern in matrix.source.patterns]
+        )
+    taken = [*locations, *([place.location, f"{place.location}.partial"] if place else [])]
+    if options.trace and any(options.trace.is_relative_to(os.path.realpath(location)) for location in taken):
+        raise InputError(
+            f"the trace {quoted(options.trace)} would be written over or into a matrix: choose another name"
+        )
 
 
-def choose_plan(product: Product, runtime: Runtime, history: History) -> tuple[Product, Plan]:
+def choose_plan(product: Product, runtime: Runtime, history: History, verify: bool) -> tuple[Product, Plan]:
     """One triangle where that is enough and fits the budgets. Unfinished work keeps its choice."""
-    if history.triangle is not False and (half := product.on_triangle()):
+    half = product.on_triangle() if history.triangle is not False else None
+    # A triangle's tiles must be square, which unlike chunks can make very large.
+    candidates = (
+        [half, product] if half and product.form.chunks and not history.triangle else [half or product]
+    )
+    for candidate in candidates[:-1]:
+        with suppress(BudgetError):
+            return candidate, _plan_within_budget(candidate, runtime, history, verify)
+    return candidates[-1], _plan_within_budget(candidates[-1], runtime, history, verify)
+
+
+def _plan_within_budget(product: Product, runtime: Runtime, history: History, verify: bool) -> Plan:
+    """Or a refusal that names a host budget with which every stage works."""
+
+    def verifying_bytes(chunks: tuple[int, int]) -> int:
+        return product.form.verifying_bytes(product.claim(1), chunks) if verify else 0
+
+    try:
+        plan = runtime.plan(product, history)
+        needed, hint, budget = verifying_bytes(plan.chunks), " to verify the result", plan.host_budget
+        if needed + runtime.held_bytes + product.held_bytes(budget) <= budget:
+            return plan
+    except HostBudgetError as error:
+        needed, hint, budget = (
+            max(error.buffer_bytes, verifying_bytes(product.form.chunks or (1, 1))),
+            error.hint,
+            0,
+        )
+    if verify:
+        # Chunks grow with the budget, to a twelfth of it, and a few copies of one are held while it is read.
+        needed *= 2
+    least = needed
+    while least < (total := needed + runtime.held_bytes + product.held_bytes(least)):
+        least = total + total // 100
+    raise BudgetError(
+        f"host_memory is {format_bytes(budget or runtime.host_budget)}, which is too small{hint}: "
+        f"the least that works is {format_bytes(least, at_least=True)}"
+    )
+
+
+def _confirm(product: Product, runtime: Runtime, options: Options, timeline: Timeline) -> _Done | None:
+    """The result that is stored already, unless some of its entries prove to be wrong."""
+    destination, place = product.form.destination, product.form.destination.place
+    assert place
+    _, plan = choose_plan(product, runtime, History(), options.verify)
+    # A chain's last product, whose operands are gone, can only be described.
+    if not any(isinstance(source, DescribedSource) for source in product.sources):
+        longest_sum = (place.provenance() or {}).get("longest_sum", len(product.region.depth))
         try:
-            return half, runtime.plan(half, history)
-        except BudgetError:
-            # A triangle's tiles must be square, which unlike chunks can make very large.
-            if history.triangle or not product.form.chunks:
+            runtime.call(_check_published, runtime.prepare(product, timeline), longest_sum, options.verify)
+        except VerificationError:
+            if options.verify:
                 raise
-    return product, runtime.plan(product, history)
+            return None
+    log.warning("%s is already complete, from the same inputs and options", place.name)
+    place.tidy()
+    return _Done(plan, destination.open({}), plan.tile_count)
+
+
+def _check_published(budget: int, product: Product, longest_sum: int, is_thorough: bool) -> None:
+    claim = product.claim(1)
+    claim = claim._replace(rounding=claim.rounding._replace(longest_sum=longest_sum))
+    product.form.check(
+        earlier.published_matrices(product), claim, budget - product.held_bytes(budget), is_thorough
+    )
+
+
+def _run_to_the_end(
+    product: Product, recipe: Recipe, runtime: Runtime, options: Options, timeline: Timeline, replaces: bool
+) -> _Done:
+    has_lost_work = False
+    while True:
+        try:
+            return _run(product, recipe, runtime, options, timeline, replaces)
+        except NoDeviceStartedError:
+            pass  # The runtime now leaves those cards out. There may be others, or the CPU.
+        except _WorkLostError as error:
+            if has_lost_work:
+                raise
+            has_lost_work = True
+            log.warning("%s; computing that part again", error)
 
 
 def _run(
-    product: Product, recipe: Recipe, runtime: Runtime, options: Options, timeline: Timeline
-) -> tuple[Plan, dict[str, Any], int]:
-    place = product.form.destination.place
+    product: Product, recipe: Recipe, runtime: Runtime, options: Options, timeline: Timeline, replaces: bool
+) -> _Done:
+    destination, place = product.form.destination, product.form.destination.place
+    if place:
+        place.require_replaceable(replaces)
     journal = place.journal.read() if place else b""
-    history = _resumable(journal, recipe, product.form.destination.name, options.overwrite)
-    product, plan = choose_plan(product, runtime, history)
+    history = earlier.unfinished_work(journal, recipe, destination.name, options.overwrite)
+    lost = earlier.audit(history, product) if history.has_work else []
+    resumed = len(history.finished) + history.summed_tiles
+    if history.has_work:
+        log.warning("resuming %s: %s tiles are done", destination.name, f"{resumed:,}")
+    else:
+        history = History()
+    product, plan = choose_plan(product, runtime, history, options.verify)
     _require_room(product, plan, history)
-    product = runtime.prepare(product, timeline)
 
     with (
-        _claimed(place, journal, history, recipe) if place else nullcontext(Checkpoint(history)) as checkpoint
+        _locked(product, place, journal, history, recipe)
+        if place
+        else nullcontext(Checkpoint(history)) as checkpoint
     ):
+        prepared = runtime.prepare(product, timeline)
+        layout = Layout(
+            plan.chunks, plan.host_budget, plan.affords_checksums, not runtime.shares_callers_memory
+        )
+        writer = prepared.form.writer(prepared.form, layout)
+        checkpoint.begin(recipe, runtime.settings(product), plan.tiling, product.triangle)
+        for box in lost:
+            checkpoint.record_wrong(box)
+        with reporting(options.progress, *_total_and_done(product, plan, history)) as report:
+
+            def heartbeat() -> None:
+                checkpoint.flush()
+                report(timeline.tally.counts["work"])
+
+            runtime.compute(prepared, plan, writer, checkpoint, timeline, heartbeat)
+        checkpoint.flush(at_any_cost=True)
+        if not place:
+            earlier.require_same_inputs(product, recipe)
+        receipts = _receipts(product, checkpoint)
+        claim = prepared.claim(plan.step_depth) if options.verify else None
         try:
-            writer = product.form.writer(product.form, plan.chunks, plan.host_budget)
-            checkpoint.begin(recipe, runtime.settings(product), plan.tiling, product.triangle)
-            with reporting(options.progress, *_work(product, plan, history)) as report:
-                runtime.compute(
-                    product, plan, writer, checkpoint, timeline, lambda: report(timeline.tally.counts["work"])
-                )
-        finally:
-            if options.trace:
-                write_trace(options.trace, timeline.tally)
-        if recipe_digest(recipe) and (changes := differences(recipe, product.recipe())):
-            raise StorageError(f"an input was changed during the run: {'; '.join(changes)}")
-        try:
-            claim = product.claim(plan.tile[1]) if options.verify else None
-            runtime.call(_seal, product, writer, claim, product.provenance(recipe, plan.tile[1]))
+            runtime.call(
+                _seal, prepared, writer, claim, product.provenance(recipe, plan.step_depth), receipts
+            )
         except VerificationError as error:
-            _void(error, product, checkpoint)
+            _record_wrong(error, product, checkpoint)
             raise
         if place:
-            place.publish(options.overwrite)
-    return plan, product.form.destination.open(writer.arrays), len(history.finished) + history.summed_tiles
-
-
-def _seal(budget: int, product: Product, writer: Writer, claim: Claim | None, provenance: Provenance) -> None:
-    writer.assemble()
-    if claim:
-        writer.verify(claim, budget - product.held_bytes(budget))
-    product.form.destination.seal(writer.arrays, provenance)
-
-
-def _resumable(journal: bytes, recipe: Recipe, name: str, overwrite: bool) -> History:
-    history = parse_journal(journal, name)
-    if not history.has_work:
-        return History()
-    changes = differences(history.recipe, recipe) if history.recipe else ["its journal is damaged"]
-    if not changes:
-        log.warning(
-            "resuming %s: %s tiles are done", name, f"{len(history.finished) + history.summed_tiles:,}"
-        )
-        return history
-    if overwrite:
-        return History()
-    raise ResultExistsError(
-        f"{name} has unfinished work from another job: {'; '.join(changes)}. "
-        "Pass overwrite (--overwrite) to discard that work, or choose another out"
-    )
+            place.publish(replaces)
+    return _Done(plan, destination.open(writer.arrays), resumed)
 
 
 @contextmanager
-def _claimed(place: Place, journal: bytes, history: History, recipe: Recipe) -> Iterator[Checkpoint]:
+def _locked(
+    product: Product, place: Place, journal: bytes, history: History, recipe: Recipe
+) -> Iterator[Checkpoint]:
     """After an error, say how to go on; and leave nothing behind where nothing was achieved."""
     with place.claimed():
         if place.journal.read() != journal:
             raise ResultExistsError(f"another run was writing {place.name} a moment ago: try again")
+        checkpoint = Journal(history, place, partial(earlier.require_same_inputs, product, recipe))
         try:
             if not history.has_work:
                 place.discard_work()
-            yield Journal(history, place)
+            # Scratch files that no record vouches for are left over from tiles that were not finished.
+            vouched = [
+                history.sums,
+                *(receipt for files in history.finished.values() for receipt in files or ()),
+            ]
+            for name in {*place.scratch.names()} - {receipt.name for receipt in vouched if receipt}:
+                place.scratch.remove(name)
+            yield checkpoint
         except BaseException as error:
+            with suppress(BlockmmError):
+                checkpoint.flush(at_any_cost=True)
             try:
                 if recipe_digest(recipe) and parse_journal(place.journal.read(), place.name).has_work:
                     error.add_note(
@@ -160,12 +263,43 @@ def _claimed(place: Place, journal: bytes, history: History, recipe: Recipe) -> 
                 else:
                     place.discard_work()
             except BlockmmError as cause:
-                log.debug("could not look at the journal: %s", cause)
+                error.add_note(f"What was written could not be cleared away: {cause}")
             raise
 
 
-def _work(product: Product, plan: Plan, history: History) -> tuple[int, int]:
-    """The multiply-adds in all, and those that earlier runs have done."""
+def _receipts(product: Product, checkpoint: Checkpoint) -> list[Receipt]:
+    """Those of all finished work, once its files have been seen to be still there."""
+    finished = {box: files or [] for box, files in checkpoint.history.finished.items()} | dict(
+        checkpoint.finished
+    )
+    if lost := earlier.lost_boxes(product.form.destination, finished, is_thorough=False):
+        for box in lost:
+            checkpoint.record_wrong(box)
+        raise _WorkLostError(
+            f"the files of C{lost[0]} in {product.form.destination.name} were lost or changed during the run"
+        )
+    return [receipt for files in finished.values() for receipt in files]
+
+
+def _seal(
+    budget: int,
+    product: Product,
+    writer: Writer,
+    claim: Claim | None,
+    provenance: Provenance,
+    receipts: list[Receipt],
+) -> None:
+    receipts, destination = receipts + writer.assemble(), product.form.destination
+    if claim:
+        arrays = {
+            name: Matrix(Written(destination, array.spec, array)) for name, array in writer.arrays.items()
+        }
+        product.form.check(arrays, claim, budget - product.held_bytes(budget), is_thorough=True)
+    destination.seal(writer.arrays, provenance, receipts)
+
+
+def _total_and_done(product: Product, plan: Plan, history: History) -> tuple[int, int]:
+    """In multiply-adds."""
     problem = plan.problem
     left = (Tile(*box, problem.region.depth) for box in Remainder(history.finished).of(product.region.box))
     total = problem.work(product.region)
@@ -176,7 +310,7 @@ def _require_room(product: Product, plan: Plan, history: History) -> None:
     place = product.form.destination.place
     if place is None or (free := place.free_bytes()) is None:
         return
-    total, done = _work(product, plan, history)
+    total, done = _total_and_done(product, plan, history)
     # Saved sums are work done, but take none of the result's room.
     left = 1 if history.summed_depth else 1 - done / max(1, total)
     if product.form.stored_bytes(plan.chunks) * left > free:
@@ -186,7 +320,7 @@ def _require_room(product: Product, plan: Plan, history: History) -> None:
         )
 
 
-def _void(error: VerificationError, product: Product, checkpoint: Checkpoint) -> None:
+def _record_wrong(error: VerificationError, product: Product, checkpoint: Checkpoint) -> None:
     """Have the next run compute the damaged part again."""
     lines = zip((error.rows, error.columns), product.region.box, strict=True)
     wrong = Box(*(range(min(bad), max(bad) + 1) if bad else side for bad, side in lines))

@@ -7,6 +7,7 @@ import numbers
 import operator
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from blockmm.dtypes import BFLOAT16, DType, as_dtype, native_numeric
-from blockmm.errors import InputError, quoted
+from blockmm.errors import InputError, path_errors, quoted
 from blockmm.sources.matrix import Matrix
 from blockmm.sources.opening import open_matrix
 from blockmm.units import parse_budget
@@ -82,28 +83,32 @@ def parse_dtype(value: Any, name: str = "dtype") -> DType:
 
 def _factor(value: Any, name: str) -> complex:
     """As the plainest Python number that equals it."""
-    if not isinstance(value, numbers.Number | np.bool_) or not np.isfinite(number := complex(value)):  # type: ignore[arg-type]
-        raise InputError(f"{name} is {value!r}: give a finite number")
+    number = complex(np.nan)
+    with suppress(OverflowError):
+        number = complex(value) if isinstance(value, numbers.Number | np.bool_) else number  # type: ignore[arg-type]
+    if not np.isfinite(number):
+        raise InputError(f"{name} is {value!r:.40}: give a finite number")
     if number.imag:
         return number
-    return int(value.real) if number.real.is_integer() and abs(number.real) < 2**63 else number.real  # type: ignore[union-attr]
+    return int(value.real) if number.real.is_integer() and abs(number.real) < 2**63 else number.real
 
 
 def _trace(value: Any, name: str) -> Path | None:
     if not value:
         return None
-    trace = Path(value).expanduser()
-    if trace.is_dir() or not trace.absolute().parent.is_dir():
-        raise InputError(
-            f"the trace cannot be written to {quoted(trace)}: name a file in a folder that exists"
-        )
-    if trace.is_file() and trace.stat().st_size:
-        with trace.open("rb") as file:
-            if not file.read(16).startswith(b'{"traceEvents"'):
-                raise InputError(
-                    f"the trace would replace {quoted(trace)}, which is not a trace: choose another name"
-                )
-    return trace.absolute()
+    with path_errors(value, "trace"):
+        trace = Path(value).expanduser().resolve()
+        if trace.is_dir() or not trace.parent.is_dir():
+            raise InputError(
+                f"the trace cannot be written to {quoted(trace)}: name a file in a folder that exists"
+            )
+        if trace.is_file() and trace.stat().st_size:
+            with trace.open("rb") as file:
+                if not file.read(16).startswith(b'{"traceEvents"'):
+                    raise InputError(
+                        f"the trace would replace {quoted(trace)}, which is not a trace: choose another name"
+                    )
+    return trace
 
 
 def ints_from_text(text: str) -> tuple[int, ...]:

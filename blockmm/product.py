@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from blockmm import __version__
+from blockmm.arrays import refers_to
 from blockmm.dtypes import FLOAT32, FLOAT64, DType, is_exact, product_dtype
 from blockmm.errors import InputError
 from blockmm.forms.base import Form, Sums
@@ -20,15 +22,16 @@ from blockmm.planning.problem import Operand, Problem
 from blockmm.sources.base import Source
 from blockmm.sources.matrix import Matrix
 from blockmm.sources.opening import open_matrix
+from blockmm.sources.standardized import StandardizedSource
 from blockmm.storage.destination import Destination
 from blockmm.storage.journal import History
 from blockmm.storage.memory import MemoryDestination
 from blockmm.storage.opening import open_destination
 from blockmm.storage.place import Provenance
 from blockmm.units import format_shape
-from blockmm.verification.freivalds import Claim, Rounding
+from blockmm.verification.claim import Claim, Rounding
 
-RESULT_VERSION = 1
+RESULT_VERSION = 2
 Recipe = dict[str, Any]
 
 
@@ -53,12 +56,16 @@ class Product:
         asked = destination.dtype or options.dtype
         left, right, shape = open_operands(a, b, options, FLOAT64 if asked == "float64" else FLOAT32)
         result_dtype, summed = _types(product_dtype(left.dtype, right.dtype), asked, options)
+        if options.metric != "dot" and summed == FLOAT64:
+            left, right = _in_float64(left, right)
         kernel = choose_kernel(left.dtype, right.dtype, summed, options.precision, options.strassen)
         region = Tile(range(left.sides[0]), range(right.sides[1]), range(left.sides[1]))
         sums = Sums(shape, kernel.accumulator_dtype, result_dtype)
         product = cls(left, right, kernel, form(sums, destination), region, options.metric, options.tile)
         if isinstance(destination, MemoryDestination) and destination.target is not None:
             product._require_apart(destination.target)
+            foreign = [each for source in product.sources for each in source.foreign_objects]
+            destination.is_deferred = refers_to(foreign, destination.target)
         return product
 
     def _require_apart(self, out: Any) -> None:
@@ -134,7 +141,7 @@ class Product:
 
     @property
     def _options(self) -> dict[str, Any]:
-        """Those that change the numbers. Stored digests cover them, so no key may come or go."""
+        """Those that change the numbers. Stored digests cover them, so a new key needs a new version."""
         return {
             "dtype": self.form.sums.result_dtype.name,
             "summed_in": self.kernel.accumulator_dtype.name,
@@ -150,8 +157,9 @@ class Product:
     def recipe(self) -> Recipe:
         """All that decides the result's bytes, looked up afresh. An operand without a fingerprint is None."""
         inputs = {name: matrix.fingerprint() for name, matrix in self.operands.items()}
+        options = self._options | self.form.destination.options
         recipe: Recipe = json.loads(
-            json.dumps(inputs | {"options": self._options | self.form.destination.options})
+            json.dumps(inputs | {"options": options, "result": {"shape": self.form.sums.shape.shape}})
         )
         return recipe
 
@@ -162,11 +170,12 @@ class Product:
             "made_by": f"blockmm {__version__}",
             "recipe": recipe_digest(recipe),
         }
-        return (
-            made
-            | self._options
-            | {"longest_sum": self.claim(step_depth).rounding.longest_sum, "inputs": notes}
-        )
+        # JSON has no infinity.
+        options = {
+            name: str(value) if value in (math.inf, -math.inf) else value
+            for name, value in self._options.items()
+        }
+        return made | options | {"longest_sum": self.claim(step_depth).rounding.longest_sum, "inputs": notes}
 
 
 def open_operands(
@@ -193,6 +202,12 @@ def open_operands(
     return left, right, ResultShape((left.sides[0], right.sides[1]), kept)
 
 
+def _in_float64(a: Matrix, b: Matrix) -> tuple[Matrix, Matrix]:
+    """Normalised operands that lose nothing to a product in float64."""
+    wide = {id(m.source): m.source.in_float64() for m in (a, b) if isinstance(m.source, StandardizedSource)}
+    return replace(a, source=wide[id(a.source)]), replace(b, source=wide[id(b.source)])
+
+
 def _types(plain: DType, asked: DType | None, options: Options) -> tuple[DType, DType]:
     """The result's type, and the one that its sums should have. `plain` is that of `a @ b`."""
     addend = options.addend if options.beta else None
@@ -214,20 +229,22 @@ def _types(plain: DType, asked: DType | None, options: Options) -> tuple[DType, 
     return result, plain if asked is None and options.precision != "full" else result
 
 
-def recipe_digest(recipe: Recipe) -> str | None:
+def recipe_digest(recipe: Recipe, version: int = RESULT_VERSION) -> str | None:
     if None in recipe.values():
         return None
-    return hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()
+    parts = {name: part for name, part in recipe.items() if version > 1 or name != "result"}
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 def differences(before: Recipe, now: Recipe) -> list[str]:
     """What stands between two recipes, in words. Empty only if work on one serves the other."""
     found = []
-    for part in sorted(before.keys() | now.keys()):
+    # Version 1 did not record the result's shape.
+    for part in sorted(before.keys() | (now.keys() - {"result"})):
         old, new = before.get(part, {}), now.get(part, {})
         if old is None or new is None:
             found.append(f"{part} is or was in memory, where changes cannot be seen")
-        elif part == "options":
+        elif part in ("options", "result"):
             keys = sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key))
             found += [f"{key} was {old.get(key)!r} and is {new.get(key)!r}" for key in keys]
         elif keys := sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key)):

@@ -23,6 +23,14 @@ def is_url(text: object) -> bool:
     return isinstance(text, str) and _URL.fullmatch(text) is not None
 
 
+def without_file_scheme(text: str) -> str:
+    if not text.lower().startswith("file://"):
+        return text
+    from urllib.request import url2pathname
+
+    return url2pathname(text[len("file://") :].removeprefix("localhost"))
+
+
 def filesystem(url: str) -> tuple[Any, str]:
     """A synchronous fsspec file system that caches no listings, and the URL's path within it."""
     import fsspec

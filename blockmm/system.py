@@ -1,21 +1,31 @@
 """Operating-system calls that not every platform or file system has, each with a fallback."""
 
+import ctypes
 import errno
 import mmap
 import os
+import re
 import sys
-from contextlib import suppress
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
 from io import FileIO
 from pathlib import Path
 
 import numpy as np
 
 from blockmm.dtypes import Array, DType
+from blockmm.errors import OutOfMemoryError
 
 PAGE = 4096
 _LEAST_DIRECT_BYTES = 1 << 20
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 _NOTE = "user.blockmm"
+_RWF_NOWAIT = 8
+# Called directly, since conda-forge's Python is built without it.
+_preadv2 = getattr(ctypes.CDLL(None, use_errno=True), "preadv2", None) if sys.platform == "linux" else None
+_LITTER = re.compile(
+    r"\.DS_Store|\._.*|\.nfs[0-9a-f]+|\.fuse_hidden.*|\.directory|Thumbs\.db|desktop\.ini", re.I
+)
 
 
 def allocate(nbytes: int) -> Array:
@@ -29,10 +39,11 @@ def allocate_for_reading(nbytes: int) -> Array:
 
 
 def _map(nbytes: int, *advice: str) -> Array:
-    if hasattr(mmap, "MAP_PRIVATE"):
-        pages = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
-    else:
-        pages = mmap.mmap(-1, max(nbytes, 1))
+    flags = {"flags": mmap.MAP_PRIVATE | _MAP_NORESERVE} if hasattr(mmap, "MAP_PRIVATE") else {}
+    try:
+        pages = mmap.mmap(-1, max(nbytes, 1), **flags)
+    except OSError as error:
+        raise OutOfMemoryError(f"the system refused {nbytes:,} bytes of memory: lower host_memory") from error
     for name in advice:
         with suppress(AttributeError, OSError):
             pages.madvise(getattr(mmap, name))
@@ -86,11 +97,11 @@ def _is_uncached(file: FileIO, offset: int) -> bool:
 
     Only local file systems on Linux answer, and those are the ones on which direct reads pay.
     """
-    try:
-        os.preadv(file.fileno(), [bytearray(1)], offset, os.RWF_NOWAIT)
-    except (AttributeError, OSError) as error:
-        return isinstance(error, BlockingIOError)
-    return False
+    byte = ctypes.create_string_buffer(1)
+    vector = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
+    if _preadv2 is None or _preadv2(file.fileno(), vector, 1, ctypes.c_int64(offset), _RWF_NOWAIT) >= 0:
+        return False
+    return ctypes.get_errno() == errno.EAGAIN
 
 
 def write_at(file: FileIO, offset: int, data: Array) -> None:
@@ -104,6 +115,16 @@ def open_direct(path: Path, mode: str) -> FileIO:
     if not hasattr(os, "O_DIRECT"):
         raise OSError(errno.EINVAL, "no direct I/O on this platform")
     return FileIO(path, mode, opener=lambda name, flags: os.open(name, flags | os.O_DIRECT, 0o666))
+
+
+def flush(descriptor: int) -> None:
+    """Onto the disk itself. On macOS, fsync alone leaves the data in the drive's cache."""
+    with suppress(ImportError, AttributeError, OSError):
+        import fcntl
+
+        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # type: ignore[attr-defined]
+        return
+    os.fsync(descriptor)
 
 
 def write_durably(path: Path, data: Array) -> None:
@@ -123,7 +144,7 @@ def write_durably(path: Path, data: Array) -> None:
                 if error.errno != errno.EINVAL:
                     raise
         write_at(file, direct, data[direct:])
-        os.fsync(file.fileno())
+        flush(file.fileno())
 
 
 def sync_folder(path: Path) -> None:
@@ -132,7 +153,7 @@ def sync_folder(path: Path) -> None:
         return
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        os.fsync(descriptor)
+        flush(descriptor)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):
             raise
@@ -140,17 +161,39 @@ def sync_folder(path: Path) -> None:
         os.close(descriptor)
 
 
-def try_lock(file: FileIO) -> bool:
-    """False if another holder has the lock, which dies with its process. True where there are no locks."""
+@contextmanager
+def locked(file: FileIO, *, wait: bool) -> Iterator[bool]:
+    """Hold a file's lock, which dies with its process. Gives False where the file system has no locks.
+
+    Without `wait`, raises `BlockingIOError` if another holder has it.
+    """
     try:
         import fcntl
 
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
     except BlockingIOError:
-        return False
+        raise
     except (ImportError, OSError):
-        pass
-    return True
+        has_lock = False
+    else:
+        has_lock = True
+    try:
+        yield has_lock
+    finally:
+        if has_lock:
+            # Closing would not release it if a fork has inherited the file.
+            fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def file_identity(path: Path) -> Hashable:
+    """Equal for two names of one file. Some network drives give every file the same number."""
+    status = path.stat()
+    return status.st_dev, status.st_ino or path.resolve(), status.st_size, status.st_ctime_ns
+
+
+def is_litter(name: str) -> bool:
+    """Whether file managers or network file systems leave files of this name behind."""
+    return _LITTER.fullmatch(name) is not None
 
 
 def attach_note(path: Path, note: bytes) -> None:

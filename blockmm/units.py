@@ -17,7 +17,7 @@ def parse_budget(value: Budget, option: str) -> int | float:
     amount: object = value
     if isinstance(value, str) and (match := _SIZE.fullmatch(value.strip().lower())):
         number, prefix, binary, suffix = match.groups()
-        if prefix or suffix or "." not in number:
+        if (prefix or suffix or "." not in number) and len(number) < 30:
             amount = round(float(number) * (1024 if binary else 1000) ** _PREFIXES.index(prefix or ""))
         else:
             amount = float(number)

@@ -5,6 +5,9 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
+
+from blockmm.storage.journal import Journal
 
 ROOT = Path(__file__).parent.parent
 
@@ -71,3 +74,18 @@ def fail_on_call(monkeypatch, owner, name, number, error=Interruption):
         return real(*arguments, **options)
 
     monkeypatch.setattr(owner, name, failing)
+
+
+def interrupt(call, after=5):
+    """Run `call` until `after` rectangles are in the journal."""
+    with pytest.MonkeyPatch.context() as patch:
+        record, calls = Journal.record_finished, iter(range(1 << 62))
+
+        def record_or_stop(self, box):
+            if next(calls) >= after:
+                raise Interruption
+            record(self, box)
+
+        patch.setattr(Journal, "record_finished", record_or_stop)
+        with pytest.raises(Interruption):
+            call()

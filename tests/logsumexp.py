@@ -7,6 +7,7 @@ import numpy as np
 from blockmm.forms.base import Form, Outcome, Writer
 from blockmm.geometry import Box, ResultShape, cut_on_grid, within
 from blockmm.storage.destination import WHOLE, ArraySpec
+from blockmm.storage.journal import Finished
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -15,13 +16,13 @@ class RowTotals(Outcome):
 
 
 class LogSumExpWriter(Writer):
-    def __init__(self, form, chunks, budget):
-        super().__init__(form, chunks, budget)
-        (self._height, self._width), self._band = form.sums.shape.sides, chunks[0]
+    def __init__(self, form, layout):
+        super().__init__(form, layout)
+        (self._height, self._width), self._band = form.sums.shape.sides, layout.chunks[0]
         spec = ArraySpec(
             ResultShape((self._height, 1), (True, False)), form.sums.dtype, (self._band, 1), ("row", "")
         )
-        self.arrays[WHOLE] = form.destination.create(WHOLE, spec)
+        self.create(WHOLE, spec)
         self._totals, self._seen = np.full(self._height, -np.inf), np.zeros(self._height, int)
 
     def put(self, box, parts):
@@ -37,8 +38,8 @@ class LogSumExpWriter(Writer):
             for band in cut_on_grid(range(self._height), self._band):
                 rows = within(band, range(0))
                 if box.overlap(Box(band, box.columns)).area and (self._seen[rows] == self._width).all():
-                    self.arrays[WHOLE].write(Box(band, range(1)), self._totals[rows, None])
-                    finished.append(Box(band, range(self._width)))
+                    receipts = self.arrays[WHOLE].write(Box(band, range(1)), self._totals[rows, None])
+                    finished.append(Finished(Box(band, range(self._width)), receipts))
         return finished
 
 

@@ -17,8 +17,17 @@ import blockmm
 from blockmm.cluster.roster import share_cards
 from blockmm.planning import cluster as cluster_planning
 from tests.form_contract import FORMS
-from tests.helpers import child_environment, integers, normal, product, relative_error, saved, saved_pair
-from tests.test_resume import interrupt, unfinished_bytes
+from tests.helpers import (
+    child_environment,
+    integers,
+    interrupt,
+    normal,
+    product,
+    relative_error,
+    saved,
+    saved_pair,
+)
+from tests.test_resume import unfinished_bytes
 
 # One cluster serves them all, so they stay on one pytest worker. Dask closes its sockets lazily.
 pytestmark = [

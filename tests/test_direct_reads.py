@@ -1,7 +1,10 @@
 """Inputs that are not cached are read past the page cache, and come out the same."""
 
 import errno
+import io
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -23,15 +26,14 @@ def direct_reads(monkeypatch):
         pytest.skip("this file system has no direct I/O")
     preadv, lengths = os.preadv, []
 
-    def spy(descriptor, buffers, offset, flags=0):
-        if flags:
-            raise BlockingIOError
+    def spy(descriptor, buffers, offset):
         count = preadv(descriptor, buffers, offset)
         if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT:
             lengths.append(count)
         return count
 
     monkeypatch.setattr(os, "preadv", spy)
+    monkeypatch.setattr(system, "_is_uncached", lambda file, offset: True)
     return lengths
 
 
@@ -57,6 +59,20 @@ def test_a_refused_direct_read_is_made_plainly(direct_reads, monkeypatch):
     monkeypatch.setattr(system, "open_direct", refuse)
     assert np.array_equal(blockmm.matmul(headerless(128), B), A @ B)
     assert refusals
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="asks Linux")
+def test_an_uncached_page_is_told_from_a_cached_one():
+    headerless(0)
+    with io.FileIO("a.bin") as file:
+        assert not system._is_uncached(file, 1 << 20)
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        answers = [system._is_uncached(file, offset << 20) for offset in range(8)]
+    assert any(answers) or subprocess.check_output(["stat", "-f", "-c", "%T", "."]).strip() in (
+        b"tmpfs",
+        b"overlayfs",
+    )
 
 
 def test_a_cached_file_is_not_read_from_the_disk(monkeypatch):

@@ -14,8 +14,7 @@ from blockmm.product import Product
 from blockmm.runtime import trial
 from blockmm.storage.zarr import ZarrDestination
 from tests.form_contract import FORMS
-from tests.helpers import integers, product, saved, saved_pair
-from tests.test_resume import interrupt
+from tests.helpers import integers, interrupt, product, saved, saved_pair
 
 pytestmark = pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 TILE = 32, 16, 32

@@ -13,7 +13,7 @@ from blockmm.dtypes import product_dtype
 from blockmm.kernels.base import Kernel, Panel
 from blockmm.kernels.choice import choose_kernel
 from blockmm.kernels.engine import Engine
-from blockmm.kernels.switches import arithmetic
+from blockmm.kernels.switches import arithmetic, launching
 from blockmm.kernels.tensors import Arena
 from blockmm.planning.machine import CPU, Processor, describe_machine
 from tests.helpers import normal, product
@@ -74,7 +74,7 @@ def test_a_step_sets_or_adds_within_its_workspace_and_its_error(mode, lane):
         tile = arena(1 << 16, lane).take((rows, columns), torch_dtype(kernel.accumulator_dtype))
         padded = [-(-side // lane.traits.pitch) * lane.traits.pitch for side in (rows, depth, columns)]
         workspace = arena(kernel.workspace_bytes(*padded, lane), lane)
-        with arithmetic(tf32=kernel.precision == "tf32", threads=1):
+        with arithmetic(1), launching(kernel.precision == "tf32"):
             for accumulate in (False, True):
                 kernel.step(tile, *panels, accumulate, Engine(lane, kernel.unit(lane)), workspace.rest())
             found = tile.cpu().numpy()

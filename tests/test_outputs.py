@@ -11,9 +11,8 @@ import xarray
 import zarr
 
 import blockmm
-from tests.helpers import integers, product, saved, saved_pair
+from tests.helpers import integers, interrupt, product, saved, saved_pair
 from tests.sources.forms import FORMS
-from tests.test_resume import interrupt
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 
 import blockmm
 from blockmm.errors import StorageError
-from tests.helpers import ROOT, integers, normal, product, relative_error, saved, saved_pair
-from tests.test_resume import interrupt
+from tests.helpers import ROOT, integers, interrupt, normal, product, relative_error, saved, saved_pair
 
 
 @pytest.mark.parametrize(
@@ -237,7 +236,7 @@ def test_large_intermediates_go_beside_the_result_resume_and_are_removed():
     with pytest.raises(ValueError, match="give an out path"):
         blockmm.chain(paths, **options)
     interrupt(lambda: blockmm.chain(paths, "c.zarr", **options), after=6)
-    assert Path("c.zarr.partial-AB").exists()
+    assert Path("c.zarr.partial/steps/AB").exists()
     result = blockmm.chain(paths, "c.zarr", **options)
     assert (result.stats.tiles_resumed, result.stats.tiles_computed) == (2, 2)
     assert np.array_equal(result, np.linalg.multi_dot(factors))

@@ -27,6 +27,7 @@ from tests.helpers import (
     Interruption,
     fail_on_call,
     integers,
+    interrupt,
     normal,
     product,
     relative_error,
@@ -38,21 +39,6 @@ from tests.helpers import (
 
 FILES, TILE = ("a.npy", "b.npy", "c.zarr"), (32, 32, 32)
 JOURNAL = Path("c.zarr.partial/journal")
-
-
-def interrupt(call, after=5):
-    """Run `call` until `after` rectangles are in the journal."""
-    with pytest.MonkeyPatch.context() as patch:
-        record, calls = Journal.record_finished, iter(range(1 << 62))
-
-        def record_or_stop(self, box):
-            if next(calls) >= after:
-                raise Interruption
-            record(self, box)
-
-        patch.setattr(Journal, "record_finished", record_or_stop)
-        with pytest.raises(Interruption):
-            call()
 
 
 def unfinished_bytes(entries):
@@ -199,7 +185,7 @@ def test_a_torn_last_record_is_dropped(begun):
 
 
 def test_a_newer_journal_is_never_discarded(begun):
-    JOURNAL.write_bytes(b"%08x %s" % (zlib.crc32(b'{"version":2}'), b'{"version":2}'))
+    JOURNAL.write_bytes(b"%08x %s" % (zlib.crc32(b'{"version":3}'), b'{"version":3}'))
     with pytest.raises(RefusalError, match="newer blockmm"):
         blockmm.matmul(*FILES, overwrite=True)
 

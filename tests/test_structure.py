@@ -18,7 +18,7 @@ LAYERS = [
     "api",
     "algorithms",
     "execute",
-    "cluster",
+    "cluster earlier",
     "runtime",
     "product",
     "forms",
@@ -26,7 +26,7 @@ LAYERS = [
     "options",
     "sources kernels devices",
     "planning",
-    "arrays system",
+    "arrays system turns",
     "dtypes geometry remote units",
     "errors",
 ]

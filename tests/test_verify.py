@@ -84,9 +84,8 @@ def test_lines_that_are_not_finite_are_masked_and_reported():
         assert (found.rows, found.columns) == ((10,), (11,))
 
 
-def test_each_file_is_streamed_at_most_twice(monkeypatch):
+def test_b_is_streamed_twice_and_the_others_once(monkeypatch):
     c = saved_pair(300, 400, 200, normal).astype(np.float32)
-    c[0, 0] = 1000
     saved("c", c)
     read, entries = RawSource.read, []
     monkeypatch.setattr(
@@ -94,7 +93,7 @@ def test_each_file_is_streamed_at_most_twice(monkeypatch):
         "read",
         lambda self, box, into: entries.append((self.name, box.area)) or read(self, box, into),
     )
-    failure("a.npy", "b.npy", "c.npy", host_memory="400kB")
+    blockmm.verify("a.npy", "b.npy", "c.npy", host_memory="400kB")
     passes = {
         name: sum(n for source, n in entries if name in source) / np.load(name).size
         for name in ("a.npy", "b.npy", "c.npy")

@@ -1,26 +1,29 @@
 """A product of several matrices, in the order with the least arithmetic."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
+from blockmm import earlier
 from blockmm.dtypes import product_dtype, widened
+from blockmm.earlier import Stored
 from blockmm.errors import BudgetError, InputError
-from blockmm.execute import execute, is_complete
+from blockmm.execute import execute, require_unrelated
 from blockmm.forms.dense import Dense, Result
 from blockmm.options import Options
 from blockmm.planning.plan import Plan
-from blockmm.product import Product, open_operands, recipe_digest
+from blockmm.product import Product, recipe_digest
 from blockmm.runtime.base import Runtime
 from blockmm.sources.described import DescribedSource
 from blockmm.sources.matrix import Matrix
 from blockmm.sources.opening import open_matrix
-from blockmm.stats import Stats
-from blockmm.storage import temporary
-from blockmm.storage.opening import open_destination
+from blockmm.sources.request import Request
+from blockmm.stats import Stats, write_trace
+from blockmm.storage.opening import open_destination, place_at
+from blockmm.storage.place import Place
 from blockmm.units import format_bytes, format_shape
 
 # A factor's position, or the two products that are multiplied last.
@@ -66,7 +69,7 @@ class ChainPlan:
 
 
 class Chain:
-    """Intermediate products stay in memory if they are small, and otherwise go beside the result."""
+    """One run, under the result's lock. Small intermediates stay in memory; others go into its .partial."""
 
     def __init__(self, factors: list[Matrix], out: object, runtime: Runtime, options: Options) -> None:
         for position, (left, right) in enumerate(pairwise(factors), 1):
@@ -75,79 +78,108 @@ class Chain:
                     f"matrix {position} is {format_shape(left.shape)} and matrix {position + 1} is "
                     f"{format_shape(right.shape)}: inner sides must match, and only an end may be a vector"
                 )
-        self._factors, self._out, self._runtime, self._options = factors, out, runtime, options
+        self._factors, self._runtime, self._options = factors, runtime, options
         last = 1 if factors[-1].is_vector else factors[-1].sides[1]
         self._tree = cheapest_order([factors[0].sides[0], *(factor.shape[0] for factor in factors[1:]), last])
-        self._place = open_destination(out, options).place
+        self._destination = open_destination(out, options)
+        self._place = self._destination.place
         self._dtype = widened(options.dtype) if options.dtype else product_dtype(*(f.dtype for f in factors))
         self._plans: list[Plan] = []
         self._stats: list[Stats] = []
-        self._stored: list[Path | str] = []
+        self._version_1_places: list[Place] = []
 
     def run(self) -> Result:
         assert not isinstance(self._tree, int)
+        place, options = self._place, self._options
+        require_unrelated(place, self._factors, options)
         # The last product is described first, so that it can be refused, or found done, before any work.
         last = self._last(*(self._intermediate(branch, is_described=True) for branch in self._tree))
-        self._runtime.held_bytes = 0
-        if self._place:
-            self._place.require_unrelated(
-                path for factor in self._factors for path in factor.source.locations
-            )
-        if not is_complete(last, last.recipe(), self._options.overwrite):
-            last = self._last(*map(self._intermediate, self._tree))
-        result = self._execute(last, self._options)
-        for location in self._stored:
-            temporary.remove(location)
-        return replace(
-            result, plan=ChainPlan(spell(self._tree), tuple(self._plans)), stats=Stats.total(self._stats)
-        )
+        self._runtime.held_bytes, recipe = 0, last.recipe()
+        stored = Stored.ABSENT if options.overwrite else earlier.find_result(last, recipe)
+        if stored is Stored.INTACT and not options.verify:
+            result = self._execute(last, options)
+        else:
+            if stored is Stored.DAMAGED:
+                self._destination.require_repairable()
+            if place and stored is not Stored.INTACT:
+                place.require_replaceable(options.overwrite or stored is Stored.DAMAGED)
+                earlier.unfinished_work(place.journal.read(), recipe, place.name, options.overwrite)
+            with place.claimed() if place else nullcontext():
+                try:
+                    result = self._execute(self._last(*map(self._intermediate, self._tree)), options)
+                finally:
+                    if place and not recipe_digest(recipe):
+                        place.discard_inner()
+        for each in self._version_1_places:
+            each.remove()
+        stats = Stats.total(self._stats)
+        if options.trace:
+            write_trace(options.trace, stats._tally)
+        return replace(result, plan=ChainPlan(spell(self._tree), tuple(self._plans)), stats=stats)
 
     def _last(self, left: Matrix, right: Matrix) -> Product:
-        return Product.of(left, right, self._out, self._options, partial(Dense.of, options=self._options))
+        return Product.of(
+            left, right, self._destination, self._options, partial(Dense.of, options=self._options)
+        )
 
     def _execute(self, product: Product, options: Options) -> Result:
         result: Result = execute(product, self._runtime, options)
         self._plans.append(result.plan)
-        self._stats.append(result.stats)
+        # An intermediate that was complete is no tile of this run's, resumed or not.
+        if result.stats.tiles_computed or product.form.destination is self._destination:
+            self._stats.append(result.stats)
         return result
 
     def _intermediate(self, tree: Tree, is_described: bool = False) -> Matrix:
         if isinstance(tree, int):
             return self._factors[tree]
-        asked, runtime = self._options, self._runtime
-        options = Options(
-            tile=asked.tile,
-            precision=asked.precision,
-            strassen=asked.strassen,
-            dtype=self._dtype,
-            verify=asked.verify,
-            progress=asked.progress,
-        )
+        runtime, shared = self._runtime, ("tile", "precision", "strassen", "verify", "progress", "trace")
+        options = Options(dtype=self._dtype, **{name: getattr(self._options, name) for name in shared})
         left, right = (self._intermediate(branch, is_described) for branch in tree)
-        shape = open_operands(left, right, options, self._dtype)[2]
-        nbytes = shape.sides[0] * shape.sides[1] * self._dtype.itemsize
-        out = None
-        if not runtime.shares_callers_memory or runtime.held_bytes + nbytes > runtime.host_budget // 3:
+        product = Product.of(left, right, None, options, Dense)
+        shape, digest = product.form.sums.shape, recipe_digest(product.recipe(), version=1)
+        nbytes, earlier_place = product.form.result_bytes(*shape.sides), self._version_1_place(tree)
+        is_stored = (
+            not runtime.shares_callers_memory or runtime.held_bytes + nbytes > runtime.host_budget // 3
+        )
+        if is_stored:
             if self._place is None:
                 raise BudgetError(
                     f"{spell(tree)} is {format_bytes(nbytes)}, too much to hold in memory: give an out path"
                 )
-            out = temporary.path_beside(self._place.location, spell(tree).replace(" ", ""))
-        product = Product.of(left, right, out, options, Dense)
-        digest = recipe_digest(product.recipe())
+            location = (
+                earlier_place.location if earlier_place else self._place.inner(_label(tree), is_lasting=True)
+            )
+            product = Product.of(left, right, location, options, Dense)
+            digest = recipe_digest(product.recipe(), version=1)
         if is_described:
             matrix = Matrix.stored(
                 "", shape.shape, "C", lambda sides: DescribedSource(spell(tree), sides, self._dtype)
             )
-        elif out is None:
-            matrix = open_matrix(self._execute(product, options))
+        elif is_stored:
+            from blockmm.sources.zarr import open_location
+
+            is_ours = earlier.find_result(product, product.recipe()) is not Stored.ABSENT
+            self._execute(product, replace(options, overwrite=self._options.overwrite and not is_ours))
+            matrix = open_location(location, Request())
         else:
-            place = product.form.destination.place
-            if not digest or not place or (place.provenance() or {}).get("recipe") != digest:
-                self._execute(product, replace(options, overwrite=isinstance(out, Path)))
-            self._stored.append(out)
-            matrix = open_matrix(out)
-        if out is None:
+            matrix = open_matrix(self._execute(product, options))
+        if not is_stored:
             runtime.held_bytes += nbytes
         # Fingerprint an intermediate by its inputs, so that the next product resumes after it is recomputed.
         return replace(matrix, origin=digest or "")
+
+    def _version_1_place(self, tree: Tree) -> Place | None:
+        """Version 1 kept an intermediate beside the result. If that work is there, it goes on there."""
+        if self._place is None:
+            return None
+        with suppress(InputError):
+            place = place_at(f"{self._place.location}.partial-{_label(tree)}")
+            if place.provenance() or place.journal.read():
+                self._version_1_places.append(place)
+                return place
+        return None
+
+
+def _label(tree: Tree) -> str:
+    return spell(tree).replace(" ", "")

@@ -14,7 +14,8 @@ from blockmm.sources.base import prepare_sources
 from blockmm.sources.opening import open_matrix
 from blockmm.storage.opening import place_at
 from blockmm.storage.place import Provenance
-from blockmm.verification.freivalds import Claim, Rounding, Verification, check_product
+from blockmm.verification.claim import Claim, Rounding
+from blockmm.verification.freivalds import Verification, check_product
 
 
 def provenance_of(result: Any) -> Provenance:

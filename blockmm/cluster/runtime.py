@@ -31,11 +31,11 @@ from blockmm.runtime.remainder import Remainder
 from blockmm.runtime.timeline import Timeline
 from blockmm.sources.base import Source, prepare_sources
 from blockmm.sources.dask import DaskSource, store_dask
+from blockmm.sources.described import DescribedSource
 from blockmm.sources.standardized import StandardizedSource
 from blockmm.storage.destination import WHOLE
 from blockmm.storage.journal import Checkpoint, History
 from blockmm.storage.memory import MemoryDestination
-from blockmm.storage.temporary import temporary_beside
 
 Task = tuple[Any, ...]  # a function of `worker`, and its arguments but the first
 
@@ -57,7 +57,7 @@ def connected(options: Options) -> Iterator["ClusterRuntime"]:
                 ) from error
         elif not isinstance(client, distributed.Client):
             raise InputError(f"client is {client!r}: give a distributed.Client or a scheduler's address")
-        yield ClusterRuntime(client, options, cleanup)
+        yield ClusterRuntime(client, options)
 
 
 def _stored(source: Source) -> Source:
@@ -76,8 +76,8 @@ def _beneath_views(change: Callable[[Source], Source]) -> Callable[[Source], Sou
 class ClusterRuntime(Runtime):
     shares_callers_memory = False
 
-    def __init__(self, client: Any, options: Options, cleanup: ExitStack) -> None:
-        self._client, self._cleanup, self._token = client, cleanup, uuid.uuid4().hex
+    def __init__(self, client: Any, options: Options) -> None:
+        self._client, self._token = client, uuid.uuid4().hex
         self._options = Options(options.devices, options.device_memory, options.host_memory)
         self.host_budget = Hardware(Options()).host_budget
 
@@ -91,7 +91,9 @@ class ClusterRuntime(Runtime):
     def plan(self, product: Product, history: History) -> Plan:
         place = product.form.destination.place
         unreachable = [
-            s.name for s in product.sources if not s.locations and not isinstance(_stored(s), DaskSource)
+            s.name
+            for s in product.sources
+            if not s.locations and not isinstance(_stored(s), DaskSource | DescribedSource)
         ]
         if unreachable or place is None:
             raise InputError(
@@ -124,9 +126,7 @@ class ClusterRuntime(Runtime):
             if isinstance(source, DaskSource) and source.identity not in stored:
                 place = product.form.destination.place
                 assert place
-                location = self._cleanup.enter_context(
-                    temporary_beside(place.location, f"operand-{len(stored)}")
-                )
+                location = place.inner(f"operand-{len(stored)}", is_lasting=False)
                 stored[source.identity] = store_dask(source, location, self._client)
             return stored.get(source.identity, source)
 
@@ -155,9 +155,15 @@ class ClusterRuntime(Runtime):
         each = _raw_sums(product) if plan.is_folded else product
 
         def task(region: Tile) -> Task:
-            known = History(chunks=plan.chunks, finished=remainder.finished_in(region.box))
+            known = History(chunks=plan.chunks, finished=dict.fromkeys(remainder.finished_in(region.box)))
             pickled = pickle.dumps(replace(each, region=region))
-            return worker.run_task, pickled, History() if plan.is_folded else known, timeline.keeps_spans
+            return (
+                worker.run_task,
+                pickled,
+                History() if plan.is_folded else known,
+                writer.layout,
+                timeline.keeps_spans,
+            )
 
         with (
             delivering(product, plan, writer, checkpoint, timeline) as receiver,
@@ -170,8 +176,8 @@ class ClusterRuntime(Runtime):
                         receiver.put(tile.box, tile.depth, (report.arrays[WHOLE][tile.box.slices],))
                         receiver.commit(tile)
                 else:
-                    for box in report.finished:
-                        checkpoint.record_finished(box)
+                    for finished in report.finished:
+                        checkpoint.record_finished(finished)
                 timeline.tally.absorb(report.tally, f"worker {report.worker} ")
 
     def _run(

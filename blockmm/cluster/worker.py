@@ -12,7 +12,7 @@ import psutil
 from blockmm.devices import host
 from blockmm.devices.cards import find_cards
 from blockmm.errors import BudgetError, DeviceError
-from blockmm.geometry import Box
+from blockmm.forms.base import Layout
 from blockmm.options import Options
 from blockmm.planning.machine import Machine
 from blockmm.product import Product
@@ -20,7 +20,7 @@ from blockmm.runtime.local import LocalRuntime
 from blockmm.runtime.machine import Hardware
 from blockmm.runtime.timeline import Timeline
 from blockmm.stats import Tally
-from blockmm.storage.journal import Checkpoint, History
+from blockmm.storage.journal import Checkpoint, Finished, History
 
 _one_at_a_time = threading.Lock()
 _SHARE_OF_PAUSE = 0.92
@@ -41,7 +41,7 @@ class Assignment(NamedTuple):
 
 class Report(NamedTuple):
     worker: str
-    finished: list[Box]
+    finished: list[Finished]
     tally: Tally
     arrays: dict[str, Any]  # of a task whose result is in memory
 
@@ -85,7 +85,9 @@ def call(assignment: Assignment, pickled: bytes) -> Any:
         return _runtime(assignment, distributed.get_worker()).call(*pickle.loads(pickled))
 
 
-def run_task(assignment: Assignment, pickled: bytes, history: History, keep_spans: bool) -> Report:
+def run_task(
+    assignment: Assignment, pickled: bytes, history: History, layout: Layout, keep_spans: bool
+) -> Report:
     """Compute a product's region, and store it durably or return it."""
     worker = distributed.get_worker()
     key = worker.get_current_task()
@@ -104,7 +106,7 @@ def run_task(assignment: Assignment, pickled: bytes, history: History, keep_span
             Timeline(keep_spans),
         )
         form, plan = product.form, runtime.plan(product, history)
-        writer = form.writer(form, plan.chunks, plan.host_budget)
+        writer = form.writer(form, layout._replace(chunks=plan.chunks, budget=plan.host_budget))
         runtime.compute(product, plan, writer, checkpoint, timeline, stop_if_cancelled)
     arrays = {} if form.on_disk else form.destination.open(writer.arrays)
     return Report(str(worker.name), checkpoint.finished, timeline.tally, arrays)

@@ -52,7 +52,21 @@ def usable_memory(root: Path = _ROOT) -> int:
     cpus = _slurm("SLURM_CPUS_PER_TASK") or _slurm("SLURM_CPUS_ON_NODE") or 1
     if granted := _slurm("SLURM_MEM_PER_NODE") or _slurm("SLURM_MEM_PER_CPU") * cpus:
         free.append(granted * _MIB - psutil.Process().memory_info().rss)
-    return max(0, min(free))
+    return max(0, min(free + _left_by_ulimits()))
+
+
+def _left_by_ulimits() -> list[int]:
+    process = psutil.Process()
+    if not hasattr(process, "rlimit"):
+        return []
+    memory = process.memory_info()
+    limits = (
+        (process.rlimit(psutil.RLIMIT_AS)[0], memory.vms),
+        (process.rlimit(psutil.RLIMIT_DATA)[0], memory.data),
+    )
+    left = [limit - taken for limit, taken in limits if limit != psutil.RLIM_INFINITY]
+    # They count addresses that are never touched: each thread's stack and heap, and BLAS's buffers.
+    return [nbytes // 3 for nbytes in left]
 
 
 def usable_cores(root: Path = _ROOT) -> int:

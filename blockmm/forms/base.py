@@ -16,10 +16,12 @@ from blockmm.planning.machine import Processor
 from blockmm.planning.problem import Chunks
 from blockmm.sources.matrix import Matrix
 from blockmm.stats import Stats
-from blockmm.storage.destination import Destination, StoredArray
+from blockmm.storage.destination import ArraySpec, Destination, StoredArray
+from blockmm.storage.journal import Finished
 from blockmm.storage.place import Provenance
+from blockmm.storage.receipts import Receipt
 from blockmm.units import format_bytes
-from blockmm.verification.freivalds import Claim
+from blockmm.verification.claim import Claim
 
 _WRITER_COPIES = 6  # of what was selected, while a writer sorts and merges it
 
@@ -51,32 +53,46 @@ class Outcome:
         return f"<{type(self).__name__} {content}, {quoted(self.location) if self.location else 'in memory'}>"
 
 
-class Writer(ABC):
-    """Stores what its form selected. Threads call it at once; within a run, no entry is put twice."""
+class Layout(NamedTuple):
+    """What a writer takes from the plan."""
 
-    def __init__(self, form: "Form", chunks: Chunks, budget: int) -> None:
-        self._made_from = form, chunks, budget
+    chunks: Chunks
+    budget: int  # of host memory
+    checksums: bool = False  # whether receipts cover every byte
+    is_shared: bool = False  # whether several hosts write
+
+
+class Writer(ABC):
+    """Stores what its form selected. Threads call it at once; within a run, no entry is put twice.
+
+    One thread puts all the strips of a tile, and then commits it.
+    """
+
+    def __init__(self, form: "Form", layout: Layout) -> None:
+        self._made_from, self.layout = form, layout
         self.lock = threading.RLock()
         self.arrays: dict[str, StoredArray] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """On a worker, it is a new writer to the same destination."""
-        return type(self), self._made_from
+        return type(self), (self._made_from, self.layout)
+
+    def create(self, name: str, spec: ArraySpec) -> StoredArray:
+        spec = spec._replace(checksums=self.layout.checksums, is_shared=self.layout.is_shared)
+        self.arrays[name] = self._made_from.destination.create(name, spec)
+        return self.arrays[name]
 
     @abstractmethod
     def put(self, box: Box, parts: tuple[Array, ...]) -> int:
         """Take one strip, whose arrays are valid only during the call. Returns the bytes that it stores."""
 
-    def commit(self, box: Box) -> list[Box]:
+    @abstractmethod
+    def commit(self, box: Box) -> list[Finished]:
         """All of `box` has been put. Returns what has thereby become final and durable."""
-        return [box]
 
-    def assemble(self) -> None:  # noqa: B027
-        """Bring the finished work into its final form."""
-
-    def verify(self, claim: Claim, memory: int) -> None:
-        """Raise a `VerificationError` if the assembled result is wrong. Without this, `verify` is refused."""
-        raise NotImplementedError
+    def assemble(self) -> list[Receipt]:
+        """Bring the finished work into its final form. Returns the receipts for whatever that wrote."""
+        return []
 
 
 @dataclass(frozen=True)
@@ -115,6 +131,13 @@ class Form(ABC):
     def on_triangle(self, is_symmetric: bool) -> Self | None:
         """A form that needs only the tiles on and above the diagonal, if there is one."""
         return None
+
+    def verifying_bytes(self, claim: Claim, chunks: Chunks) -> int:
+        """The least memory in which it can be verified. A form that has no `check` refuses."""
+        raise InputError("this form of result cannot be verified: leave verify out")
+
+    def check(self, arrays: dict[str, Matrix], claim: Claim, memory: int, is_thorough: bool) -> None:  # noqa: B027
+        """Raise a `VerificationError` if the result is wrong. Unless thorough, look at a few entries only."""
 
     # The rest is for the planner. Sizes are those of a strip unless they say otherwise.
 
@@ -156,7 +179,11 @@ class Form(ABC):
 
     def layout(self, rows: int, columns: int, chunks: Chunks | None, nbytes: int) -> tuple[Chunks, int]:
         """For tiles of these sides: the chunks, unless given, and the height of strips of `nbytes`."""
-        per_row = columns * self.sums.dtype.itemsize + (_WRITER_COPIES + 2) * self.selected_bytes(1, columns)
+        per_row = (
+            columns * self.sums.dtype.itemsize
+            + 2 * self.selected_bytes(1, columns)
+            + self.writer_bytes(1, 1, columns)
+        )
         return chunks or (rows, columns), max(1, min(rows, nbytes // per_row))
 
     def grain(self, chunks: Chunks) -> Chunks:

@@ -1,7 +1,10 @@
 """The whole product: `alpha * sums + beta * addend`, in the result's type."""
 
+import logging
 import math
-from collections.abc import Callable, Hashable, Iterator
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -13,17 +16,19 @@ from torch import Tensor
 from blockmm.arrays import largest_magnitude, require_int64
 from blockmm.dtypes import Array, DType, is_exact
 from blockmm.errors import InputError, RangeError, log
-from blockmm.forms.base import Form, Outcome, Sums, Writer
+from blockmm.forms.base import Form, Layout, Outcome, Sums, Writer
 from blockmm.geometry import Box, ResultShape, ceil_div, cut, nearest_divisor, round_up
 from blockmm.options import Options
 from blockmm.planning.machine import Processor
 from blockmm.planning.problem import Chunks
-from blockmm.planning.storage import Storage
-from blockmm.sources.base import Source
 from blockmm.sources.matrix import Matrix
-from blockmm.storage.destination import WHOLE, ArraySpec, Destination, StoredArray
+from blockmm.storage.destination import WHOLE, ArraySpec, Destination, Written
+from blockmm.storage.journal import Finished
+from blockmm.storage.receipts import Receipt
 from blockmm.units import format_bytes, format_shape
-from blockmm.verification.freivalds import Claim, check_product
+from blockmm.verification.claim import Claim
+from blockmm.verification.entries import glance_at
+from blockmm.verification.freivalds import check_product, least_memory
 
 _MIRROR_ROWS = 256  # transposed at a time, so that they stay in the cache
 
@@ -99,7 +104,7 @@ class Dense(Form):
         return DenseWriter
 
     def spec(self, chunks: Chunks) -> ArraySpec:
-        return ArraySpec(self.sums.shape, self.sums.result_dtype, chunks, ("row", "column"))
+        return ArraySpec(self.sums.shape, self.sums.result_dtype, chunks)
 
     def select(self, strip: Tensor, box: Box) -> tuple[Tensor, ...]:
         return (strip,)
@@ -114,8 +119,8 @@ class Dense(Form):
                     require_int64(
                         sum(abs(int(factor.real)) * largest_magnitude(term) for factor, term in terms)
                     )
-                is_alike = is_exact(dtype) == is_exact(sums.dtype)
-                working = np.result_type(sums.dtype if is_alike else np.float64, dtype)
+                # Integers stay int64: with uint64, NumPy would promote them to float64.
+                working = sums.dtype if is_exact(dtype) else np.result_type(sums.dtype, dtype)
                 values = np.multiply(sums, self.alpha, dtype=working)
                 for factor, term in terms[1:]:
                     values += np.multiply(term, factor, dtype=working, casting="unsafe")
@@ -141,6 +146,19 @@ class Dense(Form):
 
     def on_triangle(self, is_symmetric: bool) -> Self | None:
         return replace(self, mirrors=True) if is_symmetric else None
+
+    def verifying_bytes(self, claim: Claim, chunks: Chunks) -> int:
+        return least_memory(self._with_terms(claim), Matrix(Written(self.destination, self.spec(chunks))))
+
+    def check(self, arrays: dict[str, Matrix], claim: Claim, memory: int, is_thorough: bool) -> None:
+        if not is_thorough:
+            glance_at(self._with_terms(claim), arrays[WHOLE], memory)
+            return
+        verification = check_product(self._with_terms(claim), arrays[WHOLE], memory)
+        log.log(logging.INFO if verification.is_conclusive else logging.WARNING, "%r", verification)
+
+    def _with_terms(self, claim: Claim) -> Claim:
+        return claim._replace(alpha=self.alpha, beta=self.beta, addend=self.addend)
 
     @property
     def chunks(self) -> Chunks | None:
@@ -197,16 +215,17 @@ class Dense(Form):
 
 
 class DenseWriter(Writer):
-    def __init__(self, form: Dense, chunks: Chunks, budget: int) -> None:
-        super().__init__(form, chunks, budget)
-        self._form, self._square = form, form.grain(chunks)
-        self._array = self.arrays[WHOLE] = form.destination.create(WHOLE, form.spec(chunks))
+    def __init__(self, form: Dense, layout: Layout) -> None:
+        super().__init__(form, layout)
+        self._form, self._square = form, form.grain(layout.chunks)
+        self._array = self.create(WHOLE, form.spec(layout.chunks))
+        self._receipts: dict[int, list[Receipt]] = defaultdict(list)  # of each thread's tile
 
     def put(self, box: Box, parts: tuple[Array, ...]) -> int:
         nbytes = 0
         for piece, sums in self._both_triangles(box, parts[0]) if self._form.mirrors else [(box, parts[0])]:
             values = self._form.finish(piece, sums)
-            self._array.write(piece, values)
+            self._receipts[threading.get_ident()] += self._array.write(piece, values)
             nbytes += values.nbytes
         return nbytes
 
@@ -219,31 +238,8 @@ class DenseWriter(Writer):
             elif square.rows.start < square.columns.start:
                 yield from ((square, values), (square.T, values.T))
 
-    def verify(self, claim: Claim, memory: int) -> None:
-        form = self._form
-        claim = claim._replace(alpha=form.alpha, beta=form.beta, addend=form.addend)
-        log.info("%r", check_product(claim, Matrix(_Written(self._array, form.destination)), memory))
-
-
-class _Written(Source):
-    """An array that is not yet published, as an operand."""
-
-    def __init__(self, array: StoredArray, destination: Destination) -> None:
-        self.name, self.shape, self.dtype = destination.name, array.spec.shape.sides, array.spec.dtype
-        self.storage = Storage(
-            "chunks", array.spec.chunks, (1 + destination.scratch_copies) * self.dtype.itemsize
-        )
-        self._array = array
-
-    def read(self, box: Box, into: Array) -> None:
-        into[...] = self._array.read(box)
-
-    @property
-    def identity(self) -> Hashable:
-        return id(self)
-
-    def fingerprint(self) -> None:
-        return None
+    def commit(self, box: Box) -> list[Finished]:
+        return [Finished(box, self._receipts.pop(threading.get_ident(), []))]
 
 
 def addend_of(options: Options, shape: ResultShape) -> Matrix | None:

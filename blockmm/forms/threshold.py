@@ -2,25 +2,33 @@
 
 import math
 import numbers
+import threading
 import uuid
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
 from torch import Tensor
 
-from blockmm.dtypes import INT64, Array, DType
+from blockmm.dtypes import INT64, Array, DType, is_exact
 from blockmm.errors import InputError, StorageError, optional_package
-from blockmm.forms.base import Form, Outcome, Sums, Writer
-from blockmm.geometry import Box, ResultShape, ceil_div
+from blockmm.forms.base import Form, Layout, Outcome, Sums, Writer
+from blockmm.geometry import Box, ResultShape, ceil_div, cut
 from blockmm.planning.machine import Processor
 from blockmm.planning.problem import Chunks
+from blockmm.sources.matrix import Matrix
 from blockmm.storage.destination import ArraySpec, Destination
+from blockmm.storage.journal import Finished
+from blockmm.storage.receipts import Receipt, receipt_for
 from blockmm.units import format_bytes, format_shape
-from blockmm.verification.freivalds import Claim
-from blockmm.verification.sampled_rows import check_sampled_rows
+from blockmm.verification.claim import Claim
+from blockmm.verification.entries import LEAST_MEMORY, Sample, check_selection
+
+_SEGMENTS_PER_BATCH = 6  # a segment is a 64th of the memory, and sorting a batch takes five times its size
+_BINS = 4096
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -49,7 +57,7 @@ class AtLeast(Form):
     def of(cls, sums: Sums, destination: Destination, minimum: Any, absolute: bool, upper: bool) -> Self:
         sums.require_selectable()
         destination.require_group()
-        if not isinstance(minimum, numbers.Real) or math.isnan(minimum):
+        if not isinstance(minimum, numbers.Real) or minimum != minimum:
             raise InputError(f"minimum is {minimum!r}: give a number")
         if upper and sums.shape.sides[0] != sums.shape.sides[1]:
             raise InputError(
@@ -68,10 +76,7 @@ class AtLeast(Form):
 
     def select(self, strip: Tensor, box: Box) -> tuple[Tensor, ...]:
         """Flat positions within the strip, and values."""
-        minimum = self.minimum
-        if not strip.is_floating_point():
-            # Against a float, torch would compare in float32.
-            minimum = math.ceil(max(-(2**63) + 1, min(2**63 - 1, minimum)))
+        minimum = self._least_passing
         passes = strip >= minimum
         if self.absolute:
             passes |= strip <= -minimum
@@ -79,6 +84,49 @@ class AtLeast(Form):
             passes.triu_((1 if self.upper else 0) + box.rows.start - box.columns.start)
         positions = passes.view(-1).nonzero().view(-1)
         return positions, strip.take(positions)
+
+    @property
+    def _least_passing(self) -> float:
+        """The least value of the sums' type that reaches the minimum. torch would round to the nearest."""
+        if is_exact(self.sums.dtype):
+            return math.ceil(max(-(2**63) + 1, min(2**63 - 1, self.minimum)))
+        largest = float(np.finfo(self.sums.dtype).max)
+        if abs(self.minimum) > largest:
+            return math.inf if self.minimum > 0 else -math.inf if self.minimum == -math.inf else -largest
+        nearest = self.sums.dtype.type(self.minimum)
+        return float(nearest if float(nearest) >= self.minimum else np.nextafter(nearest, np.inf))
+
+    def verifying_bytes(self, claim: Claim, chunks: Chunks) -> int:
+        return LEAST_MEMORY
+
+    def check(self, arrays: dict[str, Matrix], claim: Claim, memory: int, is_thorough: bool) -> None:
+        def stretch(entries: range) -> list[Array]:
+            return [arrays[name].read(Box(entries, range(1)))[:, 0] for name in ("rows", "columns", "values")]
+
+        def scores_of(row: int, entries: Array) -> Array:
+            if self.upper:
+                entries[: max(0, row + 1 - sample.columns.start)] = np.nan
+            return np.abs(entries) if self.absolute else entries
+
+        length, sample = arrays["rows"].sides[0], Sample.of_rows(claim, memory)
+        if not is_thorough:
+            start = int(np.random.default_rng().integers(max(1, length)))
+            sample = Sample.around(
+                claim,
+                *([int(part[0]) for part in stretch(range(start, start + 1))[:2]] if length else (0, 0)),
+            )
+        found = [stretch(range(0))]
+        for entries in cut(range(length), self.segment_length(memory)):
+            rows, columns, values = stretch(entries)
+            is_sampled = (
+                np.isin(rows, sample.rows)
+                & (columns >= sample.columns.start)
+                & (columns < sample.columns.stop)
+            )
+            found.append([rows[is_sampled], columns[is_sampled], values[is_sampled]])
+        rows, columns, values = map(np.concatenate, zip(*found, strict=True))
+        kept = ((columns[rows == row], values[rows == row], self._least_passing) for row in sample.rows)
+        check_selection(claim, sample, kept, scores_of, self.destination.name, memory)
 
     def result(self, outcome: Outcome, arrays: dict[str, Any]) -> Entries:
         return Entries(**vars(outcome), shape=self.sums.shape.sides, **arrays)
@@ -111,23 +159,29 @@ class AtLeast(Form):
         )
 
 
-class AtLeastWriter(Writer):
-    """Stores entries in segments as they come, and sorts them by row and column at the end."""
+@dataclass
+class _TileEntries:
+    waiting: list[Array] = field(default_factory=list)
+    length: int = 0
+    receipts: list[Receipt] = field(default_factory=list)
 
-    def __init__(self, form: AtLeast, chunks: Chunks, budget: int) -> None:
-        super().__init__(form, chunks, budget)
+
+class AtLeastWriter(Writer):
+    """Stores each tile's entries in segments as they come, and sorts them by row and column at the end."""
+
+    def __init__(self, form: AtLeast, layout: Layout) -> None:
+        super().__init__(form, layout)
         self._form, self._sides, self._scratch = form, form.sums.shape.sides, form.destination.scratch
-        self._record, self._segment_length = form.record, form.segment_length(budget)
-        self._room = form.destination.place.free_bytes() if form.destination.place else budget // 2
-        self._waiting: list[Array] = []
-        self._seen = self._found = self._waiting_length = 0
+        self._record, self._segment_length = form.record, form.segment_length(layout.budget)
+        self._room = form.destination.place.free_bytes() if form.destination.place else layout.budget // 2
+        self._tiles: dict[int, _TileEntries] = defaultdict(_TileEntries)  # by thread
+        self._seen = self._found = 0
         self._create(0)
 
     def _create(self, length: int) -> int:
         shape, chunk = ResultShape((length, 1), (True, False)), max(1, min(self._segment_length, length))
         for name in self._record.names or ():
-            spec = ArraySpec(shape, self._record[name], (chunk, 1), ("entry", ""))
-            self.arrays[name] = self._form.destination.create(name, spec)
+            self.create(name, ArraySpec(shape, self._record[name], (chunk, 1), ("entry", "")))
         return chunk
 
     def put(self, box: Box, parts: tuple[Array, ...]) -> int:
@@ -141,10 +195,12 @@ class AtLeastWriter(Writer):
             self._seen += copies * box.area
             self._found += copies * found.nbytes
             self._require_room()
-            self._waiting.append(found)
-            self._waiting_length += len(found)
-            if self._waiting_length >= self._segment_length:
-                self._store_waiting()
+            tile = self._tiles[threading.get_ident()]
+        tile.waiting.append(found)
+        tile.length += len(found)
+        # No more wait than one strip could give, which is what each lane's budget allows for.
+        if tile.length >= min(self._segment_length, box.area):
+            self._store_waiting(tile)
         return positions.nbytes + values.nbytes
 
     def _require_room(self) -> None:
@@ -161,9 +217,8 @@ class AtLeastWriter(Writer):
                 f"{format_bytes(room)}; {remedy}"
             )
 
-    def _store_waiting(self) -> None:
-        found, self._waiting = np.concatenate([np.empty(0, self._record), *self._waiting]), []
-        self._waiting_length = 0
+    def _store_waiting(self, tile: _TileEntries) -> None:
+        found, tile.waiting, tile.length = np.concatenate([np.empty(0, self._record), *tile.waiting]), [], 0
         for start in range(0, len(found), self._segment_length):
             segments = [found[start : start + self._segment_length]]
             if self._form.mirrors:
@@ -173,53 +228,66 @@ class AtLeastWriter(Writer):
             for segment in filter(len, segments):
                 key = f"found-{segment['rows'].min()}-{segment['rows'].max()}-{uuid.uuid4().hex}"
                 self._scratch.write(key, segment.view(np.uint8))
+                if self._form.on_disk:
+                    tile.receipts.append(
+                        receipt_for(key, segment.view(np.uint8), checksum=True, is_scratch=True)
+                    )
 
-    def commit(self, box: Box) -> list[Box]:
+    def commit(self, box: Box) -> list[Finished]:
         with self.lock:
-            self._store_waiting()
-        return [box]
+            tile = self._tiles.pop(threading.get_ident(), _TileEntries())
+        self._store_waiting(tile)
+        return [Finished(box, tile.receipts)]
 
-    def _segments(self, rows: range) -> Iterator[Array]:
-        for key in self._scratch.names():
-            kind, *bounds = key.split("-")
-            if kind == "found" and int(bounds[0]) < rows.stop and int(bounds[1]) >= rows.start:
-                segment = self._scratch.read(key).view(self._record)
-                yield segment[(segment["rows"] >= rows.start) & (segment["rows"] < rows.stop)]
+    def _segments(self, positions: range) -> Iterator[tuple[Array, Array]]:
+        """The entries at these positions of the flattened product, and their offsets from the first."""
+        width, stretch = self._sides[1], self._segment_length * self._record.itemsize
+        for key, size in self._sizes.items():
+            first, last = map(int, key.split("-")[1:3])
+            if first * width < positions.stop and (last + 1) * width > positions.start:
+                # An earlier run may have had more memory, and longer segments.
+                for start in range(0, size, stretch):
+                    entries = self._scratch.read(key, slice(start, start + stretch)).view(self._record)
+                    offsets = entries["rows"] * width + entries["columns"] - positions.start
+                    is_within = (offsets >= 0) & (offsets < len(positions))
+                    yield entries[is_within], offsets[is_within]
 
-    def _sorted(self, rows: range) -> Array:
-        found = np.concatenate([np.empty(0, self._record), *self._segments(rows)])
-        found = found[np.lexsort((found["columns"], found["rows"]))]
-        # A tile that a killed run or a lost worker left unfinished has its entries here twice.
-        is_new = np.ones(len(found), bool)
-        is_new[1:] = (np.diff(found["rows"]) != 0) | (np.diff(found["columns"]) != 0)
-        return found[is_new]
+    def _in_order(self, positions: range, most: int) -> Iterator[Array]:
+        """The entries at these positions, of which there are `most` or fewer, in batches that fit memory."""
+        limit = _SEGMENTS_PER_BATCH * self._segment_length
+        if most <= limit or len(positions) == 1:
+            if most:
+                entries, offsets = map(np.concatenate, zip(*self._segments(positions), strict=True))
+                # A tile that a killed run or a lost worker left unfinished has its entries here twice.
+                yield entries[np.unique(offsets, return_index=True)[1]]
+            return
+        bins = list(cut(positions, ceil_div(len(positions), _BINS)))
+        counts = sum(
+            np.bincount(offsets // len(bins[0]), minlength=len(bins))
+            for _, offsets in self._segments(positions)
+        )
+        start, total = positions.start, 0
+        for part, count in zip(bins, np.asarray(counts).tolist(), strict=True):
+            if total + count > limit:
+                yield from self._in_order(range(start, part.start), total)
+                start, total = part.start, 0
+            total += count
+        yield from self._in_order(range(start, positions.stop), total)
 
-    def assemble(self) -> None:
-        height = ceil_div(self._sides[0], 1 << 16) or 1
-        counts = np.zeros(ceil_div(self._sides[0], height), np.int64)
-        for segment in self._segments(range(self._sides[0])):
-            counts += np.bincount(segment["rows"] // height, minlength=len(counts))
-        batches = counts.cumsum() // (8 * self._segment_length)
-        chunk_length = self._create(int(counts.sum()))
-        ready, length = np.empty(0, self._record), 0
-        for start, stop in pairwise([0, *(np.flatnonzero(np.diff(batches)) + 1), len(counts)]):
-            ready = np.concatenate([ready, self._sorted(range(start * height, stop * height))])
-            while len(ready) >= chunk_length or (len(ready) and stop == len(counts)):
+    def assemble(self) -> list[Receipt]:
+        self._sizes = self._scratch.sizes([key for key in self._scratch.names() if key.startswith("found-")])
+        most = sum(self._sizes.values()) // self._record.itemsize
+        chunk_length = self._create(most)
+        ready, length, receipts = np.empty(0, self._record), 0, []
+        for batch in chain(self._in_order(range(self._sides[0] * self._sides[1]), most), [None]):
+            ready = ready if batch is None else np.concatenate([ready, batch])
+            while len(ready) >= (1 if batch is None else chunk_length):
                 chunk, ready = ready[:chunk_length], ready[chunk_length:]
                 for name, array in self.arrays.items():
-                    array.write(Box(range(length, length + len(chunk)), range(1)), chunk[name][:, None])
+                    receipts += array.write(
+                        Box(range(length, length + len(chunk)), range(1)), chunk[name][:, None]
+                    )
                 length += len(chunk)
         for array in self.arrays.values():
             array.trim(length)
-
-    def verify(self, claim: Claim, memory: int) -> None:
-        def selected(row: int, entries: Array) -> tuple[Array, Array, Array, float]:
-            found, scores = (
-                self._sorted(range(row, row + 1)),
-                np.abs(entries) if self._form.absolute else entries,
-            )
-            if self._form.upper:
-                scores[: row + 1] = -np.inf
-            return found["columns"], found["values"], scores, self._form.minimum
-
-        check_sampled_rows(claim, selected, self._form.destination.name, memory)
+        return receipts

@@ -10,18 +10,23 @@ from torch import Tensor
 
 from blockmm.dtypes import INT64, Array
 from blockmm.errors import InputError
-from blockmm.forms.base import Form, Outcome, Sums, Writer
+from blockmm.forms.base import Form, Layout, Outcome, Sums, Writer
 from blockmm.geometry import Box, ResultShape, cut_on_grid, within
 from blockmm.kernels.tensors import bands
 from blockmm.planning.machine import Processor
 from blockmm.planning.problem import Chunks
+from blockmm.sources.matrix import Matrix
 from blockmm.storage.destination import ArraySpec, Destination
+from blockmm.storage.journal import Finished
 from blockmm.units import format_shape
-from blockmm.verification.freivalds import Claim
-from blockmm.verification.sampled_rows import check_sampled_rows
+from blockmm.verification.claim import Claim
+from blockmm.verification.entries import LEAST_MEMORY, Sample, check_selection
 
 _GROUP = 64
 _RANKING_SCANS = 20  # ranking a candidate takes as long as looking at this many entries
+_MERGING_BYTES = (
+    64  # for each entry of a strip's rows and their best so far, while the two are sorted together
+)
 _NO_COLUMN = np.iinfo(np.int64).max
 
 
@@ -89,6 +94,35 @@ class Largest(Form):
     def options(self) -> dict[str, Any]:
         return {"k": self.k, "exclude_self": self.exclude_self}
 
+    def verifying_bytes(self, claim: Claim, chunks: Chunks) -> int:
+        return LEAST_MEMORY + 2 * (1 + self.destination.scratch_copies) * self.result_bytes(chunks[0], self.k)
+
+    def check(self, arrays: dict[str, Matrix], claim: Claim, memory: int, is_thorough: bool) -> None:
+        def kept(row: int) -> tuple[Array, Array, float]:
+            columns, values = (
+                arrays[name].read(Box(range(row, row + 1), range(self.k)))[0]
+                for name in ("indices", "values")
+            )
+            return columns, values, values[-1]
+
+        def scores_of(row: int, entries: Array) -> Array:
+            if self.exclude_self and row in sample.columns:
+                entries[row - sample.columns.start] = -np.inf
+            return entries
+
+        sample = Sample.of_rows(claim, memory)
+        if not is_thorough and len(sample.rows):
+            sample = Sample.around(claim, int(sample.rows[0]), int(kept(sample.rows[0])[0][0]))
+        check_selection(claim, sample, map(kept, sample.rows), scores_of, self.destination.name, memory)
+
+    def result_bytes(self, rows: int, columns: int) -> int:
+        return rows * self.k * (8 + self.sums.dtype.itemsize)
+
+    def writer_bytes(self, rows: int, strip_rows: int, columns: int) -> int:
+        # A lane may have begun its next band of rows while the last is being stored.
+        bands = (2 + self.destination.scratch_copies) * self.result_bytes(rows, columns)
+        return bands + strip_rows * (self.k + min(self.count, columns)) * _MERGING_BYTES
+
     def selected_bytes(self, rows: int, columns: int) -> int:
         return rows * min(self.count, columns) * (8 + self.sums.dtype.itemsize)
 
@@ -135,14 +169,13 @@ class _Band:
 class LargestWriter(Writer):
     """Merges each row's best entries over its tiles."""
 
-    def __init__(self, form: Largest, chunks: Chunks, budget: int) -> None:
-        super().__init__(form, chunks, budget)
-        self._form, self._band_rows, self._sides = form, chunks[0], form.sums.shape.sides
+    def __init__(self, form: Largest, layout: Layout) -> None:
+        super().__init__(form, layout)
+        self._form, self._band_rows, self._sides = form, layout.chunks[0], form.sums.shape.sides
         self._bands: dict[range, _Band] = {}
         shape = ResultShape((self._sides[0], form.k))
         for name, dtype in (("indices", INT64), ("values", form.sums.dtype)):
-            spec = ArraySpec(shape, dtype, (chunks[0], form.k), ("row", "rank"))
-            self.arrays[name] = form.destination.create(name, spec)
+            self.create(name, ArraySpec(shape, dtype, (self._band_rows, form.k), ("row", "rank")))
 
     def _band(self, row: int) -> tuple[range, _Band]:
         top = row - row % self._band_rows
@@ -170,7 +203,7 @@ class LargestWriter(Writer):
                 old_values[...] = np.take_along_axis(values, order, 1)
         return sum(part.nbytes for part in parts)
 
-    def commit(self, box: Box) -> list[Box]:
+    def commit(self, box: Box) -> list[Finished]:
         finished = []
         for rows in cut_on_grid(box.rows, self._band_rows):
             with self.lock:
@@ -179,17 +212,7 @@ class LargestWriter(Writer):
                 if band.entries_left:
                     continue
                 del self._bands[band_rows]
-            for array, values in zip(self.arrays.values(), (band.columns, band.values), strict=True):
-                array.write(Box(band_rows, range(self._form.k)), values)
-            finished.append(Box(band_rows, range(self._sides[1])))
+            ranks, (indices, values) = Box(band_rows, range(self._form.k)), self.arrays.values()
+            receipts = indices.write(ranks, band.columns) + values.write(ranks, band.values)
+            finished.append(Finished(Box(band_rows, range(self._sides[1])), receipts))
         return finished
-
-    def verify(self, claim: Claim, memory: int) -> None:
-        def selected(row: int, scores: Array) -> tuple[Array, Array, Array, float]:
-            box = Box(range(row, row + 1), range(self._form.k))
-            columns, values = (array.read(box)[0] for array in self.arrays.values())
-            if self._form.exclude_self:
-                scores[row : row + 1] = -np.inf
-            return columns, values, scores, values[-1]
-
-        check_sampled_rows(claim, selected, self._form.destination.name, memory)

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from blockmm.kernels.engine import Engine
 from blockmm.kernels.tensors import Arena, bands, is_row_major
 from blockmm.planning.machine import Processor
 
-_BAND_ENTRIES = 1 << 18
+_LEAST_BAND_ENTRIES, _BAND_ENTRIES = 64, 1 << 18
 
 
 class Survey(NamedTuple):
@@ -112,10 +113,10 @@ class Kernel(ABC):
 def host_bands(panel: Tensor) -> Iterator[tuple[slice, slice]]:
     """Cache-sized parts of a panel in stored order, so that temporaries stay small."""
     lines, depth = panel.shape
-    entries = min(_BAND_ENTRIES, lines * depth // 16)
+    entries = max(_LEAST_BAND_ENTRIES, min(_BAND_ENTRIES, lines * depth // 16))
     if is_row_major(panel):
-        return ((part, slice(None)) for part in bands(lines, max(1, entries // depth)))
-    return ((slice(None), part) for part in bands(depth, max(1, entries // lines)))
+        return product(bands(lines, max(1, entries // depth)), bands(depth, entries))
+    return product(bands(lines, entries), bands(depth, max(1, entries // lines)))
 
 
 def as_double(values: Tensor) -> Tensor:

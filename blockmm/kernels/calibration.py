@@ -44,7 +44,7 @@ def calibrate(cores: int) -> Calibration:
         ) > 0:
             return known
     # A thread of its own is free of the caller's autocast and default device.
-    with arithmetic(tf32=False, threads=cores), ThreadPoolExecutor(1) as thread:
+    with arithmetic(cores), ThreadPoolExecutor(1) as thread:
         measured = thread.submit(_measure, min(2 * _SIDE, _SIDE * max(1, cores // 8))).result()
     log.info("measured this processor: %s", measured)
     with suppress(OSError):

@@ -3,9 +3,11 @@
 import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from blockmm.dtypes import BFLOAT16, FLOAT16, DType, unit_roundoff
+from blockmm.errors import RangeError
 from blockmm.kernels import scaling
 from blockmm.kernels.base import Kernel, Panel, Survey
 from blockmm.kernels.engine import Engine
@@ -16,6 +18,7 @@ from blockmm.planning.memory import ALIGNMENT
 # How far one operand may be moved. Tensor cores may truncate to tf32 instead of rounding.
 OPERAND_ERROR = {"full": 0.0, "tf32": 2.0**-10, "bf16": 2.0**-8, "fp16": 2.0**-11}
 _DEPTH_EDGE = 8  # reading and writing a tile costs as much as this much more depth
+_LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 HALF_UNITS = {FLOAT16: "fp16", BFLOAT16: "bf16"}
 
 
@@ -55,6 +58,17 @@ class Classical(Kernel):
         operands = "" if self.precision == "full" else f" sums of {self.precision} operands"
         return f"{self.accumulator_dtype}{operands}"
 
+    def survey(self, panel: Tensor) -> Survey:
+        if panel.dtype in (torch.float64, torch.complex128) and self.accumulator_dtype.char in "fF":
+            # The quick pass settles nearly every panel. It cannot tell a finite value from Inf or NaN.
+            may_overflow = not scaling.largest(panel) <= _LARGEST_FLOAT32
+            if may_overflow and scaling.peaks(panel, finite=True)[0].max() > _LARGEST_FLOAT32:
+                raise RangeError(
+                    "an operand has values beyond the range of float32, in which this product is summed: "
+                    "leave precision and dtype out"
+                )
+        return Survey()
+
     def step(
         self, tile: Tensor, a: Panel, b: Panel, accumulate: bool, engine: Engine, scratch: Arena
     ) -> None:
@@ -74,10 +88,14 @@ class ScaledFp16(Classical):
     safe_peaks = 2.0**-8, 2.0**13
     survey_passes = scaling.LARGEST_PASSES
 
+    def borrows(self, dtype: DType) -> bool:
+        return False
+
     def survey(self, panel: Tensor) -> Survey:
         low, high = self.safe_peaks
         if (peak := scaling.largest(panel)) <= high and scaling.weakest_line(panel) >= low:
             return Survey(peaks=peak)
+        super().survey(panel)
         line_peaks, _ = scaling.peaks(panel, finite=True)
         scales = scaling.power_above(line_peaks).clamp_(2.0**-126, 2.0**127)
         return Survey(peaks=scales, line_scales=scales)

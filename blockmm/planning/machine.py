@@ -147,11 +147,12 @@ def usable_card_memory(free: int) -> int:
 
 def describe_machine(description: str) -> Machine:
     """A machine such as "10xRTX3080", with 64 GB of host memory."""
-    match = re.fullmatch(r"(?:([1-9]\d{0,3})\s*[x×]\s*)?(.+)", description.strip())
+    match = re.fullmatch(r"(?:([1-9]\d{0,3})\s*[x×]\s*)?(.+)", str(description).strip())
     name = known_card(match[2]) if match else None
     if match is None or name is None:
         raise InputError(
-            f"unknown machine {quoted(description)}: write it as '10xRTX3080', with one of {', '.join(CARDS)}"
+            f"unknown machine {quoted(str(description))}: write it as '10xRTX3080', "
+            f"with one of {', '.join(CARDS)}"
         )
     card = CARDS[name]
     memory = usable_card_memory(card.memory)

@@ -12,6 +12,7 @@ from blockmm.planning.schedules import LaneShape
 ALIGNMENT = 512  # of every tensor within a buffer
 SAMPLES = 3  # rows, and columns, of each tile that are recomputed on the host
 _SAMPLE_BYTES = 32  # for each sampled entry of both panels: its value and its magnitude in float64
+_SURVEY_BYTES = 64
 _DOUBLE_BUFFERED = 2
 # A lane pins at most 3 × 48 + 2 × 76 = 296 MB. An inbox is large enough that its transfer outlasts the calls
 # that queue it, and an outbox holds a usual strip whole, which is then stored with no further copy.
@@ -80,6 +81,8 @@ def lane_memory(problem: Problem, shape: LaneShape, lane: Processor, is_folded: 
         assembly = strip if strip > LARGEST_OUTBOX else 0
 
     samples = _SAMPLE_BYTES * SAMPLES * (problem.extents[1] if shape.stationary else shape.depth)
+    # A survey keeps a few float64 values for each line, and so does the panel that came before.
+    samples += _SURVEY_BYTES * (shape.rows + shape.columns) if kernel.survey_passes else 0
     on_device = workspace + scratch + 2 * ALIGNMENT + _total(accumulators, *slots.values())
     on_host = assembly + samples + writing + _total(inboxes, outboxes)
     if traits.shares_host_memory:

@@ -15,6 +15,8 @@ from blockmm.planning.schedules import LaneShape, Schedule, Tiling
 from blockmm.planning.timing import Estimate
 from blockmm.units import format_bytes, format_seconds, format_shape
 
+_CHECKSUM_RATE = 1.5e9  # bytes a second on one core
+
 
 @dataclass(frozen=True, repr=False)
 class Figures:
@@ -49,6 +51,11 @@ class Plan(Figures, ABC):
     @property
     def step_depth(self) -> int:
         return self.tiling.shape.depth
+
+    @property
+    def affords_checksums(self) -> bool:
+        """Whether those of all that is written cost under 2% of the time. Each lane makes its own."""
+        return self.bytes_written / _CHECKSUM_RATE / len(self.devices) < 0.02 * self.seconds
 
     @abstractmethod
     def tiles(self) -> Iterator[Tile]:

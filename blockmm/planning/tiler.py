@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from blockmm.errors import BudgetError
+from blockmm.errors import BudgetError, HostBudgetError
 from blockmm.planning import timing
 from blockmm.planning.bound import score_bound
 from blockmm.planning.candidates import smallest_tiling, tile_sides, tilings
@@ -142,7 +142,7 @@ def _largest_shape(schedule: Schedule, lane: Processor) -> tuple[LaneShape, Lane
 
 
 def _too_small(problem: Problem, machine: Machine) -> BudgetError:
-    """Name the budget that is too small, and the least that works."""
+    """Which budget is too small, and the least that works."""
     tiling = smallest_tiling(problem, machine)
     hint = ""
     if problem.forced_tile:
@@ -154,17 +154,14 @@ def _too_small(problem: Problem, machine: Machine) -> BudgetError:
         if operand.storage.medium == "chunks" and chunk_bytes * 8 > machine.host_memory:
             hint = f", since one chunk of {name} is {format_bytes(chunk_bytes)} and must be decoded whole"
 
-    def refusal(option: str, given: int, least: int) -> BudgetError:
-        return BudgetError(
-            f"{option} is {format_bytes(given)}, which is too small{hint}: "
-            f"the least that works is {format_bytes(least, at_least=True)}"
-        )
-
     for lane in machine.lanes:
         needed = lane_memory(problem, tiling.shape, lane).device_bytes
         has_own_budget = not lane.traits.shares_host_memory or lane.memory < machine.host_memory
         if has_own_budget and needed > usable(lane.memory):
-            return refusal(f"device_memory on {lane.name}", lane.memory, needed * 14 // 13 + 1)
+            return BudgetError(
+                f"device_memory on {lane.name} is {format_bytes(lane.memory)}, which is too small{hint}: "
+                f"the least that works is {format_bytes(needed * 14 // 13 + 1, at_least=True)}"
+            )
 
     least = max(1024, machine.host_memory)
     while True:
@@ -173,5 +170,4 @@ def _too_small(problem: Problem, machine: Machine) -> BudgetError:
             replace(lane, memory=least) if lane.traits.shares_host_memory else lane for lane in machine.lanes
         )
         if _least_plan(problem, replace(machine, host_memory=least, lanes=tuple(lanes))):
-            reserved = machine.reserved_bytes
-            return refusal("host_memory", machine.host_memory + reserved, least + reserved)
+            return HostBudgetError(least, hint)

@@ -56,8 +56,8 @@ class Delivery(Receiver):
         self._timeline.count("bytes_written", self._writer.put(box, parts))
 
     def commit(self, tile: Tile) -> None:
-        for box in self._writer.commit(tile.box):
-            self._checkpoint.record_finished(box)
+        for finished in self._writer.commit(tile.box):
+            self._checkpoint.record_finished(finished)
 
 
 class Fold(Receiver):

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
@@ -17,6 +18,7 @@ from blockmm.errors import LaneFault, LaneOutOfMemory, log
 from blockmm.geometry import SIDES, Box, Tile, ceil_div, cut, round_up, within
 from blockmm.kernels.base import Kernel
 from blockmm.kernels.engine import Engine
+from blockmm.kernels.switches import launching
 from blockmm.kernels.tensors import Arena, bands
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT, Buffers, LaneMemory, lane_memory, smaller_shapes, usable
@@ -170,7 +172,12 @@ class Lane:
                     for rows, columns in diagonal_bands
                 ]
                 accumulate = is_zeroed or step.start > tile.depth.start
-                with compute.using(a.slot, b.slot, accumulator):
+                switches = (
+                    nullcontext()
+                    if self.processor.traits.is_synchronous
+                    else launching(kernel.precision == "tf32")
+                )
+                with switches, compute.using(a.slot, b.slot, accumulator):
                     for part in parts or [(sums, a.panel, b.panel)]:
                         kernel.step(*part, accumulate, engine, Arena(workspace.memory, pitch))
             self.timeline.count("strassen_steps" if a.panel.survey.suits_strassen else "classical_steps")

@@ -69,7 +69,7 @@ class LocalRuntime(Runtime):
         tiles = Remainder(checkpoint.history.finished).tiles(plan.tiles(), plan.problem)
         try:
             with (
-                arithmetic(tf32=precision == "tf32", threads=plan.machine.threads_per_lane),
+                arithmetic(plan.machine.threads_per_lane),
                 delivering(product, plan, writer, checkpoint, timeline) as receiver,
             ):
                 run_tiles(

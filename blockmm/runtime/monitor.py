@@ -28,8 +28,7 @@ class Monitor:
     def wait_for(
         self, condition: threading.Condition, attempt: Callable[[], T | None], period: float | None = None
     ) -> T:
-        """Call `attempt` under the lock, again after each notification or `period`, until it gives
-        something."""
+        """Call `attempt` under the lock, and after each notification or `period`, until it gives a value."""
         with self.lock:
             while True:
                 self.check()

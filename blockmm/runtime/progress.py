@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
+from blockmm.turns import callers_code
 from blockmm.units import format_seconds
 
 _FIRST_LINE_SECONDS, _LONGEST_SILENCE_SECONDS = 10, 300
@@ -34,7 +35,8 @@ def reporting(option: ProgressOption, total: int, resumed: int) -> Iterator[Call
             show = _Lines(_Pace(resumed))
 
         def report(work: int) -> None:
-            show(Progress(min(total, resumed + work), total))
+            with callers_code():
+                show(Progress(min(total, resumed + work), total))
 
         report(0)
         yield report

@@ -9,6 +9,7 @@ import numpy as np
 
 from blockmm.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from blockmm.errors import LaneFault, NoDeviceLeftError, WrongTileError, log
+from blockmm.forms.base import Layout
 from blockmm.forms.dense import Dense
 from blockmm.kernels.base import Kernel
 from blockmm.options import Options
@@ -83,7 +84,7 @@ def _run_trial(lane: Processor, trial: str) -> str | None:
     product = Product.of(a.astype(dtype), b.astype(dtype), found, Options(tile=_TILE), Dense)
     machine = Machine((replace(lane, memory=_MEMORY),), host_memory=_MEMORY, cores=1)
     plan, timeline = make_plan(product.problem(History()), machine), Timeline()
-    writer = product.form.writer(product.form, plan.chunks, _MEMORY)
+    writer = product.form.writer(product.form, Layout(plan.chunks, _MEMORY))
     try:
         run_tiles(
             product,

@@ -25,15 +25,17 @@ class Source(ABC):
     shape: tuple[int, int]
     dtype: DType  # in native byte order
     storage: Storage
+    # Absolute glob patterns. A file that is created under one would be part of it when next opened.
+    patterns: tuple[str, ...] = ()
 
     @abstractmethod
     def read(self, box: Box, into: Array) -> None:
         """Fill `into`, which has the box's shape and this type. Its rows are dense but may lie apart."""
 
-    def scan(self, entries: int) -> Iterator[tuple[Box, Array]]:
-        """The whole matrix in stored order, about `entries` at a time. Each array overwrites the last."""
+    def scan(self, entries: int, box: Box | None = None) -> Iterator[tuple[Box, Array]]:
+        """The matrix or a box of it in stored order, about `entries` at a time, all in one buffer."""
         memory = system.allocate(max(entries, math.prod(self.storage.chunk)) * self.dtype.itemsize)
-        for piece in self.storage.pieces(Box.of(self.shape), entries):
+        for piece in self.storage.pieces(box or Box.of(self.shape), entries):
             values = system.shaped(memory, piece.shape, self.dtype)
             self.read(piece, values)
             yield piece, values
@@ -51,7 +53,8 @@ class Source(ABC):
     def fingerprint(self) -> Fingerprint | None:
         """A few JSON values, looked up afresh, that change when the content does but not with the path.
 
-        None where that cannot be told, as for memory; a run on such a source never resumes.
+        None where that cannot be told, as for memory; a run on such a source never resumes. Raises if what
+        was learnt on opening no longer holds.
         """
 
     @property
@@ -80,7 +83,20 @@ class Source(ABC):
 
     def overlaps(self, other: "Source") -> bool:
         """Whether writing to `other` could change this source."""
-        return self.identity == other.identity or bool({*self.locations} & {*other.locations})
+        ours, theirs = (
+            {system.file_identity(p) for p in s.locations if isinstance(p, Path)} for s in (self, other)
+        )
+        return self.identity == other.identity or bool(ours & theirs)
+
+    @property
+    def foreign_objects(self) -> list[object]:
+        """The caller's objects whose code it runs to read, and whose memory it cannot tell."""
+        return []
+
+    @property
+    def recorded_dtype(self) -> DType:
+        """The type that its fingerprint names."""
+        return self.dtype
 
     def prepare(self, memory: int) -> int:
         """Do what must precede the first read, within `memory` bytes. Returns the bytes that it read."""

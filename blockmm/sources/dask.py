@@ -17,6 +17,7 @@ from blockmm.sources.described import DescribedSource
 from blockmm.sources.matrix import Matrix
 from blockmm.sources.request import Request, sparse_refusal
 from blockmm.sources.sliced import copy_slice
+from blockmm.turns import callers_code
 
 _NAME = "the dask array"
 
@@ -44,12 +45,16 @@ class DaskSource(Source):
             return
         # The readers are the parallelism. Only chunks that a cluster holds need that cluster's scheduler.
         options = {} if self._is_on_cluster else {"scheduler": "synchronous"}
-        with storage_errors(f"compute {self.name}"):
+        with storage_errors(f"compute {self.name}"), callers_code():
             copy_slice(self.array[box.slices].compute(**options), into, self.name)
 
     @property
     def identity(self) -> Hashable:
         return "dask", self.array.name
+
+    @property
+    def foreign_objects(self) -> list[object]:
+        return [self.array.dask]
 
     def fingerprint(self) -> Fingerprint | None:
         return None

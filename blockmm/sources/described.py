@@ -11,6 +11,8 @@ from blockmm.planning.storage import Storage
 from blockmm.sources.base import Source
 from blockmm.sources.matrix import Matrix
 
+_LONGEST_SIDE = 10**15
+
 
 class DescribedSource(Source):
     storage = Storage("file")
@@ -31,9 +33,15 @@ class DescribedSource(Source):
 
 def described(operand: object) -> object:
     """A matrix for a description that names no file; anything else as it is."""
-    match = re.fullmatch(r"(\d+)[x×](\d+)(?::(\w+))?", operand) if isinstance(operand, str) else None
+    match = (
+        re.fullmatch(r"(\d{1,99})[x×](\d{1,99})(?::(\w+))?", operand) if isinstance(operand, str) else None
+    )
     if match is None or Path(match[0]).exists():
         return operand
+    if max(int(match[1]), int(match[2])) > _LONGEST_SIDE:
+        raise InputError(
+            f"{quoted(match[0])} is too large to plan for: a side may be {_LONGEST_SIDE:,} at most"
+        )
     return Matrix(
         DescribedSource(quoted(match[0]), (int(match[1]), int(match[2])), as_dtype(match[3] or "float32"))
     )

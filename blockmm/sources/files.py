@@ -5,8 +5,9 @@ import json
 from collections.abc import Hashable
 from pathlib import Path
 
+from blockmm import system
 from blockmm.dtypes import DType, native_numeric
-from blockmm.errors import StorageError
+from blockmm.errors import StorageError, storage_errors
 from blockmm.sources.base import Fingerprint, Source
 from blockmm.sources.matrix import Matrix
 from blockmm.sources.raw import RawSource, file_fingerprint
@@ -33,20 +34,23 @@ class MemberSource(Source):
         self._path = path.absolute()
         self._key = key
         status = path.stat()
-        self._file = status.st_dev, status.st_ino
+        self._file = system.file_identity(path)
         self._version = status.st_size, status.st_mtime_ns
 
     def _require_unchanged(self) -> None:
         status = self._path.stat()
         if (status.st_size, status.st_mtime_ns) != self._version:
-            raise StorageError(f"{self.name} was changed or shortened while it was being read")
+            raise StorageError(f"{self.name} was changed or shortened since it was opened")
 
     @property
     def identity(self) -> Hashable:
         return self._file, self._key
 
     def fingerprint(self) -> Fingerprint | None:
-        return file_fingerprint(self._path) | {"array": self._key}
+        content = file_fingerprint(self._path)
+        with storage_errors(f"read {self.name}"):
+            self._require_unchanged()
+        return content | {"array": self._key}
 
     @property
     def locations(self) -> tuple[Path | str, ...]:

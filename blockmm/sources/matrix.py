@@ -1,5 +1,6 @@
 """A source in the orientation that the user means."""
 
+import numbers
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -79,7 +80,9 @@ class Matrix:
         mean: ArrayLike | None = None,
         scale: ArrayLike | None = None,
     ) -> "Matrix":
-        if not -len(self.shape) <= axis < len(self.shape):
+        if not isinstance(missing, numbers.Real | np.bool_ | None):
+            raise InputError(f"missing is {missing!r}: give a number, or np.nan")
+        if not isinstance(axis, numbers.Integral) or not -len(self.shape) <= axis < len(self.shape):
             raise InputError(f"axis is {axis!r}, but {self.source.name} has {len(self.shape)} dimensions")
         if self.dtype.kind == "c":
             raise InputError(f"{self.source.name} is complex, and only real matrices can be normalised")
@@ -89,7 +92,10 @@ class Matrix:
         def given(values: ArrayLike | None, option: str) -> Array | None:
             if values is None:
                 return None
-            flat = np.array(values, np.float64).reshape(-1)
+            try:
+                flat = np.array(values, np.float64).reshape(-1)
+            except (TypeError, ValueError, OverflowError) as error:
+                raise InputError(f"{option} must be a number, or one for each line") from error
             if len(flat) not in (1, lines):
                 raise InputError(
                     f"{option} has {len(flat):,} values: give one, or one for each of {lines:,} lines"
@@ -109,15 +115,19 @@ class Matrix:
             self.source.read(piece, values[piece.within(stored)])
         return values.T if self.transposed else values
 
-    def scan(self, entries: int) -> Iterator[tuple[Box, Array]]:
-        for piece, values in self.source.scan(entries):
+    def scan(self, entries: int, box: Box | None = None) -> Iterator[tuple[Box, Array]]:
+        for piece, values in self.source.scan(entries, box.T if box and self.transposed else box):
             yield (piece.T, values.T) if self.transposed else (piece, values)
 
     def fingerprint(self) -> Fingerprint | None:
         if self.origin is not None:
             return {"the inputs of an earlier product": self.origin} if self.origin else None
         content = self.source.fingerprint()
-        form = {"shape": list(self.shape), "type": self.dtype.name, "orientation": int(self.transposed)}
+        form = {
+            "shape": list(self.shape),
+            "type": self.source.recorded_dtype.name,
+            "orientation": int(self.transposed),
+        }
         return None if content is None else form | content
 
     def __repr__(self) -> str:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from blockmm import remote
+from blockmm import remote, system
 from blockmm.errors import InputError, MissingFileError, log, quoted
 from blockmm.sources import formats, shards
 from blockmm.sources.matrix import Matrix
@@ -20,10 +20,7 @@ _WILDCARD = re.compile(r"[*?\[]")
 
 
 def open_text(text: str, request: Request) -> Matrix:
-    if text.lower().startswith("file://"):
-        from urllib.request import url2pathname
-
-        text = url2pathname(text[len("file://") :].removeprefix("localhost"))
+    text = remote.without_file_scheme(text)
     if remote.is_url(text):
         with opening_errors(quoted(text), "check the URL, the endpoint and the credentials"):
             return _open_url(text.rstrip("/"), request)
@@ -108,7 +105,7 @@ def _open_local(text: str, request: Request) -> Matrix:
                 if _is_work_folder(Path(work)) and not _exists(work.removesuffix(_PARTIAL)):
                     raise _unfinished(work.removesuffix(_PARTIAL))
             if matches := glob.glob(pattern, recursive=True):
-                return _open_files(quoted(pattern), list(map(Path, matches)), reading)
+                return _open_files(quoted(pattern), list(map(Path, matches)), reading, pattern)
     if os.path.islink(text):
         raise MissingFileError(
             f"{quoted(text)} is a link to {quoted(os.readlink(text))}, which does not exist"
@@ -133,7 +130,9 @@ def _open_path(path: Path, request: Request) -> Matrix:
             _require_no_layout(quoted(path), request)
             return zarr.open_location(path, request)
         if path.is_dir():
-            return _open_files(quoted(path), _shards_in(path, request), request)
+            return _open_files(
+                quoted(path), _shards_in(path, request), request, f"{glob.escape(str(path))}/[!_]*"
+            )
         if path.is_file() and not path.stat().st_size:
             _refuse_if_awaited(path)
         return formats.open_file(path, request)
@@ -144,15 +143,17 @@ def _require_no_layout(name: str, request: Request) -> None:
         raise InputError(f"{name} is a zarr array; an offset and an order are for headerless files")
 
 
-def _open_files(name: str, paths: list[Path], request: Request) -> Matrix:
-    return open_shards(
-        name, shards.natural_order(paths), request, lambda part, each: _open_path(Path(str(part)), each)
-    )
+def _open_files(name: str, paths: list[Path], request: Request, pattern: str) -> Matrix:
+    ordered = shards.natural_order(paths)
+    matrix = open_shards(name, ordered, request, lambda part, each: _open_path(Path(str(part)), each))
+    matrix.source.patterns = (os.path.join(glob.escape(os.getcwd()), pattern),)
+    return matrix
 
 
 def _shards_in(folder: Path, request: Request) -> list[Path]:
     """Its arrays and whatever is named like them, so that a damaged shard is not taken for a stray file."""
     entries = [entry for entry in folder.iterdir() if not entry.name.startswith((".", "_"))]
+    entries = [entry for entry in entries if not system.is_litter(entry.name)]
     for entry in entries:
         if _is_work_folder(entry) and not _exists(str(entry).removesuffix(_PARTIAL)):
             raise _unfinished(str(entry).removesuffix(_PARTIAL))

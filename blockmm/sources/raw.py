@@ -45,7 +45,7 @@ class RawSource(Source):
         self._offset = offset
         self._swapped = not dtype.isnative
         status = path.stat()
-        self._file = status.st_dev, status.st_ino
+        self._file = system.file_identity(path)
         self._version = status.st_size, status.st_mtime_ns
         needed = offset + shape[0] * shape[1] * dtype.itemsize
         if status.st_size < needed:
@@ -66,17 +66,16 @@ class RawSource(Source):
                 for index, run in enumerate(runs):
                     system.read_run(self._path, file, start + index * stride, run)
             finally:
-                self._require_unchanged(file)
+                self._require_unchanged(os.fstat(file.fileno()))
         if self._swapped:
             into.byteswap(inplace=True)
 
     def file_offset(self, box: Box) -> int:
         return self._offset + (box.rows.start * self.shape[1] + box.columns.start) * self.dtype.itemsize
 
-    def _require_unchanged(self, file: FileIO) -> None:
-        status = os.fstat(file.fileno())
+    def _require_unchanged(self, status: os.stat_result) -> None:
         if (status.st_size, status.st_mtime_ns) != self._version:
-            raise StorageError(f"{self.name} was changed or shortened while it was being read")
+            raise StorageError(f"{self.name} was changed or shortened since it was opened")
 
     @property
     def identity(self) -> Hashable:
@@ -84,7 +83,10 @@ class RawSource(Source):
 
     def fingerprint(self) -> Fingerprint:
         layout = {"offset": self._offset, "byte order": "swapped" if self._swapped else "native"}
-        return file_fingerprint(self._path, self._offset) | layout
+        content = file_fingerprint(self._path, self._offset)
+        with storage_errors(f"read {self.name}"):
+            self._require_unchanged(self._path.stat())
+        return content | layout
 
     @property
     def locations(self) -> tuple[Path | str, ...]:

@@ -35,13 +35,14 @@ class ShardedSource(Source):
         self.shape = (width, height) if by_column else (height, width)
         self.dtype = shards[0].dtype
         self.storage = self._combined_storage()
+        self.patterns = tuple(pattern for shard in shards for pattern in shard.source.patterns)
 
     def _combined_storage(self) -> Storage:
         chunks, scratch = [], 0
         for shard in self._shards:
             storage, is_turned = shard.source.storage, shard.transposed != self._by_column
             chunks.append(storage.chunk[::-1] if is_turned else storage.chunk)
-            scratch = max(scratch, storage.scratch_per_entry + is_turned * self.dtype.itemsize)
+            scratch = max(scratch, storage.scratch_per_entry + (self.dtype.itemsize if is_turned else 0))
         media = {shard.source.storage.medium for shard in self._shards}
         rows, columns = max(chunks, key=lambda chunk: chunk[0] * chunk[1])
         medium = max(media, key=("memory", "file", "chunks").index)
@@ -86,6 +87,13 @@ class ShardedSource(Source):
     def locations(self) -> tuple[Path | str, ...]:
         places = [shard.source.locations for shard in self._shards]
         return tuple(dict.fromkeys(place for each in places for place in each)) if all(places) else ()
+
+    def overlaps(self, other: Source) -> bool:
+        return any(shard.source.overlaps(other) for shard in self._shards)
+
+    @property
+    def foreign_objects(self) -> list[object]:
+        return [each for shard in self._shards for each in shard.source.foreign_objects]
 
     @property
     def notes(self) -> dict[str, Any]:

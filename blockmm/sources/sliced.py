@@ -12,6 +12,7 @@ from blockmm.geometry import Box
 from blockmm.planning.storage import Storage
 from blockmm.sources.base import Fingerprint, Source
 from blockmm.sources.matrix import Matrix
+from blockmm.turns import callers_code
 
 
 def copy_slice(values: Any, into: Array, name: str) -> None:
@@ -54,7 +55,7 @@ class SlicedSource(Source):
     def read(self, box: Box, into: Array) -> None:
         if not box.area:
             return
-        with storage_errors(f"read {self.name}"), self._lock:
+        with storage_errors(f"read {self.name}"), self._lock, callers_code():
             if len(self._array.shape) == 1:
                 copy_slice(self._array[box.slices[1]], into[0], self.name)
             else:
@@ -63,6 +64,10 @@ class SlicedSource(Source):
     @property
     def identity(self) -> Hashable:
         return self._identity
+
+    @property
+    def foreign_objects(self) -> list[object]:
+        return [self._array]
 
     def fingerprint(self) -> Fingerprint | None:
         return None

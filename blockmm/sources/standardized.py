@@ -9,13 +9,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from blockmm.dtypes import Array, DType, product_dtype
+from blockmm.dtypes import FLOAT64, Array, DType, product_dtype
 from blockmm.errors import log
-from blockmm.geometry import Box
+from blockmm.geometry import Box, cut
 from blockmm.sources.base import Fingerprint, Source
 
 # What a line is divided by: its standard deviation, its norm, or its norm once centred.
 Kind = Literal["standard", "cosine", "correlation"]
+_ENTRIES, _BYTES_PER_ENTRY = 1 << 18, 160  # measured at a time; and their temporaries, if each is a line
 
 
 class StandardizedSource(Source):
@@ -31,6 +32,7 @@ class StandardizedSource(Source):
     ) -> None:
         self.name, self.shape = inner.name, inner.shape
         self.dtype = product_dtype(inner.dtype, dtype)
+        self._recorded_dtype, self.patterns = self.dtype, inner.patterns
         scratch = inner.storage.scratch_per_entry + inner.dtype.itemsize + 9
         self.storage = replace(inner.storage, scratch_per_entry=scratch, is_lent=False)
         self.inner, self._axis, self._missing, self._kind = inner, axis, missing, kind
@@ -47,6 +49,20 @@ class StandardizedSource(Source):
         view.inner = inner
         return view
 
+    def in_float64(self) -> "StandardizedSource":
+        """The same view for a product that is summed in float64. Its recipe says that already."""
+        view = copy.copy(self)
+        view.dtype = FLOAT64
+        return view
+
+    @property
+    def recorded_dtype(self) -> DType:
+        return self._recorded_dtype
+
+    @property
+    def foreign_objects(self) -> list[object]:
+        return self.inner.foreign_objects
+
     def overlaps(self, other: Source) -> bool:
         return self.inner.overlaps(other)
 
@@ -58,17 +74,17 @@ class StandardizedSource(Source):
 
     def read(self, box: Box, into: Array) -> None:
         if self._statistics is None:
-            self.prepare(64 << 20)
+            self.prepare(self.resident_bytes + (64 << 20))
         assert self._statistics
         stored = np.empty(box.shape, self.inner.dtype)
         self.inner.read(box, stored)
-        mean, factor = (
+        mean, scale = (
             np.expand_dims(line[box.slices[1 - self._axis]], self._axis) for line in self._statistics
         )
         with np.errstate(all="ignore"):
             values = stored.astype(np.float64)
             values -= mean
-            np.multiply(values, factor, out=into, casting="same_kind")
+            np.divide(values, scale, out=into, casting="same_kind")
         if (is_missing := self._is_missing(stored)) is not None:
             into[is_missing] = 0
 
@@ -81,49 +97,85 @@ class StandardizedSource(Source):
     def prepare(self, memory: int) -> int:
         bytes_read = self.inner.prepare(memory)
         mean, scale = self._given
+        self._statistics = None
         if mean is None or scale is None:
-            own_mean, own_scale = self._measure(min(1 << 18, max(1, memory // 64)))
+            own_mean, own_scale = self._measure(memory - self.inner.resident_bytes)
             mean, scale = own_mean if mean is None else mean, own_scale if scale is None else scale
             bytes_read += self.shape[0] * self.shape[1] * self.inner.dtype.itemsize
-        if flat := np.count_nonzero(scale == 0):
+        scale = np.require(scale, requirements="W")
+        if flat := len(scale) - np.count_nonzero(scale):
             what = "zero" if self._kind == "cosine" else "constant"
             log.warning("%s has %s %s vectors, which count as all zeros", self.name, f"{flat:,}", what)
-        self._statistics = mean, np.divide(1, scale, out=np.zeros(len(scale)), where=scale != 0)
+            for part in cut(range(len(scale)), _ENTRIES):
+                values = scale[part.start : part.stop]
+                values[values == 0] = np.inf
+        self._statistics = mean, scale
         return bytes_read
 
-    def _measure(self, entries: int) -> tuple[Array, Array]:
+    def _measure(self, memory: int) -> tuple[Array, Array]:
         """Each line's mean and scale. Blocks are merged by Chan's update, which a large mean cannot spoil."""
-        count, mean, squares = np.zeros((3, self.shape[1 - self._axis]))
+        axis, length = self._axis, self.shape[1 - self._axis]
+        entries = min(_ENTRIES, max(1, (memory - self._line_bytes * length) // _BYTES_PER_ENTRY))
+        mean, squares = np.zeros(length), np.zeros(length)
+        counts = None if self._missing is None else np.zeros(length)
+        # float64 values are measured in units of a power of two, or their squares could overflow or vanish.
+        units = np.full(length, np.finfo(FLOAT64).tiny) if self.inner.dtype == FLOAT64 else None
         with np.errstate(all="ignore"):
             for box, stored in self.inner.scan(entries):
-                lines = box.slices[1 - self._axis]
-                values, is_missing = stored.astype(np.float64), self._is_missing(stored)
-                present: Any = box.shape[self._axis]
-                if is_missing is not None:
-                    present = present - is_missing.sum(self._axis)
+                lines = box.slices[1 - axis]
+                values, is_missing = stored.astype(FLOAT64), self._is_missing(stored)
+                before: Any = box[axis].start
+                present: Any = box.shape[axis]
+                if counts is not None and is_missing is not None:
+                    before, present = counts[lines].copy(), present - is_missing.sum(axis)
+                    counts[lines] += present
                     values[is_missing] = 0
-                block_mean = np.zeros(box.shape[1 - self._axis])
+                if units is not None:
+                    larger = np.maximum(
+                        units[lines], np.ldexp(0.5, np.frexp(np.abs(values).max(axis) + units[lines] / 2)[1])
+                    )
+                    ratio, units[lines] = units[lines] / larger, larger
+                    mean[lines] *= ratio
+                    squares[lines] *= ratio * ratio
+                    values /= np.expand_dims(larger, axis)
+                block_mean = np.zeros(box.shape[1 - axis])
                 if self._kind != "cosine":
-                    block_mean = values.sum(self._axis) / np.maximum(present, 1)
-                    values -= np.expand_dims(block_mean, self._axis)
+                    block_mean = values.sum(axis) / np.maximum(present, 1)
+                    values -= np.expand_dims(block_mean, axis)
                     if is_missing is not None:
                         values[is_missing] = 0
-                shift, share = block_mean - mean[lines], present / np.maximum(count[lines] + present, 1)
-                squares[lines] += (
-                    np.square(values, out=values).sum(self._axis) + shift * share * count[lines] * shift
-                )
+                shift, share = block_mean - mean[lines], present / np.maximum(before + present, 1)
+                squares[lines] += np.square(values, out=values).sum(axis) + shift * share * before * shift
                 mean[lines] += shift * share
-                count[lines] += present
-            deviation = np.sqrt(squares / np.maximum(count, 1))
-        # The mean of a constant line is rounded, which leaves it a trace of spread.
-        is_constant = deviation <= 64 * np.finfo(np.float64).eps * np.abs(mean)
-        scale = np.where(is_constant, 0, deviation if self._kind == "standard" else np.sqrt(squares))
-        # A norm that overflows must not turn its line into zeros.
-        return mean, np.where(np.isfinite(squares), scale, np.nan)
+
+            for part in cut(range(length), entries):
+                lines = slice(part.start, part.stop)
+                count = self.shape[axis] if counts is None else counts[lines]
+                deviation, unit = (
+                    np.sqrt(squares[lines] / np.maximum(count, 1)),
+                    1 if units is None else units[lines],
+                )
+                # The mean of a constant line is rounded, which leaves it a trace of spread.
+                is_constant = deviation <= 64 * np.finfo(FLOAT64).eps * np.abs(mean[lines])
+                scale = (
+                    np.where(
+                        is_constant, 0, deviation if self._kind == "standard" else np.sqrt(squares[lines])
+                    )
+                    * unit
+                )
+                # A norm that overflows must not turn its line into zeros.
+                squares[lines] = np.where(np.isfinite(scale), scale, np.nan)
+                mean[lines] *= unit
+        return mean, squares
+
+    @property
+    def _line_bytes(self) -> int:
+        """A mean and a scale; and, while they are measured, any count and unit."""
+        return 16 + (0 if self._missing is None else 8) + (8 if self.inner.dtype == FLOAT64 else 0)
 
     @property
     def resident_bytes(self) -> int:
-        return self.inner.resident_bytes + 16 * self.shape[1 - self._axis]
+        return self.inner.resident_bytes + self._line_bytes * self.shape[1 - self._axis]
 
     @property
     def identity(self) -> Hashable:

@@ -1,8 +1,10 @@
 """torch tensors, on any device."""
 
 from collections.abc import Hashable
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 
 from blockmm.arrays import await_caller
@@ -41,6 +43,12 @@ def _as_array(tensor: torch.Tensor) -> Array:
     return tensor.numpy()
 
 
+def _addresses(tensor: torch.Tensor) -> Array:
+    strides = tuple(stride * tensor.itemsize for stride in tensor.stride())
+    layout = {"shape": tuple(tensor.shape), "strides": strides, "typestr": f"|V{tensor.itemsize}"}
+    return np.asarray(SimpleNamespace(__array_interface__=layout | {"data": (tensor.data_ptr() or 1, True)}))
+
+
 class TensorSource(Source):
     """A tensor that NumPy cannot view: it is on a device, or is a lazy conjugate or negative."""
 
@@ -61,6 +69,12 @@ class TensorSource(Source):
         tensor = self._tensor
         pending = tensor.is_conj(), tensor.is_neg()
         return tensor.device, tensor.data_ptr(), tensor.stride(), self.shape, self.dtype, pending
+
+    def overlaps(self, other: Source) -> bool:
+        if not isinstance(other, TensorSource) or self._tensor.device != other._tensor.device:
+            return False
+        # As arrays of addresses that are never read, so that NumPy can tell interleaved views apart.
+        return np.shares_memory(_addresses(self._tensor), _addresses(other._tensor))
 
     def fingerprint(self) -> Fingerprint | None:
         return None

@@ -12,7 +12,7 @@ import zarr
 from zarr.buffer import cpu
 from zarr.storage import FsspecStore, LocalStore
 
-from blockmm import remote
+from blockmm import remote, system
 from blockmm.dtypes import Array, native_numeric
 from blockmm.errors import InputError, StorageError, log, quoted, storage_errors
 from blockmm.geometry import Box, ceil_div
@@ -51,8 +51,7 @@ class ZarrSource(Source):
         self._format = array.metadata.zarr_format
         self._identity: Hashable = location or (id(array.store), array.path)
         if isinstance(location, Path):
-            status = location.stat()
-            self._identity = status.st_dev, status.st_ino
+            self._identity = system.file_identity(location), self._layout
 
     def read(self, box: Box, into: Array) -> None:
         if not box.area:
@@ -61,9 +60,7 @@ class ZarrSource(Source):
             box, into = box.T, into.T
         with storage_errors(f"read {self.name}"):
             if self._array is None:
-                if _layout(array := self._reopen()) != self._layout:
-                    raise StorageError(f"{self.name} was changed while it was being read")
-                self._array = array
+                self._array = self._reopen()
             target = cpu.NDBuffer.from_numpy_array(into if self._array.ndim == 2 else into[0])
             self._array.get_basic_selection(box.slices[-self._array.ndim :], out=target)
             # The chunks of an array that is gone would read as fill values.
@@ -73,7 +70,10 @@ class ZarrSource(Source):
 
     def _reopen(self) -> Any:
         assert self._location is not None
-        return zarr.open_array(open_store(self._location), mode="r", zarr_format=self._format)
+        array = zarr.open_array(open_store(self._location), mode="r", zarr_format=self._format)
+        if _layout(array) != self._layout:
+            raise StorageError(f"{self.name} was changed since it was opened: open it again")
+        return array
 
     @property
     def identity(self) -> Hashable:
@@ -229,7 +229,11 @@ def _local_chunks(folder: Path, prefix: str = "") -> Iterator[tuple[str, int, An
         for entry in entries:
             if entry.is_dir():
                 yield from _local_chunks(folder, f"{prefix}{entry.name}/")
-            elif entry.name != "zarr.json" and not entry.name.startswith("."):
+            elif (
+                entry.name != "zarr.json"
+                and not entry.name.startswith(".")
+                and not system.is_litter(entry.name)
+            ):
                 status = entry.stat()
                 yield prefix + entry.name, status.st_size, status.st_mtime_ns
 

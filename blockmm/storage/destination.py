@@ -1,12 +1,16 @@
 """What holds a result's arrays. A form asks for arrays by name, and never learns how they are kept."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 from blockmm.dtypes import Array, DType
-from blockmm.errors import InputError
+from blockmm.errors import InputError, ResultExistsError
 from blockmm.geometry import Box, ResultShape
+from blockmm.planning.storage import Storage
+from blockmm.sources.base import Source
 from blockmm.storage.place import Files, Place, Provenance
+from blockmm.storage.receipts import Receipt, look_again
 
 WHOLE = ""  # the name of an array that is the result by itself, and no member of a group
 
@@ -15,7 +19,9 @@ class ArraySpec(NamedTuple):
     shape: ResultShape
     dtype: DType
     chunks: tuple[int, int]
-    dimensions: tuple[str, str]
+    dimensions: tuple[str, str] = ("row", "column")
+    checksums: bool = False  # whether receipts cover every byte
+    is_shared: bool = False  # whether other hosts write to it too
 
 
 class StoredArray(ABC):
@@ -25,7 +31,7 @@ class StoredArray(ABC):
         self.spec = spec
 
     @abstractmethod
-    def write(self, box: Box, values: Array) -> None:
+    def write(self, box: Box, values: Array) -> list[Receipt]:
         """Durably. `box` is whole chunks, short only at the array's edge. Threads write different ones."""
 
     @abstractmethod
@@ -37,11 +43,32 @@ class StoredArray(ABC):
         self.spec = self.spec._replace(shape=self.spec.shape._replace(sides=(rows, self.spec.shape.sides[1])))
 
 
+class Written(Source):
+    """An array that is not yet published, as an operand. Without `array`, it only describes one."""
+
+    def __init__(self, destination: "Destination", spec: ArraySpec, array: StoredArray | None = None) -> None:
+        self.name, self.shape, self.dtype, self._array = destination.name, spec.shape.sides, spec.dtype, array
+        scratch = (1 + destination.scratch_copies) * self.dtype.itemsize
+        self.storage = Storage("chunks", spec.chunks if destination.is_chunked else (1, 1), scratch)
+
+    def read(self, box: Box, into: Array) -> None:
+        assert self._array
+        into[...] = self._array.read(box)
+
+    @property
+    def identity(self) -> Hashable:
+        return id(self)
+
+    def fingerprint(self) -> None:
+        return None
+
+
 class Destination(ABC):
     name: str  # for messages, already quoted
     place: Place | None  # None in memory
     scratch: Files
     scratch_copies: int  # of a chunk, while it is written
+    is_chunked = False  # whether a chunk can only be read whole
     dtype: DType | None = None  # if it can hold no other
 
     @property
@@ -56,6 +83,35 @@ class Destination(ABC):
     def require_fits(self, spec: ArraySpec) -> None:  # noqa: B027
         """Refuse an array that it could not hold."""
 
+    @property
+    def written(self) -> Files:
+        """Where the receipts of its arrays point."""
+        return self.place.result if self.place else self.scratch
+
+    def damaged(self, receipts: Iterable[Receipt], is_thorough: bool) -> set[Receipt]:
+        found: set[Receipt] = set()
+        distinct = set(receipts)
+        for files, is_scratch in ((self.written, False), (self.scratch, True)):
+            own = [receipt for receipt in distinct if receipt.is_scratch == is_scratch]
+            found |= {
+                old for old, new in zip(own, look_again(files, own, is_thorough), strict=True) if old != new
+            }
+        return found
+
+    def expected(self, name: str, spec: ArraySpec, box: Box) -> list[Receipt]:
+        """What can be said of a finished box for which no receipts were kept."""
+        return []
+
+    def is_intact(self, provenance: Provenance) -> bool:
+        """Whether the published result is as it was sealed."""
+        return False
+
+    def require_repairable(self) -> None:
+        """Refuse to replace a published result that is not as it was sealed, unless it is plainly ours."""
+        raise ResultExistsError(
+            f"{self.name} has been changed since blockmm wrote it: pass overwrite (--overwrite) to replace it"
+        )
+
     def held_bytes(self, nbytes: int) -> int:
         """Of the host budget, for arrays of this size."""
         return 0
@@ -65,7 +121,7 @@ class Destination(ABC):
         """Whatever an earlier run wrote to that array stays."""
 
     @abstractmethod
-    def seal(self, arrays: dict[str, StoredArray], provenance: Provenance) -> None:
+    def seal(self, arrays: dict[str, StoredArray], provenance: Provenance, receipts: list[Receipt]) -> None:
         """Write the metadata, without which nothing opens the result."""
 
     @abstractmethod

@@ -1,25 +1,26 @@
 """A result on a file system: built under `<out>.partial`, and published by renaming."""
 
+import fnmatch
+import glob
 import json
 import os
-import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from blockmm import system
 from blockmm.dtypes import Array
-from blockmm.errors import BlockmmError, InputError, ResultExistsError, quoted, storage_errors
-from blockmm.storage.place import ZARR_DOCUMENTS, Files, Log, Place, Provenance, zarr_provenance
+from blockmm.errors import BlockmmError, InputError, ResultExistsError, path_errors, quoted, storage_errors
+from blockmm.storage.place import ZARR_DOCUMENTS, Files, Log, Place, Provenance, is_chunk, zarr_provenance
 
-_OUR_NAMES = {"lock", "journal", "result", "aside", "incoming", "replaced"}
-_CHUNK_NAME = re.compile(r"c|(c\.)?\d+(\.\d+)*")
+_OUR_NAMES = {"lock", "journal", "result", "aside", "incoming", "replaced", "steps"}
 _VERSION_1_ARRAYS = {"indices", "values", "rows", "columns"}
 
 
@@ -38,12 +39,20 @@ class _FolderFiles(Files):
                 incoming.unlink(missing_ok=True)
             system.sync_folder(path.parent)
 
-    def read(self, key: str) -> Array:
+    def read(self, key: str, part: slice = slice(None)) -> Array:
+        start = part.start or 0
         with storage_errors(f"read {quoted(self.root / key)}"):
-            return np.fromfile(self.root / key, np.uint8)
+            return np.fromfile(
+                self.root / key, np.uint8, -1 if part.stop is None else part.stop - start, offset=start
+            )
+
+    def sizes(self, keys: list[str]) -> dict[str, int]:
+        with storage_errors(f"read {quoted(self.root)}"):
+            return {key: path.stat().st_size for key in keys if (path := self.root / key).is_file()}
 
     def names(self) -> list[str]:
-        return os.listdir(self.root)
+        found = (Path(folder, name) for folder, _, names in os.walk(self.root) for name in names)
+        return [path.relative_to(self.root).as_posix() for path in found if not system.is_litter(path.name)]
 
     def remove(self, key: str) -> None:
         (self.root / key).unlink(missing_ok=True)
@@ -65,7 +74,7 @@ class _FileLog(Log):
                 is_new = not file.tell()
                 file.write(record)
                 file.flush()
-                os.fsync(file.fileno())
+                system.flush(file.fileno())
             if is_new:
                 system.sync_folder(self.path.parent)
                 system.sync_folder(self.path.parent.parent)
@@ -76,40 +85,63 @@ class Folder(Place):
 
     def __init__(self, out: Path) -> None:
         self.name = quoted(out)
-        self.location = out.expanduser().resolve()
-        if not self.location.name:
-            raise InputError(f"{self.name} cannot hold a result: name a new file or folder")
-        self.partial = self.location.with_name(self.location.name + ".partial")
-        self.work = self.partial / "result"
+        with path_errors(out, "out"):
+            self.location = out.expanduser().resolve()
+            if not self.location.name:
+                raise InputError(f"{self.name} cannot hold a result: name a new file or folder")
+            self.partial = self.location.with_name(self.location.name + ".partial")
+            for path in (self.location, self.partial):
+                with suppress(FileNotFoundError, NotADirectoryError):
+                    path.stat()
+        self.work, self._replaced = self.partial / "result", self.partial / "replaced"
         self.result, self.scratch = _FolderFiles(self.work), _FolderFiles(self.partial / "aside")
-        self.journal = _FileLog(self.partial / "journal")
+        self.published, self.journal = _FolderFiles(self.location), _FileLog(self.partial / "journal")
+        self._is_claimed = False
 
-    def require_unrelated(self, inputs: Iterable[Path | str]) -> None:
+    def require_unrelated(self, inputs: Iterable[Path | str], patterns: Iterable[str] = ()) -> None:
+        identity = self.location.exists() and system.file_identity(self.location)
         for path in (path.resolve() for path in inputs if isinstance(path, Path)):
-            is_same_file = path.exists() and self.location.exists() and path.samefile(self.location)
+            is_same_file = path.exists() and system.file_identity(path) == identity
             for ours in (self.location, self.partial):
                 if is_same_file or path.is_relative_to(ours) or ours.is_relative_to(path):
                     raise InputError(
                         f"{self.name} is the input {quoted(path)}, holds it or lies within it: "
                         "choose another out"
                     )
+        if any(_would_match(self.location, pattern) for pattern in patterns):
+            raise InputError(
+                f"{self.name} would be taken for a further shard of an input: choose another out"
+            )
 
     def require_replaceable(self, overwrite: bool) -> None:
-        parent = self._existing_parent()
+        parent, out = self._existing_parent(), self.location
         if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
             raise InputError(f"{self.name} cannot be created: {quoted(parent)} is not a writable folder")
-        if self.partial.exists() and (self.partial.is_file() or {*os.listdir(self.partial)} - _OUR_NAMES):
+        if self.partial.exists() and not self._is_partial_ours():
             raise ResultExistsError(f"{quoted(self.partial)} is in the way, and is not blockmm's: move it")
-        out = self.location
-        if not out.exists() or (out.is_dir() and not os.listdir(out)):
+        if out.exists() and str(out) in {mount.mountpoint for mount in psutil.disk_partitions(all=True)}:
+            raise InputError(f"{self.name} is a mount point, which cannot be replaced: name a path within it")
+        if out.is_dir() and not _entries(out):
             return
-        if not self._holds_only_an_array():
+        if out.exists() and not self._holds_only_an_array():
             raise ResultExistsError(
                 f"{self.name} holds something other than one array, which overwrite never replaces: "
                 "choose another out"
             )
-        if not overwrite:
+        if not overwrite and (out.exists() or self._is_between_renames):
             raise ResultExistsError(f"{self.name} already exists: pass overwrite (--overwrite) to replace it")
+
+    @property
+    def _is_between_renames(self) -> bool:
+        return self._replaced.exists() and self.work.exists() and not self.location.exists()
+
+    def _is_partial_ours(self) -> bool:
+        """The lock, which stays empty, is the first thing in it and the last to go."""
+        if not self.partial.is_dir() or not (names := _entries(self.partial)) <= _OUR_NAMES:
+            return False
+        lock, journal = self.partial / "lock", self.partial / "journal"
+        has_lock = lock.is_file() and not lock.stat().st_size
+        return not names or has_lock or (journal.is_file() and b'{"version":' in journal.read_bytes()[:32])
 
     def _holds_only_an_array(self) -> bool:
         out = self.location
@@ -119,12 +151,12 @@ class Folder(Place):
                     with out.open("rb") as file:
                         return file.read(6) == b"\x93NUMPY"
             return False
-        names = {*os.listdir(out)} - {*ZARR_DOCUMENTS}
+        names = _entries(out) - {*ZARR_DOCUMENTS}
         is_array = (out / ".zarray").exists()
         with suppress(OSError, ValueError, AttributeError):
             is_array = json.loads((out / "zarr.json").read_bytes()).get("node_type") == "array"
         if is_array:
-            return all(map(_CHUNK_NAME.fullmatch, names))
+            return all(map(is_chunk, names))
         made = self.provenance()
         return made is not None and names <= {*made.get("arrays", _VERSION_1_ARRAYS)}
 
@@ -142,34 +174,68 @@ class Folder(Place):
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
+        if self._is_claimed:
+            yield
+            return
         with self._lock():
             with storage_errors(f"write to {quoted(self.partial)}"):
+                self._put_back_the_old_result()
                 _remove(self.partial / "incoming")
                 if not self.work.exists():
                     self.discard_work()
                 for name in ("incoming", "aside"):
                     (self.partial / name).mkdir(exist_ok=True)
+            self._is_claimed = True
             try:
                 yield
             finally:
-                if not self.work.exists():
-                    shutil.rmtree(self.partial, ignore_errors=True)
+                self._is_claimed = False
+                self._clear_up()
 
-    def _lock(self) -> FileIO:
-        while True:
-            with storage_errors(f"create {quoted(self.partial)}"):
-                self.partial.mkdir(parents=True, exist_ok=True)
-                lock = FileIO(self.partial / "lock", "a")
-            if not system.try_lock(lock):
-                lock.close()
-                raise ResultExistsError(
-                    f"another run is writing {self.name}: wait for it, or choose another out"
-                )
-            # The holder before us may have finished and removed the file that we locked.
-            with suppress(FileNotFoundError):
-                if os.path.samestat(os.fstat(lock.fileno()), (self.partial / "lock").stat()):
-                    return lock
-            lock.close()
+    def _put_back_the_old_result(self) -> None:
+        if self._is_between_renames:
+            self._replaced.rename(self.location)
+
+    def _clear_up(self) -> None:
+        steps = self.partial / "steps"
+        with suppress(OSError):
+            _remove(self.partial / "incoming")
+            if not self.work.exists() and not (steps.exists() and _entries(steps)):
+                for path in sorted(self.partial.iterdir(), key=lambda path: path.name == "lock"):
+                    _remove(path)
+
+    @contextmanager
+    def _lock(self) -> Iterator[None]:
+        path = self.partial / "lock"
+        with ExitStack() as held:
+            while True:
+                with storage_errors(f"create {quoted(self.partial)}"):
+                    self.partial.mkdir(parents=True, exist_ok=True)
+                    lock = held.enter_context(FileIO(path, "a"))
+                try:
+                    held.enter_context(system.locked(lock, wait=False))
+                except BlockingIOError:
+                    raise ResultExistsError(
+                        f"another run is writing {self.name}: wait for it, or choose another out"
+                    ) from None
+                # The holder before us may have finished and removed the file that we locked.
+                with suppress(FileNotFoundError):
+                    if os.path.samestat(os.fstat(lock.fileno()), path.stat()):
+                        break
+                held.close()
+            try:
+                yield
+            finally:
+                # NFS keeps a file while it is open, so the folder can go only after the lock is closed.
+                held.close()
+                with suppress(OSError):
+                    self.partial.rmdir()
+
+    def inner(self, label: str, *, is_lasting: bool) -> Path:
+        return self.partial / ("steps" if is_lasting else "incoming") / label
+
+    def discard_inner(self) -> None:
+        shutil.rmtree(self.partial / "steps", ignore_errors=True)
 
     def discard_work(self) -> None:
         with storage_errors(f"clear {quoted(self.partial)}"):
@@ -184,16 +250,42 @@ class Folder(Place):
         # Hours may have passed, in which someone may have put something there.
         self.require_replaceable(overwrite)
         with storage_errors(f"publish {self.name}"):
-            if self.location.exists():
-                _remove(self.partial / "replaced")
-                self.location.rename(self.partial / "replaced")
-            self.work.rename(self.location)
+            try:
+                if self.location.exists():
+                    _remove(self._replaced)
+                    self.location.rename(self._replaced)
+                self.work.rename(self.location)
+            finally:
+                self._put_back_the_old_result()
             system.sync_folder(self.location.parent)
+        self.discard_inner()
+
+    def remove(self) -> None:
+        for path in (self.location, self.partial):
+            shutil.rmtree(path, ignore_errors=True)
 
     def tidy(self) -> None:
-        if self.partial.is_dir() and not self.work.exists() and {*os.listdir(self.partial)} <= _OUR_NAMES:
+        if not self.work.exists() and self._is_partial_ours():
             with suppress(BlockmmError), self.claimed():
-                pass
+                self.discard_inner()
+
+
+def _entries(folder: Path) -> set[str]:
+    return {name for name in os.listdir(folder) if not system.is_litter(name)}
+
+
+def _would_match(path: Path, pattern: str) -> bool:
+    """Whether `glob` would find `path`, if that existed."""
+    if path.name.startswith("."):
+        return False
+    if "**" in pattern:
+        root, _, rest = pattern.partition("**")
+        is_beneath = any(map(path.is_relative_to, map(os.path.realpath, glob.glob(root))))
+        return is_beneath and fnmatch.fnmatchcase(path.name, os.path.basename(rest) or "*")
+    folders, name = os.path.split(pattern)
+    return fnmatch.fnmatchcase(path.name, name) and str(path.parent) in map(
+        os.path.realpath, glob.glob(folders)
+    )
 
 
 def _remove(path: Path) -> None:

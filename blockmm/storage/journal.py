@@ -2,9 +2,11 @@
 
 import json
 import threading
+import time
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,29 +15,45 @@ from blockmm.errors import ResultExistsError
 from blockmm.geometry import Box
 from blockmm.planning.schedules import LaneShape, Tiling
 from blockmm.storage.place import Place
+from blockmm.storage.receipts import Receipt, receipt_for
 
-VERSION = 1
+VERSION = 2
+# Looking at the inputs before each record may take this long, and this share of the run.
+_LOOKING_SECONDS, _LOOKING_SHARE = 0.05, 0.01
+
+
+class Finished(NamedTuple):
+    """A rectangle of C that need never be computed again, while these files are whole."""
+
+    box: Box
+    receipts: list[Receipt]
 
 
 @dataclass
 class History:
-    """What a journal says."""
+    """What a journal says. Version 1 kept no receipts, for which None stands."""
 
     recipe: dict[str, Any] | None = None  # the inputs and options that decide the result's bytes
     chunks: tuple[int, int] | None = None
     settings: str | None = None  # the devices and budgets that `tiling` was made for
     tiling: Tiling | None = None
     triangle: bool | None = None  # whether finished rectangles stand for their mirror images too
-    finished: list[Box] = field(default_factory=list)
+    finished: dict[Box, list[Receipt] | None] = field(default_factory=dict)
     summed_depth: int = 0  # the unfinished part of C has a stored sum over k up to here
     summed_tiles: int = 0
+    sums: Receipt | None = None
 
     @property
     def has_work(self) -> bool:
         return bool(self.finished or self.summed_depth)
 
+    def forget(self, wrong: Box) -> None:
+        """Whatever touches a rectangle; and the sums, which do not cover what was finished."""
+        self.finished = {box: files for box, files in self.finished.items() if not box.overlap(wrong).area}
+        self.summed_depth, self.summed_tiles, self.sums = 0, 0, None
 
-def _sum_key(depth: int) -> str:
+
+def sum_key(depth: int) -> str:
     return f"sum-{depth}"
 
 
@@ -54,27 +72,30 @@ def parse_journal(content: bytes, name: str) -> History:
         checksum, _, text = line.partition(b" ")
         if not text or checksum != b"%08x" % zlib.crc32(text):
             continue
-        match json.loads(text):
-            case {"version": version} if version != VERSION:
+        match record := json.loads(text):
+            case {"version": version} if version > VERSION:
                 raise ResultExistsError(
                     f"{name} was begun by a newer blockmm (journal version {version}): upgrade to go on"
                 )
-            case {
-                "recipe": recipe,
-                "settings": settings,
-                "shape": shape,
-                "chunks": [rows, columns],
-            } as record:
+            case {"version": version, "recipe": recipe, "settings": settings, "chunks": [rows, columns]}:
                 history.recipe, history.settings, history.chunks = recipe, settings, (rows, columns)
-                history.tiling = Tiling(LaneShape(*shape), history.chunks, record["span"])
-                history.triangle = record.get("triangle", recipe["options"]["triangle"])
+                if version == 1:
+                    history.tiling = Tiling(LaneShape(*record["shape"]), history.chunks, record["span"])
+                    history.triangle = recipe["options"]["triangle"]
+                else:
+                    history.tiling = Tiling(LaneShape(**record["lane"]), history.chunks, record["tile_depth"])
+                    history.triangle = record["triangle"]
             case {"finished": bounds}:
-                history.finished.append(_box(bounds))
-            case {"summed": depth, "tiles": tiles}:
+                files = record.get("files")
+                history.finished[_box(bounds)] = (
+                    None if files is None else [Receipt(**each) for each in files]
+                )
+            # Sums leave out what was finished, and so are of no use if a record of that has been lost.
+            case {"summed": depth, "tiles": tiles} if record.get("after", 0) <= len(history.finished):
                 history.summed_depth, history.summed_tiles = depth, history.summed_tiles + tiles
+                history.sums = Receipt(**record["file"]) if "file" in record else None
             case {"wrong": bounds}:
-                history.finished = [box for box in history.finished if not box.overlap(_box(bounds)).area]
-                history.summed_depth = history.summed_tiles = 0
+                history.forget(_box(bounds))
     return history
 
 
@@ -83,16 +104,19 @@ class Checkpoint:
 
     def __init__(self, history: History) -> None:
         self.history = history
-        self.finished: list[Box] = []
+        self.finished: list[Finished] = []
 
     def begin(self, recipe: dict[str, Any], settings: str, tiling: Tiling, triangle: bool) -> None:
         """Starts each run, also one that resumes."""
 
-    def record_finished(self, box: Box) -> None:
-        self.finished.append(box)
+    def record_finished(self, finished: Finished) -> None:
+        self.finished.append(finished)
 
     def record_wrong(self, box: Box) -> None:
         """Whatever touches `box` has to be computed again."""
+
+    def flush(self, *, at_any_cost: bool = False) -> None:
+        """Record what has been held back."""
 
     def save_sums(self, sums: Array, depth: int, tiles: int) -> None:
         """Keep the sums over k up to `depth`, which hold `tiles` more than the last."""
@@ -103,42 +127,65 @@ class Checkpoint:
 
 
 class Journal(Checkpoint):
-    """Each record is appended only after the bytes that it speaks of are durable."""
+    """A record is appended only after its bytes are durable, and the inputs have been seen unchanged since.
 
-    def __init__(self, history: History, place: Place) -> None:
+    Where looking at the inputs is slow, as with a zarr array of many chunks, records wait for the next look.
+    """
+
+    def __init__(self, history: History, place: Place, require_same_inputs: Callable[[], None]) -> None:
         super().__init__(history)
-        self._place = place
-        self._lock = threading.Lock()
+        self._place, self._require_same_inputs = place, require_same_inputs
+        self._lock = threading.RLock()
+        self._recorded, self._started, self._looking = 0, time.monotonic(), 0.0
 
     def begin(self, recipe: dict[str, Any], settings: str, tiling: Tiling, triangle: bool) -> None:
         layout = {
-            "shape": tiling.shape,
+            "lane": tiling.shape._asdict(),
             "chunks": tiling.chunks,
-            "span": tiling.tile_depth,
+            "tile_depth": tiling.tile_depth,
             "triangle": triangle,
         }
         self._append({"version": VERSION, "recipe": recipe, "settings": settings, **layout})
 
-    def record_finished(self, box: Box) -> None:
-        self._append({"finished": _bounds(box)})
+    def record_finished(self, finished: Finished) -> None:
+        super().record_finished(finished)
+        self.flush()
+
+    def flush(self, *, at_any_cost: bool = False) -> None:
+        with self._lock:
+            now, waiting = time.monotonic(), self.finished[self._recorded :]
+            is_due = waiting and self._looking <= _LOOKING_SECONDS + _LOOKING_SHARE * (now - self._started)
+            if not is_due and not at_any_cost:
+                return
+            self._require_same_inputs()
+            self._looking += time.monotonic() - now
+            self._append(
+                *({"finished": _bounds(box), "files": [r._asdict() for r in files]} for box, files in waiting)
+            )
+            self._recorded += len(waiting)
 
     def save_sums(self, sums: Array, depth: int, tiles: int) -> None:
-        scratch = self._place.scratch
-        scratch.write(_sum_key(depth), sums.reshape(-1).view(np.uint8))
-        self._append({"summed": depth, "tiles": tiles})
-        for key in scratch.names():
-            if key.startswith("sum-") and key != _sum_key(depth):
-                scratch.remove(key)
+        scratch, key, data = self._place.scratch, sum_key(depth), sums.reshape(-1).view(np.uint8)
+        self.flush(at_any_cost=True)
+        scratch.write(key, data)
+        receipt = receipt_for(key, data, checksum=True, is_scratch=True)._asdict()
+        self._append({"summed": depth, "tiles": tiles, "after": len(self.history.finished), "file": receipt})
+        for name in scratch.names():
+            if name.startswith("sum-") and name != key:
+                scratch.remove(name)
 
     def saved_sums(self) -> Array | None:
         depth = self.history.summed_depth
-        return self._place.scratch.read(_sum_key(depth)) if depth else None
+        return self._place.scratch.read(sum_key(depth)) if depth else None
 
     def record_wrong(self, box: Box) -> None:
         self._append({"wrong": _bounds(box)})
 
-    def _append(self, record: dict[str, Any]) -> None:
-        text = json.dumps(record, separators=(",", ":")).encode()
+    def _append(self, *records: dict[str, Any]) -> None:
+        texts = [json.dumps(record, separators=(",", ":")).encode() for record in records]
         with self._lock:
-            # The newline comes first, so that it also ends a record that a crash tore.
-            self._place.journal.append(b"\n%08x %s" % (zlib.crc32(text), text))
+            if texts:
+                # The newline comes first, so that it also ends a record that a crash tore.
+                self._place.journal.append(
+                    b"".join(b"\n%08x %s" % (zlib.crc32(text), text) for text in texts)
+                )

@@ -11,6 +11,7 @@ from blockmm.errors import InputError, storage_errors
 from blockmm.geometry import Box
 from blockmm.storage.destination import ArraySpec, Destination, StoredArray
 from blockmm.storage.place import Files, Provenance
+from blockmm.storage.receipts import Receipt
 from blockmm.units import format_shape
 
 
@@ -21,8 +22,11 @@ class _MemoryFiles(Files):
     def write(self, key: str, data: Array) -> None:
         self._files[key] = data.copy()
 
-    def read(self, key: str) -> Array:
-        return self._files[key]
+    def read(self, key: str, part: slice = slice(None)) -> Array:
+        return self._files[key][part]
+
+    def sizes(self, keys: list[str]) -> dict[str, int]:
+        return {key: len(self._files[key]) for key in keys if key in self._files}
 
     def names(self) -> list[str]:
         return list(self._files)
@@ -39,14 +43,15 @@ class MemoryArray(StoredArray):
     def _part(self, box: Box) -> Any:
         return self.values[(*self.spec.shape.squeeze(box.slices), ...)]
 
-    def write(self, box: Box, values: Array) -> None:
+    def write(self, box: Box, values: Array) -> list[Receipt]:
         values = values.reshape(self.spec.shape.squeeze(box.shape))
         if isinstance(self.values, np.ndarray):
             copy_into(self._part(box), values)
-            return
+            return []
         # A caller in inference mode may have made the tensor, and this is another thread.
         with torch.inference_mode(self.values.is_inference()), storage_errors("write to out"):
             self._part(box).copy_(torch.from_numpy(values))
+        return []
 
     def read(self, box: Box) -> Array:
         part = self._part(box)
@@ -63,6 +68,7 @@ class MemoryDestination(Destination):
 
     def __init__(self, target: Any = None, dtype: DType | None = None) -> None:
         self.target, self.dtype, self.scratch = target, dtype, _MemoryFiles()
+        self.is_deferred = False  # whether the target is filled only at the end, from a new array
         self.scratch_copies = 1 if isinstance(target, torch.Tensor) else 0
 
     def require_group(self) -> None:
@@ -76,17 +82,19 @@ class MemoryDestination(Destination):
             )
 
     def held_bytes(self, nbytes: int) -> int:
-        return nbytes if self.target is None else 0
+        return nbytes if self.target is None or self.is_deferred else 0
 
     def create(self, name: str, spec: ArraySpec) -> StoredArray:
         if isinstance(self.target, torch.Tensor):
             await_caller(self.target)
-        return MemoryArray(
-            spec, np.empty(spec.shape.shape, spec.dtype) if self.target is None else self.target
-        )
+        is_new = self.target is None or self.is_deferred
+        return MemoryArray(spec, np.empty(spec.shape.shape, spec.dtype) if is_new else self.target)
 
-    def seal(self, arrays: dict[str, StoredArray], provenance: Provenance) -> None:
+    def seal(self, arrays: dict[str, StoredArray], provenance: Provenance, receipts: list[Receipt]) -> None:
         self.scratch = _MemoryFiles()
+        for name, array in arrays.items() if self.is_deferred else ():
+            arrays[name], whole = MemoryArray(array.spec, self.target), Box.of(array.spec.shape.sides)
+            arrays[name].write(whole, array.read(whole))
 
     def open(self, arrays: dict[str, Any]) -> dict[str, Any]:
         return {name: array.values for name, array in arrays.items()}

@@ -2,7 +2,8 @@
 
 import io
 import json
-import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from io import FileIO
 from typing import Any
 
@@ -11,11 +12,13 @@ from numpy.lib import format as npy_format
 
 from blockmm import system
 from blockmm.dtypes import Array
-from blockmm.errors import storage_errors
-from blockmm.geometry import Box
+from blockmm.errors import log, storage_errors
+from blockmm.geometry import Box, cut_on_grid, within
+from blockmm.sources.raw import file_fingerprint
 from blockmm.storage.destination import WHOLE, ArraySpec, Destination, StoredArray
 from blockmm.storage.folder import Folder
-from blockmm.storage.place import Provenance
+from blockmm.storage.place import Files, Provenance
+from blockmm.storage.receipts import Receipt, receipt_for
 
 
 def _header(spec: ArraySpec) -> bytes:
@@ -25,31 +28,91 @@ def _header(spec: ArraySpec) -> bytes:
     return header.getvalue()
 
 
+def _key(spec: ArraySpec, box: Box) -> str:
+    """A box as the offset of its first run, and the number, length and spacing of its runs."""
+    item, width = spec.dtype.itemsize, spec.shape.sides[1]
+    start = len(_header(spec)) + (box.rows.start * width + box.columns.start) * item
+    if len(box.columns) == width:
+        return f"{start} 1 {box.area * item} 0"
+    return f"{start} {len(box.rows)} {len(box.columns) * item} {width * item}"
+
+
+class _Boxes(Files):
+    """The unfinished file, whose boxes stand for files."""
+
+    def __init__(self, place: Folder, is_shared: bool = False) -> None:
+        self._place, self._is_shared = place, is_shared
+
+    @contextmanager
+    def opened(self) -> Iterator[FileIO]:
+        # NFS extends each write to whole pages, so hosts take turns. Taking the lock also drops stale pages.
+        with (
+            storage_errors(f"write to {self._place.name}"),
+            FileIO(self._place.work, "r+") as file,
+            system.locked(file, wait=True) if self._is_shared else nullcontext(),
+        ):
+            yield file
+            system.flush(file.fileno())
+
+    def write(self, key: str, data: Array) -> None:
+        start, count, _, spacing = map(int, key.split())
+        with self.opened() as file:
+            for index, run in enumerate(data.reshape(count, -1)):
+                system.write_at(file, start + index * spacing, run)
+
+    def read(self, key: str, part: slice = slice(None)) -> Array:
+        start, count, length, spacing = map(int, key.split())
+        wanted = range(count * length)[part]
+        data = np.empty(len(wanted), np.uint8)
+        with storage_errors(f"read {self._place.name}"), FileIO(self._place.work) as file:
+            for run in cut_on_grid(wanted, max(1, length)):
+                system.read_at(
+                    file,
+                    start + run.start // length * spacing + run.start % length,
+                    data[within(run, wanted)],
+                )
+        return data
+
+    def sizes(self, keys: list[str]) -> dict[str, int]:
+        end = self._place.work.stat().st_size if self._place.work.is_file() else 0
+        boxes = {key: [*map(int, key.split())] for key in keys}
+        return {
+            key: count * length
+            for key, (start, count, length, spacing) in boxes.items()
+            if start + (count - 1) * spacing + length <= end
+        }
+
+    def names(self) -> list[str]:
+        return []
+
+    def remove(self, key: str) -> None:
+        pass
+
+
 class NpyArray(StoredArray):
     def __init__(self, spec: ArraySpec, place: Folder) -> None:
         super().__init__(spec)
-        self._place, self._start = place, len(_header(spec))
+        self.boxes = _Boxes(place, spec.is_shared)
+        size = len(_header(spec)) + Box.of(spec.shape.sides).area * spec.dtype.itemsize
         with storage_errors(f"write to {place.name}"), FileIO(place.work, "a") as file:
-            file.truncate(self._offset(spec.shape.sides[0], 0))
+            if file.tell() != size:
+                file.truncate(size)
+            with system.locked(file, wait=True) if spec.is_shared else nullcontext(True) as has_locks:
+                if not has_locks:
+                    log.warning(
+                        "%s is written by several workers without locks: on NFS, store it as zarr", place.name
+                    )
 
-    def _offset(self, row: int, column: int) -> int:
-        return self._start + (row * self.spec.shape.sides[1] + column) * self.spec.dtype.itemsize
-
-    def write(self, box: Box, values: Array) -> None:
-        runs = np.ascontiguousarray(values, self.spec.dtype).view(np.uint8)
-        with storage_errors(f"write to {self._place.name}"), FileIO(self._place.work, "r+") as file:
-            for row, run in enumerate(
-                runs.reshape(1, -1) if box.shape[1] == self.spec.shape.sides[1] else runs
-            ):
-                system.write_at(file, self._offset(box.rows.start + row, box.columns.start), run)
-            os.fsync(file.fileno())
+    def write(self, box: Box, values: Array) -> list[Receipt]:
+        key, data = (
+            _key(self.spec, box),
+            np.ascontiguousarray(values, self.spec.dtype).reshape(-1).view(np.uint8),
+        )
+        self.boxes.write(key, data)
+        return [receipt_for(key, data, self.spec.checksums)]
 
     def read(self, box: Box) -> Array:
-        values = np.empty(box.shape, self.spec.dtype)
-        with storage_errors(f"read {self._place.name}"), FileIO(self._place.work) as file:
-            for row, run in zip(box.rows, values.view(np.uint8), strict=True):
-                system.read_at(file, self._offset(row, box.columns.start), run)
-        return values
+        return self.boxes.read(_key(self.spec, box)).view(self.spec.dtype).reshape(box.shape)
 
 
 class NpyDestination(Destination):
@@ -66,13 +129,25 @@ class NpyDestination(Destination):
     def create(self, name: str, spec: ArraySpec) -> StoredArray:
         return NpyArray(spec, self.place)
 
-    def seal(self, arrays: dict[str, StoredArray], provenance: Provenance) -> None:
-        # The note must be small, so it leaves out what the inputs noted.
-        note = {"blockmm": {key: value for key, value in provenance.items() if key != "inputs"}}
-        system.attach_note(self.place.work, json.dumps(note).encode())
-        with storage_errors(f"write to {self.name}"), FileIO(self.place.work, "r+") as file:
-            file.write(_header(arrays[WHOLE].spec))
-            os.fsync(file.fileno())
+    @property
+    def written(self) -> Files:
+        return _Boxes(self.place)
+
+    def expected(self, name: str, spec: ArraySpec, box: Box) -> list[Receipt]:
+        return [Receipt(_key(spec, box), False, box.area * spec.dtype.itemsize)]
+
+    def seal(self, arrays: dict[str, StoredArray], provenance: Provenance, receipts: list[Receipt]) -> None:
+        spec = arrays[WHOLE].spec
+        with _Boxes(self.place, spec.is_shared).opened() as file:
+            file.write(_header(spec))
+        # The note must be small, so it leaves out what the inputs noted. It belongs to the inode, and so
+        # outlives np.save onto the same name: the fingerprint tells.
+        note = {key: value for key, value in provenance.items() if key != "inputs"}
+        note["stored"] = file_fingerprint(self.place.work)
+        system.attach_note(self.place.work, json.dumps({"blockmm": note}).encode())
+
+    def is_intact(self, provenance: Provenance) -> bool:
+        return "stored" not in provenance or provenance["stored"] == file_fingerprint(self.place.location)
 
     def open(self, arrays: dict[str, StoredArray]) -> dict[str, Any]:
         return {WHOLE: np.load(self.place.location, mmap_mode="r")}

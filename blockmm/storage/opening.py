@@ -9,7 +9,7 @@ import torch
 
 from blockmm.errors import InputError, quoted
 from blockmm.options import Options, parse_dtype
-from blockmm.remote import is_url
+from blockmm.remote import is_url, without_file_scheme
 from blockmm.storage.bucket import Bucket
 from blockmm.storage.destination import Destination
 from blockmm.storage.folder import Folder
@@ -22,11 +22,13 @@ _UNWRITTEN_SUFFIXES = ".h5 .hdf5 .nc .npz .mat .pt .safetensors .csv .txt .parqu
 
 
 def place_at(location: str | os.PathLike[str]) -> Place:
-    text = os.fsdecode(location)
+    text = without_file_scheme(os.fsdecode(location))
     return Bucket(text) if is_url(text) else Folder(Path(text))
 
 
 def open_destination(out: Any, options: Options) -> Destination:
+    if isinstance(out, Destination):
+        return out
     if not isinstance(out, str | os.PathLike):
         _refuse_zarr_options(options, "in memory")
         return MemoryDestination() if out is None else _callers_array(out, options)

@@ -1,6 +1,7 @@
 """Where a stored result is built and then published. Nothing here stays open, so all can go to a worker."""
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
@@ -21,10 +22,15 @@ class Files(ABC):
         """Durably, and whole or not at all."""
 
     @abstractmethod
-    def read(self, key: str) -> Array: ...
+    def read(self, key: str, part: slice = slice(None)) -> Array: ...
 
     @abstractmethod
-    def names(self) -> list[str]: ...
+    def sizes(self, keys: list[str]) -> dict[str, int]:
+        """Of those that exist."""
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """All keys, less the litter of file managers."""
 
     @abstractmethod
     def remove(self, key: str) -> None: ...
@@ -45,12 +51,13 @@ class Place(ABC):
     name: str  # for messages, already quoted
     location: Path | str
     result: Files  # before it is published
+    published: Files
     scratch: Files  # unfinished work that is no part of the result
     journal: Log
 
     @abstractmethod
-    def require_unrelated(self, inputs: Iterable[Path | str]) -> None:
-        """Refuse a place that is an input, holds one or lies within one."""
+    def require_unrelated(self, inputs: Iterable[Path | str], patterns: Iterable[str] = ()) -> None:
+        """Refuse a place that is an input, holds one, lies within one or would pass for its shard."""
 
     @abstractmethod
     def require_replaceable(self, overwrite: bool) -> None:
@@ -65,7 +72,14 @@ class Place(ABC):
 
     @abstractmethod
     def claimed(self) -> AbstractContextManager[None]:
-        """Keep other runs out."""
+        """Keep other runs out. It may be entered again by the run that holds it."""
+
+    @abstractmethod
+    def inner(self, label: str, *, is_lasting: bool) -> Path | str:
+        """A location among the unfinished work. It goes with the run, or if lasting, with the publishing."""
+
+    @abstractmethod
+    def discard_inner(self) -> None: ...
 
     @abstractmethod
     def discard_work(self) -> None:
@@ -75,8 +89,16 @@ class Place(ABC):
     def publish(self, overwrite: bool) -> None: ...
 
     @abstractmethod
+    def remove(self) -> None:
+        """The result, and all unfinished work."""
+
+    @abstractmethod
     def tidy(self) -> None:
         """Remove what a run left behind that was killed just after it published."""
+
+
+def is_chunk(key: str) -> bool:
+    return re.fullmatch(r"c|(c\.)?\d+(\.\d+)*", key.rpartition("/")[2]) is not None
 
 
 def zarr_provenance(documents: Iterable[bytes]) -> Provenance | None:

@@ -4,23 +4,33 @@ zarr makes the metadata and compresses. Chunks go to the place directly, since a
 writing took a fifth longer.
 """
 
+import hashlib
+import json
 import math
 import posixpath
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from blockmm import system
 from blockmm.dtypes import Array, DType
-from blockmm.errors import InputError, storage_errors
+from blockmm.errors import InputError, ResultExistsError, storage_errors
 from blockmm.geometry import Box
 from blockmm.storage.destination import WHOLE, ArraySpec, Destination, StoredArray
 from blockmm.storage.folder import Folder
-from blockmm.storage.place import Place, Provenance
+from blockmm.storage.place import ZARR_DOCUMENTS, Place, Provenance, is_chunk
+from blockmm.storage.receipts import Receipt, look_again, receipt_for, summary
 from blockmm.units import format_bytes
 
 _LARGEST_COMPRESSED_CHUNK = 2**31 - 64
 _SQUARE = 256
+# Of an array's metadata: those that decide how its chunks are read.
+_LAYOUT_FIELDS = (
+    "zarr_format node_type shape chunks chunk_grid chunk_key_encoding dimension_separator "
+    "dtype data_type order codecs compressor filters"
+)
 # Fast settings: measured matrices barely shrink at any level.
 _COMPRESSORS: dict[str, dict[str, Any]] = {
     "zstd": {"level": 1},
@@ -31,6 +41,7 @@ _COMPRESSORS: dict[str, dict[str, Any]] = {
 
 class ZarrDestination(Destination):
     place: Place
+    is_chunked = True
 
     def __init__(self, place: Place, compressor: Any, zarr_format: int) -> None:
         self.name, self.place, self.scratch = place.name, place, place.scratch
@@ -67,29 +78,77 @@ class ZarrDestination(Destination):
                 (self.place.work / name).mkdir(parents=True, exist_ok=True)
         return ZarrArray(spec, self, name)
 
-    def seal(self, arrays: dict[str, StoredArray], provenance: Provenance) -> None:
+    def seal(self, arrays: dict[str, StoredArray], provenance: Provenance, receipts: list[Receipt]) -> None:
         import zarr
 
-        for name, array in arrays.items():
-            shape, dtype, chunks, dimensions = array.spec
-            attributes: dict[str, Any] = {"blockmm": provenance} if name == WHOLE else {}
-            # xarray needs the dimensions named, and each format has its own way.
-            if self.zarr_format == 3:
-                more = {"attributes": attributes, "dimension_names": shape.squeeze(dimensions)}
-            else:
-                more = {"attributes": attributes | {"_ARRAY_DIMENSIONS": shape.squeeze(dimensions)}}
+        files, chunks = self.place.result, {r.name: r for r in receipts if not r.is_scratch}
+        for leftover in {*filter(is_chunk, files.names())} - chunks.keys():
+            files.remove(leftover)
+        detail = min((receipt.detail for receipt in chunks.values()), default=0)
+        documents = {name: self._documents(array.spec, {}) for name, array in arrays.items()}
+        layouts = {
+            posixpath.join(name, key): value for name, own in documents.items() for key, value in own.items()
+        }
+        digest = _digest([receipt.reduced_to(detail) for receipt in chunks.values()], layouts)
+        provenance = provenance | {"stored": {"detail": detail, "digest": digest}}
+        if WHOLE in arrays:
+            documents[WHOLE] = self._documents(arrays[WHOLE].spec, {"blockmm": provenance})
+        else:
             store: dict[str, Any] = {}
-            self.in_memory(store, shape.shape, shape.squeeze(chunks), dtype, **more)
-            self._write_documents(name, store)
-        if WHOLE not in arrays:
-            store, attributes = {}, {"blockmm": provenance | {"arrays": list(arrays)}}
+            attributes = {"blockmm": provenance | {"arrays": list(arrays)}}
             zarr.create_group(store, zarr_format=self.zarr_format, attributes=attributes)  # type: ignore[arg-type]
-            self._write_documents(WHOLE, store)
+            documents[WHOLE] = {key: value.to_bytes() for key, value in store.items()}
+        for name, own in documents.items():
+            # The document that makes it open comes last.
+            for key in sorted(own, key=lambda key: key != ".zattrs"):
+                files.write(posixpath.join(name, key), np.frombuffer(own[key], np.uint8))
 
-    def _write_documents(self, name: str, store: dict[str, Any]) -> None:
-        # The document that makes it open comes last.
-        for key in sorted(store, key=lambda key: key != ".zattrs"):
-            self.place.result.write(posixpath.join(name, key), store[key].as_numpy_array().view(np.uint8))
+    def _documents(self, spec: ArraySpec, attributes: dict[str, Any]) -> dict[str, bytes]:
+        shape, dimensions = spec.shape, spec.shape.squeeze(spec.dimensions)
+        # xarray needs the dimensions named, and each format has its own way.
+        if self.zarr_format == 3:
+            more = {"attributes": attributes, "dimension_names": dimensions}
+        else:
+            more = {"attributes": attributes | {"_ARRAY_DIMENSIONS": dimensions}}
+        store: dict[str, Any] = {}
+        self.in_memory(store, shape.shape, shape.squeeze(spec.chunks), spec.dtype, **more)
+        return {key: value.to_bytes() for key, value in store.items()}
+
+    def expected(self, name: str, spec: ArraySpec, box: Box) -> list[Receipt]:
+        array, size = ZarrArray(spec, self, name), math.prod(spec.chunks) * spec.dtype.itemsize
+        return [
+            Receipt(array.key(chunk), False, None if self.compressor else size)
+            for chunk in box.cut_on_grid(spec.chunks)
+        ]
+
+    def is_intact(self, provenance: Provenance) -> bool:
+        files = self.place.published
+        names = files.names()
+        if "stored" not in provenance:
+            return self._has_every_chunk(files.sizes([*filter(is_chunk, names)]))
+        detail = provenance["stored"]["detail"]
+        asked = [Receipt(name, False, 1, 1, 1).reduced_to(detail) for name in filter(is_chunk, names)]
+        layouts = {
+            name: bytes(files.read(name)) for name in names if posixpath.basename(name) in ZARR_DOCUMENTS
+        }
+        return bool(
+            _digest(look_again(files, asked, is_thorough=True), layouts) == provenance["stored"]["digest"]
+        )
+
+    def _has_every_chunk(self, sizes: dict[str, int]) -> bool:
+        """All that can be asked of a result of version 1."""
+        for name, array in self.open({}).items():
+            own = [size for key, size in sizes.items() if posixpath.dirname(key) == name]
+            whole = math.prod(array.chunks) * array.dtype.itemsize
+            if len(own) != array.nchunks or not (self.compressor or {*own} <= {whole}):
+                return False
+        return True
+
+    def require_repairable(self) -> None:
+        if not isinstance(self.place, Folder):
+            raise ResultExistsError(
+                f"{self.name} has lost or changed chunks since it was written: delete it, and run again"
+            )
 
     def open(self, arrays: dict[str, StoredArray]) -> dict[str, Any]:
         import zarr
@@ -121,11 +180,12 @@ class ZarrDestination(Destination):
             shape=shape,
             chunks=chunks,
             dtype=dtype,
+            order="C" if self.zarr_format == 2 else None,
             fill_value=0 if self.zarr_format == 3 else None,
             compressors=codec,
             zarr_format=self.zarr_format,  # type: ignore[arg-type]
             chunk_key_encoding={"name": "default" if self.zarr_format == 3 else "v2", "separator": "."},
-            config={"write_empty_chunks": True},
+            config={"write_empty_chunks": True, "order": "C"},
             **more,
         )
 
@@ -134,6 +194,9 @@ class ZarrArray(StoredArray):
     def __init__(self, spec: ArraySpec, destination: ZarrDestination, name: str) -> None:
         super().__init__(spec)
         self._destination, self._name, self._files = destination, name, destination.place.result
+
+    def key(self, chunk: Box) -> str:
+        return posixpath.join(self._name, self._key(chunk))
 
     def _key(self, chunk: Box) -> str:
         index = (lines.start // side for lines, side in zip(chunk, self.spec.chunks, strict=True))
@@ -144,8 +207,8 @@ class ZarrArray(StoredArray):
         sides = self.spec.shape.squeeze(self.spec.chunks)
         return self._destination.in_memory(store, sides, sides, self.spec.dtype)
 
-    def write(self, box: Box, values: Array) -> None:
-        _, dtype, chunks, _ = self.spec
+    def write(self, box: Box, values: Array) -> list[Receipt]:
+        dtype, chunks, receipts = self.spec.dtype, self.spec.chunks, []
         for chunk in box.cut_on_grid(chunks):
             data = values[chunk.within(box)]
             if data.shape != chunks or data.dtype != dtype or not data.flags.c_contiguous:
@@ -155,13 +218,16 @@ class ZarrArray(StoredArray):
                 with storage_errors(f"compress a chunk of {self._destination.name}"):
                     self._one_chunk(store)[...] = data.reshape(self.spec.shape.squeeze(chunks))
                 data = store[self._key(Box.of(chunks))].as_numpy_array()
-            self._files.write(posixpath.join(self._name, self._key(chunk)), data.reshape(-1).view(np.uint8))
+            data = data.reshape(-1).view(np.uint8)
+            self._files.write(self.key(chunk), data)
+            receipts.append(receipt_for(self.key(chunk), data, self.spec.checksums))
+        return receipts
 
     def read(self, box: Box) -> Array:
-        _, dtype, chunks, _ = self.spec
+        dtype, chunks = self.spec.dtype, self.spec.chunks
         values = np.empty(box.shape, dtype)
         for part in box.cut_on_grid(chunks):
-            data = self._files.read(posixpath.join(self._name, self._key(part)))
+            data = self._files.read(self.key(part))
             with storage_errors(f"decode a chunk of {self._destination.name}"):
                 if self._destination.compressor is not None:
                     from zarr.core.buffer.cpu import Buffer
@@ -174,6 +240,16 @@ class ZarrArray(StoredArray):
             top, left = part.rows.start % chunks[0], part.columns.start % chunks[1]
             values[part.within(box)] = whole[top : top + len(part.rows), left : left + len(part.columns)]
         return values
+
+
+def _digest(chunks: Iterable[Receipt | None], documents: dict[str, bytes]) -> str:
+    """Of the chunks, and of what the arrays' metadata says about reading them. Attributes may change."""
+    layouts = []
+    for name, document in sorted(documents.items()):
+        with suppress(ValueError, TypeError):
+            if "shape" in (fields := json.loads(document)) and not name.endswith(".zattrs"):
+                layouts.append([name, {key: fields[key] for key in _LAYOUT_FIELDS.split() if key in fields}])
+    return hashlib.sha256(json.dumps([summary(chunks), layouts], sort_keys=True).encode()).hexdigest()
 
 
 def _padded(values: Array, chunks: tuple[int, int], dtype: DType) -> Array:

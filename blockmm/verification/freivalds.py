@@ -1,58 +1,26 @@
 """Check a whole product in O(n²): compare C·X with A·(B·X) for a few random vectors X, in float64.
 
-With random signs, the residual of a row has about the norm of that row's errors. It is set against the
-norm of the errors that rounding could have made there.
+With random signs, the residual of a row has about the norm of that row's errors. It is set against a
+probabilistic bound: a share of the size of the row's terms and partial sums, which does not outgrow the
+entries as k grows. B's columns are scaled alike first, so that small ones count as much as large ones.
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import product, starmap
 from typing import NamedTuple
 
 import numpy as np
 
-from blockmm.dtypes import FLOAT64, Array, DType, double_of, product_dtype, unit_roundoff
+from blockmm.dtypes import Array
 from blockmm.errors import BudgetError, VerificationError
-from blockmm.geometry import Box, cut
-from blockmm.kernels.classical import OPERAND_ERROR
+from blockmm.geometry import Box, cut, overlap, within
 from blockmm.sources.matrix import Matrix
 from blockmm.units import format_bytes
+from blockmm.verification.claim import MARGIN, Claim, Reader, name_lines, scaled_sizes
 
 _MOST_VECTORS, _FEWEST_VECTORS = 8, 3
-_MARGIN = 2.5  # for chance, in a residual's size
-_ASSUMED_PANEL_DEPTH = 4096  # of another tool's product
-
-
-class Rounding(NamedTuple):
-    """How a result's sums were rounded, which decides its tolerance."""
-
-    summed: DType
-    precision: str
-    strassen: int
-    longest_sum: int  # the most additions that any term went through
-
-    @staticmethod
-    def assumed_sum(depth: int) -> int:
-        return min(depth, _ASSUMED_PANEL_DEPTH + depth // _ASSUMED_PANEL_DEPTH)
-
-    @property
-    def relative_error(self) -> float:
-        """Relative to ‖row‖·‖column‖. Sums of like terms drift linearly; others, as a random walk."""
-        roundings = self.longest_sum / 4 + 4 * math.sqrt(self.longest_sum) + 8
-        sums = max(unit_roundoff(self.summed), 4 * unit_roundoff(FLOAT64)) * roundings
-        return float((_MARGIN * sums + 3 * OPERAND_ERROR[self.precision]) * 3**self.strassen)
-
-
-class Claim(NamedTuple):
-    """That a result is `alpha * a @ b + beta * addend`."""
-
-    a: Matrix
-    b: Matrix
-    rounding: Rounding
-    alpha: complex = 1
-    beta: complex = 1
-    addend: Matrix | None = None
+_BYTES_PER_LINE = 72  # beside its share of the vectors
+_STRASSEN_SPREAD = 8  # Strassen mixes lines unscaled if their peaks are within this factor
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,170 +30,224 @@ class Verification:
     sensitivity: float
     masked_rows: tuple[int, ...] = ()
     masked_columns: tuple[int, ...] = ()
-    vectors: int = field(default=0, compare=False)
+    typical_entry: float = field(default=0.0, compare=False)
+    is_conclusive: bool = field(default=True, compare=False)  # whether a row of zeros would have failed it
 
     def __repr__(self) -> str:
-        text = f"The result is right: an entry that was off by {self.sensitivity:.2g} would have been seen."
+        shown = (
+            f"an entry off by {self.sensitivity:.2g} would have been seen, "
+            f"where a typical one is {self.typical_entry:.2g}."
+        )
+        text = f"The result is right within rounding: {shown}"
+        if not self.is_conclusive:
+            text = f"Inconclusive: no damage was found, but rounding could hide lost rows. Only {shown}"
         if self.masked_rows or self.masked_columns:
             text += (
-                "\nNot checked, since their inputs or sums are not finite: rows "
-                f"{name_lines(self.masked_rows)}; "
-                f"columns {name_lines(self.masked_columns)}."
+                "\nNot checked, since their inputs or sums are not finite: "
+                f"rows {name_lines(self.masked_rows)}; columns {name_lines(self.masked_columns)}."
             )
         return text
 
 
-def name_lines(lines: tuple[int, ...]) -> str:
-    """Such as "3, 128–255 and 7 more"."""
-    runs = np.split(np.array(lines), np.flatnonzero(np.diff(lines) > 1) + 1) if lines else []
-    names = [str(run[0]) if len(run) == 1 else f"{run[0]}–{run[-1]}" for run in runs[:6]]
-    more = sum(map(len, runs[6:]))
-    return (", ".join(names) or "none") + (f" and {more:,} more" if more else "")
+class _Findings(NamedTuple):
+    wrong_rows: tuple[int, ...]
+    passed: Verification
+    columns_with_zeros: Array
+
+
+def least_memory(claim: Claim, c: Matrix) -> int:
+    return (_vector_bytes(claim, _FEWEST_VECTORS) + Reader(claim, 0, c).chunk_bytes + 8192) * 2
+
+
+def _vector_bytes(claim: Claim, vectors: int) -> int:
+    (rows, depth), columns = claim.a.sides, claim.b.sides[1]
+    return max(rows, columns) * (8 * vectors + _BYTES_PER_LINE) + depth * (claim.dtype.itemsize * vectors + 8)
+
+
+def check_product(claim: Claim, c: Matrix, memory: int) -> Verification:
+    if memory < (least := least_memory(claim, c)):
+        raise BudgetError(
+            "host_memory is too small to verify: "
+            f"the least that works is {format_bytes(least, at_least=True)}"
+        )
+    with np.errstate(all="ignore"):
+        findings = _RowCheck(claim, c, memory).run()
+        rows, suspects = findings.wrong_rows, findings.columns_with_zeros
+        if not rows and 0 < np.count_nonzero(suspects) <= len(suspects) // 2:
+            # A lost chunk reads as zeros. In a wide row it could hide in the rounding of all the rest.
+            rows = _RowCheck(claim, c, memory, only=suspects).run().wrong_rows
+        if not rows:
+            return findings.passed
+        only = np.zeros(c.sides[0], bool)
+        only[list(rows)] = True
+        columns = _RowCheck(claim.T, c.T, memory, only).run().wrong_rows
+    where = f" and columns {name_lines(columns)}" if columns else ""
+    raise VerificationError(
+        f"{c.source.name} is not the product: it is wrong in rows {name_lines(rows)}{where}", rows, columns
+    )
 
 
 def _random_vectors(length: int, count: int) -> Array:
     """Sizes vary, so that two equal errors cannot cancel. Rows have one norm, so every error shows alike."""
-    random = np.random.default_rng()
-    vectors: Array = random.choice([-1, 1], (length, count)) * random.uniform(0.7, 1.3, (length, count))
-    vectors *= math.sqrt(count) / np.linalg.norm(vectors, axis=1, keepdims=True)
+    random, vectors = np.random.default_rng(), np.empty((length, count))
+    for part in cut(range(length), 4096):
+        values = random.choice([-1, 1], (len(part), count)) * random.uniform(0.7, 1.3, (len(part), count))
+        vectors[part.start : part.stop] = values / np.linalg.norm(values, axis=1, keepdims=True)
     return vectors
 
 
-class _Sweep(NamedTuple):
-    """What one pass over a matrix M gives. Entries that are not finite count as 0."""
-
-    products: tuple[Array, Array]  # M @ X, and M.T @ Y
-    norms: tuple[Array, Array]  # of rows, and of columns
-    spoiled: tuple[Array, Array]  # rows, and columns, with an entry that is not finite
+def _row_norms(values: Array) -> Array:
+    peaks, squares = scaled_sizes(values)
+    norms: Array = peaks * np.sqrt(squares.sum(1))
+    return norms
 
 
-class _Checker:
-    def __init__(self, claim: Claim, c: Matrix, memory: int) -> None:
-        a, b = claim.a, claim.b
-        self._claim, self._c = claim, c
-        self._dtype = double_of(product_dtype(a.dtype, b.dtype, c.dtype))
-        matrices = [a, b, c, *filter(None, [claim.addend])]
-        reading = max(m.dtype.itemsize + m.source.storage.scratch_per_entry for m in matrices)
-        widening = 3 * self._dtype.itemsize
-        chunk = max(math.prod(matrix.source.storage.chunk) for matrix in matrices)
-        self._entries = max(64, min(1 << 20, memory // 8 // (reading + widening)))
-        lines = 5 * sum(c.sides) + 2 * a.sides[1]
-        room = memory - max(self._entries, chunk) * reading - self._entries * widening - 20 * lines
-        self.vectors = min(_MOST_VECTORS, room // max(1, lines * self._dtype.itemsize))
-        if self.vectors < _FEWEST_VECTORS:
-            least = (memory - room + _FEWEST_VECTORS * lines * self._dtype.itemsize) * 8 // 7
-            raise BudgetError(f"verifying needs a host_memory of {format_bytes(least, at_least=True)}")
+def _finite(values: Array, spoiled: Array) -> Array:
+    """With zeros for what is not finite, whose rows are marked in `spoiled`."""
+    if not (is_finite := np.isfinite(values)).all():
+        spoiled |= ~is_finite.all(1)
+        values[~is_finite] = 0
+    return values
 
-    def _blocks(self, matrix: Matrix) -> Iterator[tuple[Box, Array]]:
-        for box, stored in matrix.scan(self._entries):
-            # A stored chunk may be far more than there is room to widen.
-            width = min(len(box.columns), self._entries)
-            parts = product(cut(box.rows, self._entries // width), cut(box.columns, width))
-            for part in starmap(Box, parts):
-                yield part, stored[part.within(box)].astype(self._dtype)
 
-    def _sweep(
-        self, matrix: Matrix, right: Array | None, left: Array | None, skip: tuple[Array, Array] | None = None
-    ) -> _Sweep:
-        """`skip` marks rows and columns to be taken as zeros."""
-        products = [
-            np.zeros((side, 0 if other is None else self.vectors), self._dtype)
-            for side, other in zip(matrix.sides, (right, left), strict=True)
-        ]
-        norms = np.zeros(matrix.sides[0]), np.zeros(matrix.sides[1])
-        spoiled = np.zeros(matrix.sides[0], bool), np.zeros(matrix.sides[1], bool)
-        for box, values in self._blocks(matrix):
+class _RowCheck:
+    """Judges C's rows, over all its columns or `only` some. Sizes are in the units of the scaled columns."""
+
+    def __init__(self, claim: Claim, c: Matrix, memory: int, only: Array | None = None) -> None:
+        self._claim, self._c, self._reader = claim, c, Reader(claim, memory, c)
+        counts = range(_MOST_VECTORS, _FEWEST_VECTORS, -1)
+        room = memory // 2 - self._reader.chunk_bytes
+        self._count = next(
+            (count for count in counts if _vector_bytes(claim, count) <= room), _FEWEST_VECTORS
+        )
+        self._band_rows = max(1, memory // 4 // (8 * self._count * claim.dtype.itemsize + 128))
+        self._x = _random_vectors(c.sides[1], self._count)
+        self._zeros = np.zeros(c.sides[1], bool)
+        self._scale_columns(only)
+        self._multiply_b()
+
+    def _scale_columns(self, only: Array | None) -> None:
+        claim, width = self._claim, self._c.sides[1]
+        peaks, self._masked_columns = np.zeros(width), np.zeros(width, bool)
+        for box, values in self._reader.blocks(claim.b):
+            columns = box.slices[1]
+            peaks[columns] = np.maximum(
+                peaks[columns], np.abs(_finite(values.T, self._masked_columns[columns])).max(1)
+            )
+        self._top = float(peaks.max(initial=0))
+        if claim.rounding.strassen:
+            np.minimum(self._top, _STRASSEN_SPREAD * peaks, out=peaks)
+        # An addend has a scale of its own, which a tiny column of B must not blow up.
+        peaks[peaks == 0 if claim.addend is None else ...] = self._top or 1
+        self._weights = 1 / np.maximum(peaks, math.sqrt(claim.rounding.limits[0]), out=peaks)
+        self._weights[self._masked_columns if only is None else self._masked_columns | ~only] = 0
+
+    def _multiply_b(self) -> None:
+        depth = self._claim.b.sides[0]
+        self._bx, self._b_squares = np.zeros((depth, self._count), self._reader.dtype), np.zeros(depth)
+        for box, values in self._reader.blocks(self._claim.b):
             rows, columns = box.slices
-            if skip:
-                values[skip[0][rows]] = 0
-                values[:, skip[1][columns]] = 0
-            sizes = np.abs(values)
-            if not np.isfinite(top := sizes.max()):
-                is_bad = ~np.isfinite(sizes)
-                spoiled[0][rows] |= is_bad.any(1)
-                spoiled[1][columns] |= is_bad.any(0)
-                values[is_bad] = sizes[is_bad] = 0
-                top = sizes.max()
-            # Scaled, so that squares neither overflow nor vanish.
-            sizes /= top or 1
-            norms[0][rows] = np.hypot(norms[0][rows], top * np.sqrt(np.einsum("ij,ij->i", sizes, sizes)))
-            norms[1][columns] = np.hypot(
-                norms[1][columns], top * np.sqrt(np.einsum("ij,ij->j", sizes, sizes))
+            scaled = self._weighted(values, columns)
+            self._bx[rows] += scaled @ self._x[columns]
+            self._b_squares[rows] += np.square(np.abs(scaled)).sum(1)
+
+    def _weighted(self, values: Array, columns: slice) -> Array:
+        values[:, self._weights[columns] == 0] = 0
+        values *= self._weights[columns]
+        return values
+
+    def run(self) -> _Findings:
+        claim, rounding, height = self._claim, self._claim.rounding, self._c.sides[0]
+        errors, terms, peaks, rest, sizes = np.zeros((5, height))
+        masked = np.zeros(height, bool)
+        for band in cut(range(height), self._band_rows):
+            rows = slice(band.start, band.stop)
+            errors[rows], terms[rows], peaks[rows], rest[rows], sizes[rows], masked[rows] = self._measure(
+                band
             )
-            if right is not None:
-                products[0][rows] += values @ right[columns]
-            if left is not None:
-                products[1][columns] += values.T @ left[rows]
-        return _Sweep((products[0], products[1]), norms, spoiled)
+        if rounding.strassen:
+            # A row shares the errors of whichever others it was summed with, after scaling by peaks.
+            level = np.max(terms / peaks, where=(peaks > 0) & ~masked, initial=0)
+            terms = level * np.minimum(np.max(peaks, where=~masked, initial=0), _STRASSEN_SPREAD * peaks)
+        tolerance = abs(claim.alpha) * rounding.relative_error * terms + rest
+        masked |= ~np.isfinite(tolerance)
 
-    def check(self) -> Verification:
-        a, b, c, claim = self._claim.a, self._claim.b, self._c, self._claim
-        y, x = (_random_vectors(side, self.vectors) for side in c.sides)
-        of_b = self._sweep(b, x, None)
-        bad_columns = of_b.spoiled[1]
-        if bad_columns.any():
-            x[bad_columns] = 0
-            of_b = self._sweep(b, x, None)
-        of_a = self._sweep(a, of_b.products[0], y)
-        skip = of_a.spoiled[0].copy(), bad_columns
-        norms = np.where(skip[0], 0, of_a.norms[0]), np.where(skip[1], 0, of_b.norms[1])
-        of_c = self._sweep(c, x, y, skip)
-        of_addend = self._sweep(claim.addend, x, y, skip) if claim.addend else None
-        if of_addend:
-            skip = skip[0] | of_addend.spoiled[0], skip[1] | of_addend.spoiled[1]
+        def numbers(lines: Array) -> tuple[int, ...]:
+            return tuple(np.flatnonzero(lines).tolist())
 
-        if self._claim.rounding.summed.kind in "fc":
-            # A line whose sums may rightly have overflowed says nothing.
-            limit = float(np.finfo(self._claim.rounding.summed).max) / 4 / max(1, abs(claim.alpha))
-            for side in (0, 1):
-                skip[side][of_c.spoiled[side] & (norms[side] * norms[1 - side].max(initial=0) > limit)] = True
+        weights, judged = self._weights[self._weights > 0], ~masked
+        passed = Verification(0.0, numbers(masked), numbers(self._masked_columns), 0.0, 0 in self._c.sides)
+        if judged.any() and len(weights):
+            unit, visible = 1 / np.median(weights), np.median((tolerance + errors)[judged])
+            typical = np.median(sizes[judged])
+            is_conclusive = bool(np.median(np.where(sizes > 0, tolerance / sizes, 0)[judged]) < 0.5)
+            figures = float(visible * unit), passed.masked_rows, passed.masked_columns
+            passed = Verification(*figures, float(typical / math.sqrt(len(weights)) * unit), is_conclusive)
+        return _Findings(numbers(~(errors <= tolerance) & judged), passed, self._zeros)
 
-        def wrong_lines(side: int, expected: Array) -> tuple[tuple[int, ...], Array]:
-            """And, for each line that was checked, the least further error that would surely show."""
-            residual = of_c.products[side] - claim.alpha * expected
-            sizes = of_c.norms[side].copy()
-            if of_addend:
-                residual -= claim.beta * of_addend.products[side]
-                sizes += abs(claim.beta) * of_addend.norms[side]
-            tolerance = self._tolerance(norms[side], norms[1 - side], sizes)
-            errors = np.hypot.reduce(np.abs(residual), axis=1) / math.sqrt(self.vectors)
-            wrong = np.flatnonzero(((errors > tolerance) | of_c.spoiled[side]) & ~skip[side])
-            return tuple(map(int, wrong)), (tolerance + errors)[~skip[side]]
-
-        rows, visible = wrong_lines(0, of_a.products[0])
-        if rows:
-            # Only now are the columns worth a second pass.
-            y[of_a.spoiled[0]] = 0
-            left = self._sweep(a, None, y).products[1] if of_a.spoiled[0].any() else of_a.products[1]
-            columns, _ = wrong_lines(1, self._sweep(b, None, left).products[1])
-            where = f" and columns {name_lines(columns)}" if columns else ""
-            raise VerificationError(
-                f"{c.source.name} is not the product: it is wrong in rows {name_lines(rows)}{where}",
-                rows,
-                columns,
+    def _measure(self, band: range) -> tuple[Array, ...]:
+        """For each row: its error, the size of its terms, its peak in A, the tolerance for all but the
+        rounding of sums, its size in C, and whether it cannot be judged."""
+        claim, rounding, depth = self._claim, self._claim.rounding, self._claim.a.sides[1]
+        sums = np.zeros((len(band), self._count), self._reader.dtype)
+        terms, parts, peaks, norms = np.zeros((4, len(band)))
+        masked = np.zeros(len(band), bool)
+        partial = {part: np.zeros_like(sums) for part in claim.parts_of_k}
+        for box, values in self._reader.blocks(claim.a, Box(band, range(depth))):
+            rows = within(box.rows, band)
+            block_peaks, squares = scaled_sizes(_finite(values, masked[rows]))
+            peaks[rows] = np.maximum(peaks[rows], block_peaks)
+            norms[rows] = np.hypot(norms[rows], block_peaks * np.sqrt(squares.sum(1)))
+            terms[rows] = np.hypot(
+                terms[rows], block_peaks * np.sqrt(squares @ self._b_squares[box.slices[1]])
             )
-        masked_rows, masked_columns = (tuple(map(int, np.flatnonzero(lines))) for lines in skip)
-        sensitivity = float(np.median(visible)) if len(visible) else 0.0
-        return Verification(sensitivity, masked_rows, masked_columns, self.vectors)
-
-    def _tolerance(self, norms: Array, other_norms: Array, sizes: Array) -> Array:
-        """The norm of the errors that rounding could leave in each line of C, whose own norms are `sizes`."""
-        rounding, depth, length = self._claim.rounding, self._claim.a.sides[1], math.sqrt(len(other_norms))
-        other = float(np.hypot.reduce(other_norms, initial=0))
-        summed_tiny, stored_tiny = (
-            float(np.finfo(dtype).tiny) if dtype.kind in "fc" else 0.0
-            for dtype in (rounding.summed, self._c.dtype)
+            for part, total in partial.items():
+                if ks := overlap(part, box.columns):
+                    total[rows] += values[:, within(ks, box.columns)] @ self._bx[ks.start : ks.stop]
+        for total in partial.values():
+            sums += total
+            parts = np.hypot(parts, _row_norms(total))
+        b_norm, w_norm = (
+            math.sqrt(self._b_squares.sum()),
+            float(_row_norms(self._weights[None])[0]) if len(self._weights) else 0.0,
         )
-        # Tiny products and tiny operands may be flushed to zero.
-        flushed = summed_tiny * (depth * length + math.sqrt(depth) * (norms * length + other))
-        summing = abs(self._claim.alpha) * (rounding.relative_error * norms * other + _MARGIN * flushed)
-        roundoff = max(
-            unit_roundoff(self._c.dtype), unit_roundoff(rounding.summed), 64 * unit_roundoff(FLOAT64)
+        # Independent roundings add up as the terms' squares do, and like ones as the partial sums do.
+        terms = np.hypot(terms, np.maximum(parts, _row_norms(sums)))
+        if rounding.strassen:
+            terms = np.maximum(terms, norms * b_norm / math.sqrt(max(1, depth)))
+
+        found, sizes, spoiled = self._times_x(self._c, band, self._zeros)
+        residual, stored = found - claim.alpha * sums, sizes.copy()
+        if claim.addend:
+            added, added_sizes, added_spoiled = self._times_x(claim.addend, band, np.zeros_like(self._zeros))
+            residual, stored, masked = (
+                residual - claim.beta * added,
+                stored + abs(claim.beta) * added_sizes,
+                masked | added_spoiled,
+            )
+        tiny, largest = rounding.limits
+        # A row whose operands or sums may rightly have overflowed says nothing.
+        reach = np.maximum(
+            norms * self._top * math.sqrt(depth) * max(1, abs(claim.alpha)), np.maximum(peaks, self._top)
         )
-        tolerance: Array = summing + 2 * _MARGIN * roundoff * (sizes + stored_tiny * length)
-        return tolerance
+        masked |= spoiled & (reach > largest)
+        flushed = MARGIN * tiny * (depth * w_norm + math.sqrt(depth) * (norms * w_norm + b_norm))
+        flushed += rounding.subnormal_error(depth) * (
+            peaks * b_norm + norms * math.sqrt(np.count_nonzero(self._weights))
+        )
+        relative, absolute = claim.stored_error(self._c.dtype)
+        rest = abs(claim.alpha) * flushed + relative * stored + absolute * w_norm
+        return np.where(spoiled, np.inf, _row_norms(residual)), terms, peaks, rest, sizes, masked
 
-
-def check_product(claim: Claim, c: Matrix, memory: int) -> Verification:
-    with np.errstate(all="ignore"):
-        return _Checker(claim, c, memory).check()
+    def _times_x(self, matrix: Matrix, band: range, zeros: Array) -> tuple[Array, Array, Array]:
+        """For a band of a matrix like C: its product with X, its rows' norms, and which are not finite."""
+        total = np.zeros((len(band), self._count), self._reader.dtype)
+        norms, spoiled = np.zeros(len(band)), np.zeros(len(band), bool)
+        for box, values in self._reader.blocks(matrix, Box(band, range(matrix.sides[1]))):
+            rows, columns = within(box.rows, band), box.slices[1]
+            # Chance zeros are common in low precision, but seldom two in one column of a block.
+            zeros[columns] |= np.count_nonzero(values == 0, axis=0) >= min(2, len(values))
+            scaled = _finite(self._weighted(values, columns), spoiled[rows])
+            norms[rows] = np.hypot(norms[rows], _row_norms(scaled))
+            total[rows] += scaled @ self._x[columns]
+        return total, norms, spoiled
