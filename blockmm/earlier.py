@@ -13,6 +13,7 @@ from blockmm.sources.opening import open_matrix
 from blockmm.storage import version1
 from blockmm.storage.destination import WHOLE, Destination
 from blockmm.storage.journal import History, parse_journal
+from blockmm.storage.place import Place, Provenance
 from blockmm.storage.receipts import Receipt
 
 
@@ -24,11 +25,21 @@ class Stored(Enum):
     INTACT = auto()
 
 
-def find_result(product: Product, recipe: Recipe) -> Stored:
-    destination, shape = product.form.destination, product.form.sums.shape.shape
-    made = destination.place.provenance() if destination.place else None
+def _provenance_if_ours(place: Place | None, recipe: Recipe) -> Provenance | None:
+    made = place.provenance() if place else None
     digest = recipe_digest(recipe, 1 if made and made.get("version") == 1 else 2)
-    if not made or not digest or made.get("recipe") != digest:
+    return made if made and digest and made.get("recipe") == digest else None
+
+
+def has_begun(place: Place, recipe: Recipe) -> bool:
+    """Whether a result or a journal at least claims this recipe."""
+    begun = parse_journal(place.journal.read(), place.name).recipe
+    return bool(_provenance_if_ours(place, recipe) or (begun and not differences(begun, recipe)))
+
+
+def find_result(product: Product, recipe: Recipe) -> Stored:
+    destination, sums = product.form.destination, product.form.sums
+    if not (made := _provenance_if_ours(destination.place, recipe)):
         return Stored.ABSENT
     try:
         if not destination.is_intact(made):
@@ -39,8 +50,14 @@ def find_result(product: Product, recipe: Recipe) -> Stored:
     except Exception as error:
         log.debug("%s does not open: %r", destination.name, error)
         return Stored.DAMAGED
-    is_another = whole is not None and (whole.shape, whole.dtype) != (shape, product.form.sums.result_dtype)
-    return Stored.ABSENT if is_another else Stored.INTACT
+    # Version 1 recorded neither the result's shape nor its bytes.
+    if made["version"] == 1 and whole is not None:
+        return (
+            Stored.INTACT
+            if (whole.shape, whole.dtype) == (sums.shape.shape, sums.result_dtype)
+            else Stored.ABSENT
+        )
+    return Stored.INTACT
 
 
 def published_matrices(product: Product) -> dict[str, Matrix]:

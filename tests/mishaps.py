@@ -214,7 +214,8 @@ def suffer(seed):
         try:
             job.check(job.run(draw))
         except (RefusalError, RangeError) as error:
-            assert not history.endswith("intact") or "exists" not in str(error) or not is_resumable(job)
+            if history.endswith("intact") and isinstance(error, FileExistsError) and is_resumable(job):
+                raise
             return f"{history}: refused"
         assert not Path(f"{job.out}.partial").exists()
         return f"{history}: right"

@@ -1,9 +1,11 @@
 """A real scheduler and real worker processes on loopback."""
 
+import fcntl
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -130,6 +132,31 @@ def test_a_local_run_resumes_on_the_cluster(client):
     unfinished = unfinished_bytes(expected.size)
     result = blockmm.matmul(*FILES, client=client)
     assert result.stats.bytes_written == unfinished
+    assert np.array_equal(result, expected)
+
+
+def test_a_chain_is_complete_on_a_rerun(client):
+    x = integers((40, 40))
+    names = [saved("x", x)] * 3
+    assert blockmm.chain(names, "c.zarr", client=client).stats.tiles_computed
+    for options in ({"client": client}, {}):
+        result = blockmm.chain(names, "c.zarr", **options)
+        assert not result.stats.tiles_computed
+        assert np.array_equal(result, x @ x @ x)
+
+
+def test_workers_write_a_npy_file_only_under_its_lock(client):
+    expected, seen = saved_pair(64, 8, 64), []
+
+    def hold_the_lock_for_a_while(progress):
+        if not seen:
+            file = open("c.npy.partial/result", "rb", buffering=0)  # noqa: SIM115
+            fcntl.flock(file, fcntl.LOCK_EX)
+            seen.append(threading.Timer(1.5, lambda: (seen.append(any(file.read())), file.close())))
+            seen[0].start()
+
+    result = blockmm.matmul("a.npy", "b.npy", "c.npy", client=client, progress=hold_the_lock_for_a_while)
+    assert seen[1:] == [False]
     assert np.array_equal(result, expected)
 
 

@@ -9,8 +9,9 @@ from tests.helpers import run_python
 
 BUDGET = 60_000_000
 
-MEASURE = f"""
+PROLOGUE = f"""
 import ctypes, json, re, shutil, numpy as np, zarr, blockmm
+from functools import partial
 from pathlib import Path
 
 def resident(field):
@@ -20,15 +21,16 @@ def sparse(name, shape):
     np.lib.format.open_memmap(name, "w+", np.float32, shape)
     return name
 
-def growth(call):
+def growth(call, budget={BUDGET}):
     # Memory that an earlier call left with malloc would hide as much of this one's.
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = resident("VmRSS")
-    call(out="c.zarr", host_memory={BUDGET})
+    call(out="c.zarr", host_memory=budget)
     shutil.rmtree("c.zarr")
     return resident("VmHWM") - before
-
+"""
+MEASURE = f"""{PROLOGUE}
 def matmul(rows, depth, columns, **more):
     a, b = sparse("a.npy", (rows, depth)), sparse("b.npy", (depth, columns))
     return growth(lambda **options: blockmm.matmul(a, b, **options, **more))
@@ -63,3 +65,34 @@ def test_memory_stays_within_the_budget_and_flat_when_the_job_grows_tenfold():
     for name in ("inputs", "result", "deep"):
         small, large = peaks[name]
         assert large <= small + BUDGET / 5, peaks
+
+
+SHAPES = {"tall": (400_000, 16, 24), "wide": (24, 16, 400_000), "deep": (24, 600_000, 24)}
+FORMS = f"""{PROLOGUE}
+import sys
+rows, depth, columns = map(int, sys.argv[1:])
+random = np.random.default_rng(0)
+calls = {{
+    "dense": blockmm.matmul,
+    "correlation": partial(blockmm.matmul, metric="correlation"),
+    "topk": partial(blockmm.topk, k=min(columns // 2, 100_000)),
+    "threshold": partial(blockmm.threshold, minimum=depth / 4),
+}}
+peaks = {{}}
+for sides in ((600, 600, 600), (rows, depth, columns)):
+    np.save("a.npy", random.random(sides[:2], np.float32))
+    np.save("b.npy", random.random(sides[1:], np.float32))
+    for name, call in calls.items():
+        more = {{"k": 5}} if name == "topk" and sides[0] == 600 else {{}}
+        peaks[name] = growth(partial(call, "a.npy", "b.npy", verify=True, **more), 100_000_000)
+print(json.dumps(peaks))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("sides", SHAPES.values(), ids=SHAPES)
+def test_every_form_keeps_to_the_budget_with_its_statistics_and_its_check(sides):
+    finished = run_python("-c", FORMS, *map(str, sides))
+    assert finished.returncode == 0, finished.stderr
+    peaks = json.loads(finished.stdout)
+    assert max(peaks.values()) <= 100_000_000, peaks

@@ -58,7 +58,7 @@ def test_out_may_not_become_a_shard_of_its_input(operand):
 
 class Lazy:
     def __init__(self, array):
-        self.array, self.shape, self.dtype = array, array.shape, array.dtype
+        self.array, self.shape, self.dtype, self.ndim = array, array.shape, array.dtype, 2
 
     def __getitem__(self, key):
         return self.array[key]
@@ -115,14 +115,18 @@ def test_an_object_store_loses_nothing_to_brackets_and_takes_an_empty_folder(s3)
 
 
 def test_a_delete_that_an_object_store_refuses_is_reported(s3, monkeypatch, notices):
+    from s3fs import S3FileSystem
+
     expected = saved_pair(12, 12, 12)
 
-    def refuse(self, path):
-        raise PermissionError("Access Denied")
+    real = S3FileSystem._call_s3
 
-    monkeypatch.setattr("s3fs.S3FileSystem.rm_file", refuse)
-    monkeypatch.setattr("s3fs.S3FileSystem._rm_file", refuse)
-    monkeypatch.setattr("s3fs.S3FileSystem.cachable", False)
+    async def refuse_deletes(self, method, *arguments, **options):
+        if method.startswith("delete"):
+            raise PermissionError("Access Denied")
+        return await real(self, method, *arguments, **options)
+
+    monkeypatch.setattr(S3FileSystem, "_call_s3", refuse_deletes)
     assert np.array_equal(blockmm.matmul("a.npy", "b.npy", f"{s3.url}/c.zarr"), expected)
     assert "cannot clear" in notices()
 

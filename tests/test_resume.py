@@ -345,7 +345,7 @@ def test_real_processes_killed_at_random_moments():
 SAMPLES = Path(__file__).parent / "stored"
 
 
-@pytest.mark.parametrize("version", [1])
+@pytest.mark.parametrize("version", [1, 2])
 def test_work_stored_by_each_released_format_opens_whole(version):
     shutil.unpack_archive(SAMPLES / f"version-{version}.tar.gz", filter="data")
     for name in FILES[:2]:

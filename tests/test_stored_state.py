@@ -54,12 +54,12 @@ def whole(result):
 
 @each_damage
 @pytest.mark.parametrize(("run", "pattern"), JOBS.values(), ids=JOBS)
-def test_damaged_unfinished_work_is_computed_again(run, pattern, damage, notices):
+def test_damaged_unfinished_work_is_computed_again(run, pattern, damage):
     expected = saved_pair(64, 64, 64)
     interrupt(run, after=3)
     damage(min(Path().glob(pattern)))
-    assert np.array_equal(whole(run()), expected)
-    assert "computed again" in notices()
+    assert np.array_equal(whole(result := run()), expected)
+    assert result.stats.tiles_resumed < 3
 
 
 def test_only_the_damaged_tile_is_computed_again():

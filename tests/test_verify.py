@@ -153,3 +153,41 @@ def test_selections_are_checked_by_brute_force(monkeypatch, writer, call):
     )
     with pytest.raises(blockmm.VerificationError, match="sampled rows"):
         call(x)
+
+
+MODES = [{}, {"precision": "tf32"}, {"precision": "bf16"}, {"precision": "fp16"}, {"strassen": 2}]
+
+
+@pytest.mark.parametrize("depth", [16, 65_536])
+@pytest.mark.parametrize("mode", MODES, ids=str)
+def test_one_zeroed_chunk_is_found_in_every_mode_and_at_any_depth(mode, depth):
+    a, b = normal((96, depth), 1), normal((depth, 256), 2)
+    report = blockmm.verify(a, b, blockmm.matmul(a, b, "c.zarr", chunks=8, **mode))
+    assert "The result is right" in repr(report)
+    assert report.typical_entry == pytest.approx(depth**0.5, rel=0.3)
+    Path("c.zarr/c.3.5").unlink()
+    assert failure(a, b, "c.zarr").rows == tuple(range(24, 32))
+
+
+@pytest.mark.parametrize(("dtype", "exponent"), [(np.float32, 15), (np.float64, 140)])
+def test_extreme_magnitudes_raise_no_false_alarm_and_hide_no_damage(dtype, exponent):
+    scales = np.logspace(-exponent, exponent, 40).astype(dtype)
+    a, b = normal((40, 300), 1, dtype) * scales[:, None], normal((300, 40), 2, dtype) * scales
+    c = np.array(blockmm.matmul(a, b, verify=True))
+    blockmm.verify(a, b, c)
+    c[1, 2] *= 2
+    assert failure(a, b, c).rows == (1,)
+
+
+def test_a_check_that_could_not_have_seen_damage_does_not_say_right():
+    half = normal((30, 500), 1) + 1000
+    a, b = np.hstack([half, -half]), np.ones((1000, 30), np.float32)
+    a[:, 0] += 1
+    report = blockmm.verify(a, b, blockmm.matmul(a, b, precision="bf16"))
+    assert "Inconclusive" in repr(report)
+    assert "right" not in repr(report)
+
+
+def test_a_selection_whose_sums_overflow_raises_no_false_alarm():
+    x = normal((20, 30)) * np.float32(1e19)
+    assert np.isinf(blockmm.topk(x, x.T, k=2, verify=True).values).any()

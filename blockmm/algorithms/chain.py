@@ -87,14 +87,19 @@ class Chain:
         self._plans: list[Plan] = []
         self._stats: list[Stats] = []
         self._version_1_places: list[Place] = []
+        # Version 1 fingerprinted an intermediate by where it was kept too, and work that it began stays so.
+        self._follows_version_1 = True
 
     def run(self) -> Result:
         assert not isinstance(self._tree, int)
         place, options = self._place, self._options
         require_unrelated(place, self._factors, options)
         # The last product is described first, so that it can be refused, or found done, before any work.
-        last = self._last(*(self._intermediate(branch, is_described=True) for branch in self._tree))
-        self._runtime.held_bytes, recipe = 0, last.recipe()
+        last = self._described()
+        if not (place and (self._version_1_places or earlier.has_begun(place, last.recipe()))):
+            self._follows_version_1 = False
+            last = self._described()
+        recipe = last.recipe()
         stored = Stored.ABSENT if options.overwrite else earlier.find_result(last, recipe)
         if stored is Stored.INTACT and not options.verify:
             result = self._execute(last, options)
@@ -116,6 +121,12 @@ class Chain:
         if options.trace:
             write_trace(options.trace, stats._tally)
         return replace(result, plan=ChainPlan(spell(self._tree), tuple(self._plans)), stats=stats)
+
+    def _described(self) -> Product:
+        assert not isinstance(self._tree, int)
+        last = self._last(*(self._intermediate(branch, is_described=True) for branch in self._tree))
+        self._runtime.held_bytes = 0
+        return last
 
     def _last(self, left: Matrix, right: Matrix) -> Product:
         return Product.of(
@@ -151,7 +162,8 @@ class Chain:
                 earlier_place.location if earlier_place else self._place.inner(_label(tree), is_lasting=True)
             )
             product = Product.of(left, right, location, options, Dense)
-            digest = recipe_digest(product.recipe(), version=1)
+            if self._follows_version_1:
+                digest = recipe_digest(product.recipe(), version=1)
         if is_described:
             matrix = Matrix.stored(
                 "", shape.shape, "C", lambda sides: DescribedSource(spell(tree), sides, self._dtype)

@@ -95,7 +95,7 @@ class Largest(Form):
         return {"k": self.k, "exclude_self": self.exclude_self}
 
     def verifying_bytes(self, claim: Claim, chunks: Chunks) -> int:
-        return LEAST_MEMORY + 2 * (1 + self.destination.scratch_copies) * self.result_bytes(chunks[0], self.k)
+        return LEAST_MEMORY + (1 + self.destination.scratch_copies) * self.result_bytes(chunks[0], self.k)
 
     def check(self, arrays: dict[str, Matrix], claim: Claim, memory: int, is_thorough: bool) -> None:
         def kept(row: int) -> tuple[Array, Array, float]:

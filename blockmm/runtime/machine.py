@@ -8,7 +8,7 @@ from functools import cached_property
 from blockmm.devices import host
 from blockmm.devices.cards import Card, find_cards
 from blockmm.devices.naming import named_devices
-from blockmm.errors import BudgetError, DeviceError, log
+from blockmm.errors import DeviceError, log
 from blockmm.kernels.base import Kernel
 from blockmm.kernels.calibration import calibrate
 from blockmm.options import Options
@@ -53,13 +53,7 @@ class Hardware:
 
     def machine(self, product: Product, reserved_bytes: int) -> Machine:
         """Less the host memory that is reserved. No card is touched."""
-        budget, kernel = self.host_budget, product.kernel
-        if reserved_bytes >= budget:
-            raise BudgetError(
-                f"host_memory is {format_bytes(budget)}, but {format_bytes(reserved_bytes)} must be held "
-                "in memory throughout: give an out path for the result, or raise host_memory"
-            )
-        budget -= reserved_bytes
+        budget, kernel = max(1, self.host_budget - reserved_bytes), product.kernel
         if machine := self._described:
             asked = self.options.device_memory
             lanes = tuple(

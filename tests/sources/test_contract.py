@@ -131,15 +131,15 @@ def test_the_fingerprint_follows_content_and_times_but_not_the_path(built, form,
         else:
             for path in files_in(tmp_path / name):
                 shutil.copystat(built(form)[1] / path.relative_to(tmp_path / name), path)
-        return open_matrix(operand)
+        return operand
 
     original = open_matrix(built(form)[0]).fingerprint()
     copy = copy_of(X, "copy")
-    assert copy.fingerprint() == original
-    assert copy_of(X + 1, "edited").fingerprint()["content"] != original["content"]
+    assert open_matrix(copy).fingerprint() == original
+    assert open_matrix(copy_of(X + 1, "edited")).fingerprint()["content"] != original["content"]
     for path in files_in(tmp_path / "copy"):
         os.utime(path, (1, 1))
-    assert [key for key, value in copy.fingerprint().items() if value != original[key]] == [
+    assert [key for key, value in open_matrix(copy).fingerprint().items() if value != original[key]] == [
         "modification time"
     ]
 
