@@ -129,7 +129,7 @@ def _plan_within_budget(product: Product, runtime: Runtime, history: History, ve
     least = needed
     while least < (total := needed + runtime.held_bytes + product.held_bytes(least)):
         least = total + total // 100
-    if not product.form.on_disk and 2 * product.form.held_bytes(least) > least:
+    if not product.form.on_disk and 2 * product.form.held_bytes(least) > min(least, runtime.host_budget):
         hint += " to hold the result, unless you give an out path"
     raise BudgetError(
         f"host_memory is {format_bytes(budget or runtime.host_budget)}, which is too small{hint}: "

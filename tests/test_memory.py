@@ -49,7 +49,7 @@ blockmm.topk("x.npy", np.ones((64, 2000), np.float32), k=5)
 print(json.dumps({{
     "inputs": [matmul(1000, depth, 1000) for depth in (10_000, 100_000)],
     "result": [matmul(side, 8, side) for side in (5000, 15_811)],
-    "deep": [matmul(64, depth, 64, devices="cpu,cpu,cpu") for depth in (400_000, 4_000_000)],
+    "deep": [matmul(64, depth, 64, devices="cpu,cpu,cpu") for depth in (1_000_000, 10_000_000)],
     "operations": [growth(npz), growth(topk)],
     "options": [matmul(3000, 3000, 3000, verify=True), matmul(4000, 64, 4000, compressor="zstd")],
 }}))
@@ -67,7 +67,7 @@ def test_memory_stays_within_the_budget_and_flat_when_the_job_grows_tenfold():
         assert large <= small + BUDGET / 5, peaks
 
 
-SHAPES = {"tall": (400_000, 16, 24), "wide": (24, 16, 400_000), "deep": (24, 600_000, 24)}
+SHAPES = {"tall": (150_000, 64, 24), "wide": (24, 64, 150_000), "deep": (24, 600_000, 24)}
 FORMS = f"""{PROLOGUE}
 import sys
 rows, depth, columns = map(int, sys.argv[1:])

@@ -57,7 +57,8 @@ def whole(result):
 def test_damaged_unfinished_work_is_computed_again(run, pattern, damage):
     expected = saved_pair(64, 64, 64)
     interrupt(run, after=3)
-    damage(min(Path().glob(pattern)))
+    for path in Path().glob(pattern):
+        damage(path)
     assert np.array_equal(whole(result := run()), expected)
     assert result.stats.tiles_resumed < 3
 

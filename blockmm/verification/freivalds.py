@@ -180,7 +180,9 @@ class _RowCheck:
         if judged.any() and len(weights):
             unit, visible = 1 / np.median(weights), np.median((tolerance + errors)[judged])
             typical = np.median(sizes[judged])
-            is_conclusive = bool(np.median(np.where(sizes > 0, tolerance / sizes, 0)[judged]) < 0.5)
+            # A row of zeros is beyond doubt only if it has no terms that could have cancelled.
+            doubt = np.where(sizes > 0, tolerance / sizes, abs(claim.alpha) * terms > 0)
+            is_conclusive = bool(np.median(doubt[judged]) < 0.5)
             figures = float(visible * unit), passed.masked_rows, passed.masked_columns
             passed = Verification(*figures, float(typical / math.sqrt(len(weights)) * unit), is_conclusive)
         return _Findings(numbers(~(errors <= tolerance) & judged), passed, self._zeros)

@@ -12,7 +12,9 @@ import numpy as np
 import psutil
 import pytest
 
+from blockmm import BlockmmError
 from blockmm.geometry import Box
+from blockmm.sources.matrix import Matrix
 from blockmm.sources.opening import open_matrix
 from tests.sources.forms import FORMS, STORED
 from tests.sources.helpers import assert_opens_as, sample
@@ -139,6 +141,10 @@ def test_the_fingerprint_follows_content_and_times_but_not_the_path(built, form,
     assert open_matrix(copy_of(X + 1, "edited")).fingerprint()["content"] != original["content"]
     for path in files_in(tmp_path / "copy"):
         os.utime(path, (1, 1))
+    if isinstance(copy, Matrix):
+        with pytest.raises(BlockmmError, match="since it was opened"):
+            copy.fingerprint()
+        return
     assert [key for key, value in open_matrix(copy).fingerprint().items() if value != original[key]] == [
         "modification time"
     ]
