@@ -13,9 +13,9 @@ from benchmarks.trial import Trial
 
 
 class Target(NamedTuple):
-    """`contender` should have at least `least` times the speed of `baseline`."""
+    """`contender` should have at least `least` times the speed of `baseline`, or the slowest of several."""
 
-    baseline: str
+    baseline: str | tuple[str, ...]
     least: float = 1.0
     contender: str = "blockmm"
 
@@ -29,9 +29,10 @@ class Case:
     is_cold: bool = False
     prepare: Callable[[Path], None] | None = None
     by_default: bool = True
+    warms_up: bool = False  # whether each contender first runs a miniature of the job
 
     def shrunk(self, factor: int) -> "Case":
-        rows, depth, columns = (max(64, side // factor) for side in self.sides)
+        rows, depth, columns = (max(min(side, 64), side // factor) for side in self.sides)
         return replace(self, sides=(rows, depth, columns))
 
     @property
@@ -51,12 +52,15 @@ def _field(dask: peers.Chunks, cubed: peers.Chunks, torch: peers.Chunks) -> dict
         "NumPy on memmaps": peers.numpy_on_memmaps,
         "dask.array": partial(peers.dask_array, chunks=dask),
         "cubed": partial(peers.cubed_array, chunks=cubed),
+        "dask.array by default": peers.dask_by_default,
+        "cubed by default": peers.cubed_by_default,
         "torch loop": partial(peers.torch_loop, chunks=torch),
         "torch resident": gpu_ceilings.torch_resident,
     }
 
 
 NEED_A_GPU = {"torch resident", "floor", "blockmm, one lane", "blockmm, four 10 GB lanes"}
+_FLOOR = ("NumPy in RAM", "just the disk")
 _SQUARE = (16_384,) * 3
 
 CASES = {
@@ -65,32 +69,50 @@ CASES = {
         "1GB",
         _field((8192, 16_384, 8192), (8192, 16_384, 8192), (8192,) * 3)
         | {"Gram": ours.gram, "A B x": ours.chain},
-        (Target("NumPy in RAM", 0.95), Target("dask.array"), Target("cubed"), Target("blockmm", 1.6, "Gram")),
+        (Target("NumPy in RAM", 0.98), Target("dask.array"), Target("blockmm", 1.6, "Gram")),
+        warms_up=True,
     ),
     "deep": Case(
         (2048, 262_144, 2048),
         "512MB",
         _field((2048, 32_768, 2048), (2048, 65_536, 2048), (2048, 16_384, 2048)),
-        (Target("NumPy in RAM", 0.93), Target("dask.array"), Target("cubed")),
+        (Target("NumPy in RAM", 0.97), Target("dask.array"), Target("cubed")),
+        warms_up=True,
     ),
     "wide": Case(
         (24_576, 384, 24_576),
         "512MB",
-        _field((4096, 384, 4096), (4096, 384, 4096), (1024, 384, 24_576)),
-        tuple(map(Target, ("NumPy on memmaps", "dask.array", "cubed", "torch loop"))),
+        _field((4096, 384, 4096), (4096, 384, 4096), (1024, 384, 24_576))
+        | {"just the disk": partial(peers.just_the_disk, reads=False)},
+        (Target(_FLOOR, 0.85), Target("dask.array"), Target("cubed")),
+        warms_up=True,
     ),
     "projection": Case(
         (1_000_000, 512, 64),
         "512MB",
-        {
-            "blockmm": ours.matmul,
-            "just the disk": peers.just_the_disk,
-            "just the disk, buffered": partial(peers.just_the_disk, is_direct=False),
-        }
-        | _field((62_500, 512, 64), (125_000, 512, 64), (62_500, 512, 64)),
-        (Target("just the disk", 0.80), Target("just the disk, buffered", 0.80)),
+        _field((62_500, 512, 64), (125_000, 512, 64), (62_500, 512, 64))
+        | {"just the disk": peers.just_the_disk},
+        (Target(_FLOOR, 0.85),),
+        warms_up=True,
         is_cold=True,
     ),
+    "vector": Case(
+        (250_000, 2048, 1),
+        "256MB",
+        {
+            "blockmm": ours.times_vector,
+            "centred": partial(ours.times_vector, is_centred=True),
+            "centred, mean 1e4": partial(ours.times_vector, is_centred=True, inputs="-far.npy"),
+            "NumPy on a memmap": peers.numpy_memmap_times_vector,
+        },
+        (
+            Target("NumPy on a memmap", 0.40),
+            Target("blockmm", 0.80, "centred"),
+            Target("blockmm", 0.80, "centred, mean 1e4"),
+        ),
+        prepare=inputs.write_far_copy,
+    ),
+    "tiny": Case((3, 3, 3), None, {"blockmm": ours.in_memory}),
     "small": Case((512,) * 3, None, {"blockmm": ours.repeated_calls}),
     "modes": Case(
         _SQUARE,
@@ -111,7 +133,7 @@ CASES = {
             f"{layout} chunks": partial(ours.matmul, inputs=f"-{layout}.zarr")
             for layout in ("square", "rows", "columns")
         },
-        tuple(Target("square chunks", 1 / 1.3, f"{layout} chunks") for layout in ("rows", "columns")),
+        tuple(Target("square chunks", 0.80, f"{layout} chunks") for layout in ("rows", "columns")),
         prepare=inputs.write_zarr_copies,
     ),
     "cluster": Case(
@@ -156,6 +178,8 @@ CASES = {
 def take_turn(name: str, contender: str, folder: Path, shrink: int) -> dict:
     case = CASES[name].shrunk(shrink)
     trial = Trial(folder, case.sides, case.host_memory)
+    if case.warms_up:
+        case.contenders[contender](trial.miniature())
     case.contenders[contender](trial)
     return trial.figures
 

@@ -73,7 +73,7 @@ def main() -> None:
         "--case", choices=CASES, action="append", help="may be repeated; default: all but real and gpu"
     )
     parser.add_argument("--contender", action="append", help="may be repeated; default: all")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--shrink", type=int, default=1, help="divide every side by this, for a quick look")
     parser.add_argument("--folder", type=Path, default=Path(), help="where the temporary matrices go")
     parser.add_argument("--json", type=Path, help="write all the figures here")

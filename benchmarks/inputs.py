@@ -45,6 +45,11 @@ def write_int8_copies(folder: Path) -> None:
         np.save(folder / f"{name}-int8.npy", quantised(np.load(folder / f"{name}.npy")))
 
 
+def write_far_copy(folder: Path) -> None:
+    """A with a mean of 10,000 and a spread of 1."""
+    np.save(folder / "a-far.npy", np.load(folder / "a.npy") * np.float32(12**0.5) + np.float32(10_000))
+
+
 def write_zarr_copies(folder: Path) -> None:
     """With zarr's default compressor. Whole rows and whole columns come in chunks of 400 kB or just over."""
     import zarr

@@ -2,7 +2,6 @@
 
 import json
 import resource
-import statistics
 import subprocess
 import sys
 import time
@@ -92,37 +91,59 @@ def neighbours(trial: Trial) -> None:
     check_neighbours(trial, result.indices[...])
 
 
-def repeated_calls(trial: Trial, calls: int = 21) -> None:
-    """The median of the calls after the first."""
-    blockmm, seconds = _imported(), []
-    for call in range(calls + 1):
-        with trial.timed():
-            result = blockmm.matmul(trial.a, trial.b, trial.out / f"{call}.zarr")
-        seconds.append(trial.figures["seconds"])
-    trial.figures["seconds"] = statistics.median(seconds[1:])
+def repeated_calls(trial: Trial) -> None:
+    blockmm = _imported()
+    result = trial.repeated(lambda call: blockmm.matmul(trial.a, trial.b, trial.out / f"{call}.zarr"), 21)
     trial.check(result.array)
+
+
+def in_memory(trial: Trial) -> None:
+    blockmm, a, b = _imported(), np.load(trial.a), np.load(trial.b)
+    # Nothing is written, and flushing would take as long as the call.
+    with mock.patch("os.sync"):
+        trial.check(trial.repeated(lambda _: blockmm.matmul(a, b), 201).array)
+
+
+def times_vector(trial: Trial, is_centred: bool = False, inputs: str = ".npy") -> None:
+    """In memory, as NumPy's is. The matrix is opened once."""
+    blockmm, path, b = _imported(), trial.folder / f"a{inputs}", np.load(trial.b)[:, 0]
+    a = blockmm.open_matrix(path).standardize() if is_centred else blockmm.open_matrix(path)
+    result = trial.repeated(lambda _: blockmm.matmul(a, b, host_memory=trial.host_memory), 5)
+    trial.figures |= {"bytes_read": result.stats.bytes_read, "predicted_seconds": result.plan.seconds}
+    stored = np.load(path, mmap_mode="r")
+    rows = stored[sampled(len(stored))].astype(np.float64)
+    if is_centred:
+        mean = stored.mean(0, np.float64)
+        squares = sum(np.square(band - mean).sum(0) for band in np.array_split(stored, 256))
+        rows = (rows - mean) / np.sqrt(squares / len(stored))
+    trial.require_close(result.array[sampled(len(stored))], rows @ b, 1e-5)
 
 
 def command_line(trial: Trial) -> None:
     """The time includes starting Python and its imports."""
     import zarr
 
-    _imported()
     files = [trial.a, trial.b, trial.out / "c.zarr"]
+    predicted = _imported().plan(*files, host_memory=trial.host_memory).seconds
     command = [sys.executable, "-m", "blockmm", "matmul", *files, "--host-memory", trial.host_memory]
     with trial.timed():
         stats = json.loads(subprocess.run([*command, "--json"], stdout=subprocess.PIPE, check=True).stdout)
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
     trial.figures |= {
         "peak_bytes": peak,
+        "predicted_seconds": predicted,
         "bytes_read": stats["bytes_read"],
         "limited_by": stats["limited_by"],
     }
+    del trial.figures["anonymous_bytes"]
     trial.check(zarr.open_array(files[2]))
 
 
 def on_two_workers(trial: Trial) -> None:
     with two_workers(trial) as client:
-        client.run(lambda: _imported() and None)
+        small = trial.miniature()
+        for worker in client.nthreads():
+            client.run(lambda: _imported() and None, workers=[worker])
+        _run(small, "matmul", small.a, small.b, client=client, host_memory=None)
         result = _run(trial, "matmul", trial.a, trial.b, client=client, host_memory=None)
     trial.check(result.array)

@@ -35,9 +35,9 @@ def _result_memmap(trial: Trial) -> np.memmap:
 
 def numpy_in_ram(trial: Trial) -> None:
     """The arithmetic alone: nothing is read or written in its time."""
-    a, b = np.load(trial.a), np.load(trial.b)
+    a, b, c = np.load(trial.a), np.load(trial.b), np.ones(trial.sides[::2], np.float32)
     with trial.timed():
-        c = a @ b
+        np.matmul(a, b, out=c)
     trial.check(c)
 
 
@@ -45,8 +45,9 @@ def numpy_on_a_slice(trial: Trial, slices: int = 10) -> None:
     """`numpy_in_ram` on a part of k, with its time scaled to the whole."""
     depth = trial.sides[1] // slices
     a, b = np.array(LazyFile(trial.a)[:, :depth]), np.array(LazyFile(trial.b)[:depth])
+    c = np.ones(trial.sides[::2], np.float32)
     with trial.timed():
-        c = a @ b
+        np.matmul(a, b, out=c)
     trial.figures["seconds"] *= trial.sides[1] / depth
     rows, columns = trial.samples
     trial.check(c, expected=rows[:, :depth] @ columns[:depth])
@@ -57,6 +58,12 @@ def numpy_on_memmaps(trial: Trial) -> None:
         c = np.matmul(LazyFile(trial.a)[...], LazyFile(trial.b)[...], out=_result_memmap(trial))
         c.flush()
     trial.check(c)
+
+
+def numpy_memmap_times_vector(trial: Trial) -> None:
+    """The file stays mapped, and so resident, from call to call."""
+    a, b = np.load(trial.a, mmap_mode="r"), np.load(trial.b)[:, 0]
+    trial.check(trial.repeated(lambda _: a @ b, 5)[:, None])
 
 
 def _dask_product(trial: Trial, chunks: Chunks, **options) -> None:
@@ -86,6 +93,31 @@ def dask_array(trial: Trial, chunks: Chunks, tasks_at_once: int = CORES) -> None
         _dask_product(trial, chunks, scheduler="threads", num_workers=tasks_at_once)
 
 
+def dask_by_default(trial: Trial) -> None:
+    """As its manual has it: automatic chunks, its own threads, and zarr's compressor."""
+    import dask.array
+    import zarr
+
+    with trial.timed():
+        a, b = (
+            dask.array.from_array(LazyFile(path), name=False, meta=np.empty((0, 0), np.float32))
+            for path in (trial.a, trial.b)
+        )
+        (a @ b).to_zarr(trial.out / "c.zarr")
+    trial.check(zarr.open_array(trial.out / "c.zarr"))
+
+
+def cubed_by_default(trial: Trial) -> None:
+    import cubed
+    import zarr
+
+    spec = cubed.Spec(str(trial.out / "work"), allowed_mem="2GB")
+    with trial.timed():
+        a, b = (cubed.from_array(LazyFile(path), spec=spec) for path in (trial.a, trial.b))
+        cubed.to_zarr(a @ b, str(trial.out / "c.zarr"))
+    trial.check(zarr.open_array(trial.out / "c.zarr"))
+
+
 @contextmanager
 def two_workers(trial: Trial) -> Iterator:
     """One core and 2 GB each. The peak memory is the two workers' together."""
@@ -98,12 +130,12 @@ def two_workers(trial: Trial) -> Iterator:
     ):
         yield client
         trial.figures["peak_bytes"] = sum(client.run(resident_bytes).values())
-        del trial.figures["resident_before"]
+        del trial.figures["anonymous_bytes"]
 
 
 def dask_array_on_two_workers(trial: Trial, chunks: Chunks) -> None:
-    with two_workers(trial) as client:
-        client.run(lambda: __import__("dask.array") and __import__("zarr") and None)
+    with two_workers(trial):
+        _dask_product(trial.miniature(), chunks)
         _dask_product(trial, chunks)
 
 
@@ -118,14 +150,19 @@ def cubed_array(trial: Trial, chunks: Chunks) -> None:
         executor_name="threads",
         executor_options={"max_workers": CORES},
     )
-    with threadpool_limits(1), trial.timed():
+    with threadpool_limits(1), zarr.config.set({"array.write_empty_chunks": True}), trial.timed():
         a, b = (
             cubed.from_array(LazyFile(path), sides, spec=spec)
             for path, sides in ((trial.a, chunks[:2]), (trial.b, chunks[1:]))
         )
         c = a @ b
         stored = zarr.create_array(
-            trial.out / "c.zarr", shape=c.shape, chunks=c.chunksize, dtype=c.dtype, compressors=None
+            trial.out / "c.zarr",
+            shape=c.shape,
+            chunks=c.chunksize,
+            dtype=c.dtype,
+            compressors=None,
+            config={"write_empty_chunks": True},
         )
         cubed.store(c, stored)
     trial.check(stored)
@@ -154,13 +191,11 @@ def torch_loop(trial: Trial, chunks: Chunks) -> None:
     trial.check(c)
 
 
-def just_the_disk(trial: Trial, is_direct: bool = True) -> None:
+def just_the_disk(trial: Trial, reads: bool = True) -> None:
     """Read A on eight threads while as many bytes as C has are written. There is no result to check."""
     piece = 4 << 20
-    size, result_bytes = trial.a.stat().st_size, 4 * trial.sides[0] * trial.sides[2]
-    opened = partial(
-        open, buffering=0, opener=lambda path, flags: os.open(path, flags | os.O_DIRECT * is_direct)
-    )
+    size, result_bytes = trial.a.stat().st_size if reads else 0, 4 * trial.sides[0] * trial.sides[2]
+    opened = partial(open, buffering=0, opener=lambda path, flags: os.open(path, flags | os.O_DIRECT))
 
     def read(first: int) -> None:
         buffer = mmap.mmap(-1, piece, flags=mmap.MAP_PRIVATE)
@@ -169,14 +204,15 @@ def just_the_disk(trial: Trial, is_direct: bool = True) -> None:
             for offset in range(first * piece, size, 8 * piece):
                 os.preadv(file.fileno(), [buffer], offset)
 
-    data = mmap.mmap(-1, piece)
+    data = mmap.mmap(-1, piece, flags=mmap.MAP_PRIVATE)
+    data.madvise(mmap.MADV_HUGEPAGE)
     data.write(os.urandom(piece))
     with trial.timed(), ThreadPoolExecutor(8) as threads, opened(trial.out / "c.bin", "wb") as file:
-        reads = threads.map(read, range(8))
+        readers = threads.map(read, range(8))
         for _ in range(0, result_bytes, piece):
             file.write(data)
         os.fsync(file.fileno())
-        list(reads)
+        list(readers)
 
 
 def faiss_search(trial: Trial) -> None:

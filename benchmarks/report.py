@@ -13,12 +13,13 @@ def summarise(case: Case, rounds: dict[str, list[dict]]) -> dict:
         seconds = [trial["seconds"] for trial in trials]
         middle = trials[seconds.index(statistics.median_low(seconds))]
         contenders[name] = middle | {"seconds": statistics.median(seconds), "rounds": seconds}
-    targets = [
-        target._asdict()
-        | {"speed": contenders[target.baseline]["seconds"] / contenders[target.contender]["seconds"]}
-        for target in case.targets
-        if {target.baseline, target.contender} <= contenders.keys()
-    ]
+    targets = []
+    for baseline, least, contender in case.targets:
+        baselines = [baseline] if isinstance(baseline, str) else baseline
+        if {*baselines, contender} <= contenders.keys():
+            slowest = max(baselines, key=lambda name: contenders[name]["seconds"])
+            speed = contenders[slowest]["seconds"] / contenders[contender]["seconds"]
+            targets.append({"baseline": slowest, "least": least, "contender": contender, "speed": speed})
     return {
         "sides": case.sides,
         "host_memory": case.host_memory,
@@ -35,17 +36,19 @@ def _title(name: str, summary: dict) -> str:
 def table(name: str, summary: dict) -> str:
     lines = [
         _title(name, summary),
-        f"  {'':<26}{'median s':>9}{'range':>16}{'peak MB':>9}{'before':>8}{'error':>9}{'predicted s':>13}",
+        f"  {'':<26}{'median s':>9}{'range':>16}{'peak MB':>9}{'unmapped':>9}{'error':>9}{'predicted s':>13}",
     ]
     for contender, found in summary["contenders"].items():
         spread = f"{min(found['rounds']):.3g}–{max(found['rounds']):.3g}"
-        peak, before = (
-            f"{found[key] / 1e6:,.0f}" if key in found else "" for key in ("peak_bytes", "resident_before")
+        peak, unmapped = (
+            f"{found[key] / 1e6:,.0f}" if key in found else "" for key in ("peak_bytes", "anonymous_bytes")
         )
         error = f"{found['error']:.0e}" if "error" in found else ""
         predicted = f"{found['predicted_seconds']:.3g}" if "predicted_seconds" in found else ""
-        median = f"{found['seconds']:.3f}"
-        lines.append(f"  {contender:<26}{median:>9}{spread:>16}{peak:>9}{before:>8}{error:>9}{predicted:>13}")
+        median = f"{found['seconds']:.4g}"
+        lines.append(
+            f"  {contender:<26}{median:>9}{spread:>16}{peak:>9}{unmapped:>9}{error:>9}{predicted:>13}"
+        )
     for target in summary["targets"]:
         verdict = "met" if target["speed"] >= target["least"] else "MISSED"
         lines.append(

@@ -3,10 +3,13 @@
 import argparse
 import json
 import math
+import os
 import tempfile
 import time
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -70,12 +73,12 @@ def cards_of(case: Case) -> list[VirtualCard]:
     return cards
 
 
-def floor_seconds(case: Case) -> float:
+def floor_seconds(case: Case, cards: list[VirtualCard]) -> float:
     """From the job and the machine alone: every byte moves once, and the cards' attainable rates add up."""
     rows, depth, columns = case.sides
     hardware, dtype = case.hardware, np.dtype(case.dtype)
     inputs, result = (rows + columns) * depth * dtype.itemsize, rows * columns * product_dtype(dtype).itemsize
-    rate = sum(card.speed for card in cards_of(case)) * hardware.product_rate(case.unit)
+    rate = sum(card.speed for card in cards) * hardware.product_rate(case.unit)
     uploaded = (rows + columns) * depth * (2 if case.unit == "half" else dtype.itemsize)
     return max(
         2 * rows * depth * columns / rate,
@@ -93,7 +96,7 @@ def round_robin_bytes(case: Case) -> int:
     return (rows * math.ceil(columns / side) + columns * math.ceil(rows / side)) * depth * item
 
 
-def _zeros(case: Case, shape: tuple[int, int], path: Path) -> object:
+def zeros(case: Case, shape: tuple[int, int], path: Path) -> object:
     """A sparse file, or pages that are never written, so that neither takes any room."""
     if not case.on_disk:
         return system.allocate_matrix(shape, np.dtype(case.dtype))
@@ -101,14 +104,19 @@ def _zeros(case: Case, shape: tuple[int, int], path: Path) -> object:
     return path
 
 
+def new_record(folder: Path) -> AbstractContextManager[object]:
+    """So that nothing is known of a simulated machine, and nothing of it is taken for the real one."""
+    return mock.patch.dict(os.environ, BLOCKMM_CACHE_DIR=str(folder))
+
+
 def simulate(case: Case, trace: Path | None = None, parent: Path = Path()) -> dict:
     rows, depth, columns = case.sides
     options = {"devices": f"0-{case.cards - 1}", **case.options}
     with tempfile.TemporaryDirectory(prefix="blockmm-simulation-", dir=parent) as folder:
-        a = _zeros(case, (rows, depth), Path(folder, "a.npy"))
-        b = _zeros(case, (depth, columns), Path(folder, "b.npy"))
+        a = zeros(case, (rows, depth), Path(folder, "a.npy"))
+        b = zeros(case, (depth, columns), Path(folder, "b.npy"))
         out = Path(folder, "c.zarr") if case.on_disk else None
-        with PacedCuda(cards_of(case), case.hardware).installed() as cuda:
+        with new_record(Path(folder)), PacedCuda(cards_of(case), case.hardware).installed() as cuda:
             if not case.on_disk:
                 blockmm.matmul(a[: 16 * case.cards, :16], b[:16, :16], tile=(16, 16, 16), **options)
             start = time.perf_counter()
@@ -117,9 +125,9 @@ def simulate(case: Case, trace: Path | None = None, parent: Path = Path()) -> di
         if result.shape != (rows, columns) or result.stats.bytes_written != result.plan.bytes_written:
             raise SystemExit("the simulated run did not write every entry once")
     return {
-        "floor_seconds": floor_seconds(case),
+        "floor_seconds": (floor := floor_seconds(case, cards_of(case))),
         "wall_seconds": wall,
-        "efficiency": floor_seconds(case) / wall,
+        "efficiency": floor / wall,
         "predicted_seconds": result.plan.seconds,
         "startup_seconds": cuda.started_at - start,
         "pinned_bytes": cuda.most_pinned,

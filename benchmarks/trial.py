@@ -2,19 +2,36 @@
 
 import os
 import re
+import statistics
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
-from benchmarks.inputs import sampled
+from benchmarks.inputs import sampled, write_inputs
+
+T = TypeVar("T")
 
 
 def resident_bytes(kind: str = "VmHWM") -> int:
     return int(re.search(kind + r":\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+class _Peaks(threading.Thread):
+    """The kernel keeps a peak only for all resident pages, so those that map no file are sampled."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.anonymous, self.stopped = resident_bytes("RssAnon"), threading.Event()
+
+    def run(self) -> None:
+        while not self.stopped.wait(0.05):
+            self.anonymous = max(self.anonymous, resident_bytes("RssAnon"))
 
 
 @dataclass
@@ -32,11 +49,35 @@ class Trial:
     @contextmanager
     def timed(self) -> Iterator[None]:
         """Includes flushing whatever was written."""
-        self.figures["resident_before"] = resident_bytes("VmRSS")
+        peaks = _Peaks()
+        peaks.start()
         start = time.perf_counter()
-        yield
-        os.sync()
-        self.figures |= {"seconds": time.perf_counter() - start, "peak_bytes": resident_bytes()}
+        try:
+            yield
+            os.sync()
+            self.figures["seconds"] = time.perf_counter() - start
+        finally:
+            peaks.stopped.set()
+            peaks.join()
+        anonymous = max(peaks.anonymous, resident_bytes("RssAnon"))
+        self.figures |= {"peak_bytes": resident_bytes(), "anonymous_bytes": anonymous}
+
+    def repeated(self, call: Callable[[int], T], calls: int) -> T:
+        """For what takes a moment: the median of the calls after the first. Each is given its number."""
+        seconds = []
+        for number in range(calls + 1):
+            with self.timed():
+                value = call(number)
+            seconds.append(self.figures["seconds"])
+        self.figures |= {"seconds": statistics.median(seconds[1:]), "first_seconds": seconds[0]}
+        return value
+
+    def miniature(self) -> "Trial":
+        """The same job with tiny sides, on which every contender warms up."""
+        folder, sides = self.out / "miniature", tuple(min(side, 256) for side in self.sides)
+        folder.mkdir()
+        write_inputs(folder, sides)
+        return Trial(folder, sides, self.host_memory)
 
     @property
     def samples(self) -> tuple[np.ndarray, np.ndarray]:

@@ -11,8 +11,9 @@ from typing import Any, ParamSpec, TypeVar
 
 from blockmm.algorithms.chain import Chain
 from blockmm.algorithms.verify import options_for, provenance_of, verify_result
+from blockmm.choosing import choose_plan
 from blockmm.errors import InputError, log
-from blockmm.execute import choose_plan, execute
+from blockmm.execute import execute
 from blockmm.forms.base import Form
 from blockmm.forms.dense import Dense, Result
 from blockmm.forms.threshold import AtLeast, Entries
@@ -78,6 +79,7 @@ def matmul(
     devices: str | Sequence[object] | None = None,
     device_memory: Budget | None = None,
     host_memory: Budget | None = None,
+    storage_rate: Budget | None = None,
     tile: tuple[int, int, int] | None = None,
     client: Any = None,
     transpose_a: bool = False,
@@ -119,6 +121,7 @@ def topk(
     devices: str | Sequence[object] | None = None,
     device_memory: Budget | None = None,
     host_memory: Budget | None = None,
+    storage_rate: Budget | None = None,
     tile: tuple[int, int, int] | None = None,
     client: Any = None,
     transpose_a: bool = False,
@@ -156,6 +159,7 @@ def threshold(
     devices: str | Sequence[object] | None = None,
     device_memory: Budget | None = None,
     host_memory: Budget | None = None,
+    storage_rate: Budget | None = None,
     tile: tuple[int, int, int] | None = None,
     client: Any = None,
     transpose_a: bool = False,
@@ -191,6 +195,7 @@ def chain(
     devices: str | Sequence[object] | None = None,
     device_memory: Budget | None = None,
     host_memory: Budget | None = None,
+    storage_rate: Budget | None = None,
     tile: tuple[int, int, int] | None = None,
     client: Any = None,
     precision: str = "full",
@@ -231,6 +236,7 @@ def plan(
     devices: str | Sequence[object] | None = None,
     device_memory: Budget | None = None,
     host_memory: Budget | None = None,
+    storage_rate: Budget | None = None,
     tile: tuple[int, int, int] | None = None,
     client: Any = None,
     transpose_a: bool = False,

@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from blockmm import earlier
+from blockmm.choosing import choose_plan
 from blockmm.earlier import Stored
 from blockmm.errors import (
     BlockmmError,
     BudgetError,
-    HostBudgetError,
     InputError,
     NoDeviceStartedError,
     ResultExistsError,
@@ -93,50 +93,6 @@ def require_unrelated(place: Place | None, operands: list[Matrix], options: Opti
         )
 
 
-def choose_plan(product: Product, runtime: Runtime, history: History, verify: bool) -> tuple[Product, Plan]:
-    """One triangle where that is enough and fits the budgets. Unfinished work keeps its choice."""
-    half = product.on_triangle() if history.triangle is not False else None
-    # A triangle's tiles must be square, which unlike chunks can make very large.
-    candidates = (
-        [half, product] if half and product.form.chunks and not history.triangle else [half or product]
-    )
-    for candidate in candidates[:-1]:
-        with suppress(BudgetError):
-            return candidate, _plan_within_budget(candidate, runtime, history, verify)
-    return candidates[-1], _plan_within_budget(candidates[-1], runtime, history, verify)
-
-
-def _plan_within_budget(product: Product, runtime: Runtime, history: History, verify: bool) -> Plan:
-    """Or a refusal that names a host budget with which every stage works."""
-
-    def verifying_bytes(chunks: tuple[int, int]) -> int:
-        return product.form.verifying_bytes(product.claim(1), chunks) if verify else 0
-
-    try:
-        plan = runtime.plan(product, history)
-        needed, hint, budget = verifying_bytes(plan.chunks), " to verify the result", plan.host_budget
-        if needed + runtime.held_bytes + product.held_bytes(budget) <= budget:
-            return plan
-    except HostBudgetError as error:
-        needed, hint, budget = (
-            max(error.buffer_bytes, verifying_bytes(product.form.chunks or (1, 1))),
-            error.hint,
-            0,
-        )
-    if verify:
-        # Chunks grow with the budget, to a twelfth of it, and a few copies of one are held while it is read.
-        needed *= 2
-    least = needed
-    while least < (total := needed + runtime.held_bytes + product.held_bytes(least)):
-        least = total + total // 100
-    if not product.form.on_disk and 2 * product.form.held_bytes(least) > min(least, runtime.host_budget):
-        hint += " to hold the result, unless you give an out path"
-    raise BudgetError(
-        f"host_memory is {format_bytes(budget or runtime.host_budget)}, which is too small{hint}: "
-        f"the least that works is {format_bytes(least, at_least=True)}"
-    )
-
-
 def _confirm(product: Product, runtime: Runtime, options: Options, timeline: Timeline) -> _Done | None:
     """The result that is stored already, unless some of its entries prove to be wrong."""
     destination, place = product.form.destination, product.form.destination.place
@@ -196,6 +152,8 @@ def _run(
         history = History()
     product, plan = choose_plan(product, runtime, history, options.verify)
     _require_room(product, plan, history)
+    if plan.advice:
+        log.warning("%s", plan.advice)
 
     with (
         _locked(product, place, journal, history, recipe)

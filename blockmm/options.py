@@ -20,6 +20,8 @@ from blockmm.sources.matrix import Matrix
 from blockmm.sources.opening import open_matrix
 from blockmm.units import parse_budget
 
+_SLOWEST_STORAGE = 1000
+
 Parser = Callable[[Any, str], Any]  # is given a value and its option's name
 
 
@@ -55,6 +57,17 @@ def _devices(value: Any, name: str) -> tuple[str, ...]:
     if not parts:
         raise InputError("devices is empty: name some, or leave it out")
     return tuple(device.strip() for part in parts for device in str(part).split(","))
+
+
+def _rate(value: Any, name: str) -> float:
+    with suppress(InputError, OverflowError, ValueError):
+        size = value.removesuffix("/s") if isinstance(value, str) else value
+        rate = parse_budget(round(size) if isinstance(size, float) else size, name)
+        if rate >= _SLOWEST_STORAGE:
+            return float(rate)
+    raise InputError(
+        f"{name} is {value!r:.40}: give the bytes in a second, such as '200MB', and 1 kB or more"
+    )
 
 
 def _sides(value: Any, name: str) -> tuple[int, ...]:
@@ -162,6 +175,9 @@ class Options:
         "For all of blockmm's buffers in RAM. Default: 60% of what is free.",
         parse_budget,
         of=_ALL,
+    )
+    storage_rate: float | None = _resource(
+        None, "SIZE", "What the storage reads or writes in a second, such as 200MB. Default: measured.", _rate
     )
     tile: tuple[int, int, int] | None = _resource(
         None, "ROWS,DEPTH,COLUMNS", "Force a tiling.", _sides, ints_from_text

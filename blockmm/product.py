@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,9 +16,11 @@ from blockmm.errors import InputError
 from blockmm.forms.base import Form, Sums
 from blockmm.geometry import ResultShape, Side, Tile
 from blockmm.kernels.base import Kernel
-from blockmm.kernels.choice import choose_kernel
+from blockmm.kernels.choice import choose_kernel, with_normalising
+from blockmm.kernels.normalising import Normalising
 from blockmm.options import Options
 from blockmm.planning.problem import Operand, Problem
+from blockmm.planning.storage import Access
 from blockmm.sources.base import Source
 from blockmm.sources.matrix import Matrix
 from blockmm.sources.opening import open_matrix
@@ -59,6 +61,7 @@ class Product:
         if options.metric != "dot" and summed == FLOAT64:
             left, right = _in_float64(left, right)
         kernel = choose_kernel(left.dtype, right.dtype, summed, options.precision, options.strassen)
+        kernel = with_normalising(kernel, (_stored_type(left, kernel), _stored_type(right, kernel)))
         region = Tile(range(left.sides[0]), range(right.sides[1]), range(left.sides[1]))
         sums = Sums(shape, kernel.accumulator_dtype, result_dtype)
         product = cls(left, right, kernel, form(sums, destination), region, options.metric, options.tile)
@@ -84,8 +87,9 @@ class Product:
     def sources(self) -> list[Source]:
         return list({id(matrix.source): matrix.source for matrix in self.operands.values()}.values())
 
-    def with_sources(self, change: Callable[[Source], Source]) -> "Product":
-        changed = {id(source): change(source) for source in self.sources}
+    def with_stored(self, change: Callable[[Source], Source]) -> "Product":
+        """The same product of other copies of what is stored."""
+        changed = {id(source): source.beneath_views(change) for source in self.sources}
 
         def renew(matrix: Matrix) -> Matrix:
             return replace(matrix, source=changed[id(matrix.source)])
@@ -105,12 +109,27 @@ class Product:
         """Host memory that is taken before any buffer."""
         return self.form.held_bytes(budget) + sum(source.resident_bytes for source in self.sources)
 
-    def problem(self, history: History) -> Problem:
+    def view(self, side: Side) -> StandardizedSource | None:
+        """An operand whose terms the kernel applies."""
+        source = (self.a if side == "a" else self.b).source
+        return source if isinstance(source, StandardizedSource) and self.kernel.normalises(side) else None
+
+    def streamed(self, side: Side) -> Source:
+        """What the lanes read of an operand."""
+        return view.inner if (view := self.view(side)) else (self.a if side == "a" else self.b).source
+
+    def problem(self, history: History, access: Mapping[Side, Access] | None = None) -> Problem:
         def operand(side: Side, matrix: Matrix) -> Operand:
-            source, rows_follow_depth = matrix.source, matrix.transposed == (side == "b")
-            borrowable = self.kernel.borrows(source.dtype)
+            source = self.streamed(side)
             return Operand(
-                source.dtype.itemsize, source.storage, source.shape[1], rows_follow_depth, borrowable
+                item_bytes=source.dtype.itemsize,
+                panel_bytes=self.kernel.travels_as(side).itemsize,
+                storage=source.storage,
+                row_length=source.shape[1],
+                rows_follow_depth=matrix.transposed == (side == "b"),
+                borrowable=self.kernel.borrows(side, source.dtype),
+                has_terms=self.kernel.normalises(side),
+                access=access[side] if access else Access(),
             )
 
         rows, columns, depth = self.region
@@ -200,6 +219,14 @@ def open_operands(
     if left.source.identity == right.source.identity:
         right = replace(right, source=left.source)
     return left, right, ResultShape((left.sides[0], right.sides[1]), kept)
+
+
+def _stored_type(matrix: Matrix, kernel: Kernel) -> DType | None:
+    """Of a normalised operand that can travel as it is stored."""
+    view = matrix.source
+    if isinstance(view, StandardizedSource) and Normalising.suits(kernel, view.inner.dtype, view.dtype):
+        return view.inner.dtype
+    return None
 
 
 def _in_float64(a: Matrix, b: Matrix) -> tuple[Matrix, Matrix]:

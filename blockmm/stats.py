@@ -3,6 +3,7 @@
 import json
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from blockmm.errors import StorageError, log, quoted, storage_errors
 from blockmm.planning.timing import limiting_stage
 from blockmm.units import format_bytes, format_seconds
 
+_WORTH_ADVICE_SECONDS = 10
 _REMEDIES = {
     "read": "a faster disk would help, and so would more host_memory if the inputs were read more than once",
     "write": "a faster disk would help, and so would keeping less with topk or threshold",
@@ -36,12 +38,21 @@ class Tally:
     counts: Counter[str] = field(default_factory=Counter)
     # The time for which each stage had anything in progress, by lane; "" is the host.
     busy: dict[str, dict[str, float]] = field(default_factory=lambda: defaultdict(dict))
+    # The same for the work that each lane has done, at the rates in the plan. Only a runtime learns from it.
+    modelled: dict[str, dict[str, float]] = field(
+        default_factory=lambda: defaultdict(partial(defaultdict, float))
+    )
+    disk_seconds: float = 0.0  # for which anything was being read or written
     tiles_by_lane: Counter[str] = field(default_factory=Counter)
     sampled_error: float = 0.0
     spans: list[Span] = field(default_factory=list)
 
     def add_busy(self, lane: str, stage: str, seconds: float) -> None:
         self.busy[lane][stage] = self.busy[lane].get(stage, 0.0) + seconds
+
+    def host_figures(self) -> Counter[str]:
+        """The counts, and the seconds of "read", of "write" and of either, as "disk"."""
+        return self.counts + Counter(self.busy.get("", {}) | {"disk": self.disk_seconds})
 
     def absorb(self, other: "Tally", prefix: str = "") -> None:
         self.counts.update(other.counts)
@@ -113,12 +124,12 @@ class Stats:
         steps = ""
         if self.strassen_steps:
             steps = f" {self.strassen_steps:,} steps were Strassen's, and {self.classical_steps:,} classical."
+        advice = f"\nLimited by {self.limited_by}: {_REMEDIES[self.limited_by]}."
         return (
             f"Computed {tiles} on {lanes} in {format_seconds(self.seconds)}, at {rate:,.1f} GFLOP/s.{steps}\n"
             f"Read {format_bytes(self.bytes_read)}{uploaded}, wrote {format_bytes(self.bytes_written)}. "
-            f"Largest sampled error: {self.sampled_error:.1e}.\n"
-            f"Limited by {self.limited_by}: {_REMEDIES[self.limited_by]}."
-        )
+            f"Largest sampled error: {self.sampled_error:.1e}."
+        ) + (advice if self.seconds >= _WORTH_ADVICE_SECONDS else "")
 
 
 def write_trace(path: Path, tally: Tally) -> None:

@@ -82,7 +82,7 @@ def read_run(path: Path, file: FileIO, offset: int, into: Array) -> None:
     first = -offset % PAGE
     last = first + (len(into) - first) // PAGE * PAGE
     is_worthwhile = len(into) >= _LEAST_DIRECT_BYTES and (into.ctypes.data + first) % PAGE == 0
-    if is_worthwhile and _is_uncached(file, offset + len(into) // 2):
+    if is_worthwhile and is_cached(file, offset + len(into) // 2) is False:
         # Whatever went wrong, the plain read below either mends it or reports it.
         with suppress(OSError), open_direct(path, "r") as uncached:
             if os.path.sameopenfile(file.fileno(), uncached.fileno()):
@@ -92,16 +92,18 @@ def read_run(path: Path, file: FileIO, offset: int, into: Array) -> None:
     read_at(file, offset, into)
 
 
-def _is_uncached(file: FileIO, offset: int) -> bool:
+def is_cached(file: FileIO, offset: int) -> bool | None:
     """Asking fetches that one page. So a run that is wanted again goes through the cache, and stays there.
 
-    Only local file systems on Linux answer, and those are the ones on which direct reads pay.
+    Only local file systems on Linux answer, and those are the ones on which direct reads and mapping pay.
     """
+    if _preadv2 is None:
+        return None
     byte = ctypes.create_string_buffer(1)
     vector = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
-    if _preadv2 is None or _preadv2(file.fileno(), vector, 1, ctypes.c_int64(offset), _RWF_NOWAIT) >= 0:
-        return False
-    return ctypes.get_errno() == errno.EAGAIN
+    if _preadv2(file.fileno(), vector, 1, ctypes.c_int64(offset), _RWF_NOWAIT) >= 0:
+        return True
+    return False if ctypes.get_errno() == errno.EAGAIN else None
 
 
 def write_at(file: FileIO, offset: int, data: Array) -> None:

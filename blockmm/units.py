@@ -36,11 +36,16 @@ def budget_bytes(budget: int | float | None, whole: int) -> int:
     return int(budget * whole) if isinstance(budget, float) else budget
 
 
+def round_up_bytes(count: float) -> int:
+    """To three significant digits."""
+    unit: int = 10 ** max(0, int(math.log10(max(1, count))) - 2)
+    return math.ceil(count / unit) * unit
+
+
 def format_bytes(count: float, *, at_least: bool = False) -> str:
     """Three significant digits; `at_least` rounds up, so that the text can be passed back as a budget."""
-    if at_least and count >= 1000:
-        unit = 10 ** (int(math.log10(count)) - 2)
-        count = math.ceil(count / unit) * unit
+    if at_least:
+        count = round_up_bytes(count)
     for name in ("B", "kB", "MB", "GB", "TB", "PB"):
         if count < 999.5:
             return f"{count:.3g} {name}"

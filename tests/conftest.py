@@ -5,6 +5,7 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import HealthCheck, settings
 
+from blockmm.runtime.machine import say_once
 from tests.s3 import s3
 from tests.virtual_cuda import AdversarialCuda, VirtualCard
 
@@ -98,5 +99,6 @@ def device(request, virtual):
 
 @pytest.fixture
 def notices(caplog):
+    say_once.cache_clear()
     caplog.set_level(logging.WARNING, "blockmm")
     return lambda: "\n".join(record.getMessage() for record in caplog.records if record.name == "blockmm")

@@ -31,7 +31,8 @@ def test_matmul():
     assert np.array_equal(zarr.load("c.zarr"), expected)
     assert json.loads(finished.stdout)["tiles_computed"] == finished.stderr.count(" takes C[") == 6
     assert "cpu#2 takes" in finished.stderr
-    assert "Limited by" in finished.stderr
+    assert finished.stderr.startswith("blockmm: starting matmul")
+    assert "Limited by" not in finished.stderr
     assert "already complete" in blockmm("matmul a.npy b.npy c.zarr").stderr
 
 

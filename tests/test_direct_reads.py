@@ -33,7 +33,7 @@ def direct_reads(monkeypatch):
         return count
 
     monkeypatch.setattr(os, "preadv", spy)
-    monkeypatch.setattr(system, "_is_uncached", lambda file, offset: True)
+    monkeypatch.setattr(system, "is_cached", lambda file, offset: False)
     return lengths
 
 
@@ -65,10 +65,10 @@ def test_a_refused_direct_read_is_made_plainly(direct_reads, monkeypatch):
 def test_an_uncached_page_is_told_from_a_cached_one():
     headerless(0)
     with io.FileIO("a.bin") as file:
-        assert not system._is_uncached(file, 1 << 20)
+        assert system.is_cached(file, 1 << 20) is not False
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        answers = [system._is_uncached(file, offset << 20) for offset in range(8)]
+        answers = [system.is_cached(file, offset << 20) is False for offset in range(8)]
     assert any(answers) or subprocess.check_output(["stat", "-f", "-c", "%T", "."]).strip() in (
         b"tmpfs",
         b"overlayfs",

@@ -11,22 +11,26 @@ import torch
 from blockmm.arrays import as_tensor, torch_dtype
 from blockmm.dtypes import product_dtype
 from blockmm.kernels.base import Kernel, Panel
-from blockmm.kernels.choice import choose_kernel
+from blockmm.kernels.choice import choose_kernel, with_normalising
 from blockmm.kernels.engine import Engine
 from blockmm.kernels.switches import arithmetic, launching
 from blockmm.kernels.tensors import Arena
 from blockmm.planning.machine import CPU, Processor, describe_machine
+from blockmm.terms import Terms
 from tests.helpers import normal, product
 
 MODES = [
     ("float32", precision, levels) for precision in ("full", "tf32", "bf16", "fp16") for levels in (0, 1, 2)
 ]
+TERMS = "A has terms"
+MODES += [("float32", "full", TERMS), ("float32", "bf16", TERMS), ("float64", "full", TERMS)]
 MODES += [(dtype, "full", 0) for dtype in ("float64", "complex64", "bfloat16", "int8", "uint8", "int32")]
 
 
 def kernel_of(dtype, precision, levels):
     dtype = np.dtype(dtype)
-    return choose_kernel(dtype, dtype, product_dtype(dtype), precision, levels)
+    kernel = choose_kernel(dtype, dtype, product_dtype(dtype), precision, levels if levels != TERMS else 0)
+    return with_normalising(kernel, (dtype, None)) if levels == TERMS else kernel
 
 
 def test_every_class_of_kernel_is_covered():
@@ -51,14 +55,21 @@ def arena(nbytes, lane):
     return Arena(torch.full((nbytes,), 0xFF, dtype=torch.uint8, device=lane.name), lane.traits.pitch)
 
 
-def panel_of(kernel, values, survey, lane):
-    dtype, on_host = torch_dtype(kernel.panel_dtype), as_tensor(values)
+def panel_of(kernel, side, values, survey, lane):
+    terms, on_host = None, as_tensor(values)
+    if kernel.normalises(side):
+        # Stored at a quarter of their size, which loses nothing.
+        scale, on_host = np.full((len(values), 1), 0.25), on_host / 4
+        survey = survey._replace(terms=Terms(0 * scale, scale, None, 0.0))
+        terms = arena(1 << 12, lane).take((2, len(values)), torch.float64)
+        terms.copy_(torch.from_numpy(np.hstack([0 * scale, scale]).T.copy()))
+    dtype = torch_dtype(kernel.travels_as(side))
     staged = torch.empty_like(on_host, dtype=dtype)
     kernel.stage(on_host, survey, (slice(None), slice(None)), staged)
     space, scales = arena(1 << 16, lane), survey.line_scales
     if scales is not None:
         scales = space.take(scales.shape, torch.float32).copy_(scales.float())
-    return Panel(space.take_like(staged).copy_(staged), scales, survey)
+    return Panel(space.take_like(staged).copy_(staged), scales, survey, terms)
 
 
 @pytest.mark.parametrize("mode", MODES, ids=str)
@@ -70,7 +81,7 @@ def test_a_step_sets_or_adds_within_its_workspace_and_its_error(mode, lane):
         a[::2] *= spread
         a, b = (np.asarray(values, mode[0], order) for values in (a, b))
         surveys = kernel.survey_pair(as_tensor(a), as_tensor(b))
-        panels = [panel_of(kernel, *pair, lane) for pair in zip((a, b), surveys, strict=True)]
+        panels = [panel_of(kernel, *pair, lane) for pair in zip("ab", (a, b), surveys, strict=True)]
         tile = arena(1 << 16, lane).take((rows, columns), torch_dtype(kernel.accumulator_dtype))
         padded = [-(-side // lane.traits.pitch) * lane.traits.pitch for side in (rows, depth, columns)]
         workspace = arena(kernel.workspace_bytes(*padded, lane), lane)

@@ -86,7 +86,8 @@ def test_invariants(sides, memories, host_memory, chunks, a_chunk, strassen, tri
             for side in "ab":
                 route = Route(product, plan, side, tile)
                 block = np.empty(route.box(route.index(step.start)).shape, np.float32)
-                assert route.panel(step, block).shape == (len(tile.lines(side)), len(step))
+                with route.panel(step, block) as panel:
+                    assert panel.shape == (len(tile.lines(side)), len(step))
                 sizes[route.key(route.index(step.start))] = block.nbytes
             assert sum(sizes.values()) <= plan.reading.cache_bytes
 

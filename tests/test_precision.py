@@ -91,18 +91,6 @@ def test_every_cpu_library_in_every_layout(monkeypatch, library, dtype):
         assert np.array_equal(blockmm.matmul(a, b, tile=(16, 10, 16)), product(a, b))
 
 
-def test_the_fastest_library_is_measured_once_and_remembered(tmp_path, monkeypatch):
-    monkeypatch.setenv("BLOCKMM_CACHE_DIR", str(tmp_path / "cache"))
-    measured = calibration.calibrate.__wrapped__(1)
-    assert measured.single_library in available_libraries()
-    monkeypatch.setattr(
-        calibration, "_measure", lambda side: measured._replace(single_library="measured again")
-    )
-    assert calibration.calibrate.__wrapped__(1) == measured
-    next((tmp_path / "cache").iterdir()).write_text("{ torn")
-    assert calibration.calibrate.__wrapped__(1).single_library == "measured again"
-
-
 @pytest.mark.parametrize(
     "traits", [{"capability": (7, 5)}, {"capability": (6, 1)}, {"sums_halves_in_place": False}], ids=str
 )

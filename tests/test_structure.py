@@ -18,7 +18,7 @@ LAYERS = [
     "api",
     "algorithms",
     "execute",
-    "cluster earlier",
+    "choosing cluster earlier",
     "runtime",
     "product",
     "forms",
@@ -26,7 +26,8 @@ LAYERS = [
     "options",
     "sources kernels devices",
     "planning",
-    "arrays system turns",
+    "page_cache",
+    "arrays record system terms turns",
     "dtypes geometry remote units",
     "errors",
 ]

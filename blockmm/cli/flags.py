@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from blockmm.cli.exits import reporting_errors
+from blockmm.cli.exits import reporting_errors, say
 from blockmm.errors import InputError, quoted
 from blockmm.options import Declaration, ints_from_text
 
@@ -69,6 +69,8 @@ class Command(click.Command):
             ctx.params["options"] = {
                 name: self._parsed(name, text) for name, text in given.items() if text is not None
             }
+            if given.get("progress", True):
+                say(f"blockmm: starting {self.name}")  # importing torch takes seconds
             return super().invoke(ctx)
 
     def _parsed(self, name: str, text: Any) -> object:

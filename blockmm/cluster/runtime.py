@@ -60,25 +60,14 @@ def connected(options: Options) -> Iterator["ClusterRuntime"]:
         yield ClusterRuntime(client, options)
 
 
-def _stored(source: Source) -> Source:
-    return _stored(source.inner) if isinstance(source, StandardizedSource) else source
-
-
-def _beneath_views(change: Callable[[Source], Source]) -> Callable[[Source], Source]:
-    def changed(source: Source) -> Source:
-        return (
-            source.over(changed(source.inner)) if isinstance(source, StandardizedSource) else change(source)
-        )
-
-    return changed
-
-
 class ClusterRuntime(Runtime):
     shares_callers_memory = False
 
     def __init__(self, client: Any, options: Options) -> None:
         self._client, self._token = client, uuid.uuid4().hex
-        self._options = Options(options.devices, options.device_memory, options.host_memory)
+        self._options = Options(
+            options.devices, options.device_memory, options.host_memory, options.storage_rate
+        )
         self.host_budget = Hardware(Options()).host_budget
 
     def settings(self, product: Product) -> str:
@@ -93,7 +82,7 @@ class ClusterRuntime(Runtime):
         unreachable = [
             s.name
             for s in product.sources
-            if not s.locations and not isinstance(_stored(s), DaskSource | DescribedSource)
+            if not s.locations and not isinstance(s.stored, DaskSource | DescribedSource)
         ]
         if unreachable or place is None:
             raise InputError(
@@ -111,13 +100,12 @@ class ClusterRuntime(Runtime):
         self._roster.refresh(strict=True)
         if not self._roster.shares:
             raise InputError("the cluster has no workers: start some")
-        headers = product.with_sources(
-            _beneath_views(lambda s: s.header() if isinstance(s, DaskSource) else s)
-        )
-        machines = self._client.run(
+        headers = product.with_stored(lambda s: s.header() if isinstance(s, DaskSource) else s)
+        described = self._client.run(
             worker.describe, self._assignment, pickle.dumps(headers), workers=list(self._roster.shares)
         )
-        return plan_cluster(product.problem(history), list(machines.values()), self.host_budget)
+        machines, access = zip(*described.values(), strict=True)
+        return plan_cluster(product.problem(history, access[0]), machines, self.host_budget)
 
     def prepare(self, product: Product, timeline: Timeline) -> Product:
         stored: dict[Any, Source] = {}
@@ -130,7 +118,7 @@ class ClusterRuntime(Runtime):
                 stored[source.identity] = store_dask(source, location, self._client)
             return stored.get(source.identity, source)
 
-        product = product.with_sources(_beneath_views(store))
+        product = product.with_stored(store)
         if any(isinstance(source, StandardizedSource) for source in product.sources):
             product, bytes_read = self.call(_prepared, product)
             timeline.count("bytes_read", bytes_read)

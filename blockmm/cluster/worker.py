@@ -13,8 +13,10 @@ from blockmm.devices import host
 from blockmm.devices.cards import find_cards
 from blockmm.errors import BudgetError, DeviceError
 from blockmm.forms.base import Layout
+from blockmm.geometry import Side
 from blockmm.options import Options
 from blockmm.planning.machine import Machine
+from blockmm.planning.storage import Access
 from blockmm.product import Product
 from blockmm.runtime.local import LocalRuntime
 from blockmm.runtime.machine import Hardware
@@ -75,9 +77,10 @@ def _hardware(options: Options, share: Share, worker: Any) -> Hardware:
     return Hardware(options, cores=cores, memory=memory)
 
 
-def describe(assignment: Assignment, pickled: bytes, dask_worker: Any) -> Machine:
+def describe(assignment: Assignment, pickled: bytes, dask_worker: Any) -> tuple[Machine, dict[Side, Access]]:
     product, runtime = pickle.loads(pickled), _runtime(assignment, dask_worker)
-    return runtime.hardware.machine(product, product.held_bytes(runtime.host_budget))
+    machine = runtime.hardware.machine(product, product.held_bytes(runtime.host_budget))
+    return machine, runtime.hardware.access(product, machine)
 
 
 def call(assignment: Assignment, pickled: bytes) -> Any:

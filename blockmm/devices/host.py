@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Iterator
+from functools import cache
+from io import FileIO
 from pathlib import Path
 
 import psutil
@@ -11,27 +12,31 @@ from blockmm import system
 
 _ROOT = Path("/")
 _MIB = 1 << 20
+_UNLIMITED = 1 << 62
 
 
-def _fields(path: Path) -> list[str]:
+def _fields(folder: Path, name: str) -> list[str]:
     try:
-        return path.read_text().split()
+        with FileIO(f"{folder}/{name}") as file:
+            return os.fsdecode(file.read()).split()
     except OSError:
         return []
 
 
-def _number(path: Path) -> int | None:
-    fields = _fields(path)
-    return int(fields[0]) if fields and fields[0].isdigit() else None
+def _cgroups(root: Path, controller: str) -> list[Path]:
+    return [
+        group for line in _fields(root, "proc/self/cgroup") for group in _groups_of(root, controller, line)
+    ]
 
 
-def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+@cache
+def _groups_of(root: Path, controller: str, line: str) -> list[Path]:
     """This process's cgroup and every ancestor, in versions 1 and 2: a limit on any of them binds."""
-    for line in _fields(root / "proc/self/cgroup"):
-        _, controllers, group = [*line.split(":", 2), "", ""][:3]
-        if not controllers or controller in controllers.split(","):
-            mount, relative = root / "sys/fs/cgroup" / controllers, Path(group.lstrip("/"))
-            yield from (mount / part for part in (relative, *relative.parents))
+    _, controllers, group = [*line.split(":", 2), "", ""][:3]
+    if controllers and controller not in controllers.split(","):
+        return []
+    mount, relative = root / "sys/fs/cgroup" / controllers, Path(group.lstrip("/"))
+    return [mount / part for part in (relative, *relative.parents) if (mount / part).is_dir()]
 
 
 def _slurm(name: str) -> int:
@@ -43,12 +48,13 @@ def usable_memory(root: Path = _ROOT) -> int:
     """The bytes that could be taken now. Cached files count as free, since they are given up."""
     free = [psutil.virtual_memory().available]
     for group in _cgroups(root, "memory"):
-        fields = _fields(group / "memory.stat")
-        statistics = dict(zip(fields[::2], fields[1::2], strict=False))
-        taken = int(statistics.get("anon") or statistics.get("total_rss") or 0)
-        taken += int(statistics.get("shmem") or statistics.get("total_shmem") or 0)
-        limits = (_number(group / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes"))
-        free += [limit - taken for limit in limits if limit is not None]
+        names = "memory.max", "memory.high", "memory.limit_in_bytes"
+        limits = [int(field) for name in names for field in _fields(group, name) if field.isdigit()]
+        if (limit := min(limits, default=_UNLIMITED)) < _UNLIMITED:
+            fields = _fields(group, "memory.stat")
+            statistics = dict(zip(fields[::2], fields[1::2], strict=False))
+            taken = int(statistics.get("anon") or statistics.get("total_rss") or 0)
+            free.append(limit - taken - int(statistics.get("shmem") or statistics.get("total_shmem") or 0))
     cpus = _slurm("SLURM_CPUS_PER_TASK") or _slurm("SLURM_CPUS_ON_NODE") or 1
     if granted := _slurm("SLURM_MEM_PER_NODE") or _slurm("SLURM_MEM_PER_CPU") * cpus:
         free.append(granted * _MIB - psutil.Process().memory_info().rss)
@@ -72,8 +78,8 @@ def _left_by_ulimits() -> list[int]:
 def usable_cores(root: Path = _ROOT) -> int:
     counts = [system.allowed_cores(), _slurm("SLURM_CPUS_PER_TASK") or _slurm("SLURM_CPUS_ON_NODE")]
     for group in _cgroups(root, "cpu"):
-        quota = _fields(group / "cpu.max") or _fields(group / "cpu.cfs_quota_us") + _fields(
-            group / "cpu.cfs_period_us"
+        quota = _fields(group, "cpu.max") or _fields(group, "cpu.cfs_quota_us") + _fields(
+            group, "cpu.cfs_period_us"
         )
         if len(quota) == 2 and quota[0].isdigit():
             counts.append(math.ceil(int(quota[0]) / int(quota[1])))

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -10,9 +10,13 @@ import torch
 from torch import Tensor
 
 from blockmm.dtypes import DType
+from blockmm.geometry import Side
 from blockmm.kernels.engine import Engine
 from blockmm.kernels.tensors import Arena, bands, is_row_major
 from blockmm.planning.machine import Processor
+from blockmm.terms import Terms
+
+Part = tuple[slice, slice]
 
 _LEAST_BAND_ENTRIES, _BAND_ENTRIES = 64, 1 << 18
 
@@ -27,12 +31,14 @@ class Survey(NamedTuple):
     line_scales: Tensor | None = None
     depth_scales: Tensor | None = None
     suits_strassen: bool = False
+    terms: Terms | None = None  # of a panel that travels as stored, and is normalised on the device
 
 
 class Panel(NamedTuple):
     values: Tensor
     line_scales: Tensor | None
     survey: Survey  # stays on the host
+    terms: Tensor | None = None  # the survey's means and scales, as two rows of float64
 
     def lines(self, part: slice) -> "Panel":
         scales = None if self.line_scales is None else self.line_scales[part]
@@ -78,6 +84,13 @@ class Kernel(ABC):
     ) -> None:
         """Set `tile` to the product of two panels on its device, or add that to it."""
 
+    def step_in_parts(
+        self, tile: Tensor, a: Panel, b: Panel, parts: Sequence[Part], engine: Engine, scratch: Arena
+    ) -> None:
+        """Add the product to some parts of a tile only."""
+        for rows, columns in parts:
+            self.step(tile[rows, columns], a.lines(rows), b.lines(columns), True, engine, scratch.rest())
+
     @abstractmethod
     def entrywise_error(self, depth: int) -> float:
         """A rigorous bound on an entry's error, as a share of that entry of |A| @ |B|."""
@@ -86,9 +99,17 @@ class Kernel(ABC):
         """A bound on the further error of one step, as a share of the product of two lines' peaks."""
         return 0.0
 
-    def borrows(self, dtype: DType) -> bool:
+    def normalises(self, side: Side) -> bool:
+        """Whether it takes that operand as stored, with its terms."""
+        return False
+
+    def travels_as(self, side: Side) -> DType:
+        """The type in which that operand's panels are staged and uploaded."""
+        return self.panel_dtype
+
+    def borrows(self, side: Side, dtype: DType) -> bool:
         """Whether a lane in host memory can always multiply blocks of this type where they lie."""
-        return dtype == self.panel_dtype
+        return dtype == self.travels_as(side)
 
     def survey(self, panel: Tensor) -> Survey:
         return Survey()
@@ -96,7 +117,7 @@ class Kernel(ABC):
     def survey_pair(self, a: Tensor, b: Tensor) -> tuple[Survey, Survey]:
         return self.survey(a), self.survey(b)
 
-    def stage(self, panel: Tensor, survey: Survey, part: tuple[slice, slice], into: Tensor) -> None:
+    def stage(self, panel: Tensor, survey: Survey, part: Part, into: Tensor) -> None:
         """Convert and scale a part of a panel on the host."""
         values = panel[part]
         if survey.line_scales is None:
@@ -110,10 +131,14 @@ class Kernel(ABC):
             into[lines, depth].copy_(scaled)
 
 
-def host_bands(panel: Tensor) -> Iterator[tuple[slice, slice]]:
-    """Cache-sized parts of a panel in stored order, so that temporaries stay small."""
+def host_bands(panel: Tensor) -> Iterator[Part]:
+    """Cache-sized parts of a panel, so that temporaries stay small."""
+    return stored_bands(panel, max(_LEAST_BAND_ENTRIES, min(_BAND_ENTRIES, panel.numel() // 16)))
+
+
+def stored_bands(panel: Tensor, entries: int) -> Iterator[Part]:
+    """Parts of at most `entries`, in stored order."""
     lines, depth = panel.shape
-    entries = max(_LEAST_BAND_ENTRIES, min(_BAND_ENTRIES, lines * depth // 16))
     if is_row_major(panel):
         return product(bands(lines, max(1, entries // depth)), bands(depth, entries))
     return product(bands(lines, entries), bands(depth, max(1, entries // lines)))

@@ -2,29 +2,31 @@
 
 import hashlib
 import json
-import os
 import platform
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
-from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-import platformdirs
 import torch
 
+from blockmm import record
 from blockmm.errors import log
 from blockmm.kernels.libraries import LIBRARIES, available_libraries, thread_pools
 from blockmm.kernels.switches import arithmetic
 
-_SIDE = 1024
-# A wrong choice is remembered. So a turn outlasts the spinning of the last library's threads and the waking
-# of idle cores, and a second round makes up for a burst of noise.
-_TURN_SECONDS, _ROUNDS = 0.15, 2
+T = TypeVar("T")
+
+_SIDE, _GLANCE_SIDE = 1024, 256
+# A library's first turn also has to outlast the waking of idle cores, or the spinning of another's threads.
+_FIRST_TURN_SECONDS, _TURN_SECONDS = 0.2, 0.06
 _WORTH_A_DETOUR = 1.3  # bf16 and int8 products need extra passes over the tile
+_LIFETIME_SECONDS = 7 * 86_400  # runs correct the rates, but not the choice of library
+_FULL = ("float32", "float64")
+_NARROW = {"bf16": torch.bfloat16, "int8": torch.int8}
 
 
 class Calibration(NamedTuple):
@@ -33,27 +35,25 @@ class Calibration(NamedTuple):
     rates: dict[str, float]  # operations a second, on all the cores
 
 
-@cache
 def calibrate(cores: int) -> Calibration:
-    folder = Path(os.environ.get("BLOCKMM_CACHE_DIR") or platformdirs.user_cache_dir("blockmm"))
-    path = folder / f"cpu-{_setup_digest(cores)}.json"
-    with suppress(OSError, ValueError, TypeError, KeyError):
-        known = Calibration(**json.loads(path.read_text()))
-        if {*known[:2]} <= {*available_libraries()} and min(
-            known.rates["float32"], known.rates["float64"]
-        ) > 0:
-            return known
-    # A thread of its own is free of the caller's autocast and default device.
-    with arithmetic(cores), ThreadPoolExecutor(1) as thread:
-        measured = thread.submit(_measure, min(2 * _SIDE, _SIDE * max(1, cores // 8))).result()
-    log.info("measured this processor: %s", measured)
-    with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(measured._asdict()))
-    return measured
+    facts = record.recall(processor_name(cores))
+    is_usable = {facts.get("single library"), facts.get("double library")} <= {*available_libraries()}
+    if (
+        not is_usable
+        or not facts.keys() >= {*_FULL}
+        or time.time() - facts.get("probed", 0) > _LIFETIME_SECONDS
+    ):
+        measured = _measure(cores)
+        log.info("measured this processor: %s", measured)
+        facts = {"single library": measured.single_library, "double library": measured.double_library}
+        facts |= dict.fromkeys(_NARROW) | measured.rates | {"probed": time.time()}
+        record.remember(processor_name(cores), facts)
+    rates = {unit: facts[unit] for unit in (*_FULL, *_NARROW) if facts.get(unit)}
+    return Calibration(facts["single library"], facts["double library"], rates)
 
 
-def _setup_digest(cores: int) -> str:
+@cache
+def processor_name(cores: int) -> str:
     """Home folders are shared between unlike nodes, so everything that decides the speed is in the key."""
     processor = [platform.machine(), platform.processor()]
     with suppress(OSError), open("/proc/cpuinfo") as lines:
@@ -64,48 +64,75 @@ def _setup_digest(cores: int) -> str:
         if "numpy" in pool.filepath
     }
     setup = [processor, sorted(blas), cores, torch.__version__, np.__version__]
-    return hashlib.sha256(json.dumps(setup).encode()).hexdigest()[:16]
+    return f"cpu {hashlib.sha256(json.dumps(setup).encode()).hexdigest()[:16]}"
 
 
-def _rate(product: Callable[[], object], side: int, seconds: float = _TURN_SECONDS) -> float:
+def _rate(
+    product: Callable[[], object], side: int, seconds: float, clock: Callable[[], float] = time.perf_counter
+) -> float:
     """That of the best call, since noise only ever slows one. 0 if this build cannot run it."""
     best, deadline = np.inf, time.perf_counter() + seconds
-    while (start := time.perf_counter()) < deadline or best == np.inf:
+    while time.perf_counter() < deadline or best == np.inf:
+        start = clock()
         try:
             product()
         except RuntimeError:
             return 0.0
-        best = min(best, time.perf_counter() - start)
+        best = min(best, max(1e-9, clock() - start))
     return 2 * side**3 / best
 
 
-def _products(side: int) -> Iterator[tuple[tuple[str, str], Callable[[], object]]]:
-    """Each way to multiply, by unit and library."""
-    for unit, dtype in (("float32", torch.float32), ("float64", torch.float64)):
-        operand, out = torch.ones(side, side, dtype=dtype), torch.zeros(side, side, dtype=dtype)
-        for name in available_libraries():
-            yield (unit, name), partial(LIBRARIES[name], out, operand, operand, True)
-
-    def glance(product: Callable[..., object], dtype: torch.dtype) -> float:
-        small = torch.ones(side // 4, side // 4, dtype=dtype)
-        return max(_rate(partial(product, small, small), side // 4, 0.01) for _ in range(2))
-
-    for unit, dtype, product in (("bf16", torch.bfloat16, torch.mm), ("int8", torch.int8, torch._int_mm)):
-        # Without the instructions these take seconds at full size.
-        if glance(product, dtype) > glance(torch.mm, torch.float32) / 10:
-            full = torch.full((side, side), 127, dtype=dtype)
-            # Older int8 instructions saturate on the largest values.
-            if unit == "bf16" or (product(full, full) == 127 * 127 * side).all():
-                yield (unit, "torch"), partial(product, full, full)
+def _torch_product(dtype: torch.dtype, side: int) -> Callable[[], torch.Tensor]:
+    operand = torch.full((side, side), 127, dtype=dtype)
+    return partial(torch._int_mm if dtype == torch.int8 else torch.mm, operand, operand)
 
 
-def _measure(side: int) -> Calibration:
-    products = dict(_products(side))
-    turns = [(_rate(product, side), *key) for _ in range(_ROUNDS) for key, product in products.items()]
+def _narrow_units() -> list[str]:
+    """Those that the processor has instructions for. Without them a full-sized product takes seconds."""
+
+    def glance(dtype: torch.dtype) -> float:
+        # By the thread's own time, which a busy machine does not stretch.
+        product = _torch_product(dtype, _GLANCE_SIDE)
+        return max(_rate(product, _GLANCE_SIDE, 0, time.thread_time) for _ in range(3))
+
+    least = glance(torch.float32) / 2
+    units = [unit for unit, dtype in _NARROW.items() if glance(dtype) > least]
+    # Older int8 instructions saturate on the largest values.
+    if "int8" in units and (_torch_product(torch.int8, _GLANCE_SIDE)() != 127 * 127 * _GLANCE_SIDE).any():
+        units.remove("int8")
+    return units
+
+
+def _turns(side: int, narrow_units: list[str]) -> Iterator[tuple[float, str, str]]:
+    """The rate of each unit with each library."""
+    for library in available_libraries():
+        for unit, seconds in zip(_FULL, (_FIRST_TURN_SECONDS, _TURN_SECONDS), strict=True):
+            operand, out = torch.from_numpy(np.ones((2, side, side), unit))
+            yield (
+                _rate(partial(LIBRARIES[library], out, operand, operand, True), side, seconds),
+                unit,
+                library,
+            )
+        for unit in narrow_units if library == "torch" else ():
+            yield _rate(_torch_product(_NARROW[unit], side), side, _TURN_SECONDS), unit, library
+
+
+def _on_threads(count: int, function: Callable[[], T]) -> T:
+    def call() -> T:
+        torch.get_num_threads()  # which applies the count to this thread
+        return function()
+
+    # A thread of its own is free of the caller's autocast and default device.
+    with arithmetic(count), ThreadPoolExecutor(1) as thread:
+        return thread.submit(call).result()
+
+
+def _measure(cores: int) -> Calibration:
+    side, narrow_units = min(2 * _SIDE, _SIDE * max(1, cores // 8)), _on_threads(1, _narrow_units)
     # The fastest of each unit comes last, and stays.
-    rates = {unit: rate for rate, unit, _ in sorted(turns)}
-    fastest = {unit: library for _, unit, library in sorted(turns)}
-    for unit in ("bf16", "int8"):
-        if rates.get(unit, 0) < _WORTH_A_DETOUR * rates["float32"]:
-            rates.pop(unit, None)
-    return Calibration(fastest["float32"], fastest["float64"], rates)
+    turns = _on_threads(cores, lambda: sorted(_turns(side, narrow_units)))
+    rates, fastest = {unit: rate for rate, unit, _ in turns}, {unit: library for _, unit, library in turns}
+    useful = {
+        u: rate for u, rate in rates.items() if u in _FULL or rate >= _WORTH_A_DETOUR * rates["float32"]
+    }
+    return Calibration(fastest["float32"], fastest["float64"], useful)

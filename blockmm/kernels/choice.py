@@ -5,6 +5,7 @@ from blockmm.errors import InputError, log
 from blockmm.kernels.base import Kernel
 from blockmm.kernels.classical import Classical, ScaledFp16
 from blockmm.kernels.integers import ExactProduct
+from blockmm.kernels.normalising import Normalising
 from blockmm.kernels.strassen import Strassen
 
 _REDUCED: dict[str, Classical] = {
@@ -12,6 +13,13 @@ _REDUCED: dict[str, Classical] = {
     "bf16": Classical(BFLOAT16, FLOAT32, "bf16"),
     "fp16": ScaledFp16(FLOAT16, FLOAT32, "fp16"),
 }
+
+
+def with_normalising(kernel: Kernel, stored: tuple[DType | None, DType | None]) -> Kernel:
+    """`stored` has the types of the operands that `Normalising.suits`."""
+    if all(dtype is None for dtype in stored):
+        return kernel
+    return Normalising(kernel.panel_dtype, kernel.accumulator_dtype, kernel.precision, stored)
 
 
 def choose_kernel(a: DType, b: DType, result: DType, precision: str, strassen: int) -> Kernel:

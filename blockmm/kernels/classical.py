@@ -8,6 +8,7 @@ from torch import Tensor
 
 from blockmm.dtypes import BFLOAT16, FLOAT16, DType, unit_roundoff
 from blockmm.errors import RangeError
+from blockmm.geometry import Side
 from blockmm.kernels import scaling
 from blockmm.kernels.base import Kernel, Panel, Survey
 from blockmm.kernels.engine import Engine
@@ -88,7 +89,7 @@ class ScaledFp16(Classical):
     safe_peaks = 2.0**-8, 2.0**13
     survey_passes = scaling.LARGEST_PASSES
 
-    def borrows(self, dtype: DType) -> bool:
+    def borrows(self, side: Side, dtype: DType) -> bool:
         return False
 
     def survey(self, panel: Tensor) -> Survey:

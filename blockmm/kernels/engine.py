@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from blockmm.kernels.libraries import LIBRARIES
+from blockmm.kernels.libraries import LIBRARIES, numpy_gemv
 from blockmm.kernels.tensors import Arena, bands, piece_entries
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
@@ -34,7 +34,8 @@ class Engine:
         """Set `out` to `a @ b`, or add that to it."""
         self._before_product()
         if self._unit not in REDUCED_UNITS:
-            self._gemm(out, a, b, accumulate)
+            is_vector = self.lane.traits.shares_host_memory and 1 in out.shape
+            (numpy_gemv if is_vector else self._gemm)(out, a, b, accumulate)
         elif self._unit not in self.lane.rates:
             self._emulate(out, a, b, accumulate, scratch)
         elif self._unit == "tf32":

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
@@ -65,6 +66,13 @@ def openblas_gemm(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
         alpha, beta = pair(alpha, 0), pair(beta, 0)
     gemm = _cblas(_BLAS_PREFIX[out.dtype])
     gemm(_ROW_MAJOR, a_flag, b_flag, *out.shape, a.shape[1], alpha, *a_data, *b_data, beta, *out_data)
+
+
+def numpy_gemv(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
+    """For a single row or column, where a gemm spends most of its time on packing the matrix."""
+    with np.errstate(all="ignore"):
+        product, result = a.numpy() @ b.numpy(), out.numpy()
+        result[...] = result + product if accumulate else product
 
 
 LIBRARIES: dict[str, Gemm] = {"torch": torch_gemm, "openblas": openblas_gemm}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from blockmm.dtypes import DType, unit_roundoff
-from blockmm.geometry import ceil_div, round_up
+from blockmm.geometry import Side, ceil_div, round_up
 from blockmm.kernels import scaling
 from blockmm.kernels.base import Kernel, Panel, Survey
 from blockmm.kernels.classical import OPERAND_ERROR, Classical, ScaledFp16
@@ -47,7 +47,7 @@ class Strassen(Kernel):
     def unit(self, lane: Processor) -> str:
         return self.classical.unit(lane)
 
-    def borrows(self, dtype: DType) -> bool:
+    def borrows(self, side: Side, dtype: DType) -> bool:
         return False
 
     def workspace_bytes(self, rows: int, depth: int, columns: int, lane: Processor) -> int:

@@ -9,6 +9,7 @@ from blockmm.geometry import Side, ceil_div, nearest_divisor, round_up
 from blockmm.planning.machine import Machine, Processor
 from blockmm.planning.memory import LEAST_SIDE, lane_memory, usable
 from blockmm.planning.problem import Chunks, Problem
+from blockmm.planning.reading import best_rate
 from blockmm.planning.schedules import LaneShape, Tiling
 from blockmm.planning.timing import LONGEST_TILE_SECONDS
 
@@ -16,6 +17,7 @@ _TENSOR_CORE_SIDE = 128
 _STRIP_BYTES = 50_000_000  # also a good size for a chunk
 _STRIPS_IN_BUDGET = 12  # for each lane, so that strips and their copies leave most of the memory to the rest
 _LONGEST_PRODUCT_SECONDS = 1.0  # so that a run can stop promptly
+_DEEPEST_STEP = 1 << 16  # rounding errors grow with it
 _LARGEST_SHARE_FOR_SUMS = 0.6  # of the host's memory, where k is split
 
 
@@ -117,7 +119,11 @@ def _tile_depths(problem: Problem, machine: Machine, rows: int, columns: int) ->
     if tiles > lanes or problem.sums_bytes * (per_wave + 2) > machine.host_memory * _LARGEST_SHARE_FOR_SUMS:
         return {depth}
     seconds = problem.kernel.step_seconds(rows, depth, columns, machine.fastest)
-    seconds = max(seconds, (rows + columns) * depth * problem.a.item_bytes * lanes / machine.disk_rate)
+    reading = sum(
+        lines * depth * operand.item_bytes / best_rate(operand, machine)
+        for lines, operand in ((rows, problem.a), (columns, problem.b))
+    )
+    seconds = max(seconds, reading * lanes)
     least = math.ceil(2 * seconds / LONGEST_TILE_SECONDS)
     counts = {1, least, round_up(least, per_wave)}
     if lanes > 1:
@@ -145,8 +151,10 @@ def _with_depths(
     """`shape` with the deepest useful panels that fit; and, if those crowd the cache, with thinner ones."""
     lanes, host = len(machine.lanes), usable(machine.host_memory)
     line_bytes = shape.rows * problem.a.item_bytes + shape.columns * problem.b.item_bytes
-    tried = 0
-    for depth in _depths(problem, lane, shape):
+    tried, depths = 0, _depths(problem, lane, shape)
+    if shape.depth not in depths and _maps_in_one_step(problem, lane, shape):
+        yield shape
+    for depth in depths:
         shape = shape._replace(depth=depth)
         memory = lane_memory(problem, shape, lane)
         step_bytes = lanes * memory.host_bytes + depth * line_bytes * math.isqrt(lanes)
@@ -155,6 +163,17 @@ def _with_depths(
             tried += 1
             if tried == 3 or 4 * depth * line_bytes * lanes <= host - step_bytes:
                 return
+
+
+def _maps_in_one_step(problem: Problem, lane: Processor, shape: LaneShape) -> bool:
+    """Whether a step over all of k, though deeper than the product needs, would save reading an operand."""
+    if problem.forced_tile or shape.depth > _DEEPEST_STEP:
+        return False
+    return (
+        any(o.rows_follow_depth and o.window_bytes(1, shape.depth) for o in (problem.a, problem.b))
+        and problem.kernel.step_seconds(*shape[:3], lane) <= _LONGEST_PRODUCT_SECONDS
+        and lane_memory(problem, shape, lane).device_bytes <= usable(lane.memory)
+    )
 
 
 def _depths(problem: Problem, lane: Processor, shape: LaneShape) -> list[int]:
@@ -174,9 +193,10 @@ def _depths(problem: Problem, lane: Processor, shape: LaneShape) -> list[int]:
 
 def _useful_depth(problem: Problem, lane: Processor, shape: LaneShape) -> int:
     kernel = problem.kernel
-    streamed = {"a": shape.columns, "b": shape.rows, None: shape.rows + shape.columns}[shape.stationary]
-    depth = max(kernel.preferred_depth, lane.traits.step_bytes // (streamed * kernel.panel_bytes))
-    depth = min(1 << depth.bit_length() - 1, 1 << 16)
+    a_bytes, b_bytes = shape.rows * problem.a.panel_bytes, shape.columns * problem.b.panel_bytes
+    streamed = {"a": b_bytes, "b": a_bytes, None: a_bytes + b_bytes}[shape.stationary]
+    depth = max(kernel.preferred_depth, lane.traits.step_bytes // streamed)
+    depth = min(1 << depth.bit_length() - 1, _DEEPEST_STEP)
     products = 7**kernel.strassen_levels
     while depth > 256 and (
         kernel.step_seconds(shape.rows, min(depth, shape.depth), shape.columns, lane)

@@ -23,6 +23,7 @@ class Traits:
     cached_entries: int  # that are still at hand for a second pass
     step_bytes: int  # thinner steps drown in overhead
     step_overhead: float  # seconds of Python for each step
+    tile_overhead: float  # and to deal, check and hand over a tile
     edge: int  # thin products fall short of the peak rate, as if each side were this much longer
     memory_rate: float  # bytes a second in passes over its memory
     scan_rate: float  # entries a second that a selection looks at
@@ -36,7 +37,8 @@ CPU = Traits(
     piece=2048,
     cached_entries=1 << 21,
     step_bytes=128 << 20,
-    step_overhead=1.5e-3,
+    step_overhead=0.6e-3,
+    tile_overhead=1e-3,
     edge=24,
     memory_rate=30e9,
     scan_rate=4e9,
@@ -50,6 +52,7 @@ CUDA = Traits(
     cached_entries=1 << 62,  # a launch costs more than a cache would save
     step_bytes=256 << 20,
     step_overhead=3e-3,
+    tile_overhead=3e-3,
     edge=8,
     memory_rate=600e9,
     scan_rate=1e11,
@@ -72,6 +75,11 @@ class Processor:
     uuid: str = ""
     startup_seconds: float = 0.0
 
+    @property
+    def pace(self) -> tuple[float, ...]:
+        """Equal for lanes that keep in step."""
+        return self.link_rate, *self.rates.values()
+
     def rate(self, unit: str) -> float:
         return self.rates.get(unit, self.rates["float32"])
 
@@ -84,7 +92,8 @@ class Machine:
     host_memory: int
     cores: int = 16
     reserved_bytes: int = 0  # taken from the host budget before `host_memory`
-    disk_rate: float = 3e9
+    disk_rate: float = 3e9  # for an operand that has no rate of its own
+    write_rate: float = 3e9
     total_link_rate: float = 48e9
     copy_rate: float = 10e9
     total_copy_rate: float = 30e9

@@ -18,6 +18,7 @@ _DOUBLE_BUFFERED = 2
 # that queue it, and an outbox holds a usual strip whole, which is then stored with no further copy.
 _INBOXES = 3
 LARGEST_INBOX, LARGEST_OUTBOX = 48_000_000, 76_000_000
+_READERS, _READ_BYTES = 8, 16 << 20  # each call waits for a core, so few large ones beat many small
 LEAST_SIDE = 16
 
 
@@ -57,15 +58,20 @@ def lane_memory(problem: Problem, shape: LaneShape, lane: Processor, is_folded: 
     # Sides that are multiples of the pitch need no padding in any type.
     rows, depth, columns = (round_up(side, traits.pitch) for side in shape[:3])
     workspace = kernel.workspace_bytes(rows, depth, columns, lane)
-    slots = {}
+    slots, windows = {}, 0
     for side, lines in zip(SIDES, (shape.rows, shape.columns), strict=True):
         operand = problem.operand(side)
-        panel = matrix_bytes(*operand.stored(lines, shape.depth), kernel.panel_bytes) + 8 * lines
+        panel = matrix_bytes(*operand.stored(lines, shape.depth), operand.panel_bytes) + 8 * lines
+        if traits.shares_host_memory and operand.borrowable:
+            panel = 0
+        if operand.has_terms:
+            panel += matrix_bytes(2, max(lines, shape.depth), 8)
+        windows += operand.window_bytes(lines, shape.depth)
         if shape.stationary == side:
             number = ceil_div(problem.extents[1], shape.depth)
         else:
             number = 1 if traits.is_synchronous else _DOUBLE_BUFFERED
-        slots[side] = Buffers(number, 0 if traits.shares_host_memory and operand.borrowable else panel)
+        slots[side] = Buffers(number, panel)
 
     if is_folded:
         strip, scratch, writing = shape.strip_rows * columns * kernel.accumulator_bytes, 0, 0
@@ -84,7 +90,7 @@ def lane_memory(problem: Problem, shape: LaneShape, lane: Processor, is_folded: 
     # A survey keeps a few float64 values for each line, and so does the panel that came before.
     samples += _SURVEY_BYTES * (shape.rows + shape.columns) if kernel.survey_passes else 0
     on_device = workspace + scratch + 2 * ALIGNMENT + _total(accumulators, *slots.values())
-    on_host = assembly + samples + writing + _total(inboxes, outboxes)
+    on_host = windows + assembly + samples + writing + _total(inboxes, outboxes)
     if traits.shares_host_memory:
         on_device = on_host = on_device + on_host
     return LaneMemory(accumulators, workspace, slots, inboxes, outboxes, assembly, on_device, on_host)
@@ -129,13 +135,15 @@ def plan_readers(problem: Problem, machine: Machine) -> Readers:
     operands = (problem.a, problem.b)
     if all(operand.storage.is_lent for operand in operands):
         return Readers(0, 1, 0)
-    piece_bytes = min(16 << 20, max(machine.host_memory // 128, 1024))
-    entries = max(1, piece_bytes // max(operand.item_bytes for operand in operands))
+    piece_bytes = _READ_BYTES
+    if any(operand.storage.scratch_per_entry for operand in operands):
+        piece_bytes = min(_READ_BYTES, max(machine.host_memory // 128, 1024))
+    entries = max(1, piece_bytes // max(o.item_bytes + o.storage.scratch_per_entry // 4 for o in operands))
     scratch = max(
         max(entries, math.prod(operand.storage.chunk)) * operand.storage.scratch_per_entry
         for operand in operands
     )
-    count = min(8, 2 * machine.cores)
+    count = min(_READERS, 2 * machine.cores)
     if scratch:
         count = max(1, min(count, machine.host_memory // 12 // scratch))
     return Readers(count, entries, count * scratch)

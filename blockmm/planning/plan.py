@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from blockmm.geometry import Tile
@@ -36,7 +36,7 @@ class Figures:
     limited_by: str
 
     def as_dict(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(Figures)}
+        return {figure.name: getattr(self, figure.name) for figure in fields(Figures)}
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,6 +47,8 @@ class Plan(Figures, ABC):
     tiling: Tiling
     host_budget: int
     is_folded: bool  # whether ranges of k are added up on the host
+    decoded_bytes: int = field(default=0, kw_only=True)  # of inputs that are copied beside the result
+    advice: str = field(default="", kw_only=True)
 
     @property
     def step_depth(self) -> int:
@@ -100,5 +102,8 @@ class LocalPlan(Plan):
             f"{format_bytes(self.device_bytes)} a lane",
             "moves": f"reads {format_bytes(self.bytes_read)}, uploads {format_bytes(self.bytes_uploaded)}",
             "time": f"about {format_seconds(self.seconds)}, limited by {self.limited_by} ({stages})",
+            "scratch": self.decoded_bytes
+            and f"{format_bytes(self.decoded_bytes)} of chunks are decoded once, beside the result",
+            "advice": self.advice,
         }
-        return "\n".join(f"{label:<8} {text}" for label, text in lines.items())
+        return "\n".join(f"{label:<8} {text}" for label, text in lines.items() if text)

@@ -6,9 +6,11 @@ from typing import Protocol
 
 from blockmm.geometry import Side, Tile
 from blockmm.planning.machine import Processor
-from blockmm.planning.storage import Storage
+from blockmm.planning.storage import Access, Storage
 
 Chunks = tuple[int, int]
+
+_HUGE_PAGE = 2 << 20  # each end of a window may bring one in
 
 
 @dataclass(frozen=True)
@@ -16,21 +18,29 @@ class Operand:
     """A or B. Its *lines* are A's rows or B's columns."""
 
     item_bytes: int
+    panel_bytes: int  # of an entry, as it is staged and uploaded
     storage: Storage
     row_length: int  # entries in a stored row
     rows_follow_depth: bool  # whether stored rows run along k, as those of a C-order A do
-    borrowable: bool = True  # whether a lane in host memory can multiply its blocks where they lie
+    borrowable: bool  # whether a lane in host memory can multiply its blocks where they lie
+    has_terms: bool  # whether means and scales go up with each panel
+    access: Access
 
     def stored(self, lines: int, depth: int) -> tuple[int, int]:
         """Swap between (lines, depth) and the stored (rows, columns)."""
         return (lines, depth) if self.rows_follow_depth else (depth, lines)
 
+    def window_bytes(self, lines: int, depth: int) -> int:
+        """What is mapped for such a panel; 0 if it is read. Mapping parts of rows would bring in the rest."""
+        rows, columns = self.stored(lines, depth)
+        if not self.access.can_be_mapped or columns < self.row_length:
+            return 0
+        return rows * self.row_length * self.item_bytes + 2 * _HUGE_PAGE
+
 
 class KernelNeeds(Protocol):
     """What the planner asks of a `Kernel`, which describes each."""
 
-    @property
-    def panel_bytes(self) -> int: ...
     @property
     def accumulator_bytes(self) -> int: ...
     @property

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from blockmm.geometry import SIDES, Side, ceil_div, round_up
 from blockmm.planning.machine import Machine
+from blockmm.planning.memory import usable
 from blockmm.planning.problem import Operand, Problem
 from blockmm.planning.schedules import Axis, Schedule
 
@@ -22,6 +23,7 @@ _RUN_RATES = (0.4e9, 0.9e9, 1.1e9, 2.7e9, 3.5e9)
 _SECONDS_PER_CHUNK = 2e-4  # to find, open and decode one, whatever its size
 _BLOCK_OVERHEAD_BYTES = 30_000  # handing a block over takes as long as reading this much
 _RUN_OVERHEAD_BYTES = 256  # and starting a row of a copy in memory, as long as copying this much
+_CALL_OVERHEAD_BYTES = 12_000  # and asking the page cache for a run
 _READ_AHEAD_BYTES = 128_000_000  # for each lane; rides out a disk's hiccups
 _LEAST_GAIN = 0.003  # of reading time, for which larger blocks are worth trying
 
@@ -36,6 +38,7 @@ class Cut(NamedTuple):
     pass_seconds: float  # to read the whole operand once
     across: int  # blocks that one step of a patch needs
     deep: int  # blocks along a tile's range of k
+    is_mapped: bool = False  # whether each lane borrows its panels from the page cache
 
 
 class Blocks(NamedTuple):
@@ -59,14 +62,30 @@ class Reading(NamedTuple):
 
 
 def run_rate(run_bytes: int, disk_rate: float) -> float:
-    """The rate of reads in runs of this length, interpolated over the logarithm of the length."""
+    """The rate of reads in runs of this length. A faster disk than the table's is taken to be several."""
     index = bisect.bisect(_RUN_LENGTHS, run_bytes)
     if index == 0:
-        return min(disk_rate, _RUN_RATES[0] * run_bytes / _RUN_LENGTHS[0])
-    if index == len(_RUN_LENGTHS):
-        return min(disk_rate, _RUN_RATES[-1])
-    share = math.log(run_bytes / _RUN_LENGTHS[index - 1], _RUN_LENGTHS[index] / _RUN_LENGTHS[index - 1])
-    return min(disk_rate, _RUN_RATES[index - 1] + share * (_RUN_RATES[index] - _RUN_RATES[index - 1]))
+        rate = _RUN_RATES[0] * run_bytes / _RUN_LENGTHS[0]
+    elif index == len(_RUN_LENGTHS):
+        rate = _RUN_RATES[-1]
+    else:
+        share = math.log(run_bytes / _RUN_LENGTHS[index - 1], _RUN_LENGTHS[index] / _RUN_LENGTHS[index - 1])
+        rate = _RUN_RATES[index - 1] + share * (_RUN_RATES[index] - _RUN_RATES[index - 1])
+    return min(disk_rate, rate * max(1, disk_rate / _RUN_RATES[-1]))
+
+
+def best_rate(operand: Operand, machine: Machine) -> float:
+    """At which an operand is read in long runs or whole chunks."""
+    if operand.storage.medium == "memory" or operand.access.is_cached:
+        return machine.copy_rate
+    if operand.access.rate:
+        return operand.access.rate
+    if operand.storage.medium == "file":
+        return machine.disk_rate
+    chunk_bytes = math.prod(operand.storage.chunk) * operand.item_bytes
+    return 1 / (
+        1 / min(machine.disk_rate, machine.decode_rate * machine.cores) + _SECONDS_PER_CHUNK / chunk_bytes
+    )
 
 
 def _decoded_share(size: int, chunk: int, extent: int) -> float:
@@ -76,12 +95,12 @@ def _decoded_share(size: int, chunk: int, extent: int) -> float:
 
 
 @lru_cache(maxsize=2048)
-def _cuts(operand: Operand, axis: Axis, depths: tuple[int, int, int], rates: tuple[float, ...]) -> list[Cut]:
+def _cuts(operand: Operand, axis: Axis, depths: tuple[int, int, int], rate: float) -> list[Cut]:
     """By rising need for memory. `depths` are those of a step, a tile and the product."""
-    (step, tile_depth, whole_depth), (disk_rate, copy_rate, decode_rate) = depths, rates
+    step, tile_depth, whole_depth = depths
     whole_bytes = axis.extent * whole_depth * operand.item_bytes
-    if operand.storage.is_lent:
-        return [Cut(axis.extent, whole_depth, 0, whole_bytes, 0.0, 1, 1)]
+    if (is_mapped := operand.window_bytes(axis.tile, step) > 0) or operand.storage.is_lent:
+        return [Cut(axis.extent, whole_depth, 0, whole_bytes, 0.0, 1, 1, is_mapped)]
     chunk_lines, chunk_depth = operand.stored(*operand.storage.chunk)
     wider_helps = not operand.rows_follow_depth or chunk_lines > 1
     deeper_helps = operand.rows_follow_depth or chunk_depth > 1
@@ -104,11 +123,13 @@ def _cuts(operand: Operand, axis: Axis, depths: tuple[int, int, int], rates: tup
             share = _decoded_share(lines, chunk_lines, axis.extent) * _decoded_share(
                 depth, chunk_depth, whole_depth
             )
-            seconds_per_byte = share * (1 / min(disk_rate, decode_rate) + _SECONDS_PER_CHUNK / run)
+            seconds_per_byte = share / rate
+        elif operand.access.is_cached:
+            seconds_per_byte = (1 + _CALL_OVERHEAD_BYTES / run) / rate
         elif operand.storage.medium == "file":
-            seconds_per_byte = 1 / run_rate(run, disk_rate)
+            seconds_per_byte = 1 / run_rate(run, rate)
         else:
-            seconds_per_byte = (1 + _RUN_OVERHEAD_BYTES / run) / copy_rate
+            seconds_per_byte = (1 + _RUN_OVERHEAD_BYTES / run) / rate
         seconds = whole_bytes * seconds_per_byte * (1 + _BLOCK_OVERHEAD_BYTES / nbytes)
         cuts.append(
             Cut(lines, depth, nbytes, run, seconds, ceil_div(axis.patch, lines), ceil_div(tile_depth, depth))
@@ -125,20 +146,25 @@ def readings(schedule: Schedule, machine: Machine, room: int, most_seconds: floa
     """The ways to read for a schedule that fit a cache of `room` bytes, and might be quick enough."""
     problem, tiling, outer, inner = schedule.problem, schedule.tiling, schedule.outer, schedule.inner
     depths = tiling.shape.depth, tiling.tile_depth, problem.extents[1]
-    rates = machine.disk_rate, machine.copy_rate, machine.decode_rate * machine.cores
+    rates = {side: best_rate(problem.operand(side), machine) for side in SIDES}
     outer_cuts, inner_cuts = (
         [
             cut
-            for cut in _cuts(problem.operand(side), schedule.axes[side], depths, rates)
+            for cut in _cuts(problem.operand(side), schedule.axes[side], depths, rates[side])
             if cut.nbytes <= room
         ]
         for side in (outer, inner)
     )
     pairs = list(product(outer_cuts, inner_cuts))
-    if problem.same_source and schedule.axes[outer] != schedule.axes[inner]:
+    is_mapped = any(cut.is_mapped for cut in (*outer_cuts, *inner_cuts))
+    if problem.same_source and schedule.axes[outer] != schedule.axes[inner] and not is_mapped:
         # Unlike tiles can share only blocks that reach across the whole matrix.
         extent = schedule.axes[outer].extent
-        pairs += [(cut, cut) for cut in _cuts(problem.a, Axis(extent, extent, extent), depths, rates)]
+        pairs += [
+            (cut, cut)
+            for cut in _cuts(problem.a, Axis(extent, extent, extent), depths, rates["a"])
+            if not cut.is_mapped
+        ]
     is_outer_reread = schedule.lines_needed(outer, 1) > 1
     for first, second in pairs:
         if first.pass_seconds + (0 if problem.same_source else second.pass_seconds) < most_seconds:
@@ -157,6 +183,7 @@ def _reading(
 ) -> Reading | None:
     problem, axes, outer, inner = schedule.problem, schedule.axes, schedule.outer, schedule.inner
     is_shared = problem.same_source and outer_cut[:2] == inner_cut[:2]
+    is_shared = is_shared and not outer_cut.is_mapped and not inner_cut.is_mapped
 
     def kept_bytes(side: Side, cut: Cut, start: int) -> int:
         return ceil_div(axes[side].extent - start, cut.lines) * cut.deep * schedule.splits * cut.nbytes
@@ -200,7 +227,9 @@ def _reading(
     lines = {}
     for side, of in blocks.items():
         others = of.kept_from if of.lasts_a_sweep else schedule.lines_needed(side, of.kept_from)
-        lines[side] = others + axes[side].extent - of.kept_from
+        lines[side] = (
+            schedule.lines_uploaded(side) if of.cut.is_mapped else others + axes[side].extent - of.kept_from
+        )
     if is_shared:
         # Each line is the outer operand's own once: on the diagonal, or where it is kept.
         lines[inner] -= axis.extent
@@ -215,12 +244,23 @@ def _reading(
     )
 
 
+def is_read_between_steps(schedule: Schedule, machine: Machine, side: Side) -> bool:
+    """A copy beside the product would hold up one of its threads, and so all of them."""
+    is_one_cpu = len(machine.lanes) == 1 and machine.fastest.traits.is_synchronous
+    return is_one_cpu and schedule.problem.operand(side).access.is_cached
+
+
 def _add_read_ahead(blocks: dict[Side, Blocks], schedule: Schedule, machine: Machine, spare: int) -> int:
     """Give out spare buffers in rounds, so that neither operand goes short. Returns the bytes given."""
     # The disk goes on while cards start.
-    ahead = sum(_READ_AHEAD_BYTES + int(lane.startup_seconds * machine.disk_rate) for lane in machine.lanes)
+    rate = min(best_rate(schedule.problem.operand(side), machine) for side in SIDES)
+    ahead = sum(_READ_AHEAD_BYTES + int(lane.startup_seconds * rate) for lane in machine.lanes)
     given = 0
-    pooled = {side: of for side, of in blocks.items() if of.buffers}
+    pooled = {
+        side: of
+        for side, of in blocks.items()
+        if of.buffers and not is_read_between_steps(schedule, machine, side)
+    }
     buffers = {side: of.buffers for side, of in pooled.items()}
     # The first patch is what is read meanwhile.
     patch_bytes = {side: of.cut.across * of.cut.deep * of.cut.nbytes for side, of in pooled.items()}
@@ -241,15 +281,16 @@ def least_read_seconds(problem: Problem, machine: Machine, patch: tuple[int, int
     """A quick bound below the time of any reading, for patches of these sides and this much memory."""
     rows, depth, columns = problem.extents
 
-    def once(operand: Operand, lines: int) -> tuple[int, float]:
-        nbytes = 0 if operand.storage.is_lent else lines * depth * operand.item_bytes
-        return nbytes, nbytes / (
-            machine.copy_rate if operand.storage.medium == "memory" else machine.disk_rate
-        )
+    def once(operand: Operand, lines: int, in_patch: int) -> tuple[int, float]:
+        in_tile = ceil_div(in_patch, len(machine.lanes))
+        window = operand.window_bytes(*((in_tile, depth) if operand.rows_follow_depth else (in_patch, 1)))
+        is_free = operand.storage.is_lent or 0 < window <= usable(machine.host_memory)
+        nbytes = 0 if is_free else lines * depth * operand.item_bytes
+        return nbytes, nbytes / best_rate(operand, machine)
 
     a, b = (
-        (*once(problem.a, rows), ceil_div(rows, patch[0])),
-        (*once(problem.b, columns), ceil_div(columns, patch[1])),
+        (*once(problem.a, rows, patch[0]), ceil_div(rows, patch[0])),
+        (*once(problem.b, columns, patch[1]), ceil_div(columns, patch[1])),
     )
     bounds = []
     for (outer_bytes, outer_seconds, sweeps), (inner_bytes, inner_seconds, length) in ((a, b), (b, a)):

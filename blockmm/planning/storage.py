@@ -3,9 +3,18 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from blockmm.geometry import Box
+
+
+class Access(NamedTuple):
+    """How quickly a machine can get at a stored matrix just now."""
+
+    # Bytes a second: in long runs from a file, or decoded from chunks. None for the machine's usual disk.
+    rate: float | None = None
+    is_cached: bool = False  # so that reading is a copy, and leaves the disk free
+    can_be_mapped: bool = False  # so that lanes could multiply whole stored rows where they lie
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from blockmm.units import format_bytes, format_seconds, format_shape
 
 # These bound the time that planning takes.
 _MOST_SCHEDULES = 1200
+_FEWEST_SCHEDULES, _SCHEDULES_A_SECOND = 24, 150  # of the run; each takes about 0.1 ms to weigh
 _NOT_WORTH_FINDING = 0.002  # of the score
 
 
@@ -58,7 +59,9 @@ def _search(
     best, to_beat, tried = None, math.inf, 0
     ranked = sorted((score_bound(problem, machine, *sides), sides) for sides in tile_sides(problem, machine))
     for bound, sides in ranked:
-        if bound >= to_beat or (best and tried > _MOST_SCHEDULES):
+        if bound >= to_beat or (
+            best and tried > min(_MOST_SCHEDULES, _FEWEST_SCHEDULES + _SCHEDULES_A_SECOND * to_beat)
+        ):
             break
         for tiling in tilings(problem, machine, *sides):
             for schedule in filter(is_wanted, schedules(problem, tiling, len(machine.lanes))):

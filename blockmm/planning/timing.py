@@ -6,14 +6,16 @@ from typing import NamedTuple
 from blockmm.geometry import SIDES, ceil_div
 from blockmm.planning.machine import Machine, Processor
 from blockmm.planning.problem import Problem
-from blockmm.planning.reading import Reading
+from blockmm.planning.reading import Reading, best_rate, is_read_between_steps
 from blockmm.planning.schedules import LaneShape, Schedule
 
 LONGEST_TILE_SECONDS = 240  # what a kill may cost
-SECONDS_PER_TILE = 3e-3  # of Python, to deal, check and journal one
 _SECONDS_PER_CHUNK = 1e-3  # to create, flush and rename a file
 _PAGE_FAULT_RATE = 4e9  # bytes a second at which a thread touches new memory
+_MAPPING_RATE = 60e9  # bytes a second: 20 GB/s with small pages, and hundreds with large ones
+_STATISTICS_RATE = 1.5e9  # bytes a second, on one core
 _PARALLEL_FAULTS = 4  # threads beyond these queue for the kernel's locks
+_PARALLEL_COPIES = 2  # beyond these, reader threads queue for Python's lock
 _DIAGONAL_SHARE = 0.56  # of a tile's arithmetic, for one that the diagonal cuts
 _COPYING_SHARE = 0.3  # of a read's time, during which it occupies a core
 _SLOW_LANE_LOSS = 0.5  # a neighbour on a shared card may take half of its speed
@@ -63,15 +65,25 @@ def _tile_stages(
     if problem.triangle:
         multiply *= 1 - (1 - _DIAGONAL_SHARE) * 2 / (schedule.axes["a"].tiles + 1)
 
-    line_bytes = len(problem.region.depth) * kernel.panel_bytes / schedule.tile_count
+    line_entries = len(problem.region.depth) / schedule.tile_count
     loaded = {
-        side: schedule.lines_uploaded(side) * line_bytes * (across if side == "a" else down) for side in SIDES
+        side: schedule.lines_uploaded(side)
+        * line_entries
+        * problem.operand(side).panel_bytes
+        * (across if side == "a" else down)
+        for side in SIDES
     }
     total = sum(loaded.values())
-    python = steps * traits.step_overhead * (0.5 if shape.stationary else 1) + SECONDS_PER_TILE
+    python = steps * traits.step_overhead * (0.5 if shape.stationary else 1) + traits.tile_overhead
     if traits.is_synchronous:
         staged = sum(loaded[side] for side in SIDES if not problem.operand(side).borrowable)
         copying = (staged + total * kernel.survey_passes) / machine.copy_rate
+        mapped = (
+            side
+            for side in SIDES
+            if problem.operand(side).window_bytes(schedule.axes[side].tile, planned.depth)
+        )
+        copying += sum(loaded[side] for side in mapped) / _MAPPING_RATE
         return {"multiply": multiply + copying + python * lanes}, 0
     stored = problem.result_bytes / schedule.tile_count * schedule.splits
     # A result in memory is copied by the same threads and buses as the panels.
@@ -87,7 +99,21 @@ def _tile_stages(
 
 
 def write_seconds(problem: Problem, machine: Machine) -> float:
-    return problem.result_bytes / (machine.disk_rate if problem.form.on_disk else machine.total_copy_rate)
+    return problem.result_bytes / (machine.write_rate if problem.form.on_disk else machine.total_copy_rate)
+
+
+def shares_disk(problem: Problem) -> bool:
+    """Whether reading the inputs takes time from writing the result."""
+    return not all(o.access.is_cached or o.storage.is_lent for o in (problem.a, problem.b))
+
+
+def disk_seconds(problem: Problem, read: float, write: float) -> float:
+    return read + write if shares_disk(problem) else max(read, write)
+
+
+def preparing_seconds(problem: Problem, machine: Machine) -> float:
+    slowest = min(_STATISTICS_RATE, *(best_rate(operand, machine) for operand in (problem.a, problem.b)))
+    return problem.preparing_bytes / slowest
 
 
 def lane_times(
@@ -100,17 +126,17 @@ def lane_times(
     drain = (fold if schedule.is_folded else write) / waves
 
     # Lanes share the tiles in proportion to their speeds.
-    alike = {(shape, lane.model): lane for shape, lane in zip(shapes, machine.lanes, strict=True)}
-    counts = Counter((shape, lane.model) for shape, lane in zip(shapes, machine.lanes, strict=True))
+    kinds = [(shape, lane.pace) for shape, lane in zip(shapes, machine.lanes, strict=True)]
+    alike, counts = dict(zip(kinds, machine.lanes, strict=True)), Counter(kinds)
     tiles_a_second = uploaded = slowest = latency = 0.0
     stages: dict[str, float] = defaultdict(float)
-    for (shape, model), lane in alike.items():
+    for (shape, pace), lane in alike.items():
         own, tile_bytes = _tile_stages(schedule, machine, shape, lane)
         drain = max(drain, own.get("download", 0))
         seconds = max(own.values())
         if waves > 1:
             seconds = max(seconds, drain) if shape.accumulators > 1 else seconds + drain
-        rate = counts[shape, model] / seconds
+        rate = counts[shape, pace] / seconds
         tiles_a_second += rate
         uploaded += rate * tile_bytes
         slowest = max(slowest, seconds * shape.rows * shape.columns / (planned.rows * planned.columns))
@@ -156,14 +182,14 @@ def most_read_seconds(schedule: Schedule, lanes: LaneTimes, score: float) -> flo
     """A reading that takes this long cannot beat `score`."""
     on_lanes = lanes.before + lanes.busy + lanes.after
     left = score - CONTENTION * sum(lanes.stages.values()) - sum(_drawbacks(schedule, on_lanes).values())
-    on_disk = lanes.stages["write"] + lanes.step_latency
+    on_disk = lanes.step_latency + (lanes.stages["write"] if shares_disk(schedule.problem) else 0)
     return min((left - on_lanes - lanes.slow_lane) / CONTENTION, (left - on_disk) / (1 + CONTENTION))
 
 
 def estimate(schedule: Schedule, machine: Machine, lanes: LaneTimes, reading: Reading) -> Estimate:
     """The longer of two paths: the lanes' with their waits for blocks, and the disk's."""
     problem, outer, inner = schedule.problem, schedule.outer, schedule.inner
-    step, patch, stalls = {}, {}, 0.0
+    step, patch, stalls, overlapped = {}, {}, 0.0, reading.seconds
     for side, blocks in reading.blocks.items():
         axis, cut = schedule.axes[side], blocks.cut
         seconds = cut.pass_seconds * reading.lines_read[side] / axis.extent
@@ -171,10 +197,14 @@ def estimate(schedule: Schedule, machine: Machine, lanes: LaneTimes, reading: Re
         step[side] = (
             patch[side] * cut.depth / problem.extents[1] * (1 if blocks.lasts_a_sweep else blocks.scopes)
         )
-        if blocks.buffers:
+        if is_read_between_steps(schedule, machine, side):
+            stalls += max(0.0, seconds - step[side]) / min(machine.cores, _PARALLEL_COPIES)
+            overlapped -= seconds
+        elif blocks.buffers:
             # Without buffers for the next step, lanes stand still while it is read.
             spare = blocks.buffers - blocks.scopes * cut.across
-            stalls += max(0.0, 1 - spare / cut.across) * max(0.0, seconds - step[side])
+            stalled = max(0.0, 1 - spare / cut.across) * max(0.0, seconds - step[side])
+            stalls, overlapped = stalls + stalled, overlapped - stalled
     # Lanes cannot finish a step, a patch or a sweep before it has been read.
     first_step = sum(step.values())
     first_patch = sum(patch.values()) - lanes.busy * schedule.splits / schedule.patch_count
@@ -185,9 +215,9 @@ def estimate(schedule: Schedule, machine: Machine, lanes: LaneTimes, reading: Re
     if machine.fastest.traits.is_synchronous:
         # Reading takes the product's cores: a little to copy, all of its time to decode.
         decodes = "chunks" in (problem.a.storage.medium, problem.b.storage.medium)
-        on_lanes += (reading.seconds - stalls) * (1 if decodes else _COPYING_SHARE / machine.cores)
-        on_lanes += reading.cache_bytes / _PAGE_FAULT_RATE / machine.cores
-    on_disk = reading.seconds + lanes.stages["write"] + lanes.step_latency
+        on_lanes += overlapped * (1 if decodes else _COPYING_SHARE / machine.cores)
+        on_lanes += reading.cache_bytes / _PAGE_FAULT_RATE
+    on_disk = disk_seconds(problem, reading.seconds, lanes.stages["write"]) + lanes.step_latency
     seconds, stages = max(on_lanes, on_disk), {"read": reading.seconds} | lanes.stages
     terms = {
         "time": seconds,
@@ -203,7 +233,7 @@ def estimate(schedule: Schedule, machine: Machine, lanes: LaneTimes, reading: Re
     seconds_in_all = max(
         on_lanes + max(0.0, lanes_lose - waiting), on_disk + max(0.0, startup - read_meanwhile)
     )
-    seconds_in_all += problem.preparing_bytes / machine.disk_rate
+    seconds_in_all += preparing_seconds(problem, machine)
     return Estimate(seconds_in_all, stages, lanes.bytes_uploaded, terms | _drawbacks(schedule, seconds))
 
 

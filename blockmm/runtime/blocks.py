@@ -1,11 +1,13 @@
 """Which blocks hold a tile's panels, and which other tiles share them."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, nullcontext
 
 from blockmm.dtypes import Array
 from blockmm.geometry import Box, Side, Tile, ceil_div, overlap
 from blockmm.planning.plan import LocalPlan
 from blockmm.product import Product
+from blockmm.terms import Terms
 
 
 class Route:
@@ -18,8 +20,9 @@ class Route:
     def __init__(self, product: Product, plan: LocalPlan, side: Side, tile: Tile) -> None:
         schedule, reading, lines = plan.schedule, plan.reading, tile.lines(side)
         self._rows_follow_depth = plan.problem.operand(side).rows_follow_depth
-        self.source = (product.a if side == "a" else product.b).source
-        self.is_lent = self.source.storage.is_lent
+        self.source, self._view = product.streamed(side), product.view(side)
+        self.is_lent = not reading.blocks[side].cut.nbytes
+        self.is_mapped = reading.blocks[side].cut.is_mapped
         self._lines, self._depth = lines, tile.depth
         self.prefetched = 0  # blocks before this one have been asked for already
 
@@ -65,15 +68,23 @@ class Route:
         """The first serial that its scope still needs on account of this tile, which has come to `k`."""
         return self.serial(self.index(k) if self._releases else 0)
 
-    def panel(self, step: range, block: Array | None) -> Array:
+    @contextmanager
+    def panel(self, step: range, block: Array | None) -> Iterator[Array]:
         """A view as (lines × depth), within its block or where the source lends it."""
         box = self._stored(self._lines, step)
-        panel: Array = (
-            self.source.lend()[box.slices]
+        with (
+            self.source.lend(box)
             if block is None
-            else block[box.within(self.box(self.index(step.start)))]
-        )
-        return panel if self._rows_follow_depth else panel.T
+            else nullcontext(block[box.within(self.box(self.index(step.start)))])
+        ) as panel:
+            yield panel if self._rows_follow_depth else panel.T
+
+    def terms(self, step: range) -> Terms | None:
+        """Those of that panel, if the kernel is to apply them."""
+        if self._view is None:
+            return None
+        terms = self._view.terms(self._stored(self._lines, step))
+        return terms if self._rows_follow_depth else terms.T
 
     def _stored(self, lines: range, depth: range) -> Box:
         return Box(lines, depth) if self._rows_follow_depth else Box(depth, lines)

@@ -33,11 +33,7 @@ class _Entry:
     def __init__(self, route: Route, index: int, memory: Array, entries_per_read: int) -> None:
         self.source, self.box, self.memory = route.source, route.box(index), memory
         self.key, self.scope, self.serial = route.key(index), route.scope, route.serial(index)
-        offset, dtype = self.source.file_offset(self.box), self.source.dtype
-        # Entries must stay aligned, which those of a file need not be.
-        self.values = system.shaped(
-            system.in_step_with(memory, offset - offset % dtype.itemsize), self.box.shape, dtype
-        )
+        self.values = self.source.array_in(memory, self.box)
         self.unread = deque(self.source.storage.pieces(self.box, entries_per_read))
         self.readers = self.holders = 0
 
@@ -61,7 +57,7 @@ class HostCache:
         self._pools: dict[Side, list[_Entry]] = {side: [] for side in SIDES}
         self._incomplete: list[_Entry] = []
         self._waiting: list[Request] = []  # for room
-        self._is_strict = len(set(plan.lanes)) == 1
+        self._is_strict = len(set(plan.lanes)) == len({lane.pace for lane in plan.machine.lanes}) == 1
         startup = sum(lane.startup_seconds for lane in plan.machine.lanes)
         is_disk_bound = plan.limited_by in ("read", "write")
         self._patience = (

@@ -159,29 +159,33 @@ class Lane:
         sums = space.take(tile.box.shape, torch_dtype(kernel.accumulator_dtype))
         check = TileCheck(kernel, tile, problem.triangle)
         diagonal_bands = _diagonal_bands(tile, pitch) if problem.triangle else []
-        if is_zeroed := bool(diagonal_bands) or not tile.depth:
+        if diagonal_bands or not tile.depth:
             with compute.using(accumulator):
                 sums.zero_()
+
+        shapes = [(len(tile.rows[rows]), len(tile.columns[columns])) for rows, columns in diagonal_bands]
+        shapes = shapes or [tile.box.shape]
 
         def take_step(demand: Demand, step: range) -> None:
             # A function, so that no borrowed panel outlives the hold on its block.
             with loader.panels(demand, step) as (a, b):
                 check.add_step(a.sample, b.sample)
-                parts = [
-                    (sums[rows, columns], a.panel.lines(rows), b.panel.lines(columns))
-                    for rows, columns in diagonal_bands
-                ]
-                accumulate = is_zeroed or step.start > tile.depth.start
                 switches = (
                     nullcontext()
                     if self.processor.traits.is_synchronous
                     else launching(kernel.precision == "tf32")
                 )
                 with switches, compute.using(a.slot, b.slot, accumulator):
-                    for part in parts or [(sums, a.panel, b.panel)]:
-                        kernel.step(*part, accumulate, engine, Arena(workspace.memory, pitch))
+                    scratch = Arena(workspace.memory, pitch)
+                    if diagonal_bands:
+                        kernel.step_in_parts(sums, a.panel, b.panel, diagonal_bands, engine, scratch)
+                    else:
+                        kernel.step(sums, a.panel, b.panel, step.start > tile.depth.start, engine, scratch)
             self.timeline.count("strassen_steps" if a.panel.survey.suits_strassen else "classical_steps")
             self.timeline.count("work", problem.work(tile._replace(depth=step)))
+            for rows, columns in shapes:
+                seconds = kernel.step_seconds(rows, len(step), columns, self.processor)
+                self.timeline.model(self.state.name, "multiply", seconds)
 
         demand = self.state.demand
         assert demand

@@ -13,10 +13,10 @@ from blockmm import system
 from blockmm.devices.base import Buffer, Device
 from blockmm.dtypes import Array
 from blockmm.geometry import round_up
+from blockmm.kernels.base import Part
 from blockmm.kernels.tensors import Arena, bands, footprint, is_row_major, reach
 from blockmm.planning.memory import ALIGNMENT, Buffers, LaneMemory
 
-Part = tuple[slice, slice]
 # Writes a part of a matrix into host memory of that part's shape.
 Fill = Callable[[Part, Tensor], object]
 # Waits for a download. Its arrays are valid until the next but one download is queued, or the next arrives.

@@ -6,20 +6,23 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from blockmm.arrays import as_tensor, torch_dtype
 from blockmm.devices.base import Buffer
 from blockmm.dtypes import Array
 from blockmm.geometry import Side, Tile
-from blockmm.kernels.base import Kernel, Panel, Survey
+from blockmm.kernels.base import Kernel, Panel, Part, Survey
 from blockmm.kernels.tensors import Arena
 from blockmm.planning.machine import Processor
 from blockmm.runtime.cache import HostCache
 from blockmm.runtime.dealer import Demand
-from blockmm.runtime.link import Link, Part
+from blockmm.runtime.link import Link
 from blockmm.runtime.selfcheck import Sample
 from blockmm.runtime.timeline import Timeline
+from blockmm.terms import Terms
 
 
 class Loaded(NamedTuple):
@@ -55,9 +58,15 @@ class Loader:
             blocks = holding.enter_context(
                 self.cache.hold([(route, route.index(step.start)) for route in routes])
             )
-            loaded = self._load(
-                tile, [route.panel(step, block) for route, block in zip(routes, blocks, strict=True)], slots
-            )
+            views = [
+                holding.enter_context(route.panel(step, block))
+                for route, block in zip(routes, blocks, strict=True)
+            ]
+            for route, view in zip(routes, views, strict=True):
+                if route.is_mapped:
+                    self.timeline.count("bytes_read", view.nbytes)
+            loaded = self._load(tile, views, [route.terms(step) for route in routes], slots)
+            del views, view, blocks
             if not self.processor.traits.shares_host_memory:
                 holding.close()
             if self.stationary in sides:
@@ -67,34 +76,44 @@ class Loader:
                 loaded.get("b") or self._stationary_panels[step],
             )
 
-    def _load(self, tile: Tile, views: list[Array], slots: dict[Side, Buffer]) -> dict[Side, Loaded]:
+    def _load(
+        self, tile: Tile, views: list[Array], terms: list[Terms | None], slots: dict[Side, Buffer]
+    ) -> dict[Side, Loaded]:
         with self._staging():
             tensors = [as_tensor(view) for view in views]
-            surveys = (
+            found = (
                 self.kernel.survey_pair(*tensors) if len(tensors) == 2 else (self.kernel.survey(*tensors),)
             )
+        surveys = tuple(survey._replace(terms=own) for survey, own in zip(found, terms, strict=True))
         return {
-            side: Loaded(self._upload(tensor, survey, slot), slot, Sample.of(view, tile.lines(side), survey))
+            side: Loaded(
+                self._upload(side, tensor, survey, slot), slot, Sample.of(view, tile.lines(side), survey)
+            )
             for (side, slot), view, tensor, survey in zip(slots.items(), views, tensors, surveys, strict=True)
         }
 
-    def _upload(self, panel: Tensor, survey: Survey, slot: Buffer) -> Panel:
+    def _upload(self, side: Side, panel: Tensor, survey: Survey, slot: Buffer) -> Panel:
         kernel, traits = self.kernel, self.processor.traits
-        dtype, line_scales = torch_dtype(kernel.panel_dtype), survey.line_scales
+        dtype, line_scales = torch_dtype(kernel.travels_as(side)), survey.line_scales
+        space, terms = Arena(slot.memory, traits.pitch), None
+        if survey.terms:
+            on_host = torch.from_numpy(np.stack([survey.terms.mean.ravel(), survey.terms.scale.ravel()]))
+            terms = space.take(on_host.shape, on_host.dtype)
+            self.link.upload(lambda part, into: into.copy_(on_host[part]), terms, slot)
         if traits.shares_host_memory and panel.dtype == dtype and line_scales is None:
-            return Panel(panel, None, survey)
+            return Panel(panel, None, survey, terms)
 
         def stage(part: Part, into: Tensor) -> None:
             with self._staging():
                 kernel.stage(panel, survey, part, into)
 
-        space = Arena(slot.memory, traits.pitch)
         values = space.take_like(panel, dtype)
         self.link.upload(stage, values, slot)
         if not traits.shares_host_memory:
             self.timeline.count("bytes_uploaded", values.nbytes)
+            self.timeline.model(self.name, "upload", values.nbytes / self.processor.link_rate)
         if line_scales is None:
-            return Panel(values, None, survey)
+            return Panel(values, None, survey, terms)
         scales = space.take((1, len(line_scales)), torch_dtype(kernel.accumulator_dtype).to_real())
         self.link.upload(lambda part, into: into.copy_(line_scales[part[1]]), scales, slot)
         return Panel(values, scales[0], survey)

@@ -1,5 +1,7 @@
 """This machine as a runtime."""
 
+import copy
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,7 +13,7 @@ from blockmm.kernels.switches import arithmetic
 from blockmm.planning.plan import LocalPlan, Plan
 from blockmm.planning.tiler import make_plan, repeat_plan
 from blockmm.product import Product
-from blockmm.runtime import trial
+from blockmm.runtime import learning, trial
 from blockmm.runtime.base import Heartbeat, Runtime, T
 from blockmm.runtime.fold import delivering
 from blockmm.runtime.machine import Hardware
@@ -39,10 +41,17 @@ class LocalRuntime(Runtime):
                 # Its own refusal says how to store it so that it streams.
                 source.prepare(self.host_budget)
         machine = self.hardware.machine(product, self.held_bytes + product.held_bytes(self.host_budget))
-        problem = product.problem(history)
+        problem = product.problem(history, self.hardware.access(product, machine))
         if history.tiling and history.settings == self.settings(product):
             return repeat_plan(problem, machine, history.tiling) or make_plan(problem, machine)
         return make_plan(problem, machine)
+
+    def with_budget(self, host_budget: int) -> "LocalRuntime":
+        """Only to plan with."""
+        other = copy.copy(self)
+        other.hardware = copy.copy(self.hardware)
+        other.host_budget = other.hardware.host_budget = host_budget
+        return other
 
     def prepare(self, product: Product, timeline: Timeline) -> Product:
         memory = self.host_budget - self.held_bytes - product.form.held_bytes(self.host_budget)
@@ -67,6 +76,7 @@ class LocalRuntime(Runtime):
                     "%s has no %s units: its operands are rounded so, for no gain in speed", name, precision
                 )
         tiles = Remainder(checkpoint.history.finished).tiles(plan.tiles(), plan.problem)
+        start, before = time.perf_counter(), timeline.tally.host_figures()
         try:
             with (
                 arithmetic(plan.machine.threads_per_lane),
@@ -80,6 +90,10 @@ class LocalRuntime(Runtime):
                 raise
             self.hardware.failed |= {lane.partition("#")[0]: reason for lane, reason in error.faults.items()}
             raise NoDeviceStartedError(error.faults) from error
+        seconds = time.perf_counter() - start
+        learning.learn_lanes(product, plan, timeline.tally, seconds)
+        if self.hardware.is_measured:
+            learning.learn_storage(product, plan, timeline.tally.host_figures() - before, seconds)
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         return function(self.host_budget - self.held_bytes, *arguments)

@@ -3,23 +3,35 @@
 import math
 from collections import Counter
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
+from blockmm import record
 from blockmm.devices import host
 from blockmm.devices.cards import Card, find_cards
 from blockmm.devices.naming import named_devices
 from blockmm.errors import DeviceError, log
+from blockmm.geometry import SIDES, Side
 from blockmm.kernels.base import Kernel
 from blockmm.kernels.calibration import calibrate
 from blockmm.options import Options
 from blockmm.planning.machine import CONTEXT_SECONDS, CPU, CUDA, Machine, Processor, usable_card_memory
+from blockmm.planning.storage import Access
 from blockmm.product import Product
-from blockmm.runtime import trial
+from blockmm.runtime import trial, volumes
+from blockmm.runtime.learning import card_name
 from blockmm.units import budget_bytes, format_bytes
 
 _DEFAULT_SHARE = 0.6  # of the memory that is free
 _LARGEST_SHARE = 0.95
 _SECONDS_WORTH_A_CARD = 1.5  # a further card costs a context and pinned memory
+_BUSY_LINKS = 4  # that a server can feed at once
+_LEAST_MEMORY_TO_MAP = 24_000_000  # for each lane; smaller windows cost more than copying
+_ALIKE = 1.15  # cards of one model whose measured rates are this close count as equal
+
+
+@cache
+def say_once(notice: str) -> None:
+    log.warning("%s", notice)
 
 
 class Hardware:
@@ -33,11 +45,13 @@ class Hardware:
         memory: int | None = None,
     ) -> None:
         self.options, self._described, self._cores = options, described, cores or host.usable_cores()
+        self.is_measured = not described and not options.storage_rate  # whether its storage is
         self.failed: dict[str, str] = {}  # cards that did not start, and why
         if described:
             self.host_budget = budget_bytes(options.host_memory, described.host_memory)
             return
         usable = memory or host.usable_memory()
+        self._room_for_files = host.usable_memory() if memory else usable
         default, most = (
             (usable, usable) if memory else (int(_DEFAULT_SHARE * usable), int(_LARGEST_SHARE * usable))
         )
@@ -60,7 +74,7 @@ class Hardware:
                 replace(lane, memory=min(lane.memory, budget_bytes(asked, lane.memory)))
                 for lane in machine.lanes
             )
-            return replace(machine, lanes=lanes, host_memory=budget)
+            return replace(machine, lanes=lanes, host_memory=budget, write_rate=self._write_rate(product))
 
         names = self.options.devices
         chosen = self._by_name(names, kernel) if names else self._by_default(product)
@@ -69,7 +83,54 @@ class Hardware:
             self._card_lane(card, sharing[card]) if card else self._cpu_lane(sharing[card], budget, kernel)
             for card in chosen
         )
-        return Machine(lanes, budget, self._cores, reserved_bytes)
+        links = [lane.link_rate for lane in lanes if not lane.traits.shares_host_memory]
+        return Machine(
+            tuple(
+                next(
+                    replace(lane, rates=other.rates, link_rate=other.link_rate)
+                    for other in lanes
+                    if _are_alike(lane, other)
+                )
+                for lane in lanes
+            ),
+            budget,
+            self._cores,
+            reserved_bytes,
+            write_rate=self._write_rate(product),
+            total_link_rate=max([Machine.total_link_rate, *(_BUSY_LINKS * link for link in links)]),
+        )
+
+    def _write_rate(self, product: Product) -> float:
+        if self.is_measured:
+            return volumes.write_rate(product.form.destination)
+        return self.options.storage_rate or Machine.write_rate
+
+    def access(self, product: Product, machine: Machine) -> dict[Side, Access]:
+        """This may read a sample of an input, for a fraction of a second."""
+        if not self.is_measured:
+            return dict.fromkeys(SIDES, Access(self.options.storage_rate))
+        stored = {side: product.streamed(side).stored for side in SIDES}
+        nbytes = sum(source.nbytes for source in {*stored.values()})
+        # Our own buffers would push larger inputs out of the cache.
+        may_stay_cached = nbytes + min(nbytes, self.host_budget) <= self._room_for_files
+        may_map = all(
+            lane.traits.shares_host_memory
+            and min(lane.memory, machine.host_memory // len(machine.lanes)) >= _LEAST_MEMORY_TO_MAP
+            for lane in machine.lanes
+        )
+        found = {
+            source: volumes.access(
+                source, machine.host_memory, may_stay_cached=may_stay_cached, may_map=may_map
+            )
+            for source in {*stored.values()}
+        }
+        # What is normalised as it is read is a copy.
+        return {
+            side: found[source]
+            if source is product.streamed(side)
+            else found[source]._replace(can_be_mapped=False)
+            for side, source in stored.items()
+        }
 
     def _by_name(self, names: tuple[str, ...], kernel: Kernel) -> list[Card | None]:
         named = named_devices(names, self._cards)
@@ -89,7 +150,10 @@ class Hardware:
                 log.warning("%s is left out: %s", card.name, fault)
         usable = [card for card in cards if not self._fault(card, kernel)]
         if not usable:
-            log.warning("no %s, so this runs on the CPU", "GPU is usable" if cards else "GPU was found")
+            if cards:
+                log.warning("no GPU is usable, so this runs on the CPU")
+            else:
+                say_once("no GPU was found, so this runs on the CPU")
             return [None]
         candidates = [card for card in usable if card.is_idle] or usable
         candidates.sort(
@@ -110,8 +174,8 @@ class Hardware:
             card.model,
             CUDA,
             min(free, asked),
-            {unit: rate / lanes for unit, rate in card.rates.items()},
-            card.link_rate / lanes,
+            {unit: rate / lanes for unit, rate in _rates(card).items()},
+            record.recall(card_name(card.uuid)).get("link", card.link_rate) / lanes,
             uuid=card.uuid,
             startup_seconds=0 if card.has_context else CONTEXT_SECONDS / lanes,
         )
@@ -134,3 +198,15 @@ class Hardware:
         return replace(
             lane, library=found.double_library if kernel.unit(lane) == "float64" else found.single_library
         )
+
+
+def _rates(card: Card) -> dict[str, float]:
+    measured = record.recall(card_name(card.uuid))
+    return {unit: measured.get(unit, rate) for unit, rate in card.rates.items()}
+
+
+def _are_alike(lane: Processor, other: Processor) -> bool:
+    return lane.model == other.model and all(
+        ours <= _ALIKE * theirs and theirs <= _ALIKE * ours
+        for ours, theirs in zip(lane.pace, other.pace, strict=True)
+    )

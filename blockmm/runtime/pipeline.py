@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from blockmm.geometry import Tile
+from blockmm.geometry import SIDES, Tile
 from blockmm.planning.plan import LocalPlan
 from blockmm.product import Product
 from blockmm.runtime.base import Heartbeat
@@ -34,9 +34,9 @@ def run_tiles(
     if dealer.is_finished:
         return
     cache = HostCache(product, plan, dealer, monitor, timeline)
-    for source in {id(matrix.source): matrix.source for matrix in (product.a, product.b)}.values():
+    for source in {product.streamed(side) for side in SIDES}:
         if source.storage.is_lent:
-            timeline.count("bytes_read", source.lend().nbytes)
+            timeline.count("bytes_read", source.nbytes)
     tasks: dict[str, Callable[[], None]] = {}
     for index in range(plan.readers.threads):
         tasks[f"reader {index}"] = partial(cache.serve, f"reader {index}")

@@ -9,6 +9,7 @@ from blockmm.errors import RangeError, WrongTileError
 from blockmm.geometry import Tile
 from blockmm.kernels.base import Kernel, Survey
 from blockmm.planning.memory import SAMPLES
+from blockmm.terms import LARGEST_DEFERRED_MEAN
 
 
 def sampled_lines(lines: range) -> slice:
@@ -24,13 +25,18 @@ class Sample(NamedTuple):
 
     values: Array
     peaks: Array
+    offset: float  # by which the values that were multiplied may have been larger
 
     @classmethod
     def of(cls, panel: Array, lines: range, survey: Survey) -> "Sample":
         chosen = sampled_lines(lines)
         values = panel[chosen].astype(double_of(panel.dtype), order="C")
+        offset = 0.0
+        if terms := survey.terms:
+            terms.within((chosen, slice(None))).apply(panel[chosen], values)
+            offset = 2 * LARGEST_DEFERRED_MEAN * terms.typical
         peaks = survey.peaks if isinstance(survey.peaks, float) else survey.peaks[chosen].numpy()
-        return cls(values, np.full(len(values), peaks))
+        return cls(values, np.full(len(values), peaks), offset)
 
 
 class TileCheck:
@@ -52,6 +58,8 @@ class TileCheck:
             a_sizes, b_sizes = np.abs(a.values), np.abs(b.values)
             self._expected += np.einsum("ik,jk->ij", a.values, b.values)
             self._magnitude += np.einsum("ik,jk->ij", a_sizes, b_sizes)
+            if self._kernel.precision == "full" and (a.offset or b.offset):
+                self._magnitude += np.add.outer(b.offset * a_sizes.sum(1), a.offset * b_sizes.sum(1))
             self._row_squares += np.einsum("ik,ik->i", a_sizes, a_sizes)
             self._column_squares += np.einsum("jk,jk->j", b_sizes, b_sizes)
             self._normwise += self._kernel.normwise_error(a.values.shape[1]) * np.outer(a.peaks, b.peaks)

@@ -19,6 +19,7 @@ class Timeline:
         self._epoch = time.time() - time.perf_counter()
         self._active: Counter[str] = Counter()
         self._active_since: dict[str, float] = {}
+        self._disk_since = 0.0
 
     def count(self, name: str, amount: int = 1) -> None:
         with self._lock:
@@ -35,11 +36,17 @@ class Timeline:
             self.tally.add_busy(lane, stage, end - start)
             self._keep(f"{lane} {stage}", stage, start, end)
 
+    def model(self, lane: str, stage: str, seconds: float) -> None:
+        with self._lock:
+            self.tally.modelled[lane][stage] += seconds
+
     @contextmanager
     def host_span(self, stage: str, track: str) -> Iterator[None]:
         """For stages that several threads are in at once: overlapping time counts once."""
         start = time.perf_counter()
         with self._lock:
+            if not self._active.total():
+                self._disk_since = start
             self._active[stage] += 1
             self._active_since.setdefault(stage, start)
         try:
@@ -50,6 +57,8 @@ class Timeline:
                 self._active[stage] -= 1
                 if not self._active[stage]:
                     self.tally.add_busy("", stage, end - self._active_since.pop(stage))
+                if not self._active.total():
+                    self.tally.disk_seconds += end - self._disk_since
                 self._keep(track, stage, start, end)
 
     def _keep(self, track: str, stage: str, start: float, end: float) -> None:

@@ -7,8 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from blockmm import record
 from blockmm.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
-from blockmm.errors import LaneFault, NoDeviceLeftError, WrongTileError, log
+from blockmm.errors import LaneFault, LaneOutOfMemory, NoDeviceLeftError, WrongTileError, log
 from blockmm.forms.base import Layout
 from blockmm.forms.dense import Dense
 from blockmm.kernels.base import Kernel
@@ -16,7 +17,9 @@ from blockmm.options import Options
 from blockmm.planning.machine import CPU, Machine, Processor
 from blockmm.planning.tiler import make_plan
 from blockmm.product import Product
+from blockmm.runtime import speed_trial
 from blockmm.runtime.fold import Delivery
+from blockmm.runtime.learning import card_name
 from blockmm.runtime.pipeline import run_tiles
 from blockmm.runtime.timeline import Timeline
 from blockmm.storage.journal import Checkpoint, History
@@ -56,13 +59,27 @@ def admit(kernel: Kernel, lane: Processor) -> Processor:
             if fault := _verdict(lane, trial):
                 raise LaneFault(fault)
         log.debug("%s has passed its trials", lane.name)
-        if (unit := kernel.unit(lane)) not in _HALVES or unit not in lane.rates:
+        if (unit := kernel.unit(lane)) not in lane.rates:
             return lane
-        with suppress(LaneFault):
-            if not _verdict(lane, unit):
-                return lane
+        if unit not in _HALVES or _sums_halves(lane, unit):
+            _learn_speed(lane, unit)
+            return lane
     log.warning("%s has no %s units that this torch can sum in float32, so it widens them", lane.name, unit)
     return replace(lane, rates={name: rate for name, rate in lane.rates.items() if name != unit})
+
+
+def _sums_halves(lane: Processor, unit: str) -> bool:
+    with suppress(LaneFault):
+        return not _verdict(lane, unit)
+    return False
+
+
+def _learn_speed(lane: Processor, unit: str) -> None:
+    """For later plans. A card that is short of memory just now is timed another day."""
+    if unit not in record.recall(card_name(lane.uuid)):
+        with suppress(LaneOutOfMemory):
+            if rates := speed_trial.time_card(lane, unit):
+                record.remember(card_name(lane.uuid), rates)
 
 
 def _verdict(lane: Processor, trial: str) -> str | None:

@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -40,9 +41,22 @@ class Source(ABC):
             self.read(piece, values)
             yield piece, values
 
-    def lend(self) -> Array:
-        """The whole matrix where it lies, if `storage.is_lent`."""
+    def lend(self, box: Box) -> AbstractContextManager[Array]:
+        """A box where it lies, if `storage.is_lent` or `can_be_mapped`. It must not be kept."""
         raise NotImplementedError
+
+    def can_be_mapped(self) -> bool:
+        """Whether it could lend stretches of its rows from a file now."""
+        return False
+
+    def beneath_views(self, change: Callable[["Source"], "Source"]) -> "Source":
+        """The same view, if this is one, of `change` of what is stored."""
+        return change(self)
+
+    @property
+    def stored(self) -> "Source":
+        """What lies beneath any views."""
+        return self
 
     @property
     @abstractmethod
@@ -80,6 +94,17 @@ class Source(ABC):
     def file_offset(self, box: Box) -> int:
         """Where a box begins in its file. Reading is quickest into memory that is aligned alike."""
         return 0
+
+    def array_in(self, memory: Array, box: Box) -> Array:
+        """An array to read a box into, within bytes from `system.allocate_for_reading`."""
+        offset = self.file_offset(box)
+        # Entries must stay aligned, which those of a file need not be.
+        start = system.in_step_with(memory, offset - offset % self.dtype.itemsize)
+        return system.shaped(start, box.shape, self.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
     def overlaps(self, other: "Source") -> bool:
         """Whether writing to `other` could change this source."""

@@ -3,6 +3,7 @@
 import threading
 from abc import abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,7 @@ class LoadedSource(MemberSource):
 
     @property
     def resident_bytes(self) -> int:
-        return self.shape[0] * self.shape[1] * self.dtype.itemsize
+        return self.nbytes
 
     @property
     def preparing_bytes(self) -> int:
@@ -64,13 +65,16 @@ class LoadedSource(MemberSource):
         fetched = self.preparing_bytes
         with storage_errors(f"read {self.name}"):
             self._require_unchanged()
-        self.lend()
+        self._loaded()
         return fetched
 
     def read(self, box: Box, into: Array) -> None:
-        into[...] = self.lend()[box.slices]
+        into[...] = self._loaded()[box.slices]
 
-    def lend(self) -> Array:
+    def lend(self, box: Box) -> AbstractContextManager[Array]:
+        return nullcontext(self._loaded()[box.slices])
+
+    def _loaded(self) -> Array:
         with self._lock:
             if self._array is None:
                 array = system.allocate_matrix(self.shape, self.dtype)

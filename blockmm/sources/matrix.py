@@ -11,7 +11,8 @@ from blockmm.dtypes import FLOAT32, Array, DType
 from blockmm.errors import InputError
 from blockmm.geometry import Box
 from blockmm.sources.base import Fingerprint, Source
-from blockmm.sources.standardized import Kind, StandardizedSource
+from blockmm.sources.standardized import StandardizedSource
+from blockmm.sources.statistics import Kind
 from blockmm.units import format_shape
 
 

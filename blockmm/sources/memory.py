@@ -1,6 +1,7 @@
 """A NumPy array of this process."""
 
 from collections.abc import Hashable
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
@@ -18,8 +19,8 @@ class MemorySource(Source):
         self.storage = Storage("memory", is_lent=has_dense_rows(array))
         self._array = array
 
-    def lend(self) -> Array:
-        return self._array
+    def lend(self, box: Box) -> AbstractContextManager[Array]:
+        return nullcontext(self._array[box.slices])
 
     def read(self, box: Box, into: Array) -> None:
         into[...] = self._array[box.slices]

@@ -2,13 +2,14 @@
 
 import hashlib
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager
 from io import FileIO
 from pathlib import Path
 
 import numpy as np
 
-from blockmm import system
+from blockmm import page_cache, system
 from blockmm.dtypes import Array, DType, native_numeric
 from blockmm.errors import InputError, StorageError, quoted, storage_errors
 from blockmm.geometry import Box
@@ -33,8 +34,6 @@ def file_fingerprint(path: Path, offset: int = 0) -> Fingerprint:
 
 
 class RawSource(Source):
-    """Read with explicit calls: mapped pages count as resident, and turn a shortened file into a crash."""
-
     storage = Storage("file")
 
     def __init__(self, path: Path, shape: tuple[int, int], dtype: DType, offset: int = 0) -> None:
@@ -69,6 +68,32 @@ class RawSource(Source):
                 self._require_unchanged(os.fstat(file.fileno()))
         if self._swapped:
             into.byteswap(inplace=True)
+
+    def can_be_mapped(self) -> bool:
+        if self._swapped or self._offset % self.dtype.itemsize:
+            return False
+        with (
+            storage_errors(f"read {self.name}"),
+            FileIO(self._path) as file,
+            page_cache.window(file, self._offset, 1) as pages,
+        ):
+            return pages is not None
+
+    @contextmanager
+    def lend(self, box: Box) -> Iterator[Array]:
+        """Whole rows are mapped. If that has ceased to be safe, the box is read into as much memory."""
+        rows = Box(box.rows, range(self.shape[1]))
+        with ExitStack() as held:
+            with storage_errors(f"read {self.name}"):
+                file = held.enter_context(FileIO(self._path))
+                nbytes = rows.area * self.dtype.itemsize
+                pages = held.enter_context(page_cache.window(file, self.file_offset(rows), nbytes))
+                self._require_unchanged(os.fstat(file.fileno()))
+            if pages is None:
+                self.read(box, values := system.allocate_matrix(box.shape, self.dtype))
+                yield values
+            else:
+                yield system.shaped(pages, rows.shape, self.dtype)[box.within(rows)]
 
     def file_offset(self, box: Box) -> int:
         return self._offset + (box.rows.start * self.shape[1] + box.columns.start) * self.dtype.itemsize

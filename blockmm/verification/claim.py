@@ -11,6 +11,8 @@ from blockmm.dtypes import FLOAT64, Array, DType, double_of, is_exact, product_d
 from blockmm.geometry import Box, ceil_div, cut
 from blockmm.kernels.classical import OPERAND_ERROR
 from blockmm.sources.matrix import Matrix
+from blockmm.sources.standardized import StandardizedSource
+from blockmm.terms import LARGEST_DEFERRED_MEAN
 
 MARGIN = 2.5  # for chance
 _ASSUMED_PANEL_DEPTH = 4096  # of another tool's product
@@ -74,6 +76,18 @@ class Claim(NamedTuple):
     @property
     def parts_of_k(self) -> Iterator[range]:
         return cut(range(self.a.sides[1]), ceil_div(max(1, self.a.sides[1]), _PARTS))
+
+    @property
+    def offsets(self) -> tuple[float, float]:
+        """For A and B: the size of the means that may have been taken out only after multiplying."""
+        may_defer = self.rounding.precision == "full" and not self.rounding.strassen
+        a, b = (
+            LARGEST_DEFERRED_MEAN * m.source.typical
+            if may_defer and isinstance(m.source, StandardizedSource)
+            else 0.0
+            for m in (self.a, self.b)
+        )
+        return a, b
 
     def stored_error(self, stored: DType) -> tuple[float, float]:
         """Relative and absolute, from scaling the sums, adding to them and storing them."""

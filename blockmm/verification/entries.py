@@ -76,6 +76,8 @@ def recompute(claim: Claim, sample: Sample, memory: int) -> tuple[Array, Array]:
         sizes = np.outer(a_peaks, b_peaks) * depth * 4**rounding.strassen
     else:
         sizes = worst if sample.is_glance else np.minimum(worst, MARGIN * (terms + parts))
+    if any(offsets := claim.offsets):
+        sizes = sizes + np.add.outer(offsets[1] * a_norms, offsets[0] * b_norms)
     slack = rounding.relative_error * sizes + MARGIN * tiny * (
         depth + math.sqrt(depth) * np.add.outer(a_norms, b_norms)
     )

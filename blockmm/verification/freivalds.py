@@ -215,6 +215,8 @@ class _RowCheck:
         )
         # Independent roundings add up as the terms' squares do, and like ones as the partial sums do.
         terms = np.hypot(terms, np.maximum(parts, _row_norms(sums)))
+        if any(offsets := claim.offsets):
+            terms = np.hypot(terms, offsets[0] * b_norm + offsets[1] * w_norm * norms)
         if rounding.strassen:
             terms = np.maximum(terms, norms * b_norm / math.sqrt(max(1, depth)))
 

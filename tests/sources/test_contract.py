@@ -137,14 +137,15 @@ def test_the_fingerprint_follows_content_and_times_but_not_the_path(built, form,
 
     original = open_matrix(built(form)[0]).fingerprint()
     copy = copy_of(X, "copy")
+    if isinstance(copy, Matrix):
+        # It was opened before the copy was made, and holds that identity.
+        with pytest.raises(BlockmmError, match="since it was opened"):
+            copy.fingerprint()
+        return
     assert open_matrix(copy).fingerprint() == original
     assert open_matrix(copy_of(X + 1, "edited")).fingerprint()["content"] != original["content"]
     for path in files_in(tmp_path / "copy"):
         os.utime(path, (1, 1))
-    if isinstance(copy, Matrix):
-        with pytest.raises(BlockmmError, match="since it was opened"):
-            copy.fingerprint()
-        return
     assert [key for key, value in open_matrix(copy).fingerprint().items() if value != original[key]] == [
         "modification time"
     ]

@@ -8,6 +8,7 @@ import re
 import sys
 import time
 import tracemalloc
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -229,7 +230,10 @@ def test_a_torch_file_cannot_run_code(tmp_path):
 
 
 def test_zarr_arrays_that_are_not_plain_numbers(tmp_path):
-    zarr.create_array(tmp_path / "a", shape=(2, 2), dtype="f4", zarr_format=2, compressors=numcodecs.Pickle())
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        zarr.create_array(
+            tmp_path / "a", shape=(2, 2), dtype="f4", zarr_format=2, compressors=numcodecs.Pickle()
+        )
     write_zarr(tmp_path / "b", X, attributes={"scale_factor": 0.5})
     zarr.create_group(tmp_path / "c", attributes={"encoding-type": "csr_matrix", "shape": [2, 2]})
     write_zarr(tmp_path / "d", CUBE)

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import torch
 
+from blockmm.runtime import speed_trial
 from tests.virtual_cuda.runtime import (
     Allocation,
     Runtime,
@@ -89,9 +90,13 @@ class _Event:
 
 
 class AdversarialCuda(Runtime):
-    def __init__(self, cards, seed=0, drop=None):
-        """`drop` is a kind of wait, (who waits, for whom), that is to be ignored."""
+    def __init__(self, cards, seed=0, drop=None, is_timed=False):
+        """`drop` is a kind of wait, (who waits, for whom), that is to be ignored.
+
+        Times mean nothing here, and products are real, so cards' speed is tried only if `is_timed`.
+        """
         super().__init__(cards)
+        self._is_timed = is_timed
         self.random = random.Random(seed)
         self.busy = set()
         self.waits, self._drop = set(), drop
@@ -102,6 +107,10 @@ class AdversarialCuda(Runtime):
         self.violations = []
         self.before_operation = lambda card, func: None
         self.after_product = lambda card, out: None
+
+    def patches(self):
+        untimed = {} if self._is_timed else {speed_trial: {"time_card": lambda lane, unit: {}}}
+        return super().patches() | untimed
 
     def new_stream(self, card, role):
         return _Stream(self, card, role)

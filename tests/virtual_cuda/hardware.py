@@ -47,7 +47,8 @@ class Hardware:
 
     def disk_rate(self, run_bytes):
         rate = np.interp(np.log(run_bytes), np.log(_RUNS), _RUN_RATES) * min(1, run_bytes / _RUNS[0])
-        return min(self.disk, float(rate))
+        # A faster disk is several of these.
+        return min(self.disk, float(rate) * max(1, self.disk / _RUN_RATES[-1]))
 
 
 H100 = Hardware(

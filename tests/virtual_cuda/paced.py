@@ -168,6 +168,7 @@ class PacedCuda(Runtime):
             system: {
                 "read_run": lambda path, file, offset, into: self.use_disk(len(into)),
                 "write_at": write_at,
+                "is_cached": lambda file, offset: False,
             },
             os: {
                 "fsync": lambda descriptor: time.sleep(self.hardware.fsync_seconds),

@@ -1,0 +1,135 @@
+"""Which of the equal ways to a product is taken: on one triangle, or from operands that are decoded once."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from blockmm.errors import BudgetError, HostBudgetError
+from blockmm.geometry import SIDES
+from blockmm.planning.bound import floor_seconds
+from blockmm.planning.plan import LocalPlan, Plan
+from blockmm.planning.reading import best_rate
+from blockmm.product import Product
+from blockmm.runtime.base import Runtime
+from blockmm.runtime.local import LocalRuntime
+from blockmm.sources.base import Source
+from blockmm.sources.decoded import DecodedSource
+from blockmm.storage.journal import History
+from blockmm.units import format_bytes, format_seconds, round_up_bytes
+
+_WORTH_A_THOUGHT_SECONDS = 0.5
+_MORE_MEMORY = (1.25, 1.5, 2, 3, 4)  # times the budget
+
+
+def choose_plan(product: Product, runtime: Runtime, history: History, verify: bool) -> tuple[Product, Plan]:
+    chosen, plan = _quickest(product, runtime, history, verify)
+    if not isinstance(runtime, LocalRuntime) or not isinstance(plan, LocalPlan) or product.forced_tile:
+        return chosen, plan
+    # Start-up takes as long with any budget.
+    startup = sum(lane.startup_seconds for lane in plan.machine.lanes)
+    if plan.seconds - startup < 2 * max(_WORTH_A_THOUGHT_SECONDS, floor_seconds(plan.problem, plan.machine)):
+        return chosen, plan
+    advice = ""
+    for factor in reversed(_MORE_MEMORY):
+        budget = round_up_bytes(factor * runtime.host_budget)
+        with suppress(BudgetError):
+            seconds = _quickest(product, runtime.with_budget(budget), History(), verify)[1].seconds
+            if 2 * seconds > plan.seconds:
+                break
+            advice = (
+                f"with a host_memory of {format_bytes(budget)}, this would take about "
+                f"{format_seconds(seconds)} instead of {format_seconds(plan.seconds)}"
+            )
+    return chosen, replace(plan, advice="" if history.has_work else advice)
+
+
+def _quickest(product: Product, runtime: Runtime, history: History, verify: bool) -> tuple[Product, Plan]:
+    """Decode chunks once, beside the result, where the budget would have them decoded over and over."""
+    direct = _on_least_of_c(product, runtime, history, verify)
+    plan, place = direct[1], product.form.destination.place
+    if not isinstance(plan, LocalPlan) or plan.seconds < _WORTH_A_THOUGHT_SECONDS or not place:
+        return direct
+    rates = {
+        source: best_rate(plan.problem.operand(side), plan.machine)
+        for side in SIDES
+        if (source := product.streamed(side).stored).storage.medium == "chunks" and not source.resident_bytes
+    }
+    nbytes, folder = sum(source.nbytes for source in rates), place.inner("", is_lasting=False)
+    if not rates or not isinstance(folder, Path) or nbytes + plan.bytes_written > (place.free_bytes() or 0):
+        return direct
+    copies: dict[Source, Source] = {
+        source: DecodedSource(source, folder / f"decoded-{index}") for index, source in enumerate(rates)
+    }
+    with suppress(BudgetError):
+        decoded, other = _on_least_of_c(
+            product.with_stored(lambda s: copies.get(s, s)), runtime, history, verify
+        )
+        seconds = other.seconds + sum(source.nbytes / rate for source, rate in rates.items())
+        if seconds < plan.seconds:
+            return decoded, replace(other, seconds=seconds, decoded_bytes=nbytes)
+    return direct
+
+
+def _on_least_of_c(
+    product: Product, runtime: Runtime, history: History, verify: bool
+) -> tuple[Product, Plan]:
+    """One triangle where that is enough and fits the budgets. Unfinished work keeps its choice."""
+    half = product.on_triangle() if history.triangle is not False else None
+    # A triangle's tiles must be square, which unlike chunks can make very large.
+    candidates = (
+        [half, product] if half and product.form.chunks and not history.triangle else [half or product]
+    )
+    for candidate in candidates[:-1]:
+        with suppress(BudgetError):
+            return candidate, _plan_within_budget(candidate, runtime, history, verify)
+    return candidates[-1], _plan_within_budget(candidates[-1], runtime, history, verify)
+
+
+class _Shortfall(NamedTuple):
+    budget: int  # of host memory
+    least: int  # by an estimate
+    hint: str
+
+
+def _plan_within_budget(product: Product, runtime: Runtime, history: History, verify: bool) -> Plan:
+    """Or a refusal that names a host budget with which every stage works."""
+    first = outcome = _plan_or_shortfall(product, runtime, history, verify)
+    if isinstance(first, Plan):
+        return first
+    while isinstance(outcome, _Shortfall):
+        least = round_up_bytes(outcome.least)
+        if not isinstance(runtime, LocalRuntime):
+            break
+        least = max(least, round_up_bytes(outcome.budget + 1))
+        outcome = _plan_or_shortfall(product, runtime.with_budget(least), history, verify)
+    hint = first.hint
+    if not product.form.on_disk and 2 * product.form.held_bytes(least) > min(least, first.budget):
+        hint += f"{' and' if hint else ''} to hold the result, unless you give an out path"
+    raise BudgetError(
+        f"host_memory is {format_bytes(first.budget)}, which is too small{hint}: "
+        f"the least that works is {format_bytes(least)}"
+    )
+
+
+def _plan_or_shortfall(
+    product: Product, runtime: Runtime, history: History, verify: bool
+) -> Plan | _Shortfall:
+    def verifying_bytes(chunks: tuple[int, int]) -> int:
+        return product.form.verifying_bytes(product.claim(1), chunks) if verify else 0
+
+    try:
+        plan = runtime.plan(product, history)
+        needed, hint, budget = verifying_bytes(plan.chunks), " to verify the result", plan.host_budget
+        if needed + runtime.held_bytes + product.held_bytes(budget) <= budget:
+            return plan
+    except HostBudgetError as error:
+        needed = max(error.buffer_bytes, verifying_bytes(product.form.chunks or (1, 1)))
+        hint, budget = error.hint, runtime.host_budget
+    if verify:
+        # Chunks grow with the budget, to a twelfth of it, and a few copies of one are held while it is read.
+        needed *= 2
+    least = needed
+    while least < (total := needed + runtime.held_bytes + product.held_bytes(least)):
+        least = total + total // 100
+    return _Shortfall(budget, least, hint)

@@ -1,0 +1,109 @@
+"""How fast the inputs can be read and the result written: from the record, or else from a short probe."""
+
+import hashlib
+import math
+import os
+import random
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from blockmm import page_cache, record, system
+from blockmm.errors import BlockmmError, log
+from blockmm.geometry import Box, ceil_div
+from blockmm.planning.machine import Machine
+from blockmm.planning.storage import Access, Storage
+from blockmm.sources.base import Source
+from blockmm.storage.destination import Destination
+from blockmm.units import format_bytes
+
+LEAST_BYTES = 32_000_000  # less is not worth knowing about, and says nothing about a disk
+_OBJECT_STORE_RATE = 0.2e9
+_PROBE_SECONDS, _PROBE_THREADS = 0.15, 8
+_FIRST_PIECE, _LARGEST_PIECE = 1 << 20, 16 << 20
+
+
+def _volume(location: Path | str) -> str:
+    if isinstance(location, str):
+        return "/".join(location.split("/")[:3])
+    path = Path(os.path.realpath(location))
+    mount = next((folder for folder in (path, *path.parents) if os.path.ismount(folder)), path.anchor)
+    return f"{socket.gethostname()}:{mount}"
+
+
+def _is_plain(source: Source) -> bool:
+    return source.storage == Storage("file")
+
+
+def reading_name(source: Source) -> str | None:
+    """Its part of the record. Plain files are as fast as their disk; what is decoded has its own rate."""
+    if not source.locations or source.storage.medium == "memory" or source.nbytes < LEAST_BYTES:
+        return None
+    if _is_plain(source):
+        return f"storage {_volume(source.locations[0])}"
+    which = socket.gethostname(), source.locations[0], source.shape, source.storage
+    return f"matrix {hashlib.sha256(repr(which).encode(errors='replace')).hexdigest()[:16]}"
+
+
+def writing_name(destination: Destination) -> tuple[str, str] | None:
+    """Its part of the record, and its fact there."""
+    if destination.place is None:
+        return None
+    fact = " ".join(filter(None, ["write", destination.options.get("compressor")]))
+    return f"storage {_volume(destination.place.location)}", fact
+
+
+def write_rate(destination: Destination) -> float:
+    """Nothing is written to find out, so until a run has shown it, it is taken to be the rate of reading."""
+    if not (name := writing_name(destination)) or not destination.place:
+        return Machine.write_rate
+    facts, is_remote = record.recall(name[0]), isinstance(destination.place.location, str)
+    usual = _OBJECT_STORE_RATE if is_remote else Machine.write_rate
+    return float(facts.get(name[1]) or facts.get("write") or facts.get("read") or usual)
+
+
+def access(source: Source, memory: int, *, may_stay_cached: bool, may_map: bool) -> Access:
+    """A probe keeps within `memory`."""
+    if (name := reading_name(source)) is None:
+        return Access()
+    if not source.preparing_bytes:
+        files = [Path(path) for path in source.locations[:: ceil_div(len(source.locations), 4)]]
+        if may_stay_cached and _is_plain(source) and all(map(page_cache.holds, files)):
+            return Access(is_cached=True, can_be_mapped=may_map and source.can_be_mapped())
+        if "read" not in record.recall(name) and (rate := _probe(source, memory)):
+            log.info("%s is read at %s a second", source.name, format_bytes(rate))
+            record.remember(name, {"read": rate})
+    return Access(record.recall(name).get("read"))
+
+
+def _probe(source: Source, memory: int) -> float | None:
+    """Threads read pieces from random places, larger each time while time is left."""
+    storage, item, chance = source.storage, source.dtype.itemsize, random.Random()
+    per_entry, chunk = item + storage.scratch_per_entry, math.prod(storage.chunk)
+    room = min(memory // 2, source.nbytes // 2)
+    threads = min(_PROBE_THREADS, room // (max(chunk, _FIRST_PIECE // item) * per_entry))
+    if not threads or chunk * item > 2 * _LARGEST_PIECE:
+        return None
+    most = max(chunk, min(_LARGEST_PIECE // item, room // threads // per_entry))
+    start = time.perf_counter()
+
+    def read(_: int) -> float:
+        buffer, entries, done = system.allocate_for_reading(most * item), _FIRST_PIECE // item, 0
+        while (spent := time.perf_counter() - start) < _PROBE_SECONDS or not done:
+            top, left = (chance.randrange(side) for side in source.shape)
+            left = 0 if source.shape[1] <= entries else left - left % storage.chunk[1]
+            rest = Box(range(top - top % storage.chunk[0], source.shape[0]), range(left, source.shape[1]))
+            piece = next(storage.pieces(rest, min(entries, most)))
+            source.read(piece, source.array_in(buffer, piece))
+            done += piece.area * item
+            entries = min(most, entries * (2 if spent < _PROBE_SECONDS / 4 else 1))
+            if done * threads > source.nbytes:
+                break
+        return done
+
+    try:
+        with ThreadPoolExecutor(threads) as pool:
+            return sum(pool.map(read, range(threads))) / (time.perf_counter() - start)
+    except BlockmmError:
+        return None  # The run will say what is wrong, if it needs that part.

@@ -1,0 +1,56 @@
+"""The means and scales by which a matrix's lines are normalised."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from blockmm.dtypes import Array, DType
+
+# Terms may be applied after a product, and not before, only to lines whose mean is within this many typical
+# entries of zero. Rounding is then that of operands so much larger, which checks allow for.
+LARGEST_DEFERRED_MEAN = 4
+
+
+class Terms(NamedTuple):
+    """An entry counts as `(x - mean) / scale`, or as zero if it is `missing`."""
+
+    mean: Array  # float64, and shaped to broadcast: a column, or a row
+    scale: Array  # infinite for a line that counts as all zeros
+    missing: float | None
+    typical: float  # the size of a normalised entry; 0 if the scale was given, and so that is unknown
+
+    @property
+    def T(self) -> "Terms":
+        return self._replace(mean=self.mean.T, scale=self.scale.T)
+
+    def within(self, part: tuple[slice, slice]) -> "Terms":
+        own = broadcast_part(self.mean.shape, part)
+        return self._replace(mean=self.mean[own], scale=self.scale[own])
+
+    def apply(self, stored: Array, into: Array) -> Array:
+        """In float64, whatever the type of `into`."""
+        with np.errstate(all="ignore"):
+            values = stored.astype(np.float64)
+            values -= self.mean
+            np.divide(values, self.scale, out=into, casting="same_kind")
+        if self.missing is not None:
+            into[is_missing(stored, self.missing)] = 0
+        return into
+
+    def mark(self, stored: DType) -> float | None:
+        """The one value of this type that is missing, if there is one."""
+        if self.missing is None:
+            return None
+        with np.errstate(all="ignore"):
+            nearest = np.array([self.missing], np.float64).astype(stored)
+            return float(nearest[0]) if is_missing(nearest, self.missing)[0] else None
+
+
+def broadcast_part(shape: tuple[int, ...], part: tuple[slice, slice]) -> tuple[slice, ...]:
+    """The index that picks, from an array that is broadcast over a matrix, what goes with a part of it."""
+    return tuple(lines if side > 1 else slice(None) for side, lines in zip(shape, part, strict=True))
+
+
+def is_missing(stored: Array, missing: float) -> Array:
+    found: Array = np.isnan(stored) if np.isnan(missing) else stored == missing
+    return found

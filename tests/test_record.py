@@ -1,0 +1,144 @@
+"""What is measured of the machine, and how runs correct it."""
+
+import json
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import blockmm
+from blockmm import record, system
+from blockmm.kernels import calibration
+from blockmm.kernels.libraries import available_libraries
+from blockmm.planning.machine import describe_machine
+from blockmm.runtime import learning, speed_trial, volumes
+from tests.helpers import integers, saved_pair, snapshot
+from tests.virtual_cuda import PacedCuda, VirtualCard
+from tests.virtual_cuda.hardware import Hardware
+
+
+@pytest.fixture(autouse=True)
+def kept(tmp_path_factory, monkeypatch):
+    """The record's file, which is new for each test."""
+    folder = tmp_path_factory.mktemp("record")
+    monkeypatch.setenv("BLOCKMM_CACHE_DIR", str(folder))
+    return folder / "hardware.json"
+
+
+def sparse(name, shape):
+    np.lib.format.open_memmap(name, "w+", np.float32, shape)
+    return name
+
+
+def test_the_processor_is_measured_once_and_remembered(kept, monkeypatch):
+    measured = calibration.calibrate(1)
+    assert measured.single_library in available_libraries()
+    again = measured._replace(rates={"float32": 2.0, "float64": 1.0})
+    monkeypatch.setattr(calibration, "_measure", lambda cores: again)
+    record._known.cache_clear()
+    assert calibration.calibrate(1) == measured
+    for damage in ("{ torn", "[1]", json.dumps({calibration.processor_name(1): {"float32": -1}})):
+        kept.write_text(damage)
+        record._known.cache_clear()
+        assert calibration.calibrate(1) == again
+
+
+def test_a_record_that_cannot_be_written_serves_its_process(kept, monkeypatch):
+    kept.touch()
+    monkeypatch.setenv("BLOCKMM_CACHE_DIR", str(kept / "within a file"))
+    record.remember("disk", {"read": 5.0})
+    assert record.recall("disk") == {"read": 5.0}
+
+
+def test_units_are_judged_by_the_threads_own_time(monkeypatch):
+    real = torch.mm
+
+    def delayed_and_slow_in_bf16(a, b):
+        time.sleep(0.03)
+        for _ in range(30 if a.dtype == torch.bfloat16 else 1):
+            real(a.float(), b.float())
+
+    monkeypatch.setattr(torch, "mm", delayed_and_slow_in_bf16)
+    assert "bf16" not in calibration._on_threads(1, calibration._narrow_units)
+
+
+def test_a_run_corrects_a_rate_that_was_measured_on_a_busy_day(monkeypatch):
+    monkeypatch.setattr(learning, "_LEAST_SECONDS", 0)
+    monkeypatch.setattr("blockmm.devices.host.usable_cores", lambda: 1)
+    busy = calibration.Calibration("torch", "torch", {"float32": 1e7, "float64": 1e7})
+    with monkeypatch.context() as patch:
+        patch.setattr(calibration, "_measure", lambda cores: busy)
+        x = integers((512, 512))
+        assert blockmm.matmul(x, x.copy(), tile=(512, 512, 512)).plan.seconds > 20
+    assert record.recall(calibration.processor_name(1))["float32"] > 2e8
+    assert blockmm.plan(x, x.copy()).seconds < 5
+
+
+def test_an_unknown_machine_is_known_after_one_run():
+    hardware = replace(Hardware(), model="Unheard Of", float32=3e12, link=3e9, disk=0.3e9, context_seconds=0)
+    a, b = sparse("a.npy", (6000, 6000)), sparse("b.npy", (6000, 6000))
+    with PacedCuda([VirtualCard(10**10, hardware.model)], hardware).installed() as cuda:
+        before = snapshot()
+        first = blockmm.plan(a, b, devices="0")
+        assert snapshot() == before
+        assert not cuda.cards[0].has_context
+        blockmm.matmul(a, b, "c.zarr", devices="0")
+        second = blockmm.plan(a, b, devices="0")
+    # The simulated clock is the real one, so a busy machine can only make the disk seem slower.
+    assert 0.03e9 < first.problem.a.access.rate < 0.4e9
+    assert 0.03e9 < second.machine.write_rate < 0.4e9
+    assert first.machine.fastest.rates["float32"] > 2 * hardware.product_rate("float32")
+    assert second.machine.fastest.rates["float32"] == pytest.approx(
+        hardware.product_rate("float32"), rel=0.25
+    )
+    assert second.machine.fastest.link_rate == pytest.approx(hardware.link, rel=0.25)
+
+
+@pytest.mark.parametrize("unit", ["float32", "float64", "tf32", "bf16"])
+def test_the_speed_trial_keeps_to_the_rules_of_streams(virtual, unit):
+    cuda = virtual(1, is_timed=True)
+    lane = describe_machine("RTX3080").lanes[0]
+    assert speed_trial.time_card(replace(lane, rates={unit: 1e9}, uuid=cuda.cards[0].uuid), unit).keys() == {
+        unit,
+        "link",
+    }
+    assert cuda.synchronous_copies == cuda.odd_products == 0
+
+
+def test_a_slow_disk_is_probed_once(monkeypatch):
+    reads = []
+    monkeypatch.setattr(system, "is_cached", lambda file, offset: False)
+    monkeypatch.setattr(system, "read_run", lambda *given: reads.append(time.sleep(len(given[-1]) / 1e7)))
+    a, b = sparse("a.npy", (5000, 5000)), sparse("b.npy", (5000, 5000))
+    assert blockmm.plan(a, b).seconds > 200e6 / 8e7
+    reads.clear()
+    assert blockmm.plan(b, a).limited_by == "read"
+    assert not reads
+
+
+def test_storage_rate_stands_in_for_the_measurement(kept, monkeypatch):
+    monkeypatch.setattr(volumes, "_probe", None)
+    a, b = sparse("a.npy", (5000, 5000)), sparse("b.npy", (5000, 5000))
+    for rate in ("1MB", "1 MB/s", 1e6, 1_000_000):
+        assert blockmm.plan(a, b, storage_rate=rate).seconds == pytest.approx(300, rel=0.1)
+    described = blockmm.plan("70711x70711", "70711x70711", machine="10xRTX3080", storage_rate="200MB")
+    assert described.seconds == pytest.approx(300, rel=0.05)
+    expected = saved_pair(20, 30, 40)
+    assert np.array_equal(blockmm.matmul("a.npy", "b.npy", "c.zarr", storage_rate="200MB"), expected)
+    assert not [part for part in json.loads(kept.read_text()) if part.startswith("storage")]
+
+
+@pytest.mark.parametrize("rate", [0, -1, 0.5, "fast", float("nan"), float("inf"), True, [1]])
+def test_a_bad_storage_rate_is_refused(rate):
+    with pytest.raises(blockmm.BlockmmError, match="storage_rate"):
+        blockmm.plan("9x9", "9x9", storage_rate=rate)
+    assert not [*Path().iterdir()]
+
+
+def test_the_lack_of_a_gpu_is_told_once(notices):
+    for _ in range(3):
+        blockmm.matmul(np.eye(2), np.eye(2))
+    assert notices().count("no GPU was found") == 1
