@@ -191,11 +191,13 @@ def torch_loop(trial: Trial, chunks: Chunks) -> None:
     trial.check(c)
 
 
-def just_the_disk(trial: Trial, reads: bool = True) -> None:
+def just_the_disk(trial: Trial, reads: bool = True, is_direct: bool = True) -> None:
     """Read A on eight threads while as many bytes as C has are written. There is no result to check."""
     piece = 4 << 20
     size, result_bytes = trial.a.stat().st_size if reads else 0, 4 * trial.sides[0] * trial.sides[2]
-    opened = partial(open, buffering=0, opener=lambda path, flags: os.open(path, flags | os.O_DIRECT))
+    opened = partial(
+        open, buffering=0, opener=lambda path, flags: os.open(path, flags | os.O_DIRECT * is_direct)
+    )
 
     def read(first: int) -> None:
         buffer = mmap.mmap(-1, piece, flags=mmap.MAP_PRIVATE)

@@ -79,8 +79,7 @@ def _hardware(options: Options, share: Share, worker: Any) -> Hardware:
 
 def describe(assignment: Assignment, pickled: bytes, dask_worker: Any) -> tuple[Machine, dict[Side, Access]]:
     product, runtime = pickle.loads(pickled), _runtime(assignment, dask_worker)
-    machine = runtime.hardware.machine(product, product.held_bytes(runtime.host_budget))
-    return machine, runtime.hardware.access(product, machine)
+    return runtime.hardware.survey(product, product.held_bytes(runtime.host_budget))
 
 
 def call(assignment: Assignment, pickled: bytes) -> Any:

@@ -130,6 +130,10 @@ def smaller_shapes(problem: Problem, shape: LaneShape, chunks: Chunks) -> Iterat
         yield shape
 
 
+def most_readers(machine: Machine) -> int:
+    return min(_READERS, 2 * machine.cores)
+
+
 def plan_readers(problem: Problem, machine: Machine) -> Readers:
     """Several reads at once keep a disk's queue full; decoding ones are bounded by cores and memory."""
     operands = (problem.a, problem.b)
@@ -143,7 +147,7 @@ def plan_readers(problem: Problem, machine: Machine) -> Readers:
         max(entries, math.prod(operand.storage.chunk)) * operand.storage.scratch_per_entry
         for operand in operands
     )
-    count = min(_READERS, 2 * machine.cores)
+    count = most_readers(machine)
     if scratch:
         count = max(1, min(count, machine.host_memory // 12 // scratch))
     return Readers(count, entries, count * scratch)

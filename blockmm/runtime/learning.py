@@ -17,7 +17,7 @@ from blockmm.stats import Tally
 _LEAST_SECONDS = 0.2  # of a stage
 _NOISE = 1.1  # a smaller change is not recorded, so that plans stay as they are
 _LIMITING_SHARE = 0.6  # of the run
-_LEAST_SHARE_OF_DISK = 0.25
+_LEAST_SHARE_OF_READING = 0.25
 _LEAST_SIDE = 256  # thinner products are bound by memory
 _PROBED_WHEN_BUSY = 1.5
 
@@ -70,14 +70,15 @@ def learn_storage(product: Product, plan: LocalPlan, figures: Counter[str], seco
         if plan.bytes_written >= problem.sums_bytes / 4:
             writes[written] = machine.write_rate, done * plan.estimate.stage_seconds["write"]
 
-    groups = [(reads, figures["read"]), (writes, figures["write"])]
-    if writes and shares_disk(problem):
-        groups = [(reads | writes, figures["disk"])]
-    for planned, measured in groups:
-        total = sum(time for _, time in planned.values())
+    # On a disk that reads and writes at once, each took longer than it would have alone.
+    is_shared = shares_disk(problem)
+    alone = figures["disk"] / max(figures["read"] + figures["write"], _LEAST_SECONDS) if is_shared else 1
+    for stage, planned in (("read", reads), ("write", writes)):
+        total, measured = sum(time for _, time in planned.values()), alone * figures[stage]
+        is_limiting = figures["disk" if is_shared else stage] >= _LIMITING_SHARE * seconds
         for (part, fact), (rate, time) in planned.items():
-            if measured >= _LEAST_SECONDS and time >= _LEAST_SHARE_OF_DISK * total > 0:
-                _correct(part, fact, rate, total / measured, measured >= _LIMITING_SHARE * seconds)
+            if measured >= _LEAST_SECONDS and time >= _LEAST_SHARE_OF_READING * total > 0:
+                _correct(part, fact, rate, total / measured, is_limiting)
 
 
 def _correct(part: str, fact: str, rate: float, gain: float, is_undisturbed: bool) -> None:

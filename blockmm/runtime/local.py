@@ -40,8 +40,10 @@ class LocalRuntime(Runtime):
             if source.resident_bytes > self.host_budget:
                 # Its own refusal says how to store it so that it streams.
                 source.prepare(self.host_budget)
-        machine = self.hardware.machine(product, self.held_bytes + product.held_bytes(self.host_budget))
-        problem = product.problem(history, self.hardware.access(product, machine))
+        machine, access = self.hardware.survey(
+            product, self.held_bytes + product.held_bytes(self.host_budget)
+        )
+        problem = product.problem(history, access)
         if history.tiling and history.settings == self.settings(product):
             return repeat_plan(problem, machine, history.tiling) or make_plan(problem, machine)
         return make_plan(problem, machine)

@@ -65,8 +65,19 @@ class Hardware:
     def _cards(self) -> list[Card]:
         return [] if {*(self.options.devices or ())} == {"cpu"} else find_cards()
 
-    def machine(self, product: Product, reserved_bytes: int) -> Machine:
-        """Less the host memory that is reserved. No card is touched."""
+    def survey(self, product: Product, reserved_bytes: int) -> tuple[Machine, dict[Side, Access]]:
+        """The machine, less the host memory that is reserved, and how it gets at A and B.
+
+        No card is touched, and nothing is written. A sample of an input may be read.
+        """
+        machine = self._machine(product, reserved_bytes)
+        if not self.is_measured:
+            rate = self.options.storage_rate
+            return replace(machine, write_rate=rate or machine.write_rate), dict.fromkeys(SIDES, Access(rate))
+        access = self._access(product, machine)
+        return replace(machine, write_rate=volumes.write_rate(product.form.destination)), access
+
+    def _machine(self, product: Product, reserved_bytes: int) -> Machine:
         budget, kernel = max(1, self.host_budget - reserved_bytes), product.kernel
         if machine := self._described:
             asked = self.options.device_memory
@@ -74,7 +85,7 @@ class Hardware:
                 replace(lane, memory=min(lane.memory, budget_bytes(asked, lane.memory)))
                 for lane in machine.lanes
             )
-            return replace(machine, lanes=lanes, host_memory=budget, write_rate=self._write_rate(product))
+            return replace(machine, lanes=lanes, host_memory=budget)
 
         names = self.options.devices
         chosen = self._by_name(names, kernel) if names else self._by_default(product)
@@ -84,31 +95,10 @@ class Hardware:
             for card in chosen
         )
         links = [lane.link_rate for lane in lanes if not lane.traits.shares_host_memory]
-        return Machine(
-            tuple(
-                next(
-                    replace(lane, rates=other.rates, link_rate=other.link_rate)
-                    for other in lanes
-                    if _are_alike(lane, other)
-                )
-                for lane in lanes
-            ),
-            budget,
-            self._cores,
-            reserved_bytes,
-            write_rate=self._write_rate(product),
-            total_link_rate=max([Machine.total_link_rate, *(_BUSY_LINKS * link for link in links)]),
-        )
+        total_link_rate = max(Machine.total_link_rate, _BUSY_LINKS * max(links, default=0))
+        return Machine(_evened(lanes), budget, self._cores, reserved_bytes, total_link_rate=total_link_rate)
 
-    def _write_rate(self, product: Product) -> float:
-        if self.is_measured:
-            return volumes.write_rate(product.form.destination)
-        return self.options.storage_rate or Machine.write_rate
-
-    def access(self, product: Product, machine: Machine) -> dict[Side, Access]:
-        """This may read a sample of an input, for a fraction of a second."""
-        if not self.is_measured:
-            return dict.fromkeys(SIDES, Access(self.options.storage_rate))
+    def _access(self, product: Product, machine: Machine) -> dict[Side, Access]:
         stored = {side: product.streamed(side).stored for side in SIDES}
         nbytes = sum(source.nbytes for source in {*stored.values()})
         # Our own buffers would push larger inputs out of the cache.
@@ -119,9 +109,7 @@ class Hardware:
             for lane in machine.lanes
         )
         found = {
-            source: volumes.access(
-                source, machine.host_memory, may_stay_cached=may_stay_cached, may_map=may_map
-            )
+            source: volumes.access(source, machine, may_stay_cached=may_stay_cached, may_map=may_map)
             for source in {*stored.values()}
         }
         # What is normalised as it is read is a copy.
@@ -203,6 +191,15 @@ class Hardware:
 def _rates(card: Card) -> dict[str, float]:
     measured = record.recall(card_name(card.uuid))
     return {unit: measured.get(unit, rate) for unit, rate in card.rates.items()}
+
+
+def _evened(lanes: tuple[Processor, ...]) -> tuple[Processor, ...]:
+    """Each lane at the rates of the first that is like it, since the rest is noise."""
+    firsts = (next(other for other in lanes if _are_alike(lane, other)) for lane in lanes)
+    return tuple(
+        replace(lane, rates=first.rates, link_rate=first.link_rate)
+        for lane, first in zip(lanes, firsts, strict=True)
+    )
 
 
 def _are_alike(lane: Processor, other: Processor) -> bool:

@@ -13,6 +13,7 @@ from blockmm import page_cache, record, system
 from blockmm.errors import BlockmmError, log
 from blockmm.geometry import Box, ceil_div
 from blockmm.planning.machine import Machine
+from blockmm.planning.memory import most_readers
 from blockmm.planning.storage import Access, Storage
 from blockmm.sources.base import Source
 from blockmm.storage.destination import Destination
@@ -20,7 +21,7 @@ from blockmm.units import format_bytes
 
 LEAST_BYTES = 32_000_000  # less is not worth knowing about, and says nothing about a disk
 _OBJECT_STORE_RATE = 0.2e9
-_PROBE_SECONDS, _PROBE_THREADS = 0.15, 8
+_PROBE_SECONDS = 0.15
 _FIRST_PIECE, _LARGEST_PIECE = 1 << 20, 16 << 20
 
 
@@ -63,26 +64,25 @@ def write_rate(destination: Destination) -> float:
     return float(facts.get(name[1]) or facts.get("write") or facts.get("read") or usual)
 
 
-def access(source: Source, memory: int, *, may_stay_cached: bool, may_map: bool) -> Access:
-    """A probe keeps within `memory`."""
+def access(source: Source, machine: Machine, *, may_stay_cached: bool, may_map: bool) -> Access:
     if (name := reading_name(source)) is None:
         return Access()
     if not source.preparing_bytes:
         files = [Path(path) for path in source.locations[:: ceil_div(len(source.locations), 4)]]
         if may_stay_cached and _is_plain(source) and all(map(page_cache.holds, files)):
             return Access(is_cached=True, can_be_mapped=may_map and source.can_be_mapped())
-        if "read" not in record.recall(name) and (rate := _probe(source, memory)):
+        if "read" not in record.recall(name) and (rate := _probe(source, machine)):
             log.info("%s is read at %s a second", source.name, format_bytes(rate))
             record.remember(name, {"read": rate})
     return Access(record.recall(name).get("read"))
 
 
-def _probe(source: Source, memory: int) -> float | None:
+def _probe(source: Source, machine: Machine) -> float | None:
     """Threads read pieces from random places, larger each time while time is left."""
     storage, item, chance = source.storage, source.dtype.itemsize, random.Random()
     per_entry, chunk = item + storage.scratch_per_entry, math.prod(storage.chunk)
-    room = min(memory // 2, source.nbytes // 2)
-    threads = min(_PROBE_THREADS, room // (max(chunk, _FIRST_PIECE // item) * per_entry))
+    room = min(machine.host_memory // 2, source.nbytes // 2)
+    threads = min(most_readers(machine), room // (max(chunk, _FIRST_PIECE // item) * per_entry))
     if not threads or chunk * item > 2 * _LARGEST_PIECE:
         return None
     most = max(chunk, min(_LARGEST_PIECE // item, room // threads // per_entry))
