@@ -256,7 +256,7 @@ def plan(
     trace: Location | None = None,
     progress: ProgressOption = None,
 ) -> Plan:
-    """What `matmul` would do. Only headers are read.
+    """What `matmul` would do. Only headers are read, and a sample of a large input, to time its storage.
 
     Given `k`, and `exclude_self`, it plans `topk`; given `minimum`, and `absolute` or `upper`, `threshold`.
     An operand may be a description such as "70711x70711:float32", and `machine` one such as "10xRTX3080".

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 import zarr
 from click.testing import CliRunner
 
+from blockmm import matmul
 from blockmm.cli import demo
 from blockmm.cli.commands import app
 from tests.helpers import child_environment, integers, run_python, saved, saved_pair, snapshot
@@ -120,3 +122,16 @@ def test_signals_stop_the_run_with_the_journal_sound(name):
         assert "run the same command again" in stderr
         assert "more were resumed" in blockmm("matmul a.npy b.npy c.zarr").stderr
     assert np.array_equal(zarr.load("c.zarr"), expected)
+
+
+def test_advice_follows_only_a_run_that_is_long_enough_to_matter():
+    stats = matmul(np.eye(2), np.eye(2)).stats
+    assert "Limited by" not in repr(replace(stats, seconds=1))
+    assert "Limited by" in repr(replace(stats, seconds=60))
+
+
+def test_a_command_answers_before_it_imports_torch():
+    code = "import sys; sys.modules['torch'] = None; from blockmm.cli import main; main()"
+    finished = run_python("-c", code, "matmul", "a.npy", "b.npy", "c.zarr")
+    assert finished.stderr.startswith("blockmm: starting matmul\n")
+    assert "torch" in finished.stderr

@@ -27,7 +27,7 @@ class Runtime(ABC):
 
     @abstractmethod
     def plan(self, product: Product, history: History) -> Plan:
-        """From headers alone; touches no device."""
+        """From headers and the record of hardware; touches no device."""
 
     @abstractmethod
     def prepare(self, product: Product, timeline: Timeline) -> Product:
