@@ -1,6 +1,7 @@
 """Use a file's cached pages where they lie."""
 
 import mmap
+import os
 import random
 import signal
 from collections.abc import Iterator
@@ -30,6 +31,19 @@ def holds(path: Path) -> bool:
     return False
 
 
+def is_settled(path: Path) -> bool:
+    """Whether any change from now on will move the file's time. A store to a dirty mapped page does not."""
+    with suppress(OSError), FileIO(path) as file, ExitStack() as undo:
+        try:
+            _take_lease(file, undo)
+        except BlockingIOError:
+            return False  # someone has it open for writing
+        except (ImportError, AttributeError, OSError):
+            os.fsync(file.fileno())
+        return True
+    return False
+
+
 @contextmanager
 def window(file: FileIO, offset: int, nbytes: int) -> Iterator[Array | None]:
     """A stretch of a file, mapped and valid only within this. None where mapping would not be safe.
@@ -40,12 +54,7 @@ def window(file: FileIO, offset: int, nbytes: int) -> Iterator[Array | None]:
     with ExitStack() as undo:
         values = None
         with suppress(ImportError, AttributeError, OSError, ValueError):
-            import fcntl
-
-            # The kernel announces a writer that waits, by default with a signal that is fatal.
-            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
-            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-            undo.callback(_give_up_lease, file)
+            _take_lease(file, undo)
             lead = offset % mmap.ALLOCATIONGRANULARITY
             pages = mmap.mmap(file.fileno(), lead + nbytes, offset=offset - lead, access=mmap.ACCESS_READ)
             # The mapping itself goes with the last view of it.
@@ -56,9 +65,15 @@ def window(file: FileIO, offset: int, nbytes: int) -> Iterator[Array | None]:
         yield values
 
 
-def _give_up_lease(file: FileIO) -> None:
+def _take_lease(file: FileIO, undo: ExitStack) -> None:
     import fcntl
 
-    # Closing would not do if a fork has inherited the file. The kernel may have ended the lease by itself.
-    with suppress(OSError):
-        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    def give_up() -> None:
+        # Closing would not do if a fork has inherited the file. The kernel may have ended the lease itself.
+        with suppress(OSError):
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+
+    # The kernel announces a writer that waits, by default with a signal that is fatal.
+    fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
+    fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    undo.callback(give_up)

@@ -107,3 +107,18 @@ def test_an_array_that_may_have_changed_is_measured_again():
     blockmm.matmul(z, v)
     x *= 3
     assert relative_error(blockmm.matmul(z, v), standardised(x, 0) @ v) < 1e-6
+
+
+def test_a_file_that_is_mapped_for_writing_is_measured_again():
+    x, v = np.lib.format.open_memmap("x.npy", "w+", np.float32, (4000, 256)), normal(256)
+    x[:] = normal(x.shape, 1)
+    matrix = blockmm.open_matrix("x.npy")
+    before = np.asarray(blockmm.matmul(matrix, v, metric="cosine"))
+    # The page is dirty already, so the file's time stays as it is.
+    x[1234] *= 64
+    try:
+        after = np.asarray(blockmm.matmul(matrix, v, metric="cosine"))
+    except blockmm.BlockmmError as error:
+        assert "was changed" in str(error)  # noqa: PT017
+    else:
+        assert after == pytest.approx(before, abs=1e-6)

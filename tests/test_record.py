@@ -1,5 +1,6 @@
 """What is measured of the machine, and how runs correct it."""
 
+import ctypes
 import json
 import time
 from dataclasses import replace
@@ -12,6 +13,7 @@ import torch
 import blockmm
 from blockmm import record, system
 from blockmm.kernels import calibration
+from blockmm.kernels.engine import Engine
 from blockmm.kernels.libraries import available_libraries
 from blockmm.planning.machine import describe_machine
 from blockmm.runtime import learning, speed_trial, volumes
@@ -142,3 +144,18 @@ def test_the_lack_of_a_gpu_is_told_once(notices):
     for _ in range(3):
         blockmm.matmul(np.eye(2), np.eye(2))
     assert notices().count("no GPU was found") == 1
+
+
+def test_a_suspended_run_teaches_nothing(monkeypatch):
+    monkeypatch.setattr(learning, "_LEAST_SECONDS", 0)
+    x, multiply = integers((512, 512)), Engine.multiply
+
+    def stop_every_thread(*arguments):
+        time.sleep(0.05)  # until the run's own thread waits
+        ctypes.PyDLL(None).sleep(2)
+        multiply(*arguments)
+
+    before = blockmm.plan(x, x.copy()).machine.fastest.rates
+    monkeypatch.setattr(Engine, "multiply", stop_every_thread)
+    blockmm.matmul(x, x.copy(), tile=(512, 512, 512))
+    assert blockmm.plan(x, x.copy()).machine.fastest.rates == before

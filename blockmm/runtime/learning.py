@@ -16,6 +16,7 @@ from blockmm.stats import Tally
 
 _LEAST_SECONDS = 0.2  # of a stage
 _NOISE = 1.1  # a smaller change is not recorded, so that plans stay as they are
+_LEAST_GAIN = 0.1  # so that one stalled run cannot make later plans absurd
 _LIMITING_SHARE = 0.6  # of the run
 _LEAST_SHARE_OF_READING = 0.25
 _LEAST_SIDE = 256  # thinner products are bound by memory
@@ -84,4 +85,4 @@ def learn_storage(product: Product, plan: LocalPlan, figures: Counter[str], seco
 def _correct(part: str, fact: str, rate: float, gain: float, is_undisturbed: bool) -> None:
     """A stage that may have been held up by others shows only how fast it is at least."""
     if gain > _NOISE or (is_undisturbed and 0 < gain < 1 / _NOISE):
-        record.remember(part, {fact: rate * gain})
+        record.remember(part, {fact: rate * max(gain, _LEAST_GAIN)})

@@ -92,6 +92,8 @@ class LocalRuntime(Runtime):
                 raise
             self.hardware.failed |= {lane.partition("#")[0]: reason for lane, reason in error.faults.items()}
             raise NoDeviceStartedError(error.faults) from error
+        if timeline.tally.counts["suspensions"]:
+            return  # its times say nothing of the machine
         seconds = time.perf_counter() - start
         learning.learn_lanes(product, plan, timeline.tally, seconds)
         if self.hardware.is_measured:

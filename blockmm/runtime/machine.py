@@ -26,6 +26,7 @@ _LARGEST_SHARE = 0.95
 _SECONDS_WORTH_A_CARD = 1.5  # a further card costs a context and pinned memory
 _BUSY_LINKS = 4  # that a server can feed at once
 _LEAST_MEMORY_TO_MAP = 24_000_000  # for each lane; smaller windows cost more than copying
+_LONGEST_MAPPED_SECONDS = 5
 _ALIKE = 1.15  # cards of one model whose measured rates are this close count as equal
 
 
@@ -103,11 +104,7 @@ class Hardware:
         nbytes = sum(source.nbytes for source in {*stored.values()})
         # Our own buffers would push larger inputs out of the cache.
         may_stay_cached = nbytes + min(nbytes, self.host_budget) <= self._room_for_files
-        may_map = all(
-            lane.traits.shares_host_memory
-            and min(lane.memory, machine.host_memory // len(machine.lanes)) >= _LEAST_MEMORY_TO_MAP
-            for lane in machine.lanes
-        )
+        may_map = _may_map(product, machine)
         found = {
             source: volumes.access(source, machine, may_stay_cached=may_stay_cached, may_map=may_map)
             for source in {*stored.values()}
@@ -186,6 +183,16 @@ class Hardware:
         return replace(
             lane, library=found.double_library if kernel.unit(lane) == "float64" else found.single_library
         )
+
+
+def _may_map(product: Product, machine: Machine) -> bool:
+    memory = min(machine.fastest.memory, machine.host_memory // len(machine.lanes))
+    if memory < _LEAST_MEMORY_TO_MAP or not all(lane.traits.shares_host_memory for lane in machine.lanes):
+        return False
+    # A planned step takes a second or so. A forced one must not outlast the lease on its window.
+    sides = len(product.region.rows), len(product.region.depth), len(product.region.columns)
+    rows, depth, columns = map(min, product.forced_tile or (1, 1, 1), sides)
+    return product.kernel.step_seconds(rows, depth, columns, machine.fastest) < _LONGEST_MAPPED_SECONDS
 
 
 def _rates(card: Card) -> dict[str, float]:

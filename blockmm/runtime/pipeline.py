@@ -1,6 +1,7 @@
 """Start a run's threads, watch them, and leave nothing behind."""
 
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -17,6 +18,7 @@ from blockmm.runtime.monitor import Monitor, Stopped, forget_locals
 from blockmm.runtime.timeline import Timeline
 
 _HEARTBEAT_SECONDS = 0.2
+_SUSPENDED_SECONDS = 1.5  # a heartbeat that is this late means that the process was stopped
 
 
 def run_tiles(
@@ -60,7 +62,12 @@ def run_tiles(
         for name, task in tasks.items():
             threads.append(threading.Thread(target=guarded, args=(task,), name=f"blockmm {name}"))
             threads[-1].start()
-        while not ended.wait(_HEARTBEAT_SECONDS):
+        while True:
+            start, has_ended = time.perf_counter(), ended.wait(_HEARTBEAT_SECONDS)
+            if time.perf_counter() - start > _SUSPENDED_SECONDS:
+                timeline.count("suspensions")
+            if has_ended:
+                break
             heartbeat()
     finally:
         monitor.stop()

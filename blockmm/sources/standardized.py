@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from blockmm import page_cache
 from blockmm.dtypes import FLOAT64, Array, DType, product_dtype
 from blockmm.errors import log
 from blockmm.geometry import Box, cut
@@ -140,7 +141,9 @@ class StandardizedSource(Source):
         return bytes_read
 
     def _measure(self, memory: int) -> _Measured:
-        fingerprint, (mean, scale) = self.inner.fingerprint(), self._given
+        files = (path for path in self.locations if isinstance(path, Path) and path.is_file())
+        fingerprint = self.inner.fingerprint() if all(map(page_cache.is_settled, files)) else None
+        mean, scale = self._given
         if mean is None or scale is None:
             own_mean, own_scale = measure(self.inner, self._axis, self._missing, self._kind, memory)
             mean, scale = own_mean if mean is None else mean, own_scale if scale is None else scale
