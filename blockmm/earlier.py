@@ -44,14 +44,16 @@ def find_result(product: Product, recipe: Recipe) -> Stored:
     try:
         if not destination.is_intact(made):
             return Stored.DAMAGED
-        whole = destination.open({}).get(WHOLE)
+        # zarr passes over a member whose metadata it cannot read.
+        if sorted(arrays := destination.open({})) != sorted(made.get("arrays", arrays)):
+            return Stored.DAMAGED
     except BlockmmError:
         raise
     except Exception as error:
         log.debug("%s does not open: %r", destination.name, error)
         return Stored.DAMAGED
     # Version 1 recorded neither the result's shape nor its bytes.
-    if made["version"] == 1 and whole is not None:
+    if made["version"] == 1 and (whole := arrays.get(WHOLE)) is not None:
         return (
             Stored.INTACT
             if (whole.shape, whole.dtype) == (sums.shape.shape, sums.result_dtype)

@@ -248,3 +248,13 @@ def test_an_interruption_between_records_keeps_those_that_were_held_back(monkeyp
 def test_random_jobs_that_are_cut_short_and_damaged_end_right_or_refused(first):
     outcomes = mishaps.suffer_all(range(first, first + 60))
     assert sum(times for outcome, times in outcomes.items() if "right" in outcome) >= 35, outcomes
+
+
+@pytest.mark.parametrize(("form", "member"), [("topk", "indices"), ("threshold", "rows")])
+def test_a_result_with_a_member_that_does_not_open_is_computed_again(form, member):
+    expected, (run, _) = saved_pair(64, 64, 64), JOBS[form]
+    run()
+    metadata = Path("c.zarr", member, "zarr.json")
+    metadata.write_text(metadata.read_text().replace("fill_value", "fill_valve"))
+    assert np.array_equal(whole(result := run()), expected)
+    assert result.stats.tiles_computed
