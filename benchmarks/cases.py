@@ -19,6 +19,10 @@ class Target(NamedTuple):
     least: float = 1.0
     contender: str = "blockmm"
 
+    @property
+    def baselines(self) -> tuple[str, ...]:
+        return (self.baseline,) if isinstance(self.baseline, str) else self.baseline
+
 
 @dataclass(frozen=True)
 class Case:

@@ -50,6 +50,7 @@ def run_case(name: str, contenders: list[str], arguments: argparse.Namespace, la
             f"{name} needs {1.1 * case.disk_bytes / 1e9:.0f} GB of disk, and {free / 1e9:.0f} are free"
         )
     rounds = defaultdict(list)
+    judged = {name for target in case.targets for name in (target.contender, *target.baselines)} or contenders
     with tempfile.TemporaryDirectory(
         prefix="blockmm-benchmark-", dir=arguments.folder.resolve()
     ) as temporary:
@@ -60,6 +61,8 @@ def run_case(name: str, contenders: list[str], arguments: argparse.Namespace, la
         for number in range(arguments.rounds):
             # Every other round runs backwards, so that a drift in the machine's speed favours nobody.
             for contender in contenders[:: -1 if number % 2 else 1]:
+                if number and arguments.brief and contender not in judged:
+                    continue
                 shutil.rmtree(folder / "out", ignore_errors=True)
                 inputs.set_page_cache(folder, case.is_cold)
                 rounds[contender].append(launch(name, contender, folder, arguments.shrink))
@@ -74,6 +77,7 @@ def main() -> None:
     )
     parser.add_argument("--contender", action="append", help="may be repeated; default: all")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--brief", action="store_true", help="one round for those that no target names")
     parser.add_argument("--shrink", type=int, default=1, help="divide every side by this, for a quick look")
     parser.add_argument("--folder", type=Path, default=Path(), help="where the temporary matrices go")
     parser.add_argument("--json", type=Path, help="write all the figures here")

@@ -59,6 +59,7 @@ PARTS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path(), help="where the temporary matrices go")
+    parser.set_defaults(brief=False)
     parser.add_argument("--rehearse", action="store_true", help="on the virtual CUDA, at small sizes")
     arguments = parser.parse_args()
     arguments.shrink, arguments.rounds = (_REHEARSAL_SHRINK, 1) if arguments.rehearse else (1, 2)

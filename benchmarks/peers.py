@@ -114,7 +114,13 @@ def cubed_by_default(trial: Trial) -> None:
     spec = cubed.Spec(str(trial.out / "work"), allowed_mem="2GB")
     with trial.timed():
         a, b = (cubed.from_array(LazyFile(path), spec=spec) for path in (trial.a, trial.b))
-        cubed.to_zarr(a @ b, str(trial.out / "c.zarr"))
+        try:
+            cubed.to_zarr(a @ b, str(trial.out / "c.zarr"))
+        except ValueError as error:
+            if "allowed_mem" not in str(error):
+                raise
+            trial.figures["refusal"] = "its chunks exceed its default memory limit"
+            return
     trial.check(zarr.open_array(trial.out / "c.zarr"))
 
 

@@ -8,14 +8,17 @@ from benchmarks.cases import Case
 
 def summarise(case: Case, rounds: dict[str, list[dict]]) -> dict:
     """A contender's figures are those of its median round, but for the time, which is the true median."""
-    contenders = {}
+    contenders, refusals = {}, {}
     for name, trials in rounds.items():
+        if "refusal" in trials[0]:
+            refusals[name] = trials[0]["refusal"]
+            continue
         seconds = [trial["seconds"] for trial in trials]
         middle = trials[seconds.index(statistics.median_low(seconds))]
         contenders[name] = middle | {"seconds": statistics.median(seconds), "rounds": seconds}
     targets = []
-    for baseline, least, contender in case.targets:
-        baselines = [baseline] if isinstance(baseline, str) else baseline
+    for target in case.targets:
+        baselines, least, contender = target.baselines, target.least, target.contender
         if {*baselines, contender} <= contenders.keys():
             slowest = max(baselines, key=lambda name: contenders[name]["seconds"])
             speed = contenders[slowest]["seconds"] / contenders[contender]["seconds"]
@@ -24,6 +27,7 @@ def summarise(case: Case, rounds: dict[str, list[dict]]) -> dict:
         "sides": case.sides,
         "host_memory": case.host_memory,
         "contenders": contenders,
+        "refusals": refusals,
         "targets": targets,
     }
 
@@ -49,6 +53,7 @@ def table(name: str, summary: dict) -> str:
         lines.append(
             f"  {contender:<26}{median:>9}{spread:>16}{peak:>9}{unmapped:>9}{error:>9}{predicted:>13}"
         )
+    lines += [f"  {contender} refuses: {reason}" for contender, reason in summary["refusals"].items()]
     for target in summary["targets"]:
         verdict = "met" if target["speed"] >= target["least"] else "MISSED"
         lines.append(

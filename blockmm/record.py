@@ -18,10 +18,13 @@ _MOST_PARTS = 256  # those that were measured longest ago are dropped
 _writing = threading.Lock()
 
 
+@cache
+def _path_in(folder: str | None) -> Path:
+    return Path(folder or platformdirs.user_cache_dir("blockmm"), "hardware.json")
+
+
 def _path() -> Path:
-    return Path(
-        os.environ.get("BLOCKMM_CACHE_DIR") or platformdirs.user_cache_dir("blockmm"), "hardware.json"
-    )
+    return _path_in(os.environ.get("BLOCKMM_CACHE_DIR"))
 
 
 def _read(path: Path) -> dict[str, Facts]:

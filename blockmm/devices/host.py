@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from functools import cache
 from io import FileIO
 from pathlib import Path
@@ -24,12 +25,16 @@ def _fields(folder: Path, name: str) -> list[str]:
 
 
 def _cgroups(root: Path, controller: str) -> list[Path]:
-    return [
-        group for line in _fields(root, "proc/self/cgroup") for group in _groups_of(root, controller, line)
-    ]
+    lines = tuple(_fields(root, "proc/self/cgroup"))
+    return _limiting_groups(root, controller, lines)
 
 
 @cache
+def _limiting_groups(root: Path, controller: str, lines: tuple[str, ...]) -> list[Path]:
+    groups = (group for line in lines for group in _groups_of(root, controller, line))
+    return [group for group in groups if any(group.glob(f"{controller}.*"))]
+
+
 def _groups_of(root: Path, controller: str, line: str) -> list[Path]:
     """This process's cgroup and every ancestor, in versions 1 and 2: a limit on any of them binds."""
     _, controllers, group = [*line.split(":", 2), "", ""][:3]
@@ -62,15 +67,16 @@ def usable_memory(root: Path = _ROOT) -> int:
 
 
 def _left_by_ulimits() -> list[int]:
-    process = psutil.Process()
-    if not hasattr(process, "rlimit"):
+    if sys.platform != "linux":
         return []
-    memory = process.memory_info()
-    limits = (
-        (process.rlimit(psutil.RLIMIT_AS)[0], memory.vms),
-        (process.rlimit(psutil.RLIMIT_DATA)[0], memory.data),
-    )
-    left = [limit - taken for limit, taken in limits if limit != psutil.RLIM_INFINITY]
+    import resource
+
+    limits = {"vms": resource.RLIMIT_AS, "data": resource.RLIMIT_DATA}
+    left = [
+        limit - getattr(psutil.Process().memory_info(), taken)
+        for taken, kind in limits.items()
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY
+    ]
     # They count addresses that are never touched: each thread's stack and heap, and BLAS's buffers.
     return [nbytes // 3 for nbytes in left]
 

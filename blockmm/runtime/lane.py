@@ -1,4 +1,4 @@
-"""One pipeline on one device: a thread that feeds tiles, and a thread that drains them."""
+"""One pipeline on one device: a thread that feeds tiles, and another that drains them meanwhile."""
 
 from collections import deque
 from collections.abc import Callable
@@ -131,6 +131,7 @@ class Lane:
         self, loader: Loader, free_accumulators: list[Buffer], workspace: Buffer, drainer: ThreadPoolExecutor
     ) -> None:
         draining: deque[Future[Buffer]] = deque()
+        can_overlap = len(free_accumulators) > 1
         while True:
             tile = self.dealer.take_now(self.state) if free_accumulators else None
             if tile is None and draining:
@@ -140,8 +141,11 @@ class Lane:
             log.info("%s takes %s", self.state.name, tile)
             self.cache.moved()
             multiplied = self._multiply(tile, loader, free_accumulators.pop(), workspace)
-            draining.append(drainer.submit(self._drain, loader, multiplied))
-            draining[-1].add_done_callback(self._stop_on_error)
+            if can_overlap:
+                draining.append(drainer.submit(self._drain, loader, multiplied))
+                draining[-1].add_done_callback(self._stop_on_error)
+            else:
+                free_accumulators.append(self._drain(loader, multiplied))
 
     def _stop_on_error(self, drained: Future[Buffer]) -> None:
         """Stop the run at once on a drain's error. A `LaneFault` waits for the feeder."""
