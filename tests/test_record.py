@@ -3,6 +3,7 @@
 import ctypes
 import json
 import time
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,11 +13,16 @@ import torch
 
 import blockmm
 from blockmm import record, system
+from blockmm.forms.dense import Dense
 from blockmm.kernels import calibration
 from blockmm.kernels.engine import Engine
 from blockmm.kernels.libraries import available_libraries
+from blockmm.options import Options
 from blockmm.planning.machine import describe_machine
+from blockmm.planning.tiler import make_plan
+from blockmm.product import Product
 from blockmm.runtime import learning, speed_trial, volumes
+from blockmm.storage.journal import History
 from tests.helpers import integers, saved_pair, snapshot
 from tests.virtual_cuda import PacedCuda, VirtualCard
 from tests.virtual_cuda.hardware import Hardware
@@ -97,6 +103,26 @@ def test_an_unknown_machine_is_known_after_one_run():
         hardware.product_rate("float32"), rel=0.25
     )
     assert second.machine.fastest.link_rate == pytest.approx(hardware.link, rel=0.25)
+
+
+@pytest.mark.parametrize(
+    ("is_starting", "slowdown", "gain"), [(False, 1.3, 1 / 1.3), (True, 1.3, 1), (True, 3, 1 / 3)]
+)
+def test_a_disk_is_not_blamed_for_cards_that_are_starting(is_starting, slowdown, gain):
+    a, b = sparse("a.npy", (20_000, 20_000)), sparse("b.npy", (20_000, 20_000))
+    product = Product.of(a, b, "c.zarr", Options(), Dense)
+    machine = describe_machine("RTX3080")
+    machine = (
+        machine if is_starting else replace(machine, lanes=(replace(machine.lanes[0], startup_seconds=0),))
+    )
+    plan = make_plan(product.problem(History()), machine)
+    busy = {stage: slowdown * plan.estimate.stage_seconds[stage] for stage in ("read", "write")}
+    figures = Counter(
+        busy, disk=sum(busy.values()), bytes_read=plan.bytes_read, bytes_written=plan.bytes_written
+    )
+    learning.learn_storage(product, plan, figures, figures["disk"])
+    facts = record.recall(volumes.reading_name(product.a.source))
+    assert facts.get("write", machine.write_rate) == pytest.approx(gain * machine.write_rate)
 
 
 @pytest.mark.parametrize("unit", ["float32", "float64", "tf32", "bf16"])

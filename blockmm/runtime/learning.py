@@ -21,6 +21,7 @@ _LIMITING_SHARE = 0.6  # of the run
 _LEAST_SHARE_OF_READING = 0.25
 _LEAST_SIDE = 256  # thinner products are bound by memory
 _PROBED_WHEN_BUSY = 1.5
+_SLOWER_WHILE_STARTING = 1.5
 
 
 def card_name(uuid: str) -> str:
@@ -74,12 +75,16 @@ def learn_storage(product: Product, plan: LocalPlan, figures: Counter[str], seco
     # On a disk that reads and writes at once, each took longer than it would have alone.
     is_shared = shares_disk(problem)
     alone = figures["disk"] / max(figures["read"] + figures["write"], _LEAST_SECONDS) if is_shared else 1
+    # While cards start, the few that write leave the disk idle between their files.
+    expected = sum(time for _, time in (*reads.values(), *writes.values()))
+    is_starting = any(lane.startup_seconds for lane in machine.lanes)
+    is_excused = is_starting and figures["disk"] < _SLOWER_WHILE_STARTING * expected
     for stage, planned in (("read", reads), ("write", writes)):
         total, measured = sum(time for _, time in planned.values()), alone * figures[stage]
         is_limiting = figures["disk" if is_shared else stage] >= _LIMITING_SHARE * seconds
         for (part, fact), (rate, time) in planned.items():
             if measured >= _LEAST_SECONDS and time >= _LEAST_SHARE_OF_READING * total > 0:
-                _correct(part, fact, rate, total / measured, is_limiting)
+                _correct(part, fact, rate, total / measured, is_limiting and not is_excused)
 
 
 def _correct(part: str, fact: str, rate: float, gain: float, is_undisturbed: bool) -> None:
