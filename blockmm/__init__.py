@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from blockmm.errors import BlockmmError, VerificationError
 
 if TYPE_CHECKING:
-    from blockmm.api import chain, matmul, plan, threshold, topk, verify
+    from blockmm.api import chain, matmul, operator, plan, svd, threshold, topk, verify
     from blockmm.sources.opening import open_matrix
 
 __version__ = "0.1.0"
@@ -16,7 +16,9 @@ __all__ = [
     "chain",
     "matmul",
     "open_matrix",
+    "operator",
     "plan",
+    "svd",
     "threshold",
     "topk",
     "verify",

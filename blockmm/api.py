@@ -7,9 +7,12 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial, wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from blockmm.algorithms.chain import Chain
+from blockmm.algorithms.factors import Factors
+from blockmm.algorithms.passing import open_two_dimensional
+from blockmm.algorithms.svd import Svd
 from blockmm.algorithms.verify import options_for, provenance_of, verify_result
 from blockmm.choosing import choose_plan
 from blockmm.errors import InputError, log
@@ -32,6 +35,9 @@ from blockmm.sources.opening import open_matrix
 from blockmm.storage.journal import History
 from blockmm.units import Budget
 from blockmm.verification.freivalds import Verification
+
+if TYPE_CHECKING:
+    from blockmm.algorithms.operator import Operator
 
 Location = str | os.PathLike[str]
 P = ParamSpec("P")
@@ -219,6 +225,57 @@ def chain(
     factors = [open_matrix(matrix) for matrix in matrices]
     with open_runtime(options) as runtime:
         return Chain(factors, out, runtime, options).run()
+
+
+@_public
+def operator(
+    x: object,
+    *,
+    devices: str | Sequence[object] | None = None,
+    device_memory: Budget | None = None,
+    host_memory: Budget | None = None,
+    storage_rate: Budget | None = None,
+    precision: str = "full",
+) -> "Operator":
+    """`x` as a `scipy.sparse.linalg.LinearOperator`, which keeps as much of it as the budgets allow.
+
+    `x` is whatever `open_matrix` takes. `gram(v)` gives Aᴴ (A v) in one read of A. Use it in a `with`
+    block, or `close` it, to free its memory and its cards.
+    """
+    options = Options.parse(locals())
+    from blockmm.algorithms.operator import Operator
+
+    return Operator.of(open_two_dimensional(x), LocalRuntime(Hardware(options)), options)
+
+
+@_public
+def svd(
+    x: object,
+    out: object = None,
+    *,
+    k: int,
+    tol: float | None = None,
+    seed: int = 0,
+    devices: str | Sequence[object] | None = None,
+    device_memory: Budget | None = None,
+    host_memory: Budget | None = None,
+    storage_rate: Budget | None = None,
+    client: Any = None,
+    precision: str = "full",
+    dtype: Any = None,
+    compressor: Any = None,
+    zarr_format: int = 3,
+    overwrite: bool = False,
+    progress: ProgressOption = None,
+) -> Factors:
+    """The `k` largest singular values of `x` and their vectors: `x ≈ u * s @ vt`.
+
+    It stops when each residual is under `tol` times its value; the default makes the values right to about
+    rounding. `seed` fixes the starting block. `out` is the path or URL of a zarr group, or None.
+    """
+    options, matrix = Options.parse(locals()), open_two_dimensional(x)
+    with open_runtime(options) as runtime:
+        return Svd(matrix, out, k, tol, seed, runtime, options).run()
 
 
 @_public

@@ -1,6 +1,7 @@
 """NumPy arrays as tensors, and the bulk moves that torch spreads over a lane's threads."""
 
 import gc
+from functools import cache
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -15,6 +16,7 @@ from blockmm.errors import RangeError
 _MOST_REFERENCES = 200_000
 
 
+@cache
 def torch_dtype(dtype: DType) -> torch.dtype:
     found: torch.dtype = getattr(torch, dtype.name)
     return found

@@ -156,7 +156,7 @@ def _run(
         log.warning("%s", plan.advice)
 
     with (
-        _locked(product, place, journal, history, recipe)
+        locked(product, place, journal, history, recipe)
         if place
         else nullcontext(Checkpoint(history)) as checkpoint
     ):
@@ -193,7 +193,7 @@ def _run(
 
 
 @contextmanager
-def _locked(
+def locked(
     product: Product, place: Place, journal: bytes, history: History, recipe: Recipe
 ) -> Iterator[Checkpoint]:
     """After an error, say how to go on; and leave nothing behind where nothing was achieved."""

@@ -139,7 +139,9 @@ def _number_from_text(text: str) -> complex:
 
 _DENSE, _SELECTING = ("matmul", "plan", "chain"), ("topk", "threshold")
 _RUNS = (*_DENSE, *_SELECTING)
-_ALL, _PAIRS, _SCALED = (*_RUNS, "verify"), ("matmul", "plan", "verify", *_SELECTING), (*_DENSE, "verify")
+_STORING = (*_RUNS, "svd")
+_COMPUTING = (*_STORING, "operator")
+_PAIRS, _SCALED = ("matmul", "plan", "verify", *_SELECTING), (*_DENSE, "verify")
 
 
 def _under(heading: str) -> Callable[..., Any]:
@@ -164,25 +166,39 @@ _resource, _number, _result, _output = map(_under, ("Resources", "Numbers", "Res
 @dataclass(frozen=True)
 class Options:
     devices: tuple[str, ...] | None = _resource(
-        None, "LIST", "cpu, all, 0,3, 0-9 or UUIDs. Default: the idle GPUs, or else the CPU.", _devices
+        None,
+        "LIST",
+        "cpu, all, 0,3, 0-9 or UUIDs. Default: the idle GPUs, or else the CPU.",
+        _devices,
+        of=_COMPUTING,
     )
     device_memory: int | float | None = _resource(
-        None, "SIZE", "For each lane: 8GB, 512MiB, or a share of the card such as 0.3.", parse_budget
+        None,
+        "SIZE",
+        "For each lane: 8GB, 512MiB, or a share of the card such as 0.3.",
+        parse_budget,
+        of=_COMPUTING,
     )
     host_memory: int | float | None = _resource(
         None,
         "SIZE",
         "For all of blockmm's buffers in RAM. Default: 60% of what is free.",
         parse_budget,
-        of=_ALL,
+        of=(*_COMPUTING, "verify"),
     )
     storage_rate: float | None = _resource(
-        None, "SIZE", "What the storage reads or writes in a second, such as 200MB. Default: measured.", _rate
+        None,
+        "SIZE",
+        "What the storage reads or writes in a second, such as 200MB. Default: measured.",
+        _rate,
+        of=_COMPUTING,
     )
     tile: tuple[int, int, int] | None = _resource(
         None, "ROWS,DEPTH,COLUMNS", "Force a tiling.", _sides, ints_from_text
     )
-    client: Any = _resource(None, "ADDRESS", "Run on the Dask cluster with this client or scheduler.")
+    client: Any = _resource(
+        None, "ADDRESS", "Run on the Dask cluster with this client or scheduler.", of=_STORING
+    )
 
     transpose_a: bool = _number(False, "", "Use A's transpose.", _switch, of=_PAIRS)
     transpose_b: bool = _number(False, "", "Use B's transpose.", _switch, of=_PAIRS)
@@ -191,12 +207,12 @@ class Options:
         "MODE",
         "full (the default), tf32, bf16 or fp16.",
         _one_of("full", "tf32", "bf16", "fp16"),
-        of=_ALL,
+        of=(*_COMPUTING, "verify"),
     )
     strassen: int = _number(
-        0, "LEVELS", "0 (the default), 1 or 2 levels of Strassen.", _one_of(0, 1, 2), int, _ALL
+        0, "LEVELS", "0 (the default), 1 or 2 levels of Strassen.", _one_of(0, 1, 2), int, (*_RUNS, "verify")
     )
-    dtype: DType | None = _number(None, "TYPE", "The result's type.", parse_dtype)
+    dtype: DType | None = _number(None, "TYPE", "The result's type.", parse_dtype, of=_STORING)
     metric: str = _number(
         "dot",
         "NAME",
@@ -213,12 +229,16 @@ class Options:
     chunks: int | tuple[int, ...] | None = _result(
         None, "ROWS,COLUMNS", "Chunks of a zarr result.", _chunks, _chunks_from_text, _DENSE
     )
-    compressor: Any = _result(None, "NAME", "zstd, blosc, gzip or a zarr codec. Default: none.")
-    zarr_format: int = _result(3, "2|3", "Default: 3.", _one_of(2, 3), int)
-    overwrite: bool = _result(False, "", "Replace an existing array, once the new one is complete.", _switch)
+    compressor: Any = _result(None, "NAME", "zstd, blosc, gzip or a zarr codec. Default: none.", of=_STORING)
+    zarr_format: int = _result(3, "2|3", "Default: 3.", _one_of(2, 3), int, _STORING)
+    overwrite: bool = _result(
+        False, "", "Replace an existing array, once the new one is complete.", _switch, of=_STORING
+    )
     verify: bool = _result(False, "", "Check the result against the inputs before publishing it.", _switch)
     trace: Path | None = _result(None, "FILE", "Write a timeline that Perfetto opens.", _trace)
-    progress: bool | Callable[[Any], object] | None = _output(None, "", "Show progress on stderr.")
+    progress: bool | Callable[[Any], object] | None = _output(
+        None, "", "Show progress on stderr.", of=_STORING
+    )
 
     @classmethod
     def parse(cls, arguments: Mapping[str, Any]) -> "Options":

@@ -59,6 +59,9 @@ def window(file: FileIO, offset: int, nbytes: int) -> Iterator[Array | None]:
             pages = mmap.mmap(file.fileno(), lead + nbytes, offset=offset - lead, access=mmap.ACCESS_READ)
             # The mapping itself goes with the last view of it.
             undo.callback(pages.madvise, mmap.MADV_DONTNEED)
+            # What is not cached yet then comes in large pages, which are quicker to read and to map again.
+            with suppress(OSError):
+                pages.madvise(mmap.MADV_HUGEPAGE)
             # A page that cannot be read makes this fail, where touching it would be a crash.
             pages.madvise(_MADV_POPULATE_READ)
             values = np.frombuffer(pages, np.uint8, nbytes, lead)

@@ -135,3 +135,16 @@ def test_a_command_answers_before_it_imports_torch():
     finished = run_python("-c", code, "matmul", "a.npy", "b.npy", "c.zarr")
     assert finished.stderr.startswith("blockmm: starting matmul\n")
     assert "torch" in finished.stderr
+
+
+def test_svd_and_standardising():
+    x = integers((80, 30), 1, np.int8)
+    called = np.where(x == -4, np.nan, x)
+    z = np.nan_to_num((called - np.nanmean(called, 0)) / np.nanstd(called, 0))
+    finished = blockmm(f"svd {saved('x', x)} f.zarr -k 3 --a-standardize --a-missing -4 --json")
+    assert np.allclose(json.loads(finished.stdout)["s"], np.linalg.svd(z).S[:3], 1e-5)
+    assert blockmm("svd x.npy g.zarr -k 2").stdout.count("±") == 2
+    both = "--a-standardize --a-missing -4 --b-standardize --b-missing -4"
+    blockmm(f"matmul x.npy x.npy c.zarr --transpose-b {both}")
+    assert np.allclose(zarr.load("c.zarr"), z @ z.T, atol=1e-4)
+    assert "--a-standardize" in blockmm("svd x.npy h.zarr -k 2 --a-missing nan", 2).stderr

@@ -30,6 +30,7 @@ from tests.helpers import (
     saved_pair,
 )
 from tests.test_resume import unfinished_bytes
+from tests.test_svd import TALL, assert_agrees
 
 # One cluster serves them all, so they stay on one pytest worker. Dask closes its sockets lazily.
 pytestmark = [
@@ -301,3 +302,14 @@ def test_a_worker_that_is_killed_mid_task_or_joins_late_changes_nothing(client):
     result = blockmm.matmul(*FILES, client=client, tile=SLOW, progress=kill_once)
     assert not victims
     assert np.array_equal(result, expected)
+
+
+@pytest.mark.parametrize("out", [None, "f.zarr"])
+def test_svd(client, out):
+    x = TALL * 9 + 1
+    factors = blockmm.svd(blockmm.open_matrix(saved("x", x)).standardize(), out, k=4, client=client)
+    assert_agrees(factors, (x - x.mean(0, float)) / x.std(0, float))
+    assert len(factors.stats.devices) == 2
+    # For the statistics, for all the passes that follow, and for the long vectors.
+    assert factors.stats.bytes_read <= 4 * x.nbytes
+    assert not any(client.run(lambda dask_worker: hasattr(dask_worker, "blockmm_passes")).values())

@@ -28,8 +28,9 @@ def growth(call, budget={BUDGET}):
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = resident("VmRSS")
-    planned.append(call(out="c.zarr", host_memory=budget).plan.host_bytes)
-    shutil.rmtree("c.zarr")
+    if result := call(out="c.zarr", host_memory=budget):
+        planned.append(getattr(result.plan, "host_bytes", None))
+        shutil.rmtree("c.zarr")
     return resident("VmHWM") - before
 """
 MEASURE = f"""{PROLOGUE}
@@ -101,3 +102,29 @@ def test_every_form_keeps_to_the_budget_with_its_statistics_and_its_check(sides)
     assert finished.returncode == 0, finished.stderr
     peaks = json.loads(finished.stdout)
     assert max(peaks.values()) <= 100_000_000, peaks
+
+
+SOLVERS = f"""{PROLOGUE}
+import scipy.sparse.linalg
+
+def passes(out, host_memory):
+    with blockmm.operator("x.npy", host_memory=host_memory) as op:
+        for dtype in "fdf":
+            op.gram(np.ones((op.shape[1], 8), dtype))
+
+def pca(**options):
+    return blockmm.svd(blockmm.open_matrix("x.npy").standardize(), k=10, tol=0.1, **options)
+
+peaks = []
+for shape in ((600, 600), (15_000, 2000), (400_000, 64)):
+    np.save("x.npy", np.random.default_rng(0).random(shape, np.float32))
+    peaks += [growth(passes), growth(pca)]
+print(json.dumps(peaks[2:]))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_an_operator_and_an_svd_keep_to_the_budget():
+    finished = run_python("-c", SOLVERS)
+    assert finished.returncode == 0, finished.stderr
+    assert max(json.loads(finished.stdout)) <= BUDGET, finished.stdout

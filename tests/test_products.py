@@ -258,6 +258,7 @@ def test_the_recipes_in_the_docs():
     genotypes = np.random.default_rng(3).integers(-1, 3, (50, 400)).astype(np.int8)
     for name, values in {"embeddings": embeddings, "expression": expression, "genotypes": genotypes}.items():
         saved(name, values)
+    saved("new_rows", embeddings[:20]), saved("targets", targets := normal(300, 4, float))
     found = {}
     for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL):
         exec(code, found)
@@ -270,3 +271,8 @@ def test_the_recipes_in_the_docs():
     assert relative_error(found["relationships"], z @ z.T / 400) < 1e-6
     assert relative_error(np.load("projected.npy"), product(embeddings, found["basis"])) < 1e-6
     assert relative_error(found["scores"], product(embeddings, embeddings.T) @ found["weights"]) < 1e-5
+    assert np.allclose(found["variances"] * 299 / 300, np.linalg.eigvalsh(np.corrcoef(embeddings.T))[:-6:-1])
+    assert relative_error(found["new_scores"], found["first_scores"][:20]) < 1e-5
+    ridge = np.linalg.solve(product(embeddings.T, embeddings) + 10 * np.eye(32), embeddings.T @ targets)
+    assert relative_error(found["coefficients"], ridge) < 1e-4
+    assert np.array_equal(np.vstack([answer.indices for answer in found["answers"]])[:, 0], range(20))

@@ -67,7 +67,7 @@ def test_imports_point_downwards():
             assert part == "__init__" or RANKS[part] < RANKS[other], f"{module} imports {other}"
 
 
-@pytest.mark.parametrize("name", ["matmul", "topk", "threshold", "chain", "plan", "verify"])
+@pytest.mark.parametrize("name", ["matmul", "topk", "threshold", "chain", "plan", "verify", "svd"])
 def test_a_function_its_docstring_and_its_command_have_the_declared_options(name):
     function = getattr(blockmm, name)
     parameters = inspect.signature(function).parameters

@@ -9,7 +9,8 @@ import click
 
 import blockmm
 from blockmm.cli.exits import say
-from blockmm.cli.flags import HEADERLESS, Command
+from blockmm.cli.flags import INPUTS, Command, input_flags
+from blockmm.errors import InputError
 from blockmm.options import DECLARATIONS, Declaration, options_of
 
 Given = dict[str, Any]
@@ -32,14 +33,19 @@ def _command(flags: Mapping[str, Declaration], *arguments: str) -> Callable[[Any
     return app.command(cls=Command, flags=flags, params=[click.Argument([name]) for name in arguments])
 
 
+def _operand(side: str, source: str, options: Given) -> object:
+    """Takes the flags that describe it out of `options`."""
+    layout = {name[2:]: options.pop(name) for name in input_flags(side) if name in options}
+    is_standardised, missing = layout.pop("standardize"), layout.pop("missing", None)
+    if is_standardised:
+        return blockmm.open_matrix(source, **layout).standardize(missing=missing)
+    if missing is not None:
+        raise InputError(f"--{side}-missing goes with --{side}-standardize: give both")
+    return blockmm.open_matrix(source, **layout) if layout else source
+
+
 def _operands(a: str, b: str, options: Given) -> tuple[object, object]:
-    """Takes the flags that describe headerless files out of `options`."""
-
-    def operand(side: str, source: str) -> object:
-        layout = {name[2:]: options.pop(name) for name in HEADERLESS if name[0] == side and name in options}
-        return blockmm.open_matrix(source, **layout) if layout else source
-
-    return operand("a", a), operand("b", b)
+    return _operand("a", a, options), _operand("b", b, options)
 
 
 def _print(value: object, figures: dict[str, Any], as_json: bool) -> None:
@@ -52,7 +58,7 @@ def _summarise(result: Any, as_json: bool) -> None:
         _print(None, result.stats.as_dict(), as_json)
 
 
-@_command(options_of("matmul") | HEADERLESS, "a", "b", "out")
+@_command(options_of("matmul") | INPUTS, "a", "b", "out")
 def matmul(a: str, b: str, out: str, options: Given, as_json: bool) -> None:
     """Compute A @ B. Run it again to go on after an interruption."""
     _summarise(blockmm.matmul(*_operands(a, b, options), out, **options), as_json)
@@ -65,7 +71,7 @@ _PLANNED = {
 }
 
 
-@_command(_PLANNED | HEADERLESS, "a", "b")
+@_command(_PLANNED | INPUTS, "a", "b")
 @click.argument("out", required=False)
 @click.option("--machine", metavar="NAME", help="Plan for one such as 10xRTX3080.")
 @click.option("-k", "--k", type=int, help="Plan topk.")
@@ -83,7 +89,7 @@ def plan(a: str, b: str, options: Given, as_json: bool, **own: Any) -> None:
     _print(decided, decided.as_dict(), as_json)
 
 
-@_command(options_of("verify") | HEADERLESS, "a", "b", "c")
+@_command(options_of("verify") | INPUTS, "a", "b", "c")
 def verify(a: str, b: str, c: str, options: Given, as_json: bool) -> None:
     """Check that C is A @ B, at the cost of reading the files."""
     report = blockmm.verify(*_operands(a, b, options), c, **options)
@@ -100,7 +106,7 @@ def chain(matrices: tuple[str, ...], out: str, options: Given, as_json: bool) ->
     _summarise(result, as_json)
 
 
-@_command(options_of("topk") | HEADERLESS, "a", "b", "out")
+@_command(options_of("topk") | INPUTS, "a", "b", "out")
 @click.option("-k", "--k", type=int, required=True, help="How many entries to keep of each row.")
 @_exclude_self
 def topk(a: str, b: str, options: Given, as_json: bool, **own: Any) -> None:
@@ -109,7 +115,7 @@ def topk(a: str, b: str, options: Given, as_json: bool, **own: Any) -> None:
     _summarise(blockmm.topk(left, right, **own, **options), as_json)
 
 
-@_command(options_of("threshold") | HEADERLESS, "a", "b", "out")
+@_command(options_of("threshold") | INPUTS, "a", "b", "out")
 @click.option("--minimum", type=float, required=True, help="The least value to keep.")
 @_absolute
 @_upper
@@ -117,6 +123,24 @@ def threshold(a: str, b: str, options: Given, as_json: bool, **own: Any) -> None
     """Keep the entries of A @ B that reach a minimum, as a zarr group."""
     left, right = _operands(a, b, options)
     _summarise(blockmm.threshold(left, right, **own, **options), as_json)
+
+
+@_command(options_of("svd") | input_flags("a"))
+@click.argument("x", metavar="A")
+@click.argument("out")
+@click.option("-k", "--k", type=int, required=True, help="How many singular values to find.")
+@click.option("--tol", type=float, help="The residual to stop at, as a share of its value.")
+@click.option("--seed", type=int, default=0, help="Of the starting block. Default: 0.")
+def svd(x: str, options: Given, as_json: bool, **own: Any) -> None:
+    """Find the largest singular values and their vectors, as a zarr group. With --a-standardize it is PCA."""
+    factors = blockmm.svd(_operand("a", x, options), **own, **options)
+    _summarise(factors, as_json=False)
+    found = {"s": factors.s.tolist(), "residuals": factors.residuals.tolist(), "passes": factors.passes}
+    lines = (
+        f"{value:<14.7g}± {residual:.1e}"
+        for value, residual in zip(factors.s, factors.residuals, strict=True)
+    )
+    _print("\n".join(lines), factors.stats.as_dict() | found, as_json)
 
 
 @_command({})

@@ -15,8 +15,8 @@ def _flag(heading: str, placeholder: str, help: str, from_text: Any = str) -> De
     return Declaration(heading, placeholder, help, lambda value, name: value, from_text, ())
 
 
-def _layout_flags(side: str) -> dict[str, Declaration]:
-    heading, name = "Headerless inputs", side.upper()
+def input_flags(side: str) -> dict[str, Declaration]:
+    heading, name = "Inputs", side.upper()
     return {
         f"{side}_shape": _flag(
             heading, "ROWS,COLUMNS", f"Shape of a headerless {name}; one side may be -1.", ints_from_text
@@ -26,11 +26,17 @@ def _layout_flags(side: str) -> dict[str, Declaration]:
         ),
         f"{side}_offset": _flag(heading, "BYTES", "Where its data begins.", int),
         f"{side}_order": _flag(heading, "C|F", "Whether it is stored by row or by column."),
+        f"{side}_standardize": _flag(
+            heading, "", f"Centre and scale the columns of {name}, as it is stored."
+        ),
+        f"{side}_missing": _flag(
+            heading, "NUMBER", "With that, count this value, or nan, as the mean.", float
+        ),
     }
 
 
-HEADERLESS = _layout_flags("a") | _layout_flags("b")
-_HEADINGS = ("Options", "Resources", "Numbers", "Result", "Headerless inputs", "Output")
+INPUTS = input_flags("a") | input_flags("b")
+_HEADINGS = ("Options", "Resources", "Numbers", "Result", "Inputs", "Output")
 _OUTPUT = {
     "json": _flag("Output", "", "Print figures as JSON on stdout."),
     "verbose": _flag("Output", "", "Log which device takes each tile, or which other plans were weighed."),

@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -15,18 +16,23 @@ from typing import Any
 import distributed
 
 from blockmm.cluster import worker
+from blockmm.cluster.passes import ClusterPasses
 from blockmm.cluster.roster import Roster
 from blockmm.errors import DeviceError, InputError, NoDeviceLeftError, quoted
 from blockmm.forms.base import Writer
 from blockmm.forms.dense import Dense
-from blockmm.geometry import ResultShape, Tile
+from blockmm.geometry import ResultShape, Side, Tile, ceil_div
 from blockmm.options import Options
 from blockmm.planning.cluster import plan_cluster
+from blockmm.planning.machine import Machine
+from blockmm.planning.passes import plan_passes
 from blockmm.planning.plan import Plan
+from blockmm.planning.storage import Access
 from blockmm.product import Product
-from blockmm.runtime.base import Heartbeat, Runtime, T
+from blockmm.runtime.base import Heartbeat, Passes, Runtime, T
 from blockmm.runtime.fold import delivering
 from blockmm.runtime.machine import Hardware
+from blockmm.runtime.passes import problem_of_passes
 from blockmm.runtime.remainder import Remainder
 from blockmm.runtime.timeline import Timeline
 from blockmm.sources.base import Source, prepare_sources
@@ -78,20 +84,45 @@ class ClusterRuntime(Runtime):
         return worker.Assignment(self._token, self._options, self._roster.shares)
 
     def plan(self, product: Product, history: History) -> Plan:
+        machines, access = self._enlist(product, is_stored=True)
+        return plan_cluster(product.problem(history, access), machines, self.host_budget)
+
+    def passes(self, product: Product, timeline: Timeline, keeps: bool) -> Passes:
+        machines, access = self._enlist(
+            product, is_stored=any(isinstance(s.stored, DaskSource) for s in product.sources)
+        )
+        rows = product.region.rows
+        share = replace(
+            product, region=product.region._replace(rows=rows[: ceil_div(len(rows), len(machines))])
+        )
+        problem = problem_of_passes(share.problem(History(), access), share)
+        plan = plan_passes(problem, min(machines, key=lambda machine: machine.host_memory), keeps)
+
+        def release() -> None:
+            with suppress(OSError):
+                self._client.run(worker.drop_passes, on_error="ignore")
+
+        prepare = partial(self.prepare, product, timeline)
+        return ClusterPasses(
+            plan, len(machines), prepare, partial(self._run, in_order=True), release, timeline
+        )
+
+    def _enlist(self, product: Product, is_stored: bool) -> tuple[tuple[Machine, ...], dict[Side, Access]]:
+        """The workers that can take part, and how one of them gets at the operands."""
         place = product.form.destination.place
         unreachable = [
             s.name
             for s in product.sources
             if not s.locations and not isinstance(s.stored, DaskSource | DescribedSource)
         ]
-        if unreachable or place is None:
+        if unreachable or (is_stored and place is None):
             raise InputError(
                 f"{unreachable[0] if unreachable else 'a result in memory'} cannot be used on a cluster, "
                 "whose workers read and write the matrices themselves: use a shared file system or an "
                 "object store"
             )
         paths = [path for source in product.sources for path in source.locations if isinstance(path, Path)]
-        if isinstance(place.location, Path):
+        if place and isinstance(place.location, Path):
             paths.append(next(parent for parent in place.location.parents if parent.exists()))
         sizes = {path: path.stat().st_size if path.is_file() else None for path in paths}
         self._roster = Roster(self._client, sizes, divides_cards=self._options.devices in (None, ("all",)))
@@ -105,7 +136,7 @@ class ClusterRuntime(Runtime):
             worker.describe, self._assignment, pickle.dumps(headers), workers=list(self._roster.shares)
         )
         machines, access = zip(*described.values(), strict=True)
-        return plan_cluster(product.problem(history, access[0]), machines, self.host_budget)
+        return machines, access[0]
 
     def prepare(self, product: Product, timeline: Timeline) -> Product:
         stored: dict[Any, Source] = {}

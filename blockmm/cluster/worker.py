@@ -11,15 +11,19 @@ import psutil
 
 from blockmm.devices import host
 from blockmm.devices.cards import find_cards
+from blockmm.dtypes import Array
 from blockmm.errors import BudgetError, DeviceError
 from blockmm.forms.base import Layout
 from blockmm.geometry import Side
+from blockmm.kernels.band import Direction
 from blockmm.options import Options
 from blockmm.planning.machine import Machine
 from blockmm.planning.storage import Access
 from blockmm.product import Product
+from blockmm.runtime.base import Heartbeat
 from blockmm.runtime.local import LocalRuntime
 from blockmm.runtime.machine import Hardware
+from blockmm.runtime.passes import LocalPasses
 from blockmm.runtime.timeline import Timeline
 from blockmm.stats import Tally
 from blockmm.storage.journal import Checkpoint, Finished, History
@@ -87,20 +91,48 @@ def call(assignment: Assignment, pickled: bytes) -> Any:
         return _runtime(assignment, distributed.get_worker()).call(*pickle.loads(pickled))
 
 
+def _cancellation(worker: Any) -> Heartbeat:
+    """Dask cannot stop a running task, and a client that dies or is interrupted only releases it."""
+    key = worker.get_current_task()
+
+    def stop_if_cancelled() -> None:
+        if getattr(worker.state.tasks.get(key), "state", "cancelled") == "cancelled":
+            raise DeviceError("the task was cancelled")
+
+    return stop_if_cancelled
+
+
+def run_pass(
+    assignment: Assignment, pickled: bytes, rows: range, direction: Direction, block: Array, keeps: bool
+) -> tuple[str, Tally, Array]:
+    """Over the product's rows, which stay here for the next pass."""
+    worker: Any = distributed.get_worker()
+    with _one_at_a_time:
+        hardware, held = _runtime(assignment, worker).hardware, getattr(worker, "blockmm_passes", None)
+        if not held or held[0] != (assignment.token, rows):
+            drop_passes(worker)
+            timeline = Timeline()
+            passes = LocalPasses(pickle.loads(pickled), hardware, 0, lambda: None, timeline, keeps)
+            held = worker.blockmm_passes = (assignment.token, rows), passes, timeline
+        _, passes, timeline = held
+        timeline.tally = Tally()
+        return str(worker.name), timeline.tally, passes.run(direction, block, heartbeat=_cancellation(worker))
+
+
+def drop_passes(dask_worker: Any) -> None:
+    if held := vars(dask_worker).pop("blockmm_passes", None):
+        held[1].close()
+
+
 def run_task(
     assignment: Assignment, pickled: bytes, history: History, layout: Layout, keep_spans: bool
 ) -> Report:
     """Compute a product's region, and store it durably or return it."""
     worker = distributed.get_worker()
-    key = worker.get_current_task()
-
-    def stop_if_cancelled() -> None:
-        # Dask cannot stop a running task, and a client that dies or is interrupted only releases it.
-        if getattr(worker.state.tasks.get(key), "state", "cancelled") == "cancelled":
-            raise DeviceError("the task was cancelled")
-
+    stop_if_cancelled = _cancellation(worker)
     with _one_at_a_time:
         stop_if_cancelled()
+        drop_passes(worker)
         product: Product = pickle.loads(pickled)
         runtime, checkpoint, timeline = (
             _runtime(assignment, worker),

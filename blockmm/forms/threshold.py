@@ -14,7 +14,7 @@ import numpy as np
 from torch import Tensor
 
 from blockmm.dtypes import INT64, Array, DType, is_exact
-from blockmm.errors import InputError, StorageError, optional_package
+from blockmm.errors import InputError, StorageError
 from blockmm.forms.base import Form, Layout, Outcome, Sums, Writer
 from blockmm.geometry import Box, ResultShape, ceil_div, cut
 from blockmm.planning.machine import Processor
@@ -39,7 +39,8 @@ class Entries(Outcome):
     values: Any
 
     def to_scipy(self) -> Any:
-        sparse = optional_package("scipy.sparse", purpose="to_scipy", install="scipy")
+        from scipy import sparse
+
         return sparse.csr_array((self.values[...], (self.rows[...], self.columns[...])), shape=self.shape)
 
     def __repr__(self) -> str:

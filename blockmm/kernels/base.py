@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from blockmm.arrays import torch_dtype
 from blockmm.dtypes import DType
 from blockmm.geometry import Side
 from blockmm.kernels.engine import Engine
@@ -33,6 +34,11 @@ class Survey(NamedTuple):
     suits_strassen: bool = False
     terms: Terms | None = None  # of a panel that travels as stored, and is normalised on the device
 
+    @property
+    def T(self) -> "Survey":
+        peak = self.peaks if isinstance(self.peaks, float) else float(self.peaks.max())
+        return Survey(peak, terms=self.terms and self.terms.T)
+
 
 class Panel(NamedTuple):
     values: Tensor
@@ -42,7 +48,15 @@ class Panel(NamedTuple):
 
     def lines(self, part: slice) -> "Panel":
         scales = None if self.line_scales is None else self.line_scales[part]
-        return Panel(self.values[part], scales, self.survey)
+        survey, terms = self.survey, self.terms
+        if survey.terms and terms is not None and len(survey.terms.mean) > 1:
+            survey, terms = survey._replace(terms=survey.terms.within((part, slice(None)))), terms[:, part]
+        return Panel(self.values[part], scales, survey, terms)
+
+    @property
+    def T(self) -> "Panel":
+        """Without the scales of its lines, which its partner must take."""
+        return Panel(self.values.T, None, self.survey.T, self.terms)
 
 
 class Kernel(ABC):
@@ -83,6 +97,18 @@ class Kernel(ABC):
         self, tile: Tensor, a: Panel, b: Panel, accumulate: bool, engine: Engine, scratch: Arena
     ) -> None:
         """Set `tile` to the product of two panels on its device, or add that to it."""
+
+    def converted(self, panel: Panel, partner_lines: int, lane: Processor, scratch: Arena) -> Panel:
+        """A panel that was kept in another type, ready for steps with it or its transpose."""
+        if panel.values.dtype == (dtype := torch_dtype(self.panel_dtype)):
+            return panel
+        return panel._replace(values=scratch.take_like(panel.values, dtype).copy_(panel.values))
+
+    def block_panel(self, block: Tensor, scratch: Arena) -> Panel:
+        """The panel for the columns of a block that is on the device, in the type of the sums."""
+        if block.dtype != (dtype := torch_dtype(self.panel_dtype)):
+            block = scratch.take_like(block, dtype).copy_(block)
+        return Panel(block.T, None, Survey())
 
     def step_in_parts(
         self, tile: Tensor, a: Panel, b: Panel, parts: Sequence[Part], engine: Engine, scratch: Arena

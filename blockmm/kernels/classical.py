@@ -101,6 +101,11 @@ class ScaledFp16(Classical):
         scales = scaling.power_above(line_peaks).clamp_(2.0**-126, 2.0**127)
         return Survey(peaks=scales, line_scales=scales)
 
+    def block_panel(self, block: Tensor, scratch: Arena) -> Panel:
+        scaled, scales = scratch.take_like(block), scratch.flat(block.shape[1], block.dtype)
+        torch.amax(torch.abs(block, out=scaled), 0, out=scales).clamp_(min=2.0**-126)
+        return super().block_panel(torch.div(block, scales, out=scaled), scratch)._replace(line_scales=scales)
+
     def workspace_bytes(self, rows: int, depth: int, columns: int, lane: Processor) -> int:
         return (
             super().workspace_bytes(rows, depth, columns, lane)

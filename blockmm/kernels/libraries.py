@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -17,12 +18,22 @@ Gemm = Callable[[Tensor, Tensor, Tensor, bool], None]
 
 _ROW_MAJOR, _AS_IS, _TRANSPOSED = 101, 111, 112
 _TINY_TILE = 4096
+_SERIAL_ENTRIES, _SMALL_ENTRIES = 1024, 1 << 22
 _BLAS_PREFIX = {torch.float32: "s", torch.float64: "d", torch.complex64: "c", torch.complex128: "z"}
 
 
 @cache
 def thread_pools() -> ThreadpoolController:
     return ThreadpoolController()
+
+
+def threads_for(tensor: Tensor) -> AbstractContextManager[object]:
+    """Keeps torch's work on a small tensor on the calling thread.
+
+    Its other threads would wait for the cores on which OpenBLAS's still spin, and then spin in their turn.
+    """
+    is_small = tensor.is_cpu and _SERIAL_ENTRIES < tensor.numel() <= _SMALL_ENTRIES
+    return thread_pools().limit(limits=1, user_api="openmp") if is_small else nullcontext()
 
 
 def torch_gemm(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:

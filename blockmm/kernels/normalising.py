@@ -14,8 +14,8 @@ from blockmm.geometry import SIDES, Side
 from blockmm.kernels.base import Kernel, Panel, Part, stored_bands
 from blockmm.kernels.classical import Classical
 from blockmm.kernels.engine import Engine
-from blockmm.kernels.libraries import torch_gemm
-from blockmm.kernels.tensors import Arena
+from blockmm.kernels.libraries import threads_for, torch_gemm
+from blockmm.kernels.tensors import Arena, bands
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
 from blockmm.terms import LARGEST_DEFERRED_MEAN, Terms, broadcast_part
@@ -26,6 +26,7 @@ _TAME = 2.0**30  # with terms within this factor of 1, and factors within its sq
 _LARGEST_DRIFT = 8  # of the partial sums of means, in typical results
 _DEFERRING_COPIES = 4  # of the thin panel, in float64
 _BYTES_PER_TERM = 48  # the parts of a mean, a scale, and their temporaries
+_FINISHED_ENTRIES = 1 << 14
 _BYTES_MOVED = 16  # for each entry that is normalised
 
 
@@ -86,7 +87,8 @@ class Normalising(Classical):
     ) -> None:
         for out, wide, thin in ((tile, a, b), (tile.T, b, a)):
             if wide.survey.terms and self._is_lopsided(out.shape[0], out.shape[1], engine.lane):
-                partner = self._normalised(thin, engine.lane, scratch).values
+                with threads_for(thin.values):
+                    partner = self._normalised(thin, engine.lane, scratch).values
                 if wide.values.dtype == tile.dtype and _may_defer(wide.survey.terms, partner.numpy()):
                     _multiply_then_normalise(out, wide, partner, accumulate, engine, scratch)
                 else:
@@ -100,6 +102,11 @@ class Normalising(Classical):
     ) -> None:
         a, b = (self._normalised(panel, engine.lane, scratch) for panel in (a, b))
         super().step_in_parts(tile, a, b, parts, engine, scratch)
+
+    def converted(self, panel: Panel, partner_lines: int, lane: Processor, scratch: Arena) -> Panel:
+        if any(self._is_lopsided(lines, partner_lines, lane) for lines in panel.values.shape):
+            return panel
+        return self._normalised(panel, lane, scratch)
 
     def _normalised(self, panel: Panel, lane: Processor, scratch: Arena) -> Panel:
         if panel.survey.terms is None:
@@ -209,6 +216,11 @@ def _multiply_then_normalise(
         values -= (factors * terms.mean).sum(1)
     else:
         engine.multiply(sums, wide.values, thin.T, False, scratch)
-        for column, total in zip(values.T, factors.sum(1, dtype=np.float64), strict=True):
-            column[:] = (column - terms.mean[:, 0] * total) / terms.scale[:, 0]
-    np.add(result, values, out=result) if accumulate else np.copyto(result, values)
+        totals, inverses = factors.sum(1, dtype=np.float64), (1 / terms.scale).astype(values.dtype)
+        for lines in bands(len(values), max(1, _FINISHED_ENTRIES // len(totals))):
+            if terms.mean[lines].any():
+                values[lines] -= terms.mean[lines] * totals
+            values[lines] *= inverses[lines]
+    # In pieces that stay in the cache, since this may transpose.
+    for lines in bands(len(values), max(1, _FINISHED_ENTRIES // len(factors))):
+        result[lines] = result[lines] + values[lines] if accumulate else values[lines]

@@ -68,7 +68,10 @@ def _run_switches(threads: int) -> Iterator[None]:
         cublas.allow_fp16_accumulation = False
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)
-        undo.enter_context(thread_pools().limit(limits=threads, user_api="blas"))
+        for pool in thread_pools().lib_controllers:
+            if pool.user_api == "blas" and (before := pool.num_threads) != threads:
+                undo.callback(pool.set_num_threads, before)
+                pool.set_num_threads(threads)
         yield
 
 

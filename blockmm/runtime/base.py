@@ -4,7 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from blockmm.dtypes import Array
 from blockmm.forms.base import Writer
+from blockmm.kernels.band import Direction
+from blockmm.planning.passes import PassPlan
 from blockmm.planning.plan import Plan
 from blockmm.product import Product
 from blockmm.runtime.timeline import Timeline
@@ -12,6 +15,26 @@ from blockmm.storage.journal import Checkpoint, History
 
 T = TypeVar("T")
 Heartbeat = Callable[[], None]  # is called on the caller's thread a few times a second, and may raise to stop
+
+
+class Passes(ABC):
+    """Products of one matrix with thin blocks. What can be kept of the matrix is kept between them."""
+
+    plan: PassPlan
+
+    @abstractmethod
+    def run(
+        self,
+        direction: Direction,
+        block: Array,
+        rows: range | None = None,
+        heartbeat: Heartbeat = lambda: None,
+    ) -> Array:
+        """A V, Aᵀ W or Aᴴ A V; of all of A, or of some whole bands."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Free all that it holds."""
 
 
 class Runtime(ABC):
@@ -44,6 +67,10 @@ class Runtime(ABC):
         heartbeat: Heartbeat,
     ) -> None:
         """Store and record whatever the checkpoint's history leaves of the product."""
+
+    @abstractmethod
+    def passes(self, product: Product, timeline: Timeline, keeps: bool) -> Passes:
+        """Over the product's A, for blocks like its B. Nothing is held until the first of them."""
 
     @abstractmethod
     def call(self, function: Callable[..., T], *arguments: Any) -> T:

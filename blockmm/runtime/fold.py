@@ -15,6 +15,7 @@ from blockmm.dtypes import Array
 from blockmm.errors import StorageError
 from blockmm.forms.base import Form, Writer
 from blockmm.geometry import Box, Tile, cut
+from blockmm.kernels.libraries import threads_for
 from blockmm.planning.plan import Plan
 from blockmm.product import Product
 from blockmm.runtime.monitor import Stopped
@@ -50,7 +51,8 @@ class Delivery(Receiver):
         self._form, self._writer, self._checkpoint, self._timeline = form, writer, checkpoint, timeline
 
     def select(self, strip: Tensor, box: Box) -> tuple[Tensor, ...]:
-        return self._form.select(strip, box)
+        with threads_for(strip):
+            return self._form.select(strip, box)
 
     def put(self, box: Box, depth: range, parts: tuple[Array, ...]) -> None:
         self._timeline.count("bytes_written", self._writer.put(box, parts))

@@ -26,8 +26,8 @@ from blockmm.planning.plan import LocalPlan
 from blockmm.runtime.cache import HostCache
 from blockmm.runtime.dealer import Dealer, Demand, LaneState
 from blockmm.runtime.fold import Receiver
-from blockmm.runtime.link import Arrival, PinnedRings, SharedMemory
-from blockmm.runtime.loader import Loader
+from blockmm.runtime.link import Arrival, open_link
+from blockmm.runtime.loader import Loader, Uploader
 from blockmm.runtime.monitor import Monitor, Stopped, forget_locals
 from blockmm.runtime.selfcheck import TileCheck
 from blockmm.runtime.timeline import Timeline
@@ -112,19 +112,9 @@ class Lane:
 
         accumulators, workspace = allocate(memory.accumulators), device.allocate(memory.workspace + ALIGNMENT)
         slots = {side: cycle(allocate(memory.slots[side])) for side in SIDES}
-        link = (
-            SharedMemory(device) if self.processor.traits.shares_host_memory else PinnedRings(device, memory)
-        )
-        loader = Loader(
-            state.name,
-            self.kernel,
-            self.processor,
-            link,
-            {**slots},
-            state.shape.stationary,
-            self.cache,
-            self.timeline,
-        )
+        link = open_link(device, self.processor, memory)
+        uploader = Uploader(state.name, self.kernel, self.processor, link, self.timeline)
+        loader = Loader(uploader, {**slots}, state.shape.stationary, self.cache)
         return loader, accumulators, workspace
 
     def _feed(
@@ -210,12 +200,13 @@ class Lane:
         """Returns the accumulator, free again. Each strip downloads while the one before it is stored."""
         (tile, accumulator, sums, samples, check), name = multiplied, self.state.name
         self._device.attach()
-        (found,) = loader.link.download(lambda: (samples,), accumulator)()
+        link = loader.uploader.link
+        (found,) = link.download(lambda: (samples,), accumulator)()
         error = check.compare(found, name)
 
         def download(strip: Box) -> Arrival:
             rows = sums[within(strip.rows, tile.rows)]
-            return loader.link.download(lambda: self.receiver.select(rows, strip), accumulator)
+            return link.download(lambda: self.receiver.select(rows, strip), accumulator)
 
         strips = [Box(rows, tile.columns) for rows in cut(tile.rows, self.state.shape.strip_rows)]
         arrival = download(strips[0])

@@ -15,6 +15,7 @@ from blockmm.dtypes import Array
 from blockmm.geometry import round_up
 from blockmm.kernels.base import Part
 from blockmm.kernels.tensors import Arena, bands, footprint, is_row_major, reach
+from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT, Buffers, LaneMemory
 
 # Writes a part of a matrix into host memory of that part's shape.
@@ -106,6 +107,10 @@ class PinnedRings(Link):
                 (piece,), arrival = arrival(), next(arrivals, None)
                 into[part].copy_(torch.from_numpy(piece))
         return _arrays(copies)
+
+
+def open_link(device: Device, processor: Processor, memory: LaneMemory) -> Link:
+    return SharedMemory(device) if processor.traits.shares_host_memory else PinnedRings(device, memory)
 
 
 class _Layout(NamedTuple):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from blockmm.arrays import as_tensor, torch_dtype
 from blockmm.devices.base import Buffer
-from blockmm.dtypes import Array
+from blockmm.dtypes import Array, DType
 from blockmm.geometry import Side, Tile
 from blockmm.kernels.base import Kernel, Panel, Part, Survey
 from blockmm.kernels.tensors import Arena
@@ -34,15 +34,52 @@ class Loaded(NamedTuple):
 
 
 @dataclass
-class Loader:
+class Uploader:
     name: str
     kernel: Kernel
     processor: Processor
     link: Link
+    timeline: Timeline
+
+    def upload(self, panel: Tensor, survey: Survey, travels_as: DType, slot: Buffer) -> Panel:
+        kernel, traits = self.kernel, self.processor.traits
+        dtype, line_scales = torch_dtype(travels_as), survey.line_scales
+        space, terms = Arena(slot.memory, traits.pitch), None
+        if survey.terms:
+            on_host = torch.from_numpy(np.stack([survey.terms.mean.ravel(), survey.terms.scale.ravel()]))
+            terms = space.take(on_host.shape, on_host.dtype)
+            self.link.upload(lambda part, into: into.copy_(on_host[part]), terms, slot)
+        if traits.shares_host_memory and panel.dtype == dtype and line_scales is None:
+            return Panel(panel, None, survey, terms)
+
+        def stage(part: Part, into: Tensor) -> None:
+            with self.staging():
+                kernel.stage(panel, survey, part, into)
+
+        values = space.take_like(panel, dtype)
+        self.link.upload(stage, values, slot)
+        if not traits.shares_host_memory:
+            self.timeline.count("bytes_uploaded", values.nbytes)
+            self.timeline.model(self.name, "upload", values.nbytes / self.processor.link_rate)
+        if line_scales is None:
+            return Panel(values, None, survey, terms)
+        scales = space.take((1, len(line_scales)), torch_dtype(kernel.accumulator_dtype).to_real())
+        self.link.upload(lambda part, into: into.copy_(line_scales[part[1]]), scales, slot)
+        return Panel(values, scales[0], survey)
+
+    @contextmanager
+    def staging(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.timeline.lane_span(self.name, "stage", start, time.perf_counter())
+
+
+@dataclass
+class Loader:
+    uploader: Uploader
     slots: dict[Side, Iterator[Buffer]]  # each gives the buffer whose last use is the oldest
     stationary: Side | None
     cache: HostCache
-    timeline: Timeline
     _stationary_panels: dict[range, Loaded] = field(default_factory=dict)  # by step
 
     @contextmanager
@@ -64,10 +101,10 @@ class Loader:
             ]
             for route, view in zip(routes, views, strict=True):
                 if route.is_mapped:
-                    self.timeline.count("bytes_read", view.nbytes)
+                    self.uploader.timeline.count("bytes_read", view.nbytes)
             loaded = self._load(tile, views, [route.terms(step) for route in routes], slots)
             del views, view, blocks
-            if not self.processor.traits.shares_host_memory:
+            if not self.uploader.processor.traits.shares_host_memory:
                 holding.close()
             if self.stationary in sides:
                 self._stationary_panels[step] = loaded[self.stationary]
@@ -79,47 +116,16 @@ class Loader:
     def _load(
         self, tile: Tile, views: list[Array], terms: list[Terms | None], slots: dict[Side, Buffer]
     ) -> dict[Side, Loaded]:
-        with self._staging():
+        kernel = self.uploader.kernel
+        with self.uploader.staging():
             tensors = [as_tensor(view) for view in views]
-            found = (
-                self.kernel.survey_pair(*tensors) if len(tensors) == 2 else (self.kernel.survey(*tensors),)
-            )
+            found = kernel.survey_pair(*tensors) if len(tensors) == 2 else (kernel.survey(*tensors),)
         surveys = tuple(survey._replace(terms=own) for survey, own in zip(found, terms, strict=True))
         return {
             side: Loaded(
-                self._upload(side, tensor, survey, slot), slot, Sample.of(view, tile.lines(side), survey)
+                self.uploader.upload(tensor, survey, kernel.travels_as(side), slot),
+                slot,
+                Sample.of(view, tile.lines(side), survey),
             )
             for (side, slot), view, tensor, survey in zip(slots.items(), views, tensors, surveys, strict=True)
         }
-
-    def _upload(self, side: Side, panel: Tensor, survey: Survey, slot: Buffer) -> Panel:
-        kernel, traits = self.kernel, self.processor.traits
-        dtype, line_scales = torch_dtype(kernel.travels_as(side)), survey.line_scales
-        space, terms = Arena(slot.memory, traits.pitch), None
-        if survey.terms:
-            on_host = torch.from_numpy(np.stack([survey.terms.mean.ravel(), survey.terms.scale.ravel()]))
-            terms = space.take(on_host.shape, on_host.dtype)
-            self.link.upload(lambda part, into: into.copy_(on_host[part]), terms, slot)
-        if traits.shares_host_memory and panel.dtype == dtype and line_scales is None:
-            return Panel(panel, None, survey, terms)
-
-        def stage(part: Part, into: Tensor) -> None:
-            with self._staging():
-                kernel.stage(panel, survey, part, into)
-
-        values = space.take_like(panel, dtype)
-        self.link.upload(stage, values, slot)
-        if not traits.shares_host_memory:
-            self.timeline.count("bytes_uploaded", values.nbytes)
-            self.timeline.model(self.name, "upload", values.nbytes / self.processor.link_rate)
-        if line_scales is None:
-            return Panel(values, None, survey, terms)
-        scales = space.take((1, len(line_scales)), torch_dtype(kernel.accumulator_dtype).to_real())
-        self.link.upload(lambda part, into: into.copy_(line_scales[part[1]]), scales, slot)
-        return Panel(values, scales[0], survey)
-
-    @contextmanager
-    def _staging(self) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.timeline.lane_span(self.name, "stage", start, time.perf_counter())

@@ -14,9 +14,10 @@ from blockmm.planning.plan import LocalPlan, Plan
 from blockmm.planning.tiler import make_plan, repeat_plan
 from blockmm.product import Product
 from blockmm.runtime import learning, trial
-from blockmm.runtime.base import Heartbeat, Runtime, T
+from blockmm.runtime.base import Heartbeat, Passes, Runtime, T
 from blockmm.runtime.fold import delivering
 from blockmm.runtime.machine import Hardware
+from blockmm.runtime.passes import LocalPasses
 from blockmm.runtime.pipeline import run_tiles
 from blockmm.runtime.remainder import Remainder
 from blockmm.runtime.timeline import Timeline
@@ -98,6 +99,10 @@ class LocalRuntime(Runtime):
         learning.learn_lanes(product, plan, timeline.tally, seconds)
         if self.hardware.is_measured:
             learning.learn_storage(product, plan, timeline.tally.host_figures() - before, seconds)
+
+    def passes(self, product: Product, timeline: Timeline, keeps: bool) -> Passes:
+        prepare = partial(self.prepare, product, timeline)
+        return LocalPasses(product, self.hardware, self.held_bytes, prepare, timeline, keeps)
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         return function(self.host_budget - self.held_bytes, *arguments)

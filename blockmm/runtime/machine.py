@@ -24,6 +24,7 @@ from blockmm.units import budget_bytes, format_bytes
 _DEFAULT_SHARE = 0.6  # of the memory that is free
 _LARGEST_SHARE = 0.95
 _SECONDS_WORTH_A_CARD = 1.5  # a further card costs a context and pinned memory
+_SHARE_FOR_KEEPING = 0.5  # of a card, whose buffers take some of the rest
 _BUSY_LINKS = 4  # that a server can feed at once
 _LEAST_MEMORY_TO_MAP = 24_000_000  # for each lane; smaller windows cost more than copying
 _LONGEST_MAPPED_SECONDS = 5
@@ -66,19 +67,22 @@ class Hardware:
     def _cards(self) -> list[Card]:
         return [] if {*(self.options.devices or ())} == {"cpu"} else find_cards()
 
-    def survey(self, product: Product, reserved_bytes: int) -> tuple[Machine, dict[Side, Access]]:
+    def survey(
+        self, product: Product, reserved_bytes: int, to_keep: int = 0
+    ) -> tuple[Machine, dict[Side, Access]]:
         """The machine, less the host memory that is reserved, and how it gets at A and B.
 
-        No card is touched, and nothing is written. A sample of an input may be read.
+        No card is touched, and nothing is written. A sample of an input may be read. Unless devices are
+        named, it has enough cards for `to_keep` bytes.
         """
-        machine = self._machine(product, reserved_bytes)
+        machine = self._machine(product, reserved_bytes, to_keep)
         if not self.is_measured:
             rate = self.options.storage_rate
             return replace(machine, write_rate=rate or machine.write_rate), dict.fromkeys(SIDES, Access(rate))
-        access = self._access(product, machine)
+        access = self._access(product, machine, is_reread=to_keep > 0)
         return replace(machine, write_rate=volumes.write_rate(product.form.destination)), access
 
-    def _machine(self, product: Product, reserved_bytes: int) -> Machine:
+    def _machine(self, product: Product, reserved_bytes: int, to_keep: int) -> Machine:
         budget, kernel = max(1, self.host_budget - reserved_bytes), product.kernel
         if machine := self._described:
             asked = self.options.device_memory
@@ -89,7 +93,7 @@ class Hardware:
             return replace(machine, lanes=lanes, host_memory=budget)
 
         names = self.options.devices
-        chosen = self._by_name(names, kernel) if names else self._by_default(product)
+        chosen = self._by_name(names, kernel) if names else self._by_default(product, to_keep)
         sharing = Counter(chosen)
         lanes = tuple(
             self._card_lane(card, sharing[card]) if card else self._cpu_lane(sharing[card], budget, kernel)
@@ -99,14 +103,16 @@ class Hardware:
         total_link_rate = max(Machine.total_link_rate, _BUSY_LINKS * max(links, default=0))
         return Machine(_evened(lanes), budget, self._cores, reserved_bytes, total_link_rate=total_link_rate)
 
-    def _access(self, product: Product, machine: Machine) -> dict[Side, Access]:
+    def _access(self, product: Product, machine: Machine, is_reread: bool) -> dict[Side, Access]:
         stored = {side: product.streamed(side).stored for side in SIDES}
         nbytes = sum(source.nbytes for source in {*stored.values()})
         # Our own buffers would push larger inputs out of the cache.
         may_stay_cached = nbytes + min(nbytes, self.host_budget) <= self._room_for_files
         may_map = _may_map(product, machine)
         found = {
-            source: volumes.access(source, machine, may_stay_cached=may_stay_cached, may_map=may_map)
+            source: volumes.access(
+                source, machine, may_stay_cached=may_stay_cached, may_map=may_map, is_reread=is_reread
+            )
             for source in {*stored.values()}
         }
         # What is normalised as it is read is a copy.
@@ -128,7 +134,7 @@ class Hardware:
             log.warning("%s is left out: %s", name, fault)
         return usable
 
-    def _by_default(self, product: Product) -> list[Card | None]:
+    def _by_default(self, product: Product, to_keep: int) -> list[Card | None]:
         cards, kernel = self._cards, product.kernel
         for card in cards:
             if card.is_usable and (fault := self._fault(card, kernel)):
@@ -148,7 +154,8 @@ class Hardware:
         rows, columns, depth = map(len, product.region)
         moved = (rows * depth + depth * columns + rows * columns) * kernel.panel_bytes
         seconds = max(kernel.step_seconds(rows, depth, columns, lane), moved / lane.link_rate)
-        return [*candidates[: math.ceil(seconds / _SECONDS_WORTH_A_CARD)]]
+        count = max(seconds / _SECONDS_WORTH_A_CARD, to_keep / (_SHARE_FOR_KEEPING * max(1, lane.memory)))
+        return [*candidates[: math.ceil(count)]]
 
     def _card_lane(self, card: Card, lanes: int) -> Processor:
         free = usable_card_memory(card.free_memory) // lanes

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from blockmm.geometry import SIDES, Tile
@@ -17,7 +17,7 @@ from blockmm.runtime.lane import Admission, Lane
 from blockmm.runtime.monitor import Monitor, Stopped, forget_locals
 from blockmm.runtime.timeline import Timeline
 
-_HEARTBEAT_SECONDS = 0.2
+HEARTBEAT_SECONDS = 0.2
 _SUSPENDED_SECONDS = 1.5  # a heartbeat that is this late means that the process was stopped
 
 
@@ -32,7 +32,7 @@ def run_tiles(
 ) -> None:
     """Compute `tiles`, which are the plan's or parts of them, under the caller's `switches.arithmetic`."""
     monitor = Monitor()
-    dealer = Dealer(plan, tiles, _lane_names(plan), monitor)
+    dealer = Dealer(plan, tiles, lane_names(plan.devices), monitor)
     if dealer.is_finished:
         return
     cache = HostCache(product, plan, dealer, monitor, timeline)
@@ -63,7 +63,7 @@ def run_tiles(
             threads.append(threading.Thread(target=guarded, args=(task,), name=f"blockmm {name}"))
             threads[-1].start()
         while True:
-            start, has_ended = time.perf_counter(), ended.wait(_HEARTBEAT_SECONDS)
+            start, has_ended = time.perf_counter(), ended.wait(HEARTBEAT_SECONDS)
             if time.perf_counter() - start > _SUSPENDED_SECONDS:
                 timeline.count("suspensions")
             if has_ended:
@@ -90,11 +90,11 @@ def _join(threads: list[threading.Thread]) -> None:
         raise interrupt
 
 
-def _lane_names(plan: LocalPlan) -> list[str]:
+def lane_names(devices: Sequence[str]) -> list[str]:
     """Devices' names, numbered where a device has several lanes."""
-    totals, seen = Counter(plan.devices), Counter[str]()
+    totals, seen = Counter(devices), Counter[str]()
     names = []
-    for device in plan.devices:
+    for device in devices:
         seen[device] += 1
         names.append(device if totals[device] == 1 else f"{device}#{seen[device]}")
     return names

@@ -23,8 +23,8 @@ ProgressOption = bool | Callable[[Progress], object] | None
 
 
 @contextmanager
-def reporting(option: ProgressOption, total: int, resumed: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function to be told the work that this run has done."""
+def reporting(option: ProgressOption, total: int, resumed: int) -> Iterator[Callable[..., None]]:
+    """Gives a function to be told the work that this run has done, and any new estimate of the total."""
     with ExitStack() as stack:
         show: Callable[[Progress], object] = lambda progress: None  # noqa: E731
         if callable(option):
@@ -34,7 +34,9 @@ def reporting(option: ProgressOption, total: int, resumed: int) -> Iterator[Call
         elif option:
             show = _Lines(_Pace(resumed))
 
-        def report(work: int) -> None:
+        def report(work: int, new_total: int = 0) -> None:
+            nonlocal total
+            total = new_total or total
             with callers_code():
                 show(Progress(min(total, resumed + work), total))
 

@@ -64,13 +64,18 @@ def write_rate(destination: Destination) -> float:
     return float(facts.get(name[1]) or facts.get("write") or facts.get("read") or usual)
 
 
-def access(source: Source, machine: Machine, *, may_stay_cached: bool, may_map: bool) -> Access:
+def access(
+    source: Source, machine: Machine, *, may_stay_cached: bool, may_map: bool, is_reread: bool
+) -> Access:
     if (name := reading_name(source)) is None:
         return Access()
     if not source.preparing_bytes:
         files = [Path(path) for path in source.locations[:: ceil_div(len(source.locations), 4)]]
-        if may_stay_cached and _is_plain(source) and all(map(page_cache.holds, files)):
-            return Access(is_cached=True, can_be_mapped=may_map and source.can_be_mapped())
+        if may_stay_cached and _is_plain(source):
+            can_be_mapped = may_map and source.can_be_mapped()
+            # Mapping brings a file into the cache, which is worth a slower first pass if more will follow.
+            if (is_reread and can_be_mapped) or all(map(page_cache.holds, files)):
+                return Access(is_cached=True, can_be_mapped=can_be_mapped)
         if "read" not in record.recall(name) and (rate := _probe(source, machine)):
             log.info("%s is read at %s a second", source.name, format_bytes(rate))
             record.remember(name, {"read": rate})

@@ -59,6 +59,11 @@ class Source(ABC):
         return self
 
     @property
+    def original(self) -> "Source":
+        """The source that this is a copy of, or else itself."""
+        return self
+
+    @property
     @abstractmethod
     def identity(self) -> Hashable:
         """Equal for two sources only if they are the same stored matrix."""
@@ -70,6 +75,14 @@ class Source(ABC):
         None where that cannot be told, as for memory; a run on such a source never resumes. Raises if what
         was learnt on opening no longer holds.
         """
+
+    def version(self) -> object:
+        """Equal for as long as the content is, within this process. None where that cannot be told."""
+        return self.fingerprint()
+
+    def glance(self) -> bool:
+        """Raise if it has plainly changed. False if only `fingerprint` can tell that."""
+        return False
 
     @property
     def locations(self) -> tuple[Path | str, ...]:

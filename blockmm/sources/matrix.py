@@ -13,12 +13,13 @@ from blockmm.geometry import Box
 from blockmm.sources.base import Fingerprint, Source
 from blockmm.sources.standardized import StandardizedSource
 from blockmm.sources.statistics import Kind
+from blockmm.terms import Terms
 from blockmm.units import format_shape
 
 
 @dataclass(frozen=True, repr=False)
 class Matrix:
-    """A lazy matrix or vector. `shape`, `dtype`, `T` and `standardize` are public."""
+    """A lazy matrix or vector. `shape`, `dtype`, `T`, `standardize`, `mean` and `scale` are public."""
 
     source: Source
     transposed: bool = False
@@ -68,9 +69,29 @@ class Matrix:
     ) -> "Matrix":
         """A lazy view of `(x - mean) / scale`, with statistics taken along `axis` as in NumPy.
 
-        Entries equal to `missing`, which may be NaN, count as the mean.
+        Entries equal to `missing`, which may be NaN, count as the mean. `mean` and `scale` are measured
+        unless they are given; False switches either off.
         """
+        if isinstance(mean, bool | np.bool_):
+            mean = None if mean else 0.0
+        if isinstance(scale, bool | np.bool_):
+            scale = None if scale else 1.0
         return self.normalised(axis, "standard", FLOAT32, missing, mean, scale)
+
+    @property
+    def mean(self) -> Array:
+        """Of each line of a standardised view. Asking may read the matrix."""
+        return self._terms("mean").mean.flatten()
+
+    @property
+    def scale(self) -> Array:
+        """Likewise. It is infinite for a constant line, so that dividing by it gives zeros."""
+        return self._terms("scale").scale.flatten()
+
+    def _terms(self, name: str) -> Terms:
+        if not isinstance(self.source, StandardizedSource):
+            raise AttributeError(f"only a standardised matrix has a {name}: call standardize() first")
+        return self.source.terms(Box.of(self.source.shape))
 
     def normalised(
         self,

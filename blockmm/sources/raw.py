@@ -109,9 +109,13 @@ class RawSource(Source):
     def fingerprint(self) -> Fingerprint:
         layout = {"offset": self._offset, "byte order": "swapped" if self._swapped else "native"}
         content = file_fingerprint(self._path, self._offset)
+        self.glance()
+        return content | layout
+
+    def glance(self) -> bool:
         with storage_errors(f"read {self.name}"):
             self._require_unchanged(self._path.stat())
-        return content | layout
+        return True
 
     @property
     def locations(self) -> tuple[Path | str, ...]:

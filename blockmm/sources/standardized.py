@@ -24,7 +24,7 @@ _LINES_AT_ONCE = 1 << 18
 
 
 class _Measured(NamedTuple):
-    fingerprint: Fingerprint | None
+    version: object
     terms: Terms
     flat_lines: int
 
@@ -47,7 +47,7 @@ class StandardizedSource(Source):
         self.name, self.shape = inner.name, inner.shape
         self.dtype = product_dtype(inner.dtype, dtype)
         self._recorded_dtype, self.patterns = self.dtype, inner.patterns
-        self.inner, self._axis, self._missing, self._kind = inner, axis, missing, kind
+        self.inner, self._axis, self.missing, self._kind = inner, axis, missing, kind
         self.storage = self._storage()
         self._given = mean, scale
         self._terms: Terms | None = None
@@ -107,10 +107,8 @@ class StandardizedSource(Source):
 
     def _remembered(self) -> _Measured | None:
         """Not for a matrix whose changes cannot be seen."""
-        known = _measured.get(self.stored, {}).get(self._key)
-        return (
-            known if known and known.fingerprint and known.fingerprint == self.inner.fingerprint() else None
-        )
+        known = _measured.get(self.stored.original, {}).get(self._key)
+        return known if known and known.version == self.inner.version() else None
 
     @property
     def _key(self) -> str:
@@ -130,8 +128,8 @@ class StandardizedSource(Source):
         if (known := self._remembered()) is None:
             known = self._measure(memory - self.inner.resident_bytes)
             bytes_read += self._measuring_bytes
-            if known.fingerprint:
-                _measured.setdefault(self.stored, {})[self._key] = known
+            if known.version:
+                _measured.setdefault(self.stored.original, {})[self._key] = known
         if known.flat_lines:
             what = "zero" if self._kind == "cosine" else "constant"
             log.warning(
@@ -142,10 +140,10 @@ class StandardizedSource(Source):
 
     def _measure(self, memory: int) -> _Measured:
         files = (path for path in self.locations if isinstance(path, Path) and path.is_file())
-        fingerprint = self.inner.fingerprint() if all(map(page_cache.is_settled, files)) else None
+        version = self.inner.version() if all(map(page_cache.is_settled, files)) else None
         mean, scale = self._given
         if mean is None or scale is None:
-            own_mean, own_scale = measure(self.inner, self._axis, self._missing, self._kind, memory)
+            own_mean, own_scale = measure(self.inner, self._axis, self.missing, self._kind, memory)
             mean, scale = own_mean if mean is None else mean, own_scale if scale is None else scale
         scale = np.require(scale, requirements="W")
         flat_lines = len(scale) - int(np.count_nonzero(scale))
@@ -153,11 +151,11 @@ class StandardizedSource(Source):
             values = scale[part.start : part.stop]
             values[values == 0] = np.inf
         mean, scale = np.expand_dims(mean, self._axis), np.expand_dims(scale, self._axis)
-        return _Measured(fingerprint, Terms(mean, scale, self._missing, self.typical), flat_lines)
+        return _Measured(version, Terms(mean, scale, self.missing, self.typical), flat_lines)
 
     @property
     def resident_bytes(self) -> int:
-        return self.inner.resident_bytes + line_bytes(self.inner, self._missing) * self.shape[1 - self._axis]
+        return self.inner.resident_bytes + line_bytes(self.inner, self.missing) * self.shape[1 - self._axis]
 
     @property
     def identity(self) -> Hashable:

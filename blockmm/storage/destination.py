@@ -116,6 +116,9 @@ class Destination(ABC):
         """Of the host budget, for arrays of this size."""
         return 0
 
+    def begin(self) -> None:  # noqa: B027
+        """For a run that has work to record before it has arrays."""
+
     @abstractmethod
     def create(self, name: str, spec: ArraySpec) -> StoredArray:
         """Whatever an earlier run wrote to that array stays."""

@@ -42,6 +42,8 @@ class History:
     summed_depth: int = 0  # the unfinished part of C has a stored sum over k up to here
     summed_tiles: int = 0
     sums: Receipt | None = None
+    # For an SVD the sums are a basis and its images, and the depth counts passes over this side.
+    is_transposed: bool = False
 
     @property
     def has_work(self) -> bool:
@@ -85,6 +87,8 @@ def parse_journal(content: bytes, name: str) -> History:
                 else:
                     history.tiling = Tiling(LaneShape(**record["lane"]), history.chunks, record["tile_depth"])
                     history.triangle = record["triangle"]
+            case {"version": _, "recipe": recipe, "transposed": is_transposed}:
+                history.recipe, history.is_transposed = recipe, is_transposed
             case {"finished": bounds}:
                 files = record.get("files")
                 history.finished[_box(bounds)] = (
@@ -108,6 +112,9 @@ class Checkpoint:
 
     def begin(self, recipe: dict[str, Any], settings: str, tiling: Tiling, triangle: bool) -> None:
         """Starts each run, also one that resumes."""
+
+    def begin_passes(self, recipe: dict[str, Any], is_transposed: bool) -> None:
+        """The same for an SVD."""
 
     def record_finished(self, finished: Finished) -> None:
         self.finished.append(finished)
@@ -146,6 +153,9 @@ class Journal(Checkpoint):
             "triangle": triangle,
         }
         self._append({"version": VERSION, "recipe": recipe, "settings": settings, **layout})
+
+    def begin_passes(self, recipe: dict[str, Any], is_transposed: bool) -> None:
+        self._append({"version": VERSION, "recipe": recipe, "transposed": is_transposed})
 
     def record_finished(self, finished: Finished) -> None:
         super().record_finished(finished)

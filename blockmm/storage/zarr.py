@@ -72,10 +72,13 @@ class ZarrDestination(Destination):
                 f"a chunk of {format_bytes(nbytes)} cannot be compressed: keep chunks under 2 GiB"
             )
 
-    def create(self, name: str, spec: ArraySpec) -> StoredArray:
+    def begin(self, name: str = WHOLE) -> None:
         if isinstance(self.place, Folder):
             with storage_errors(f"write to {self.name}"):
                 (self.place.work / name).mkdir(parents=True, exist_ok=True)
+
+    def create(self, name: str, spec: ArraySpec) -> StoredArray:
+        self.begin(name)
         return ZarrArray(spec, self, name)
 
     def seal(self, arrays: dict[str, StoredArray], provenance: Provenance, receipts: list[Receipt]) -> None:

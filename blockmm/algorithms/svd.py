@@ -1,0 +1,292 @@
+"""The leading singular triplets, by passes of Aᴴ A over a block, or by one Gram product."""
+
+import math
+import numbers
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from blockmm import earlier
+from blockmm.algorithms.accuracy import Accuracy
+from blockmm.algorithms.factors import Factors, FactorWriter
+from blockmm.algorithms.krylov import Eigenpairs, Subspace
+from blockmm.algorithms.passing import open_passes, require_finite
+from blockmm.choosing import choose_plan
+from blockmm.dtypes import FLOAT64, Array, double_of
+from blockmm.earlier import Stored
+from blockmm.errors import BudgetError, InputError, RangeError, log
+from blockmm.execute import execute, locked, require_unrelated
+from blockmm.forms.base import Outcome
+from blockmm.forms.dense import Dense
+from blockmm.options import Options
+from blockmm.planning.passes import BLOCK_COPY_BYTES
+from blockmm.planning.svd import Eigenproblem, SvdPlan
+from blockmm.product import Product
+from blockmm.runtime.base import Runtime
+from blockmm.runtime.progress import reporting
+from blockmm.runtime.timeline import Timeline
+from blockmm.sources.matrix import Matrix
+from blockmm.sources.standardized import StandardizedSource
+from blockmm.stats import Stats
+from blockmm.storage.journal import Checkpoint, History
+from blockmm.storage.opening import open_destination
+from blockmm.storage.place import Provenance
+from blockmm.units import format_bytes, format_shape
+
+_MOST_PASSES, _PATIENCE = 300, 20  # the latter, without the worst residual falling by a tenth
+_CHUNK_BYTES = 50_000_000
+
+
+class Svd:
+    def __init__(
+        self,
+        matrix: Matrix,
+        out: object,
+        k: Any,
+        tolerance: Any,
+        seed: Any,
+        runtime: Runtime,
+        options: Options,
+    ) -> None:
+        if not isinstance(k, numbers.Integral) or isinstance(k, bool) or not 1 <= int(k) <= min(matrix.sides):
+            raise InputError(
+                f"k is {k!r}, and {matrix.source.name} is {format_shape(matrix.sides)}: "
+                f"give an int from 1 to {min(matrix.sides):,}"
+            )
+        if not isinstance(seed, numbers.Integral) or int(seed) < 0:
+            raise InputError(f"seed is {seed!r}: give an int, 0 or more")
+        self._accuracy = Accuracy.of(matrix.dtype, tolerance, options)
+        self._dtype = self._accuracy.dtype
+        if isinstance(matrix.source, StandardizedSource) and self._dtype == FLOAT64:
+            matrix = replace(matrix, source=matrix.source.in_float64())
+        self._matrix, self._k, self._seed = matrix, int(k), int(seed)
+        self._runtime, self._options = runtime, options
+        self._destination = open_destination(out, options)
+        self._destination.require_group()
+        self._timeline, self._passes_made = Timeline(), 0
+        self._product = self._gram_product(matrix, self._destination)
+        self._asked = {"k": self._k, "tol": self._accuracy.tolerance, "seed": self._seed}
+        self._recipe = self._product.recipe()
+        self._recipe["options"] |= self._asked
+
+    def _gram_product(self, side: Matrix, out: object) -> Product:
+        options = Options(precision=self._options.precision, dtype=self._dtype)
+        return Product.of(side.T, side, out, options, Dense)
+
+    def run(self) -> Factors:
+        started, place, options = time.perf_counter(), self._destination.place, self._options
+        require_unrelated(place, [self._matrix], options)
+        stored = Stored.ABSENT if options.overwrite else earlier.find_result(self._product, self._recipe)
+        if place and stored is Stored.INTACT:
+            log.warning("%s is already complete, from the same input and options", place.name)
+            place.tidy()
+            plan, provenance, arrays = None, place.provenance() or {}, self._destination.open({})
+        else:
+            if stored is Stored.DAMAGED:
+                self._destination.require_repairable()
+                log.warning("%s is damaged, and is computed again", self._destination.name)
+            plan, provenance, arrays = self._compute(options.overwrite or stored is Stored.DAMAGED)
+        values, residuals = np.asarray(arrays["s"]), np.asarray(arrays["residuals"])
+        self._accuracy.say_what_is_doubtful(values, residuals, provenance["passes"])
+        stats = Stats.of(self._timeline.tally, time.perf_counter() - started, 0)
+        outcome = vars(Outcome(plan, stats, place.location if place else None, provenance))
+        return Factors(
+            **outcome,
+            u=arrays["u"],
+            s=values,
+            vt=arrays["vt"],
+            residuals=residuals,
+            passes=provenance["passes"],
+        )
+
+    def _compute(self, replaces: bool) -> tuple[SvdPlan, Provenance, dict[str, Any]]:
+        destination, place = self._destination, self._destination.place
+        if place:
+            place.require_replaceable(replaces)
+        journal = place.journal.read() if place else b""
+        history = earlier.unfinished_work(journal, self._recipe, destination.name, self._options.overwrite)
+        if history.has_work:
+            earlier.audit(history, self._product)
+        plan = self._plan(history)
+        with ExitStack() as stack:
+            stack.callback(lambda: self._passes.close())
+            checkpoint = Checkpoint(history)
+            if place:
+                checkpoint = stack.enter_context(locked(self._product, place, journal, history, self._recipe))
+                destination.begin()
+            checkpoint.begin_passes(self._recipe, self._is_transposed)
+            self._report = stack.enter_context(reporting(self._options.progress, self._work_left(plan), 0))
+            pairs = self._by_krylov(plan, checkpoint)
+            if pairs is None:
+                pairs = self._by_gram()
+            writer = self._write(pairs)
+            earlier.require_same_inputs(self._product, self._recipe)
+            provenance = (
+                self._product.provenance(self._recipe, 1) | self._asked | {"passes": self._passes_made}
+            )
+            destination.seal(writer.arrays, provenance, writer.receipts)
+            if place:
+                place.publish(replaces)
+        return plan, provenance, destination.open(writer.arrays)
+
+    def _plan(self, history: History) -> SvdPlan:
+        """On the shorter side, unless the storage favours the other or an unfinished run has chosen."""
+        rows, columns = self._matrix.sides
+        self._is_transposed = history.is_transposed if history.has_work else rows < columns
+        self._open_passes(may_turn=not history.has_work)
+        problem = self._eigenproblem(self._side.sides[1])
+        return problem.plan(self._passes.plan, self._runtime.host_budget, self._gram_seconds())
+
+    @property
+    def _side(self) -> Matrix:
+        """What the passes run over."""
+        return self._matrix.T if self._is_transposed else self._matrix
+
+    def _eigenproblem(self, length: int) -> Eigenproblem:
+        return Eigenproblem(length, self._k, self._accuracy.tolerance, double_of(self._dtype).itemsize)
+
+    def _open_passes(self, *, may_turn: bool = False, keeps: bool = True) -> None:
+        runtime, (height, length) = self._runtime, self._side.sides
+        factors = self._destination.held_bytes((2 * height + length) * self._k * self._dtype.itemsize)
+        solver = self._eigenproblem(length).solver_bytes(runtime.host_budget)
+        # An eighth is for a stretch of the long vectors.
+        runtime.held_bytes = factors + solver + runtime.host_budget // 8
+        if 8 * runtime.held_bytes > 7 * runtime.host_budget:
+            least = format_bytes(2 * (factors + solver), at_least=True)
+            remedy = ", or an out path for the factors" if 2 * factors > runtime.held_bytes else ""
+            raise BudgetError(
+                f"host_memory is {format_bytes(runtime.host_budget)}, which is too small for "
+                f"k = {self._k:,}: give {least} or more{remedy}"
+            )
+        could_turn = 2 * self._eigenproblem(height).solver_bytes(0) < runtime.host_budget
+        self._passes, is_turned = open_passes(
+            self._side,
+            runtime,
+            self._options,
+            self._timeline,
+            dtype=self._dtype,
+            columns=self._k,
+            keeps=keeps,
+            destination=self._destination,
+            may_turn=may_turn and could_turn,
+        )
+        if is_turned:
+            self._is_transposed = not self._is_transposed
+            self._open_passes(keeps=keeps)
+
+    def _gram_seconds(self) -> float:
+        """Products take no conjugates, and on a cluster they are stored."""
+        runtime, is_stored = self._runtime, self._destination.place is not None
+        has_room = self._eigenproblem(self._side.sides[1]).gram_bytes < runtime.host_budget
+        if self._dtype.kind == "c" or not has_room or not (is_stored or runtime.shares_callers_memory):
+            return math.inf
+        held, runtime.held_bytes = runtime.held_bytes, 0
+        try:
+            return choose_plan(self._gram_of_side(), runtime, History(), False)[1].seconds
+        except BudgetError:
+            return math.inf
+        finally:
+            runtime.held_bytes = held
+
+    def _gram_of_side(self) -> Product:
+        place = self._destination.place
+        return self._gram_product(self._side, place.inner("gram", is_lasting=True) if place else None)
+
+    def _work_left(self, plan: SvdPlan) -> int:
+        """In multiply-adds, as far as can be told."""
+        passes = max(1, plan.krylov_passes - self._passes_made)
+        columns = self._side.sides[1] / 2 if plan.starts_with_gram else 2 * passes * plan.block
+        return round(math.prod(self._side.sides) * (columns + self._k))
+
+    def _heartbeat(self, work_left: int) -> Callable[[], None]:
+        counts = self._timeline.tally.counts
+        total = counts["work"] + work_left
+        return lambda: self._report(counts["work"], total)
+
+    def _by_krylov(self, plan: SvdPlan, checkpoint: Checkpoint) -> Eigenpairs | None:
+        """None if the Gram product is cheaper, or has proved to be."""
+        double, length, saved = double_of(self._dtype), self._side.sides[1], checkpoint.saved_sums()
+        state = (
+            np.empty((2, length, 0), double) if saved is None else saved.view(double).reshape(2, length, -1)
+        )
+        space, pairs = Subspace(state, plan.block, plan.basis), None
+        if saved is not None:
+            self._passes_made, pairs = checkpoint.history.summed_depth, space.ritz_pairs()
+            log.warning("resuming %s: %s passes are done", self._destination.name, self._passes_made)
+        elif plan.starts_with_gram:
+            return None
+        del state, saved
+        best, best_at = math.inf, self._passes_made
+        while True:
+            if pairs:
+                if (excess := self._accuracy.excess(pairs.leading(self._k))) < 0.9 * best:
+                    best, best_at = excess, self._passes_made
+                if excess <= 1 or space.is_everything:
+                    return pairs.leading(self._k)
+                if self._passes_made >= max(plan.passes_before_gram, 1.5 * plan.krylov_passes):
+                    return None
+                if self._passes_made >= min(_MOST_PASSES, best_at + _PATIENCE):
+                    return pairs.leading(self._k)
+            block = space.next_block(pairs, np.random.default_rng([self._seed, self._passes_made]))
+            heartbeat = self._heartbeat(self._work_left(plan))
+            images = self._passes.run("gram", block.astype(self._dtype), heartbeat=heartbeat)
+            space.extend(block, self._finite(images))
+            self._passes_made += 1
+            checkpoint.save_sums(space.state, self._passes_made, 1)
+            pairs = space.ritz_pairs()
+
+    def _by_gram(self) -> Eigenpairs:
+        from scipy.linalg import eigh
+
+        self._passes.close()
+        self._runtime.held_bytes, product = 0, self._gram_of_side()
+        done, length = self._timeline.tally.counts["work"], self._side.sides[1]
+        after = math.prod(self._side.sides) * self._k
+        is_ours = earlier.find_result(product, product.recipe()) is not Stored.ABSENT
+        options = Options(
+            overwrite=not is_ours,
+            progress=lambda now: self._report(done + now.done, done + now.total + after),
+        )
+        result = execute(product, self._runtime, options)
+        self._timeline.tally.absorb(result.stats._tally)
+        gram = self._finite(np.asarray(result, FLOAT64))
+        del result
+        values, vectors = eigh(gram, subset_by_index=(length - self._k, length - 1), check_finite=False)
+        self._passes_made += 1
+        self._open_passes(keeps=False)
+        return Eigenpairs(values[::-1], vectors[:, ::-1], gram @ vectors[:, ::-1])
+
+    def _finite(self, values: Array) -> Array:
+        if not np.isfinite(values).all():
+            require_finite(self._matrix)
+            raise self._out_of_range()
+        return values
+
+    def _out_of_range(self) -> RangeError:
+        remedy = "scale it" if self._dtype == double_of(self._dtype) else "scale it, or pass a wider dtype"
+        return RangeError(f"the squares of {self._matrix.source.name} do not fit {self._dtype}: {remedy}")
+
+    def _write(self, pairs: Eigenpairs) -> FactorWriter:
+        band, k = self._passes.plan.band_rows, self._k
+        most = (
+            min(self._runtime.host_budget // 8 // BLOCK_COPY_BYTES, _CHUNK_BYTES // self._dtype.itemsize) // k
+        )
+        stretch = most - most % band if most >= band else band
+        writer = FactorWriter(
+            self._destination, self._side.sides[0], stretch, self._dtype, self._is_transposed
+        )
+        heartbeat = self._heartbeat(math.prod(self._side.sides) * k)
+        values, _ = writer.write(
+            pairs,
+            lambda block, rows: self._finite(self._passes.run("forward", block, rows, heartbeat)),
+            self._accuracy.usual_error,
+        )
+        self._passes_made += 1
+        limits = np.finfo(self._dtype)
+        if 0 < values[0] < math.sqrt(limits.tiny) / float(limits.eps):
+            raise self._out_of_range()
+        return writer

@@ -1,0 +1,60 @@
+"""A band of whole rows times a thin block: forwards, backwards, or both while the band is at hand."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from torch import Tensor
+
+from blockmm.arrays import torch_dtype
+from blockmm.geometry import round_up
+from blockmm.kernels.base import Kernel, Panel
+from blockmm.kernels.engine import Engine
+from blockmm.kernels.tensors import Arena, bands
+from blockmm.planning.machine import Processor
+from blockmm.planning.passes import workspace_bytes
+
+# A V; Aᵀ W; and Aᵀ conj(A V), whose conjugate is Aᴴ A V.
+Direction = Literal["forward", "backward", "gram"]
+
+
+class BandProduct:
+    def __init__(
+        self, kernel: Kernel, lane: Processor, direction: Direction, before_product: Callable[[], None]
+    ) -> None:
+        self._kernel, self._lane, self._direction = kernel, lane, direction
+        self._engine = Engine(lane, kernel.unit(lane), before_product)
+
+    def step(
+        self,
+        band: Panel,
+        block: Tensor | None,
+        own: Tensor,
+        sums: Tensor | None,
+        accumulate: bool,
+        workspace: Tensor,
+    ) -> None:
+        """`own` is the band's product with `block`, or else is given. The transpose's goes into `sums`."""
+        kernel, engine, space = self._kernel, self._engine, Arena(workspace, self._lane.traits.pitch)
+        right = None if block is None else kernel.block_panel(block, space)
+        for rows in bands(len(own), self._rows_at_once(band, own.shape[1], workspace.shape[0])):
+            scratch, values = space.rest(), own[rows]
+            part = kernel.converted(band.lines(rows), own.shape[1], self._lane, scratch)
+            if right:
+                kernel.step(values, part, right, False, engine, scratch.rest())
+            if sums is None:
+                continue
+            if self._direction == "gram" and values.is_complex():
+                values = scratch.take_like(values).copy_(values).conj_physical_()
+            if part.line_scales is not None:
+                values = scratch.take_like(values).copy_(values).mul_(part.line_scales[:, None])
+            left = kernel.block_panel(values, scratch)
+            kernel.step(sums, part.T, left, accumulate or rows.start > 0, engine, scratch.rest())
+
+    def _rows_at_once(self, band: Panel, columns: int, room: int) -> int:
+        kernel, lane, (rows, length) = self._kernel, self._lane, band.values.shape
+        widens = band.survey.terms is None and band.values.dtype != torch_dtype(kernel.panel_dtype)
+        while (
+            rows > lane.traits.pitch and workspace_bytes(kernel, widens, rows, length, columns, lane) > room
+        ):
+            rows = round_up(rows * 2 // 3 if rows > 4 * lane.traits.pitch else rows // 2, lane.traits.pitch)
+        return rows
