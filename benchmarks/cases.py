@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import gpu_ceilings, inputs, ours, peers
+from benchmarks import gpu_ceilings, inputs, ours, peers, solvers
 from benchmarks.trial import Trial
 
 
@@ -66,6 +66,19 @@ def _field(dask: peers.Chunks, cubed: peers.Chunks, torch: peers.Chunks) -> dict
 NEED_A_GPU = {"torch resident", "floor", "blockmm, one lane", "blockmm, four 10 GB lanes"}
 _FLOOR = ("NumPy in RAM", "just the disk")
 _SQUARE = (16_384,) * 3
+_SVD = Case(
+    (250_000, 2048, 20),
+    "256MB",
+    {
+        "blockmm": solvers.blockmm_svd,
+        "randomized_svd": solvers.randomized_svd,
+        "svd_compressed": solvers.dask_svd_compressed,
+        "svds": solvers.scipy_svds,
+    },
+    (Target("randomized_svd", 1.5),),
+    prepare=solvers.write_known_spectrum,
+    warms_up=True,
+)
 
 CASES = {
     "square": Case(
@@ -155,6 +168,23 @@ CASES = {
         "1GB",
         {"blockmm": ours.neighbours, "faiss": peers.faiss_search},
         (Target("faiss"),),
+    ),
+    "svd": _SVD,
+    "svd-cold": replace(_SVD, is_cold=True),
+    "operator": Case(
+        (2000, 2000, 1),
+        None,
+        {
+            "blockmm": partial(solvers.times_vector, is_operator=True),
+            "NumPy in RAM": partial(solvers.times_vector, is_operator=False),
+        },
+    ),
+    "queries": Case(
+        (100, 384, 30_000),
+        None,
+        {"blockmm": solvers.blockmm_queries, "NumPy in RAM": solvers.numpy_queries},
+        (Target("NumPy in RAM", 1 / 1.3),),
+        prepare=solvers.write_corpus,
     ),
     "real": Case(
         (4096, 1_310_720, 4096),

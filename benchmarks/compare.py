@@ -15,7 +15,7 @@ from benchmarks.cases import CASES, NEED_A_GPU
 from benchmarks.peers import CORES
 
 _ROOT = Path(__file__).parent.parent
-_PACKAGES = {"numpy", "torch", "zarr", "dask", "cubed", "faiss-cpu"}
+_PACKAGES = {"numpy", "torch", "zarr", "dask", "cubed", "faiss-cpu", "scipy", "scikit-learn"}
 
 
 def describe_setup() -> dict:

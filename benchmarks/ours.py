@@ -100,8 +100,7 @@ def repeated_calls(trial: Trial) -> None:
 def in_memory(trial: Trial) -> None:
     blockmm, a, b = _imported(), np.load(trial.a), np.load(trial.b)
     # Nothing is written, and flushing would take as long as the call.
-    with mock.patch("os.sync"):
-        trial.check(trial.repeated(lambda _: blockmm.matmul(a, b), 201).array)
+    trial.check(trial.repeated(lambda _: blockmm.matmul(a, b), 201, flushes=False).array)
 
 
 def times_vector(trial: Trial, is_centred: bool = False, inputs: str = ".npy") -> None:

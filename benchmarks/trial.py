@@ -47,14 +47,15 @@ class Trial:
         self.out.mkdir()
 
     @contextmanager
-    def timed(self) -> Iterator[None]:
+    def timed(self, flushes: bool = True) -> Iterator[None]:
         """Includes flushing whatever was written."""
         peaks = _Peaks()
         peaks.start()
         start = time.perf_counter()
         try:
             yield
-            os.sync()
+            if flushes:
+                os.sync()
             self.figures["seconds"] = time.perf_counter() - start
         finally:
             peaks.stopped.set()
@@ -62,11 +63,11 @@ class Trial:
         anonymous = max(peaks.anonymous, resident_bytes("RssAnon"))
         self.figures |= {"peak_bytes": resident_bytes(), "anonymous_bytes": anonymous}
 
-    def repeated(self, call: Callable[[int], T], calls: int) -> T:
+    def repeated(self, call: Callable[[int], T], calls: int, flushes: bool = True) -> T:
         """For what takes a moment: the median of the calls after the first. Each is given its number."""
         seconds = []
         for number in range(calls + 1):
-            with self.timed():
+            with self.timed(flushes):
                 value = call(number)
             seconds.append(self.figures["seconds"])
         self.figures |= {"seconds": statistics.median(seconds[1:]), "first_seconds": seconds[0]}
