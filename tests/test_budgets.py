@@ -41,7 +41,7 @@ def test_more_memory_is_never_predicted_to_be_slower(monkeypatch, layout, hardwa
     monkeypatch.setattr(choosing, "_MORE_MEMORY", ())
     if layout == "cached":
         cached = Access(is_cached=True, can_be_mapped="devices" in hardware)
-        monkeypatch.setattr(machine.Hardware, "_access", lambda *given: {"a": cached, "b": cached})
+        monkeypatch.setattr(machine.Hardware, "_access", lambda *given, is_reread: {"a": cached, "b": cached})
     (storage, is_transposed), operands = LAYOUTS[layout], [described("12000x12000") for _ in "ab"]
     for operand in operands:
         operand.source.storage = storage

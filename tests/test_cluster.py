@@ -93,7 +93,8 @@ def test_the_other_operations_and_options(client):
     assert not list(Path().glob("*.partial*"))
 
 
-def test_a_small_result_is_split_along_k_and_resumes_from_its_sums(client):
+def test_a_small_result_is_split_along_k_and_resumes_from_its_sums(client, monkeypatch):
+    monkeypatch.setattr("blockmm.runtime.fold._WORK_PER_SAVE", 0)
     expected = saved_pair(16, 20_000, 16)
     result = blockmm.matmul(*FILES, client=client)
     assert len(list(result.plan.tiles())) == 8

@@ -67,8 +67,11 @@ def test_an_uncached_page_is_told_from_a_cached_one():
     with io.FileIO("a.bin") as file:
         assert system.is_cached(file, 1 << 20) is not False
         os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        answers = [system.is_cached(file, offset << 20) is False for offset in range(8)]
+        answers = []
+        # Asking fetches the page, and a quick disk may deliver it before the answer is given.
+        while len(answers) < 200 and not any(answers):
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            answers.append(system.is_cached(file, (1 + len(answers) % 7) << 20) is False)
     assert any(answers) or subprocess.check_output(["stat", "-f", "-c", "%T", "."]).strip() in (
         b"tmpfs",
         b"overlayfs",
