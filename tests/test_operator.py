@@ -99,7 +99,8 @@ def test_reduced_precisions(device, small_bands, precision, tolerance, scale):
     x = normal(X.shape) * np.float32(scale)
     with blockmm.operator(x, devices=device, precision=precision) as op:
         assert_multiplies(op, x, tolerance)
-        assert relative_error(op @ V, product(x, V)) > 1e-5
+        # cuBLAS need not use tensor cores for a small product.
+        assert precision == "tf32" or relative_error(op @ V, product(x, V)) > 1e-5
 
 
 @pytest.mark.parametrize("axis", [0, 1])

@@ -225,6 +225,13 @@ def test_refusals_leave_nothing(options, message):
     assert snapshot() == before
 
 
+def test_a_full_disk_is_refused_before_the_work(monkeypatch):
+    monkeypatch.setattr("blockmm.storage.folder.Folder.free_bytes", lambda self: 10_000)
+    with pytest.raises(ValueError, match="make room"):
+        blockmm.svd(TALL, "f.zarr", k=6)
+    assert not snapshot()
+
+
 def test_a_refused_budget_names_one_that_works():
     with pytest.raises(ValueError, match="too small") as refusal:
         blockmm.svd(saved("x", TALL), k=6, host_memory="100kB")

@@ -34,7 +34,7 @@ from blockmm.sources.standardized import StandardizedSource
 from blockmm.stats import Stats
 from blockmm.storage.journal import Checkpoint, History
 from blockmm.storage.opening import open_destination
-from blockmm.storage.place import Provenance
+from blockmm.storage.place import Place, Provenance
 from blockmm.units import format_bytes, format_shape
 
 _MOST_PASSES, _PATIENCE = 300, 20  # the latter, without the worst residual falling by a tenth
@@ -107,6 +107,7 @@ class Svd:
         destination, place = self._destination, self._destination.place
         if place:
             place.require_replaceable(replaces)
+            self._require_room(place)
         journal = place.journal.read() if place else b""
         history = earlier.unfinished_work(journal, self._recipe, destination.name, self._options.overwrite)
         if history.has_work:
@@ -132,6 +133,15 @@ class Svd:
             if place:
                 place.publish(replaces)
         return plan, provenance, destination.open(writer.arrays)
+
+    def _require_room(self, place: Place) -> None:
+        # The long vectors are stored twice for a while.
+        nbytes = (sum(self._matrix.sides) + max(self._matrix.sides)) * self._k * self._dtype.itemsize
+        if (free := place.free_bytes()) is not None and nbytes > free:
+            raise BudgetError(
+                f"the factors need {format_bytes(nbytes)}, and the disk of {place.name} has "
+                f"{format_bytes(free)} free: make room, choose another disk, or lower k"
+            )
 
     def _plan(self, history: History) -> SvdPlan:
         """On the shorter side, unless the storage favours the other or an unfinished run has chosen."""
