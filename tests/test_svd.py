@@ -170,6 +170,7 @@ def test_stored_factors(method, name, notices):
     assert_agrees(first, x)
     assert np.array_equal(zarr.open_group("f.zarr")["s"], first.s)
     assert not Path("f.zarr.partial").exists()
+    assert first.stats.bytes_written >= first.u.nbytes + first.vt.nbytes
     again = blockmm.svd("x.npy", "f.zarr", k=6, compressor="zstd")
     assert (again.stats.bytes_read, again.passes) == (0, first.passes)
     with pytest.raises(FileExistsError):

@@ -296,6 +296,7 @@ class Svd:
             self._accuracy.usual_error,
         )
         self._passes_made += 1
+        self._timeline.count("bytes_written", sum(self._side.sides) * k * self._dtype.itemsize)
         limits = np.finfo(self._dtype)
         if 0 < values[0] < math.sqrt(limits.tiny) / float(limits.eps):
             raise self._out_of_range()
