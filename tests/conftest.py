@@ -28,6 +28,13 @@ def _environment_of_our_own(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
+def _no_test_teaches_another(request, monkeypatch):
+    """Rates that were learnt on a busy machine would change later tests' plans."""
+    if request.path.name != "test_record.py":
+        monkeypatch.setattr("blockmm.runtime.learning._correct", lambda *given: None)
+
+
+@pytest.fixture(autouse=True)
 def _work_in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 

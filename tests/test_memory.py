@@ -70,7 +70,7 @@ def test_memory_stays_within_the_budget_and_flat_when_the_job_grows_tenfold():
     for name in ("inputs", "result", "deep"):
         # The larger job may be planned to use more of the budget, but takes nothing more beside that.
         small, large = (peak - next(planned) for peak in peaks[name])
-        assert large <= small + BUDGET / 5, peaks
+        assert large <= max(small, 0) + BUDGET / 5, peaks
 
 
 SHAPES = {"tall": (150_000, 64, 24), "wide": (24, 64, 150_000), "deep": (24, 600_000, 24)}

@@ -90,7 +90,7 @@ def test_damaged_sums_are_computed_again(monkeypatch, damage):
         fail_on_call(patch, fold.Fold, "_fold_next", 3, KeyboardInterrupt)
         fail_on_call(patch, fold.Fold, "_fold_next", 4, KeyboardInterrupt)
         with pytest.raises(KeyboardInterrupt):
-            blockmm.matmul("a.npy", "b.npy", "c.npy", devices=["cpu"] * 4)
+            blockmm.matmul("a.npy", "b.npy", "c.npy", devices=["cpu"] * 4, tile=(20, 1000, 20))
     (sums,) = Path("c.npy.partial/aside").iterdir()
     damage(sums)
     assert np.array_equal(blockmm.matmul("a.npy", "b.npy", "c.npy"), expected)
@@ -106,7 +106,7 @@ def test_a_sum_that_was_half_added_is_never_saved(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(fold, "add_into", add_half)
         with pytest.raises(Interruption):
-            blockmm.matmul("a.npy", "b.npy", "c.npy", devices=["cpu"] * 4)
+            blockmm.matmul("a.npy", "b.npy", "c.npy", devices=["cpu"] * 4, tile=(20, 1000, 20))
     assert np.array_equal(blockmm.matmul("a.npy", "b.npy", "c.npy"), expected)
 
 
