@@ -12,6 +12,7 @@ import torch
 
 import blockmm
 from blockmm.devices.cards import find_cards
+from blockmm.devices.cuda import CudaDevice
 from blockmm.errors import DeviceError, StorageError
 from blockmm.forms.dense import DenseWriter
 from blockmm.planning import candidates, memory, tiler
@@ -53,6 +54,23 @@ WAITS = {
     ("host", "download"),
     ("host", "drain"),
 }
+
+
+def test_work_that_was_queued_before_an_error_is_still_waited_for(virtual):
+    def queue_and_fail():
+        with device.compute.using(buffer):
+            buffer.memory.zero_()
+            raise Interruption
+
+    cuda, device = virtual(1), CudaDevice("cuda:0", object(), lambda *span: None)
+    device.start()
+    buffer = device.allocate(64)
+    with pytest.raises(Interruption):
+        queue_and_fail()
+    with device.upload.using(buffer):
+        pass
+    device.release()
+    assert ("upload", "multiply") in cuda.waits
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -51,10 +51,13 @@ class Stream(ABC):
                 if use.stream is not self and not use.is_over:
                     self._wait_for(use.ended)
             self._begin()
-            yield
-            this_use = Use(self, self._end())
-        for buffer in buffers:
-            buffer.last_use = this_use
+            try:
+                yield
+            finally:
+                # What was queued before an error still runs, and the buffers may outlive that error.
+                this_use = Use(self, self._end())
+                for buffer in buffers:
+                    buffer.last_use = this_use
 
     def own_faults(self) -> AbstractContextManager[None]:
         """Turns the device's errors into a `LaneFault`. Nothing outside this is blamed on the device."""
