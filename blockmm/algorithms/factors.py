@@ -43,10 +43,8 @@ class FactorWriter:
         self.arrays: dict[str, StoredArray] = {}
         self.receipts: list[Receipt] = []
 
-    def write(
-        self, pairs: Eigenpairs, times: Callable[[Array, range], Array], noise: float
-    ) -> tuple[Array, Array]:
-        """Returns the values, and ‖Aᴴ A v − s² v‖ for each. `noise` is a pass's error, as a share of s₁²."""
+    def write(self, pairs: Eigenpairs, times: Callable[[Array, range], Array], noise: float) -> Array:
+        """Returns the singular values. `noise` is a pass's error, as a share of s₁²."""
         left, values, right = np.linalg.svd(self._triangle(pairs.vectors, times))
         vectors, images = pairs.vectors @ right.conj().T, pairs.images @ right.conj().T
         # In units of the largest value, so that no square of a square is formed.
@@ -72,7 +70,7 @@ class FactorWriter:
             spec = ArraySpec(shape, real, shape.sides, ("component", ""), checksums=True)
             self.arrays[name] = self._destination.create(name, spec)
             self.receipts += self.arrays[name].write(Box.of(shape.sides), numbers.astype(real)[:, None])
-        return values, residuals
+        return values
 
     def _triangle(self, vectors: Array, times: Callable[[Array, range], Array]) -> Array:
         block, triangle = vectors.astype(self._dtype), vectors[:0]

@@ -290,7 +290,7 @@ class Svd:
             self._destination, self._side.sides[0], stretch, self._dtype, self._is_transposed
         )
         heartbeat = self._heartbeat(math.prod(self._side.sides) * k)
-        values, _ = writer.write(
+        values = writer.write(
             pairs,
             lambda block, rows: self._finite(self._passes.run("forward", block, rows, heartbeat)),
             self._accuracy.usual_error,
