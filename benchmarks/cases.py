@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import gpu_ceilings, inputs, ours, peers, solvers
+from benchmarks import gpu_ceilings, inputs, neighbours, ours, peers, solvers
 from benchmarks.trial import Trial
 
 
@@ -34,6 +34,7 @@ class Case:
     prepare: Callable[[Path], None] | None = None
     by_default: bool = True
     warms_up: bool = False  # whether each contender first runs a miniature of the job
+    far_behind: tuple[str, ...] = ()  # contenders for which one round is enough in a brief run
 
     def shrunk(self, factor: int) -> "Case":
         rows, depth, columns = (max(min(side, 64), side // factor) for side in self.sides)
@@ -78,6 +79,32 @@ _SVD = Case(
     (Target("randomized_svd", 1.5),),
     prepare=solvers.write_known_spectrum,
     warms_up=True,
+)
+_NEIGHBOURS = Case(
+    (100_000, 384, 64),
+    "1GB",
+    {
+        "blockmm": neighbours.topk,
+        "NumPy's product": neighbours.numpy_product,
+        "Euclidean": partial(neighbours.topk, metric="euclidean"),
+        "distinct queries": partial(neighbours.topk, queries="queries.npy"),
+        "threshold": neighbours.threshold,
+        "a tenth of the rows": partial(neighbours.topk, share=0.1),
+        "faiss": neighbours.faiss_search,
+        "faiss, Euclidean": partial(neighbours.faiss_search, metric="euclidean"),
+        "faiss range_search": neighbours.faiss_range_search,
+        "scikit-learn": neighbours.scikit_learn,
+    },
+    (
+        Target("NumPy's product", 1 / 0.70),
+        Target("NumPy's product", 1 / 0.70, "Euclidean"),
+        Target("NumPy's product", 1 / 1.15, "distinct queries"),
+        Target("a tenth of the rows", 1 / 100),
+        Target("faiss", 3),
+        Target("faiss range_search", 1, "threshold"),
+    ),
+    prepare=neighbours.write_queries,
+    far_behind=("faiss", "faiss range_search"),
 )
 
 CASES = {
@@ -163,12 +190,8 @@ CASES = {
         },
         (Target("blockmm, local", 0.85), Target("dask.array")),
     ),
-    "neighbours": Case(
-        (100_000, 384, 64),
-        "1GB",
-        {"blockmm": ours.neighbours, "faiss": peers.faiss_search},
-        (Target("faiss"),),
-    ),
+    "neighbours": _NEIGHBOURS,
+    "embeddings": replace(_NEIGHBOURS, sides=(30_522, 768, 64), prepare=neighbours.write_token_table),
     "svd": _SVD,
     "svd-cold": replace(_SVD, is_cold=True),
     "operator": Case(

@@ -61,7 +61,7 @@ def run_case(name: str, contenders: list[str], arguments: argparse.Namespace, la
         for number in range(arguments.rounds):
             # Every other round runs backwards, so that a drift in the machine's speed favours nobody.
             for contender in contenders[:: -1 if number % 2 else 1]:
-                if number and arguments.brief and contender not in judged:
+                if number and arguments.brief and (contender not in judged or contender in case.far_behind):
                     continue
                 shutil.rmtree(folder / "out", ignore_errors=True)
                 inputs.set_page_cache(folder, case.is_cold)

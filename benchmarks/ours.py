@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 
 from benchmarks.inputs import quantised, sampled
-from benchmarks.peers import check_neighbours, two_workers
+from benchmarks.peers import two_workers
 from benchmarks.trial import Trial
 
 
@@ -51,7 +51,7 @@ def _timing_the_journal(trial: Trial) -> Iterator[None]:
     trial.figures["journal_seconds"] = sum(spent)
 
 
-def _run(trial: Trial, function: str, *operands, **options):
+def run(trial: Trial, function: str, *operands, **options):
     call = getattr(_imported(), function)
     with _timing_the_journal(trial), trial.timed():
         result = call(*operands, trial.out / "c.zarr", **{"host_memory": trial.host_memory} | options)
@@ -63,17 +63,17 @@ def _run(trial: Trial, function: str, *operands, **options):
 
 def matmul(trial: Trial, inputs: str = ".npy", tolerance: float = 1e-4, **options) -> None:
     a, b = (trial.folder / f"{name}{inputs}" for name in "ab")
-    trial.check(_run(trial, "matmul", a, b, **options).array, tolerance)
+    trial.check(run(trial, "matmul", a, b, **options).array, tolerance)
 
 
 def int8(trial: Trial) -> None:
-    result = _run(trial, "matmul", trial.folder / "a-int8.npy", trial.folder / "b-int8.npy")
+    result = run(trial, "matmul", trial.folder / "a-int8.npy", trial.folder / "b-int8.npy")
     a, b = (quantised(lines.astype(np.float32)).astype(np.int64) for lines in trial.samples)
     trial.check(result.array, 0, a @ b)
 
 
 def gram(trial: Trial) -> None:
-    result = _run(trial, "matmul", trial.a, trial.a, transpose_b=True)
+    result = run(trial, "matmul", trial.a, trial.a, transpose_b=True)
     rows = trial.samples[0]
     trial.check(result.array, expected=rows @ rows.T)
 
@@ -82,13 +82,8 @@ def chain(trial: Trial) -> None:
     """A B x, where x picks the sum of the sampled columns."""
     x = np.zeros(trial.sides[2], np.float32)
     x[sampled(len(x))] = 1
-    found = np.asarray(_run(trial, "chain", [trial.a, trial.b, x]))
+    found = np.asarray(run(trial, "chain", [trial.a, trial.b, x]))
     trial.require_close(found[sampled(len(found))], np.matmul(*trial.samples).sum(1), 1e-4)
-
-
-def neighbours(trial: Trial) -> None:
-    result = _run(trial, "topk", trial.a, trial.a, transpose_b=True, k=10, metric="cosine")
-    check_neighbours(trial, result.indices[...])
 
 
 def repeated_calls(trial: Trial) -> None:
@@ -143,6 +138,6 @@ def on_two_workers(trial: Trial) -> None:
         small = trial.miniature()
         for worker in client.nthreads():
             client.run(lambda: _imported() and None, workers=[worker])
-        _run(small, "matmul", small.a, small.b, client=client, host_memory=None)
-        result = _run(trial, "matmul", trial.a, trial.b, client=client, host_memory=None)
+        run(small, "matmul", small.a, small.b, client=client, host_memory=None)
+        result = run(trial, "matmul", trial.a, trial.b, client=client, host_memory=None)
     trial.check(result.array)

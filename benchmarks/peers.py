@@ -8,9 +8,8 @@ from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
-from threadpoolctl import threadpool_info, threadpool_limits
+from threadpoolctl import threadpool_limits
 
-from benchmarks.inputs import sampled
 from benchmarks.trial import Trial, resident_bytes
 
 Chunks = tuple[int, int, int]  # rows, depth, columns
@@ -221,29 +220,3 @@ def just_the_disk(trial: Trial, reads: bool = True, is_direct: bool = True) -> N
             file.write(data)
         os.fsync(file.fileno())
         list(readers)
-
-
-def faiss_search(trial: Trial) -> None:
-    # The old OpenBLAS in faiss's wheel does not know new processors, and would use kernels a fifth as fast.
-    for library in threadpool_info():
-        if library["internal_api"] == "openblas":
-            os.environ["OPENBLAS_CORETYPE"] = library["architecture"]
-    import faiss
-
-    with trial.timed():
-        x = np.load(trial.a)
-        faiss.normalize_L2(x)
-        index = faiss.IndexFlatIP(x.shape[1])
-        index.add(x)
-        values, indices = index.search(x, 10)
-        np.savez(trial.out / "c.npz", values=values, indices=indices)
-    check_neighbours(trial, indices)
-
-
-def check_neighbours(trial: Trial, indices: np.ndarray) -> None:
-    """The float64 cosines of the sampled rows' neighbours must be the ten best."""
-    x = np.load(trial.a).astype(np.float64)
-    x /= np.linalg.norm(x, axis=1, keepdims=True)
-    rows = sampled(len(x))
-    scores = x[rows] @ x.T
-    trial.require_close(np.take_along_axis(scores, indices[rows], 1), -np.sort(-scores)[:, :10], 1e-6)

@@ -124,6 +124,7 @@ def topk(
     *,
     k: int,
     exclude_self: bool = False,
+    absolute: bool = False,
     devices: str | Sequence[object] | None = None,
     device_memory: Budget | None = None,
     host_memory: Budget | None = None,
@@ -143,12 +144,17 @@ def topk(
     trace: Location | None = None,
     progress: ProgressOption = None,
 ) -> TopK:
-    """The `k` largest entries of each row of `a @ b`, sorted, and their columns.
+    """The `k` largest entries of each row of `a @ b`, sorted, and their columns; of distances, the least.
 
-    `exclude_self` never chooses the diagonal. `out` is the path or URL of a zarr group, or None.
+    `exclude_self` never chooses the diagonal or, for a slice of the corpus, the query itself. `absolute`
+    compares magnitudes. `out` is the path or URL of a zarr group, or None.
     """
     result: TopK = _run(
-        a, b, out, Options.parse(locals()), partial(Largest.of, k=k, exclude_self=exclude_self)
+        a,
+        b,
+        out,
+        Options.parse(locals()),
+        partial(Largest.of, k=k, exclude_self=exclude_self, absolute=absolute),
     )
     return result
 
@@ -159,7 +165,8 @@ def threshold(
     b: object,
     out: object = None,
     *,
-    minimum: float,
+    minimum: float | None = None,
+    maximum: float | None = None,
     absolute: bool = False,
     upper: bool = False,
     devices: str | Sequence[object] | None = None,
@@ -181,14 +188,18 @@ def threshold(
     trace: Location | None = None,
     progress: ProgressOption = None,
 ) -> Entries:
-    """The entries of `a @ b` that reach `minimum`.
+    """The entries of `a @ b` that reach `minimum`; or the distances of `maximum` at most.
 
     `absolute` compares magnitudes, and `upper` keeps only entries above the diagonal. `out` is the path or
     URL of a zarr group, or None.
     """
     options = Options.parse(locals())
     result: Entries = _run(
-        a, b, out, options, partial(AtLeast.of, minimum=minimum, absolute=absolute, upper=upper)
+        a,
+        b,
+        out,
+        options,
+        partial(AtLeast.of, minimum=minimum, maximum=maximum, absolute=absolute, upper=upper),
     )
     return result
 
@@ -287,6 +298,7 @@ def plan(
     machine: str | None = None,
     k: int | None = None,
     minimum: float | None = None,
+    maximum: float | None = None,
     exclude_self: bool = False,
     absolute: bool = False,
     upper: bool = False,
@@ -315,26 +327,28 @@ def plan(
 ) -> Plan:
     """What `matmul` would do. Only headers are read, and a sample of a large input, to time its storage.
 
-    Given `k`, and `exclude_self`, it plans `topk`; given `minimum`, and `absolute` or `upper`, `threshold`.
+    Given `k` it plans `topk`, and given `minimum` or `maximum`, `threshold`; with their `exclude_self`,
+    `absolute` and `upper`.
     An operand may be a description such as "70711x70711:float32", and `machine` one such as "10xRTX3080".
     Without `out`, the plan is for a zarr result.
     """
     options = Options.parse(locals())
-    if k is not None and minimum is not None:
+    has_bound = minimum is not None or maximum is not None
+    if k is not None and has_bound:
         raise InputError("k plans topk and minimum plans threshold: give one of them")
     if machine and (options.devices or options.client):
         raise InputError("machine stands in for the devices and the cluster: leave those out")
     form: Callable[..., Form] = partial(Dense.of, options=options)
     if k is not None:
-        form = partial(Largest.of, k=k, exclude_self=exclude_self)
-    elif minimum is not None:
-        form = partial(AtLeast.of, minimum=minimum, absolute=absolute, upper=upper)
+        form = partial(Largest.of, k=k, exclude_self=exclude_self, absolute=absolute)
+    elif has_bound:
+        form = partial(AtLeast.of, minimum=minimum, maximum=maximum, absolute=absolute, upper=upper)
     for name in options_of("plan").keys() - options_of("topk").keys():
-        if (k, minimum) != (None, None) and getattr(options, name) != getattr(Options, name):
+        if (k is not None or has_bound) and getattr(options, name) != getattr(Options, name):
             raise InputError(f"{name} is for matmul, and k or minimum plans a selection: leave it out")
     unused = {"exclude_self": exclude_self and k is None, "trace": trace}
     for name, is_unused in (
-        unused | {"absolute": absolute and minimum is None, "upper": upper and minimum is None}
+        unused | {"absolute": absolute and k is None and not has_bound, "upper": upper and not has_bound}
     ).items():
         if is_unused:
             log.warning("%s does not apply to this plan, and is ignored", name)

@@ -76,14 +76,22 @@ def _on_least_of_c(
 ) -> tuple[Product, Plan]:
     """One triangle where that is enough and fits the budgets. Unfinished work keeps its choice."""
     half = product.on_triangle() if history.triangle is not False else None
-    # A triangle's tiles must be square, which unlike chunks can make very large.
-    candidates = (
-        [half, product] if half and product.form.chunks and not history.triangle else [half or product]
-    )
-    for candidate in candidates[:-1]:
+    # A triangle's tiles must be square, which unlike chunks can make very large. Its writer may hold more.
+    budget = runtime.host_budget
+    holds_more = half is not None and half.held_bytes(budget) > product.held_bytes(budget)
+    if half and (product.form.chunks or holds_more) and not history.triangle:
         with suppress(BudgetError):
-            return candidate, _plan_within_budget(candidate, runtime, history, verify)
-    return candidates[-1], _plan_within_budget(candidates[-1], runtime, history, verify)
+            if isinstance(plan := _plan_or_shortfall(half, runtime, history, verify), Plan):
+                # What is held may have left too little for the tiles.
+                is_cramped = holds_more and 2 * half.held_bytes(budget) > budget
+                rival = _plan_or_shortfall(product, runtime, history, verify) if is_cramped else None
+                return (
+                    (product, rival)
+                    if isinstance(rival, Plan) and rival.seconds < plan.seconds
+                    else (half, plan)
+                )
+        half = None
+    return half or product, _plan_within_budget(half or product, runtime, history, verify)
 
 
 class _Shortfall(NamedTuple):

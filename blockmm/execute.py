@@ -176,6 +176,9 @@ def _run(
 
             runtime.compute(prepared, plan, writer, checkpoint, timeline, heartbeat)
         checkpoint.flush(at_any_cost=True)
+        if timeline.tally.counts["tiles_after_nan"]:
+            for notice in runtime.call(_nan_notices, prepared):
+                log.warning("%s", notice)
         if not place:
             earlier.require_same_inputs(product, recipe)
         receipts = _receipts(product, checkpoint)
@@ -225,6 +228,16 @@ def locked(
             except BlockmmError as cause:
                 error.add_note(f"What was written could not be cleared away: {cause}")
             raise
+
+
+def _nan_notices(budget: int, product: Product) -> list[str]:
+    lines = {"rows": product.a} if product.is_symmetric else {"rows": product.a, "columns": product.b.T}
+    return [
+        f"{count:,} of the {matrix.sides[0]:,} {side} of {matrix.source.name} hold NaN, so their entries "
+        "are NaN and lose to every number: standardize(missing=np.nan) would count each NaN as the mean"
+        for side, matrix in lines.items()
+        if (count := matrix.count_nan_rows(budget - product.held_bytes(budget)))
+    ]
 
 
 def _receipts(product: Product, checkpoint: Checkpoint) -> list[Receipt]:

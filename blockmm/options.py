@@ -216,8 +216,8 @@ class Options:
     metric: str = _number(
         "dot",
         "NAME",
-        "dot (the default), cosine or correlation.",
-        _one_of("dot", "cosine", "correlation"),
+        "dot (the default), cosine, correlation or euclidean.",
+        _one_of("dot", "cosine", "correlation", "euclidean"),
         of=_PAIRS,
     )
     alpha: complex = _number(1, "NUMBER", "Scale the product.", _factor, _number_from_text, _SCALED)

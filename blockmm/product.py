@@ -16,7 +16,7 @@ from blockmm.errors import InputError
 from blockmm.forms.base import Form, Sums
 from blockmm.geometry import ResultShape, Side, Tile
 from blockmm.kernels.base import Kernel
-from blockmm.kernels.choice import choose_kernel, with_normalising
+from blockmm.kernels.choice import choose_kernel, distance_kernel, with_normalising
 from blockmm.kernels.normalising import Normalising
 from blockmm.options import Options
 from blockmm.planning.problem import Operand, Problem
@@ -30,6 +30,7 @@ from blockmm.storage.journal import History
 from blockmm.storage.memory import MemoryDestination
 from blockmm.storage.opening import open_destination
 from blockmm.storage.place import Provenance
+from blockmm.terms import LARGEST_DEFERRED_MEAN
 from blockmm.units import format_shape
 from blockmm.verification.claim import Claim, Rounding
 
@@ -46,7 +47,7 @@ class Product:
     kernel: Kernel
     form: Form
     region: Tile  # all of it, except in a cluster's task
-    metric: str = "dot"  # for the record: the operands are normalised already
+    metric: str = "dot"  # for the record: the operands and the kernel see to it
     forced_tile: tuple[int, int, int] | None = None
     triangle: bool = False  # whether only the tiles on and above the diagonal are computed
 
@@ -56,15 +57,31 @@ class Product:
     ) -> "Product":
         destination = open_destination(out, options)
         asked = destination.dtype or options.dtype
-        left, right, shape = open_operands(a, b, options, FLOAT64 if asked == "float64" else FLOAT32)
-        result_dtype, summed = _types(product_dtype(left.dtype, right.dtype), asked, options)
-        if options.metric != "dot" and summed == FLOAT64:
-            left, right = _in_float64(left, right)
-        kernel = choose_kernel(left.dtype, right.dtype, summed, options.precision, options.strassen)
-        kernel = with_normalising(kernel, (_stored_type(left, kernel), _stored_type(right, kernel)))
+        left, right, shape, self_column = open_operands(
+            a, b, options, FLOAT64 if asked == "float64" else FLOAT32
+        )
         region = Tile(range(left.sides[0]), range(right.sides[1]), range(left.sides[1]))
-        sums = Sums(shape, kernel.accumulator_dtype, result_dtype)
-        product = cls(left, right, kernel, form(sums, destination), region, options.metric, options.tile)
+        if options.metric == "euclidean":
+            dtype = _distance_type(left, right, asked, options)
+            kernel = distance_kernel(left.dtype, right.dtype, dtype, options.precision, only_ranks=False)
+            sums = Sums(shape, dtype, dtype)
+        else:
+            result_dtype, summed = _types(product_dtype(left.dtype, right.dtype), asked, options)
+            if options.metric != "dot" and summed == FLOAT64:
+                left, right = _in_float64(left, right)
+            kernel = choose_kernel(left.dtype, right.dtype, summed, options.precision, options.strassen)
+            kernel = with_normalising(kernel, (_stored_type(left, kernel), _stored_type(right, kernel)))
+            sums = Sums(shape, kernel.accumulator_dtype, result_dtype)
+        error = _unit_error(kernel, len(region.depth), options.metric)
+        made = form(
+            sums._replace(
+                depth=len(region.depth), metric=options.metric, error=error, self_column=self_column
+            ),
+            destination,
+        )
+        if sums_only_rank := made.sieves and options.metric == "euclidean":
+            kernel = distance_kernel(left.dtype, right.dtype, sums.dtype, options.precision, sums_only_rank)
+        product = cls(left, right, kernel, made, region, options.metric, options.tile)
         if isinstance(destination, MemoryDestination) and destination.target is not None:
             product._require_apart(destination.target)
             foreign = [each for source in product.sources for each in source.foreign_objects]
@@ -128,7 +145,7 @@ class Product:
                 row_length=source.shape[1],
                 rows_follow_depth=matrix.transposed == (side == "b"),
                 borrowable=self.kernel.borrows(side, source.dtype),
-                has_terms=self.kernel.normalises(side),
+                has_terms=self.kernel.has_terms(side),
                 access=access[side] if access else Access(),
             )
 
@@ -156,6 +173,7 @@ class Product:
             self.a,
             self.b,
             Rounding(kernel.accumulator_dtype, kernel.precision, kernel.strassen_levels, longest_sum),
+            is_distance=self.form.sums.is_distance,
         )
 
     @property
@@ -199,8 +217,8 @@ class Product:
 
 def open_operands(
     a: object, b: object, options: Options, least_dtype: DType
-) -> tuple[Matrix, Matrix, ResultShape]:
-    """Two matrices that can be multiplied. `least_dtype` is for those that a metric normalises."""
+) -> tuple[Matrix, Matrix, ResultShape, int | None]:
+    """Two matrices that can be multiplied, and `Sums.self_column`. A metric normalises in `least_dtype`."""
     left, right = open_matrix(a), open_matrix(b)
     left, right = left.T if options.transpose_a else left, right.T if options.transpose_b else right
     if left.shape[-1] != right.shape[0]:
@@ -213,12 +231,13 @@ def open_operands(
     kept = not left.is_vector, not right.is_vector
     left = replace(left, is_vector=False)
     right = replace(right, transposed=right.transposed or right.is_vector, is_vector=False)
-    if options.metric != "dot":
+    self_column = left.first_row_in(right.T)
+    if options.metric in ("cosine", "correlation"):
         kind: Any = options.metric
         left, right = left.normalised(1, kind, least_dtype), right.normalised(0, kind, least_dtype)
     if left.source.identity == right.source.identity:
         right = replace(right, source=left.source)
-    return left, right, ResultShape((left.sides[0], right.sides[1]), kept)
+    return left, right, ResultShape((left.sides[0], right.sides[1]), kept), self_column
 
 
 def _stored_type(matrix: Matrix, kernel: Kernel) -> DType | None:
@@ -233,6 +252,32 @@ def _in_float64(a: Matrix, b: Matrix) -> tuple[Matrix, Matrix]:
     """Normalised operands that lose nothing to a product in float64."""
     wide = {id(m.source): m.source.in_float64() for m in (a, b) if isinstance(m.source, StandardizedSource)}
     return replace(a, source=wide[id(a.source)]), replace(b, source=wide[id(b.source)])
+
+
+def _unit_error(kernel: Kernel, depth: int, metric: str) -> float:
+    if kernel.strassen_levels or not depth:
+        return math.inf
+    # Means may be taken out only after the product.
+    deferring = (
+        (1 + 2 * LARGEST_DEFERRED_MEAN) ** 2 if metric == "correlation" and kernel.precision == "full" else 1
+    )
+    return min(0.5, deferring * kernel.entrywise_error(depth) + 4 * kernel.normwise_error(depth))
+
+
+def _distance_type(a: Matrix, b: Matrix, asked: DType | None, options: Options) -> DType:
+    plain = product_dtype(a.dtype, b.dtype)
+    unsuited = {
+        "strassen": options.strassen,
+        "precision 'fp16'": options.precision == "fp16",
+        "alpha": options.alpha != 1,
+        "addend": options.addend,
+        f"dtype {asked}": asked is not None and asked not in (FLOAT32, FLOAT64),
+    }
+    for name in filter(unsuited.get, unsuited):
+        raise InputError(f"{name} cannot be used with metric 'euclidean': leave it out")
+    if plain.kind == "c" or not a.sides[1]:
+        raise InputError("metric 'euclidean' is for real vectors of one entry or more")
+    return asked or (FLOAT64 if is_exact(plain) else plain)
 
 
 def _types(plain: DType, asked: DType | None, options: Options) -> tuple[DType, DType]:

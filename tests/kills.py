@@ -29,11 +29,26 @@ JOBS = [
         "transpose_b": True,
     },
     {"a": "wide.npy", "b": "tall.npy", "out": "c.zarr", "devices": "cpu,cpu,cpu", "host_memory": "500kB"},
+    {
+        "a": "points.npy",
+        "b": "points.npy",
+        "transpose_b": True,
+        "out": "c.zarr",
+        "devices": "cpu,cpu",
+        "k": 5,
+        "metric": "euclidean",
+        "tile": (128, 16, 128),
+    },
 ]
 
 
+def compute(job, **options):
+    return (blockmm.topk if "k" in job else blockmm.matmul)(**job, **options)
+
+
 def load(out):
-    return np.load(out) if out.endswith(".npy") else zarr.open_array(out, mode="r")[...]
+    stored = np.load(out) if out.endswith(".npy") else zarr.open(out, mode="r")
+    return np.hstack([stored["indices"], stored["values"]]) if isinstance(stored, zarr.Group) else stored[...]
 
 
 def child(job, folder, started):
@@ -41,7 +56,7 @@ def child(job, folder, started):
     with chdir(folder):
         blockmm.plan(**job)
         started.set()
-        blockmm.matmul(**job, overwrite=True)
+        compute(job, overwrite=True)
 
 
 def run_until(job, seconds):
@@ -68,6 +83,7 @@ def main(count):
     multiprocessing.set_forkserver_preload(["blockmm.api", "zarr"])
     saved("a", normal((700, 500), 1)), saved("b", normal((500, 600), 2))
     saved("wide", normal((24, 200_000), 3)), saved("tall", normal((200_000, 24), 4))
+    saved("points", normal((1000, 16), 5) + 1e4)
     references = []
     for job in JOBS:
         seconds = run_until(job, None)
@@ -92,7 +108,7 @@ def main(count):
         journalled = (
             journal.read_bytes().count(b'{"finished"') if journal.exists() and not is_published else 0
         )
-        stats = blockmm.matmul(**job, overwrite=not is_published).stats
+        stats = compute(job, overwrite=not is_published).stats
         assert np.array_equal(load(out), bits), f"seed {seed}: the bits differ"
         assert stats.tiles_computed <= tiles - journalled, (
             f"seed {seed}: journalled tiles were computed again"

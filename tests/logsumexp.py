@@ -52,8 +52,8 @@ class LogSumExp(Form):
     def options(self):
         return {"form": "logsumexp"}
 
-    def select(self, strip, box):
-        return (strip.logsumexp(1),)
+    def select(self, strip):
+        yield (strip.sums.logsumexp(1),)
 
     def selected_bytes(self, rows, columns):
         return rows * self.sums.dtype.itemsize

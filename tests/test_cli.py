@@ -67,6 +67,8 @@ def test_verify_chain_topk_threshold_and_devices():
     assert "wrong in rows 0–19" in blockmm(f"verify a.npy b.npy {saved('bad', expected + 1)}", code=1).stderr
     blockmm("topk a.npy b.npy top.zarr -k 1")
     assert np.array_equal(zarr.load("top.zarr/values")[:, 0], expected.max(1))
+    blockmm("threshold a.npy a.npy near.zarr --transpose-b --metric euclidean --maximum 0")
+    assert np.array_equal(zarr.open_group("near.zarr")["rows"], zarr.open_group("near.zarr")["columns"])
     blockmm("threshold a.npy b.npy over.zarr --minimum 20 --absolute --upper")
     assert len(zarr.load("over.zarr/rows")) == np.triu(np.abs(expected) >= 20, 1).sum()
     assert json.loads(blockmm("devices --json").stdout)["gpus"] == []

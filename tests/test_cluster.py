@@ -93,6 +93,18 @@ def test_the_other_operations_and_options(client):
     assert not list(Path().glob("*.partial*"))
 
 
+def test_a_self_search_is_shared_out_as_a_triangle_and_resumes(client):
+    x = integers((400, 12))
+    options = {"k": 4, "metric": "euclidean", "exclude_self": True, "transpose_b": True, "tile": (64, 12, 64)}
+    interrupt(lambda: blockmm.topk(saved("x", x), "x.npy", "top.zarr", client=client, **options), after=3)
+    top = blockmm.topk("x.npy", "x.npy", "top.zarr", client=client, verify=True, **options)
+    assert top.plan.problem.triangle
+    assert len(list(top.plan.tiles())) > 2
+    assert top.stats.tiles_resumed == 3
+    squares = np.square(x[:, None] - x).sum(2) + 1e9 * np.eye(400)
+    assert np.array_equal(top.indices, np.argsort(squares, stable=True)[:, :4])
+
+
 def test_a_small_result_is_split_along_k_and_resumes_from_its_sums(client, monkeypatch):
     monkeypatch.setattr("blockmm.runtime.fold._WORK_PER_SAVE", 0)
     expected = saved_pair(16, 20_000, 16)

@@ -115,8 +115,9 @@ def test_what_is_pinned_does_not_grow_with_panels_or_strips(virtual, trusting, s
     exact, scale = product(a, b), np.float32(2**20)
     assert np.array_equal(blockmm.matmul(a, b, tile=sides), exact)
     assert np.array_equal(blockmm.matmul(a * scale, b, tile=sides, precision="fp16"), exact * scale)
+    assert 0 < cuda.most_pinned <= (rings := 3 * 1024 + 2 * 2560)
     assert np.array_equal(blockmm.threshold(a, b, minimum=0, tile=sides).values, exact[exact >= 0])
-    assert 0 < cuda.most_pinned <= 3 * 1024 + 2 * 2560
+    assert cuda.most_pinned <= rings + 8 * (sides[0] + sides[2])  # and a bar for each line
     assert cuda.synchronous_copies == 0
 
 

@@ -12,6 +12,7 @@ from blockmm.arrays import as_tensor, torch_dtype
 from blockmm.dtypes import product_dtype
 from blockmm.kernels.base import Kernel, Panel
 from blockmm.kernels.choice import choose_kernel, with_normalising
+from blockmm.kernels.distance import Distance
 from blockmm.kernels.engine import Engine
 from blockmm.kernels.switches import arithmetic, launching
 from blockmm.kernels.tensors import Arena
@@ -37,7 +38,8 @@ def test_every_class_of_kernel_is_covered():
     def descendants(kind):
         return {each for child in kind.__subclasses__() for each in {child} | descendants(child)}
 
-    assert {type(kernel_of(*mode)) for mode in MODES} == descendants(Kernel)
+    # Distances are no product, and test_neighbours holds them to their own contract.
+    assert {type(kernel_of(*mode)) for mode in MODES} | {Distance} == descendants(Kernel)
 
 
 @pytest.fixture(params=["cpu", "virtual"])

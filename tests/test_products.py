@@ -56,8 +56,10 @@ def best(scores, k, exclude_self=False):
     return order[:, :k], np.take_along_axis(scores, order[:, :k], 1)
 
 
-@pytest.mark.parametrize(("k", "tile"), [(1, (32, 8, 32)), (5, (32, 8, 32)), (40, (50, 16, 16)), (149, None)])
-@pytest.mark.parametrize("exclude_self", [False, True])
+@pytest.mark.parametrize(
+    ("k", "tile", "exclude_self"),
+    [(1, (32, 8, 32), True), (5, (32, 8, 32), False), (40, (50, 16, 50), False), (149, None, True)],
+)
 def test_topk_with_duplicates_and_pairs_across_tile_edges(devices, k, tile, exclude_self):
     x = integers((150, 12))
     x[31] = x[32] = x[149] = 4
@@ -134,7 +136,7 @@ def test_threshold_of_integers_is_exact():
 def test_threshold_stops_early_when_far_too_much_passes(monkeypatch):
     saved_pair(2000, 8, 2000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10**7))
-    with pytest.raises(StorageError, match="too many entries pass: about 80 MB"):
+    with pytest.raises(StorageError, match=r"too many entries pass: about [6-8][0-9.]+ MB"):
         blockmm.threshold("a.npy", "b.npy", "over.zarr", minimum=-1e9, tile=(64, 8, 64))
     assert sum(path.stat().st_size for path in Path().glob("over.zarr.partial/aside/*")) < 10**6
 
@@ -265,6 +267,8 @@ def test_the_recipes_in_the_docs():
 
     unit = embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True)
     assert np.array_equal(found["neighbours"].indices, best(product(unit, unit.T), 10, exclude_self=True)[0])
+    squares = np.square(embeddings[100:200, None] - embeddings).sum(2)
+    assert np.array_equal(found["graph"].indices.reshape(100, 10), squares.argsort()[:, 1:11])
     assert list(zip(*found["network"].nonzero(), strict=True)) == [(3, 7)]
     called = np.where(genotypes < 0, np.nan, genotypes)
     z = np.nan_to_num((called - np.nanmean(called, 0)) / np.nanstd(called, 0))

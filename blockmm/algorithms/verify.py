@@ -37,14 +37,22 @@ def options_for(made: Provenance, given: Mapping[str, Any]) -> Options:
 def verify_result(
     a: object, b: object, c: object, made: Provenance, runtime: Runtime, options: Options
 ) -> Verification:
-    left, right, shape = open_operands(a, b, options, FLOAT64)
+    left, right, shape, _ = open_operands(a, b, options, FLOAT64)
     result = as_result(open_matrix(c), shape, "C")
     if made.get("addend") and options.addend is None:
         raise InputError(f"{result.source.name} was made with an addend: give it here too")
     summed = as_dtype(made["summed_in"]) if made else widened(result.dtype)
     longest_sum = made.get("longest_sum", Rounding.assumed_sum(left.sides[1]))
     rounding = Rounding(summed, options.precision, options.strassen, longest_sum)
-    claim = Claim(left, right, rounding, options.alpha, options.beta, addend_of(options, shape))
+    claim = Claim(
+        left,
+        right,
+        rounding,
+        options.alpha,
+        options.beta,
+        addend_of(options, shape),
+        options.metric == "euclidean",
+    )
     sources = {
         id(matrix.source): matrix.source for matrix in (left, right, result, claim.addend) if matrix
     }.values()

@@ -76,6 +76,7 @@ _PLANNED = {
 @click.option("--machine", metavar="NAME", help="Plan for one such as 10xRTX3080.")
 @click.option("-k", "--k", type=int, help="Plan topk.")
 @click.option("--minimum", type=float, help="Plan threshold.")
+@click.option("--maximum", type=float, help="The same, for distances.")
 @_exclude_self
 @_absolute
 @_upper
@@ -109,18 +110,20 @@ def chain(matrices: tuple[str, ...], out: str, options: Given, as_json: bool) ->
 @_command(options_of("topk") | INPUTS, "a", "b", "out")
 @click.option("-k", "--k", type=int, required=True, help="How many entries to keep of each row.")
 @_exclude_self
+@_absolute
 def topk(a: str, b: str, options: Given, as_json: bool, **own: Any) -> None:
-    """Keep the largest entries of each row of A @ B, as a zarr group."""
+    """Keep the largest entries of each row of A @ B, or the least distances, as a zarr group."""
     left, right = _operands(a, b, options)
     _summarise(blockmm.topk(left, right, **own, **options), as_json)
 
 
 @_command(options_of("threshold") | INPUTS, "a", "b", "out")
-@click.option("--minimum", type=float, required=True, help="The least value to keep.")
+@click.option("--minimum", type=float, help="The least value to keep.")
+@click.option("--maximum", type=float, help="The greatest distance to keep, with --metric euclidean.")
 @_absolute
 @_upper
 def threshold(a: str, b: str, options: Given, as_json: bool, **own: Any) -> None:
-    """Keep the entries of A @ B that reach a minimum, as a zarr group."""
+    """Keep the entries of A @ B that reach a minimum, or the distances within a maximum, as a zarr group."""
     left, right = _operands(a, b, options)
     _summarise(blockmm.threshold(left, right, **own, **options), as_json)
 

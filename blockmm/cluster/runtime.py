@@ -252,7 +252,8 @@ def _prepared(budget: int, product: Product) -> tuple[Product, int]:
 def _raw_sums(product: Product) -> Product:
     sums = product.form.sums
     raw = Dense(
-        sums._replace(shape=ResultShape(sums.shape.sides), result_dtype=sums.dtype), MemoryDestination()
+        sums._replace(shape=ResultShape(sums.shape.sides), result_dtype=sums.dtype, metric="dot"),
+        MemoryDestination(),
     )
     whole = replace(product, form=raw, triangle=False)
     return whole.on_triangle() or whole

@@ -1,8 +1,9 @@
 """What a form of result provides: its step on the device, its needs, its writer, its check and its type."""
 
+import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -12,6 +13,7 @@ from torch import Tensor
 from blockmm.dtypes import Array, DType
 from blockmm.errors import InputError, quoted
 from blockmm.geometry import Box, ResultShape
+from blockmm.kernels.pairs import Pairs
 from blockmm.planning.machine import Processor
 from blockmm.planning.problem import Chunks
 from blockmm.sources.matrix import Matrix
@@ -32,12 +34,54 @@ class Sums(NamedTuple):
     shape: ResultShape
     dtype: DType  # in which lanes deliver them
     result_dtype: DType  # that the user expects
+    depth: int = 0
+    metric: str = "dot"
+    error: float = math.inf  # a bound on an entry's, for vectors of length 1; if the kernel has one
+    # Where the rows and the columns are vectors of one matrix: the column of row 0's own vector.
+    self_column: int | None = None
 
-    def require_selectable(self) -> None:
+    @property
+    def is_distance(self) -> bool:
+        """Then a strip holds minus half of the squares, and the form takes the roots."""
+        return self.metric == "euclidean"
+
+    @property
+    def is_bounded(self) -> bool:
+        """By ±1, which rounding may overstep."""
+        return self.metric in ("cosine", "correlation")
+
+    def require_selectable(self, absolute: bool) -> None:
+        if absolute and self.is_distance:
+            raise InputError("a distance has no sign: leave absolute out")
         if self.dtype.kind == "c":
             raise InputError("complex entries have no order, so none can be selected")
         if self.result_dtype != self.dtype:
             raise InputError(f"entries are selected in {self.dtype}, so dtype cannot be {self.result_dtype}")
+
+
+class Strip(NamedTuple):
+    """Finished sums on a device, which a form may overwrite as long as a second look finds the same."""
+
+    sums: Tensor
+    box: Box
+    bars: Tensor | None = None  # what `Writer.begin` gave for it
+    pairs: Pairs | None = None  # if the form `needs_vectors`
+
+    @property
+    def T(self) -> "Strip":
+        return Strip(self.sums.T, self.box.T, self.bars, self.pairs and self.pairs.T)
+
+    def part(self, rows: slice, columns: slice) -> "Strip":
+        box = Box(self.box.rows[rows], self.box.columns[columns])
+        if box == self.box:
+            return self
+        return Strip(
+            self.sums[rows, columns], box, self.bars, self.pairs and self.pairs.within(rows, columns)
+        )
+
+    def from_diagonal(self) -> "Strip":
+        """Without the columns that lie wholly below the diagonal."""
+        return self.part(slice(None), slice(max(0, self.box.rows.start - self.box.columns.start), None))
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -63,15 +107,16 @@ class Layout(NamedTuple):
 
 
 class Writer(ABC):
-    """Stores what its form selected. Threads call it at once; within a run, no entry is put twice.
+    """Stores what its form selected. Threads call it at once; one puts all of a tile, and then commits it.
 
-    One thread puts all the strips of a tile, and then commits it.
+    A strip that leaves its device in one part is put once. Of one in several, a lost lane may have put some.
     """
 
     def __init__(self, form: "Form", layout: Layout) -> None:
         self._made_from, self.layout = form, layout
         self.lock = threading.RLock()
         self.arrays: dict[str, StoredArray] = {}
+        self.saw_nan = False  # among entries that it therefore left out
 
     def __reduce__(self) -> tuple[Any, ...]:
         """On a worker, it is a new writer to the same destination."""
@@ -82,9 +127,13 @@ class Writer(ABC):
         self.arrays[name] = self._made_from.destination.create(name, spec)
         return self.arrays[name]
 
+    def begin(self, box: Box) -> Array | None:
+        """Before a strip is selected from. May give `Strip.bars`: a value a row, and one a column."""
+        return None
+
     @abstractmethod
     def put(self, box: Box, parts: tuple[Array, ...]) -> int:
-        """Take one strip, whose arrays are valid only during the call. Returns the bytes that it stores."""
+        """Take a part, whose arrays are valid only during the call. Returns the bytes that it stores."""
 
     @abstractmethod
     def commit(self, box: Box) -> list[Finished]:
@@ -103,14 +152,20 @@ class Form(ABC):
     destination: Destination
 
     needs_whole_rows = False  # whether a row is final only when all its tiles are
+    sieves = False  # whether so little leaves the device that strips may be as large as its memory allows
+
+    @property
+    def needs_vectors(self) -> bool:
+        """Whether it recomputes entries, for which a tile must be one step over all of k."""
+        return False
 
     @property
     @abstractmethod
     def writer(self) -> type[Writer]: ...
 
     @abstractmethod
-    def select(self, strip: Tensor, box: Box) -> tuple[Tensor, ...]:
-        """What leaves the device of a strip of finished sums, which it leaves as they are."""
+    def select(self, strip: Strip) -> Iterator[tuple[Tensor, ...]]:
+        """What leaves the device, in parts. If it sieves or needs vectors, none is a view of the sums."""
 
     @abstractmethod
     def result(self, outcome: Outcome, arrays: dict[str, Any]) -> Outcome: ...
@@ -152,7 +207,7 @@ class Form(ABC):
 
     @abstractmethod
     def selected_bytes(self, rows: int, columns: int) -> int:
-        """The most that `select` returns."""
+        """The most in one part."""
 
     def scratch_bytes(self, rows: int, columns: int) -> int:
         """The most that `select` allocates."""

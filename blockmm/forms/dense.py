@@ -16,7 +16,10 @@ from torch import Tensor
 from blockmm.arrays import largest_magnitude, require_int64
 from blockmm.dtypes import Array, DType, is_exact
 from blockmm.errors import InputError, RangeError, log
-from blockmm.forms.base import Form, Layout, Outcome, Sums, Writer
+from blockmm.forms.base import Form, Layout, Outcome, Strip, Sums, Writer
+from blockmm.forms.distances import distances
+from blockmm.forms.order import Order
+from blockmm.forms.sieve import Room
 from blockmm.geometry import Box, ResultShape, ceil_div, cut, nearest_divisor, round_up
 from blockmm.options import Options
 from blockmm.planning.machine import Processor
@@ -106,8 +109,15 @@ class Dense(Form):
     def spec(self, chunks: Chunks) -> ArraySpec:
         return ArraySpec(self.sums.shape, self.sums.result_dtype, chunks)
 
-    def select(self, strip: Tensor, box: Box) -> tuple[Tensor, ...]:
-        return (strip,)
+    @property
+    def needs_vectors(self) -> bool:
+        return self.sums.is_distance
+
+    def select(self, strip: Strip) -> Iterator[tuple[Tensor, ...]]:
+        if self.sums.is_distance:
+            yield (distances(strip, self.sums, self.mirrors),)
+        else:
+            yield (strip.sums.clamp_(-1, 1) if self.sums.is_bounded else strip.sums,)
 
     def finish(self, box: Box, sums: Array) -> Array:
         """The result's entries."""
@@ -168,7 +178,15 @@ class Dense(Form):
         return rows * columns * self.sums.dtype.itemsize
 
     def select_seconds(self, rows: int, columns: int, lane: Processor) -> float:
-        return 0.0
+        passes = 8 if self.sums.is_distance else 0
+        return passes * rows * columns / lane.traits.scan_rate
+
+    def scratch_bytes(self, rows: int, columns: int) -> int:
+        if not self.sums.is_distance:
+            return 0
+        # One strip's distances are stored while the next one's are made.
+        sieving = Room.of(rows, columns).scratch_bytes(rows, columns, Order(self.sums, recomputed=True))
+        return sieving + 2 * self.selected_bytes(rows, columns)
 
     def writer_bytes(self, rows: int, strip_rows: int, columns: int) -> int:
         summed, stored = self.sums.dtype.itemsize, self.sums.result_dtype.itemsize

@@ -14,10 +14,11 @@ import numpy as np
 from torch import Tensor
 
 from blockmm.dtypes import INT64, Array, DType, is_exact
-from blockmm.errors import InputError, StorageError
-from blockmm.forms.base import Form, Layout, Outcome, Sums, Writer
+from blockmm.errors import InputError, StorageError, log
+from blockmm.forms.base import Layout, Outcome, Strip, Sums, Writer
+from blockmm.forms.order import Order
+from blockmm.forms.sieve import Room, Selection, Sieve, above_diagonal, has_nan
 from blockmm.geometry import Box, ResultShape, ceil_div, cut
-from blockmm.planning.machine import Processor
 from blockmm.planning.problem import Chunks
 from blockmm.sources.matrix import Matrix
 from blockmm.storage.destination import ArraySpec, Destination
@@ -29,6 +30,7 @@ from blockmm.verification.entries import LEAST_MEMORY, Sample, check_selection
 
 _SEGMENTS_PER_BATCH = 6  # a segment is a 64th of the memory, and sorting a batch takes five times its size
 _BINS = 4096
+_NEARLY_ONE = 1 - 1e-5
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -48,24 +50,43 @@ class Entries(Outcome):
 
 
 @dataclass(frozen=True)
-class AtLeast(Form):
-    minimum: float
+class AtLeast(Selection):
+    minimum: float  # of the score, which for a distance is its negative
     absolute: bool
     upper: bool
     mirrors: bool = False  # only the upper triangle is computed, but both are wanted
 
     @classmethod
-    def of(cls, sums: Sums, destination: Destination, minimum: Any, absolute: bool, upper: bool) -> Self:
-        sums.require_selectable()
+    def of(
+        cls,
+        sums: Sums,
+        destination: Destination,
+        minimum: Any,
+        absolute: bool,
+        upper: bool,
+        maximum: Any = None,
+    ) -> Self:
+        sums.require_selectable(absolute)
         destination.require_group()
-        if not isinstance(minimum, numbers.Real) or minimum != minimum:
-            raise InputError(f"minimum is {minimum!r}: give a number")
+        name, bound = ("maximum", maximum) if sums.is_distance else ("minimum", minimum)
+        if (minimum if sums.is_distance else maximum) is not None:
+            raise InputError("metric 'euclidean' takes a maximum, and the others a minimum")
+        if not isinstance(bound, numbers.Real) or bound != bound:
+            raise InputError(f"{name} is {bound!r}: give a number")
         if upper and sums.shape.sides[0] != sums.shape.sides[1]:
             raise InputError(
                 f"upper is for square products, and this one is {format_shape(sums.shape.sides)}"
             )
-        minimum = int(minimum) if isinstance(minimum, numbers.Integral) else float(minimum)
-        return cls(sums, destination, minimum, bool(absolute), bool(upper))
+        number = int(bound) if isinstance(bound, numbers.Integral) else float(bound)
+        if sums.is_bounded and number >= _NEARLY_ONE and sums.error == math.inf:
+            log.warning("with strassen, rounding may keep duplicates under a minimum so near to 1")
+        return cls(sums, destination, -number if sums.is_distance else number, bool(absolute), bool(upper))
+
+    @property
+    def order(self) -> Order:
+        # Rounding leaves half of all duplicates just under 1.
+        is_near_one = self.sums.is_bounded and self.minimum >= _NEARLY_ONE and self.sums.error < math.inf
+        return Order(self.sums, self.absolute, recomputed=self.sums.is_distance or is_near_one)
 
     @property
     def writer(self) -> type[Writer]:
@@ -75,19 +96,17 @@ class AtLeast(Form):
     def record(self) -> DType:
         return np.dtype([("rows", INT64), ("columns", INT64), ("values", self.sums.dtype)])
 
-    def select(self, strip: Tensor, box: Box) -> tuple[Tensor, ...]:
-        """Flat positions within the strip, and values."""
-        minimum = self._least_passing
-        passes = strip >= minimum
-        if self.absolute:
-            passes |= strip <= -minimum
-        if self.upper or self.mirrors:
-            passes.triu_((1 if self.upper else 0) + box.rows.start - box.columns.start)
-        positions = passes.view(-1).nonzero().view(-1)
-        return positions, strip.take(positions)
+    def select(self, strip: Strip) -> Iterator[tuple[Tensor, ...]]:
+        assert strip.bars is not None
+        order, room = self.order, Room.of(*strip.box.shape)
+        bars = order.entry_bars(strip.bars, strip.sums.dtype)
+        if (self.upper or self.mirrors) and strip.box.rows.stop > strip.box.columns.start:
+            strip = above_diagonal(strip, order.blank, room)
+        for sieve in [sieve.shake(bars) for sieve in Sieve.over(strip, order, room)]:
+            yield from sieve.passing()
 
     @property
-    def _least_passing(self) -> float:
+    def least_passing(self) -> float:
         """The least value of the sums' type that reaches the minimum. torch would round to the nearest."""
         if is_exact(self.sums.dtype):
             return math.ceil(max(-(2**63) + 1, min(2**63 - 1, self.minimum)))
@@ -107,7 +126,7 @@ class AtLeast(Form):
         def scores_of(row: int, entries: Array) -> Array:
             if self.upper:
                 entries[: max(0, row + 1 - sample.columns.start)] = np.nan
-            return np.abs(entries) if self.absolute else entries
+            return self.order.scores(entries)
 
         length, sample = arrays["rows"].sides[0], Sample.of_rows(claim, memory)
         if not is_thorough:
@@ -126,7 +145,7 @@ class AtLeast(Form):
             )
             found.append([rows[is_sampled], columns[is_sampled], values[is_sampled]])
         rows, columns, values = map(np.concatenate, zip(*found, strict=True))
-        kept = ((columns[rows == row], values[rows == row], self._least_passing) for row in sample.rows)
+        kept = ((columns[rows == row], values[rows == row], self.least_passing) for row in sample.rows)
         check_selection(claim, sample, kept, scores_of, self.destination.name, memory)
 
     def result(self, outcome: Outcome, arrays: dict[str, Any]) -> Entries:
@@ -134,19 +153,11 @@ class AtLeast(Form):
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"minimum": self.minimum, "absolute": self.absolute, "upper": self.upper}
+        bound = {"maximum": -self.minimum} if self.sums.is_distance else {"minimum": self.minimum}
+        return bound | {"absolute": self.absolute, "upper": self.upper}
 
     def on_triangle(self, is_symmetric: bool) -> Self | None:
         return replace(self, mirrors=not self.upper) if self.upper or is_symmetric else None
-
-    def selected_bytes(self, rows: int, columns: int) -> int:
-        return rows * columns * (8 + self.sums.dtype.itemsize)
-
-    def scratch_bytes(self, rows: int, columns: int) -> int:
-        return 2 * rows * columns + self.selected_bytes(rows, columns) + 4096
-
-    def select_seconds(self, rows: int, columns: int, lane: Processor) -> float:
-        return 2 * rows * columns / lane.traits.scan_rate
 
     def result_bytes(self, rows: int, columns: int) -> int:
         return 0
@@ -177,6 +188,7 @@ class AtLeastWriter(Writer):
         self._room = form.destination.place.free_bytes() if form.destination.place else layout.budget // 2
         self._tiles: dict[int, _TileEntries] = defaultdict(_TileEntries)  # by thread
         self._seen = self._found = 0
+        self._copies = 2 if form.mirrors else 1
         self._create(0)
 
     def _create(self, length: int) -> int:
@@ -185,24 +197,32 @@ class AtLeastWriter(Writer):
             self.create(name, ArraySpec(shape, self._record[name], (chunk, 1), ("entry", "")))
         return chunk
 
-    def put(self, box: Box, parts: tuple[Array, ...]) -> int:
-        positions, values = parts
-        found = np.empty(len(values), self._record)
-        found["rows"] = box.rows.start + positions // len(box.columns)
-        found["columns"] = box.columns.start + positions % len(box.columns)
-        found["values"] = values
-        copies = 2 if self._form.mirrors else 1
+    def begin(self, box: Box) -> Array:
+        form = self._form
         with self.lock:
-            self._seen += copies * box.area
-            self._found += copies * found.nbytes
+            self._seen += self._copies * box.area
+        # An entry that rounding has put below −1 counts as −1.
+        bar = -math.inf if form.sums.is_bounded and form.minimum <= -1 else form.least_passing
+        return np.full(len(box.rows), bar, form.sums.dtype)
+
+    def put(self, box: Box, parts: tuple[Array, ...]) -> int:
+        form, (rows, columns, values, witness) = self._form, parts
+        self.saw_nan |= has_nan(witness)
+        passes = form.order.scores(values) >= form.least_passing
+        if form.upper or form.mirrors:
+            passes &= columns > rows if form.upper else columns >= rows
+        found = np.empty(np.count_nonzero(passes), self._record)
+        found["rows"], found["columns"], found["values"] = rows[passes], columns[passes], values[passes]
+        with self.lock:
+            self._found += self._copies * found.nbytes
             self._require_room()
             tile = self._tiles[threading.get_ident()]
         tile.waiting.append(found)
         tile.length += len(found)
-        # No more wait than one strip could give, which is what each lane's budget allows for.
-        if tile.length >= min(self._segment_length, box.area):
+        # No more wait than one part could give, which is what each lane's budget allows for.
+        if tile.length >= min(self._segment_length, Room.of(*box.shape).part):
             self._store_waiting(tile)
-        return positions.nbytes + values.nbytes
+        return found.nbytes
 
     def _require_room(self) -> None:
         """Sorting needs as much room again. A projection is trusted only if it is far out, and not early."""
@@ -211,7 +231,8 @@ class AtLeastWriter(Writer):
         if room is not None and (
             2 * self._found > room or (expected > 2 * room and self._found > room // 50)
         ):
-            remedy = "raise minimum, or use topk" + ("" if self._form.on_disk else ", or give an out path")
+            remedy = ("lower maximum" if self._form.sums.is_distance else "raise minimum") + ", or use topk"
+            remedy += "" if self._form.on_disk else ", or give an out path"
             raise StorageError(
                 f"too many entries pass: about {format_bytes(max(expected, self._found))} of them are "
                 f"expected, sorting needs as much again, and {self._form.destination.name} has room for "

@@ -1,98 +1,140 @@
 """The largest entries of each row, sorted. Ties go to the lower column, and NaN comes last."""
 
 import math
-from dataclasses import dataclass
+import uuid
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, pairwise
 from typing import Any, Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from blockmm.dtypes import INT64, Array
-from blockmm.errors import InputError
-from blockmm.forms.base import Form, Layout, Outcome, Sums, Writer
-from blockmm.geometry import Box, ResultShape, cut_on_grid, within
-from blockmm.kernels.tensors import bands
+from blockmm.dtypes import INT64, Array, DType
+from blockmm.errors import InputError, log
+from blockmm.forms.base import Layout, Outcome, Strip, Sums, Writer
+from blockmm.forms.neighbours import contenders
+from blockmm.forms.order import Order
+from blockmm.forms.ranking import MERGING_BYTES, Ranking
+from blockmm.forms.sieve import Room, Selection, above_diagonal, has_nan
+from blockmm.geometry import Box, ResultShape, cut, cut_on_grid, within
 from blockmm.planning.machine import Processor
 from blockmm.planning.problem import Chunks
 from blockmm.sources.matrix import Matrix
 from blockmm.storage.destination import ArraySpec, Destination
 from blockmm.storage.journal import Finished
+from blockmm.storage.receipts import Receipt, receipt_for
 from blockmm.units import format_shape
 from blockmm.verification.claim import Claim
 from blockmm.verification.entries import LEAST_MEMORY, Sample, check_selection
 
-_GROUP = 64
-_RANKING_SCANS = 20  # ranking a candidate takes as long as looking at this many entries
-_MERGING_BYTES = (
-    64  # for each entry of a strip's rows and their best so far, while the two are sorted together
-)
-_NO_COLUMN = np.iinfo(np.int64).max
+_NOT_ELIGIBLE = -1  # in place of a column
+_FIRST_LOOK = 4  # times k: the contenders that cost as much as a row's first strip
+_RECOMPUTING = 2.5  # times the cost of a contender that is only ranked
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class TopK(Outcome):
     indices: Any
     values: Any
+    shape: tuple[int, int]  # of the whole product
+
+    def to_scipy(self) -> Any:
+        """The graph of neighbours, nearest first. A cosine or a correlation becomes a distance, 1 − value."""
+        from scipy import sparse
+
+        indices, values = self.indices[...], self.values[...]
+        if self.provenance["metric"] in ("cosine", "correlation"):
+            values = 1 - (np.abs(values) if self.provenance.get("absolute") else values)
+        index = np.int32 if max(indices.size, *self.shape) < 2**31 else np.int64
+        starts = np.arange(len(indices) + 1, dtype=index) * indices.shape[1]
+        return sparse.csr_array((values.flatten(), indices.astype(index).ravel(), starts), shape=self.shape)
 
     def __repr__(self) -> str:
         return self._describe(f"{format_shape(self.values.shape)} {self.values.dtype}")
 
 
 @dataclass(frozen=True)
-class Largest(Form):
+class Largest(Selection):
     k: int
-    exclude_self: bool
-
-    needs_whole_rows = True
+    self_column: int | None  # if row i may not choose its own column, which is i plus this
+    absolute: bool = False
+    mirrors: bool = False  # only the upper triangle is computed, and its columns choose as its rows do
 
     @classmethod
-    def of(cls, sums: Sums, destination: Destination, k: Any, exclude_self: bool) -> Self:
-        sums.require_selectable()
+    def of(
+        cls, sums: Sums, destination: Destination, k: Any, exclude_self: bool, absolute: bool = False
+    ) -> Self:
+        sums.require_selectable(absolute)
         destination.require_group()
         most = sums.shape.sides[1] - (1 if exclude_self else 0)
         if not isinstance(k, int | np.integer) or isinstance(k, bool) or not 1 <= k <= most:
             raise InputError(
                 f"k is {k!r}, and each row has {most:,} entries to choose from: give an int from 1 to that"
             )
-        return cls(sums, destination, int(k), bool(exclude_self))
+        if exclude_self and sums.self_column is None and len({*sums.shape.sides}) > 1:
+            log.warning(
+                "exclude_self drops column i from row i of this %s product. If the queries are part of the "
+                "corpus, slice them from it, as in x = open_matrix(…); topk(x[100:200], x.T, …)",
+                format_shape(sums.shape.sides),
+            )
+        return cls(
+            sums, destination, int(k), (sums.self_column or 0) if exclude_self else None, bool(absolute)
+        )
 
     @property
-    def count(self) -> int:
-        """Of entries selected from a strip's row: one more, if the diagonal may be among them."""
-        return self.k + 1 if self.exclude_self else self.k
+    def needs_whole_rows(self) -> bool:  # type: ignore[override]
+        return not self.mirrors
+
+    @property
+    def order(self) -> Order:
+        return Order(self.sums, self.absolute, recomputed=self.sums.is_distance)
 
     @property
     def writer(self) -> type[Writer]:
-        return LargestWriter
+        return MirroredWriter if self.mirrors else LargestWriter
 
-    def select(self, strip: Tensor, box: Box) -> tuple[Tensor, ...]:
-        candidates = self._candidates(strip)
-        if candidates is None:
-            positions = _best(strip, self.count)
-        else:
-            positions = candidates.gather(1, _best(strip.gather(1, candidates), self.count))
-        return positions + box.columns.start, strip.gather(1, positions)
+    def on_triangle(self, is_symmetric: bool) -> Self | None:
+        return replace(self, mirrors=True) if is_symmetric else None
 
-    def _candidates(self, strip: Tensor) -> Tensor | None:
-        """The best entries lie in the groups with the best maxima, which are far quicker to find."""
-        rows, width = strip.shape
-        grouped = width // _GROUP * _GROUP
-        if grouped < 4 * _GROUP * (self.count + 1):
-            return None
-        maxima = strip[:, :grouped].unflatten(1, (-1, _GROUP)).amax(2)
-        if maxima.isnan().any():
-            return None
-        members = _best(maxima, self.count)[:, :, None] * _GROUP + torch.arange(_GROUP, device=strip.device)
-        ungrouped = torch.arange(grouped, width, device=strip.device).expand(rows, -1)
-        return torch.cat([members.flatten(1), ungrouped], dim=1)
+    def select(self, strip: Strip) -> Iterator[tuple[Tensor, ...]]:
+        assert strip.bars is not None
+        order, room, (rows, columns) = self.order, Room.of(*strip.box.shape), strip.box
+        if self.self_column is not None:
+            offset = rows.start + self.self_column - columns.start
+            if -len(rows) < offset < len(columns):
+                strip.sums.diagonal(offset).fill_(order.blank)
+        if not self.mirrors:
+            yield from contenders(strip, strip.bars, self.k, order, room)
+            return
+        row_bars, column_bars = strip.bars[: len(rows)], strip.bars[len(rows) :]
+        if rows.stop <= columns.start:
+            sides = [
+                contenders(side, bars, self.k, order, room)
+                for side, bars in ((strip, row_bars), (strip.T, column_bars))
+            ]
+            yield from chain(*sides)
+        elif (strip := above_diagonal(strip, order.blank, room)).box.area:
+            for found in contenders(strip, row_bars, self.k, order, room):
+                found.columns.masked_fill_(found.columns < found.rows, _NOT_ELIGIBLE)
+                yield found
+            strip.sums.diagonal(rows.start - strip.box.columns.start).fill_(order.blank)
+            for found in contenders(
+                strip.T, column_bars[within(strip.box.columns, columns)], self.k, order, room
+            ):
+                found.columns.masked_fill_(found.columns >= found.rows, _NOT_ELIGIBLE)
+                yield found
 
     def result(self, outcome: Outcome, arrays: dict[str, Any]) -> TopK:
-        return TopK(**vars(outcome), **arrays)
+        return TopK(**vars(outcome), **arrays, shape=self.sums.shape.sides)
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"k": self.k, "exclude_self": self.exclude_self}
+        # Stored digests cover these. The triangle is the planner's choice, and the rest appear only if set.
+        unusual = {"absolute": self.absolute, "self_column": self.self_column}
+        options = {"k": self.k, "exclude_self": self.self_column is not None, "triangle": False}
+        return options | {name: value for name, value in unusual.items() if value}
 
     def verifying_bytes(self, claim: Claim, chunks: Chunks) -> int:
         return LEAST_MEMORY + (1 + self.destination.scratch_copies) * self.result_bytes(chunks[0], self.k)
@@ -103,12 +145,13 @@ class Largest(Form):
                 arrays[name].read(Box(range(row, row + 1), range(self.k)))[0]
                 for name in ("indices", "values")
             )
-            return columns, values, values[-1]
+            return columns, values, self.order.scores(values)[-1]
 
         def scores_of(row: int, entries: Array) -> Array:
-            if self.exclude_self and row in sample.columns:
-                entries[row - sample.columns.start] = -np.inf
-            return entries
+            scores = self.order.scores(entries)
+            if self.self_column is not None and (own := row + self.self_column) in sample.columns:
+                scores[own - sample.columns.start] = -np.inf
+            return scores
 
         sample = Sample.of_rows(claim, memory)
         if not is_thorough and len(sample.rows):
@@ -118,101 +161,140 @@ class Largest(Form):
     def result_bytes(self, rows: int, columns: int) -> int:
         return rows * self.k * (8 + self.sums.dtype.itemsize)
 
+    def _ranking_bytes(self, rows: int) -> int:
+        return self.result_bytes(rows, self.k) + rows * self.sums.dtype.itemsize
+
+    def held_bytes(self, budget: int) -> int:
+        return super().held_bytes(budget) + (
+            self._ranking_bytes(self.sums.shape.sides[0]) if self.mirrors else 0
+        )
+
     def writer_bytes(self, rows: int, strip_rows: int, columns: int) -> int:
-        # A lane may have begun its next band of rows while the last is being stored.
-        bands = (2 + self.destination.scratch_copies) * self.result_bytes(rows, columns)
-        return bands + strip_rows * (self.k + min(self.count, columns)) * _MERGING_BYTES
-
-    def selected_bytes(self, rows: int, columns: int) -> int:
-        return rows * min(self.count, columns) * (8 + self.sums.dtype.itemsize)
-
-    def scratch_bytes(self, rows: int, columns: int) -> int:
-        sorting = (rows + 8) * columns * (4 + self.sums.dtype.itemsize)
-        return sorting + 6 * self.selected_bytes(rows + 1, columns) + 16_384
+        # A lane may have begun its next band of rows while the last is being stored. A mirrored tile's
+        # entries are logged instead, with their rows.
+        bands = (4 if self.mirrors else 2) + self.destination.scratch_copies
+        merging = (Room.of(strip_rows, columns).part + 2 * self.k) * MERGING_BYTES
+        return super().writer_bytes(rows, strip_rows, columns) + bands * self._ranking_bytes(rows) + merging
 
     def select_seconds(self, rows: int, columns: int, lane: Processor) -> float:
-        return rows * (columns + _RANKING_SCANS * min(columns, _GROUP * self.count)) / lane.traits.scan_rate
+        # In no particular order, a row that has seen m entries meets a better one k times in m.
+        width, first_look = max(1, self.sums.shape.sides[1]), rows if self.mirrors else columns
+        share = min(1, self.k * (_FIRST_LOOK + math.log(max(1, width / max(1, first_look)))) / width)
+        found = rows * columns * share * (2 if self.mirrors else 1)
+        each = lane.traits.contender_seconds * (_RECOMPUTING if self.order.recomputed else 1)
+        return super().select_seconds(rows, columns, lane) + found * each
 
-
-def _best(scores: Tensor, count: int) -> Tensor:
-    """Ascending positions of each row's `count` best scores: ties go to the first, and NaN comes last."""
-    rows, width = scores.shape
-    if count >= width:
-        return torch.arange(width, device=scores.device).repeat(rows, 1)
-    values, positions = scores.topk(count + 1)
-    positions = positions[:, :count]
-    # topk ranks NaN first and breaks ties at will. Only rows where that could matter are sorted in full.
-    in_doubt = ((values[:, count - 1] == values[:, count]) | values[:, 0].isnan()).nonzero()[:, 0]
-    for batch in bands(len(in_doubt), max(1, rows // 8)):
-        order = _descending_order(scores.index_select(0, in_doubt[batch]))
-        positions.index_copy_(0, in_doubt[batch], order[:, :count])
-    return positions.sort(dim=1).values
-
-
-def _descending_order(scores: Tensor) -> Tensor:
-    """Overwrites `scores`. CUDA sorts a NaN whose sign bit is set first, so every NaN is made positive."""
-    scores.neg_()
-    if scores.is_floating_point():
-        scores.masked_fill_(scores.isnan(), math.nan)
-    return scores.argsort(dim=1, stable=True)
-
-
-@dataclass
-class _Band:
-    """The best entries so far of one chunk of rows."""
-
-    columns: Array
-    values: Array
-    entries_left: int
+    @property
+    def passes(self) -> int:
+        return super().passes * (2 if self.mirrors else 1)
 
 
 class LargestWriter(Writer):
-    """Merges each row's best entries over its tiles."""
+    """Ranks a band of rows over its tiles, and stores it after the last."""
 
     def __init__(self, form: Largest, layout: Layout) -> None:
         super().__init__(form, layout)
         self._form, self._band_rows, self._sides = form, layout.chunks[0], form.sums.shape.sides
-        self._bands: dict[range, _Band] = {}
+        self._rankings: dict[int, Ranking] = {}
+        self._seen: Counter[int] = Counter()
         shape = ResultShape((self._sides[0], form.k))
         for name, dtype in (("indices", INT64), ("values", form.sums.dtype)):
             self.create(name, ArraySpec(shape, dtype, (self._band_rows, form.k), ("row", "rank")))
 
-    def _band(self, row: int) -> tuple[range, _Band]:
+    def _ranking(self, row: int) -> Ranking:
         top = row - row % self._band_rows
-        rows = range(top, min(top + self._band_rows, self._sides[0]))
-        if rows not in self._bands:
-            shape = len(rows), self._form.k
-            values = np.zeros(shape, self._form.sums.dtype)
-            self._bands[rows] = _Band(np.full(shape, _NO_COLUMN), values, len(rows) * self._sides[1])
-        return rows, self._bands[rows]
+        with self.lock:
+            if top not in self._rankings:
+                rows = range(top, min(top + self._band_rows, self._sides[0]))
+                self._rankings[top] = Ranking(rows, self._form.k, self._form.order)
+            return self._rankings[top]
+
+    def _bands(self, rows: range) -> Iterator[tuple[Ranking, slice]]:
+        for part in cut_on_grid(rows, self._band_rows):
+            ranking = self._ranking(part.start)
+            yield ranking, within(part, ranking.rows)
+
+    def _sides_of(self, box: Box) -> list[Box]:
+        return [box, box.T] if self._form.mirrors else [box]
+
+    def begin(self, box: Box) -> Array:
+        return np.concatenate(
+            [
+                ranking.bars(rows, side.columns.start)
+                for side in self._sides_of(box)
+                for ranking, rows in self._bands(side.rows)
+            ]
+        )
 
     def put(self, box: Box, parts: tuple[Array, ...]) -> int:
-        for rows in cut_on_grid(box.rows, self._band_rows):
-            new_columns, new_values = (part[within(rows, box.rows)] for part in parts)
-            if self._form.exclude_self:
-                new_columns = np.where(new_columns == np.array(rows)[:, None], _NO_COLUMN, new_columns)
-            with self.lock:
-                band_rows, band = self._band(rows.start)
-                old_columns, old_values = (
-                    part[within(rows, band_rows)] for part in (band.columns, band.values)
+        rows, columns, values, witness = parts
+        self.saw_nan |= has_nan(witness)
+        is_eligible = columns != _NOT_ELIGIBLE
+        if self._form.self_column is not None:
+            is_eligible &= columns != rows + self._form.self_column
+        if not is_eligible.all():
+            rows, columns, values = rows[is_eligible], columns[is_eligible], values[is_eligible]
+        self._merge(rows, columns, values, Room.of(*box.shape).part)
+        return rows.nbytes + columns.nbytes + values.nbytes
+
+    def _merge(self, rows: Array, columns: Array, values: Array, room: int) -> None:
+        if len(rows):
+            parts = list(cut_on_grid(range(rows[0], rows[-1] + 1), self._band_rows))
+            bounds = np.searchsorted(rows, [*(part.start for part in parts), parts[-1].stop])
+            for part, (start, stop) in zip(parts, pairwise(bounds), strict=True):
+                self._ranking(part.start).merge(
+                    rows[start:stop], columns[start:stop], values[start:stop], room
                 )
-                columns, values = np.hstack([old_columns, new_columns]), np.hstack([old_values, new_values])
-                # NumPy sorts NaN last.
-                order = np.lexsort((columns, -values, columns == _NO_COLUMN))[:, : self._form.k]
-                old_columns[...] = np.take_along_axis(columns, order, 1)
-                old_values[...] = np.take_along_axis(values, order, 1)
-        return sum(part.nbytes for part in parts)
 
     def commit(self, box: Box) -> list[Finished]:
         finished = []
-        for rows in cut_on_grid(box.rows, self._band_rows):
+        for ranking, rows in self._bands(box.rows):
             with self.lock:
-                band_rows, band = self._band(rows.start)
-                band.entries_left -= len(rows) * len(box.columns)
-                if band.entries_left:
-                    continue
-                del self._bands[band_rows]
-            ranks, (indices, values) = Box(band_rows, range(self._form.k)), self.arrays.values()
-            receipts = indices.write(ranks, band.columns) + values.write(ranks, band.values)
-            finished.append(Finished(Box(band_rows, range(self._sides[1])), receipts))
+                self._seen[ranking.rows.start] += len(ranking.rows[rows]) * len(box.columns)
+                is_complete = self._seen[ranking.rows.start] == len(ranking.rows) * self._sides[1]
+            if is_complete:
+                finished.append(Finished(Box(ranking.rows, range(self._sides[1])), self._store(ranking)))
         return finished
+
+    def _store(self, ranking: Ranking) -> list[Receipt]:
+        ranking.complete(self._form.self_column)
+        with self.lock:
+            del self._rankings[ranking.rows.start]
+        ranks, (indices, values) = Box(ranking.rows, range(self._form.k)), self.arrays.values()
+        return indices.write(ranks, ranking.columns) + values.write(ranks, ranking.values)
+
+
+class MirroredWriter(LargestWriter):
+    """Ranks all the rows at once, since every tile adds to those of its columns too.
+
+    A tile is made durable by logging those of its entries that are among the best so far. Whatever an
+    earlier run or another worker has logged is merged in at the end.
+    """
+
+    def __init__(self, form: Largest, layout: Layout) -> None:
+        super().__init__(form, layout)
+        self._scratch, self._own_logs = form.destination.scratch, set[str]()
+        self._record: DType = np.dtype([("rows", INT64), ("columns", INT64), ("values", form.sums.dtype)])
+
+    def commit(self, box: Box) -> list[Finished]:
+        receipts = []
+        for side in dict.fromkeys(self._sides_of(box)) if self._form.on_disk else ():
+            for ranking, rows in self._bands(side.rows):
+                entries = np.rec.fromarrays(ranking.entries_in(rows, side.columns), self._record)
+                if len(entries):
+                    key, data = f"best-{uuid.uuid4().hex}", np.asarray(entries).view(np.uint8)
+                    self._scratch.write(key, data)
+                    self._own_logs.add(key)
+                    receipts.append(receipt_for(key, data, checksum=True, is_scratch=True))
+        return [Finished(box, receipts)]
+
+    def assemble(self) -> list[Receipt]:
+        keys = [key for key in self._scratch.names() if key.startswith("best-") and key not in self._own_logs]
+        room, item = max(16, min(1 << 20, self.layout.budget // 1024)), self._record.itemsize
+        for key, size in sorted(self._scratch.sizes(keys).items()):
+            for part in cut(range(size), room * item):
+                entries = self._scratch.read(key, slice(part.start, part.stop)).view(self._record)
+                self._merge(entries["rows"], entries["columns"], entries["values"], room)
+        return [
+            receipt for ranking, _ in self._bands(range(self._sides[0])) for receipt in self._store(ranking)
+        ]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from blockmm.arrays import torch_dtype
-from blockmm.dtypes import DType
+from blockmm.dtypes import Array, DType
 from blockmm.geometry import Side
 from blockmm.kernels.engine import Engine
 from blockmm.kernels.tensors import Arena, bands, is_row_major
@@ -33,6 +33,7 @@ class Survey(NamedTuple):
     depth_scales: Tensor | None = None
     suits_strassen: bool = False
     terms: Terms | None = None  # of a panel that travels as stored, and is normalised on the device
+    is_centred: bool = False  # whether those are only a centre, which its partner has too
 
     @property
     def T(self) -> "Survey":
@@ -104,6 +105,12 @@ class Kernel(ABC):
             return panel
         return panel._replace(values=scratch.take_like(panel.values, dtype).copy_(panel.values))
 
+    def prepared(self, a: Panel, b: Panel, lane: Processor, scratch: Arena) -> tuple[Panel, Panel]:
+        """Panels over all of k, ready for steps with any of their lines."""
+        return self.converted(a, len(b.values), lane, scratch), self.converted(
+            b, len(a.values), lane, scratch
+        )
+
     def block_panel(self, block: Tensor, scratch: Arena) -> Panel:
         """The panel for the columns of a block that is on the device, in the type of the sums."""
         if block.dtype != (dtype := torch_dtype(self.panel_dtype)):
@@ -124,6 +131,14 @@ class Kernel(ABC):
     def normwise_error(self, depth: int) -> float:
         """A bound on the further error of one step, as a share of the product of two lines' peaks."""
         return 0.0
+
+    def line_offsets(self, lines: Array) -> Array | None:
+        """What it adds to every entry of each of these lines, beyond their product."""
+        return None
+
+    def has_terms(self, side: Side) -> bool:
+        """Whether means and scales go up with that operand's panels."""
+        return self.normalises(side)
 
     def normalises(self, side: Side) -> bool:
         """Whether it takes that operand as stored, with its terms."""

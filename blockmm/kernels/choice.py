@@ -4,6 +4,7 @@ from blockmm.dtypes import BFLOAT16, FLOAT16, FLOAT32, HALVES, DType, is_exact, 
 from blockmm.errors import InputError, log
 from blockmm.kernels.base import Kernel
 from blockmm.kernels.classical import Classical, ScaledFp16
+from blockmm.kernels.distance import Distance, summed_type
 from blockmm.kernels.integers import ExactProduct
 from blockmm.kernels.normalising import Normalising
 from blockmm.kernels.strassen import Strassen
@@ -20,6 +21,12 @@ def with_normalising(kernel: Kernel, stored: tuple[DType | None, DType | None]) 
     if all(dtype is None for dtype in stored):
         return kernel
     return Normalising(kernel.panel_dtype, kernel.accumulator_dtype, kernel.precision, stored)
+
+
+def distance_kernel(a: DType, b: DType, result: DType, precision: str, only_ranks: bool) -> Kernel:
+    summed = summed_type((a, b), result, only_ranks)
+    plain = _REDUCED.get(precision, Classical(summed, summed))
+    return Distance(plain.panel_dtype, plain.accumulator_dtype, precision, (a, b), only_ranks)
 
 
 def choose_kernel(a: DType, b: DType, result: DType, precision: str, strassen: int) -> Kernel:

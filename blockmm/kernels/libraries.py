@@ -33,7 +33,10 @@ def threads_for(tensor: Tensor) -> AbstractContextManager[object]:
     Its other threads would wait for the cores on which OpenBLAS's still spin, and then spin in their turn.
     """
     is_small = tensor.is_cpu and _SERIAL_ENTRIES < tensor.numel() <= _SMALL_ENTRIES
-    return thread_pools().limit(limits=1, user_api="openmp") if is_small else nullcontext()
+    if is_small and torch.get_num_threads() > 1:
+        limit: AbstractContextManager[object] = thread_pools().limit(limits=1, user_api="openmp")
+        return limit
+    return nullcontext()
 
 
 def torch_gemm(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:

@@ -26,6 +26,14 @@ def tilings(problem: Problem, machine: Machine, tile_rows: int, tile_columns: in
     roomiest = max(machine.lanes, key=lambda lane: lane.memory)
     rows, depth, columns = problem.extents
     down, across = ceil_div(rows, tile_rows), ceil_div(columns, tile_columns)
+    fused = _fused_tiling(problem, machine, roomiest, tile_rows, tile_columns) if _may_fuse(problem) else None
+    if fused:
+        yield fused
+    # Whole sums pay only where they let panels be thinner than all of k.
+    is_shallow = fused is not None and depth <= 2 * problem.kernel.preferred_depth
+    sums_bytes = tile_rows * tile_columns * problem.kernel.accumulator_bytes
+    if problem.form.needs_vectors or is_shallow or sums_bytes > roomiest.memory:
+        return
     chunks, strip_rows = _layout(problem, machine, tile_rows, tile_columns)
     for tile_depth in _tile_depths(problem, machine, tile_rows, tile_columns):
         has_waves = down * across * ceil_div(depth, tile_depth) > len(machine.lanes)
@@ -38,6 +46,44 @@ def tilings(problem: Problem, machine: Machine, tile_rows: int, tile_columns: in
                 yield Tiling(fitted, chunks, min(depth, round_up(tile_depth, fitted.depth)))
 
 
+def _may_fuse(problem: Problem) -> bool:
+    depth = len(problem.region.depth)
+    deepest = min(_DEEPEST_STEP, problem.forced_tile[1] if problem.forced_tile else depth)
+    return problem.form.needs_vectors or (
+        problem.form.sieves and 0 < depth <= deepest and not problem.has_saved_sums
+    )
+
+
+def _fused_tiling(
+    problem: Problem, machine: Machine, lane: Processor, rows: int, columns: int
+) -> Tiling | None:
+    """With the tallest strips that fit beside the panels."""
+    depth, lanes = problem.extents[1], len(machine.lanes)
+    chunks, strip_rows = _layout(problem, machine, rows, columns, is_fused=True)
+    in_flight = 1 if any(each.traits.is_synchronous for each in machine.lanes) else 2
+    shape = LaneShape(rows, depth, columns, strip_rows, in_flight, is_fused=True)
+    # Where strips would have to be thinner, a smaller tile does better.
+    least = max(LEAST_SIDE, min(_TENSOR_CORE_SIDE, rows // 8)) if problem.form.sieves else strip_rows
+    while True:
+        memory = lane_memory(problem, shape, lane)
+        host_bytes = lanes * memory.host_bytes + depth * (
+            rows * problem.a.item_bytes + columns * problem.b.item_bytes
+        )
+        fits = memory.device_bytes <= usable(lane.memory) and host_bytes <= usable(machine.host_memory)
+        seconds = problem.kernel.step_seconds(shape.strip_rows, depth, columns, lane)
+        if shape.strip_rows <= least or (fits and seconds <= _LONGEST_PRODUCT_SECONDS):
+            return Tiling(shape, chunks, depth) if fits else None
+        shape = shape._replace(strip_rows=_even_strips(rows, shape.strip_rows - 1 - shape.strip_rows // 8))
+
+
+def _even_strips(rows: int, most: int) -> int:
+    """A height of `most` or less, in whole groups of a sieve where it can be."""
+    granule = _TENSOR_CORE_SIDE if most >= _TENSOR_CORE_SIDE else LEAST_SIDE if most >= LEAST_SIDE else 1
+    if most >= rows:
+        return rows
+    return round_up(ceil_div(rows, ceil_div(rows, max(1, most // granule * granule))), granule)
+
+
 def smallest_tiling(problem: Problem, machine: Machine) -> Tiling:
     rows, depth, columns = problem.extents
     row_unit, column_unit = _units(problem)
@@ -47,7 +93,9 @@ def smallest_tiling(problem: Problem, machine: Machine) -> Tiling:
         tile_rows, step = min(rows, round_up(LEAST_SIDE, row_unit)), min(depth, LEAST_SIDE)
         tile_columns = min(columns, round_up(LEAST_SIDE, column_unit))
     chunks, strip_rows = _layout(problem, machine, tile_rows, tile_columns)
-    return Tiling(LaneShape(tile_rows, step, tile_columns, strip_rows, 1), chunks, depth)
+    is_fused = problem.form.needs_vectors
+    shape = LaneShape(tile_rows, depth if is_fused else step, tile_columns, strip_rows, 1, is_fused=is_fused)
+    return Tiling(shape, chunks, depth)
 
 
 def _units(problem: Problem) -> Chunks:
@@ -90,6 +138,8 @@ def tile_sides(problem: Problem, machine: Machine) -> list[tuple[int, int]]:
     largest = min(room // problem.kernel.accumulator_bytes, ceil_div(rows * columns, lanes) * 2)
     # Far smaller tiles help only where host memory, not the device's, is scarce.
     least = min(largest, machine.host_memory // (8 * lanes), 400_000_000) // 256
+    if _may_fuse(problem):
+        largest = ceil_div(rows * columns, lanes) * 2
 
     def is_sensible(height: int, width: int) -> bool:
         if problem.triangle:
@@ -105,9 +155,27 @@ def tile_sides(problem: Problem, machine: Machine) -> list[tuple[int, int]]:
     ]
 
 
-def _layout(problem: Problem, machine: Machine, rows: int, columns: int) -> tuple[Chunks, int]:
-    nbytes = min(_STRIP_BYTES, max(1, machine.host_memory // (_STRIPS_IN_BUDGET * len(machine.lanes))))
-    return problem.form.layout(rows, columns, problem.chunks, nbytes)
+def _layout(
+    problem: Problem, machine: Machine, rows: int, columns: int, is_fused: bool = False
+) -> tuple[Chunks, int]:
+    form, nbytes = problem.form, max(1, machine.host_memory // (_STRIPS_IN_BUDGET * len(machine.lanes)))
+    lane = max(machine.lanes, key=lambda lane: lane.memory)
+    # A chunk's strip is also on the device, several times, if it is made there.
+    chunk_bytes = min(_STRIP_BYTES, nbytes, lane.memory // 32 if form.needs_vectors else nbytes)
+    chunks, height = form.layout(rows, columns, problem.chunks, chunk_bytes)
+    if not form.sieves:
+        return chunks, height
+    height = _even_strips(rows, max(lane.traits.strip_entries // columns, _TENSOR_CORE_SIDE))
+    while (
+        not is_fused
+        and height > 1
+        and (
+            form.writer_bytes(1, height, columns) > nbytes
+            or form.scratch_bytes(height, columns) > lane.memory // 8
+        )
+    ):
+        height = _even_strips(rows, height // 2)
+    return chunks, height
 
 
 def _tile_depths(problem: Problem, machine: Machine, rows: int, columns: int) -> set[int]:

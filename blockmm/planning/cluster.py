@@ -52,7 +52,9 @@ def plan_cluster(problem: Problem, workers: Sequence[Machine], client_memory: in
     count = min(_MOST_TASKS, math.ceil(count) * len(workers))
 
     has_room = _DEEP * problem.sums_bytes <= min(smallest.host_memory, client_memory)
-    is_folded = problem.has_saved_sums or (has_room and depth >= _DEEP * max(rows, columns))
+    is_folded = problem.has_saved_sums or (
+        has_room and depth >= _DEEP * max(rows, columns) and not problem.form.needs_vectors
+    )
     if is_folded:
         sides = rows, ceil_div(depth, count), columns
     elif problem.triangle:

@@ -20,6 +20,7 @@ _INBOXES = 3
 LARGEST_INBOX, LARGEST_OUTBOX = 48_000_000, 76_000_000
 _READERS, _READ_BYTES = 8, 16 << 20  # each call waits for a core, so few large ones beat many small
 LEAST_SIDE = 16
+WAITING_PARTS = 2  # of a fused strip: one for each of its sides
 
 
 class Buffers(NamedTuple):
@@ -42,6 +43,7 @@ class LaneMemory(NamedTuple):
     assembly: int  # not pinned, for a strip that no outbox holds
     device_bytes: int
     host_bytes: int
+    bars: int = 0  # pinned, and again on the device: what a strip's entries must reach
 
 
 def lane_memory(problem: Problem, shape: LaneShape, lane: Processor, is_folded: bool = False) -> LaneMemory:
@@ -52,9 +54,8 @@ def lane_memory(problem: Problem, shape: LaneShape, lane: Processor, is_folded: 
         # Its rows are padded, and a few scales or sampled entries may follow it.
         return rows * round_up(columns * item_bytes, traits.pitch) + 2 * ALIGNMENT
 
-    accumulators = Buffers(
-        shape.accumulators, matrix_bytes(shape.rows, shape.columns, kernel.accumulator_bytes)
-    )
+    number, height = (1, shape.strip_rows) if shape.is_fused else (shape.accumulators, shape.rows)
+    accumulators = Buffers(number, matrix_bytes(height, shape.columns, kernel.accumulator_bytes))
     # Sides that are multiples of the pitch need no padding in any type.
     rows, depth, columns = (round_up(side, traits.pitch) for side in shape[:3])
     workspace = kernel.workspace_bytes(rows, depth, columns, lane)
@@ -79,21 +80,24 @@ def lane_memory(problem: Problem, shape: LaneShape, lane: Processor, is_folded: 
         strip = form.selected_bytes(shape.strip_rows, columns)
         scratch = form.scratch_bytes(shape.strip_rows, shape.columns)
         writing = form.writer_bytes(shape.rows, shape.strip_rows, shape.columns)
-    inboxes, outboxes, assembly = Buffers(0, 0), Buffers(0, 0), 0
+        # A fused tile's parts are copied, and the last are stored while the next tile is drained.
+        writing = shape.accumulators * (writing + WAITING_PARTS * strip) if shape.is_fused else writing
+    inboxes, outboxes, assembly, bars = Buffers(0, 0), Buffers(0, 0), 0, 0
     if not traits.shares_host_memory:
         strip += 3 * ALIGNMENT
         inboxes = Buffers(_INBOXES, min(LARGEST_INBOX, max(slot.nbytes for slot in slots.values())))
         outboxes = Buffers(_DOUBLE_BUFFERED, min(strip, LARGEST_OUTBOX))
         assembly = strip if strip > LARGEST_OUTBOX else 0
+        bars = 8 * (shape.strip_rows + shape.columns) if form.sieves and not is_folded else 0
 
     samples = _SAMPLE_BYTES * SAMPLES * (problem.extents[1] if shape.stationary else shape.depth)
     # A survey keeps a few float64 values for each line, and so does the panel that came before.
     samples += _SURVEY_BYTES * (shape.rows + shape.columns) if kernel.survey_passes else 0
-    on_device = workspace + scratch + 2 * ALIGNMENT + _total(accumulators, *slots.values())
-    on_host = windows + assembly + samples + writing + _total(inboxes, outboxes)
+    on_device = workspace + scratch + bars + 2 * ALIGNMENT + _total(accumulators, *slots.values())
+    on_host = windows + assembly + samples + writing + bars + _total(inboxes, outboxes)
     if traits.shares_host_memory:
         on_device = on_host = on_device + on_host
-    return LaneMemory(accumulators, workspace, slots, inboxes, outboxes, assembly, on_device, on_host)
+    return LaneMemory(accumulators, workspace, slots, inboxes, outboxes, assembly, on_device, on_host, bars)
 
 
 def _total(*kinds: Buffers) -> int:
@@ -115,7 +119,9 @@ def smaller_shapes(problem: Problem, shape: LaneShape, chunks: Chunks) -> Iterat
         panels_dominate = 4 * shape.depth * (shape.rows + shape.columns) > shape.rows * shape.columns
         if shape.stationary:
             shape = shape._replace(stationary=None)
-        elif panels_dominate and shape.depth > 256:
+        elif problem.form.sieves and shape.strip_rows > max(LEAST_SIDE, shape.rows // 16):
+            shape = shape._replace(strip_rows=ceil_div(shape.strip_rows, 2))
+        elif panels_dominate and shape.depth > 256 and not shape.is_fused:
             shape = shape._replace(depth=ceil_div(shape.depth, 2))
         elif rows < shape.rows and (shape.rows >= shape.columns or columns == shape.columns):
             shape = shape._replace(rows=rows, strip_rows=min(rows, shape.strip_rows))
@@ -123,7 +129,7 @@ def smaller_shapes(problem: Problem, shape: LaneShape, chunks: Chunks) -> Iterat
             shape = shape._replace(columns=columns)
         elif shape.accumulators > 1:
             shape = shape._replace(accumulators=1)
-        elif shape.depth > LEAST_SIDE:
+        elif shape.depth > LEAST_SIDE and not shape.is_fused:
             shape = shape._replace(depth=ceil_div(shape.depth, 2))
         else:
             return

@@ -81,6 +81,8 @@ class LocalPlan(Plan):
         if len(self.lanes) > 1:
             text += f", in patches of {format_shape(self.schedule.patch)}"
         text += f"; {self.schedule.name}"
+        if self.tiling.shape.is_fused:
+            text += f"; multiplied and selected from in strips of {self.tiling.shape.strip_rows:,} rows"
         return text + ("; one triangle only" if self.problem.triangle else "")
 
     def __repr__(self) -> str:

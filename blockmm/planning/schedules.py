@@ -27,8 +27,9 @@ class LaneShape(NamedTuple):
     depth: int  # of a step
     columns: int
     strip_rows: int  # a tile leaves the device in strips of this height
-    accumulators: int
+    accumulators: int  # and so the tiles in flight
     stationary: Side | None = None  # the operand whose panels stay on the device for all of k
+    is_fused: bool = False  # one step covers k, and each strip is multiplied only as it is selected from
 
 
 class Tiling(NamedTuple):

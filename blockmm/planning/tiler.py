@@ -31,6 +31,8 @@ def make_plan(problem: Problem, machine: Machine) -> LocalPlan:
 
 def repeat_plan(problem: Problem, machine: Machine, tiling: Tiling) -> LocalPlan | None:
     """A plan with the given tiling, so that its bits repeat, if that fits the machine."""
+    if problem.form.needs_vectors and not tiling.shape.is_fused:
+        return None
     plans = (_best_plan(schedule, machine) for schedule in schedules(problem, tiling, len(machine.lanes)))
     return min(filter(None, plans), key=lambda plan: plan.estimate.score, default=None)
 

@@ -19,6 +19,7 @@ _PARALLEL_COPIES = 2  # beyond these, reader threads queue for Python's lock
 _DIAGONAL_SHARE = 0.56  # of a tile's arithmetic, for one that the diagonal cuts
 _COPYING_SHARE = 0.3  # of a read's time, during which it occupies a core
 _SLOW_LANE_LOSS = 0.5  # a neighbour on a shared card may take half of its speed
+_LONGEST_QUEUE = 10  # for Python's lock, in turns
 CONTENTION = 0.04  # of every stage's time, since stages never overlap perfectly
 _SMALL_CHUNK_BYTES, _FEW_CHUNKS = 25_000_000, 100  # many smaller chunks than this are slow to list and read
 _SMALL_CHUNK_PENALTY = 0.1  # of the time
@@ -61,9 +62,19 @@ def _tile_stages(
     steps = down * across * ceil_div(int(depth), shape.depth)
     step = [max(1, round(side)) for side in (rows / down, depth * down * across / steps, columns / across)]
     multiply = steps * kernel.step_seconds(step[0], step[1], step[2], lane)
-    multiply += problem.form.select_seconds(int(rows), int(columns), lane) / schedule.splits
+    strips = ceil_div(step[0], shape.strip_rows)
+    if shape.is_fused:
+        multiply *= (step[0] + strips * traits.edge) / (step[0] + traits.edge)
+    elif problem.form.sieves and traits.is_synchronous:
+        # The sums are written out of the cache, and read back.
+        multiply += (
+            3 * rows * columns * kernel.accumulator_bytes * lanes / traits.memory_rate / schedule.splits
+        )
+    selecting = problem.form.select_seconds(ceil_div(step[0], strips), step[2], lane)
+    multiply += down * across * strips * selecting / schedule.splits
     if problem.triangle:
-        multiply *= 1 - (1 - _DIAGONAL_SHARE) * 2 / (schedule.axes["a"].tiles + 1)
+        diagonal_share = (1 + 1 / strips) / 2 if shape.is_fused else _DIAGONAL_SHARE
+        multiply *= 1 - (1 - diagonal_share) * 2 / (schedule.axes["a"].tiles + 1)
 
     line_entries = len(problem.region.depth) / schedule.tile_count
     loaded = {
@@ -85,6 +96,10 @@ def _tile_stages(
         )
         copying += sum(loaded[side] for side in mapped) / _MAPPING_RATE
         return {"multiply": multiply + copying + python * lanes}, 0
+    # A card is idle between a strip's selection and the next product, and for longer the busier Python is.
+    between = down * across * strips * problem.form.select_seconds(0, 0, lane)
+    python += between
+    multiply += between * min(_LONGEST_QUEUE, 1 / max(1e-9, 1 - python * (lanes - 1) / multiply) - 1)
     stored = problem.result_bytes / schedule.tile_count * schedule.splits
     # A result in memory is copied by the same threads and buses as the panels.
     copied = total * (1 + kernel.survey_passes) + (0 if problem.form.on_disk else stored)
@@ -140,7 +155,8 @@ def lane_times(
         tiles_a_second += rate
         uploaded += rate * tile_bytes
         slowest = max(slowest, seconds * shape.rows * shape.columns / (planned.rows * planned.columns))
-        latency = max(latency, sum(own.values()) / ceil_div(schedule.tiling.tile_depth, planned.depth))
+        passage = sum(own.values()) - (own["multiply"] if shape.is_fused else 0)
+        latency = max(latency, passage / ceil_div(schedule.tiling.tile_depth, planned.depth))
         for stage, stage_seconds in own.items():
             stages[stage] += rate * stage_seconds
     seconds_a_lane = schedule.tile_count / tiles_a_second

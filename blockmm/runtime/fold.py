@@ -13,7 +13,7 @@ from blockmm import system
 from blockmm.arrays import add_into, as_tensor, copy_into
 from blockmm.dtypes import Array
 from blockmm.errors import StorageError
-from blockmm.forms.base import Form, Writer
+from blockmm.forms.base import Form, Strip, Writer
 from blockmm.geometry import Box, Tile, cut
 from blockmm.kernels.libraries import threads_for
 from blockmm.planning.plan import Plan
@@ -29,11 +29,16 @@ _LONGEST_UNSAVED_SECONDS = 60
 
 
 class Receiver(ABC):
-    """Takes what lanes finish, from several threads, and each entry once."""
+    """Takes what lanes finish, from several threads, as a `Form` and its `Writer` do."""
 
-    def select(self, strip: Tensor, box: Box) -> tuple[Tensor, ...]:
+    sieves = False
+
+    def begin(self, box: Box) -> Array | None:
+        return None
+
+    def select(self, strip: Strip) -> Iterator[tuple[Tensor, ...]]:
         """What it wants of a strip. Runs on the lane's device."""
-        return (strip,)
+        yield (strip.sums,)
 
     @abstractmethod
     def put(self, box: Box, depth: range, parts: tuple[Array, ...]) -> None:
@@ -49,10 +54,19 @@ class Delivery(Receiver):
 
     def __init__(self, form: Form, writer: Writer, checkpoint: Checkpoint, timeline: Timeline) -> None:
         self._form, self._writer, self._checkpoint, self._timeline = form, writer, checkpoint, timeline
+        self.sieves = form.sieves
 
-    def select(self, strip: Tensor, box: Box) -> tuple[Tensor, ...]:
-        with threads_for(strip):
-            return self._form.select(strip, box)
+    def begin(self, box: Box) -> Array | None:
+        return self._writer.begin(box)
+
+    def select(self, strip: Strip) -> Iterator[tuple[Tensor, ...]]:
+        parts = self._form.select(strip)
+
+        def next_part() -> tuple[Tensor, ...]:
+            with threads_for(strip.sums):
+                return next(parts, ())
+
+        return iter(next_part, ())
 
     def put(self, box: Box, depth: range, parts: tuple[Array, ...]) -> None:
         self._timeline.count("bytes_written", self._writer.put(box, parts))
@@ -60,6 +74,8 @@ class Delivery(Receiver):
     def commit(self, tile: Tile) -> None:
         for finished in self._writer.commit(tile.box):
             self._checkpoint.record_finished(finished)
+        if self._writer.saw_nan:
+            self._timeline.count("tiles_after_nan")
 
 
 class Fold(Receiver):
@@ -136,8 +152,12 @@ class Fold(Receiver):
         for box in self._boxes:
             for rows in cut(box.rows, self._plan.tiling.shape.strip_rows):
                 strip = Box(rows, box.columns)
-                selected = self._delivery.select(as_tensor(total[strip.within(self._whole)]), strip)
-                self._delivery.put(strip, depth, tuple(part.numpy() for part in selected))
+                bars = self._delivery.begin(strip)
+                sums = as_tensor(total[strip.within(self._whole)])
+                for parts in self._delivery.select(
+                    Strip(sums, strip, None if bars is None else as_tensor(bars))
+                ):
+                    self._delivery.put(strip, depth, tuple(part.numpy() for part in parts))
             self._delivery.commit(Tile(*box, depth))
         self._unsaved_tiles = 0
 

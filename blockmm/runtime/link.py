@@ -26,6 +26,11 @@ Arrival = Callable[[], tuple[Array, ...]]
 _WHOLE = slice(None), slice(None)
 
 
+def nothing() -> tuple[Array, ...]:
+    """The arrival of a download that had nothing to transfer, and counts as none."""
+    return ()
+
+
 class Link(ABC):
     @abstractmethod
     def upload(self, fill: Fill, matrix: Tensor, slot: Buffer) -> None:
@@ -34,6 +39,10 @@ class Link(ABC):
     @abstractmethod
     def download(self, select: Callable[[], Sequence[Tensor]], source: Buffer) -> Arrival:
         """Queue `select`, which works on `source`, and the transfer of what it returns."""
+
+    @abstractmethod
+    def send(self, vector: Array) -> Tensor:
+        """A few values for a `select`, which have the size of `LaneMemory.bars` at most."""
 
 
 class SharedMemory(Link):
@@ -48,7 +57,10 @@ class SharedMemory(Link):
     def download(self, select: Callable[[], Sequence[Tensor]], source: Buffer) -> Arrival:
         with self._device.download.using(source):
             tensors = select()
-        return lambda: _arrays(tensors)
+        return (lambda: _arrays(tensors)) if tensors else nothing
+
+    def send(self, vector: Array) -> Tensor:
+        return torch.from_numpy(vector)
 
 
 class PinnedRings(Link):
@@ -61,6 +73,10 @@ class PinnedRings(Link):
     def __init__(self, device: Device, memory: LaneMemory) -> None:
         self._device, self._memory = device, memory
         self._inboxes, self._outboxes = self._ring(memory.inboxes), self._ring(memory.outboxes)
+        self._next_outbox = next(self._outboxes)
+        self._bars = (
+            (device.allocate_on_host(memory.bars), device.allocate(memory.bars)) if memory.bars else None
+        )
         # Every call into torch gives up Python's lock and waits to get it back, so views are kept.
         self._views = lru_cache(64)(_views)
         self._assembly = torch.from_numpy(system.allocate(memory.assembly))
@@ -79,9 +95,11 @@ class PinnedRings(Link):
                 whole[start : start + flat.shape[0]].copy_(flat, non_blocking=True)
 
     def download(self, select: Callable[[], Sequence[Tensor]], source: Buffer) -> Arrival:
-        outbox = next(self._outboxes)
+        outbox = self._next_outbox
         with self._device.download.using(source, outbox):
-            tensors = select()
+            if not (tensors := select()):
+                return nothing
+            self._next_outbox = next(self._outboxes)
             footprints = [footprint(tensor) for tensor in tensors]
             if sum(round_up(flat.nbytes, ALIGNMENT) for flat in footprints) > self._memory.outboxes.nbytes:
                 return lambda: self._assemble(tensors, source)
@@ -94,6 +112,13 @@ class PinnedRings(Link):
             return _arrays(copies)
 
         return arrival
+
+    def send(self, vector: Array) -> Tensor:
+        assert self._bars
+        (pinned, target), values = self._bars, torch.from_numpy(vector)
+        staged = Arena(pinned.for_host()).flat(len(vector), values.dtype).copy_(values)
+        with self._device.download.using(pinned, target):
+            return Arena(target.memory).flat(len(vector), values.dtype).copy_(staged, non_blocking=True)
 
     def _assemble(self, tensors: Sequence[Tensor], source: Buffer) -> tuple[Array, ...]:
         """Download what no outbox holds, each piece while the one before it is copied out."""

@@ -120,7 +120,9 @@ class Loader:
         with self.uploader.staging():
             tensors = [as_tensor(view) for view in views]
             found = kernel.survey_pair(*tensors) if len(tensors) == 2 else (kernel.survey(*tensors),)
-        surveys = tuple(survey._replace(terms=own) for survey, own in zip(found, terms, strict=True))
+        surveys = tuple(
+            survey._replace(terms=own or survey.terms) for survey, own in zip(found, terms, strict=True)
+        )
         return {
             side: Loaded(
                 self.uploader.upload(tensor, survey, kernel.travels_as(side), slot),

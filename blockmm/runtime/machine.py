@@ -28,6 +28,9 @@ _SHARE_FOR_KEEPING = 0.5  # of a card, whose buffers take some of the rest
 _BUSY_LINKS = 4  # that a server can feed at once
 _LEAST_MEMORY_TO_MAP = 24_000_000  # for each lane; smaller windows cost more than copying
 _LONGEST_MAPPED_SECONDS = 5
+_THIN_SIDE = 1024
+_LEAST_MEMORY_A_CORE, _LEAST_ENTRIES_A_CORE = 64_000_000, 1 << 24
+_DEEP = 8192  # beside a product this deep, selecting costs nothing
 _ALIKE = 1.15  # cards of one model whose measured rates are this close count as equal
 
 
@@ -94,6 +97,8 @@ class Hardware:
 
         names = self.options.devices
         chosen = self._by_name(names, kernel) if names else self._by_default(product, to_keep)
+        if chosen == [None] and self._suits_a_lane_a_core(product, budget):
+            chosen *= self._cores
         sharing = Counter(chosen)
         lanes = tuple(
             self._card_lane(card, sharing[card]) if card else self._cpu_lane(sharing[card], budget, kernel)
@@ -102,6 +107,17 @@ class Hardware:
         links = [lane.link_rate for lane in lanes if not lane.traits.shares_host_memory]
         total_link_rate = max(Machine.total_link_rate, _BUSY_LINKS * max(links, default=0))
         return Machine(_evened(lanes), budget, self._cores, reserved_bytes, total_link_rate=total_link_rate)
+
+    def _suits_a_lane_a_core(self, product: Product, budget: int) -> bool:
+        """Selecting takes one core, so on a single lane the others would wait for it."""
+        if (
+            not product.form.sieves
+            or self.options.device_memory
+            or budget < self._cores * _LEAST_MEMORY_A_CORE
+        ):
+            return False
+        rows, columns, depth = map(len, product.region)
+        return depth <= _DEEP and rows * columns >= self._cores * _LEAST_ENTRIES_A_CORE
 
     def _access(self, product: Product, machine: Machine, is_reread: bool) -> dict[Side, Access]:
         stored = {side: product.streamed(side).stored for side in SIDES}
@@ -195,6 +211,10 @@ class Hardware:
 def _may_map(product: Product, machine: Machine) -> bool:
     memory = min(machine.fastest.memory, machine.host_memory // len(machine.lanes))
     if memory < _LEAST_MEMORY_TO_MAP or not all(lane.traits.shares_host_memory for lane in machine.lanes):
+        return False
+    # A fused tile holds its windows while it is selected from, which may take long if it is large.
+    form = product.form
+    if form.needs_vectors or (form.sieves and min(product.region.box.shape) > _THIN_SIDE):
         return False
     # A planned step takes a second or so. A forced one must not outlast the lease on its window.
     sides = len(product.region.rows), len(product.region.depth), len(product.region.columns)

@@ -51,6 +51,7 @@ class TileCheck:
         self._expected = np.zeros(shape, double_of(kernel.accumulator_dtype))
         self._magnitude, self._normwise, self._peak_sum = np.zeros(shape), np.zeros(shape), 0.0
         self._row_squares, self._column_squares = np.zeros(shape[0]), np.zeros(shape[1])
+        self.largest_error = 0.0  # relative to ‖row‖·‖column‖
 
     def add_step(self, a: Sample, b: Sample) -> None:
         with np.errstate(all="ignore"):
@@ -58,6 +59,10 @@ class TileCheck:
             a_sizes, b_sizes = np.abs(a.values), np.abs(b.values)
             self._expected += np.einsum("ik,jk->ij", a.values, b.values)
             self._magnitude += np.einsum("ik,jk->ij", a_sizes, b_sizes)
+            if (offsets := self._kernel.line_offsets(a.values)) is not None:
+                added = np.add.outer(offsets, self._kernel.line_offsets(b.values))  # type: ignore[arg-type]
+                self._expected += added
+                self._magnitude += np.abs(added)
             if self._kernel.precision == "full" and (a.offset or b.offset):
                 self._magnitude += np.add.outer(b.offset * a_sizes.sum(1), a.offset * b_sizes.sum(1))
             self._row_squares += np.einsum("ik,ik->i", a_sizes, a_sizes)
@@ -70,8 +75,13 @@ class TileCheck:
                 "pass dtype='float64' for a rounded one"
             )
 
-    def compare(self, found: Array, device: str) -> float:
-        """The largest error relative to ‖row‖·‖column‖. Raises only on one that rounding cannot explain."""
+    def compare(self, entries: Array, device: str, rows: slice = slice(None)) -> float:
+        """Those of some of the sampled rows. Returns the largest error so far.
+
+        Raises only on an error that rounding cannot explain.
+        """
+        found, is_given = np.zeros(self._expected.shape, entries.dtype), np.zeros(self._expected.shape, bool)
+        found[rows], is_given[rows] = entries, True
         depth, dtype = len(self._tile.depth), self._kernel.accumulator_dtype
         limits = np.finfo(np.float64 if is_exact(dtype) else dtype)
         with np.errstate(all="ignore"):
@@ -80,7 +90,7 @@ class TileCheck:
             underflow = 4 * float(limits.tiny) * (depth + np.sqrt(depth) * (row_norms + column_norms))
             bound = self._kernel.entrywise_error(depth) * self._magnitude + self._normwise + underflow
             largest = np.maximum(self._magnitude + bound, np.maximum(row_norms, column_norms))
-            is_judged = self._is_computed & (largest < float(limits.max) / 4)
+            is_judged = is_given & self._is_computed & (largest < float(limits.max) / 4)
             error = np.abs(found - self._expected)
             relative = error / (row_norms * column_norms)
         for row, column in np.argwhere(is_judged & ~(error <= bound)):
@@ -89,4 +99,7 @@ class TileCheck:
                 f"entry [{self._rows[row]}, {self._columns[column]}] is {found[row, column]:.9g}, "
                 f"not {self._expected[row, column]:.9g}. The tile was not stored; leave that device out"
             )
-        return float(relative.max(initial=0.0, where=is_judged & np.isfinite(relative)))
+        self.largest_error = float(
+            relative.max(initial=self.largest_error, where=is_judged & np.isfinite(relative))
+        )
+        return self.largest_error

@@ -1,7 +1,7 @@
 """A source in the orientation that the user means."""
 
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,13 +13,15 @@ from blockmm.geometry import Box
 from blockmm.sources.base import Fingerprint, Source
 from blockmm.sources.standardized import StandardizedSource
 from blockmm.sources.statistics import Kind
+from blockmm.sources.view import View
+from blockmm.sources.window import WindowSource
 from blockmm.terms import Terms
 from blockmm.units import format_shape
 
 
 @dataclass(frozen=True, repr=False)
 class Matrix:
-    """A lazy matrix or vector. `shape`, `dtype`, `T`, `standardize`, `mean` and `scale` are public."""
+    """A lazy matrix or vector. docs/reference.md lists what is public."""
 
     source: Source
     transposed: bool = False
@@ -58,6 +60,42 @@ class Matrix:
     @property
     def T(self) -> "Matrix":
         return self if self.is_vector else replace(self, transposed=not self.transposed)
+
+    def __getitem__(self, key: slice | tuple[slice, ...]) -> "Matrix":
+        """A lazy part, by slices with a step of 1."""
+        slices = key if isinstance(key, tuple) else (key,)
+        if len(slices) > len(self.shape) or not all(map(_is_plain_slice, slices)):
+            raise InputError(
+                f"a matrix takes one slice with a step of 1 for each side, not {key!r:.60}: "
+                "write x[3:4] for a row"
+            )
+        sides = [slice(None), *slices] if self.is_vector else [*slices, slice(None), slice(None)]
+        lines = (range(side)[part] for side, part in zip(self.sides, sides, strict=False))
+        box = Box(*(range(part.start, max(part.start, part.stop)) for part in lines))
+        if box.shape == self.sides:
+            return self
+        return replace(self, source=WindowSource(self.source, box.T if self.transposed else box))
+
+    def first_row_in(self, other: "Matrix") -> int | None:
+        """If both are rows of one matrix: which of `other`'s rows the first of these is, or would be."""
+        (ours, box), (theirs, other_box) = self._place(), other._place()
+        is_related = ours == theirs and box.columns == other_box.columns
+        return box.rows.start - other_box.rows.start if is_related else None
+
+    def _place(self) -> tuple[Hashable, Box]:
+        source, box = self.source, Box.of(self.source.shape)
+        while isinstance(source, View):
+            if isinstance(source, WindowSource):
+                box = source.moved(box)
+            source = source.inner
+        return (source.identity, self.transposed), box.T if self.transposed else box
+
+    def count_nan_rows(self, memory: int) -> int:
+        holds_nan = np.zeros(self.sides[0], bool)
+        per_entry = self.dtype.itemsize + 1 + self.source.storage.scratch_per_entry
+        for box, values in self.scan(max(1, min(1 << 20, memory // 2 // per_entry))):
+            holds_nan[box.slices[0]] |= np.isnan(values).any(1)
+        return int(np.count_nonzero(holds_nan))
 
     def standardize(
         self,
@@ -154,3 +192,9 @@ class Matrix:
 
     def __repr__(self) -> str:
         return f"<Matrix {format_shape(self.shape)} {self.dtype}, {self.source.name}>"
+
+
+def _is_plain_slice(part: object) -> bool:
+    if not isinstance(part, slice) or part.step not in (None, 1):
+        return False
+    return all(isinstance(end, numbers.Integral | None) for end in (part.start, part.stop))

@@ -3,10 +3,9 @@
 import copy
 import hashlib
 import math
-from collections.abc import Callable, Hashable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -18,6 +17,7 @@ from blockmm.geometry import Box, cut
 from blockmm.planning.storage import Storage
 from blockmm.sources.base import Fingerprint, Source
 from blockmm.sources.statistics import Kind, line_bytes, measure
+from blockmm.sources.view import View
 from blockmm.terms import Terms
 
 _LINES_AT_ONCE = 1 << 18
@@ -33,7 +33,7 @@ class _Measured(NamedTuple):
 _measured: WeakKeyDictionary[Source, dict[str, _Measured]] = WeakKeyDictionary()
 
 
-class StandardizedSource(Source):
+class StandardizedSource(View):
     def __init__(
         self,
         inner: Source,
@@ -44,27 +44,15 @@ class StandardizedSource(Source):
         kind: Kind,
         dtype: DType,
     ) -> None:
-        self.name, self.shape = inner.name, inner.shape
+        super().__init__(inner, inner.shape)
         self.dtype = product_dtype(inner.dtype, dtype)
-        self._recorded_dtype, self.patterns = self.dtype, inner.patterns
-        self.inner, self._axis, self.missing, self._kind = inner, axis, missing, kind
-        self.storage = self._storage()
+        self._recorded_dtype, self._axis, self.missing, self._kind = self.dtype, axis, missing, kind
         self._given = mean, scale
         self._terms: Terms | None = None
         digests = [
             hashlib.sha256(values.tobytes()).hexdigest() for values in self._given if values is not None
         ]
-        self._recipe = repr((kind, axis, str(missing), mean is None, scale is None, digests, self.dtype.name))
-
-    def beneath_views(self, change: Callable[[Source], Source]) -> Source:
-        view = copy.copy(self)
-        view.inner = self.inner.beneath_views(change)
-        view.storage = view._storage()
-        return view
-
-    @property
-    def stored(self) -> Source:
-        return self.inner.stored
+        self.recipe = repr((kind, axis, str(missing), mean is None, scale is None, digests, self.dtype.name))
 
     def _storage(self) -> Storage:
         scratch = self.inner.storage.scratch_per_entry + self.inner.dtype.itemsize + 9
@@ -79,13 +67,6 @@ class StandardizedSource(Source):
     @property
     def recorded_dtype(self) -> DType:
         return self._recorded_dtype
-
-    @property
-    def foreign_objects(self) -> list[object]:
-        return self.inner.foreign_objects
-
-    def overlaps(self, other: Source) -> bool:
-        return self.inner.overlaps(other)
 
     @property
     def typical(self) -> float:
@@ -107,12 +88,8 @@ class StandardizedSource(Source):
 
     def _remembered(self) -> _Measured | None:
         """Not for a matrix whose changes cannot be seen."""
-        known = _measured.get(self.stored.original, {}).get(self._key)
+        known = _measured.get(self.stored.original, {}).get(self.recipes)
         return known if known and known.version == self.inner.version() else None
-
-    @property
-    def _key(self) -> str:
-        return self._recipe + (self.inner._key if isinstance(self.inner, StandardizedSource) else "")
 
     @property
     def _measuring_bytes(self) -> int:
@@ -129,7 +106,7 @@ class StandardizedSource(Source):
             known = self._measure(memory - self.inner.resident_bytes)
             bytes_read += self._measuring_bytes
             if known.version:
-                _measured.setdefault(self.stored.original, {})[self._key] = known
+                _measured.setdefault(self.stored.original, {})[self.recipes] = known
         if known.flat_lines:
             what = "zero" if self._kind == "cosine" else "constant"
             log.warning(
@@ -157,18 +134,6 @@ class StandardizedSource(Source):
     def resident_bytes(self) -> int:
         return self.inner.resident_bytes + line_bytes(self.inner, self.missing) * self.shape[1 - self._axis]
 
-    @property
-    def identity(self) -> Hashable:
-        return self.inner.identity, self._recipe
-
     def fingerprint(self) -> Fingerprint | None:
         inner = self.inner.fingerprint()
-        return inner and inner | {"normalisation": inner.get("normalisation", "") + self._recipe}
-
-    @property
-    def locations(self) -> tuple[Path | str, ...]:
-        return self.inner.locations
-
-    @property
-    def notes(self) -> dict[str, Any]:
-        return self.inner.notes
+        return inner and inner | {"normalisation": inner.get("normalisation", "") + self.recipe}

@@ -54,7 +54,7 @@ class Rounding(NamedTuple):
 
 
 class Claim(NamedTuple):
-    """That a result is `alpha * a @ b + beta * addend`."""
+    """That a result is `alpha * a @ b + beta * addend`; or the distances between A's rows and B's columns."""
 
     a: Matrix
     b: Matrix
@@ -62,6 +62,7 @@ class Claim(NamedTuple):
     alpha: complex = 1
     beta: complex = 1
     addend: Matrix | None = None
+    is_distance: bool = False
 
     @property
     def T(self) -> "Claim":

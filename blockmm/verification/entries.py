@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blockmm.dtypes import Array
+from blockmm.dtypes import FLOAT32, Array
 from blockmm.errors import VerificationError
 from blockmm.geometry import Box, cut
 from blockmm.sources.matrix import Matrix
@@ -44,6 +44,8 @@ class Sample(NamedTuple):
 
 def recompute(claim: Claim, sample: Sample, memory: int) -> tuple[Array, Array]:
     """The sample's entries of `a @ b`, and how far rounding may move each: infinitely, if it may overflow."""
+    if claim.is_distance:
+        return _distances(claim, sample, memory)
     reader, rounding, depth = Reader(claim, memory), claim.rounding, claim.a.sides[1]
     shape = len(sample.rows), len(sample.columns)
     sums, (terms, parts) = np.zeros(shape, reader.dtype), np.zeros((2, *shape))
@@ -84,6 +86,22 @@ def recompute(claim: Claim, sample: Sample, memory: int) -> tuple[Array, Array]:
     slack += rounding.subnormal_error(depth) * (np.outer(a_peaks, b_norms) + np.outer(a_norms, b_peaks))
     reach = np.maximum(worst * max(1, abs(claim.alpha)), np.maximum.outer(a_peaks, b_peaks))
     return sums, np.where(reach <= largest, slack, np.inf)
+
+
+def _distances(claim: Claim, sample: Sample, memory: int) -> tuple[Array, Array]:
+    reader, squares = Reader(claim, memory), np.zeros((len(sample.rows), len(sample.columns)))
+    for ks in cut(range(claim.a.sides[1]), max(1, reader.entries // len(squares))) if squares.size else ():
+        lines = [claim.a.read(Box(range(row, row + 1), ks))[0].astype(reader.dtype) for row in sample.rows]
+        for box, values in reader.blocks(claim.b, Box(ks, sample.columns)):
+            along, columns = box.within(Box(ks, sample.columns))
+            for line, total in zip(lines, squares, strict=True):
+                total[columns] += np.square(values - line[along, None]).sum(0)
+    distances, (tiny, largest) = np.sqrt(squares), claim.rounding.limits
+    # A selection's distances are all recomputed. Those of a dense result may have lost five bits.
+    relative = (
+        claim.rounding.relative_error * (32 if sample.is_glance else 0) + claim.stored_error(FLOAT32)[0]
+    )
+    return distances, np.where(distances <= largest, relative * distances + tiny, np.inf)
 
 
 def glance_at(claim: Claim, c: Matrix, memory: int) -> None:

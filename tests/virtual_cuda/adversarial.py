@@ -19,6 +19,7 @@ from tests.virtual_cuda.runtime import (
     card_of,
     has_odd_pitch,
     mapped,
+    results_like,
     tensors_in,
     uses_tf32,
 )
@@ -195,8 +196,7 @@ class AdversarialCuda(Runtime):
             stream.enqueue(run, touches=touches)
             return kwargs.get("out", args[0])
 
-        meta_args, meta_kwargs = mapped(lambda tensor: tensor.to("meta"), inner_args, inner_kwargs)
-        shapes = func(*meta_args, **meta_kwargs)
+        shapes = results_like(func, inner_args, inner_kwargs)
         is_single = isinstance(shapes, torch.Tensor)
         results = [self._allocate(card, like) for like in ([shapes] if is_single else shapes)]
         inners = [result.inner for result in results]

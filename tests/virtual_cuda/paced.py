@@ -17,6 +17,7 @@ import psutil
 import torch
 
 from blockmm import system
+from blockmm.forms.sieve import GROUP
 from tests.virtual_cuda.hardware import Hardware
 from tests.virtual_cuda.runtime import (
     Allocation,
@@ -25,6 +26,7 @@ from tests.virtual_cuda.runtime import (
     card_of,
     has_odd_pitch,
     mapped,
+    results_like,
     tensors_in,
     uses_tf32,
 )
@@ -32,6 +34,8 @@ from tests.virtual_cuda.runtime import (
 aten = torch.ops.aten
 _SMALL = 1 << 16  # entries
 _REDUCTIONS = (aten.amax, aten.amin, aten.aminmax)
+_GATHERS = (aten.index, aten.index_select, aten.gather)
+_FILLS = (aten.fill_, aten.masked_fill_)
 _LEAST_SLEEP = 2e-3  # shorter reads and writes are added up, since a sleep overshoots
 _MAP_NORESERVE = 0x4000
 
@@ -106,8 +110,13 @@ class _HostTensor(VirtualTensor):
 
 
 class PacedCuda(Runtime):
-    def __init__(self, cards, hardware=None):
+    def __init__(self, cards, hardware=None, hits=1.0):
+        """There is no data to search, so each row of a mask counts as having `hits` true entries.
+
+        In a mask of the very groups that were hit, it finds one entry of each.
+        """
         super().__init__(cards)
+        self._hits = hits
         self.hardware = hardware or Hardware()
         self.bytes_uploaded = self.odd_products = 0
         self.started_at = 0.0  # when the last context was made and the last page pinned
@@ -179,25 +188,42 @@ class PacedCuda(Runtime):
 
     def dispatch(self, func, args, kwargs):
         tensors = list(tensors_in(args, kwargs))
-        if card := next(filter(None, map(card_of, tensors)), None):
-            self._charge_card(card, func, args, tensors)
-        else:
+        if not (card := next(filter(None, map(card_of, tensors)), None)):
             self._charge_host(func, tensors)
+        elif func._schema.is_mutable:
+            self._charge_card(card, func, args, tensors)
 
         is_survey = not card and func.overloadpacket in _REDUCTIONS
-        is_real = not is_survey and all(tensor.numel() <= _SMALL for tensor in tensors)
+        # What is gathered from data that does not exist means nothing.
+        is_void = card and func.overloadpacket in _GATHERS
+        is_real = not is_survey and not is_void and all(tensor.numel() <= _SMALL for tensor in tensors)
         if func._schema.is_mutable:
-            if is_real:
+            # A product that was skipped would never overwrite a blank in its buffer.
+            is_blank = card and func.overloadpacket in _FILLS and args[0].allocation.nbytes > 8 * _SMALL
+            if is_real and not is_blank:
                 _perform(func, args, kwargs)
             return kwargs.get("out", args[0])
-        if is_real:
+        if func is aten._local_scalar_dense.default and card:
+            self.stream_on(card).synchronize()
+            return args[0].inner.item()
+        if func.overloadpacket is aten.count_nonzero and card:
+            results = self._count(args[0])
+        elif is_real:
             results = _perform(func, args, kwargs)
         else:
-            meta_args, meta_kwargs = mapped(lambda tensor: _inner(tensor).to("meta"), args, kwargs)
-            (results,), _ = mapped(_stand_in, [func(*meta_args, **meta_kwargs)], {})
+            (results,), _ = mapped(_stand_in, [results_like(func, args, kwargs)], {})
         if not is_survey:
             (results,), _ = mapped(lambda inner: self._wrapped(card, inner), [results], {})
+        if card:
+            self._occupy(
+                card, _moved(func, tensors, [*tensors_in([results], {})]) / self.hardware.card_memory
+            )
         return results
+
+    def _count(self, mask):
+        if mask.shape[-1] != GROUP:
+            self._thread.hit_count = round(mask.shape[0] * self._hits)
+        return torch.tensor(self._thread.hit_count)
 
     def _wrapped(self, card, inner):
         if card:
@@ -233,6 +259,11 @@ class PacedCuda(Runtime):
             )
             moved = sum(tensor.nbytes for tensor in tensors) + (args[0].nbytes if is_updated else 0)
             seconds = moved / hardware.card_memory
+        self._occupy(card, seconds)
+
+    def _occupy(self, card, seconds):
+        stream = self.stream_on(card)
+        start = stream.free_at + self.hardware.launch_seconds
         # One queue for all of a card's kernels, so that none overtakes a running product.
         stream.occupy_until(self._processors[card].book(start, seconds / card.speed))
 
@@ -261,6 +292,27 @@ def _perform(func, args, kwargs):
     return func(*args, **kwargs)
 
 
+def _moved(func, given, results):
+    """A gather reads only what it takes, but a sector of 32 bytes for each entry that has no neighbour."""
+    written = sum(tensor.nbytes for tensor in results)
+    if func.overloadpacket not in _GATHERS:
+        return written + sum(tensor.nbytes for tensor in given)
+    has_runs = results[0].dim() > 1 and given[0].stride(-1) == 1
+    return (
+        written
+        + sum(tensor.nbytes for tensor in given[1:])
+        + (written if has_runs else 32 * results[0].numel())
+    )
+
+
+@functools.lru_cache(256)
+def _blank(shape, dtype):
+    """Nothing is ever written to it, so it can be shared."""
+    return _untouched(torch.empty(shape, dtype=dtype, device="meta"))
+
+
 def _stand_in(like):
     """A survey finds ones, as it would find ordinary numbers in real data."""
-    return torch.ones(like.shape, dtype=like.dtype) if like.numel() <= _SMALL else _untouched(like)
+    return (
+        torch.ones(like.shape, dtype=like.dtype) if like.numel() <= _SMALL else _blank(like.shape, like.dtype)
+    )

@@ -146,6 +146,26 @@ def mapped(function, args, kwargs):
     return change(tuple(args)), {name: change(value) for name, value in kwargs.items()}
 
 
+_known_results = {}
+
+
+def _signature(value):
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype
+    return tuple(map(_signature, value)) if isinstance(value, list | tuple) else (type(value), value)
+
+
+def results_like(func, args, kwargs):
+    """As meta tensors. torch works them out in Python, far more slowly than it launches, so they are kept."""
+    key = func, _signature(args), _signature([*kwargs.items()])
+    if key not in _known_results:
+        meta_args, meta_kwargs = mapped(
+            lambda tensor: vars(tensor).get("inner", tensor).to("meta"), args, kwargs
+        )
+        _known_results[key] = func(*meta_args, **meta_kwargs)
+    return _known_results[key]
+
+
 def card_of(tensor):
     return tensor.allocation.card if isinstance(tensor, VirtualTensor) and tensor.allocation else None
 

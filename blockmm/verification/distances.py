@@ -1,0 +1,87 @@
+"""A claim about distances as one about a product: D² = [a, ‖a‖², 1] · [−2b, 1, ‖b‖²], about a centre."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from blockmm.dtypes import FLOAT64, Array
+from blockmm.geometry import Box, overlap, within
+from blockmm.planning.storage import Storage
+from blockmm.sources.matrix import Matrix
+from blockmm.sources.view import View
+from blockmm.verification.claim import Claim, Reader
+
+# A distance that was not recomputed may have lost five bits, which is as bad as this many more additions.
+_CANCELLATION = 512
+_CENTRE_LINES = 15
+
+
+class _InFloat64(View):
+    recipe = ""
+
+    def _storage(self) -> Storage:
+        scratch = self.inner.storage.scratch_per_entry + self.inner.dtype.itemsize + 8
+        return replace(self.inner.storage, scratch_per_entry=scratch, is_lent=False)
+
+
+class _Squared(_InFloat64):
+    def __init__(self, matrix: Matrix) -> None:
+        super().__init__(matrix.source, matrix.source.shape)
+        self.dtype = FLOAT64
+
+    def read(self, box: Box, into: Array) -> None:
+        into[...] = Matrix(self.inner).read(box)
+        into *= np.abs(into)  # a negative distance must stay wrong
+
+
+class _Lifted(_InFloat64):
+    """Of a matrix whose rows are the vectors, and stored as that is."""
+
+    def __init__(self, vectors: Matrix, centre: Array, ends: Array, factor: int) -> None:
+        sides = vectors.sides[0], vectors.sides[1] + 2
+        super().__init__(vectors.source, sides[::-1] if vectors.transposed else sides)
+        self.dtype, self._vectors, self._centre, self._ends, self._factor = (
+            FLOAT64,
+            vectors,
+            centre,
+            ends,
+            factor,
+        )
+
+    def read(self, box: Box, into: Array) -> None:
+        (rows, columns), into = (box.T, into.T) if self._vectors.transposed else (box, into)
+        depth = len(self._centre)
+        if own := overlap(columns, range(depth)):
+            centred = self._vectors.read(Box(rows, own)) - self._centre[own.start : own.stop]
+            np.multiply(centred, self._factor, out=into[:, within(own, columns)])
+        if added := overlap(columns, range(depth, depth + 2)):
+            into[:, within(added, columns)] = self._ends[
+                rows.start : rows.stop, added.start - depth : added.stop - depth
+            ]
+
+
+def lifting_bytes(claim: Claim) -> int:
+    return 16 * (claim.a.sides[0] + claim.b.sides[1]) + 16 * _CENTRE_LINES * claim.a.sides[1]
+
+
+def as_product(claim: Claim, c: Matrix, memory: int) -> tuple[Claim, Matrix]:
+    (height, depth), reader = claim.a.sides, Reader(claim, memory)
+    rows = np.linspace(0, height - 1, min(height, _CENTRE_LINES)).astype(int)
+    lines = [
+        np.nan_to_num(
+            claim.a.read(Box(range(row, row + 1), range(depth))).astype(FLOAT64), posinf=0, neginf=0
+        )
+        for row in rows
+    ]
+    centre = np.median(np.vstack(lines), 0) if lines else np.zeros(depth)
+
+    def lifted(vectors: Matrix, place: int, factor: int) -> Matrix:
+        ends = np.ones((vectors.sides[0], 2))
+        ends[:, place] = 0
+        for box, values in reader.blocks(vectors):
+            ends[box.slices[0], place] += np.square(values - centre[box.slices[1]]).sum(1)
+        return replace(vectors, source=_Lifted(vectors, centre, ends, factor))
+
+    rounding = claim.rounding._replace(longest_sum=claim.rounding.longest_sum + _CANCELLATION)
+    squares = Claim(lifted(claim.a, 0, 1), lifted(claim.b.T, 1, -2).T, rounding)
+    return squares, replace(c, source=_Squared(c))
