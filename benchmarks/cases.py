@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import gpu_ceilings, inputs, neighbours, ours, peers, solvers
+from benchmarks import formats, gpu_ceilings, inputs, neighbours, ours, peers, solvers
 from benchmarks.trial import Trial
 
 
@@ -192,6 +192,24 @@ CASES = {
     ),
     "neighbours": _NEIGHBOURS,
     "embeddings": replace(_NEIGHBOURS, sides=(30_522, 768, 64), prepare=neighbours.write_token_table),
+    "parquet": Case(
+        (50_000, 384, 64),
+        "1GB",
+        {
+            "blockmm": partial(formats.topk, name="a.parquet"),
+            "from .npy": partial(formats.topk, name="a.npy"),
+        },
+        (Target("from .npy", 1 / 1.2),),
+        prepare=formats.write_parquet,
+    ),
+    "genotypes": Case(
+        (5000, 100_000, 64),
+        "1GB",
+        {"blockmm": formats.relationships, "plink2": formats.plink_relationships},
+        (Target("plink2"),),
+        prepare=formats.write_genotypes,
+        by_default=False,
+    ),
     "svd": _SVD,
     "svd-cold": replace(_SVD, is_cold=True),
     "operator": Case(

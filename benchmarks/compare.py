@@ -73,7 +73,10 @@ def run_case(name: str, contenders: list[str], arguments: argparse.Namespace, la
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--case", choices=CASES, action="append", help="may be repeated; default: all but real and gpu"
+        "--case",
+        choices=CASES,
+        action="append",
+        help="may be repeated; default: all but real, genotypes and gpu",
     )
     parser.add_argument("--contender", action="append", help="may be repeated; default: all")
     parser.add_argument("--rounds", type=int, default=5)

@@ -40,7 +40,7 @@ def _unit(x: np.ndarray) -> np.ndarray:
     return x / np.linalg.norm(x, axis=1, keepdims=True)
 
 
-def _scores(queries: np.ndarray, corpus: np.ndarray, metric: str) -> np.ndarray:
+def scores_of(queries: np.ndarray, corpus: np.ndarray, metric: str) -> np.ndarray:
     """In float64, for the sampled queries."""
     rows, corpus = queries[sampled(len(queries))].astype(np.float64), corpus.astype(np.float64)
     if metric == "cosine":
@@ -48,14 +48,14 @@ def _scores(queries: np.ndarray, corpus: np.ndarray, metric: str) -> np.ndarray:
     return -np.array([np.linalg.norm(corpus - row, axis=1) for row in rows])
 
 
-def _check_best(trial: Trial, indices: np.ndarray, scores: np.ndarray) -> None:
+def check_best(trial: Trial, indices: np.ndarray, scores: np.ndarray) -> None:
     chosen = np.take_along_axis(scores, indices[sampled(len(indices))], 1)
     trial.require_close(chosen, -np.sort(-scores)[:, :NEIGHBOURS], 1e-6)
 
 
 def _check_counts(trial: Trial, counts: np.ndarray) -> None:
     x, minimum = np.load(trial.a), np.load(trial.folder / "minimum.npy")
-    trial.require_close(counts[sampled(len(x))], (_scores(x, x, "cosine") >= minimum).sum(1), 0.02)
+    trial.require_close(counts[sampled(len(x))], (scores_of(x, x, "cosine") >= minimum).sum(1), 0.02)
 
 
 def topk(trial: Trial, metric: str = "cosine", queries: str = "a.npy", share: float = 1) -> None:
@@ -64,8 +64,8 @@ def topk(trial: Trial, metric: str = "cosine", queries: str = "a.npy", share: fl
     rows = round(share * trial.sides[0])
     a, b = (blockmm.open_matrix(path)[:rows] for path in (trial.folder / queries, trial.a))
     found = run(trial, "topk", a, b.T, k=NEIGHBOURS, metric=metric)
-    scores = _scores(np.load(trial.folder / queries)[:rows], np.load(trial.a)[:rows], metric)
-    _check_best(trial, found.indices[...], scores)
+    scores = scores_of(np.load(trial.folder / queries)[:rows], np.load(trial.a)[:rows], metric)
+    check_best(trial, found.indices[...], scores)
 
 
 def threshold(trial: Trial) -> None:
@@ -109,7 +109,7 @@ def faiss_search(trial: Trial, metric: str = "cosine") -> None:
         x, index = _faiss_index(faiss, trial, metric)
         values, indices = index.search(x, NEIGHBOURS)
         np.savez(trial.out / "c.npz", values=values, indices=indices)
-    _check_best(trial, indices, _scores(x, x, metric))
+    check_best(trial, indices, scores_of(x, x, metric))
 
 
 def faiss_range_search(trial: Trial) -> None:
@@ -128,4 +128,4 @@ def scikit_learn(trial: Trial) -> None:
         x = np.load(trial.a)
         values, indices = NearestNeighbors(n_neighbors=NEIGHBOURS, algorithm="brute").fit(x).kneighbors(x)
         np.savez(trial.out / "c.npz", values=values, indices=indices)
-    _check_best(trial, indices, _scores(x, x, "euclidean"))
+    check_best(trial, indices, scores_of(x, x, "euclidean"))

@@ -16,7 +16,7 @@ from benchmarks.peers import two_workers
 from benchmarks.trial import Trial
 
 
-def _imported():
+def imported():
     """blockmm imports torch and zarr, and measures a new processor, only when it first needs to."""
     import zarr  # noqa: F401
 
@@ -52,7 +52,7 @@ def _timing_the_journal(trial: Trial) -> Iterator[None]:
 
 
 def run(trial: Trial, function: str, *operands, **options):
-    call = getattr(_imported(), function)
+    call = getattr(imported(), function)
     with _timing_the_journal(trial), trial.timed():
         result = call(*operands, trial.out / "c.zarr", **{"host_memory": trial.host_memory} | options)
     trial.figures |= {"bytes_read": result.stats.bytes_read, "limited_by": result.stats.limited_by}
@@ -87,20 +87,20 @@ def chain(trial: Trial) -> None:
 
 
 def repeated_calls(trial: Trial) -> None:
-    blockmm = _imported()
+    blockmm = imported()
     result = trial.repeated(lambda call: blockmm.matmul(trial.a, trial.b, trial.out / f"{call}.zarr"), 21)
     trial.check(result.array)
 
 
 def in_memory(trial: Trial) -> None:
-    blockmm, a, b = _imported(), np.load(trial.a), np.load(trial.b)
+    blockmm, a, b = imported(), np.load(trial.a), np.load(trial.b)
     # Nothing is written, and flushing would take as long as the call.
     trial.check(trial.repeated(lambda _: blockmm.matmul(a, b), 201, flushes=False).array)
 
 
 def times_vector(trial: Trial, is_centred: bool = False, inputs: str = ".npy") -> None:
     """In memory, as NumPy's is. The matrix is opened once."""
-    blockmm, path, b = _imported(), trial.folder / f"a{inputs}", np.load(trial.b)[:, 0]
+    blockmm, path, b = imported(), trial.folder / f"a{inputs}", np.load(trial.b)[:, 0]
     a = blockmm.open_matrix(path).standardize() if is_centred else blockmm.open_matrix(path)
     result = trial.repeated(lambda _: blockmm.matmul(a, b, host_memory=trial.host_memory), 5)
     trial.figures |= {"bytes_read": result.stats.bytes_read, "predicted_seconds": result.plan.seconds}
@@ -118,7 +118,7 @@ def command_line(trial: Trial) -> None:
     import zarr
 
     files = [trial.a, trial.b, trial.out / "c.zarr"]
-    predicted = _imported().plan(*files, host_memory=trial.host_memory).seconds
+    predicted = imported().plan(*files, host_memory=trial.host_memory).seconds
     command = [sys.executable, "-m", "blockmm", "matmul", *files, "--host-memory", trial.host_memory]
     with trial.timed():
         stats = json.loads(subprocess.run([*command, "--json"], stdout=subprocess.PIPE, check=True).stdout)
@@ -137,7 +137,7 @@ def on_two_workers(trial: Trial) -> None:
     with two_workers(trial) as client:
         small = trial.miniature()
         for worker in client.nthreads():
-            client.run(lambda: _imported() and None, workers=[worker])
+            client.run(lambda: imported() and None, workers=[worker])
         run(small, "matmul", small.a, small.b, client=client, host_memory=None)
         result = run(trial, "matmul", trial.a, trial.b, client=client, host_memory=None)
     trial.check(result.array)

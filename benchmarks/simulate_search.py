@@ -20,8 +20,8 @@ from tests.virtual_cuda.hardware import H100
 ROWS, DEPTH, K = 1_000_000, 768, 10
 _TEN_CARDS = Case((ROWS, DEPTH, ROWS), "float32", on_disk=False)
 MACHINES = {"ten RTX 3080s": _TEN_CARDS, "one H100": replace(_TEN_CARDS, cards=1, hardware=H100)}
-# The options, and the hits for each row that a strip has. For topk they make about 50 for a row in all.
-SEARCHES = {"topk": ({"k": K}, 1.5), "threshold": ({"minimum": 1.0}, 0.02)}
+# The options, and the share of entries that leave a card: 50 for each row, as measured; and near-duplicates.
+SEARCHES = {"topk": ({"k": K}, 50 / ROWS), "threshold": ({"minimum": 1.0}, 0.2 / ROWS)}
 _MERGING_SECONDS = 0.3e-6  # for each contender, on one core of a Zen 4
 
 

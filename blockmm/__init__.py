@@ -7,6 +7,7 @@ from blockmm.errors import BlockmmError, VerificationError
 
 if TYPE_CHECKING:
     from blockmm.api import chain, matmul, operator, plan, svd, threshold, topk, verify
+    from blockmm.results.opening import open_result
     from blockmm.sources.opening import open_matrix
 
 __version__ = "0.1.0"
@@ -16,6 +17,7 @@ __all__ = [
     "chain",
     "matmul",
     "open_matrix",
+    "open_result",
     "operator",
     "plan",
     "svd",
@@ -23,15 +25,14 @@ __all__ = [
     "topk",
     "verify",
 ]
+_WITHOUT_TORCH = {"open_matrix": "blockmm.sources.opening", "open_result": "blockmm.results.opening"}
 
 
 def __getattr__(name: str) -> Any:
     """Importing torch takes seconds, which `--help` should not."""
     if name not in __all__:
         raise AttributeError(f"module 'blockmm' has no attribute {name!r}")
-    return getattr(
-        importlib.import_module("blockmm.sources.opening" if name == "open_matrix" else "blockmm.api"), name
-    )
+    return getattr(importlib.import_module(_WITHOUT_TORCH.get(name, "blockmm.api")), name)
 
 
 def __dir__() -> list[str]:

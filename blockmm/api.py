@@ -10,22 +10,25 @@ from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from blockmm.algorithms.chain import Chain
-from blockmm.algorithms.factors import Factors
 from blockmm.algorithms.passing import open_two_dimensional
 from blockmm.algorithms.svd import Svd
+from blockmm.algorithms.tabulate import tabulate
 from blockmm.algorithms.verify import options_for, provenance_of, verify_result
 from blockmm.choosing import choose_plan
 from blockmm.errors import InputError, log
 from blockmm.execute import execute
 from blockmm.forms.base import Form
-from blockmm.forms.dense import Dense, Result
-from blockmm.forms.threshold import AtLeast, Entries
-from blockmm.forms.topk import Largest, TopK
+from blockmm.forms.dense import Dense
+from blockmm.forms.threshold import AtLeast
+from blockmm.forms.topk import Largest
 from blockmm.options import Options, options_of
 from blockmm.planning.machine import describe_machine
 from blockmm.planning.plan import LocalPlan, Plan
 from blockmm.planning.tiler import runners_up
 from blockmm.product import Product
+from blockmm.results.dense import Result
+from blockmm.results.factors import Factors
+from blockmm.results.selections import Entries, TopK
 from blockmm.runtime.base import Runtime
 from blockmm.runtime.local import LocalRuntime
 from blockmm.runtime.machine import Hardware
@@ -33,6 +36,7 @@ from blockmm.runtime.progress import ProgressOption
 from blockmm.sources.described import described
 from blockmm.sources.opening import open_matrix
 from blockmm.storage.journal import History
+from blockmm.storage.opening import is_table
 from blockmm.units import Budget
 from blockmm.verification.freivalds import Verification
 
@@ -68,6 +72,13 @@ def open_runtime(options: Options, machine: str | None = None) -> AbstractContex
     from blockmm.cluster.runtime import connected
 
     return connected(options)
+
+
+def _select(a: object, b: object, out: object, options: Options, form: Callable[..., Form]) -> Any:
+    if not is_table(out):
+        return _run(a, b, out, options, form)
+    with open_runtime(options) as runtime:
+        return tabulate(partial(Product.of, a, b, options=options, form=form), out, runtime, options)
 
 
 def _run(a: object, b: object, out: object, options: Options, form: Callable[..., Form]) -> Any:
@@ -147,9 +158,9 @@ def topk(
     """The `k` largest entries of each row of `a @ b`, sorted, and their columns; of distances, the least.
 
     `exclude_self` never chooses the diagonal or, for a slice of the corpus, the query itself. `absolute`
-    compares magnitudes. `out` is the path or URL of a zarr group, or None.
+    compares magnitudes. `out` is the path or URL of a zarr group, a .csv, .tsv or .parquet file, or None.
     """
-    result: TopK = _run(
+    result: TopK = _select(
         a,
         b,
         out,
@@ -190,11 +201,11 @@ def threshold(
 ) -> Entries:
     """The entries of `a @ b` that reach `minimum`; or the distances of `maximum` at most.
 
-    `absolute` compares magnitudes, and `upper` keeps only entries above the diagonal. `out` is the path or
-    URL of a zarr group, or None.
+    `absolute` compares magnitudes, and `upper` keeps only entries above the diagonal. `out` is as in
+    `topk`.
     """
     options = Options.parse(locals())
-    result: Entries = _run(
+    result: Entries = _select(
         a,
         b,
         out,
@@ -352,7 +363,8 @@ def plan(
     ).items():
         if is_unused:
             log.warning("%s does not apply to this plan, and is ignored", name)
-    product = Product.of(described(a), described(b), "result.zarr" if out is None else out, options, form)
+    is_zarr = out is None or (is_table(out) and (k is not None or has_bound))
+    product = Product.of(described(a), described(b), "result.zarr" if is_zarr else out, options, form)
     with open_runtime(options, machine) as runtime:
         _, decided = choose_plan(product, runtime, History(), options.verify)
     if isinstance(decided, LocalPlan) and log.isEnabledFor(logging.INFO):

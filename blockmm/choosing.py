@@ -14,7 +14,7 @@ from blockmm.product import Product
 from blockmm.runtime.base import Runtime
 from blockmm.runtime.local import LocalRuntime
 from blockmm.sources.base import Source
-from blockmm.sources.decoded import DecodedSource
+from blockmm.sources.decoded import DecodedSource, spilling
 from blockmm.storage.journal import History
 from blockmm.units import format_bytes, format_seconds, round_up_bytes
 
@@ -23,6 +23,8 @@ _MORE_MEMORY = (1.25, 1.5, 2, 3, 4)  # times the budget
 
 
 def choose_plan(product: Product, runtime: Runtime, history: History, verify: bool) -> tuple[Product, Plan]:
+    if (place := product.form.destination.place) and isinstance(runtime, LocalRuntime):
+        product = product.with_stored(spilling(place.inner("", is_lasting=False), runtime.host_budget))
     chosen, plan = _quickest(product, runtime, history, verify)
     if not isinstance(runtime, LocalRuntime) or not isinstance(plan, LocalPlan) or product.forced_tile:
         return chosen, plan

@@ -21,11 +21,12 @@ from blockmm.errors import (
     log,
     quoted,
 )
-from blockmm.forms.base import Layout, Outcome, Writer
+from blockmm.forms.base import Layout, Writer
 from blockmm.geometry import Box, Tile
 from blockmm.options import Options
 from blockmm.planning.plan import Plan
 from blockmm.product import Product, Recipe, recipe_digest
+from blockmm.results.base import Outcome
 from blockmm.runtime.base import Runtime
 from blockmm.runtime.progress import reporting
 from blockmm.runtime.remainder import Remainder
@@ -75,7 +76,7 @@ def execute(product: Product, runtime: Runtime, options: Options) -> Any:
     stats = Stats.of(timeline.tally, time.perf_counter() - started, done.tiles_resumed)
     provenance = product.provenance(recipe, done.plan.step_depth)
     return product.form.result(
-        Outcome(done.plan, stats, place.location if place else None, provenance), done.arrays
+        Outcome(done.plan, stats, place.location if place else None, provenance, product.labels), done.arrays
     )
 
 
@@ -97,9 +98,13 @@ def _confirm(product: Product, runtime: Runtime, options: Options, timeline: Tim
     """The result that is stored already, unless some of its entries prove to be wrong."""
     destination, place = product.form.destination, product.form.destination.place
     assert place
-    _, plan = choose_plan(product, runtime, History(), options.verify)
+    chosen, plan = choose_plan(product, runtime, History(), options.verify)
     # A chain's last product, whose operands are gone, can only be described.
-    if not any(isinstance(source, DescribedSource) for source in product.sources):
+    # Nor is text parsed again, only to look at a few entries, if it does not fit in memory.
+    is_spilled = (
+        chosen.held_bytes(plan.host_budget) < product.held_bytes(plan.host_budget) and not options.verify
+    )
+    if not is_spilled and not any(isinstance(source, DescribedSource) for source in product.sources):
         longest_sum = (place.provenance() or {}).get("longest_sum", len(product.region.depth))
         try:
             runtime.call(_check_published, runtime.prepare(product, timeline), longest_sum, options.verify)
@@ -268,7 +273,7 @@ def _seal(
             name: Matrix(Written(destination, array.spec, array)) for name, array in writer.arrays.items()
         }
         product.form.check(arrays, claim, budget - product.held_bytes(budget), is_thorough=True)
-    destination.seal(writer.arrays, provenance, receipts)
+    destination.seal(writer.arrays, provenance, receipts, product.labels)
 
 
 def _total_and_done(product: Product, plan: Plan, history: History) -> tuple[int, int]:

@@ -18,6 +18,7 @@ from blockmm.geometry import ResultShape, Side, Tile
 from blockmm.kernels.base import Kernel
 from blockmm.kernels.choice import choose_kernel, distance_kernel, with_normalising
 from blockmm.kernels.normalising import Normalising
+from blockmm.labels import Sides, require_aligned
 from blockmm.options import Options
 from blockmm.planning.problem import Operand, Problem
 from blockmm.planning.storage import Access
@@ -99,6 +100,10 @@ class Product:
     @property
     def operands(self) -> dict[str, Matrix]:
         return {"A": self.a, "B": self.b, **self.form.operands}
+
+    @property
+    def labels(self) -> Sides:
+        return self.a.labels[0], self.b.labels[1]
 
     @property
     def sources(self) -> list[Source]:
@@ -206,6 +211,7 @@ class Product:
             "version": RESULT_VERSION,
             "made_by": f"blockmm {__version__}",
             "recipe": recipe_digest(recipe),
+            "sides": list(self.form.sums.shape.sides),
         }
         # JSON has no infinity.
         options = {
@@ -231,6 +237,7 @@ def open_operands(
     kept = not left.is_vector, not right.is_vector
     left = replace(left, is_vector=False)
     right = replace(right, transposed=right.transposed or right.is_vector, is_vector=False)
+    require_aligned(left.labels, right.labels)
     self_column = left.first_row_in(right.T)
     if options.metric in ("cosine", "correlation"):
         kind: Any = options.metric

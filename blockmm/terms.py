@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blockmm.dtypes import Array, DType
+from blockmm.dtypes import Array, DType, is_exact
 
 # Terms may be applied after a product, and not before, only to lines whose mean is within this many typical
 # entries of zero. Rounding is then that of operands so much larger, which checks allow for.
@@ -12,12 +12,13 @@ LARGEST_DEFERRED_MEAN = 4
 
 
 class Terms(NamedTuple):
-    """An entry counts as `(x - mean) / scale`, or as zero if it is `missing`."""
+    """An entry counts as `(x - mean) / scale`, or as `filler` if it is `missing`."""
 
     mean: Array  # float64, and shaped to broadcast: a column, or a row
     scale: Array  # infinite for a line that counts as all zeros
     missing: float | None
     typical: float  # the size of a normalised entry; 0 if the scale was given, and so that is unknown
+    filler: float = 0.0  # for what is missing
 
     @property
     def T(self) -> "Terms":
@@ -34,7 +35,7 @@ class Terms(NamedTuple):
             values -= self.mean
             np.divide(values, self.scale, out=into, casting="same_kind")
         if self.missing is not None:
-            into[is_missing(stored, self.missing)] = 0
+            into[is_missing(stored, self.missing)] = self.filler
         return into
 
     def mark(self, stored: DType) -> float | None:
@@ -52,5 +53,8 @@ def broadcast_part(shape: tuple[int, ...], part: tuple[slice, slice]) -> tuple[s
 
 
 def is_missing(stored: Array, missing: float) -> Array:
-    found: Array = np.isnan(stored) if np.isnan(missing) else stored == missing
+    """The marker is rounded as the stored values were."""
+    with np.errstate(all="ignore"):
+        marker = missing if is_exact(stored.dtype) else stored.dtype.type(missing)
+    found: Array = np.isnan(stored) if np.isnan(missing) else stored == marker
     return found

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from blockmm.forms.base import Form, Outcome, Writer
+from blockmm.forms.base import Form, Writer
 from blockmm.geometry import Box, ResultShape, cut_on_grid, within
+from blockmm.results.base import Outcome
 from blockmm.storage.destination import WHOLE, ArraySpec
 from blockmm.storage.journal import Finished
 

@@ -4,8 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from blockmm import system
-from blockmm.devices import host
+from blockmm import host, system
 from blockmm.units import format_bytes, parse_budget
 
 MB = 10**6

@@ -75,7 +75,7 @@ def test_units_are_judged_by_the_threads_own_time(monkeypatch):
 
 def test_a_run_corrects_a_rate_that_was_measured_on_a_busy_day(monkeypatch):
     monkeypatch.setattr(learning, "_LEAST_SECONDS", 0)
-    monkeypatch.setattr("blockmm.devices.host.usable_cores", lambda: 1)
+    monkeypatch.setattr("blockmm.host.usable_cores", lambda: 1)
     busy = calibration.Calibration("torch", "torch", {"float32": 1e7, "float64": 1e7})
     with monkeypatch.context() as patch:
         patch.setattr(calibration, "_measure", lambda cores: busy)

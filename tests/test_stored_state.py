@@ -13,9 +13,8 @@ import zarr
 import blockmm
 from blockmm import system
 from blockmm.errors import RefusalError, StorageError
-from blockmm.forms.threshold import Entries
-from blockmm.forms.topk import TopK
 from blockmm.kernels.classical import Classical
+from blockmm.results.selections import Entries, TopK
 from blockmm.runtime import fold
 from blockmm.storage.journal import Journal
 from tests import mishaps

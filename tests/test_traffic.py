@@ -81,7 +81,7 @@ def test_a_verbose_plan_says_why_the_others_lost(caplog):
 
 
 def test_a_chain_reads_the_budgets_once():
-    with mock.patch("blockmm.devices.host.usable_memory", return_value=10**9) as asked:
+    with mock.patch("blockmm.host.usable_memory", return_value=10**9) as asked:
         blockmm.chain([integers((8, 8))] * 4)
     assert asked.call_count == 1
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any
 
 from blockmm import earlier
@@ -12,10 +12,11 @@ from blockmm.dtypes import product_dtype, widened
 from blockmm.earlier import Stored
 from blockmm.errors import BudgetError, InputError
 from blockmm.execute import execute, require_unrelated
-from blockmm.forms.dense import Dense, Result
+from blockmm.forms.dense import Dense
 from blockmm.options import Options
 from blockmm.planning.plan import Plan
 from blockmm.product import Product, recipe_digest
+from blockmm.results.dense import Result
 from blockmm.runtime.base import Runtime
 from blockmm.sources.described import DescribedSource
 from blockmm.sources.matrix import Matrix
@@ -179,7 +180,7 @@ class Chain:
         if not is_stored:
             runtime.held_bytes += nbytes
         # Fingerprint an intermediate by its inputs, so that the next product resumes after it is recomputed.
-        return replace(matrix, origin=digest or "")
+        return replace(matrix, origin=digest or "").labelled(*compress(product.labels, shape.kept))
 
     def _version_1_place(self, tree: Tree) -> Place | None:
         """Version 1 kept an intermediate beside the result. If that work is there, it goes on there."""

@@ -5,31 +5,14 @@ and the long vectors are orthonormal whatever the rank.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from blockmm.algorithms.krylov import Eigenpairs
 from blockmm.dtypes import Array, DType
-from blockmm.forms.base import Outcome
 from blockmm.geometry import Box, ResultShape, cut
 from blockmm.storage.destination import ArraySpec, Destination, StoredArray
 from blockmm.storage.receipts import Receipt
-from blockmm.units import format_shape
-
-
-@dataclass(frozen=True, repr=False, eq=False)
-class Factors(Outcome):
-    u: Any  # this and `vt` are lazy zarr arrays if they are stored
-    s: Array
-    vt: Any
-    residuals: Array
-    passes: int
-
-    def __repr__(self) -> str:
-        shape = format_shape((self.u.shape[0], self.vt.shape[1]))
-        return self._describe(f"{len(self.s):,} of {shape} {self.u.dtype}, from {self.passes:,} passes")
 
 
 class FactorWriter:

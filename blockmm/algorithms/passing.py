@@ -82,7 +82,9 @@ def require_finite(matrix: Matrix) -> None:
     """Reads the matrix, so it is for when a product has shown that something is amiss."""
     view = matrix.source
     skips_nan = isinstance(view, StandardizedSource) and view.missing is not None and np.isnan(view.missing)
-    for box, values in Matrix(view.stored, matrix.transposed).scan(_SCANNED_ENTRIES):
+    for box, values in Matrix(
+        view.inner if type(view) is StandardizedSource else view, matrix.transposed
+    ).scan(_SCANNED_ENTRIES):
         for row, column in np.argwhere(np.isinf(values) if skips_nan else ~np.isfinite(values))[:1]:
             value = values[row, column]
             raise InputError(

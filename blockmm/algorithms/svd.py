@@ -12,7 +12,7 @@ import numpy as np
 
 from blockmm import earlier
 from blockmm.algorithms.accuracy import Accuracy
-from blockmm.algorithms.factors import Factors, FactorWriter
+from blockmm.algorithms.factors import FactorWriter
 from blockmm.algorithms.krylov import Eigenpairs, Subspace
 from blockmm.algorithms.passing import open_passes, require_finite
 from blockmm.choosing import choose_plan
@@ -20,15 +20,17 @@ from blockmm.dtypes import FLOAT64, Array, double_of
 from blockmm.earlier import Stored
 from blockmm.errors import BudgetError, InputError, RangeError, log
 from blockmm.execute import execute, locked, require_unrelated
-from blockmm.forms.base import Outcome
 from blockmm.forms.dense import Dense
 from blockmm.options import Options
 from blockmm.planning.passes import BLOCK_COPY_BYTES
 from blockmm.planning.svd import Eigenproblem, SvdPlan
 from blockmm.product import Product
+from blockmm.results.base import Outcome
+from blockmm.results.factors import Factors
 from blockmm.runtime.base import Runtime
 from blockmm.runtime.progress import reporting
 from blockmm.runtime.timeline import Timeline
+from blockmm.sources.decoded import spilling
 from blockmm.sources.matrix import Matrix
 from blockmm.sources.standardized import StandardizedSource
 from blockmm.stats import Stats
@@ -67,6 +69,14 @@ class Svd:
         self._runtime, self._options = runtime, options
         self._destination = open_destination(out, options)
         self._destination.require_group()
+        require_unrelated(place := self._destination.place, [matrix], options)
+        if place and runtime.shares_callers_memory:
+            source = matrix.source.beneath_views(
+                spilling(place.inner("", is_lasting=False), runtime.host_budget)
+            )
+            self._matrix = matrix = (
+                replace(matrix, source=source) if source.stored is not matrix.source.stored else matrix
+            )
         self._timeline, self._passes_made = Timeline(), 0
         self._product = self._gram_product(matrix, self._destination)
         self._asked = {"k": self._k, "tol": self._accuracy.tolerance, "seed": self._seed}
@@ -79,7 +89,6 @@ class Svd:
 
     def run(self) -> Factors:
         started, place, options = time.perf_counter(), self._destination.place, self._options
-        require_unrelated(place, [self._matrix], options)
         stored = Stored.ABSENT if options.overwrite else earlier.find_result(self._product, self._recipe)
         if place and stored is Stored.INTACT:
             log.warning("%s is already complete, from the same input and options", place.name)
@@ -93,7 +102,9 @@ class Svd:
         values, residuals = np.asarray(arrays["s"]), np.asarray(arrays["residuals"])
         self._accuracy.say_what_is_doubtful(values, residuals, provenance["passes"])
         stats = Stats.of(self._timeline.tally, time.perf_counter() - started, 0)
-        outcome = vars(Outcome(plan, stats, place.location if place else None, provenance))
+        outcome = vars(
+            Outcome(plan, stats, place.location if place else None, provenance, self._matrix.labels)
+        )
         return Factors(
             **outcome,
             u=arrays["u"],
@@ -129,7 +140,7 @@ class Svd:
             provenance = (
                 self._product.provenance(self._recipe, 1) | self._asked | {"passes": self._passes_made}
             )
-            destination.seal(writer.arrays, provenance, writer.receipts)
+            destination.seal(writer.arrays, provenance, writer.receipts, self._matrix.labels)
             if place:
                 place.publish(replaces)
         return plan, provenance, destination.open(writer.arrays)

@@ -6,9 +6,10 @@ from typing import Any
 
 from blockmm.dtypes import FLOAT64, as_dtype, widened
 from blockmm.errors import InputError
-from blockmm.forms.dense import Result, addend_of, as_result
+from blockmm.forms.dense import addend_of, as_result
 from blockmm.options import Options
 from blockmm.product import open_operands
+from blockmm.results.dense import Result
 from blockmm.runtime.base import Runtime
 from blockmm.sources.base import prepare_sources
 from blockmm.sources.opening import open_matrix

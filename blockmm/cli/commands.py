@@ -11,9 +11,23 @@ import blockmm
 from blockmm.cli.exits import say
 from blockmm.cli.flags import INPUTS, Command, input_flags
 from blockmm.errors import InputError
-from blockmm.options import DECLARATIONS, Declaration, options_of
+from blockmm.options import DECLARATIONS, Declaration, Options, options_of
 
 Given = dict[str, Any]
+
+_EXAMPLES = {
+    "matmul": "a.npy b.npy c.zarr --devices 0-9 --host-memory 32GB",
+    "plan": "70711x70711:float32 70711x70711:float32 --machine 10xRTX3080",
+    "verify": "a.npy b.npy c.zarr",
+    "chain": "a.npy b.npy x.npy y.npy",
+    "topk": "x.parquet x.parquet near.csv --transpose-b -k 10 --metric cosine --exclude-self",
+    "threshold": "genes.csv genes.csv edges.csv --transpose-b --metric correlation --minimum 0.9 --upper",
+    "svd": "cohort.bed pca.zarr -k 10 --a-standardize",
+    "info": "weights.safetensors",
+    "convert": "table.csv.gz table.npy --a-dtype float32",
+    "devices": "--json",
+    "demo": "--precision bf16",
+}
 
 _exclude_self = click.option("--exclude-self", is_flag=True, help="Never choose the diagonal.")
 _absolute = click.option("--absolute", is_flag=True, help="Compare magnitudes.")
@@ -25,12 +39,23 @@ _upper = click.option("--upper", is_flag=True, help="Keep only entries above the
 def app() -> None:
     """Multiply dense matrices too large for a GPU or for RAM, file to file.
 
-    A matrix is a file, file:name, folder, glob or URL. OUT is a zarr path or URL, or a .npy file.
+    A matrix is a file, file:name, folder, glob or URL. OUT is a zarr path or URL, or a .npy file; for topk
+    and threshold, also a .csv, .tsv or .parquet file.
     """
 
 
-def _command(flags: Mapping[str, Declaration], *arguments: str) -> Callable[[Any], click.Command]:
-    return app.command(cls=Command, flags=flags, params=[click.Argument([name]) for name in arguments])
+def _command(
+    flags: Mapping[str, Declaration], *arguments: str, is_quick: bool = False
+) -> Callable[[Any], click.Command]:
+    def register(function: Any) -> click.Command:
+        params, example = [click.Argument([name]) for name in arguments], _EXAMPLES[function.__name__]
+        epilog = f"\b\nExample:\n  blockmm {function.__name__} {example}"
+        command: click.Command = app.command(
+            cls=Command, flags=flags, params=params, epilog=epilog, is_quick=is_quick
+        )(function)
+        return command
+
+    return register
 
 
 def _operand(side: str, source: str, options: Given) -> object:
@@ -112,7 +137,7 @@ def chain(matrices: tuple[str, ...], out: str, options: Given, as_json: bool) ->
 @_exclude_self
 @_absolute
 def topk(a: str, b: str, options: Given, as_json: bool, **own: Any) -> None:
-    """Keep the largest entries of each row of A @ B, or the least distances, as a zarr group."""
+    """Keep the largest entries of each row of A @ B, or the least distances."""
     left, right = _operands(a, b, options)
     _summarise(blockmm.topk(left, right, **own, **options), as_json)
 
@@ -123,7 +148,7 @@ def topk(a: str, b: str, options: Given, as_json: bool, **own: Any) -> None:
 @_absolute
 @_upper
 def threshold(a: str, b: str, options: Given, as_json: bool, **own: Any) -> None:
-    """Keep the entries of A @ B that reach a minimum, or the distances within a maximum, as a zarr group."""
+    """Keep the entries of A @ B that reach a minimum, or the distances within a maximum."""
     left, right = _operands(a, b, options)
     _summarise(blockmm.threshold(left, right, **own, **options), as_json)
 
@@ -144,6 +169,38 @@ def svd(x: str, options: Given, as_json: bool, **own: Any) -> None:
         for value, residual in zip(factors.s, factors.residuals, strict=True)
     )
     _print("\n".join(lines), factors.stats.as_dict() | found, as_json)
+
+
+_LAYOUT = {
+    name: declared
+    for name, declared in input_flags("a").items()
+    if name[2:] in ("shape", "dtype", "offset", "order")
+}
+
+
+@_command(_LAYOUT, "path", is_quick=True)
+def info(path: str, options: Given, as_json: bool) -> None:
+    """Show an input, a result or an unfinished run."""
+    from blockmm.cli.info import describe, gather
+    from blockmm.sources.opening import request_for
+
+    facts = gather(path, request_for(**{name[2:]: value for name, value in options.items()}))
+    _print(describe(facts), facts, as_json)
+
+
+_CONVERTING = ("host_memory", "chunks", "compressor", "zarr_format", "overwrite", "progress")
+
+
+@_command({name: DECLARATIONS[name] for name in _CONVERTING} | input_flags("a"), "source", "out")
+def convert(source: str, out: str, options: Given, as_json: bool) -> None:
+    """Store any matrix as a zarr array or a .npy file, with its labels."""
+    from blockmm.algorithms.convert import convert
+
+    matrix = blockmm.open_matrix(_operand("a", source, options))
+    convert(matrix, out, Options.parse(options))
+    say(repr(result := blockmm.open_result(out)).strip("<>"))
+    if as_json:
+        _print(None, {"shape": result.shape, "dtype": result.dtype.name}, as_json)
 
 
 @_command({})

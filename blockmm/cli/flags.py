@@ -19,10 +19,13 @@ def input_flags(side: str) -> dict[str, Declaration]:
     heading, name = "Inputs", side.upper()
     return {
         f"{side}_shape": _flag(
-            heading, "ROWS,COLUMNS", f"Shape of a headerless {name}; one side may be -1.", ints_from_text
+            heading,
+            "ROWS,COLUMNS",
+            f"Shape of a headerless {name}, or of one to flatten; one side may be -1.",
+            ints_from_text,
         ),
         f"{side}_dtype": _flag(
-            heading, "TYPE", f"Type of a headerless {name}, or bfloat16 for one saved as bytes."
+            heading, "TYPE", f"Type of a headerless or text {name}, or bfloat16 for one saved as bits."
         ),
         f"{side}_offset": _flag(heading, "BYTES", "Where its data begins.", int),
         f"{side}_order": _flag(heading, "C|F", "Whether it is stored by row or by column."),
@@ -47,9 +50,11 @@ _OUTPUT = {
 class Command(click.Command):
     """Its function is given `options`, the flags that were set, and `as_json`."""
 
-    def __init__(self, *arguments: Any, flags: Mapping[str, Declaration], **settings: Any) -> None:
+    def __init__(
+        self, *arguments: Any, flags: Mapping[str, Declaration], is_quick: bool, **settings: Any
+    ) -> None:
         super().__init__(*arguments, **settings)
-        self._flags = {**flags, **_OUTPUT}
+        self._flags, self._is_quick = {**flags, **_OUTPUT}, is_quick
         for name, declared in self._flags.items():
             spelling = "--progress/--no-progress" if name == "progress" else _spelt(name)
             kind: Any = {"metavar": declared.placeholder}
@@ -75,7 +80,7 @@ class Command(click.Command):
             ctx.params["options"] = {
                 name: self._parsed(name, text) for name, text in given.items() if text is not None
             }
-            if given.get("progress", True):
+            if given.get("progress", True) and not self._is_quick:
                 say(f"blockmm: starting {self.name}")  # importing torch takes seconds
             return super().invoke(ctx)
 

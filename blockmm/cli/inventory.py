@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from blockmm.devices import cuda, host
+from blockmm import host
+from blockmm.devices import cuda
 from blockmm.devices.cards import Card, find_cards
 from blockmm.units import format_bytes
 

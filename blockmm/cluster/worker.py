@@ -9,7 +9,7 @@ import dask
 import distributed
 import psutil
 
-from blockmm.devices import host
+from blockmm import host
 from blockmm.devices.cards import find_cards
 from blockmm.dtypes import Array
 from blockmm.errors import BudgetError, DeviceError

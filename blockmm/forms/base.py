@@ -5,22 +5,20 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
 from blockmm.dtypes import Array, DType
-from blockmm.errors import InputError, quoted
+from blockmm.errors import InputError
 from blockmm.geometry import Box, ResultShape
 from blockmm.kernels.pairs import Pairs
 from blockmm.planning.machine import Processor
 from blockmm.planning.problem import Chunks
+from blockmm.results.base import Outcome
 from blockmm.sources.matrix import Matrix
-from blockmm.stats import Stats
 from blockmm.storage.destination import ArraySpec, Destination, StoredArray
 from blockmm.storage.journal import Finished
-from blockmm.storage.place import Provenance
 from blockmm.storage.receipts import Receipt
 from blockmm.units import format_bytes
 from blockmm.verification.claim import Claim
@@ -82,19 +80,6 @@ class Strip(NamedTuple):
     def from_diagonal(self) -> "Strip":
         """Without the columns that lie wholly below the diagonal."""
         return self.part(slice(None), slice(max(0, self.box.rows.start - self.box.columns.start), None))
-
-
-@dataclass(frozen=True, repr=False, eq=False)
-class Outcome:
-    """What every result has. Printing one loads nothing."""
-
-    plan: Any
-    stats: Stats
-    location: Path | str | None
-    provenance: Provenance
-
-    def _describe(self, content: str) -> str:
-        return f"<{type(self).__name__} {content}, {quoted(self.location) if self.location else 'in memory'}>"
 
 
 class Layout(NamedTuple):

@@ -6,17 +6,15 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from blockmm.arrays import largest_magnitude, require_int64
-from blockmm.dtypes import Array, DType, is_exact
+from blockmm.dtypes import Array, is_exact
 from blockmm.errors import InputError, RangeError, log
-from blockmm.forms.base import Form, Layout, Outcome, Strip, Sums, Writer
+from blockmm.forms.base import Form, Layout, Strip, Sums, Writer
 from blockmm.forms.distances import distances
 from blockmm.forms.order import Order
 from blockmm.forms.sieve import Room
@@ -24,6 +22,8 @@ from blockmm.geometry import Box, ResultShape, ceil_div, cut, nearest_divisor, r
 from blockmm.options import Options
 from blockmm.planning.machine import Processor
 from blockmm.planning.problem import Chunks
+from blockmm.results.base import Outcome
+from blockmm.results.dense import Result
 from blockmm.sources.matrix import Matrix
 from blockmm.storage.destination import WHOLE, ArraySpec, Destination, Written
 from blockmm.storage.journal import Finished
@@ -34,56 +34,6 @@ from blockmm.verification.entries import glance_at
 from blockmm.verification.freivalds import check_product, least_memory
 
 _MIRROR_ROWS = 256  # transposed at a time, so that they stay in the cache
-
-
-@dataclass(frozen=True, repr=False, eq=False)
-class Result(Outcome):
-    array: Any  # a zarr array or a memmap, both lazy; or the array or tensor in memory
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.array.shape)
-
-    @property
-    def dtype(self) -> Any:
-        return self.array.dtype
-
-    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
-        values = self.array[...]
-        return np.array(values.cpu() if hasattr(values, "cpu") else values, dtype, copy=copy)
-
-    def to_torch(self) -> Any:
-        if isinstance(self.array, torch.Tensor):
-            return self.array
-        return torch.from_numpy(np.require(np.asarray(self), requirements="W"))
-
-    def to_dask(self) -> Any:
-        import dask.array
-
-        if self.location is None:
-            return dask.array.from_array(np.asarray(self), name=False)
-        if not isinstance(self.array, np.memmap):
-            return dask.array.from_zarr(self.array)
-        # dask would copy a memmap whole.
-        return dask.array.from_array(
-            _NpyFile(self.location), name=False, meta=np.empty((0,) * self.array.ndim, self.dtype)
-        )
-
-    def as_operand(self) -> object:
-        return self.array if self.location is None else self.location
-
-    def __repr__(self) -> str:
-        return self._describe(f"{format_shape(self.shape) or 'scalar'} {self.dtype}")
-
-
-class _NpyFile:
-    def __init__(self, path: Path | str) -> None:
-        self._path = path
-        mapped = np.load(path, mmap_mode="r")
-        self.shape, self.dtype, self.ndim = mapped.shape, mapped.dtype, mapped.ndim
-
-    def __getitem__(self, key: Any) -> Array:
-        return np.array(np.load(self._path, mmap_mode="r")[key])
 
 
 @dataclass(frozen=True)
@@ -97,7 +47,7 @@ class Dense(Form):
     @classmethod
     def of(cls, sums: Sums, destination: Destination, options: Options) -> Self:
         addend = addend_of(options, sums.shape)
-        chunks = None if options.chunks is None else _chunks_of(options.chunks, sums.shape)
+        chunks = None if options.chunks is None else chunks_of(options.chunks, sums.shape)
         form = cls(sums, destination, options.alpha, options.beta if addend else 1, addend, chunks)
         destination.require_fits(form.spec(chunks or (1, 1)))
         return form
@@ -140,7 +90,7 @@ class Dense(Form):
         return result
 
     def result(self, outcome: Outcome, arrays: dict[str, Any]) -> Result:
-        return Result(**vars(outcome), array=arrays[WHOLE])
+        return Result(**vars(outcome), array=arrays[WHOLE], kept=self.sums.shape.kept)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -278,7 +228,7 @@ def as_result(matrix: Matrix, shape: ResultShape, name: str) -> Matrix:
     return Matrix(matrix.source, transposed=shape.kept[0]) if matrix.is_vector else matrix
 
 
-def _chunks_of(asked: int | tuple[int, ...], shape: ResultShape) -> Chunks:
+def chunks_of(asked: int | tuple[int, ...], shape: ResultShape) -> Chunks:
     sides = (asked,) * len(shape.shape) if isinstance(asked, int) else asked
     if len(sides) != len(shape.shape):
         raise InputError(f"chunks is {asked!r}: give {len(shape.shape)} positive ints, one for each side")

@@ -15,11 +15,13 @@ from torch import Tensor
 
 from blockmm.dtypes import INT64, Array, DType, is_exact
 from blockmm.errors import InputError, StorageError, log
-from blockmm.forms.base import Layout, Outcome, Strip, Sums, Writer
+from blockmm.forms.base import Layout, Strip, Sums, Writer
 from blockmm.forms.order import Order
 from blockmm.forms.sieve import Room, Selection, Sieve, above_diagonal, has_nan
 from blockmm.geometry import Box, ResultShape, ceil_div, cut
 from blockmm.planning.problem import Chunks
+from blockmm.results.base import Outcome
+from blockmm.results.selections import Entries
 from blockmm.sources.matrix import Matrix
 from blockmm.storage.destination import ArraySpec, Destination
 from blockmm.storage.journal import Finished
@@ -31,22 +33,6 @@ from blockmm.verification.entries import LEAST_MEMORY, Sample, check_selection
 _SEGMENTS_PER_BATCH = 6  # a segment is a 64th of the memory, and sorting a batch takes five times its size
 _BINS = 4096
 _NEARLY_ONE = 1 - 1e-5
-
-
-@dataclass(frozen=True, repr=False, eq=False)
-class Entries(Outcome):
-    shape: tuple[int, int]
-    rows: Any
-    columns: Any
-    values: Any
-
-    def to_scipy(self) -> Any:
-        from scipy import sparse
-
-        return sparse.csr_array((self.values[...], (self.rows[...], self.columns[...])), shape=self.shape)
-
-    def __repr__(self) -> str:
-        return self._describe(f"{self.values.shape[0]:,} of {format_shape(self.shape)} {self.values.dtype}")
 
 
 @dataclass(frozen=True)

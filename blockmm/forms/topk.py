@@ -13,7 +13,7 @@ from torch import Tensor
 
 from blockmm.dtypes import INT64, Array, DType
 from blockmm.errors import InputError, log
-from blockmm.forms.base import Layout, Outcome, Strip, Sums, Writer
+from blockmm.forms.base import Layout, Strip, Sums, Writer
 from blockmm.forms.neighbours import contenders
 from blockmm.forms.order import Order
 from blockmm.forms.ranking import MERGING_BYTES, Ranking
@@ -21,6 +21,8 @@ from blockmm.forms.sieve import Room, Selection, above_diagonal, has_nan
 from blockmm.geometry import Box, ResultShape, cut, cut_on_grid, within
 from blockmm.planning.machine import Processor
 from blockmm.planning.problem import Chunks
+from blockmm.results.base import Outcome
+from blockmm.results.selections import TopK
 from blockmm.sources.matrix import Matrix
 from blockmm.storage.destination import ArraySpec, Destination
 from blockmm.storage.journal import Finished
@@ -32,27 +34,6 @@ from blockmm.verification.entries import LEAST_MEMORY, Sample, check_selection
 _NOT_ELIGIBLE = -1  # in place of a column
 _FIRST_LOOK = 4  # times k: the contenders that cost as much as a row's first strip
 _RECOMPUTING = 2.5  # times the cost of a contender that is only ranked
-
-
-@dataclass(frozen=True, repr=False, eq=False)
-class TopK(Outcome):
-    indices: Any
-    values: Any
-    shape: tuple[int, int]  # of the whole product
-
-    def to_scipy(self) -> Any:
-        """The graph of neighbours, nearest first. A cosine or a correlation becomes a distance, 1 − value."""
-        from scipy import sparse
-
-        indices, values = self.indices[...], self.values[...]
-        if self.provenance["metric"] in ("cosine", "correlation"):
-            values = 1 - (np.abs(values) if self.provenance.get("absolute") else values)
-        index = np.int32 if max(indices.size, *self.shape) < 2**31 else np.int64
-        starts = np.arange(len(indices) + 1, dtype=index) * indices.shape[1]
-        return sparse.csr_array((values.flatten(), indices.astype(index).ravel(), starts), shape=self.shape)
-
-    def __repr__(self) -> str:
-        return self._describe(f"{format_shape(self.values.shape)} {self.values.dtype}")
 
 
 @dataclass(frozen=True)

@@ -139,6 +139,7 @@ class _Normaliser:
         is_single = summed == torch.float32 and np.can_cast(stored, FLOAT32) and _is_tame(terms)
         self._dtype = torch.float32 if is_single else torch.float64
         self._values, self._mark, self._scratch = panel.values, terms.mark(stored), scratch
+        self._filler = terms.filler
         mean, self._scale = (panel.terms[row].view(terms.mean.shape) for row in range(2))
         self._means = [mean] if terms.mean.any() else []
         if is_single:
@@ -164,7 +165,7 @@ class _Normaliser:
             values = torch.sub(values, mean[terms], out=work)
         torch.div(values, self._scale[terms], out=work)
         if mark is not None:
-            work.masked_fill_(absent, 0)
+            work.masked_fill_(absent, self._filler)
         if work is not into:
             into.copy_(work)
 

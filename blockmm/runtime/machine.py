@@ -5,8 +5,7 @@ from collections import Counter
 from dataclasses import replace
 from functools import cache, cached_property
 
-from blockmm import record
-from blockmm.devices import host
+from blockmm import host, record
 from blockmm.devices.cards import Card, find_cards
 from blockmm.devices.naming import named_devices
 from blockmm.errors import DeviceError, log

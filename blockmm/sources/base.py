@@ -28,6 +28,7 @@ class Source(ABC):
     storage: Storage
     # Absolute glob patterns. A file that is created under one would be part of it when next opened.
     patterns: tuple[str, ...] = ()
+    streams = False  # whether a `scan` of all of it needs little memory, however much a `read` does
 
     @abstractmethod
     def read(self, box: Box, into: Array) -> None:
@@ -52,6 +53,10 @@ class Source(ABC):
     def beneath_views(self, change: Callable[["Source"], "Source"]) -> "Source":
         """The same view, if this is one, of `change` of what is stored."""
         return change(self)
+
+    def marking(self, missing: float | None) -> tuple["Source", float | None]:
+        """What to standardise, and its one missing value, so that declared fill values are missing too."""
+        return self, missing
 
     @property
     def stored(self) -> "Source":

@@ -68,9 +68,7 @@ def open_object(array: Any, request: Request) -> Matrix:
         raise sparse_refusal(_NAME)
     if isinstance(array._meta, np.ma.MaskedArray):
         raise InputError(f"{_NAME} is masked: fill it first with dask.array.ma.filled")
-    return Matrix.stored(
-        _NAME, array.shape, "C", lambda _: DaskSource(array[None] if array.ndim == 1 else array)
-    )
+    return Matrix.stored(_NAME, array.shape, "C", lambda sides: DaskSource(array.reshape(sides)))
 
 
 def store_dask(source: DaskSource, location: Path | str, client: Any) -> Source:

@@ -5,7 +5,19 @@ from pathlib import Path
 from typing import Protocol
 
 from blockmm.errors import InputError, quoted
-from blockmm.sources import hdf5, headerless, matlab, npy, npz, pytorch, safetensors
+from blockmm.sources import (
+    arrow,
+    hdf5,
+    headerless,
+    matlab,
+    npy,
+    npz,
+    plink,
+    pytorch,
+    safetensors,
+    text,
+    vectors,
+)
 from blockmm.sources.matrix import Matrix
 from blockmm.sources.request import Request
 
@@ -26,6 +38,9 @@ FORMATS: tuple[Format, ...] = (
     pytorch,
     npz,
     safetensors,
+    arrow,
+    plink,
+    vectors,
 )
 
 _SAVE = "and save it with np.save, in row shards if it is large"
@@ -33,11 +48,13 @@ _PICKLE = (
     "a pickle, which is never loaded because it can run code: load it yourself if you trust it, "
     "and save the array with np.save or a current torch.save"
 )
-_TEXT = f"text, such as CSV, which cannot be read in parts: parse it with np.loadtxt or pandas, {_SAVE}"
+# Plain values may begin like some of these by chance, unless the file's ending also says otherwise.
+_TELLING_ENDINGS = (".mat", ".pkl", ".pickle", ".pt", ".pth", ".csv", ".tsv", ".txt", ".gz")
+_SURE_SIGNATURE = re.compile(
+    rb"%%Matrix|CDF|PK|BZh|\xfd7z|\x28\xb5|\x1f\x8b\x08[\0\x08]|version |\x80[\x04\x05]\x95|cnumpy"
+)
 # What is known but not read: how it begins, and what to say.
 _REFUSED = (
-    (rb"PAR1\x15", f"a Parquet file: read it with pyarrow or pandas, {_SAVE}"),
-    (rb"ARROW1", f"an Arrow or Feather file: read it with pyarrow, {_SAVE}"),
     (
         rb"%%MatrixMarket",
         f"a Matrix Market file, which is text and often sparse: use scipy.io.mmread, {_SAVE}",
@@ -48,7 +65,7 @@ _REFUSED = (
     (rb"(\([dl]p[01]\n)|cnumpy[a-z_.]*\n", _PICKLE),
     (rb"PK\x03\x04|PK\x05\x06", "a zip archive of neither NumPy nor torch: unzip it, and give what it holds"),
     (rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|BZh[1-9]1AY|\xfd7zXZ", "compressed as a whole: decompress it first"),
-    (rb"\xff\xfe.\0", _TEXT),
+    (rb"\xff\xfe.\0|\xfe\xff\0", "text in UTF-16: save it as UTF-8"),
     (rb"version https://git-lfs", "a Git LFS pointer, not the data: fetch that with `git lfs pull`"),
 )
 
@@ -72,9 +89,23 @@ def open_file(path: Path, request: Request) -> Matrix:
         if request.order != "C":
             raise InputError(f"{name} has a header that gives its order: leave the order out")
         return known.open_file(path, request)
-    if request.shape is None and not request.offset and (cause := _why_refused(_head(path))):
-        raise InputError(f"{name} is {cause}")
+    if not request.offset:
+        head = _head(path)
+        is_sure = request.shape is None or path.suffix.lower() in _TELLING_ENDINGS
+        if is_text(path):
+            try:
+                return text.open_file(path, request)
+            except InputError:
+                # Bytes that merely look like characters hold no table.
+                if is_sure:
+                    raise
+        elif (is_sure or _SURE_SIGNATURE.match(head)) and (cause := _why_refused(head)):
+            raise InputError(f"{name} is {cause}")
     return headerless.open_file(path, request)
+
+
+def is_text(path: Path) -> bool:
+    return text.recognizes(path, _head(path))
 
 
 def _why_refused(head: bytes) -> str | None:
@@ -83,4 +114,5 @@ def _why_refused(head: bytes) -> str | None:
     for pattern, cause in _REFUSED:
         if re.match(pattern, head, re.DOTALL):
             return cause
-    return _TEXT if re.search(rb"[0-9]", head) and not re.search(rb"[\x00-\x08\x0e-\x1f]", head) else None
+    is_text = re.search(rb"[0-9]", head) and not re.search(rb"[\x00-\x08\x0e-\x1f]", head)
+    return f"text that is no table, such as JSON: parse it, {_SAVE}" if is_text else None

@@ -18,12 +18,13 @@ from blockmm.errors import InputError, quoted
 from blockmm.sources.files import open_stretch
 from blockmm.sources.loaded import GREATEST_DEFLATE_RATIO, LoadedSource, fill
 from blockmm.sources.matrix import Matrix
-from blockmm.sources.request import Request, member_name, require_short_index, sparse_refusal
+from blockmm.sources.request import LONGEST_INDEX, Request, member_name, require_short_index, sparse_refusal
 
 _HEADER_BYTES = 128
 _BYTE_ORDERS = {b"\x00\x01IM": "<", b"\x01\x00MI": ">"}
 _MATRIX, _COMPRESSED = 14, 15
-_SPARSE_CLASS = 5
+_STRUCT_CLASS, _SPARSE_CLASS = 2, 5
+_DEEPEST_STRUCT = 16
 _COMPLEX_FLAG = 0x800
 _LONGEST_FIELD = 4096
 _CLASSES = {6: "f8", 7: "f4", 8: "i1", 9: "u1", 10: "i2", 11: "u2", 12: "i4", 13: "u4", 14: "i8", 15: "u8"}
@@ -50,11 +51,12 @@ class _Element:
         self.is_compressed = self.kind == _COMPRESSED
         self.room = length * (GREATEST_DEFLATE_RATIO if self.is_compressed else 1)
         self._file = file
-        self._inflater = zlib.decompressobj()
+        self._inflater, self._position = zlib.decompressobj(), 0
         if self.is_compressed:
             self.kind, _ = struct.unpack(f"{self.order}II", self.read(8))
 
     def read(self, count: int) -> bytes:
+        self._position += count
         if not self.is_compressed:
             return self._read_stored(count)
         data = b""
@@ -76,25 +78,50 @@ class _Element:
         (length,) = struct.unpack(f"{self.order}I", self.read(4))
         return word, length, -length % 8
 
-    def field(self, name: str) -> bytes:
+    def field(self, name: str, longest: int = _LONGEST_FIELD) -> bytes:
         _, length, padding = self.tag()
-        require_short_index(name, length, _LONGEST_FIELD)
+        require_short_index(name, length, longest)
         return self.read(length + padding)[:length]
 
-    def variable(self, start: int, name: str) -> _Variable | None:
-        """Read up to the values. None for text, cells, structs and objects."""
+    def _skip_to(self, position: int) -> None:
+        if not self._position <= position <= self.room + 8:
+            raise EOFError("a field lies beyond its struct")
+        if not self.is_compressed:
+            self._file.seek(position - self._position, io.SEEK_CUR)
+            self._position = position
+        while self._position < position:
+            if not self.read(min(position - self._position, 1 << 20)):
+                raise EOFError("a struct ends early")
+
+    def variables(self, start: int, name: str, path: tuple[str, ...] = ()) -> Iterator[_Variable]:
+        """Its numeric array, or those within its struct. Each is given once it is read up to its values."""
         if self.kind != _MATRIX:
-            return None
+            return
         (flags,) = struct.unpack_from(f"{self.order}I", self.field(name))
         kind = flags & 0xFF
-        if kind not in _CLASSES and kind != _SPARSE_CLASS:
-            return None
+        if kind not in (*_CLASSES, _STRUCT_CLASS, _SPARSE_CLASS):
+            return
         shape = tuple(np.frombuffer(self.field(name), f"{self.order}u4").tolist())
-        key = self.field(name).decode("latin-1")
-        dtype = np.dtype(_CLASSES[kind]) if kind in _CLASSES else None
-        if dtype is not None and flags & _COMPLEX_FLAG:
-            dtype = np.result_type(dtype, np.complex64)
-        return _Variable(start, key, shape, dtype)
+        own_name = self.field(name).decode("latin-1")
+        path = path or (own_name,)
+        if kind != _STRUCT_CLASS:
+            dtype = np.dtype(_CLASSES[kind]) if kind in _CLASSES else None
+            if dtype is not None and flags & _COMPLEX_FLAG:
+                dtype = np.result_type(dtype, np.complex64)
+            yield _Variable(start, "/".join(path), shape, dtype)
+        elif math.prod(shape) == 1 and len(path) < _DEEPEST_STRUCT:
+            (length,) = struct.unpack(f"{self.order}I", self.field(name))
+            names, end = self.field(name, LONGEST_INDEX), self._position
+            for offset in range(0, len(names), max(1, length)):
+                self._skip_to(end)
+                _, size, _ = self.tag()
+                end, field = self._position + size, names[offset : offset + length].partition(b"\0")[0]
+                if size:
+                    yield from self.variables(start, name, (*path, field.decode("latin-1")))
+
+    def find(self, start: int, name: str, key: str) -> None:
+        """Read up to that variable's values."""
+        next(variable for variable in self.variables(start, name) if variable.key == key)
 
     def values(self, entries: int, name: str) -> tuple[DType, int]:
         """Read up to the real or the imaginary values. Returns their stored type, and the padding after."""
@@ -115,13 +142,14 @@ class LoadedVariable(LoadedSource):
     def _decode(self, into: Array) -> None:
         with self._path.open("rb") as file:
             element = _Element(file, self._start)
-            element.variable(self._start, self.name)
+            element.find(self._start, self.name, self._key)
             for part in (into.real, into.imag) if self.dtype.kind == "c" else (into,):
                 stored, padding = element.values(len(part), self.name)
                 fill(part, stored, element.read)
                 element.read(padding)
             # zlib compares its checksum only on reaching the end.
-            element.read(1)
+            while element.is_compressed and element.read(1 << 20):
+                pass
 
 
 def recognizes(path: Path, head: bytes) -> bool:
@@ -131,12 +159,18 @@ def recognizes(path: Path, head: bytes) -> bool:
 def open_file(path: Path, request: Request) -> Matrix:
     with path.open("rb") as file:
         variables = {variable.key: variable for variable in _variables(file, quoted(path))}
-        variable = variables[request.choose(quoted(path), {v.key: v.shape for v in variables.values()})]
+        shapes = {key: variable.shape for key, variable in variables.items()}
+        # A struct's vectors are settings, and no rivals of a matrix.
+        shapes = {
+            key: (max(shape),) if "/" in key and sum(side > 1 for side in shape) == 1 else shape
+            for key, shape in shapes.items()
+        }
+        variable = variables[request.choose(quoted(path), shapes)]
         name, dtype = member_name(quoted(path), variable.key), variable.dtype
         if dtype is None:
             raise sparse_refusal(name)
         element = _Element(file, variable.start)
-        element.variable(variable.start, name)
+        element.find(variable.start, name, variable.key)
         stored, _ = element.values(math.prod(variable.shape), name)
         if not element.is_compressed and stored.newbyteorder("=") == dtype:
             return open_stretch(path, name, variable.shape, stored, file.tell(), "F")
@@ -152,6 +186,5 @@ def _variables(file: IO[bytes], name: str) -> Iterator[_Variable]:
         if element.end > size or not element.room:
             raise InputError(f"{name} is truncated or damaged at byte {start:,}; copy or save it again")
         # The workspace of function handles is stored as a matrix without a name.
-        if (variable := element.variable(start, name)) and variable.key:
-            yield variable
+        yield from (variable for variable in element.variables(start, name) if variable.key.partition("/")[0])
         start = element.end

@@ -1,22 +1,26 @@
 """A source in the orientation that the user means."""
 
+import math
 import numbers
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from blockmm.dtypes import FLOAT32, Array, DType
-from blockmm.errors import InputError
+from blockmm.errors import BudgetError, InputError
 from blockmm.geometry import Box
+from blockmm.host import usable_memory
+from blockmm.labels import UNLABELLED, Labels, Sides
 from blockmm.sources.base import Fingerprint, Source
+from blockmm.sources.recast import ConjugateSource, ReorderedSource
 from blockmm.sources.standardized import StandardizedSource
 from blockmm.sources.statistics import Kind
 from blockmm.sources.view import View
 from blockmm.sources.window import WindowSource
 from blockmm.terms import Terms
-from blockmm.units import format_shape
+from blockmm.units import format_bytes, format_shape
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,6 +33,10 @@ class Matrix:
     is_vector: bool = False
     # For a product within a chain: the digest of what it was made from, or "" if that cannot be told.
     origin: str | None = None
+    # Of the source's rows and columns.
+    source_labels: Sides = field(default=UNLABELLED, compare=False)
+    # The shape of an array that was flattened, until the user is seen to have asked for that.
+    axes: tuple[int, ...] | None = None
 
     @classmethod
     def stored(
@@ -37,11 +45,13 @@ class Matrix:
         """An array of `shape` in "C" or "F" order. `make` is given the shape of the row-major source."""
         if len(shape) == 1:
             return cls(make((1, shape[0])), is_vector=True)
-        if len(shape) != 2:
-            raise InputError(
-                f"{name} has {len(shape)} dimensions (shape {shape}), and only matrices and vectors are "
-                "multiplied: reshape it to two dimensions, or multiply its matrices one by one"
-            )
+        if not shape:
+            raise InputError(f"{name} has 0 dimensions, and only matrices and vectors are multiplied")
+        if len(shape) > 2:
+            flat = cls.stored(name, (shape[0], math.prod(shape[1:])), order, make)
+            is_out_of_order = order == "F" and sum(side > 1 for side in shape[1:]) > 1
+            source = ReorderedSource(flat.source, shape[1:]) if is_out_of_order else flat.source
+            return replace(flat, source=source, axes=shape)
         return cls(make((shape[1], shape[0])), True) if order == "F" else cls(make((shape[0], shape[1])))
 
     @property
@@ -61,6 +71,44 @@ class Matrix:
     def T(self) -> "Matrix":
         return self if self.is_vector else replace(self, transposed=not self.transposed)
 
+    @property
+    def labels(self) -> Sides:
+        """As its `sides` go."""
+        return self.source_labels[::-1] if self.transposed else self.source_labels
+
+    def labelled(self, *axes: Labels) -> "Matrix":
+        """With labels for each axis of the array that it was opened from."""
+        rows, columns = (
+            (Labels(), axes[0]) if self.is_vector else (axes[0], Labels() if self.axes else axes[1])
+        )
+        return replace(self, source_labels=(columns, rows) if self.transposed else (rows, columns))
+
+    @property
+    def row_labels(self) -> Array | None:
+        """A vector's count as those of rows."""
+        return self.labels[1 if self.is_vector else 0].values
+
+    @property
+    def column_labels(self) -> Array | None:
+        return None if self.is_vector else self.labels[1].values
+
+    def conj(self) -> "Matrix":
+        if isinstance(self.source, ConjugateSource):
+            return replace(self, source=self.source.inner)
+        is_complex = self.dtype.kind == "c"
+        return replace(self, source=ConjugateSource(self.source, self.source.shape)) if is_complex else self
+
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("a lazy matrix cannot be an array without a copy")
+        needed = self.source.nbytes + self.source.resident_bytes
+        if needed > (room := usable_memory()):
+            raise BudgetError(
+                f"{self.source.name} takes {format_bytes(needed)}, and {format_bytes(room)} of memory are "
+                "free: load a slice of it"
+            )
+        return np.asarray(self.read(Box.of(self.sides)).reshape(self.shape), dtype)
+
     def __getitem__(self, key: slice | tuple[slice, ...]) -> "Matrix":
         """A lazy part, by slices with a step of 1."""
         slices = key if isinstance(key, tuple) else (key,)
@@ -74,7 +122,9 @@ class Matrix:
         box = Box(*(range(part.start, max(part.start, part.stop)) for part in lines))
         if box.shape == self.sides:
             return self
-        return replace(self, source=WindowSource(self.source, box.T if self.transposed else box))
+        box, (rows, columns) = box.T if self.transposed else box, self.source_labels
+        labels = rows[box.slices[0]], columns[box.slices[1]]
+        return replace(self, source=WindowSource(self.source, box), source_labels=labels)
 
     def first_row_in(self, other: "Matrix") -> int | None:
         """If both are rows of one matrix: which of `other`'s rows the first of these is, or would be."""
@@ -107,8 +157,8 @@ class Matrix:
     ) -> "Matrix":
         """A lazy view of `(x - mean) / scale`, with statistics taken along `axis` as in NumPy.
 
-        Entries equal to `missing`, which may be NaN, count as the mean. `mean` and `scale` are measured
-        unless they are given; False switches either off.
+        Entries equal to `missing`, which may be NaN, and declared fill values count as the mean. `mean` and
+        `scale` are measured unless they are given; False switches either off.
         """
         if isinstance(mean, bool | np.bool_):
             mean = None if mean else 0.0
@@ -127,7 +177,7 @@ class Matrix:
         return self._terms("scale").scale.flatten()
 
     def _terms(self, name: str) -> Terms:
-        if not isinstance(self.source, StandardizedSource):
+        if type(self.source) is not StandardizedSource:
             raise AttributeError(f"only a standardised matrix has a {name}: call standardize() first")
         return self.source.terms(Box.of(self.source.shape))
 
@@ -163,8 +213,9 @@ class Matrix:
             return np.broadcast_to(flat, lines)
 
         statistics = given(mean, "mean"), given(scale, "scale")
+        source, missing = self.source.marking(missing) if kind == "standard" else (self.source, missing)
         return replace(
-            self, source=StandardizedSource(self.source, stored_axis, missing, *statistics, kind, least_dtype)
+            self, source=StandardizedSource(source, stored_axis, missing, *statistics, kind, least_dtype)
         )
 
     def read(self, box: Box) -> Array:

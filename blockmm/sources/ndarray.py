@@ -1,7 +1,9 @@
 """NumPy arrays. One that maps a file is read from that file, so that resident memory does not grow."""
 
+import math
 import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ from blockmm.errors import InputError, quoted
 from blockmm.sources.matrix import Matrix
 from blockmm.sources.memory import MemorySource
 from blockmm.sources.request import Request
+from blockmm.sources.sliced import open_sliced
 from blockmm.sources.strided import open_strided, order_of, reach
 
 _MAPPINGS = Path("/proc/self/maps")
@@ -24,6 +27,11 @@ def open_object(array: Array, request: Request, name: str = "the array") -> Matr
     if (dtype := request.type_of(array.dtype)) is not array.dtype:
         array = array.view(dtype)
     native_numeric(dtype, name)
+    if array.ndim > 2:
+        if not array.flags.c_contiguous:
+            return open_sliced(array, name)
+        flat = array.reshape(len(array), math.prod(array.shape[1:]))
+        return replace(open_object(flat, request, name), axes=array.shape)
     if place := _place_in_file(array):
         strides = tuple(stride // array.itemsize for stride in array.strides)
         return open_strided(place[0], quoted(place[0]), array.shape, strides, dtype, place[1])

@@ -1,22 +1,28 @@
 """NumPy's .npy format."""
 
 import io
+import json
 import math
 import struct
 import tokenize
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import IO, NamedTuple
 
+import numpy as np
 from numpy.lib import format as npy_format
 
 from blockmm.dtypes import DType
-from blockmm.errors import InputError, quoted
+from blockmm.errors import InputError, log, quoted, storage_errors
+from blockmm.labels import decoded
 from blockmm.sources.files import open_stretch
 from blockmm.sources.matrix import Matrix
 from blockmm.sources.request import Request, require_short_index
 
 MAGIC = b"\x93NUMPY"
+# A result's labels follow its values, where NumPy does not look: this and an outline, and then JSON.
+LABELS_MARK = b"blockmm labels "
 _LONGEST_HEADER = 10_000
 
 
@@ -61,4 +67,23 @@ def open_file(path: Path, request: Request) -> Matrix:
     request.require_no_key(name)
     with path.open("rb") as file:
         header = read_header(file, name)
-    return open_stretch(path, name, header.shape, request.type_of(header.dtype), header.length, header.order)
+        dtype = request.type_of(header.dtype)
+        matrix = open_stretch(path, name, header.shape, dtype, header.length, header.order)
+        file.seek(header.length + header.data_bytes)
+        after = file.readline(_LONGEST_HEADER)
+        start = file.tell()
+    if after.startswith(MAGIC):
+        log.warning(
+            "%s holds further arrays after its first, which alone is read: save each to a file of its own",
+            name,
+        )
+    if not after.startswith(LABELS_MARK):
+        return matrix
+    note = json.loads(after.removeprefix(LABELS_MARK))
+    sides = decoded(note["sides"], partial(_rest_of, path.absolute(), start))
+    return matrix.labelled(*(labels for labels, is_kept in zip(sides, note["kept"], strict=True) if is_kept))
+
+
+def _rest_of(path: Path, start: int) -> bytes:
+    with storage_errors(f"read {quoted(path)}"):
+        return np.fromfile(path, np.uint8, offset=start).tobytes()

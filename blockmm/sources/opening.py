@@ -1,5 +1,6 @@
 """Tell what an operand is, and open it."""
 
+import array
 import importlib
 import operator
 import os
@@ -10,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from blockmm.dtypes import as_dtype
+from blockmm.dtypes import BFLOAT16, as_dtype
 from blockmm.errors import InputError
-from blockmm.geometry import Box
 from blockmm.sources import ndarray, paths
 from blockmm.sources.matrix import Matrix
+from blockmm.sources.recast import ReinterpretedSource
 from blockmm.sources.request import Request, opening_errors, sparse_refusal
-from blockmm.sources.sliced import open_sliced
+from blockmm.sources.sliced import open_foreign
 from blockmm.units import format_shape
 
 # A library, its classes, and the module here whose `open_object` takes them. No object can come from a
@@ -28,6 +29,9 @@ _LIBRARIES = (
     ("h5py", ("Dataset", "Group"), "hdf5"),
     ("dask.array", ("Array",), "dask"),
     ("xarray", ("DataArray", "Variable", "Dataset"), "xarray"),
+    ("pandas", ("DataFrame", "Series"), "frames"),
+    ("polars", ("DataFrame", "Series"), "frames"),
+    ("pyarrow", ("Table", "RecordBatch", "ChunkedArray", "Array"), "frames"),
 )
 
 
@@ -43,20 +47,38 @@ def open_matrix(
     """Open a matrix or vector lazily. Only headers are read.
 
     `source` is a path or URL, "path:name", a folder, glob or list of row shards, or an array of NumPy,
-    torch, zarr, h5py, dask, xarray or any library whose arrays have `shape`, `dtype` and slicing.
+    torch, zarr, h5py, dask, xarray, pandas, polars or any library whose arrays can be sliced or shared.
     `key` picks one array of a file or group. `shape`, `dtype`, `offset` (in bytes) and `order` ("C" or
-    "F") describe a headerless file; one side of `shape` may be -1. Any other source must agree with a
-    `shape` or `dtype` that is given.
+    "F") describe a headerless file; one side of `shape` may be -1. For an array of three or more
+    axes, `shape` flattens all but the first. Any other source must agree with a `shape` or `dtype`.
     """
+    request = request_for(key, shape, dtype, offset, order)
+    matrix = open_as_asked(source, request)
+    if matrix.axes and request.shape is None:
+        raise InputError(
+            f"{matrix.source.name} has {len(matrix.axes)} dimensions (shape {matrix.axes}): to reshape it "
+            f"to a matrix, give shape={matrix.shape} (--a-shape)"
+        )
+    _require_agreement(matrix, request)
+    return replace(matrix, axes=None) if matrix.axes else matrix
+
+
+def request_for(
+    key: Any = None, shape: Any = None, dtype: Any = None, offset: Any = 0, order: Any = "C"
+) -> Request:
     if key is not None and not isinstance(key, str):
         raise InputError(f"key is {key!r}: give the array's name as text")
     if not isinstance(offset, int | np.integer) or offset < 0:
         raise InputError(f"offset is {offset!r}: give a count of bytes, 0 or more")
     if order not in ("C", "F"):
         raise InputError(f"order is {order!r}: give 'C' for row by row, or 'F' for column by column")
-    request = Request(key, _sides(shape), None if dtype is None else as_dtype(dtype), int(offset), order)
+    return Request(key, _sides(shape), None if dtype is None else as_dtype(dtype), int(offset), order)
+
+
+def open_as_asked(source: object, request: Request) -> Matrix:
     matrix = _open(source, request)
-    _require_agreement(matrix, request)
+    if request.dtype == BFLOAT16 and matrix.dtype in (np.uint16, np.int16):
+        return replace(matrix, source=ReinterpretedSource(matrix.source, BFLOAT16))
     return matrix
 
 
@@ -75,7 +97,9 @@ def _sides(shape: Any) -> tuple[int, ...] | None:
 def _require_agreement(matrix: Matrix, request: Request) -> None:
     name, shape, dtype = matrix.source.name, request.shape, request.dtype
     if dtype is not None and dtype.name != matrix.dtype.name:
-        raise InputError(f"{name} holds {matrix.dtype}, not {dtype}: leave the type out")
+        raise InputError(
+            f"{name} holds {matrix.dtype}, not {dtype}: dtype says what is stored, and does not convert it"
+        )
     if shape is not None and (
         len(shape) != len(matrix.shape)
         or any(side not in (-1, actual) for side, actual in zip(shape, matrix.shape, strict=True))
@@ -118,11 +142,13 @@ def _open_object(source: Any, name: str, request: Request) -> Matrix:
     if isinstance(source, list | tuple):
         return ndarray.open_object(_from_nested(source, name, request), replace(request, dtype=None), name)
     if all(hasattr(source, each) for each in ("shape", "dtype", "__getitem__")):
-        matrix = open_sliced(source, name)
-        # An object whose slices are of no use is better found out now than in the middle of a run.
-        matrix.read(Box.of(matrix.sides).overlap(Box.of((1, 1))))
-        return matrix
-    if hasattr(source, "__array__"):
+        return open_foreign(source, name)
+    if hasattr(source, "__dlpack__") and not hasattr(source, "__array__"):
+        from torch.utils.dlpack import from_dlpack
+
+        return _open_object(from_dlpack(source), name, request)
+    is_buffer = isinstance(source, memoryview | array.array)
+    if is_buffer or hasattr(source, "__array__") or hasattr(source, "__array_interface__"):
         return ndarray.open_object(np.asanyarray(source), request, name)
     raise InputError(
         f"{name} is not a matrix: give a path, a list of shards, or an array with shape, dtype and slicing"

@@ -4,13 +4,14 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from blockmm import remote, system
 from blockmm.errors import InputError, MissingFileError, log, quoted
-from blockmm.sources import formats, shards
+from blockmm.sources import folders, formats, shards
 from blockmm.sources.matrix import Matrix
 from blockmm.sources.request import Request, opening_errors
 
@@ -35,9 +36,7 @@ def open_shards(
     open_part: Callable[[object, Request], Matrix],
 ) -> Matrix:
     """`parts` are paths or arrays, in the order of their rows. A shape in `request` is that of the whole."""
-    if request.shape is not None:
-        request = replace(request, shape=(-1, *request.shape[1:]))
-    labels = _labels(parts)
+    request, labels = _for_a_shard(request), _labels(parts)
     matrix = shards.stack(name, [open_part(part, request) for part in parts], labels)
     if all(isinstance(part, str | os.PathLike) for part in parts):
         shards.warn_of_numbering(name, labels)
@@ -104,8 +103,15 @@ def _open_local(text: str, request: Request) -> Matrix:
             for work in glob.glob(pattern + _PARTIAL, recursive=True):
                 if _is_work_folder(Path(work)) and not _exists(work.removesuffix(_PARTIAL)):
                     raise _unfinished(work.removesuffix(_PARTIAL))
-            if matches := glob.glob(pattern, recursive=True):
-                return _open_files(quoted(pattern), list(map(Path, matches)), reading, pattern)
+            if matches := list(map(Path, glob.glob(pattern, recursive=True))):
+                first, *others = folders.families(matches)
+                if others and len(first) > 1:
+                    log.warning(
+                        "%s also matches %s, which is named unlike the other shards",
+                        quoted(pattern),
+                        quoted(others[0][0]),
+                    )
+                return _open_files(quoted(pattern), shards.natural_order(matches), reading, pattern)
     if os.path.islink(text):
         raise MissingFileError(
             f"{quoted(text)} is a link to {quoted(os.readlink(text))}, which does not exist"
@@ -129,13 +135,49 @@ def _open_path(path: Path, request: Request) -> Matrix:
 
             _require_no_layout(quoted(path), request)
             return zarr.open_location(path, request)
+        if (index := folders.checkpoint_index(path)) is not None:
+            return _open_checkpoint(quoted(path), index, request)
         if path.is_dir():
-            return _open_files(
-                quoted(path), _shards_in(path, request), request, f"{glob.escape(str(path))}/[!_]*"
-            )
+            return _open_folder(path, request)
         if path.is_file() and not path.stat().st_size:
             _refuse_if_awaited(path)
         return formats.open_file(path, request)
+
+
+def _open_checkpoint(name: str, files: dict[str, Path], request: Request) -> Matrix:
+    if (key := request.key) not in files:
+        shapes: dict[str, tuple[int, ...]] = {}
+        for file in sorted({*files.values()}):
+            with suppress(InputError):
+                _open_path(file, Request(listing=shapes))
+        key = request.choose(name, {key: shape for key, shape in shapes.items() if key in files})
+    return _open_path(files[key], replace(request, key=key))
+
+
+def _open_folder(folder: Path, request: Request) -> Matrix:
+    name, pattern = quoted(folder), f"{glob.escape(str(folder))}/[!_]*"
+    if (files := folders.dataset_files(folder)) is not None:
+        return open_shards(name, files, request, _open_shard)
+    each = _for_a_shard(request)
+    files = shards.natural_order(
+        folders.one_family(folder, _shards_in(folder, request), lambda path: _open_path(path, each))
+    )
+    if folders.stacking_axis(folder):
+        columns = [_open_path(file, replace(request, shape=None)) for file in files]
+        if any(part.axes for part in columns):
+            raise InputError(
+                f"{name} is not stacked along its first axis: pass dask.array.from_npy_stack(path)"
+            )
+        return shards.stack(name, [part.T for part in columns], _labels(files)).T
+    return _open_files(name, files, request, pattern)
+
+
+def _open_shard(path: object, request: Request) -> Matrix:
+    return _open_path(Path(str(path)), request)
+
+
+def _for_a_shard(request: Request) -> Request:
+    return request if request.shape is None else replace(request, shape=(-1, *request.shape[1:]))
 
 
 def _require_no_layout(name: str, request: Request) -> None:
@@ -144,8 +186,7 @@ def _require_no_layout(name: str, request: Request) -> None:
 
 
 def _open_files(name: str, paths: list[Path], request: Request, pattern: str) -> Matrix:
-    ordered = shards.natural_order(paths)
-    matrix = open_shards(name, ordered, request, lambda part, each: _open_path(Path(str(part)), each))
+    matrix = open_shards(name, paths, request, _open_shard)
     matrix.source.patterns = (os.path.join(glob.escape(os.getcwd()), pattern),)
     return matrix
 
@@ -158,6 +199,10 @@ def _shards_in(folder: Path, request: Request) -> list[Path]:
         if _is_work_folder(entry) and not _exists(str(entry).removesuffix(_PARTIAL)):
             raise _unfinished(str(entry).removesuffix(_PARTIAL))
     endings = {_ending(entry) for entry in entries if _is_array(entry)}
+    # Text beside arrays is notes on them.
+    endings = endings or {
+        _ending(entry) for entry in entries if {*map(str.lower, entry.suffixes)} & {".csv", ".tsv"}
+    }
     if not endings and request.shape is not None:
         endings = {_ending(entry) for entry in entries if entry.is_file()}
         if len(endings) > 1:
@@ -165,8 +210,8 @@ def _shards_in(folder: Path, request: Request) -> list[Path]:
     if not endings:
         _refuse_if_awaited(folder)
         raise InputError(
-            f"{quoted(folder)} holds neither zarr metadata nor files of a known array format; "
-            "for headerless shards, give their shape and type"
+            f"{quoted(folder)} holds neither zarr metadata nor files of a known array format: "
+            "give a file or folder within it, or for headerless shards their shape and type"
         )
     if strays := sorted(entry.name for entry in entries if _ending(entry) not in endings):
         more = f" and {len(strays) - 1:,} more" if len(strays) > 1 else ""

@@ -1,8 +1,9 @@
 """What the user asked for, and the refusals that all formats share."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from blockmm.dtypes import DType
 from blockmm.errors import InputError, MissingFileError, RefusalError, quoted
@@ -11,6 +12,7 @@ from blockmm.units import format_shape
 # Of a file's table of contents, which is parsed whole.
 LONGEST_INDEX = 100_000_000
 _LISTED = 20
+_BOUNDS = re.compile(r"_(bnds|bounds)$")  # of a coordinate, in the CF conventions
 _LONGEST_CAUSE = 300
 
 
@@ -23,23 +25,36 @@ class Request:
     dtype: DType | None = None
     offset: int = 0
     order: str = "C"
+    # For one who only looks: it is told a container's arrays, and a long text is not read to its end.
+    listing: dict[str, tuple[int, ...]] | None = field(default=None, compare=False)
 
     def choose(self, name: str, shapes: Mapping[str, tuple[int, ...]]) -> str:
-        """Which of a container's arrays is meant: the named one, or else its only matrix."""
+        """Which of a container's arrays is meant: the named one, or else its only candidate."""
+        if self.listing is not None:
+            self.listing.update(shapes)
         if self.key is not None and self.key in shapes:
             return self.key
         if not shapes:
             raise InputError(f"{name} holds no numeric array")
         # MATLAB stores every scalar as 1 × 1.
-        matrices = [key for key, shape in shapes.items() if len(shape) == 2 and shape != (1, 1)]
-        if self.key is None and len(candidates := matrices or list(shapes)) == 1:
+        candidates = [key for key, shape in shapes.items() if len(shape) >= 2 and {*shape} != {1}] or [
+            *shapes
+        ]
+        if (
+            self.key is None
+            and len(candidates) == 1
+            and (len(shapes) == 1 or not _BOUNDS.search(candidates[0]))
+        ):
             return candidates[0]
-        keys = sorted(shapes, key=lambda key: len(shapes[key]) != 2)
+        raise self.undecided(name, shapes)
+
+    def undecided(self, name: str, shapes: Mapping[str, tuple[int, ...]]) -> InputError:
+        keys = sorted(shapes, key=lambda key: len(shapes[key]) < 2)
         listed = [f"{quoted(key)} ({format_shape(shapes[key]) or 'scalar'})" for key in keys[:_LISTED]]
         if len(keys) > _LISTED:
             listed.append(f"and {len(keys) - _LISTED:,} more")
         cause = "holds several arrays" if self.key is None else f"has no numeric array {quoted(self.key)}"
-        raise InputError(f"{name} {cause}; pick one with 'path:name' or key=, from {', '.join(listed)}")
+        return InputError(f"{name} {cause}; pick one with 'path:name' or key=, from {', '.join(listed)}")
 
     def require_no_key(self, name: str) -> None:
         if self.key is not None:

@@ -3,16 +3,18 @@
 import bisect
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from blockmm.dtypes import Array
+from blockmm.dtypes import BFLOAT16, FLOAT32, Array
 from blockmm.errors import BudgetError, InputError, log
-from blockmm.geometry import Box, overlap
+from blockmm.geometry import Box, cut, overlap
+from blockmm.labels import Labels, joined, require_aligned
 from blockmm.planning.storage import Storage
 from blockmm.sources.base import Fingerprint, Source
 from blockmm.sources.files import digest
@@ -33,7 +35,13 @@ class ShardedSource(Source):
         *self._offsets, height = accumulate((shard.sides[0] for shard in shards), initial=0)
         width = shards[0].sides[1]
         self.shape = (width, height) if by_column else (height, width)
-        self.dtype = shards[0].dtype
+        dtypes = {shard.dtype for shard in shards}
+        self.dtype = (
+            shards[0].dtype
+            if len(dtypes) == 1
+            else np.result_type(*(FLOAT32 if each == BFLOAT16 else each for each in dtypes))
+        )
+        self.streams = not by_column and any(shard.source.streams for shard in shards)
         self.storage = self._combined_storage()
         self.patterns = tuple(pattern for shard in shards for pattern in shard.source.patterns)
 
@@ -42,7 +50,8 @@ class ShardedSource(Source):
         for shard in self._shards:
             storage, is_turned = shard.source.storage, shard.transposed != self._by_column
             chunks.append(storage.chunk[::-1] if is_turned else storage.chunk)
-            scratch = max(scratch, storage.scratch_per_entry + (self.dtype.itemsize if is_turned else 0))
+            is_copied = is_turned or shard.dtype != self.dtype
+            scratch = max(scratch, storage.scratch_per_entry + (shard.dtype.itemsize if is_copied else 0))
         media = {shard.source.storage.medium for shard in self._shards}
         rows, columns = max(chunks, key=lambda chunk: chunk[0] * chunk[1])
         medium = max(media, key=("memory", "file", "chunks").index)
@@ -63,12 +72,39 @@ class ShardedSource(Source):
         # Each shard's chunks start at its own first row, so the caller's cut does not bound what is touched.
         is_chunked = shard.source.storage.medium == "chunks"
         for piece in shard.source.storage.pieces(box, box.area) if is_chunked else [box]:
-            if shard.transposed == self._by_column:
+            if shard.transposed == self._by_column and shard.dtype == self.dtype:
                 shard.source.read(piece, into[piece.within(box)])
             else:
-                turned = np.empty(piece.shape, self.dtype)
+                turned = np.empty(piece.shape, shard.dtype)
                 shard.source.read(piece, turned)
                 into[piece.within(box)] = turned
+
+    def scan(self, entries: int, box: Box | None = None) -> Iterator[tuple[Box, Array]]:
+        if not self.streams or box not in (None, Box.of(self.shape)):
+            yield from super().scan(entries, box)
+            return
+        for shard, offset in zip(self._shards, self._offsets, strict=True):
+            height, width = shard.sides
+            bands = (Box(rows, range(width)) for rows in cut(range(height), max(1, entries // max(1, width))))
+            is_in_order = shard.source.streams and not shard.transposed
+            for (rows, columns), values in (
+                shard.scan(entries) if is_in_order else ((each, shard.read(each)) for each in bands)
+            ):
+                yield (
+                    Box(range(rows.start + offset, rows.stop + offset), columns),
+                    np.ascontiguousarray(values, self.dtype),
+                )
+
+    def marking(self, missing: float | None) -> tuple[Source, float | None]:
+        sources, markers = zip(*(shard.source.marking(missing) for shard in self._shards), strict=True)
+        if len({*map(str, markers)}) > 1:
+            raise InputError(f"only some shards of {self.name} declare missing values: give missing=np.nan")
+        if all(source is shard.source for source, shard in zip(sources, self._shards, strict=True)):
+            return self, missing
+        shards = [replace(shard, source=source) for shard, source in zip(self._shards, sources, strict=True)]
+        marked = ShardedSource(self.name, shards, self._labels, self._by_column)
+        marked.patterns = self.patterns
+        return marked, markers[0]
 
     @property
     def identity(self) -> Hashable:
@@ -120,24 +156,42 @@ class ShardedSource(Source):
 
 def stack(name: str, shards: Sequence[Matrix], labels: Sequence[str]) -> Matrix:
     """As `np.vstack`: a vector is one row."""
-    first = shards[0]
+    # np.array([]) has neither the width nor the type of the others.
+    kept = [index for index, shard in enumerate(shards) if not (shard.is_vector and not shard.sides[1])] or [
+        0
+    ]
+    first = max((shards[index] for index in kept), key=lambda shard: bool(shard.sides[0]))
+    kept = [
+        index
+        for index in kept
+        if shards[index].sides[0]
+        or (shards[index].sides[1], shards[index].dtype) == (first.sides[1], first.dtype)
+    ]
+    shards, labels = [shards[index] for index in kept], [labels[index] for index in kept]
     for shard in shards:
         if shard.sides[1] != first.sides[1]:
             raise InputError(
                 f"the shards of {name} differ in width: {first.source.name} has {first.sides[1]:,} columns "
                 f"and {shard.source.name} has {shard.sides[1]:,}; pick one matrix's with a glob or a list"
             )
-        if shard.dtype != first.dtype:
-            raise InputError(
-                f"the shards of {name} differ in type: {first.source.name} is {first.dtype} and "
-                f"{shard.source.name} is {shard.dtype}; convert them to one type"
+        ours, theirs = first.labels[1], shard.labels[1]
+        if ours.load and theirs.load:
+            require_aligned(
+                (Labels(), ours),
+                (theirs, Labels()),
+                (f"the columns of {first.source.name}", f"those of {shard.source.name}"),
             )
     by_column = sum(shard.sides[0] * (1 if shard.transposed else -1) for shard in shards) > 0
-    return Matrix(ShardedSource(name, shards, labels, by_column), by_column)
+    matrix = Matrix(ShardedSource(name, shards, labels, by_column), by_column)
+    matrix = matrix.labelled(joined([shard.labels[0] for shard in shards]), first.labels[1])
+    return replace(matrix, axes=(matrix.sides[0], *first.axes[1:])) if first.axes else matrix
 
 
 def natural_order(paths: Iterable[Path]) -> list[Path]:
-    """With 2 before 10."""
+    """With 2 before 10. Names of one length, perhaps padded in hexadecimal, keep their plain order."""
+    paths = list(paths)
+    if len({len(str(path)) for path in paths}) == 1:
+        return sorted(paths, key=str)
 
     def key(path: Path) -> tuple[list[str | int], str]:
         parts = _NUMBER.split(str(path))

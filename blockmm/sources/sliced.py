@@ -1,7 +1,7 @@
 """Any object with a shape, a type and slicing."""
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ from blockmm.errors import StorageError, storage_errors
 from blockmm.geometry import Box
 from blockmm.planning.storage import Storage
 from blockmm.sources.base import Fingerprint, Source
+from blockmm.sources.conventions import FILLS, decoded_already
+from blockmm.sources.flattening import flat_chunk, read_flat
 from blockmm.sources.matrix import Matrix
 from blockmm.turns import callers_code
 
@@ -25,12 +27,12 @@ def copy_slice(values: Any, into: Array, name: str) -> None:
     np.copyto(into, values, casting="same_kind")
 
 
-def chunked_storage(chunks: object, item_bytes: int) -> Storage:
+def chunked_storage(chunks: object, shape: Sequence[int], item_bytes: int) -> Storage:
     """For an object that makes each slice afresh. `chunks` counts only if it is the sides of a chunk."""
-    if isinstance(chunks, tuple | list) and all(isinstance(side, int) and side > 0 for side in chunks):
-        rows, columns = (1, 1, *chunks)[-2:]
-        if rows * columns > 1:
-            return Storage("chunks", (rows, columns), 3 * item_bytes)
+    is_grid = isinstance(chunks, tuple | list) and all(isinstance(side, int) and side > 0 for side in chunks)
+    sides: Any = chunks if is_grid and len(chunks) == len(shape) else (1,) * len(shape)  # type: ignore[arg-type]
+    if (chunk := flat_chunk(sides, shape)) != (1, 1):
+        return Storage("chunks", chunk, 3 * item_bytes)
     return Storage("file", scratch_per_entry=2 * item_bytes)
 
 
@@ -41,11 +43,17 @@ def _type_of(array: Any) -> DType:
 
 class SlicedSource(Source):
     def __init__(
-        self, array: Any, name: str, shape: tuple[int, int], storage: Storage, identity: Hashable
+        self,
+        array: Any,
+        name: str,
+        shape: tuple[int, int],
+        dtype: DType,
+        storage: Storage,
+        identity: Hashable,
     ) -> None:
         self.name = name
         self.shape = shape
-        self.dtype = native_numeric(_type_of(array), name)
+        self.dtype = native_numeric(dtype, name)
         self.storage = storage
         self._array = array
         self._identity = identity
@@ -56,10 +64,12 @@ class SlicedSource(Source):
         if not box.area:
             return
         with storage_errors(f"read {self.name}"), self._lock, callers_code():
-            if len(self._array.shape) == 1:
-                copy_slice(self._array[box.slices[1]], into[0], self.name)
-            else:
-                copy_slice(self._array[box.slices], into, self.name)
+            copy_slice(
+                self._filled(read_flat(self._array.__getitem__, self._array.shape, box)), into, self.name
+            )
+
+    def _filled(self, values: Array) -> Array:
+        return values
 
     @property
     def identity(self) -> Hashable:
@@ -79,9 +89,42 @@ class SlicedSource(Source):
         self.__dict__.update(state, _lock=threading.Lock())
 
 
-def open_sliced(array: Any, name: str, storage: Storage | None = None, identity: Hashable = None) -> Matrix:
-    how = storage or chunked_storage(getattr(array, "chunks", None), _type_of(array).itemsize)
-    shape = tuple(int(side) for side in array.shape)
+class MaskingSource(SlicedSource):
+    """Its slices are masked where it declares values missing, as those of a NetCDF variable are."""
+
+    def _filled(self, values: Array) -> Array:
+        filled: Array = np.ma.filled(values.astype(self.dtype), np.nan)
+        return filled
+
+
+def open_sliced(
+    array: Any,
+    name: str,
+    storage: Storage | None = None,
+    identity: Hashable = None,
+    dtype: DType | None = None,
+    kind: type[SlicedSource] = SlicedSource,
+) -> Matrix:
+    shape, own = tuple(int(side) for side in array.shape), dtype or _type_of(array)
+    how = storage or chunked_storage(getattr(array, "chunks", None), shape or (1,), own.itemsize)
     return Matrix.stored(
-        name, shape, "C", lambda sides: SlicedSource(array, name, sides, how, identity or id(array))
+        name, shape, "C", lambda sides: kind(array, name, sides, own, how, identity or id(array))
     )
+
+
+def open_foreign(array: Any, name: str) -> Matrix:
+    """Its type is that of its slices, whatever it declares. One that is of no use is found out at once."""
+    matrix = open_sliced(array, name)
+    if not (corner := Box.of(matrix.sides).overlap(Box.of((1, 1)))).area:
+        return matrix
+    with storage_errors(f"read {name}"), callers_code():
+        first = read_flat(array.__getitem__, array.shape, corner)
+    fills = {key: getattr(array, key) for key in FILLS if hasattr(array, key)}
+    if isinstance(first, np.ma.MaskedArray) and (fills or first.dtype.kind == "f"):
+        dtype = np.result_type(first.dtype, np.float32)
+        return decoded_already(open_sliced(array, name, dtype=dtype, kind=MaskingSource))
+    # Slices that are narrower than declared lose nothing in the declared type.
+    if not np.can_cast(first.dtype, matrix.dtype):
+        matrix = open_sliced(array, name, dtype=first.dtype)
+    matrix.read(corner)
+    return matrix

@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from blockmm import page_cache
-from blockmm.dtypes import FLOAT64, Array, DType, product_dtype
-from blockmm.errors import log
+from blockmm.dtypes import FLOAT32, FLOAT64, Array, DType, product_dtype
+from blockmm.errors import InputError, log
 from blockmm.geometry import Box, cut
 from blockmm.planning.storage import Storage
 from blockmm.sources.base import Fingerprint, Source
@@ -57,6 +57,9 @@ class StandardizedSource(View):
     def _storage(self) -> Storage:
         scratch = self.inner.storage.scratch_per_entry + self.inner.dtype.itemsize + 9
         return replace(self.inner.storage, scratch_per_entry=scratch, is_lent=False)
+
+    def marking(self, missing: float | None) -> tuple[Source, float | None]:
+        return self, missing
 
     def in_float64(self) -> "StandardizedSource":
         """The same view for a product that is summed in float64. Its recipe says that already."""
@@ -137,3 +140,29 @@ class StandardizedSource(View):
     def fingerprint(self) -> Fingerprint | None:
         inner = self.inner.fingerprint()
         return inner and inner | {"normalisation": inner.get("normalisation", "") + self.recipe}
+
+
+class MarkedSource(StandardizedSource):
+    """Small integers, of which one means NaN. As with any terms, they travel to the device as they are."""
+
+    def __init__(self, inner: Source, marker: int, values: range) -> None:
+        super().__init__(inner, 1, marker, np.zeros(1), np.ones(1), "standard", FLOAT32)
+        self.recipe, self._values = f"{marker} is NaN", values
+
+    def marking(self, missing: float | None) -> tuple[Source, float | None]:
+        if missing is not None and missing in self._values:
+            raise InputError(
+                f"{self.name} marks its own missing values, and {missing} is none: leave missing out"
+            )
+        return self.inner, self.missing
+
+    def terms(self, box: Box) -> Terms:
+        rows = len(box.rows), 1
+        return Terms(np.zeros(rows), np.ones(rows), self.missing, 0.0, math.nan)
+
+    def prepare(self, memory: int) -> int:
+        return self.inner.prepare(memory)
+
+    @property
+    def resident_bytes(self) -> int:
+        return self.inner.resident_bytes

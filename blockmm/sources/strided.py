@@ -1,12 +1,16 @@
 """A view with any strides of values that lie uncompressed in a file."""
 
+import math
 from collections.abc import Hashable
+from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from blockmm.dtypes import Array, DType, native_numeric
+from blockmm.errors import InputError
 from blockmm.geometry import Box, cut
 from blockmm.planning.storage import Storage
 from blockmm.sources.base import Fingerprint, Source
@@ -82,6 +86,16 @@ def open_strided(
 ) -> Matrix:
     """`strides` count entries. The first entry is at byte `offset`."""
     native_numeric(dtype, name)
+    if len(shape) > 2:
+        axes = [(side, stride) for side, stride in zip(shape[1:], strides[1:], strict=True) if side > 1] or [
+            (1, 1)
+        ]
+        if any(outer != side * inner for (_, outer), (side, inner) in pairwise(axes)):
+            raise InputError(
+                f"{name} has {len(shape)} dimensions that are stored out of order: save it contiguous"
+            )
+        sides, steps = (shape[0], math.prod(shape[1:])), (strides[0], axes[-1][1])
+        return replace(open_strided(path, name, sides, steps, dtype, offset), axes=shape)
     order = order_of(shape, strides)
 
     def make(sides: tuple[int, int]) -> Source:

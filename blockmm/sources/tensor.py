@@ -92,5 +92,13 @@ def open_object(tensor: Any, request: Request) -> Matrix:
         return ndarray.open_object(_as_array(tensor), request, _NAME)
     shape = tuple(tensor.shape)
     order = order_of(shape, tensor.stride())
-    rows = tensor.T if order == "F" else tensor[None] if tensor.ndim == 1 else tensor
+    rows = (
+        tensor.T
+        if order == "F"
+        else tensor[None]
+        if tensor.ndim == 1
+        else tensor.flatten(1)
+        if tensor.ndim
+        else tensor
+    )
     return Matrix.stored(_NAME, shape, order, lambda _: TensorSource(rows))

@@ -43,6 +43,13 @@ class View(Source):
         inner = self.inner.fingerprint()
         return inner and inner | {"view": inner.get("view", "") + self.recipes}
 
+    def marking(self, missing: float | None) -> tuple[Source, float | None]:
+        inner, missing = self.inner.marking(missing)
+        view = copy.copy(self)
+        view.inner, view.dtype = inner, inner.dtype if self.dtype == self.inner.dtype else self.dtype
+        view.storage = view._storage()
+        return view, missing
+
     def version(self) -> object:
         return self.inner.version()
 

@@ -1,13 +1,17 @@
 """zarr 2 and 3, in a folder, on an object store or in any store of zarr's."""
 
+import base64
 import hashlib
 import json
 import os
+import struct
 import warnings
 from collections.abc import Hashable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import zarr
 from zarr.buffer import cpu
 from zarr.storage import FsspecStore, LocalStore
@@ -16,10 +20,12 @@ from blockmm import remote, system
 from blockmm.dtypes import Array, native_numeric
 from blockmm.errors import InputError, StorageError, log, quoted, storage_errors
 from blockmm.geometry import Box, ceil_div
+from blockmm.labels import UNLABELLED, Labels, decoded
 from blockmm.planning.storage import Storage
-from blockmm.sources import packed
+from blockmm.sources import conventions
 from blockmm.sources.base import Fingerprint, Source
 from blockmm.sources.files import digest
+from blockmm.sources.flattening import flat_chunk, read_flat
 from blockmm.sources.matrix import Matrix
 from blockmm.sources.request import Request, member_name, require_short_index, sparse_refusal
 
@@ -41,8 +47,10 @@ class ZarrSource(Source):
         self.name = name
         self.shape = shape
         self.dtype = native_numeric(array.dtype, name)
-        rows, columns = (max(1, side) for side in (1, *array.chunks)[-2:])
-        scratch = _copies(array) * self.dtype.itemsize + ceil_div(_BYTES_PER_TASK, rows * columns)
+        rows, columns = flat_chunk(array.chunks, array.shape)
+        scratch = (_copies(array) + (2 if array.ndim > 2 else 0)) * self.dtype.itemsize + ceil_div(
+            _BYTES_PER_TASK, rows * columns
+        )
         self.storage = Storage("chunks", (columns, rows) if by_column else (rows, columns), scratch)
         self._array = array
         self._by_column = by_column
@@ -61,8 +69,11 @@ class ZarrSource(Source):
         with storage_errors(f"read {self.name}"):
             if self._array is None:
                 self._array = self._reopen()
-            target = cpu.NDBuffer.from_numpy_array(into if self._array.ndim == 2 else into[0])
-            self._array.get_basic_selection(box.slices[-self._array.ndim :], out=target)
+            if self._array.ndim > 2:
+                into[...] = read_flat(self._array.__getitem__, self._array.shape, box)
+            else:
+                target = cpu.NDBuffer.from_numpy_array(into if self._array.ndim == 2 else into[0])
+                self._array.get_basic_selection(box.slices[-self._array.ndim :], out=target)
             # The chunks of an array that is gone would read as fill values.
             marker = "zarr.json" if self._format == 3 else ".zarray"
             if isinstance(self._location, Path) and not (self._location / marker).exists():
@@ -116,29 +127,105 @@ def open_location(location: Location, request: Request) -> Matrix:
             require_short_index(name, file.stat().st_size if file.exists() else 0)
     # zarr warns of codecs outside its specification and of stray files, neither of which harms a reader.
     with warnings.catch_warnings(action="ignore"):
-        array, name = _choose(zarr.open(open_store(location), mode="r"), name, request)
-    if packed.is_scaled(array.attrs):
-        raise InputError(
-            f"{name} is packed with scale_factor or add_offset: pass xarray.open_zarr(path)[name] to have it "
-            "unpacked, or zarr.open_array(path) to use the values as stored"
-        )
+        array, name = _choose(_node_at(location), name, request)
     if array.path:
-        location = location / array.path if isinstance(location, Path) else f"{location}/{array.path}"
-    return _open_array(array, name, location)
+        location = _within(location, array.path)
+    matrix = _open_array(array, name, location).labelled(*_labels(array, location))
+    return conventions.decoded(matrix, _coding(array))
+
+
+def _node_at(location: Location) -> Any:
+    node = zarr.open(open_store(location), mode="r")
+    # A group's copy of its arrays' metadata goes stale. But over HTTP it is all that lists them.
+    if isinstance(node, zarr.Group) and not str(location).lower().startswith(("http://", "https://")):
+        return zarr.open_group(
+            node.store, mode="r", zarr_format=node.metadata.zarr_format, use_consolidated=False
+        )
+    return node
+
+
+def _within(location: Location, key: str) -> Location:
+    return location / key if isinstance(location, Path) else f"{location}/{key}"
+
+
+def _coding(array: Any) -> dict[str, Any]:
+    """Its attributes, with the fill value as xarray stores it in each format."""
+    attributes = dict(array.attrs)
+    if isinstance(fill := attributes.get("_FillValue"), str) and array.dtype.kind == "f":
+        attributes["_FillValue"] = (
+            struct.unpack("<d", base64.b64decode(fill))[0] if "=" in fill else float(fill)
+        )
+    elif array.dtype.kind == "c":
+        attributes.pop("_FillValue", None)
+    # Other writers leave zarr's default of 0, and mean nothing by it.
+    elif "_ARRAY_DIMENSIONS" in attributes and array.metadata.zarr_format == 2 and array.metadata.fill_value:
+        attributes["_FillValue"] = array.metadata.fill_value
+    return attributes
+
+
+def _labels(array: Any, location: Location) -> list[Labels]:
+    """Those that blockmm stored with it, or else the coordinates beside it."""
+    names = array.attrs.get("_ARRAY_DIMENSIONS") or getattr(array.metadata, "dimension_names", None)
+    if not names or len(names) != array.ndim:
+        return [Labels()] * array.ndim
+    parent = location.parent if isinstance(location, Path) else location.rpartition("/")[0]
+    group = None if "blockmm" in array.attrs else _group_at(parent)
+    if made := array.attrs.get("blockmm") or (group is not None and group.attrs.get("blockmm")):
+        own = dict(
+            zip(("row", "column"), stored_labels(made, location if group is None else parent), strict=True)
+        )
+        return [own.get(name, Labels()) for name in names]
+    found = []
+    for name, side in zip(names, array.shape, strict=True):
+        is_there = name and group is not None and getattr(group.get(name), "shape", None) == (side,)
+        found.append(Labels(partial(_coordinate, _within(parent, name)) if is_there else None, name))
+    return found
+
+
+def _group_at(location: Location) -> Any:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return zarr.open_group(open_store(location), mode="r", use_consolidated=False)
+    except (OSError, ValueError):
+        return None
+
+
+def _coordinate(location: Location) -> Array:
+    with storage_errors(f"read {quoted(location)}"), warnings.catch_warnings(action="ignore"):
+        array = zarr.open_array(open_store(location), mode="r")
+        values = np.asarray(array[...])
+        return conventions.coordinate(
+            values.astype(object) if values.dtype.kind == "T" else values, array.attrs
+        )
+
+
+def stored_labels(made: dict[str, Any], location: Location) -> tuple[Labels, Labels]:
+    """Of the result there, which was made so."""
+    if not (note := made.get("labels")):
+        return UNLABELLED
+    return decoded(note["sides"], partial(_file_at, _within(location, note["file"])))
+
+
+def _file_at(location: Location) -> bytes:
+    with storage_errors(f"read {quoted(location)}"):
+        if isinstance(location, Path):
+            return location.read_bytes()
+        files, path = remote.filesystem(location)
+        return bytes(files.cat_file(path))
 
 
 def open_object(node: Any, request: Request) -> Matrix:
     is_local = type(node.store) is LocalStore
     name = quoted(node.store.root / node.path) if is_local else "the zarr array"
     array, name = _choose(node, name, request)
-    if packed.is_scaled(array.attrs):
+    if conventions.is_scaled(array.attrs):
         log.warning("%s is packed, and is used as stored: open it with xarray to have it unpacked", name)
     if not is_local:
         # Another store may carry credentials or state that no URL would bring back.
         return _open_array(array, name, None)
     location = (array.store.root / array.path).absolute()
     array = zarr.open_array(open_store(location), mode="r", zarr_format=array.metadata.zarr_format)
-    return _open_array(array, name, location)
+    return _open_array(array, name, location).labelled(*_labels(array, location))
 
 
 def open_store(location: Location, read_only: bool = True) -> Any:

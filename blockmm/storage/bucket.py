@@ -24,7 +24,16 @@ from blockmm.errors import (
     storage_errors,
 )
 from blockmm.remote import filesystem
-from blockmm.storage.place import ZARR_DOCUMENTS, Files, Log, Place, Provenance, is_chunk, zarr_provenance
+from blockmm.storage.place import (
+    LABELS_FILE,
+    ZARR_DOCUMENTS,
+    Files,
+    Log,
+    Place,
+    Provenance,
+    is_chunk,
+    zarr_provenance,
+)
 
 _REQUESTS_AT_ONCE = 16
 _OUR_KEY = re.compile(r"journal/\d{20}-[0-9a-f]{8}|aside/(sum|range|found)-[-0-9a-f]+|(steps|incoming)/.+")
@@ -140,7 +149,9 @@ class Bucket(Place):
                 f"{quoted(self._partial.url)} is in the way, and is not blockmm's: move it"
             )
         names = self.result.names()
-        is_unfinished = all(is_chunk(name) or name.rpartition("/")[2] in ZARR_DOCUMENTS for name in names)
+        is_unfinished = all(
+            is_chunk(name) or name.rpartition("/")[2] in (*ZARR_DOCUMENTS, LABELS_FILE) for name in names
+        )
         if names and not (
             is_unfinished and self._records.names() and not {"zarr.json", ".zarray", ".zgroup"} & {*names}
         ):

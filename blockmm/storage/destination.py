@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from blockmm.dtypes import Array, DType
 from blockmm.errors import InputError, ResultExistsError
 from blockmm.geometry import Box, ResultShape
+from blockmm.labels import Sides
 from blockmm.planning.storage import Storage
 from blockmm.sources.base import Source
 from blockmm.storage.place import Files, Place, Provenance
@@ -124,7 +125,9 @@ class Destination(ABC):
         """Whatever an earlier run wrote to that array stays."""
 
     @abstractmethod
-    def seal(self, arrays: dict[str, StoredArray], provenance: Provenance, receipts: list[Receipt]) -> None:
+    def seal(
+        self, arrays: dict[str, StoredArray], provenance: Provenance, receipts: list[Receipt], labels: Sides
+    ) -> None:
         """Write the metadata, without which nothing opens the result."""
 
     @abstractmethod

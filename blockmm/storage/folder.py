@@ -18,7 +18,17 @@ import psutil
 from blockmm import system
 from blockmm.dtypes import Array
 from blockmm.errors import BlockmmError, InputError, ResultExistsError, path_errors, quoted, storage_errors
-from blockmm.storage.place import ZARR_DOCUMENTS, Files, Log, Place, Provenance, is_chunk, zarr_provenance
+from blockmm.storage.place import (
+    LABELS_FILE,
+    TABLE_ENDINGS,
+    ZARR_DOCUMENTS,
+    Files,
+    Log,
+    Place,
+    Provenance,
+    is_chunk,
+    zarr_provenance,
+)
 
 _OUR_NAMES = {"lock", "journal", "result", "aside", "incoming", "replaced", "steps"}
 _VERSION_1_ARRAYS = {"indices", "values", "rows", "columns"}
@@ -149,9 +159,9 @@ class Folder(Place):
             with suppress(OSError):
                 if out.is_file():
                     with out.open("rb") as file:
-                        return file.read(6) == b"\x93NUMPY"
+                        return file.read(6) == b"\x93NUMPY" or out.suffix.lower() in TABLE_ENDINGS
             return False
-        names = _entries(out) - {*ZARR_DOCUMENTS}
+        names = _entries(out) - {*ZARR_DOCUMENTS, LABELS_FILE}
         is_array = (out / ".zarray").exists()
         with suppress(OSError, ValueError, AttributeError):
             is_array = json.loads((out / "zarr.json").read_bytes()).get("node_type") == "array"

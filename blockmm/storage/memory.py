@@ -9,6 +9,7 @@ from blockmm.arrays import await_caller, copy_into
 from blockmm.dtypes import Array, DType
 from blockmm.errors import InputError, storage_errors
 from blockmm.geometry import Box
+from blockmm.labels import Sides
 from blockmm.storage.destination import ArraySpec, Destination, StoredArray
 from blockmm.storage.place import Files, Provenance
 from blockmm.storage.receipts import Receipt
@@ -90,7 +91,9 @@ class MemoryDestination(Destination):
         is_new = self.target is None or self.is_deferred
         return MemoryArray(spec, np.empty(spec.shape.shape, spec.dtype) if is_new else self.target)
 
-    def seal(self, arrays: dict[str, StoredArray], provenance: Provenance, receipts: list[Receipt]) -> None:
+    def seal(
+        self, arrays: dict[str, StoredArray], provenance: Provenance, receipts: list[Receipt], labels: Sides
+    ) -> None:
         self.scratch = _MemoryFiles()
         for name, array in arrays.items() if self.is_deferred else ():
             arrays[name], whole = MemoryArray(array.spec, self.target), Box.of(array.spec.shape.sides)

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from io import FileIO
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from blockmm import system
 from blockmm.dtypes import Array
 from blockmm.errors import log, storage_errors
 from blockmm.geometry import Box, cut_on_grid, within
+from blockmm.labels import Sides, encoded, outline
+from blockmm.sources.npy import LABELS_MARK
 from blockmm.sources.raw import file_fingerprint
 from blockmm.storage.destination import WHOLE, ArraySpec, Destination, StoredArray
 from blockmm.storage.folder import Folder
@@ -115,6 +118,15 @@ class NpyArray(StoredArray):
         return self.boxes.read(_key(self.spec, box)).view(self.spec.dtype).reshape(box.shape)
 
 
+def attach_provenance(path: Path, provenance: Provenance) -> None:
+    # The note must be small, so it leaves out what the inputs noted. It belongs to the inode, and so
+    # outlives np.save onto the same name: the fingerprint tells.
+    note = {key: value for key, value in provenance.items() if key != "inputs"} | {
+        "stored": file_fingerprint(path)
+    }
+    system.attach_note(path, json.dumps({"blockmm": note}).encode())
+
+
 class NpyDestination(Destination):
     place: Folder
     scratch_copies = 1
@@ -136,15 +148,18 @@ class NpyDestination(Destination):
     def expected(self, name: str, spec: ArraySpec, box: Box) -> list[Receipt]:
         return [Receipt(_key(spec, box), False, box.area * spec.dtype.itemsize)]
 
-    def seal(self, arrays: dict[str, StoredArray], provenance: Provenance, receipts: list[Receipt]) -> None:
+    def seal(
+        self, arrays: dict[str, StoredArray], provenance: Provenance, receipts: list[Receipt], labels: Sides
+    ) -> None:
         spec = arrays[WHOLE].spec
         with _Boxes(self.place, spec.is_shared).opened() as file:
+            if content := encoded(labels):
+                note = json.dumps({"sides": outline(labels), "kept": spec.shape.kept}).encode()
+                trailer = np.frombuffer(LABELS_MARK + note + b"\n" + content, np.uint8)
+                system.write_at(file, file.seek(0, io.SEEK_END), trailer)
+                file.seek(0)
             file.write(_header(spec))
-        # The note must be small, so it leaves out what the inputs noted. It belongs to the inode, and so
-        # outlives np.save onto the same name: the fingerprint tells.
-        note = {key: value for key, value in provenance.items() if key != "inputs"}
-        note["stored"] = file_fingerprint(self.place.work)
-        system.attach_note(self.place.work, json.dumps({"blockmm": note}).encode())
+        attach_provenance(self.place.work, provenance)
 
     def is_intact(self, provenance: Provenance) -> bool:
         return "stored" not in provenance or provenance["stored"] == file_fingerprint(self.place.location)

@@ -5,20 +5,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from blockmm.errors import InputError, quoted
+from blockmm.errors import InputError, log, quoted
 from blockmm.options import Options, parse_dtype
 from blockmm.remote import is_url, without_file_scheme
 from blockmm.storage.bucket import Bucket
 from blockmm.storage.destination import Destination
 from blockmm.storage.folder import Folder
-from blockmm.storage.memory import MemoryDestination
 from blockmm.storage.npy import NpyDestination
-from blockmm.storage.place import Place
+from blockmm.storage.place import TABLE_ENDINGS, Place
 from blockmm.storage.zarr import ZarrDestination
 
 _UNWRITTEN_SUFFIXES = ".h5 .hdf5 .nc .npz .mat .pt .safetensors .csv .txt .parquet .zip"
+_FILE_SUFFIXES = ".bin .dat .raw .tsv .gz .json .pkl .pth .arrow .feather .xlsx .fvecs .ivecs .fbin .f32"
 
 
 def place_at(location: str | os.PathLike[str]) -> Place:
@@ -26,33 +25,48 @@ def place_at(location: str | os.PathLike[str]) -> Place:
     return Bucket(text) if is_url(text) else Folder(Path(text))
 
 
+def is_table(out: object) -> bool:
+    return isinstance(out, str | os.PathLike) and Path(os.fsdecode(out)).suffix.lower() in TABLE_ENDINGS
+
+
 def open_destination(out: Any, options: Options) -> Destination:
     if isinstance(out, Destination):
         return out
     if not isinstance(out, str | os.PathLike):
-        _refuse_zarr_options(options, "in memory")
-        return MemoryDestination() if out is None else _callers_array(out, options)
+        refuse_zarr_options(options, "in memory")
+        return _in_memory(out, options)
     text = os.fsdecode(out)
     if not text or "\0" in text:
         raise InputError(f"out is {quoted(text)}: name a new file or folder")
     if Path(text).suffix.lower() in _UNWRITTEN_SUFFIXES.split():
-        raise InputError(f"{quoted(text)} names a format that is not written: use .zarr or .npy")
+        tables = ", which only topk and threshold write" if is_table(out) else ""
+        raise InputError(f"{quoted(text)} names a format that is not written here{tables}: use .zarr or .npy")
     place = place_at(text)
     if not text.lower().endswith(".npy"):
+        if Path(text).suffix.lower() in _FILE_SUFFIXES.split():
+            log.warning(
+                "%s is a zarr folder, whatever its ending says: end it in .npy for one file", place.name
+            )
         return ZarrDestination(place, options.compressor, options.zarr_format)
-    _refuse_zarr_options(options, "a .npy file")
+    refuse_zarr_options(options, "a .npy file")
     if not isinstance(place, Folder):
         raise InputError(f"{place.name} is on an object store, where only zarr is written")
     return NpyDestination(place)
 
 
-def _refuse_zarr_options(options: Options, result: str) -> None:
+def refuse_zarr_options(options: Options, result: str) -> None:
     for name in ("chunks", "compressor", "zarr_format"):
         if getattr(options, name) != getattr(Options, name):
             raise InputError(f"{name} is for a zarr result, and this one is {result}: leave it out")
 
 
-def _callers_array(out: Any, options: Options) -> Destination:
+def _in_memory(out: Any, options: Options) -> Destination:
+    import torch
+
+    from blockmm.storage.memory import MemoryDestination
+
+    if out is None:
+        return MemoryDestination()
     if not isinstance(out, np.ndarray | torch.Tensor):
         raise InputError(
             f"out is a {type(out).__name__}: give a path, a URL, a NumPy array or a torch tensor"

@@ -12,6 +12,8 @@ from blockmm.dtypes import Array
 
 Provenance = dict[str, Any]
 ZARR_DOCUMENTS = ("zarr.json", ".zarray", ".zgroup", ".zattrs")
+LABELS_FILE = "labels.json"
+TABLE_ENDINGS = (".csv", ".tsv", ".parquet")
 
 
 class Files(ABC):

@@ -18,9 +18,10 @@ from blockmm import system
 from blockmm.dtypes import Array, DType
 from blockmm.errors import InputError, ResultExistsError, storage_errors
 from blockmm.geometry import Box
+from blockmm.labels import Sides, encoded, outline
 from blockmm.storage.destination import WHOLE, ArraySpec, Destination, StoredArray
 from blockmm.storage.folder import Folder
-from blockmm.storage.place import ZARR_DOCUMENTS, Place, Provenance, is_chunk
+from blockmm.storage.place import LABELS_FILE, ZARR_DOCUMENTS, Place, Provenance, is_chunk
 from blockmm.storage.receipts import Receipt, look_again, receipt_for, summary
 from blockmm.units import format_bytes
 
@@ -81,7 +82,9 @@ class ZarrDestination(Destination):
         self.begin(name)
         return ZarrArray(spec, self, name)
 
-    def seal(self, arrays: dict[str, StoredArray], provenance: Provenance, receipts: list[Receipt]) -> None:
+    def seal(
+        self, arrays: dict[str, StoredArray], provenance: Provenance, receipts: list[Receipt], labels: Sides
+    ) -> None:
         import zarr
 
         files, chunks = self.place.result, {r.name: r for r in receipts if not r.is_scratch}
@@ -94,6 +97,11 @@ class ZarrDestination(Destination):
         }
         digest = _digest([receipt.reduced_to(detail) for receipt in chunks.values()], layouts)
         provenance = provenance | {"stored": {"detail": detail, "digest": digest}}
+        if content := encoded(labels):
+            # Within an array's folder, since zarr warns of a stranger in a group's.
+            key = posixpath.join(min(arrays), LABELS_FILE)
+            files.write(key, np.frombuffer(content, np.uint8))
+            provenance["labels"] = {"file": key, "sides": outline(labels)}
         if WHOLE in arrays:
             documents[WHOLE] = self._documents(arrays[WHOLE].spec, {"blockmm": provenance})
         else:
@@ -127,6 +135,8 @@ class ZarrDestination(Destination):
     def is_intact(self, provenance: Provenance) -> bool:
         files = self.place.published
         names = files.names()
+        if "labels" in provenance and provenance["labels"]["file"] not in names:
+            return False
         if "stored" not in provenance:
             return self._has_every_chunk(files.sizes([*filter(is_chunk, names)]))
         detail = provenance["stored"]["detail"]
@@ -157,7 +167,7 @@ class ZarrDestination(Destination):
         import zarr
 
         node = zarr.open(self.place.location, mode="r", zarr_format=self.zarr_format)  # type: ignore[arg-type]
-        return dict(node.arrays()) if isinstance(node, zarr.Group) else {WHOLE: node}
+        return members_of(node)
 
     def in_memory(
         self,
@@ -191,6 +201,14 @@ class ZarrDestination(Destination):
             config={"write_empty_chunks": True, "order": "C"},
             **more,
         )
+
+
+def members_of(node: Any) -> dict[str, Any]:
+    """The arrays of a stored result."""
+    from blockmm.storage.sized import with_length
+
+    arrays = dict(node.arrays()) if hasattr(node, "arrays") else {WHOLE: node}
+    return {name: with_length(array) for name, array in arrays.items()}
 
 
 class ZarrArray(StoredArray):

@@ -3,12 +3,17 @@
 A builder is given a float32 matrix and an empty folder. What it returns opens with the same values and type.
 """
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 
 import dask.array
 import h5py
 import numpy as np
+import pandas
+import pyarrow
+import pyarrow.feather
+import pyarrow.parquet
 import safetensors.numpy
 import scipy.io
 import tensorstore
@@ -105,6 +110,24 @@ def write_mixed_shards(folder: Path, x: np.ndarray) -> None:
     write_shards(folder, x, lambda path, rows, i: writers[i % 3](path, rows))
 
 
+def write_vecs(path: Path, x: np.ndarray) -> None:
+    path.write_bytes(b"".join(np.int32(len(row)).tobytes() + row.tobytes() for row in x))
+
+
+def vector_table(x: np.ndarray) -> pyarrow.Table:
+    return pyarrow.table({"id": [f"doc{row}" for row in range(len(x))], "x": list(x)})
+
+
+def write_dataset(folder: Path, x: np.ndarray) -> None:
+    """As Hugging Face's `save_to_disk` does, beside a cache that is no part of it."""
+    folder.mkdir()
+    table, names = vector_table(x), ["data-00000-of-00002.arrow", "data-00001-of-00002.arrow"]
+    for name, part in zip([*names, "cache-0.arrow"], [table[:1], table[1:], table], strict=True):
+        with pyarrow.ipc.new_stream(str(folder / name), table.schema) as writer:
+            writer.write_table(part, len(x) // 4 + 1)
+    (folder / "state.json").write_text(json.dumps({"_data_files": [{"filename": name} for name in names]}))
+
+
 def padded(x: np.ndarray) -> np.ndarray:
     """An array of which `x` is `[1::2, 2::3]`."""
     whole = np.full((2 * x.shape[0] + 1, 3 * x.shape[1] + 2), np.nan, x.dtype)
@@ -186,6 +209,33 @@ file_form(
     ),
     key="model/x",
 )
+file_form("fvecs", "x.fvecs", write_vecs)
+file_form("fbin", "x.fbin", lambda path, x: path.write_bytes(np.uint32(x.shape).tobytes() + x.tobytes()))
+file_form(
+    "parquet, vectors",
+    "x.parquet",
+    lambda path, x: pyarrow.parquet.write_table(vector_table(x), path, len(x) // 3 + 1),
+)
+file_form(
+    "parquet, columns",
+    "x.parquet",
+    lambda path, x: pandas.DataFrame(x).to_parquet(path, row_group_size=len(x) // 2 + 1),
+)
+file_form(
+    "feather",
+    "x.feather",
+    lambda path, x: pyarrow.feather.write_feather(vector_table(x), path, chunksize=len(x) // 3 + 1),
+    key="x",
+)
+file_form("dataset folder", "x", write_dataset)
+file_form(
+    "matlab 7, in a struct",
+    "x.mat",
+    lambda path, x: scipy.io.savemat(
+        path, {"s": {"t": "a", "v": np.ones(9), "in": {"x": x, "n": 1}}}, do_compression=True
+    ),
+    key="s/in/x",
+)
 file_form("shards", "parts", write_npy_shards)
 file_form("shards, mixed orders", "parts", lambda path, x: write_npy_shards(path, x, "FFC"))
 file_form("shards, mixed formats", "parts", write_mixed_shards)
@@ -201,6 +251,20 @@ def _glob(x, folder):
 def _headerless(x, folder):
     (folder / "x.bin").write_bytes(b"offset" + x.tobytes("F"))
     return open_matrix(folder / "x.bin", shape=x.shape, dtype=x.dtype, offset=6, order="F")
+
+
+@form("csv")
+def _csv(x, folder):
+    pandas.DataFrame(x, index=[f"g{row}" for row in range(len(x))]).add_prefix("s").to_csv(
+        folder / "x.csv.gz"
+    )
+    return open_matrix(folder / "x.csv.gz", dtype=x.dtype)
+
+
+@form("zarr, flattened")
+def _flattened(x, folder):
+    write_zarr(folder / "x.zarr", x[:, :, None], chunks=(*chunks_for(x), 1))
+    return open_matrix(folder / "x.zarr", shape=x.shape)
 
 
 @form("h5py dataset")
@@ -234,5 +298,7 @@ for _name, _wrap in {
     "xarray, dask": lambda x: xarray.DataArray(x).chunk({"dim_0": chunks_for(x)[0]}),
     "tensorstore": tensorstore.array,
     "sliceable": Sliceable,
+    "pandas": pandas.DataFrame,
+    "a slice": lambda x: open_matrix(np.pad(x, 2))[2:-2, 2:-2],
 }.items():
     form(_name, stored=False)(lambda x, folder, wrap=_wrap: wrap(x))

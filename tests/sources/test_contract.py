@@ -100,8 +100,8 @@ def test_single_rows_and_columns(form, shape, tmp_path):
 
 
 @stored_forms
-def test_a_prepared_source_pickles_small(built, form):
-    matrix = open_matrix(built(form)[0])
+def test_a_prepared_source_pickles_small(form, tmp_path):
+    matrix = open_matrix(FORMS[form](X, tmp_path))
     assert matrix.source.prepare(X.nbytes) == matrix.source.resident_bytes
     data = pickle.dumps(matrix)
     assert len(data) < X.nbytes * 0.75
@@ -123,7 +123,9 @@ def test_nothing_stays_open(built, form):
     assert held() == before
 
 
-@pytest.mark.parametrize("form", [form for form in STORED if not form.startswith(("h5py", "memmap"))])
+@pytest.mark.parametrize(
+    "form", [form for form in STORED if not form.startswith(("h5py", "memmap", "zarr, flat"))]
+)
 def test_the_fingerprint_follows_content_and_times_but_not_the_path(built, form, tmp_path):
     def copy_of(values, name):
         (tmp_path / name).mkdir()

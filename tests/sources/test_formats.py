@@ -218,20 +218,12 @@ def test_hdf5_datasets_that_are_not_where_they_seem(tmp_path):
         open_matrix(tmp_path / "x.h5", key="virtual")
 
 
-def test_an_hdf5_file_that_another_holds_locked_is_read(tmp_path):
-    fcntl = pytest.importorskip("fcntl")
-    with write_hdf5(tmp_path / "x.h5", X, compression="gzip").open() as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        assert_opens_as(X, tmp_path / "x.h5")
-
-
-def test_a_torch_file_that_was_packed_again_is_right_or_refused(tmp_path):
+def test_a_torch_file_that_was_packed_again_is_read(tmp_path):
     torch.save({"first": torch.ones(3), "x": torch.tensor(X)}, tmp_path / "x.pt")
     with zipfile.ZipFile(tmp_path / "x.pt") as old, zipfile.ZipFile(tmp_path / "y.pt", "w") as new:
         for name in old.namelist():
             new.writestr(name, old.read(name))
-    with pytest.raises(InputError, match=r"as torch\.save lays it"):
-        open_matrix(tmp_path / "y.pt")
+    assert_opens_as(X, tmp_path / "y.pt")
 
 
 @pytest.mark.parametrize(

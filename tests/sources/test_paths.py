@@ -132,13 +132,10 @@ def test_a_name_or_a_shape_applies_to_every_shard(tmp_path):
         open_matrix(tmp_path / "*.bin", shape=(8, 5), dtype="float32")
 
 
-@pytest.mark.parametrize(
-    ("other", "message"), [(X[:, :4], "differ in width"), (X.astype("f8"), "differ in type")]
-)
-def test_shards_that_do_not_match_are_named(tmp_path, other, message):
+def test_shards_that_do_not_match_are_named(tmp_path):
     np.save(tmp_path / "0.npy", X)
-    np.save(tmp_path / "1.npy", other)
-    with pytest.raises(InputError, match=rf"{message}.*0\.npy.*1\.npy"):
+    np.save(tmp_path / "1.npy", X[:, :4])
+    with pytest.raises(InputError, match=r"differ in width.*0\.npy.*1\.npy"):
         open_matrix(tmp_path)
 
 

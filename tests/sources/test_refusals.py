@@ -41,17 +41,14 @@ def write_anndata(file):
 
 def write_plain_zip(file):
     with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr("notes.txt", "1")
+        archive.writestr("x.bin", X.tobytes())
 
 
 FILES = {
-    "csv": (
-        lambda file: np.savetxt(file, X, delimiter=",", header="größe", encoding="utf-8"),
-        "text.*np.loadtxt",
-    ),
-    "utf-16 csv": (lambda file: file.write("1;2\n".encode("utf-16")), "text"),
+    "json": (lambda file: file.write(json.dumps(X.tolist()).encode()), "text that is no table"),
+    "utf-16 csv": (lambda file: file.write("1;2\n".encode("utf-16")), "UTF-16"),
     "matrix market": (lambda file: scipy.io.mmwrite(file, SPARSE), "Matrix Market"),
-    "parquet": (lambda file: file.write(b"PAR1\x15\x04\x15\x00PAR1"), "Parquet.*pyarrow"),
+    "parquet": (lambda file: file.write(b"PAR1\x15\x04\x15\x00PAR1"), "Parquet.*undamaged"),
     "netcdf 3": (lambda file: file.write(b"CDF\x01" + bytes(28)), "nccopy"),
     "matlab 4": (lambda file: scipy.io.savemat(file, {"x": X.astype("f8")}, format="4"), "v4.*-v7.3"),
     "gzip": (lambda file: file.write(gzip.compress(X.tobytes())), "decompress"),
@@ -224,8 +221,7 @@ def test_a_torch_file_cannot_run_code(tmp_path):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     torch.save({"x": torch.tensor(X), "trap": Trap()}, tmp_path / "x.pt")
-    with pytest.raises(InputError, match="not loaded"):
-        open_matrix(tmp_path / "x.pt")
+    assert np.array_equal(open_matrix(tmp_path / "x.pt"), X)
     assert not (tmp_path / "ran").exists()
 
 
@@ -234,14 +230,14 @@ def test_zarr_arrays_that_are_not_plain_numbers(tmp_path):
         zarr.create_array(
             tmp_path / "a", shape=(2, 2), dtype="f4", zarr_format=2, compressors=numcodecs.Pickle()
         )
-    write_zarr(tmp_path / "b", X, attributes={"scale_factor": 0.5})
+    write_zarr(tmp_path / "b", X, attributes={"scale_factor": "half"})
     zarr.create_group(tmp_path / "c", attributes={"encoding-type": "csr_matrix", "shape": [2, 2]})
     write_zarr(tmp_path / "d", CUBE)
     write_zarr(tmp_path / "e", X)
     (tmp_path / "e/zarr.json").write_text(json.dumps({"zarr_format": 3, "node_type": "array"}))
     cases = {
         "a": "pickled chunks|'pickle'",
-        "b": "xarray.open_zarr",
+        "b": "scale_factor that is not one number",
         "c": "sparse",
         "d": "3 dimensions",
         "e": "cannot open",
@@ -260,7 +256,7 @@ def test_a_closed_h5py_dataset(tmp_path):
 
 def test_missing_packages_are_named(tmp_path, monkeypatch):
     with h5py.File(tmp_path / "x.h5", "w") as file:
-        file.create_dataset("x", (2, 2), "f4", compression=32015, allow_unknown_filter=True)
+        file.create_dataset("x", (2, 2), "f4", compression=32999, allow_unknown_filter=True)
     for module, command in [
         ("hdf5plugin", "pip install hdf5plugin"),
         ("h5py", r"pip install 'blockmm\[hdf5\]'"),

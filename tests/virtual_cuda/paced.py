@@ -110,13 +110,13 @@ class _HostTensor(VirtualTensor):
 
 
 class PacedCuda(Runtime):
-    def __init__(self, cards, hardware=None, hits=1.0):
-        """There is no data to search, so each row of a mask counts as having `hits` true entries.
+    def __init__(self, cards, hardware=None, hit_share=0.0):
+        """There is no data to search, so `hit_share` of a strip's entries count as reaching their bars.
 
-        In a mask of the very groups that were hit, it finds one entry of each.
+        Each of them is in a group of its own.
         """
         super().__init__(cards)
-        self._hits = hits
+        self._hit_share = hit_share
         self.hardware = hardware or Hardware()
         self.bytes_uploaded = self.odd_products = 0
         self.started_at = 0.0  # when the last context was made and the last page pinned
@@ -222,7 +222,7 @@ class PacedCuda(Runtime):
 
     def _count(self, mask):
         if mask.shape[-1] != GROUP:
-            self._thread.hit_count = round(mask.shape[0] * self._hits)
+            self._thread.hit_count = round(mask.numel() * GROUP * self._hit_share)
         return torch.tensor(self._thread.hit_count)
 
     def _wrapped(self, card, inner):

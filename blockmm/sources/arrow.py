@@ -1,0 +1,250 @@
+"""Parquet and Arrow files, through pyarrow: a column of vectors, or a table of numbers."""
+
+import re
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from functools import partial
+from itertools import accumulate, islice, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from blockmm.dtypes import FLOAT64, Array, DType, is_exact, native_numeric
+from blockmm.errors import InputError, StorageError, log, optional_package, quoted, storage_errors
+from blockmm.geometry import Box, ceil_div, cut, overlap, within
+from blockmm.labels import IDENTIFIER, Labels
+from blockmm.planning.storage import Storage
+from blockmm.sources.files import MemberSource, digest
+from blockmm.sources.matrix import Matrix
+from blockmm.sources.request import Request, member_name
+
+_PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
+_BATCH_ENTRIES, _LEAST_BATCH_ROWS = 1 << 18, 16
+_BATCH_COPIES, _PAGE_BYTES = 8, 4 << 20  # that Parquet's decoder holds: of a batch, and for a column's pages
+_LONGEST_LABEL = 256
+
+
+class Table:
+    """A file's groups of rows: Parquet's row groups, or Arrow's batches. Nothing stays open."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        with path.open("rb") as file:
+            self._head = file.read(6)
+        self.is_parquet = self._head.startswith(_PARQUET)
+
+    @property
+    def _pyarrow(self) -> Any:
+        purpose = f"reading {quoted(self.path)}"
+        optional_package("pyarrow.parquet", purpose=purpose, install="'blockmm[arrow]'")
+        return optional_package("pyarrow", purpose=purpose, install="'blockmm[arrow]'")
+
+    def _parquet(self) -> Any:
+        return self._pyarrow.parquet.ParquetFile(self.path, buffer_size=1 << 16, pre_buffer=False)
+
+    def schema(self) -> Any:
+        if self.is_parquet:
+            with self._parquet() as file:
+                return file.schema_arrow
+        with self._pyarrow.memory_map(str(self.path)) as file:
+            return self._reader(file).schema
+
+    def _reader(self, file: Any) -> Any:
+        ipc = self._pyarrow.ipc
+        return (ipc.open_file if self._head == _ARROW_FILE else ipc.open_stream)(file)
+
+    def survey(self, names: list[str]) -> tuple[list[int], bool]:
+        """The rows of each group, and whether these columns may hold nulls."""
+        if not self.is_parquet:
+            counts = [
+                (len(batch), sum(column.null_count for column in batch.columns))
+                for batch in self.batches(names)
+            ]
+            return [rows for rows, _ in counts], any(nulls for _, nulls in counts)
+        with self._parquet() as file:
+            groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
+            wanted = {*names}
+            own = [
+                index
+                for index in range(file.metadata.num_columns)
+                if file.schema.column(index).path in wanted
+            ]
+            figures = (group.column(index).statistics for group in groups for index in own)
+            return [group.num_rows for group in groups], any(
+                each is not None and each.null_count for each in figures
+            )
+
+    def batches(
+        self, names: list[str], groups: range | None = None, rows: int = 1 << 12
+    ) -> Generator[Any, None, None]:
+        """Of these columns. Parquet's have `rows` at most."""
+        if self.is_parquet:
+            with self._parquet() as file:
+                for group in range(file.num_row_groups) if groups is None else groups:
+                    yield from file.iter_batches(rows, [group], names, use_threads=False)
+            return
+        with self._pyarrow.memory_map(str(self.path)) as file:
+            reader = self._reader(file)
+            chosen: Iterator[Any]
+            if self._head == _ARROW_FILE:
+                chosen = map(reader.get_batch, range(reader.num_record_batches) if groups is None else groups)
+            else:
+                chosen = reader if groups is None else islice(reader, groups.start, groups.stop)
+            yield from (batch.select(names) for batch in chosen)
+
+
+class TableSource(MemberSource):
+    streams = True
+
+    def __init__(self, table: Table, name: str, names: list[str], width: int | None, dtype: DType) -> None:
+        """`width` is that of a column of vectors."""
+        super().__init__(table.path, names[0] if len(names) == 1 else digest(names))
+        self.name, self._table, self._names, self._has_vectors = name, table, names, width is not None
+        counts, has_nulls = table.survey(names)
+        self._starts = list(accumulate(counts, initial=0))
+        self.shape = self._starts[-1], len(names) if width is None else width
+        self.dtype = (
+            FLOAT64 if has_nulls and is_exact(dtype) and width is None else native_numeric(dtype, name)
+        )
+        chunk, item = (max([1, *counts]), max(1, self.shape[1])), self.dtype.itemsize
+        # Each batch of a table costs Python some time for each column.
+        self._batch_rows = max(_LEAST_BATCH_ROWS if self._has_vectors else 1024, _BATCH_ENTRIES // chunk[1])
+        held = _BATCH_COPIES * min(self._batch_rows, chunk[0]) * chunk[1] * item
+        pages = len(names) * min(_PAGE_BYTES, 4 * chunk[0] * chunk[1] // len(names) * item)
+        scratch = ceil_div(held + pages, chunk[0] * chunk[1]) if table.is_parquet else 3 * item
+        self.storage = Storage("chunks", chunk, scratch)
+
+    def read(self, box: Box, into: Array) -> None:
+        for part, values in self.scan(0, box):
+            into[part.within(box)] = values
+
+    def scan(self, entries: int, box: Box | None = None) -> Iterator[tuple[Box, Array]]:
+        """A group is decoded from its start, a batch at a time. With `entries` of 0, batches come whole."""
+        rows, columns = box or Box.of(self.shape)
+        touched = [
+            index for index, group in enumerate(pairwise(self._starts)) if overlap(range(*group), rows)
+        ]
+        if not touched or not columns:
+            return
+        names = self._names if self._has_vectors else self._names[columns.start : columns.stop]
+        top = self._starts[touched[0]]
+        batches = self._table.batches(names, range(touched[0], touched[-1] + 1), self._batch_rows)
+        with storage_errors(f"read {self.name}"), closing(batches):
+            try:
+                for batch in batches:
+                    own, top = range(top, top + len(batch)), top + len(batch)
+                    for part in cut(
+                        overlap(own, rows), max(1, entries // len(columns)) if entries else len(own) or 1
+                    ):
+                        yield Box(part, columns), self._values(batch[within(part, own)], part.start, columns)
+                    if top >= rows.stop:
+                        break
+            finally:
+                self._require_unchanged()
+
+    def _values(self, batch: Any, top: int, columns: range) -> Array:
+        if self._has_vectors:
+            vectors = getattr(batch.column(0), "storage", batch.column(0))
+            lengths = vectors.value_lengths().fill_null(-1).to_numpy()
+            for row in np.flatnonzero(lengths != self.shape[1])[:1]:
+                raise StorageError(
+                    f"{self.name} has no vector of {self.shape[1]:,} numbers in row {top + row:,}: drop it"
+                )
+            values = (
+                vectors.flatten()
+                .to_numpy(zero_copy_only=False)
+                .reshape(len(batch), -1)[:, columns.start : columns.stop]
+            )
+        else:
+            values = np.stack([column.to_numpy(zero_copy_only=False) for column in batch.columns], axis=1)
+        if is_exact(self.dtype) and not is_exact(values.dtype):
+            raise StorageError(
+                f"{self.name} has nulls among its integers, from row {top:,} on: store them as floats"
+            )
+        decoded: Array = values.astype(self.dtype, copy=False)
+        return decoded
+
+
+def recognizes(path: Path, head: bytes) -> bool:
+    return head.startswith((_PARQUET, _ARROW_FILE)) or (
+        head.startswith(_ARROW_STREAM) and path.suffix.startswith(".arrow")
+    )
+
+
+def open_file(path: Path, request: Request) -> Matrix:
+    table, name = Table(path), quoted(path)
+    schema = table.schema()
+    kinds = {field.name: getattr(field.type, "storage_type", field.type) for field in schema}
+    if len(kinds) < len(schema):
+        raise InputError(f"{name} has two columns of one name: rename them")
+    label = _label_column(table, schema)
+    scalars = {
+        key: dtype
+        for key, kind in kinds.items()
+        if key != label and (dtype := _number_type(kind)) is not None
+    }
+    lists = {
+        key: dtype
+        for key, kind in kinds.items()
+        if (dtype := _number_type(getattr(kind, "value_type", None))) is not None and "list" in str(kind)
+    }
+    rows = Labels(partial(_column, table, label)) if label else Labels()
+    if not lists and request.key is None and scalars:
+        if others := [
+            key
+            for key in kinds
+            if key not in scalars and (key != label or _number_type(kinds[key]) is not None)
+        ]:
+            log.warning(
+                "not taken as numbers of %s: the columns %s", name, ", ".join(map(quoted, others[:10]))
+            )
+        source = TableSource(table, name, [*scalars], None, np.result_type(*scalars.values()))
+        is_numbered = [*scalars] == [str(number) for number in range(len(scalars))]
+        return Matrix(source).labelled(rows, Labels() if is_numbered else Labels.of([*scalars]))
+
+    wanted = [key for key in lists if key == request.key] or [*lists]
+    widths = {key: getattr(kinds[key], "list_size", None) or _first_length(table, key) for key in wanted}
+    height = sum(table.survey([])[0]) if request.key not in lists else 0
+    key = request.choose(
+        name, dict.fromkeys(scalars, (height,)) | {key: (height, width) for key, width in widths.items()}
+    )
+    matrix = Matrix(
+        TableSource(table, member_name(name, key), [key], widths.get(key), (scalars | lists)[key])
+    )
+    return matrix.labelled(rows, Labels())
+
+
+def _number_type(kind: Any) -> DType | None:
+    name = {"halffloat": "float16", "float": "float32", "double": "float64"}.get(str(kind), str(kind))
+    return np.dtype(name) if re.fullmatch(r"bool|(u?int|float)\d+", name) else None
+
+
+def _first_length(table: Table, key: str) -> int:
+    with closing(table.batches([key], rows=_LEAST_BATCH_ROWS)) as batches:
+        return next((len(vector) for batch in batches for vector in batch.column(0) if vector.is_valid), 0)
+
+
+def _label_column(table: Table, schema: Any) -> str | None:
+    """pandas's index; or a column that is named like one; or the first of short, distinct texts."""
+    indexes = [key for key in (schema.pandas_metadata or {}).get("index_columns", ()) if key in schema.names]
+    plain = [field for field in schema if not field.type.num_fields]
+    named = [
+        field.name
+        for field in plain
+        if IDENTIFIER.fullmatch(field.name) and str(field.type) not in ("float", "double")
+    ]
+    if indexes or named:
+        return str([*indexes, *named][0])
+    for key in (field.name for field in plain if "string" in str(field.type)):
+        with closing(table.batches([key], rows=64)) as batches:
+            texts: list[str] = next((batch.column(0)[:64].to_pylist() for batch in batches), [])
+        if len({*texts}) == len(texts) and all(text and len(text) <= _LONGEST_LABEL for text in texts):
+            return str(key)
+    return None
+
+
+def _column(table: Table, key: str) -> Array:
+    with storage_errors(f"read {member_name(quoted(table.path), key)}"):
+        parts = [np.array(batch.column(0).to_numpy(zero_copy_only=False)) for batch in table.batches([key])]
+    return np.concatenate(parts) if parts else np.empty(0, object)

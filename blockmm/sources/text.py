@@ -1,0 +1,211 @@
+"""CSV and other delimited text, compressed too. pandas parses the numbers once, when they are needed."""
+
+import csv
+import io
+import re
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from blockmm.dtypes import FLOAT64, Array, DType, is_exact, native_numeric
+from blockmm.errors import InputError, log, quoted, storage_errors
+from blockmm.geometry import Box, cut
+from blockmm.labels import Labels
+from blockmm.sources import archives
+from blockmm.sources.loaded import LoadedSource
+from blockmm.sources.matrix import Matrix
+from blockmm.sources.request import Request
+from blockmm.sources.text_layout import MISSING, Layout, find_layout, is_number
+
+_COMPRESSIONS = {
+    b"\x1f\x8b\x08": "gzip",
+    b"BZh": "bz2",
+    b"\xfd7zXZ": "xz",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"PK\x03\x04": "zip",
+}
+_HEAD_LINES, _HEAD_CHARACTERS, _LONGEST_LINE = 100, 4_000_000, 500_000_000
+_CELLS_AT_ONCE, _BYTES_PER_CELL = 1 << 16, 160
+_OTHER_FORMATS = re.compile(rb"%%MatrixMarket|version https|cnumpy|\s*[{\[<(]")
+_BLANK = re.compile(r'[\s,;|"]*')
+
+Line = tuple[int, str]
+
+
+def _opened(path: Path, held: ExitStack) -> IO[bytes]:
+    file = held.enter_context(path.open("rb"))
+    compression = next(
+        (name for magic, name in _COMPRESSIONS.items() if file.peek(8).startswith(magic)), None
+    )
+    if compression is None:
+        return file
+    from fsspec.compression import compr
+
+    unpacked: IO[bytes] = held.enter_context(compr[compression](file, mode="rb"))
+    return unpacked
+
+
+def _lines(path: Path) -> Generator[Line, None, None]:
+    """Those that are not blank, with their numbers. A quoted cell may hold a line break."""
+    with ExitStack() as held:
+        text = held.enter_context(io.TextIOWrapper(_opened(path, held), "utf-8-sig", "backslashreplace"))
+        numbered = enumerate(iter(partial(text.readline, _LONGEST_LINE), ""), 1)
+        for number, line in numbered:
+            while (
+                line.count('"') % 2
+                and re.search(r'(^|[,;\t| ])"[^"]*(""[^"]*)*$', line)
+                and (more := next(numbered, None))
+            ):
+                line += more[1]
+            if not _BLANK.fullmatch(line):
+                yield number, line.rstrip("\n")
+
+
+def _rows(path: Path, layout: Layout) -> Generator[Line, None, None]:
+    return (row for row in _lines(path) if row[0] >= layout.first_line and not layout.is_comment(row[1]))
+
+
+def _row_labels(path: Path, layout: Layout, height: int) -> list[str]:
+    with storage_errors(f"read {quoted(path)}"):
+        # Only the start of a line is split, unless it is quoted.
+        starts = (line if '"' in line else line[:4096] for _, line in islice(_rows(path, layout), height))
+        return [layout.cells(start)[0].strip() for start in starts]
+
+
+class TextSource(LoadedSource):
+    remedy = "give an out path, or store it once with `blockmm convert`"
+    streams = True
+    is_only_a_start = False  # of a long file, for one who only looks
+
+    def __init__(self, path: Path, layout: Layout, rows: int, dtype: DType) -> None:
+        super().__init__(path, f"text as {dtype}", quoted(path), (rows, layout.width), dtype)
+        self._layout = layout._replace(names=None)
+
+    def _decode(self, into: Array) -> None:
+        for box, values in self._parsed(min(_CELLS_AT_ONCE, max(1024, self.nbytes // _BYTES_PER_CELL))):
+            into.reshape(self.shape)[box.slices] = values
+
+    def scan(self, entries: int, box: Box | None = None) -> Iterator[tuple[Box, Array]]:
+        if self._array is not None or box not in (None, Box.of(self.shape)):
+            yield from super().scan(entries, box)
+            return
+        with storage_errors(f"read {self.name}"):
+            yield from self._parsed(
+                min(_CELLS_AT_ONCE, max(1024, entries * self.dtype.itemsize // _BYTES_PER_CELL))
+            )
+            self._require_unchanged()
+
+    def _parsed(self, cells: int) -> Iterator[tuple[Box, Array]]:
+        (height, width), missing = self.shape, 0
+        with closing(_rows(self._path, self._layout)) as rows:
+            for band in cut(range(height), max(1, cells // width)):
+                values = self._numbers(list(islice(rows, len(band))))
+                missing += int(np.isnan(values).sum())
+                yield Box(band, range(width)), values.astype(self.dtype, copy=False).reshape(len(band), width)
+        if missing:
+            log.warning("%s has %s empty or missing cells, which are read as NaN", self.name, f"{missing:,}")
+
+    def _numbers(self, rows: list[Line]) -> Array:
+        """As one column, since pandas takes far longer over a wide table."""
+        import pandas
+
+        layout, skip = self._layout, 1 if self._layout.has_labels else 0
+        cells: list[str] = []
+        for number, line in rows:
+            if len(own := layout.cells(line)) != layout.width + skip:
+                raise InputError(
+                    f"{self.name} has {len(own):,} cells in line {number:,}, "
+                    f"where the others have {layout.width + skip:,}"
+                )
+            cells += own[skip:]
+        text = "\n".join(map(str.strip, cells)) + "\n"
+        with suppress(ValueError):
+            if ("," if layout.decimal == "." else ".") not in text and not re.search("[TtFf][RrAa]", text):
+                options = {
+                    "na_values": MISSING,
+                    "keep_default_na": False,
+                    "skip_blank_lines": False,
+                    "quoting": csv.QUOTE_NONE,
+                }
+                column = pandas.read_csv(
+                    io.StringIO(text.replace(",", ".")),
+                    sep="\x1f",
+                    names=["x"],
+                    dtype=FLOAT64,
+                    **options,
+                )
+                values: Array = column["x"].to_numpy()
+                if len(values) == len(cells) and self._fits(values).all():
+                    return values
+        raise self._first_fault(rows, cells)
+
+    def _fits(self, values: Array) -> Array:
+        with np.errstate(all="ignore"):
+            stored = values.astype(self.dtype)
+        fits: Array = stored == values if is_exact(self.dtype) else np.isfinite(stored) == np.isfinite(values)
+        return fits
+
+    def _first_fault(self, rows: list[Line], cells: list[str]) -> InputError:
+        layout = self._layout
+        for index, cell in enumerate(map(str.strip, cells)):
+            is_fine = cell in MISSING or (
+                is_number(cell) and ("," if layout.decimal == "." else ".") not in cell
+            )
+            if (
+                not is_fine
+                or not self._fits(np.array([np.nan if cell in MISSING else float(cell.replace(",", "."))]))[0]
+            ):
+                row, column = divmod(index, layout.width)
+                return InputError(
+                    f"{self.name} has {quoted(cell[:40])} in row {rows[row][0]:,}, column "
+                    f"{column + (2 if layout.has_labels else 1):,}, "
+                    f"which is no {self.dtype if is_fine else 'number'}: correct or remove it"
+                )
+        return InputError(f"{self.name} cannot be read as numbers from line {rows[0][0]:,} on")
+
+
+def recognizes(path: Path, head: bytes) -> bool:
+    if head.startswith(tuple(_COMPRESSIONS)):
+        if len(archives.member_names(path, head)) > 1:
+            return False
+        try:
+            with ExitStack() as held:
+                head = _opened(path, held).read(len(head) + 8192)
+        except Exception:
+            return False
+    if path.suffix.lower() in (".csv", ".tsv"):
+        is_text = b"\0" not in head and bool(head.strip())
+    else:
+        is_text = not re.search(rb"[\x00-\x08\x0e-\x1f]", head) and re.search(rb"[0-9]", head) is not None
+    return is_text and not _OTHER_FORMATS.match(head)
+
+
+def open_file(path: Path, request: Request) -> Matrix:
+    name, path = quoted(path), path.absolute()
+    request.require_no_key(name)
+    head, size = [], 0
+    with closing(_lines(path)) as lines:
+        for line in lines:
+            head.append(line)
+            if len(head) >= _HEAD_LINES or (
+                (size := size + len(line[1])) > _HEAD_CHARACTERS and len(head) > 8
+            ):
+                break
+    if not head:
+        raise InputError(f"{name} is text, but holds no numbers")
+    layout = find_layout(name, head)
+    is_glance = request.listing is not None and path.stat().st_size > _HEAD_CHARACTERS
+    height = sum(1 for _ in islice(_rows(path, layout), 8 if is_glance else None))
+    source = TextSource(path, layout, height, native_numeric(request.dtype or FLOAT64, name))
+    source.name, source.is_only_a_start = name, is_glance
+    rows = (
+        Labels(partial(_row_labels, path, layout._replace(names=None), height))
+        if layout.has_labels
+        else Labels()
+    )
+    return Matrix(source).labelled(rows, Labels.of(layout.names) if layout.names else Labels())
