@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from blockmm.dtypes import BFLOAT16, Array, DType, has_dense_rows, is_exact
+from blockmm.dtypes import Array, DType, has_dense_rows, is_bfloat16, is_exact
 from blockmm.errors import RangeError
 
 _MOST_REFERENCES = 200_000
@@ -23,7 +23,7 @@ def torch_dtype(dtype: DType) -> torch.dtype:
 
 
 def as_tensor(array: Array) -> Tensor:
-    if array.dtype == BFLOAT16:
+    if is_bfloat16(array.dtype):
         return as_tensor(array.view(np.int16)).view(torch.bfloat16)
     # from_numpy warns of a read-only array, although nothing here writes to one.
     return torch.from_numpy(array) if array.flags.writeable else from_dlpack(array)

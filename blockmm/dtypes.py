@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,20 +10,36 @@ from blockmm.errors import InputError
 Array = NDArray[Any]
 DType = np.dtype[Any]
 
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT16: DType = np.dtype(np.float16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 INT64: DType = np.dtype(np.int64)
-HALVES = (FLOAT16, BFLOAT16)
 
 _INEXACT = {"float16", "bfloat16", "float32", "float64", "complex64", "complex128"}
+
+
+def bfloat16() -> DType:
+    """Imported only on demand, since ml_dtypes 0.7 takes 0.6 s over that."""
+    import ml_dtypes
+
+    dtype: DType = np.dtype(ml_dtypes.bfloat16)
+    return dtype
+
+
+def is_bfloat16(dtype: DType | None) -> bool:
+    return dtype is not None and dtype.type.__name__ == "bfloat16"
+
+
+def is_half(dtype: DType) -> bool:
+    return dtype == FLOAT16 or is_bfloat16(dtype)
 
 
 def as_dtype(description: object) -> DType:
     """A NumPy type from a name, a NumPy type or a torch type. Its byte order is kept."""
     if type(description).__module__ == "torch":
         description = str(description).removeprefix("torch.")
+    if isinstance(description, str) and description == "bfloat16":
+        return bfloat16()
     try:
         dtype: DType = np.dtype(description)  # type: ignore[call-overload]
     except (TypeError, ValueError, SyntaxError) as error:
@@ -56,14 +71,14 @@ def native_numeric(dtype: DType, holder: str) -> DType:
 
 def widened(dtype: DType) -> DType:
     """The type that sums of `dtype` are kept in."""
-    return INT64 if is_exact(dtype) else FLOAT32 if dtype in HALVES else dtype
+    return INT64 if is_exact(dtype) else FLOAT32 if is_half(dtype) else dtype
 
 
 def product_dtype(*dtypes: DType) -> DType:
     """NumPy's promotion, except that halves give float32, and integers give int64."""
     if all(is_exact(dtype) for dtype in dtypes):
         return INT64
-    return np.result_type(*(FLOAT32 if dtype in HALVES else dtype for dtype in dtypes))
+    return np.result_type(*(FLOAT32 if is_half(dtype) else dtype for dtype in dtypes))
 
 
 def has_dense_rows(array: Array) -> bool:
@@ -79,4 +94,4 @@ def double_of(dtype: DType) -> DType:
 
 
 def unit_roundoff(dtype: DType) -> float:
-    return 0.0 if is_exact(dtype) else float(ml_dtypes.finfo(dtype).eps) / 2
+    return 0.0 if is_exact(dtype) else 2.0**-8 if is_bfloat16(dtype) else float(np.finfo(dtype).eps) / 2

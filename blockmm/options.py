@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blockmm.dtypes import BFLOAT16, DType, as_dtype, native_numeric
+from blockmm.dtypes import DType, as_dtype, is_bfloat16, native_numeric
 from blockmm.errors import InputError, path_errors, quoted
 from blockmm.sources.matrix import Matrix
 from blockmm.sources.opening import open_matrix
@@ -87,7 +87,7 @@ def _chunks(value: Any, name: str) -> int | tuple[int, ...]:
 
 def parse_dtype(value: Any, name: str = "dtype") -> DType:
     dtype = native_numeric(as_dtype(value), name)
-    if dtype == BFLOAT16 or dtype.kind == "b":
+    if is_bfloat16(dtype) or dtype.kind == "b":
         raise InputError(
             f"a result cannot be {dtype}: ask for an integer, float or complex type that NumPy has"
         )

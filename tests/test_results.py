@@ -212,7 +212,7 @@ def test_info_shows_everything_without_torch(tmp_path):
         (folder := tmp_path / str(len(paths))).mkdir()
         paths.append(str(FORMS[form](x, folder)))
     pd.DataFrame(x, [*"abcdef", "g"]).rename({"a": "\x1b[2J"}).to_csv("x.csv")
-    torch.save({"first": torch.ones(2, 2), "second": torch.ones(3, 3)}, "two.pt")
+    torch.save({"first": torch.ones(2, 2), "second": torch.ones(3, 3).bfloat16()}, "two.pt")
     (
         blockmm.matmul("x.csv", np.eye(5), "c.zarr"),
         blockmm.topk("x.csv", np.eye(5), "top.zarr", k=2, metric="cosine"),

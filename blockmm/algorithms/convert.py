@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from blockmm import __version__
-from blockmm.dtypes import BFLOAT16, FLOAT32, Array, DType, widened
+from blockmm.dtypes import FLOAT32, Array, DType, is_bfloat16, widened
 from blockmm.errors import BudgetError, ResultExistsError, StorageError
 from blockmm.forms.dense import chunks_of
 from blockmm.geometry import Box, ResultShape, cut_on_grid, within
@@ -31,7 +31,7 @@ def convert(matrix: Matrix, out: str, options: Options) -> None:
     place.require_replaceable(options.overwrite)
     shape, dtype = (
         ResultShape(matrix.sides, (not matrix.is_vector, True)),
-        FLOAT32 if matrix.dtype == BFLOAT16 else matrix.dtype,
+        FLOAT32 if is_bfloat16(matrix.dtype) else matrix.dtype,
     )
     entries = max(1, min(_CHUNK_BYTES, budget // _CHUNKS_IN_BUDGET) // dtype.itemsize)
     # What streams is taken in whole rows, and what is stored by column in squares.

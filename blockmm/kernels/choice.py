@@ -1,6 +1,6 @@
 """Pick the kernel for a pair of operands."""
 
-from blockmm.dtypes import BFLOAT16, FLOAT16, FLOAT32, HALVES, DType, is_exact, widened
+from blockmm.dtypes import FLOAT16, FLOAT32, DType, bfloat16, is_exact, is_half, widened
 from blockmm.errors import InputError, log
 from blockmm.kernels.base import Kernel
 from blockmm.kernels.classical import Classical, ScaledFp16
@@ -9,11 +9,11 @@ from blockmm.kernels.integers import ExactProduct
 from blockmm.kernels.normalising import Normalising
 from blockmm.kernels.strassen import Strassen
 
-_REDUCED: dict[str, Classical] = {
-    "tf32": Classical(FLOAT32, FLOAT32, "tf32"),
-    "bf16": Classical(BFLOAT16, FLOAT32, "bf16"),
-    "fp16": ScaledFp16(FLOAT16, FLOAT32, "fp16"),
-}
+
+def _reduced(precision: str) -> Classical:
+    if precision == "fp16":
+        return ScaledFp16(FLOAT16, FLOAT32, precision)
+    return Classical(bfloat16() if precision == "bf16" else FLOAT32, FLOAT32, precision)
 
 
 def with_normalising(kernel: Kernel, stored: tuple[DType | None, DType | None]) -> Kernel:
@@ -25,7 +25,7 @@ def with_normalising(kernel: Kernel, stored: tuple[DType | None, DType | None]) 
 
 def distance_kernel(a: DType, b: DType, result: DType, precision: str, only_ranks: bool) -> Kernel:
     summed = summed_type((a, b), result, only_ranks)
-    plain = _REDUCED.get(precision, Classical(summed, summed))
+    plain = Classical(summed, summed) if precision == "full" else _reduced(precision)
     return Distance(plain.panel_dtype, plain.accumulator_dtype, precision, (a, b), only_ranks)
 
 
@@ -41,12 +41,12 @@ def choose_kernel(a: DType, b: DType, result: DType, precision: str, strassen: i
         return ExactProduct.of(a, b)
     if precision == "full":
         # Stored halves go to tensor cores as they are. Strassen's sums of them would be rounded.
-        as_stored = a == b and a in HALVES and summed == FLOAT32 and not strassen
+        as_stored = a == b and is_half(a) and summed == FLOAT32 and not strassen
         classical = Classical(a if as_stored else summed, summed)
     elif summed.kind == "c":
         raise InputError(f"precision {precision!r} is for real matrices: leave it out for complex ones")
     else:
-        classical = _REDUCED[precision]
+        classical = _reduced(precision)
         if summed != FLOAT32:
             log.warning(
                 "precision %r rounds the operands, and sums in float32 instead of %s", precision, summed

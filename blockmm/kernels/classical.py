@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from blockmm.dtypes import BFLOAT16, FLOAT16, DType, unit_roundoff
+from blockmm.dtypes import DType, is_bfloat16, is_half, unit_roundoff
 from blockmm.errors import RangeError
 from blockmm.geometry import Side
 from blockmm.kernels import scaling
@@ -20,7 +20,6 @@ from blockmm.planning.memory import ALIGNMENT
 OPERAND_ERROR = {"full": 0.0, "tf32": 2.0**-10, "bf16": 2.0**-8, "fp16": 2.0**-11}
 _DEPTH_EDGE = 8  # reading and writing a tile costs as much as this much more depth
 _LARGEST_FLOAT32 = torch.finfo(torch.float32).max
-HALF_UNITS = {FLOAT16: "fp16", BFLOAT16: "bf16"}
 
 
 def product_seconds(rows: int, depth: int, columns: int, rate: float, lane: Processor) -> float:
@@ -41,11 +40,9 @@ class Classical(Kernel):
     def unit(self, lane: Processor) -> str:
         if self.precision != "full":
             return self.precision
-        if self.panel_dtype in HALF_UNITS and lane.traits.sums_halves:
-            return HALF_UNITS[self.panel_dtype]
-        if self.panel_dtype in HALF_UNITS:
+        if is_half(self.panel_dtype):
             # A CPU's own bf16 units would round the products, so halves are widened there.
-            return "fp16"
+            return "bf16" if is_bfloat16(self.panel_dtype) and lane.traits.sums_halves else "fp16"
         return "float32" if self.accumulator_dtype.char in "fF" else "float64"
 
     def workspace_bytes(self, rows: int, depth: int, columns: int, lane: Processor) -> int:

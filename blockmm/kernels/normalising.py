@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from blockmm.arrays import as_tensor, torch_dtype
-from blockmm.dtypes import FLOAT32, Array, DType, is_exact
+from blockmm.dtypes import FLOAT32, Array, DType, as_dtype, is_exact
 from blockmm.geometry import SIDES, Side
 from blockmm.kernels.base import Kernel, Panel, Part, stored_bands
 from blockmm.kernels.classical import Classical
@@ -135,7 +135,7 @@ class _Normaliser:
         terms = panel.survey.terms
         assert terms
         assert panel.terms is not None
-        stored = np.dtype(str(panel.values.dtype).removeprefix("torch."))
+        stored = as_dtype(panel.values.dtype)
         is_single = summed == torch.float32 and np.can_cast(stored, FLOAT32) and _is_tame(terms)
         self._dtype = torch.float32 if is_single else torch.float64
         self._values, self._mark, self._scratch = panel.values, terms.mark(stored), scratch

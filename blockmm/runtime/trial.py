@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from blockmm import record
-from blockmm.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from blockmm.dtypes import FLOAT32, FLOAT64, as_dtype
 from blockmm.errors import LaneFault, LaneOutOfMemory, NoDeviceLeftError, WrongTileError, log
 from blockmm.forms.base import Layout
 from blockmm.forms.dense import Dense
@@ -26,7 +26,7 @@ from blockmm.storage.journal import Checkpoint, History
 
 _SIDES, _TILE = (139, 150, 131), (128, 64, 128)
 _MEMORY = 1 << 26
-_HALVES = {"fp16": FLOAT16, "bf16": BFLOAT16}
+_HALVES = {"fp16": "float16", "bf16": "bfloat16"}
 FORCES_TF32 = (
     "it rounds float32 products to TF32 although that is switched off; unset NVIDIA_TF32_OVERRIDE, "
     "or ask for precision='tf32'"
@@ -97,7 +97,7 @@ def _run_trial(lane: Processor, trial: str) -> str | None:
     elif trial in _HALVES:
         # Sums that a half could not hold.
         a *= 37
-    dtype, found = _HALVES.get(trial, FLOAT32), np.zeros(_SIDES[::2], FLOAT32)
+    dtype, found = as_dtype(_HALVES.get(trial, FLOAT32)), np.zeros(_SIDES[::2], FLOAT32)
     product = Product.of(a.astype(dtype), b.astype(dtype), found, Options(tile=_TILE), Dense)
     machine = Machine((replace(lane, memory=_MEMORY),), host_memory=_MEMORY, cores=1)
     plan, timeline = make_plan(product.problem(History()), machine), Timeline()

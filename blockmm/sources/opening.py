@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from blockmm.dtypes import BFLOAT16, as_dtype
+from blockmm.dtypes import as_dtype, bfloat16, is_bfloat16
 from blockmm.errors import InputError
 from blockmm.sources import ndarray, paths
 from blockmm.sources.matrix import Matrix
@@ -77,8 +77,8 @@ def request_for(
 
 def open_as_asked(source: object, request: Request) -> Matrix:
     matrix = _open(source, request)
-    if request.dtype == BFLOAT16 and matrix.dtype in (np.uint16, np.int16):
-        return replace(matrix, source=ReinterpretedSource(matrix.source, BFLOAT16))
+    if is_bfloat16(request.dtype) and matrix.dtype in (np.uint16, np.int16):
+        return replace(matrix, source=ReinterpretedSource(matrix.source, bfloat16()))
     return matrix
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from blockmm.dtypes import BFLOAT16, DType
+from blockmm.dtypes import as_dtype
 from blockmm.errors import InputError, quoted
 from blockmm.sources.files import open_stretch
 from blockmm.sources.matrix import Matrix
@@ -19,9 +19,9 @@ from blockmm.sources.request import Request, member_name, require_short_index
 
 _TABLE = re.compile(rb'\{\s*"[^"\x00-\x1f]*"\s*:\s*(\{|null)')
 _TEXT = re.compile(rb"[\s -~]{8}")
-_TYPES: dict[str, DType] = {
+_TYPES = {
     "BOOL": np.dtype(bool),
-    "BF16": BFLOAT16,
+    "BF16": "bfloat16",
     "C64": np.dtype("<c8"),
     **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
     **{f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
@@ -38,7 +38,11 @@ def open_file(path: Path, request: Request) -> Matrix:
     name, entry = member_name(quoted(path), key), table[key]
     if entry["dtype"] not in _TYPES:
         raise InputError(f"{name} has type {quoted(entry['dtype'])}: convert it to bfloat16 or a wider type")
-    dtype, shape, (first, last) = _TYPES[entry["dtype"]], tuple(entry["shape"]), entry["data_offsets"]
+    dtype, shape, (first, last) = (
+        as_dtype(_TYPES[entry["dtype"]]),
+        tuple(entry["shape"]),
+        entry["data_offsets"],
+    )
     if (needed := math.prod(shape) * dtype.itemsize) != last - first:
         raise InputError(
             f"{name} is damaged: its shape needs {needed:,} bytes, not {last - first:,}; write it again"

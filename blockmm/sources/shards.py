@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from blockmm.dtypes import BFLOAT16, FLOAT32, Array
+from blockmm.dtypes import FLOAT32, Array, is_bfloat16
 from blockmm.errors import BudgetError, InputError, log
 from blockmm.geometry import Box, cut, overlap
 from blockmm.labels import Labels, joined, require_aligned
@@ -39,7 +39,7 @@ class ShardedSource(Source):
         self.dtype = (
             shards[0].dtype
             if len(dtypes) == 1
-            else np.result_type(*(FLOAT32 if each == BFLOAT16 else each for each in dtypes))
+            else np.result_type(*(FLOAT32 if is_bfloat16(each) else each for each in dtypes))
         )
         self.streams = not by_column and any(shard.source.streams for shard in shards)
         self.storage = self._combined_storage()

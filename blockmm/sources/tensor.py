@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from blockmm.arrays import await_caller
-from blockmm.dtypes import BFLOAT16, Array, DType, as_dtype, native_numeric
+from blockmm.dtypes import Array, DType, as_dtype, bfloat16, native_numeric
 from blockmm.errors import InputError, log, storage_errors
 from blockmm.geometry import Box
 from blockmm.planning.storage import Storage
@@ -39,7 +39,7 @@ def dense_type(tensor: torch.Tensor, name: str) -> DType:
 def _as_array(tensor: torch.Tensor) -> Array:
     """A view of a tensor in host memory."""
     if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(BFLOAT16)
+        return tensor.view(torch.int16).numpy().view(bfloat16())
     return tensor.numpy()
 
 

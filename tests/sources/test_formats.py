@@ -16,7 +16,7 @@ import scipy.io
 import torch
 import zarr
 
-from blockmm.dtypes import BFLOAT16
+from blockmm.dtypes import bfloat16
 from blockmm.errors import BudgetError, InputError, StorageError
 from blockmm.geometry import Box
 from blockmm.sources.opening import open_matrix
@@ -60,7 +60,7 @@ def test_uncompressed_data_is_read_straight_from_its_file(tmp_path, form):
 
 
 def test_bfloat16(tmp_path):
-    x, tensor = X.astype(BFLOAT16), torch.tensor(X).bfloat16()
+    x, tensor = X.astype(bfloat16()), torch.tensor(X).bfloat16()
     safetensors.torch.save_file({"x": tensor}, tmp_path / "x.safetensors")
     torch.save(tensor[:, ::2], tmp_path / "x.pt")
     assert_opens_as(x, tmp_path / "x.safetensors")
@@ -71,10 +71,10 @@ def test_bfloat16(tmp_path):
 @pytest.mark.parametrize("kind", ["npy", "npz", "compressed npz", "hdf5", "chunked hdf5"])
 def test_bfloat16_saved_as_plain_bytes_needs_its_type(tmp_path, kind):
     with (tmp_path / "x").open("w+b") as file:
-        WRITERS[kind](file, X.astype(BFLOAT16).view("V2"))
+        WRITERS[kind](file, X.astype(bfloat16()).view("V2"))
     with pytest.raises(InputError, match="dtype='bfloat16'"):
         open_matrix(tmp_path / "x")
-    assert_opens_as(X.astype(BFLOAT16), tmp_path / "x", dtype=torch.bfloat16)
+    assert_opens_as(X.astype(bfloat16()), tmp_path / "x", dtype=torch.bfloat16)
 
 
 def test_a_terabyte_opens_at_once_and_its_far_entries_are_found(tmp_path):

@@ -24,7 +24,7 @@ from bed_reader import open_bed, to_bed
 
 import blockmm
 from blockmm import open_matrix
-from blockmm.dtypes import BFLOAT16
+from blockmm.dtypes import bfloat16
 from blockmm.errors import BudgetError, InputError, StorageError
 from tests.sources.forms import Sliceable, write_hdf5, write_matlab_73, write_vecs, write_zarr
 from tests.sources.helpers import assert_opens_as, sample
@@ -262,7 +262,7 @@ def test_a_shape_flattens_as_numpy_does(kind):
 
 
 def test_bfloat16_kept_as_uint16():
-    halves = X.astype(BFLOAT16)
+    halves = X.astype(bfloat16())
     for source in (write_hdf5(Path("x.h5"), halves.view("u2")), write_zarr("x.zarr", halves.view("u2"))):
         assert_opens_as(halves, source, dtype="bfloat16")
 
