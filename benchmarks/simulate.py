@@ -34,10 +34,13 @@ class Case:
     hardware: Hardware = field(default_factory=Hardware)
     is_uneven: bool = False
     baseline: str | None = None
+    gain: float | None = None  # the target for its speed against that
 
     @property
     def unit(self) -> str:
-        """Of the floor. Integers are set against float32."""
+        """Of the floor."""
+        if self.dtype == "int8" or self.options.get("precision") == "fp64-emulated":
+            return "int8"
         is_half = "float16" in self.dtype or self.options.get("precision") in ("bf16", "fp16")
         return "half" if is_half else "float64" if self.dtype == "float64" else "float32"
 
@@ -47,6 +50,7 @@ _FLOAT64 = Case((50_000,) * 3, "float64", 0.88)
 _DEEP = Case((4096, 1_310_720, 4096), "float32", 0.85)
 _SCALING = Case((24_576,) * 3, "float64", on_disk=False)
 _BF16 = Case((70_711,) * 3, "bfloat16", 0.70, on_disk=False, cards=1, hardware=H100)
+_ONE_CARD = Case((50_000,) * 3, "float32", on_disk=False, cards=1)
 CASES = {
     "reference": _REFERENCE,
     "tight": replace(_REFERENCE, target=0.80, options={"host_memory": "8GB"}),
@@ -58,9 +62,17 @@ CASES = {
     "scaling": replace(_SCALING, baseline="scaling-one-card"),
     "bf16": _BF16,
     "bf16-from-float32": replace(_BF16, dtype="float32", options={"precision": "bf16"}),
-    "int8": Case((50_000,) * 3, "int8", 0.60, on_disk=False, cards=1),
-    "float64-strassen-1": replace(_FLOAT64, target=None, options={"strassen": 1}, baseline="float64"),
-    "float64-strassen-2": replace(_FLOAT64, target=None, options={"strassen": 2}, baseline="float64"),
+    "float32-one-card": _ONE_CARD,
+    "int8": replace(_ONE_CARD, dtype="int8", baseline="float32-one-card", gain=3),
+    "float64-emulated": replace(
+        _FLOAT64, target=20 / 27, options={"precision": "fp64-emulated"}, baseline="float64"
+    ),
+    "float64-strassen-1": replace(
+        _FLOAT64, target=None, options={"strassen": 1}, baseline="float64", gain=1.1
+    ),
+    "float64-strassen-2": replace(
+        _FLOAT64, target=None, options={"strassen": 2}, baseline="float64", gain=1.2
+    ),
 }
 
 
@@ -79,6 +91,9 @@ def floor_seconds(case: Case, cards: list[VirtualCard]) -> float:
     hardware, dtype = case.hardware, np.dtype(case.dtype)
     inputs, result = (rows + columns) * depth * dtype.itemsize, rows * columns * product_dtype(dtype).itemsize
     rate = sum(card.speed for card in cards) * hardware.product_rate(case.unit)
+    if case.options.get("precision") == "fp64-emulated":
+        rate /= 16  # a product for each modulus, and the guard's
+    rate /= (7 / 8) ** case.options.get("strassen", 0)
     uploaded = (rows + columns) * depth * (2 if case.unit == "half" else dtype.itemsize)
     return max(
         2 * rows * depth * columns / rate,
@@ -159,6 +174,8 @@ def _row(name: str, found: dict) -> str:
         cells.append(f"target {case.target:.2f}, {'met' if found['efficiency'] >= case.target else 'MISSED'}")
     if case.baseline:
         cells.append(f"{found['speedup']:.2f}× {case.baseline}")
+    if case.gain:
+        cells.append(f"target {case.gain:.2f}×, {'met' if found['speedup'] >= case.gain else 'MISSED'}")
     return "  ".join([f"{name:<18}", *cells])
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from blockmm.errors import BudgetError, HostBudgetError
 from blockmm.geometry import SIDES
 from blockmm.planning.bound import floor_seconds
+from blockmm.planning.cluster import ClusterPlan
 from blockmm.planning.plan import LocalPlan, Plan
 from blockmm.planning.reading import best_rate
 from blockmm.product import Product
@@ -19,6 +20,7 @@ from blockmm.storage.journal import History
 from blockmm.units import format_bytes, format_seconds, round_up_bytes
 
 _WORTH_A_THOUGHT_SECONDS = 0.5
+_WORTH_EMULATING = 1.25  # times the speed
 _MORE_MEMORY = (1.25, 1.5, 2, 3, 4)  # times the budget
 
 
@@ -26,12 +28,19 @@ def choose_plan(product: Product, runtime: Runtime, history: History, verify: bo
     if (place := product.form.destination.place) and isinstance(runtime, LocalRuntime):
         product = product.with_stored(spilling(place.inner("", is_lasting=False), runtime.host_budget))
     chosen, plan = _quickest(product, runtime, history, verify)
-    if not isinstance(runtime, LocalRuntime) or not isinstance(plan, LocalPlan) or product.forced_tile:
+    if history.has_work or product.forced_tile:
         return chosen, plan
+    advice = _more_memory(product, runtime, plan, verify) or _emulation(product, runtime, plan, verify)
+    return chosen, replace(plan, advice=advice)
+
+
+def _more_memory(product: Product, runtime: Runtime, plan: Plan, verify: bool) -> str:
+    if not isinstance(runtime, LocalRuntime) or not isinstance(plan, LocalPlan):
+        return ""
     # Start-up takes as long with any budget.
     startup = sum(lane.startup_seconds for lane in plan.machine.lanes)
     if plan.seconds - startup < 2 * max(_WORTH_A_THOUGHT_SECONDS, floor_seconds(plan.problem, plan.machine)):
-        return chosen, plan
+        return ""
     advice = ""
     for factor in reversed(_MORE_MEMORY):
         budget = round_up_bytes(factor * runtime.host_budget)
@@ -39,11 +48,26 @@ def choose_plan(product: Product, runtime: Runtime, history: History, verify: bo
             seconds = _quickest(product, runtime.with_budget(budget), History(), verify)[1].seconds
             if 2 * seconds > plan.seconds:
                 break
-            advice = (
-                f"with a host_memory of {format_bytes(budget)}, this would take about "
-                f"{format_seconds(seconds)} instead of {format_seconds(plan.seconds)}"
-            )
-    return chosen, replace(plan, advice="" if history.has_work else advice)
+            advice = _instead(f"a host_memory of {format_bytes(budget)}", seconds, plan)
+    return advice
+
+
+def _emulation(product: Product, runtime: Runtime, plan: Plan, verify: bool) -> str:
+    kernel, local = product.kernel.emulated(), plan.task_plan if isinstance(plan, ClusterPlan) else plan
+    if not kernel or not isinstance(local, LocalPlan) or plan.seconds < _WORTH_A_THOUGHT_SECONDS:
+        return ""
+    whole = *plan.problem.extents, local.machine.fastest
+    if _WORTH_EMULATING * kernel.step_seconds(*whole) < product.kernel.step_seconds(*whole):
+        with suppress(BudgetError):
+            seconds = _quickest(replace(product, kernel=kernel), runtime, History(), verify)[1].seconds
+            if _WORTH_EMULATING * seconds < plan.seconds:
+                return _instead(f"precision {kernel.precision!r}, which is as accurate", seconds, plan)
+    return ""
+
+
+def _instead(change: str, seconds: float, plan: Plan) -> str:
+    then, now = format_seconds(seconds), format_seconds(plan.seconds)
+    return f"with {change}, this would take about {then} instead of {now}"
 
 
 def _quickest(product: Product, runtime: Runtime, history: History, verify: bool) -> tuple[Product, Plan]:

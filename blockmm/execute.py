@@ -73,7 +73,7 @@ def execute(product: Product, runtime: Runtime, options: Options) -> Any:
         raise
     if options.trace:
         write_trace(options.trace, timeline.tally)
-    stats = Stats.of(timeline.tally, time.perf_counter() - started, done.tiles_resumed)
+    stats = Stats.of(timeline.tally, time.perf_counter() - started, done.tiles_resumed, done.plan.advice)
     provenance = product.provenance(recipe, done.plan.step_depth)
     return product.form.result(
         Outcome(done.plan, stats, place.location if place else None, provenance, product.labels), done.arrays

@@ -205,8 +205,8 @@ class Options:
     precision: str = _number(
         "full",
         "MODE",
-        "full (the default), tf32, bf16 or fp16.",
-        _one_of("full", "tf32", "bf16", "fp16"),
+        "full (the default), tf32, bf16, fp16, or fp64-emulated for float64 from int8 units.",
+        _one_of("full", "tf32", "bf16", "fp16", "fp64-emulated"),
         of=(*_COMPUTING, "verify"),
     )
     strassen: int = _number(

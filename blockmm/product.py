@@ -17,6 +17,8 @@ from blockmm.forms.base import Form, Sums
 from blockmm.geometry import ResultShape, Side, Tile
 from blockmm.kernels.base import Kernel
 from blockmm.kernels.choice import choose_kernel, distance_kernel, with_normalising
+from blockmm.kernels.classical import EMULATED
+from blockmm.kernels.engine import REDUCED_UNITS
 from blockmm.kernels.normalising import Normalising
 from blockmm.labels import Sides, require_aligned
 from blockmm.options import Options
@@ -59,7 +61,7 @@ class Product:
         destination = open_destination(out, options)
         asked = destination.dtype or options.dtype
         left, right, shape, self_column = open_operands(
-            a, b, options, FLOAT64 if asked == "float64" else FLOAT32
+            a, b, options, FLOAT64 if asked == "float64" or options.precision == EMULATED else FLOAT32
         )
         region = Tile(range(left.sides[0]), range(right.sides[1]), range(left.sides[1]))
         if options.metric == "euclidean":
@@ -284,7 +286,7 @@ def _distance_type(a: Matrix, b: Matrix, asked: DType | None, options: Options) 
         raise InputError(f"{name} cannot be used with metric 'euclidean': leave it out")
     if plain.kind == "c" or not a.sides[1]:
         raise InputError("metric 'euclidean' is for real vectors of one entry or more")
-    return asked or (FLOAT64 if is_exact(plain) else plain)
+    return asked or (FLOAT64 if is_exact(plain) or options.precision == EMULATED else plain)
 
 
 def _types(plain: DType, asked: DType | None, options: Options) -> tuple[DType, DType]:
@@ -296,8 +298,10 @@ def _types(plain: DType, asked: DType | None, options: Options) -> tuple[DType, 
         natural = product_dtype(FLOAT64 if is_exact(natural) else natural, np.dtype(np.complex64))
     elif is_exact(natural) and isinstance(factors, float):
         natural = FLOAT64
-    elif options.precision != "full" and natural == FLOAT64:
+    elif options.precision in REDUCED_UNITS and natural == FLOAT64:
         natural = FLOAT32
+    elif options.precision == EMULATED and natural.kind == "f":
+        natural = FLOAT64
     if asked and not np.can_cast(natural, asked, "same_kind") and not (is_exact(natural) and is_exact(asked)):
         raise InputError(f"dtype {asked} cannot hold this product: leave it out to get {natural}")
     result = asked or natural
@@ -305,7 +309,7 @@ def _types(plain: DType, asked: DType | None, options: Options) -> tuple[DType, 
         return result, plain
     if result.kind == "c" and plain.kind != "c":
         return result, np.finfo(result).dtype
-    return result, plain if asked is None and options.precision != "full" else result
+    return result, plain if asked is None and options.precision in REDUCED_UNITS else result
 
 
 def recipe_digest(recipe: Recipe, version: int = RESULT_VERSION) -> str | None:

@@ -74,19 +74,23 @@ class Stats:
     tiles_resumed: int
     strassen_steps: int
     classical_steps: int
+    emulated_pieces: int
+    native_pieces: int
     sampled_error: float
     limited_by: str
     # For each lane: "tiles", and the seconds that it spent in each stage.
     devices: dict[str, dict[str, float]]
     _tally: Tally = field(compare=False)
+    _advice: str = ""  # the plan's, which is more to the point than the general remedy
 
     @classmethod
-    def of(cls, tally: Tally, seconds: float, tiles_resumed: int) -> "Stats":
+    def of(cls, tally: Tally, seconds: float, tiles_resumed: int, advice: str = "") -> "Stats":
         names = {stage for stages in tally.busy.values() for stage in stages}
         busy = {
             name: fmean(stages[name] for stages in tally.busy.values() if name in stages) for name in names
         }
         counted = "bytes_read bytes_uploaded bytes_written tiles_computed strassen_steps classical_steps"
+        counted += " emulated_pieces native_pieces"
         return cls(
             seconds=seconds,
             tiles_resumed=tiles_resumed,
@@ -100,6 +104,7 @@ class Stats:
                 for lane, tiles in sorted(tally.tiles_by_lane.items())
             },
             _tally=tally,
+            _advice=advice,
             **{name: tally.counts[name] for name in counted.split()},
         )
 
@@ -108,7 +113,8 @@ class Stats:
         tally = Tally()
         for part in parts:
             tally.absorb(part._tally)
-        return cls.of(tally, sum(part.seconds for part in parts), sum(part.tiles_resumed for part in parts))
+        seconds, resumed = sum(part.seconds for part in parts), sum(part.tiles_resumed for part in parts)
+        return cls.of(tally, seconds, resumed, next((part._advice for part in parts if part._advice), ""))
 
     def as_dict(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
@@ -124,12 +130,14 @@ class Stats:
         steps = ""
         if self.strassen_steps:
             steps = f" {self.strassen_steps:,} steps were Strassen's, and {self.classical_steps:,} classical."
-        advice = f"\nLimited by {self.limited_by}: {_REMEDIES[self.limited_by]}."
+        if self.emulated_pieces or self.native_pieces:
+            steps += f" {self.emulated_pieces:,} pieces were emulated, and {self.native_pieces:,} native."
+        advice = f"\nLimited by {self.limited_by}: {self._advice or _REMEDIES[self.limited_by]}."
         return (
             f"Computed {tiles} on {lanes} in {format_seconds(self.seconds)}, at {rate:,.1f} GFLOP/s.{steps}\n"
             f"Read {format_bytes(self.bytes_read)}{uploaded}, wrote {format_bytes(self.bytes_written)}. "
             f"Largest sampled error: {self.sampled_error:.1e}."
-        ) + (advice if self.seconds >= _WORTH_ADVICE_SECONDS else "")
+        ) + (advice if self._advice or self.seconds >= _WORTH_ADVICE_SECONDS else "")
 
 
 def write_trace(path: Path, tally: Tally) -> None:

@@ -13,7 +13,6 @@ from blockmm.dtypes import product_dtype
 from blockmm.kernels.base import Kernel, Panel
 from blockmm.kernels.choice import choose_kernel, with_normalising
 from blockmm.kernels.distance import Distance
-from blockmm.kernels.engine import Engine
 from blockmm.kernels.switches import arithmetic, launching
 from blockmm.kernels.tensors import Arena
 from blockmm.planning.machine import CPU, Processor, describe_machine
@@ -23,6 +22,7 @@ from tests.helpers import normal, product
 MODES = [
     ("float32", precision, levels) for precision in ("full", "tf32", "bf16", "fp16") for levels in (0, 1, 2)
 ]
+MODES += [("float64", "fp64-emulated", 0), ("float64", "fp64-emulated", 1), ("complex64", "full", 2)]
 TERMS = "A has terms"
 MODES += [("float32", "full", TERMS), ("float32", "bf16", TERMS), ("float64", "full", TERMS)]
 MODES += [(dtype, "full", 0) for dtype in ("float64", "complex64", "bfloat16", "int8", "uint8", "int32")]
@@ -89,10 +89,10 @@ def test_a_step_sets_or_adds_within_its_workspace_and_its_error(mode, lane):
         workspace = arena(kernel.workspace_bytes(*padded, lane), lane)
         with arithmetic(1), launching(kernel.precision == "tf32"):
             for accumulate in (False, True):
-                kernel.step(tile, *panels, accumulate, Engine(lane, kernel.unit(lane)), workspace.rest())
+                kernel.step(tile, *panels, accumulate, kernel.engine(lane), workspace.rest())
             found = tile.cpu().numpy()
         peaks = np.outer(
-            *(np.full(len(x), np.asarray(s.peaks)) for x, s in zip((a, b), surveys, strict=True))
+            *(np.maximum(np.abs(x).max(1), np.asarray(s.peaks)) for x, s in zip((a, b), surveys, strict=True))
         )
         bound = (
             kernel.entrywise_error(2 * depth) * np.abs(product(a, b.T)) + kernel.normwise_error(depth) * peaks

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import blockmm
 from blockmm.kernels import calibration
 from blockmm.kernels.libraries import available_libraries
-from blockmm.planning.machine import CPU
+from blockmm.planning.machine import CPU, CUDA
 from blockmm.runtime import machine
 from tests.helpers import integers, normal, product, relative_error, run_python
 from tests.virtual_cuda import VirtualCard
@@ -224,16 +224,35 @@ def test_nothing_wraps_or_saturates(device, monkeypatch, int8_units):
 
 
 @pytest.mark.parametrize(("dtype", "extreme"), [("int8", -128), ("uint8", 255), ("bool", 1)])
-def test_bytes_run_on_the_units_that_are_priced(virtual, dtype, extreme):
-    cuda, units = virtual(1), set()
+@pytest.mark.parametrize(
+    ("capability", "unit", "sums"), [((8, 6), "int8", torch.int32), ((6, 1), "float32", torch.float32)]
+)
+def test_bytes_run_on_the_units_that_are_priced(virtual, dtype, extreme, capability, unit, sums):
+    cuda, units = virtual([VirtualCard(capability=capability)]), set()
     a = np.full((256, 2300), extreme, dtype)
     a[:, 0] = 1
     blockmm.matmul(a[:1], a[0])
     cuda.after_product = lambda card, out: units.add(out.dtype)
     result = blockmm.matmul(a, a.T.copy(), tile=(256, 2300, 256))
     assert (np.asarray(result) == 2299 * extreme**2 + 1).all()
-    assert units == {torch.float32}
-    assert "on float32 units" in repr(result.plan)
+    assert units == {sums}
+    assert f"on {unit} units" in repr(result.plan)
+    assert result.stats.bytes_uploaded == 2 * a.nbytes
+
+
+@pytest.mark.parametrize("types", [*itertools.product(["int8", "uint8"], repeat=2)], ids=str)
+def test_bytes_in_every_layout_with_ragged_pieces(device, monkeypatch, types):
+    for traits in (CPU, CUDA):
+        monkeypatch.setitem(vars(traits), "piece", 32)
+    random = np.random.default_rng(0)
+    shapes = [(33, 21, 70), (1, 9, 5), (5, 1, 3), (40, 7, 1), (2, 140_000, 2)]
+    for (rows, depth, columns), orders in itertools.product(shapes, ("CF", "FC")):
+        a, b = (
+            np.asarray(random.integers(128 if depth > 99 else 0, 256, shape).astype(dtype), order=order)
+            for shape, dtype, order in zip(((rows, depth), (depth, columns)), types, orders, strict=True)
+        )
+        result = blockmm.matmul(a, b, devices=device, tile=(rows, depth, columns))
+        assert np.array_equal(result, product(a, b))
 
 
 def test_integers_are_priced_by_the_fastest_exact_units():
@@ -243,9 +262,9 @@ def test_integers_are_priced_by_the_fastest_exact_units():
     single, double = (
         plan(name, "RTX3080").estimate.stage_seconds["multiply"] for name in ("float32", "float64")
     )
-    assert single < plan("int8", "RTX3080").estimate.stage_seconds["multiply"] < 1.6 * single
+    assert single / 8 < plan("int8", "RTX3080").estimate.stage_seconds["multiply"] < single / 4
+    assert "on float32 units" in repr(plan("int8", "GTX1080Ti"))
     assert plan("int32", "RTX3080").estimate.stage_seconds["multiply"] > 0.95 * double
-    assert "on float64 units" in repr(plan("int8", "A100"))
 
 
 @settings(max_examples=40)
@@ -344,7 +363,7 @@ def test_neither_check_raises_a_false_alarm(kind, options):
 
 @pytest.mark.parametrize("levels", [1, 2])
 @pytest.mark.parametrize("is_scaled", [False, True])
-def test_strassen_adds_products_band_by_band_with_odd_sides(monkeypatch, levels, is_scaled):
+def test_strassen_balances_band_by_band_with_odd_sides(monkeypatch, levels, is_scaled):
     monkeypatch.setitem(vars(CPU), "cached_entries", 40)
     a, b = integers((49, 37), 1), integers((37, 27), 2)
     if is_scaled:

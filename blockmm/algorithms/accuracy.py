@@ -9,7 +9,7 @@ import numpy as np
 from blockmm.algorithms.krylov import Eigenpairs
 from blockmm.dtypes import FLOAT32, FLOAT64, Array, DType, double_of, is_exact, product_dtype, unit_roundoff
 from blockmm.errors import InputError, log
-from blockmm.kernels.classical import OPERAND_ERROR
+from blockmm.kernels.classical import OPERAND_ERROR, summed_in
 from blockmm.options import Options
 
 _ROUNDINGS = 32  # that a pass may add up to
@@ -70,9 +70,10 @@ class Accuracy(NamedTuple):
 def _working_type(stored: DType, options: Options) -> DType:
     natural = FLOAT64 if is_exact(stored) else product_dtype(stored)
     if options.precision != "full":
-        if options.dtype and options.dtype != FLOAT32:
-            raise InputError(f"precision {options.precision!r} sums in float32: leave dtype out")
-        return natural if natural.kind == "c" else FLOAT32
+        summed = summed_in(options.precision)
+        if options.dtype and options.dtype != summed:
+            raise InputError(f"precision {options.precision!r} sums in {summed}: leave dtype out")
+        return natural if natural.kind == "c" else summed
     asked = options.dtype or natural
     if asked.kind != natural.kind or asked != product_dtype(asked, stored, FLOAT32):
         raise InputError(f"dtype {asked} cannot hold the factors of {stored}: leave it out to get {natural}")

@@ -8,11 +8,12 @@ from itertools import compress, pairwise
 from typing import Any
 
 from blockmm import earlier
-from blockmm.dtypes import product_dtype, widened
+from blockmm.dtypes import FLOAT64, product_dtype, widened
 from blockmm.earlier import Stored
 from blockmm.errors import BudgetError, InputError
 from blockmm.execute import execute, require_unrelated
 from blockmm.forms.dense import Dense
+from blockmm.kernels.classical import EMULATED
 from blockmm.options import Options
 from blockmm.planning.plan import Plan
 from blockmm.product import Product, recipe_digest
@@ -85,6 +86,8 @@ class Chain:
         self._destination = open_destination(out, options)
         self._place = self._destination.place
         self._dtype = widened(options.dtype) if options.dtype else product_dtype(*(f.dtype for f in factors))
+        if options.precision == EMULATED and self._dtype.kind == "f":
+            self._dtype = FLOAT64
         self._plans: list[Plan] = []
         self._stats: list[Stats] = []
         self._version_1_places: list[Place] = []

@@ -9,10 +9,11 @@ import torch
 from scipy.sparse.linalg import LinearOperator
 
 from blockmm.algorithms.passing import open_passes, require_finite
-from blockmm.dtypes import FLOAT32, FLOAT64, Array, DType, is_exact, product_dtype
+from blockmm.dtypes import FLOAT64, Array, DType, is_exact, product_dtype
 from blockmm.errors import InputError
 from blockmm.geometry import Box
 from blockmm.kernels.band import Direction
+from blockmm.kernels.classical import summed_in
 from blockmm.options import Options
 from blockmm.runtime.base import Runtime
 from blockmm.runtime.passes import LocalPasses
@@ -49,7 +50,9 @@ class Operator(LinearOperator):  # type: ignore[misc]
         passes, is_turned = open_passes(matrix, runtime, options, timeline)
         assert isinstance(passes, LocalPasses)
         dtype = FLOAT64 if is_exact(matrix.dtype) else product_dtype(matrix.dtype)
-        shared = _Shared(matrix, passes, timeline, dtype if options.precision == "full" else FLOAT32)
+        shared = _Shared(
+            matrix, passes, timeline, dtype if options.precision == "full" else summed_in(options.precision)
+        )
         return cls(shared, (False, is_turned))
 
     def gram(self, v: Any) -> Any:

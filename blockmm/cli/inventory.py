@@ -24,7 +24,7 @@ def take_inventory() -> dict[str, Any]:
             "free_bytes": card.free_memory,
             "total_bytes": card.total_memory,
             "load": card.load,
-            "precisions": ["full", *card.reduced_units],
+            "precisions": ["full", *card.reduced_units, *(["fp64-emulated"] if "int8" in card.rates else [])],
             "state": _state(card),
         }
         for card in find_cards()

@@ -59,6 +59,9 @@ class Stream(ABC):
                 for buffer in buffers:
                     buffer.last_use = this_use
 
+    def catch_up(self) -> None:  # noqa: B027
+        """Within `using`: have the host wait for what has been queued so far."""
+
     def own_faults(self) -> AbstractContextManager[None]:
         """Turns the device's errors into a `LaneFault`. Nothing outside this is blamed on the device."""
         return nullcontext()

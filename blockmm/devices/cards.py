@@ -58,8 +58,10 @@ class Card:
         single = self.multiprocessors * (0.43e12 if self.capability >= (8, 6) else 0.19e12)
         double = single / (2 if self.capability[1] == 0 and self.capability[0] < 12 else 48)
         rates = {"float32": single, "float64": double, "tf32": single, "bf16": 2 * single, "fp16": 2 * single}
+        rates["int8"] = 8 * single
         rates = CARDS[known].rates if (known := known_card(self.model)) else attainable(rates)
-        return {unit: rates[unit] for unit in ("float32", "float64", *self.reduced_units) if unit in rates}
+        units = "float32", "float64", *self.reduced_units, *(["int8"] if self.capability >= (7, 5) else [])
+        return {unit: rates[unit] for unit in units if unit in rates}
 
     @property
     def link_rate(self) -> float:

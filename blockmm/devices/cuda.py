@@ -125,6 +125,9 @@ class _CudaStream(Stream):
         self._started = self._origin
         self._unreported: deque[tuple[Any, Any]] = deque()
 
+    def catch_up(self) -> None:
+        _new_event(self._stream).synchronize()
+
     def own_faults(self) -> AbstractContextManager[None]:
         return _faults_of(self._device)
 

@@ -1,1 +1,1 @@
-"""Arithmetic on tensors: products, precisions, Strassen, integers and selection."""
+"""Arithmetic on tensors: products, precisions, Strassen, emulation and integers."""

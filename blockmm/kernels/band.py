@@ -1,6 +1,5 @@
 """A band of whole rows times a thin block: forwards, backwards, or both while the band is at hand."""
 
-from collections.abc import Callable
 from typing import Literal
 
 from torch import Tensor
@@ -8,7 +7,7 @@ from torch import Tensor
 from blockmm.arrays import torch_dtype
 from blockmm.geometry import round_up
 from blockmm.kernels.base import Kernel, Panel
-from blockmm.kernels.engine import Engine
+from blockmm.kernels.engine import Hooks
 from blockmm.kernels.tensors import Arena, bands
 from blockmm.planning.machine import Processor
 from blockmm.planning.passes import workspace_bytes
@@ -18,11 +17,9 @@ Direction = Literal["forward", "backward", "gram"]
 
 
 class BandProduct:
-    def __init__(
-        self, kernel: Kernel, lane: Processor, direction: Direction, before_product: Callable[[], None]
-    ) -> None:
+    def __init__(self, kernel: Kernel, lane: Processor, direction: Direction, hooks: Hooks) -> None:
         self._kernel, self._lane, self._direction = kernel, lane, direction
-        self._engine = Engine(lane, kernel.unit(lane), before_product)
+        self._engine = kernel.engine(lane, hooks)
 
     def step(
         self,

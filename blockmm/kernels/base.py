@@ -12,7 +12,7 @@ from torch import Tensor
 from blockmm.arrays import torch_dtype
 from blockmm.dtypes import Array, DType
 from blockmm.geometry import Side
-from blockmm.kernels.engine import Engine
+from blockmm.kernels.engine import NO_HOOKS, Engine, Hooks
 from blockmm.kernels.tensors import Arena, bands, is_row_major
 from blockmm.planning.machine import Processor
 from blockmm.terms import Terms
@@ -27,11 +27,8 @@ class Survey(NamedTuple):
 
     # A bound on the magnitudes of each line, or of all; 0 where the kernel has no use for one.
     peaks: Tensor | float = 0.0
-    # Powers of two. Lines are divided by theirs and the product is multiplied back; those along the depth
-    # cancel between A and B.
+    # Powers of two. Lines are divided by theirs, and the product is multiplied back.
     line_scales: Tensor | None = None
-    depth_scales: Tensor | None = None
-    suits_strassen: bool = False
     terms: Terms | None = None  # of a panel that travels as stored, and is normalised on the device
     is_centred: bool = False  # whether those are only a centre, which its partner has too
 
@@ -68,6 +65,7 @@ class Kernel(ABC):
     precision = "full"
     strassen_levels = 0
     preferred_depth = 1024  # of a step
+    diagonal_bands = 12  # a tile on the diagonal does 1/2 + 1/24 of a full tile's arithmetic
     survey_passes = 0  # what surveying a panel costs the host, in copies of it
     stages_in_pairs = False  # whether a staged panel depends on its partner, and so cannot stay on a device
     largest_sum = math.inf  # of the products of two panels' peaks, over a tile's steps
@@ -82,7 +80,19 @@ class Kernel(ABC):
 
     @abstractmethod
     def unit(self, lane: Processor) -> str:
-        """The arithmetic that it asks of a lane's `Engine`."""
+        """The lane's units on which it multiplies."""
+
+    def engine(self, lane: Processor, hooks: Hooks = NO_HOOKS) -> Engine:
+        """The one to give to `step`."""
+        return Engine(lane, self.unit(lane), hooks, self.accumulator_dtype.kind == "c")
+
+    def emulated(self) -> "Kernel | None":
+        """The same product from int8 units, if it is a native one in float64."""
+        return None
+
+    def verdict(self, rows: int, depth: int, columns: int, lane: Processor) -> str:
+        """A notice, if what was asked for in order to be faster will not be."""
+        return ""
 
     @abstractmethod
     def workspace_bytes(self, rows: int, depth: int, columns: int, lane: Processor) -> int: ...
@@ -166,10 +176,7 @@ class Kernel(ABC):
             return
         inverses = survey.line_scales[part[0]].reciprocal().nan_to_num_(posinf=0.0)
         for lines, depth in host_bands(values):
-            scaled = as_double(values[lines, depth]).mul_(inverses[lines, None])
-            if survey.depth_scales is not None:
-                scaled.mul_(survey.depth_scales[part[1]][depth])
-            into[lines, depth].copy_(scaled)
+            into[lines, depth].copy_(as_double(values[lines, depth]).mul_(inverses[lines, None]))
 
 
 def host_bands(panel: Tensor) -> Iterator[Part]:

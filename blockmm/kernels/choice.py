@@ -1,16 +1,20 @@
 """Pick the kernel for a pair of operands."""
 
-from blockmm.dtypes import FLOAT16, FLOAT32, DType, bfloat16, is_exact, is_half, widened
+from dataclasses import replace
+
+from blockmm.dtypes import FLOAT16, FLOAT32, FLOAT64, DType, bfloat16, is_exact, is_half, widened
 from blockmm.errors import InputError, log
 from blockmm.kernels.base import Kernel
-from blockmm.kernels.classical import Classical, ScaledFp16
+from blockmm.kernels.classical import EMULATED, Classical, ScaledFp16
 from blockmm.kernels.distance import Distance, summed_type
+from blockmm.kernels.engine import REDUCED_UNITS
 from blockmm.kernels.integers import ExactProduct
 from blockmm.kernels.normalising import Normalising
-from blockmm.kernels.strassen import Strassen
 
 
-def _reduced(precision: str) -> Classical:
+def _in_precision(precision: str) -> Classical:
+    if precision == EMULATED:
+        return Classical(FLOAT64, FLOAT64, precision)
     if precision == "fp16":
         return ScaledFp16(FLOAT16, FLOAT32, precision)
     return Classical(bfloat16() if precision == "bf16" else FLOAT32, FLOAT32, precision)
@@ -20,12 +24,18 @@ def with_normalising(kernel: Kernel, stored: tuple[DType | None, DType | None]) 
     """`stored` has the types of the operands that `Normalising.suits`."""
     if all(dtype is None for dtype in stored):
         return kernel
-    return Normalising(kernel.panel_dtype, kernel.accumulator_dtype, kernel.precision, stored)
+    return Normalising(
+        kernel.panel_dtype,
+        kernel.accumulator_dtype,
+        kernel.precision,
+        stored,
+        strassen_levels=kernel.strassen_levels,
+    )
 
 
 def distance_kernel(a: DType, b: DType, result: DType, precision: str, only_ranks: bool) -> Kernel:
     summed = summed_type((a, b), result, only_ranks)
-    plain = Classical(summed, summed) if precision == "full" else _reduced(precision)
+    plain = Classical(summed, summed) if precision == "full" else _in_precision(precision)
     return Distance(plain.panel_dtype, plain.accumulator_dtype, precision, (a, b), only_ranks)
 
 
@@ -46,9 +56,9 @@ def choose_kernel(a: DType, b: DType, result: DType, precision: str, strassen: i
     elif summed.kind == "c":
         raise InputError(f"precision {precision!r} is for real matrices: leave it out for complex ones")
     else:
-        classical = _reduced(precision)
-        if summed != FLOAT32:
+        classical = _in_precision(precision)
+        if precision in REDUCED_UNITS and summed != FLOAT32:
             log.warning(
                 "precision %r rounds the operands, and sums in float32 instead of %s", precision, summed
             )
-    return Strassen(classical, strassen) if strassen else classical
+    return replace(classical, strassen_levels=strassen)

@@ -56,6 +56,9 @@ class Distance(Classical):
     def describe(self, rows: int, depth: int, columns: int, lane: Processor) -> str:
         return f"distances from {super().describe(rows, depth, columns, lane)}, recomputed where in doubt"
 
+    def emulated(self) -> None:
+        """Its sums are too short for that to pay."""
+
     def entrywise_error(self, depth: int) -> float:
         return super().entrywise_error(min(depth, _LONGEST_SUM) + depth // _LONGEST_SUM + 8)
 

@@ -1,6 +1,7 @@
 """One product of two panels, on whatever units a lane's device has."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,34 +12,56 @@ from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
 
 REDUCED_UNITS = ("tf32", "bf16", "fp16")
+_DEPTH_EDGE = 8  # reading and writing a tile costs as much as this much more depth
+
+
+def product_seconds(rows: int, depth: int, columns: int, rate: float, lane: Processor) -> float:
+    edge = lane.traits.edge
+    return 2 * (rows + edge) * (depth + _DEPTH_EDGE) * (columns + edge) / rate
+
+
+class Hooks(NamedTuple):
+    """What a lane does for its engine."""
+
+    before_product: Callable[[], None] = lambda: None  # raises if the run has stopped
+    # Waits for all that is queued. Reading a value from a card would too, but would spin a core meanwhile.
+    catch_up: Callable[[], None] = lambda: None
+    tally: Callable[[str], None] = lambda figure: None
+
+
+NO_HOOKS = Hooks()  # for an engine that is only asked what it needs
 
 
 class Engine:
     """`unit` is "float32" or "float64" for IEEE arithmetic, or one of `REDUCED_UNITS`."""
 
-    def __init__(self, lane: Processor, unit: str, before_product: Callable[[], None] = lambda: None) -> None:
-        self.lane = lane
+    def __init__(self, lane: Processor, unit: str, hooks: Hooks = NO_HOOKS, is_complex: bool = False) -> None:
+        self.lane, self.unit, self.hooks = lane, unit, hooks
         self.piece = lane.traits.piece
-        self._unit = unit
+        self._real_products = 4 if is_complex else 1
         self._gemm = LIBRARIES[lane.library]
-        self._before_product = before_product
 
-    @staticmethod
-    def scratch_bytes(rows: int, depth: int, columns: int, lane: Processor, unit: str) -> int:
-        if unit not in REDUCED_UNITS or (unit in lane.rates and lane.traits.sums_halves):
+    def scratch_bytes(self, rows: int, depth: int, columns: int) -> int:
+        lane = self.lane
+        if self.unit not in REDUCED_UNITS or (self.unit in lane.rates and lane.traits.sums_halves):
             return 0
-        panels = 4 * depth * (min(rows, lane.traits.piece) + min(columns, lane.traits.piece))
+        panels = 4 * depth * (min(rows, self.piece) + min(columns, self.piece))
         return 2 * panels + 6 * piece_entries(rows, columns, lane) + 4 * ALIGNMENT
+
+    def seconds(self, rows: int, depth: int, columns: int) -> float:
+        return self._real_products * product_seconds(
+            rows, depth, columns, self.lane.rate(self.unit), self.lane
+        )
 
     def multiply(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena) -> None:
         """Set `out` to `a @ b`, or add that to it."""
-        self._before_product()
-        if self._unit not in REDUCED_UNITS:
+        self.hooks.before_product()
+        if self.unit not in REDUCED_UNITS:
             is_vector = self.lane.traits.shares_host_memory and 1 in out.shape
             (numpy_gemv if is_vector else self._gemm)(out, a, b, accumulate)
-        elif self._unit not in self.lane.rates:
-            self._emulate(out, a, b, accumulate, scratch)
-        elif self._unit == "tf32":
+        elif self.unit not in self.lane.rates:
+            self._widen_each_piece(out, a, b, accumulate, scratch)
+        elif self.unit == "tf32":
             self._gemm(out, a, b, accumulate)
         elif not self.lane.traits.sums_halves:
             self._round_each_product(out, a, b, accumulate, scratch)
@@ -46,17 +69,17 @@ class Engine:
             # Without out_dtype, each panel's product would be rounded to 16 bits.
             torch.addmm(out, a, b, out_dtype=torch.float32, beta=int(accumulate), out=out)
 
-    def _emulate(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena) -> None:
+    def _widen_each_piece(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena) -> None:
         for columns in bands(out.shape[1], self.piece):
             space = scratch.rest()
             wide_b = self._widen(b[:, columns], space)
             for rows in bands(out.shape[0], self.piece):
-                self._before_product()
+                self.hooks.before_product()
                 self._gemm(out[rows, columns], self._widen(a[rows], space.rest()), wide_b, accumulate)
 
     def _widen(self, panel: Tensor, scratch: Arena) -> Tensor:
         wide = scratch.take_like(panel, torch.float32).copy_(panel)
-        if self._unit == "tf32":
+        if self.unit == "tf32":
             # Round to ten bits. The carry could turn a NaN into a number, so NaNs are put back.
             wide.view(torch.int32).add_(0x1000).bitwise_and_(-0x2000)
             is_nan = torch.ne(panel, panel, out=scratch.rest().take_like(panel, torch.bool))
@@ -71,7 +94,7 @@ class Engine:
             space = scratch.rest()
             dense_b = space.take_like(b[:, columns]).copy_(b[:, columns])
             for rows in bands(out.shape[0], self.piece):
-                self._before_product()
+                self.hooks.before_product()
                 part, temporaries = out[rows, columns], space.rest()
                 product = torch.mm(a[rows], dense_b, out=temporaries.take(part.shape, a.dtype))
                 if accumulate:

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from blockmm.dtypes import INT64, DType
 from blockmm.errors import RangeError
-from blockmm.geometry import ceil_div
+from blockmm.geometry import SIDES, Side, ceil_div
+from blockmm.kernels import int8
 from blockmm.kernels.base import Kernel, Panel, Survey, as_double, host_bands
-from blockmm.kernels.classical import product_seconds
-from blockmm.kernels.engine import Engine
+from blockmm.kernels.engine import Engine, product_seconds
 from blockmm.kernels.tensors import Arena, bands
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
@@ -24,6 +24,7 @@ _FLOAT32_LIMIT, _INT32_LIMIT = 2**24, 2**31 - 1
 _THINNEST_SLICE = 256
 # Bytes moved for each entry: to convert a slice's product and add it in int32; and a step's, in int64.
 _SLICE_TRAFFIC, _STEP_TRAFFIC = 20, 36
+_PACKING_TRAFFIC = 18  # for each entry of both panels, if one of them must be transposed
 
 
 class _Method(NamedTuple):
@@ -41,18 +42,29 @@ class ExactProduct(Kernel):
 
     panel_dtype: DType
     largest_term: int  # that the operands' types allow
-    preferred_depth = 8192  # so that sums are seldom widened
+    byte_types: tuple[DType, DType] | None = None  # of A and B, if both have one byte an entry
+    preferred_depth = 16384  # so that sums are seldom widened
     accumulator_dtype = INT64
     largest_sum = 2.0**63
 
     @classmethod
     def of(cls, a: DType, b: DType) -> "ExactProduct":
+        if a.itemsize == b.itemsize == 1:
+            types = np.dtype("u1" if a.kind == "u" else "i1"), np.dtype("u1" if b.kind == "u" else "i1")
+            return cls(types[0], _largest(a) * _largest(b), types)
         holds_both = np.result_type(a, b, np.int8)
         return cls(holds_both if holds_both.kind == "i" else INT64, _largest(a) * _largest(b))
 
     @property
     def survey_passes(self) -> int:  # type: ignore[override]
         return 0 if self.panel_bytes == 1 else 3 * 8 // self.panel_bytes
+
+    def travels_as(self, side: Side) -> DType:
+        return self.byte_types[SIDES.index(side)] if self.byte_types else self.panel_dtype
+
+    def converted(self, panel: Panel, partner_lines: int, lane: Processor, scratch: Arena) -> Panel:
+        """A step converts as it goes."""
+        return panel
 
     def unit(self, lane: Processor) -> str:
         return self._method(lane.traits.piece, self.preferred_depth, lane.traits.piece, lane).unit
@@ -62,7 +74,7 @@ class ExactProduct(Kernel):
     ) -> _Method:
         """The fastest exact way to take a step. `bound` is one on its sums, where a survey has given one."""
         bound = min(bound, self.largest_term * depth)
-        if self.panel_bytes == 1 and "int8" in lane.rates and bound <= _INT32_LIMIT:
+        if self.byte_types and "int8" in lane.rates:
             return _Method("int8", depth)
         if bound <= _FLOAT32_LIMIT:
             return _Method("float32", depth)
@@ -72,19 +84,23 @@ class ExactProduct(Kernel):
         return min(methods, key=lambda method: _seconds(rows, depth, columns, lane, method))
 
     def workspace_bytes(self, rows: int, depth: int, columns: int, lane: Processor) -> int:
-        rows, columns = min(rows, lane.traits.piece), min(columns, lane.traits.piece)
-        # An operand in float64, and the copy in int64 from which its limbs are cut.
-        operand_bytes = 16 if self.panel_bytes > 1 else 8
-        if self._method(rows, depth, columns, lane).unit == "int8":
-            operand_bytes = 1
-        return (rows + columns) * depth * operand_bytes + 20 * rows * columns + 8 * ALIGNMENT
+        height, width = (int8.padded(min(side, lane.traits.piece), lane) for side in (rows, columns))
+        if self._method(height, depth, width, lane).unit == "int8":
+            # Packed panels and a line of ones; and dense copies of their pieces, with their lines' sums.
+            lines = sum(int8.padded(side, lane) for side in (rows, columns, 1)) + height + width
+            operands = lines * (int8.padded(min(depth, int8.DEEPEST), lane) + 4 * int8.padded(1, lane))
+        else:
+            # In float64, and the copy in int64 from which limbs are cut.
+            operands = (height + width) * depth * (16 if self.panel_bytes > 1 else 8)
+        return operands + 20 * height * width + 12 * ALIGNMENT
 
     def step_seconds(self, rows: int, depth: int, columns: int, lane: Processor) -> float:
         return _seconds(rows, depth, columns, lane, self._method(rows, depth, columns, lane))
 
     def describe(self, rows: int, depth: int, columns: int, lane: Processor) -> str:
         unit = self._method(rows, depth, columns, lane).unit
-        return f"exact int64 sums of {self.panel_dtype} operands, on {unit} units"
+        types = " and ".join(dict.fromkeys(self.travels_as(side).name for side in SIDES))
+        return f"exact int64 sums of {types} operands, on {unit} units"
 
     def entrywise_error(self, depth: int) -> float:
         # The error is that of the float64 reference.
@@ -92,7 +108,7 @@ class ExactProduct(Kernel):
 
     def survey(self, panel: Tensor) -> Survey:
         if self.panel_bytes == 1:
-            return Survey(peaks=128 * math.sqrt(panel.shape[1]))
+            return Survey(peaks=(255 if panel.dtype == torch.uint8 else 128) * math.sqrt(panel.shape[1]))
         squares = torch.zeros(panel.shape[0], dtype=torch.float64)
         for lines, depth in host_bands(panel):
             squares[lines] += as_double(panel[lines, depth]).square_().sum(1)
@@ -109,6 +125,10 @@ class ExactProduct(Kernel):
         (height, width), depth, piece = tile.shape, a.values.shape[1], engine.piece
         a_norm, b_norm = float(a.survey.peaks), float(b.survey.peaks)
         method = self._method(height, depth, width, engine.lane, a_norm * b_norm)
+        if method.unit == "int8":
+            for along in bands(depth, int8.DEEPEST):
+                _add_product_of_bytes(tile, a.values[:, along], b.values[:, along], engine, scratch.rest())
+            return
         operand = getattr(torch, method.unit)
         a_limb, b_limb = _limb_bits(a_norm, b_norm, depth)
 
@@ -130,6 +150,8 @@ def _seconds(rows: int, depth: int, columns: int, lane: Processor, method: _Meth
     """Limbs are not priced: how many are needed depends on the data."""
     slices = ceil_div(depth, method.slice_depth)
     traffic = rows * columns * (_STEP_TRAFFIC + (_SLICE_TRAFFIC * slices if slices > 1 else 0))
+    if method.unit == "int8" and lane.traits.int8_granule > 1:
+        traffic += (rows + columns) * depth * _PACKING_TRAFFIC
     return (
         product_seconds(rows, depth, columns, lane.rate(method.unit), lane)
         + traffic / lane.traits.memory_rate
@@ -138,8 +160,6 @@ def _seconds(rows: int, depth: int, columns: int, lane: Processor, method: _Meth
 
 def _exact_product(a: Tensor, b: Tensor, method: _Method, engine: Engine, scratch: Arena) -> Tensor:
     shape, depth = (a.shape[0], b.shape[1]), a.shape[1]
-    if method.unit == "int8":
-        return torch._int_mm(_plain_strides(a), _plain_strides(b), out=scratch.take(shape, torch.int32))
     product = scratch.take(shape, a.dtype)
     if depth <= method.slice_depth:
         engine.multiply(product, a, b, False, scratch)
@@ -154,9 +174,30 @@ def _exact_product(a: Tensor, b: Tensor, method: _Method, engine: Engine, scratc
     return total
 
 
-def _plain_strides(matrix: Tensor) -> Tensor:
-    """`_int_mm` is silently wrong for a single row or column whose strides are those of a transpose."""
-    return matrix.reshape(-1).view(matrix.shape) if 1 in matrix.shape else matrix
+def _add_product_of_bytes(tile: Tensor, a: Tensor, b: Tensor, engine: Engine, scratch: Arena) -> None:
+    """Unsigned bytes are packed less 128, and (x + 128)·y = x·y + 128 Σy."""
+    lane, depth = engine.lane, a.shape[1]
+    a_offset, b_offset = (128 if panel.dtype == torch.uint8 else 0 for panel in (a, b))
+    left, right = int8.packed(a, lane, scratch), int8.packed(b, lane, scratch)
+    ones = int8.take_packed(1, 1, depth, lane, scratch)[0].fill_(1)
+
+    def product(first: Tensor, second: Tensor, space: Arena) -> Tensor:
+        engine.hooks.before_product()
+        return int8.multiply(first, second, int8.take_sums(first, second, torch.int32, space))
+
+    for columns in bands(len(right), engine.piece):
+        after_b = scratch.rest()
+        theirs = int8.dense(right[columns], after_b)
+        if a_offset:
+            column_sums = product(ones, theirs, after_b)[0].add_(b_offset * depth)
+        for rows in bands(len(left), engine.piece):
+            space, part = after_b.rest(), tile[rows, columns]
+            sums = product(ours := int8.dense(left[rows], space), theirs, space)
+            if a_offset:
+                sums.add_(column_sums, alpha=a_offset)
+            if b_offset:
+                sums.add_(product(ours, ones, space)[:, :1], alpha=b_offset)
+            part.add_(space.take_like(part).copy_(sums[: part.shape[0], : part.shape[1]]))
 
 
 def _bits(norm: float) -> int:

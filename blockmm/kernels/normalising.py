@@ -49,7 +49,8 @@ class Normalising(Classical):
     def _is_lopsided(self, lines: int, partner: int, lane: Processor) -> bool:
         """A card's memory is too fast for that to matter."""
         is_thin = partner <= min(_THIN_LINES, lines // _THIN_RATIO)
-        return is_thin and lane.traits.shares_host_memory and self.precision == "full"
+        is_plain = self.precision == "full" and not self.strassen_levels
+        return is_thin and is_plain and lane.traits.shares_host_memory
 
     def workspace_bytes(self, rows: int, depth: int, columns: int, lane: Processor) -> int:
         longest = max(rows, columns)

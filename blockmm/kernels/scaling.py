@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from blockmm.kernels.base import Panel, as_double, host_bands
-from blockmm.kernels.tensors import Arena, bands
+from blockmm.kernels.tensors import Arena
 
 _GLANCE = 128
 LARGEST_PASSES = 2  # over a panel that is a part of its block
@@ -13,7 +13,7 @@ LARGEST_PASSES = 2  # over a panel that is a part of its block
 def largest(panel: Tensor) -> float:
     """A bound on every magnitude, from one quick pass; NaN if the panel holds one."""
     if not panel.is_floating_point():
-        return float(peaks(panel)[0].max())
+        return float(torch.stack([as_double(panel[part]).abs().max() for part in host_bands(panel)]).max())
     # aminmax is quicker than two passes, but copies a tensor that is not dense.
     stored = panel if panel.stride(1) == 1 else panel.T
     low, high = torch.aminmax(stored) if stored.is_contiguous() else (stored.amin(), stored.amax())
@@ -26,25 +26,13 @@ def weakest_line(panel: Tensor) -> float:
     return float((glance if glance.is_floating_point() else as_double(glance)).abs().amax(1).min())
 
 
-def peaks(
-    panel: Tensor,
-    line_weights: Tensor | None = None,
-    depth_weights: Tensor | None = None,
-    finite: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """The largest weighted magnitude in each line, and at each depth."""
-    by_line, by_depth = (torch.zeros(size, dtype=torch.float64) for size in panel.shape)
+def finite_peaks(panel: Tensor) -> Tensor:
+    """The largest finite magnitude in each line."""
+    peaks = torch.zeros(len(panel), dtype=torch.float64)
     for lines, depth in host_bands(panel):
-        magnitudes = as_double(panel[lines, depth]).abs()
-        if finite:
-            magnitudes.nan_to_num_(nan=0.0, posinf=0.0)
-        if line_weights is not None:
-            magnitudes.mul_(line_weights[lines, None])
-        if depth_weights is not None:
-            magnitudes.mul_(depth_weights[depth])
-        by_line[lines] = torch.maximum(by_line[lines], magnitudes.amax(1))
-        by_depth[depth] = torch.maximum(by_depth[depth], magnitudes.amax(0))
-    return by_line, by_depth
+        magnitudes = as_double(panel[lines, depth]).abs().nan_to_num_(nan=0.0, posinf=0.0)
+        peaks[lines] = torch.maximum(peaks[lines], magnitudes.amax(1))
+    return peaks
 
 
 def power_above(magnitudes: Tensor) -> Tensor:
@@ -52,18 +40,12 @@ def power_above(magnitudes: Tensor) -> Tensor:
     return torch.exp2(torch.log2(magnitudes).ceil_())
 
 
-def add_scaled(out: Tensor, term: Tensor, a: Panel, b: Panel, sign: int, piece: int, scratch: Arena) -> None:
-    """Add `sign * term` to `out`, undoing the scaling of the lines of `a` and `b` that it came from."""
-    if a.line_scales is None and b.line_scales is None:
-        out.add_(term, alpha=sign)
-        return
-    for rows in bands(out.shape[0], piece):
-        for columns in bands(out.shape[1], piece):
-            part = out[rows, columns]
-            # The scales meet first: a huge one and a tiny one must not overflow the term between them.
-            factors = scratch.rest().take(part.shape, out.dtype.to_real()).fill_(sign)
-            if a.line_scales is not None:
-                factors.mul_(a.line_scales[rows, None])
-            if b.line_scales is not None:
-                factors.mul_(b.line_scales[columns])
-            part.addcmul_(term[rows, columns], factors)
+def add_scaled(out: Tensor, term: Tensor, a: Panel, b: Panel, scratch: Arena) -> None:
+    """Add `term` to `out`, undoing the scaling of the lines of `a` and `b` that it came from."""
+    # The scales meet first: a huge one and a tiny one must not overflow the term between them.
+    factors = scratch.take(out.shape, out.dtype).fill_(1)
+    if a.line_scales is not None:
+        factors.mul_(a.line_scales[:, None])
+    if b.line_scales is not None:
+        factors.mul_(b.line_scales)
+    out.addcmul_(term, factors)

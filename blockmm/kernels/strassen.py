@@ -1,202 +1,185 @@
-"""Strassen's seven products for eight, within one step of a resident tile."""
+"""Seven products for eight, in Winograd's form, on top of another engine.
 
-from dataclasses import dataclass
+The products accumulate in the tile's own quadrants and one more, over all of a step's depth. So the deeper
+the step that memory allows, the more seldom they are combined.
+"""
 
-import numpy as np
+import math
+from itertools import product
+
 import torch
 from torch import Tensor
 
-from blockmm.dtypes import DType, unit_roundoff
-from blockmm.geometry import Side, ceil_div, round_up
-from blockmm.kernels import scaling
-from blockmm.kernels.base import Kernel, Panel, Survey
-from blockmm.kernels.classical import OPERAND_ERROR, Classical, ScaledFp16
+from blockmm.geometry import ceil_div, round_up
+from blockmm.kernels.balance import (
+    Balanced,
+    balance,
+    band_lines,
+    peaks_of,
+    round_down_to_powers,
+    vector_bytes,
+)
 from blockmm.kernels.engine import Engine
-from blockmm.kernels.tensors import Arena, bands, piece_entries
-from blockmm.planning.machine import Processor
+from blockmm.kernels.tensors import Arena, bands, even_bands
 from blockmm.planning.memory import ALIGNMENT
 
-Terms = tuple[tuple[int, int, int], ...]  # (sign, row half, column half)
-
-# Each line: quadrants of A that are summed, those of B, and those of C to which their product is added.
-_PRODUCTS: tuple[tuple[Terms, Terms, Terms], ...] = (
-    (((1, 0, 0), (1, 1, 1)), ((1, 0, 0), (1, 1, 1)), ((1, 0, 0), (1, 1, 1))),
-    (((1, 1, 0), (1, 1, 1)), ((1, 0, 0),), ((1, 1, 0), (-1, 1, 1))),
-    (((1, 0, 0),), ((1, 0, 1), (-1, 1, 1)), ((1, 0, 1), (1, 1, 1))),
-    (((1, 1, 1),), ((1, 1, 0), (-1, 0, 0)), ((1, 0, 0), (1, 1, 0))),
-    (((1, 0, 0), (1, 0, 1)), ((1, 1, 1),), ((-1, 0, 0), (1, 0, 1))),
-    (((1, 1, 0), (-1, 0, 0)), ((1, 0, 0), (1, 0, 1)), ((1, 1, 1),)),
-    (((1, 0, 1), (-1, 1, 1)), ((1, 1, 0), (1, 1, 1)), ((1, 0, 0),)),
-)
-_EVEN_ENOUGH = 8  # lines within this factor of the largest need no scaling
-_LARGEST_PADDING = 32  # that `_first_half` adds over two levels
+SPREAD = 8  # lines are mixed as they are only if each reaches this share of the panel's largest value
+ERROR_GROWTH = 18  # for each level, at worst (Higham, Accuracy and Stability of Numerical Algorithms, ch. 23)
+_GLANCE = 128
+# Passes over a quadrant: four sums of each operand; and six additions to the result.
+_OPERAND_PASSES, _RESULT_PASSES = 12, 18
+_SURVEY_PASSES = 2
 
 
-@dataclass(frozen=True)
-class Strassen(Kernel):
-    classical: Classical
-    strassen_levels: int
-    preferred_depth = 8192
-    survey_passes = scaling.LARGEST_PASSES
-    stages_in_pairs = True
+class Strassen(Engine):
+    def __init__(self, leaves: Engine, levels: int, panel_bytes: int, sum_bytes: int) -> None:
+        super().__init__(leaves.lane, leaves.unit, leaves.hooks)
+        self._leaves, self._levels = leaves, levels
+        self._panel_bytes, self._sum_bytes = panel_bytes, sum_bytes
+        # Every quadrant starts on the lane's pitch.
+        self._granule = ceil_div(leaves.lane.traits.pitch, panel_bytes)
 
-    def __post_init__(self) -> None:
-        for shared in ("panel_dtype", "accumulator_dtype", "precision"):
-            object.__setattr__(self, shared, getattr(self.classical, shared))
+    def _levels_for(self, *sides: int) -> int:
+        return min(self._levels, max(1, min(sides) // self._granule).bit_length() - 1)
 
-    def unit(self, lane: Processor) -> str:
-        return self.classical.unit(lane)
-
-    def borrows(self, side: Side, dtype: DType) -> bool:
-        return False
-
-    def workspace_bytes(self, rows: int, depth: int, columns: int, lane: Processor) -> int:
-        total = self.classical.workspace_bytes(rows, depth, columns, lane)
-        total += piece_entries(rows, columns, lane) * self.accumulator_bytes + ALIGNMENT
-        for _ in range(self.strassen_levels):
-            rows, depth, columns = (_first_half(side, lane) for side in (rows, depth, columns))
-            total += (rows + columns) * depth * self.panel_bytes + rows * columns * self.accumulator_bytes
-            total += 3 * ALIGNMENT
+    def scratch_bytes(self, rows: int, depth: int, columns: int) -> int:
+        """That of the balanced path, whose halves are as large as the quadrants of the plain one."""
+        total, sides = self._leaves.scratch_bytes(rows, depth, columns), (rows, depth, columns)
+        total += vector_bytes(*sides) + 2 * ALIGNMENT
+        total += (
+            (band_lines(max(rows, columns), depth, self.lane) + self.lane.traits.pitch)
+            * depth
+            * self._sum_bytes
+        )
+        for _ in range(self._levels + 1):
+            rows, depth, columns = (
+                round_up(ceil_div(side, 2), self.lane.traits.pitch) for side in (rows, depth, columns)
+            )
+            total += self._quadrant_bytes(rows, depth, columns, 1, 1) + 3 * ALIGNMENT
         return total
 
-    def step_seconds(self, rows: int, depth: int, columns: int, lane: Processor) -> float:
-        moved, products = 0, 1
-        for _ in range(self.strassen_levels):
-            rows, depth, columns = ceil_div(rows, 2), ceil_div(depth, 2), ceil_div(columns, 2)
-            sums = (
-                15 * (rows + columns) * depth * self.panel_bytes
-                + 36 * rows * columns * self.accumulator_bytes
-            )
-            moved += products * sums
-            products *= 7
-        seconds = products * self.classical.step_seconds(rows, depth, columns, lane)
-        return seconds + moved / lane.traits.memory_rate
-
-    def describe(self, rows: int, depth: int, columns: int, lane: Processor) -> str:
-        sides = rows, depth, columns, lane
-        gain = self.classical.step_seconds(*sides) / self.step_seconds(*sides)
-        verdict = "should pay" if gain > 1.01 else "should not pay"
+    def _quadrant_bytes(self, rows: int, depth: int, columns: int, of_operands: int, of_result: int) -> int:
         return (
-            f"{self.classical.describe(*sides)}, Strassen level {self.strassen_levels}, which {verdict} "
-            f"({gain:.2f}× the classical rate)"
+            of_operands * (rows + columns) * depth * self._panel_bytes
+            + of_result * rows * columns * self._sum_bytes
         )
 
-    def survey_pair(self, a: Tensor, b: Tensor) -> tuple[Survey, Survey]:
+    def seconds(self, rows: int, depth: int, columns: int) -> float:
+        """Of data that needs no balancing."""
+        moved, products = self._quadrant_bytes(rows, depth, columns, _SURVEY_PASSES, 0), 1
+        for _ in range(self._levels_for(rows, depth, columns)):
+            rows, depth, columns = ceil_div(rows, 2), ceil_div(depth, 2), ceil_div(columns, 2)
+            moved += products * self._quadrant_bytes(rows, depth, columns, _OPERAND_PASSES, _RESULT_PASSES)
+            products *= 7
+        return products * self._leaves.seconds(rows, depth, columns) + moved / self.lane.traits.memory_rate
+
+    def multiply(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena) -> None:
         """Sums of quadrants mix lines, so lines must be finite and alike in size, or be made so."""
-        limit = 2.0 ** (np.finfo(self.accumulator_dtype).maxexp // 2 - 14)
-        low, high = (
-            self.classical.safe_peaks if isinstance(self.classical, ScaledFp16) else (1 / limit, limit)
-        )
-        tops = scaling.largest(a), scaling.largest(b)
-        if min(*a.shape, b.shape[0]) < 2 or not all(top <= limit for top in tops):
-            return self.classical.survey_pair(a, b)
-        if all(
-            top <= high and min(map(scaling.weakest_line, (panel, panel.T))) >= max(low, top / _EVEN_ENOUGH)
-            for panel, top in zip((a, b), tops, strict=True)
-        ):
-            return Survey(tops[0], suits_strassen=True), Survey(tops[1], suits_strassen=True)
-        return _balance(a, b, limit) or self.classical.survey_pair(a, b)
-
-    def step(
-        self, tile: Tensor, a: Panel, b: Panel, accumulate: bool, engine: Engine, scratch: Arena
-    ) -> None:
-        if a.survey.suits_strassen:
-            _multiply(tile, a, b, accumulate, self.strassen_levels, engine, scratch)
+        real, levels = out.dtype.to_real(), self._levels_for(*out.shape, a.shape[1])
+        limit = math.sqrt(torch.finfo(real).max) / 2**14
+        ranges = self._ranges((a, b.T), real, scratch.rest()) if levels else [(0.0, math.inf)]
+        if not all(top <= limit for _, top in ranges):
+            self.hooks.tally("classical_steps")
+            self._leaves.multiply(out, a, b, accumulate, scratch)
+            return
+        self.hooks.tally("strassen_steps")
+        # Each level adds up four quadrants.
+        largest = torch.finfo(a.dtype).max / 4**levels
+        if all(top <= min(largest, SPREAD * weakest) for weakest, top in ranges):
+            self._multiply_ragged(out, a, b, accumulate, scratch)
         else:
-            self.classical.step(tile, a, b, accumulate, engine, scratch)
+            self._multiply_balanced(out, a, b, accumulate, scratch)
 
-    def entrywise_error(self, depth: int) -> float:
-        return 4 * self.classical.entrywise_error(depth)
+    def _ranges(
+        self, panels: tuple[Tensor, ...], real: torch.dtype, scratch: Arena
+    ) -> list[tuple[float, float]]:
+        """For each panel, a value that every line and every depth reach, and the largest."""
+        found = []
+        for panel in panels:
+            stored = panel if panel.stride(1) == 1 else panel.T
+            glances = [peaks_of(side[:, :_GLANCE], real, scratch).amin() for side in (panel, panel.T)]
+            found.append((torch.minimum(*glances), peaks_of(stored, real, scratch).amax()))
+        self.hooks.catch_up()
+        return [(float(weakest), float(top)) for weakest, top in found]
 
-    def normwise_error(self, depth: int) -> float:
-        # Errors grow twelvefold a level (Higham, Accuracy and Stability of Numerical Algorithms, ch. 23).
-        inner = min(depth, ceil_div(depth, 2**self.strassen_levels) + _LARGEST_PADDING)
-        sums = 2 * self.strassen_levels * max(unit_roundoff(self.panel_dtype), OPERAND_ERROR[self.precision])
-        base = inner * (self.classical.entrywise_error(inner + 5) + sums) + self.classical.normwise_error(
-            inner
+    def _multiply_balanced(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena) -> None:
+        """Half by half, since the panels are not ours to change, and whole copies would double the memory."""
+        left, right = balance(a, b.T, out.dtype, self.lane, scratch)
+        down, deep, across = (
+            [*even_bands(side, round_up(ceil_div(side, 2), self._granule), self._granule)]
+            for side in (*a.shape, b.shape[1])
         )
-        return float(12**self.strassen_levels * base)
+        for along, columns in product(deep, across):
+            after_b = scratch.rest()
+            theirs, column_scales = self._evened(right.lines(columns).along(along), out.dtype, after_b)
+            for rows in down:
+                space, part = after_b.rest(), out[rows, columns]
+                ours, row_scales = self._evened(left.lines(rows).along(along), out.dtype, space)
+                term = space.take(part.shape, out.dtype)
+                self._multiply_ragged(term, ours, theirs.T, False, space)
+                if accumulate or along.start:
+                    part.addcmul_(term.mul_(row_scales[:, None]), column_scales)
+                else:
+                    torch.mul(term.mul_(row_scales[:, None]), column_scales, out=part)
+
+    def _evened(self, panel: Balanced, wide: torch.dtype, scratch: Arena) -> tuple[Tensor, Tensor]:
+        """A copy whose lines all peak between 1 and 2, and their scales: 0 for zeros, which so stay exact."""
+        copy, scales = scratch.take_like(panel.values), scratch.take_like(panel.units)
+        for lines in bands(len(copy), band_lines(len(copy), copy.shape[1], self.lane)):
+            space = scratch.rest()
+            band = panel.lines(lines).fill(
+                copy[lines] if copy.dtype == wide else space.take_like(copy[lines], wide)
+            )
+            peaks = peaks_of(band, scales.dtype, space)
+            torch.sign(peaks, out=scales[lines]).mul_(round_down_to_powers(peaks))
+            copy[lines].copy_(band.div_(peaks[:, None]))
+        return copy, scales.mul_(panel.units)
+
+    def _multiply_ragged(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena) -> None:
+        """The few lines and depths beyond sides that halve evenly are multiplied classically."""
+        levels = self._levels_for(*out.shape, a.shape[1])
+        m, k, n = (
+            side - side % (self._granule << levels) if levels else side for side in (*a.shape, b.shape[1])
+        )
+        self._winograd(out[:m, :n], a[:m, :k], b[:k, :n], accumulate, levels, scratch.rest())
+        for part, left, right, adds in (
+            (out[:m, :n], a[:m, k:], b[k:, :n], True),
+            (out[:m, n:], a[:m], b[:, n:], accumulate),
+            (out[m:], a[m:], b, accumulate),
+        ):
+            if left.numel() and right.numel():
+                self._leaves.multiply(part, left, right, adds, scratch.rest())
+
+    def _winograd(
+        self, c: Tensor, a: Tensor, b: Tensor, accumulate: bool, levels: int, scratch: Arena
+    ) -> None:
+        if not levels:
+            self._leaves.multiply(c, a, b, accumulate, scratch)
+            return
+        (a11, a12, a21, a22), (b11, b12, b21, b22), (c11, c12, c21, c22) = map(_quadrants, (a, b, c))
+        s, t, shared = scratch.take_like(a11), scratch.take_like(b11), scratch.take(c11.shape, c.dtype)
+
+        def times(into: Tensor, left: Tensor, right: Tensor, adds: bool = True) -> None:
+            self._winograd(into, left, right, adds, levels - 1, scratch.rest())
+
+        def share(quadrant: Tensor, adds: bool = True) -> None:
+            quadrant.add_(shared) if adds else quadrant.copy_(shared)
+
+        times(shared, torch.add(a21, a22, out=s), torch.sub(b12, b11, out=t), False)
+        share(c12, accumulate)
+        share(c22, accumulate)
+        times(shared, a11, b11, False)
+        share(c11, accumulate)
+        times(c11, a12, b21)
+        times(shared, s.sub_(a11), torch.sub(b22, t, out=t))
+        share(c12)
+        times(c12, torch.sub(a12, s, out=s), b22)
+        times(c21, a22, torch.sub(b21, t, out=t), accumulate)
+        times(shared, torch.sub(a11, a21, out=s), torch.sub(b22, b12, out=t))
+        share(c21)
+        share(c22)
 
 
-def _balance(a: Tensor, b: Tensor, limit: float) -> tuple[Survey, Survey] | None:
-    """Scales that even out the depth between A and B, and then their lines. None if any could overflow."""
-    a_depth, b_depth = (
-        scaling.peaks(panel, scaling.peaks(panel)[0].reciprocal().nan_to_num_(posinf=0.0))[1]
-        for panel in (a, b)
-    )
-    # Where either side is all zeros, both are dropped.
-    matters = (a_depth > 0) & (b_depth > 0)
-    ratio = scaling.power_above((b_depth / a_depth).sqrt_())
-    surveys = []
-    for panel, weights in ((a, ratio), (b, 1 / ratio)):
-        depth_scales = torch.where(matters, weights, 0.0)
-        line_scales = scaling.power_above(scaling.peaks(panel, None, depth_scales)[0])
-        scales = torch.cat([depth_scales, line_scales])
-        if not ((scales == 0) | ((scales >= 1 / limit) & (scales <= limit))).all():
-            return None
-        surveys.append(Survey(line_scales, line_scales, depth_scales, suits_strassen=True))
-    return surveys[0], surveys[1]
-
-
-def _first_half(length: int, lane: Processor) -> int:
-    """Rounded up, so that the second half starts on the lane's pitch too."""
-    return min(length, round_up(ceil_div(length, 2), lane.traits.pitch))
-
-
-def _halves(length: int, lane: Processor) -> tuple[slice, slice]:
-    middle = _first_half(length, lane)
-    return slice(0, middle), slice(middle, length)
-
-
-def _sum_of_quadrants(matrix: Tensor, terms: Terms, lane: Processor, scratch: Arena) -> Tensor:
-    """Short quadrants count as padded with zeros."""
-    rows, columns = _halves(matrix.shape[0], lane), _halves(matrix.shape[1], lane)
-    full = matrix[rows[0], columns[0]]
-    quadrants = [matrix[rows[row], columns[column]] for _, row, column in terms]
-    are_full = all(quadrant.shape == full.shape for quadrant in quadrants)
-    if are_full and len(terms) == 1:
-        return quadrants[0]
-    total = scratch.take_like(full)
-    if are_full:
-        return torch.add(*quadrants, alpha=terms[1][0], out=total)
-    total.zero_()
-    for (sign, _, _), quadrant in zip(terms, quadrants, strict=True):
-        total[: quadrant.shape[0], : quadrant.shape[1]].add_(quadrant, alpha=sign)
-    return total
-
-
-def _multiply(
-    out: Tensor, a: Panel, b: Panel, accumulate: bool, levels: int, engine: Engine, scratch: Arena
-) -> None:
-    if not levels:
-        engine.multiply(out, a.values, b.values.T, accumulate, scratch)
-        return
-    if not accumulate:
-        out.zero_()
-    rows, columns = _halves(out.shape[0], engine.lane), _halves(out.shape[1], engine.lane)
-    is_scaled = a.line_scales is not None
-    for a_terms, b_terms, out_terms in _PRODUCTS:
-        space = scratch.rest()
-        left = Panel(_sum_of_quadrants(a.values, a_terms, engine.lane, space), None, a.survey)
-        right = Panel(_sum_of_quadrants(b.values.T, b_terms, engine.lane, space).T, None, b.survey)
-        shape = left.values.shape[0], right.values.shape[0]
-        targets = [out[rows[row], columns[column]] for _, row, column in out_terms]
-        if len(targets) == 1 and targets[0].shape == shape and not is_scaled:
-            _multiply(targets[0], left, right, True, levels - 1, engine, space)
-            continue
-        product = space.take(shape, out.dtype)
-        _multiply(product, left, right, False, levels - 1, engine, space)
-        # On a CPU, a band of the product is still in the cache when its second quadrant wants it.
-        for band in bands(shape[0], ceil_div(engine.lane.traits.cached_entries, shape[1])):
-            for (sign, row, column), target in zip(out_terms, targets, strict=True):
-                part = target[band]
-                term = product[band][: part.shape[0], : part.shape[1]]
-                scaling.add_scaled(
-                    part,
-                    term,
-                    a.lines(rows[row]).lines(band),
-                    b.lines(columns[column]),
-                    sign,
-                    engine.piece,
-                    space,
-                )
+def _quadrants(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    rows, columns = matrix.shape[0] // 2, matrix.shape[1] // 2
+    return matrix[:rows, :columns], matrix[:rows, columns:], matrix[rows:, :columns], matrix[rows:, columns:]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from blockmm.geometry import round_up
+from blockmm.geometry import ceil_div, round_up
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
 
@@ -16,6 +16,11 @@ def is_row_major(matrix: Tensor) -> bool:
 
 def bands(length: int, size: int) -> Iterator[slice]:
     return (slice(start, min(start + size, length)) for start in range(0, length, size))
+
+
+def even_bands(length: int, most: int, granule: int = 1) -> Iterator[slice]:
+    """As few as `bands` gives, and near-equal. They start at multiples of `granule`, a divisor of `most`."""
+    return bands(length, round_up(ceil_div(length, ceil_div(length, most)), granule))
 
 
 def piece_entries(rows: int, columns: int, lane: Processor) -> int:

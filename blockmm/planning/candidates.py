@@ -17,6 +17,7 @@ _TENSOR_CORE_SIDE = 128
 _STRIP_BYTES = 50_000_000  # also a good size for a chunk
 _STRIPS_IN_BUDGET = 12  # for each lane, so that strips and their copies leave most of the memory to the rest
 _LONGEST_PRODUCT_SECONDS = 1.0  # so that a run can stop promptly
+_PRODUCTS_A_STEP, _PRODUCTS_QUEUED = 24, 3
 _DEEPEST_STEP = 1 << 16  # rounding errors grow with it
 _LARGEST_SHARE_FOR_SUMS = 0.6  # of the host's memory, where k is split
 
@@ -265,7 +266,10 @@ def _useful_depth(problem: Problem, lane: Processor, shape: LaneShape) -> int:
     streamed = {"a": b_bytes, "b": a_bytes, None: a_bytes + b_bytes}[shape.stationary]
     depth = max(kernel.preferred_depth, lane.traits.step_bytes // streamed)
     depth = min(1 << depth.bit_length() - 1, _DEEPEST_STEP)
-    products = 7**kernel.strassen_levels
+    # Strassen's step is several products. A CPU can stop between them; a card works off what is queued.
+    products = min(
+        7**kernel.strassen_levels, _PRODUCTS_A_STEP if lane.traits.is_synchronous else _PRODUCTS_QUEUED
+    )
     while depth > 256 and (
         kernel.step_seconds(shape.rows, min(depth, shape.depth), shape.columns, lane)
         > products * _LONGEST_PRODUCT_SECONDS

@@ -39,7 +39,7 @@ class ClusterPlan(Plan):
         return (
             f"cluster  {tasks} on {len(self.workers)} workers; {moves}, "
             f"about {format_seconds(self.seconds)}\nEach task:\n{self.task_plan!r}"
-        )
+        ) + (self.advice and f"\nadvice   {self.advice}")
 
 
 def plan_cluster(problem: Problem, workers: Sequence[Machine], client_memory: int) -> ClusterPlan:

@@ -20,6 +20,7 @@ class Traits:
     sums_halves: bool  # whether its 16-bit products can be summed in float32
     pitch: int  # bytes; every row of a matrix that it multiplies starts at a multiple of this
     piece: int  # work that needs temporaries goes in squares of this side, the least that runs at full speed
+    int8_granule: int  # every side of an int8 product is a multiple of this
     cached_entries: int  # that are still at hand for a second pass
     step_bytes: int  # thinner steps drown in overhead
     step_overhead: float  # seconds of Python for each step
@@ -38,6 +39,7 @@ CPU = Traits(
     sums_halves=False,
     pitch=1,
     piece=2048,
+    int8_granule=1,
     cached_entries=1 << 21,
     step_bytes=128 << 20,
     step_overhead=0.6e-3,
@@ -55,6 +57,7 @@ CUDA = Traits(
     sums_halves=True,
     pitch=16,  # rows that start elsewhere get tensor-core kernels two or three times slower
     piece=4096,
+    int8_granule=32,
     cached_entries=1 << 62,  # a launch costs more than a cache would save
     step_bytes=256 << 20,
     step_overhead=3e-3,
@@ -138,17 +141,17 @@ class Card:
         return attainable({unit: rate * 1e12 for unit, rate in self.teraflops.items()})
 
 
-def _ampere(float32: float, float64: float, tf32: float, half: float) -> dict[str, float]:
-    return {"float32": float32, "float64": float64, "tf32": tf32, "bf16": half, "fp16": half}
+def _ampere(float32: float, float64: float, tf32: float, half: float, int8: float) -> dict[str, float]:
+    return {"float32": float32, "float64": float64, "tf32": tf32, "bf16": half, "fp16": half, "int8": int8}
 
 
 # Vendors' dense rates. Links are taken at what a card gets among busy neighbours.
 CARDS = {
     "GTX1080Ti": Card(11 * GB, 6e9, {"float32": 11.3, "float64": 0.35}),
-    "RTX2080Ti": Card(11 * GB, 6e9, {"float32": 13.4, "float64": 0.42, "fp16": 53.8}),
-    "RTX3080": Card(10 * GB, 12e9, _ampere(29.8, 0.47, 29.8, 59.5)),
-    "A100": Card(80 * GB, 24e9, _ampere(19.5, 19.5, 156, 312)),
-    "H100": Card(80 * GB, 50e9, _ampere(67, 67, 495, 989)),
+    "RTX2080Ti": Card(11 * GB, 6e9, {"float32": 13.4, "float64": 0.42, "fp16": 53.8, "int8": 215}),
+    "RTX3080": Card(10 * GB, 12e9, _ampere(29.8, 0.47, 29.8, 59.5, 238)),
+    "A100": Card(80 * GB, 24e9, _ampere(19.5, 19.5, 156, 312, 624)),
+    "H100": Card(80 * GB, 50e9, _ampere(67, 67, 495, 989, 1979)),
 }
 
 

@@ -19,6 +19,7 @@ from blockmm.errors import LaneOutOfMemory, log
 from blockmm.geometry import Tile, within
 from blockmm.kernels.band import BandProduct, Direction
 from blockmm.kernels.base import Kernel, Panel, Survey
+from blockmm.kernels.engine import Hooks
 from blockmm.kernels.switches import launching
 from blockmm.kernels.tensors import Arena
 from blockmm.planning.machine import Processor
@@ -121,7 +122,12 @@ class BandLane:
     def _multiply(self, job: Pass, bands: list[range], arriving: Bands, link: Link) -> Array | None:
         kernel, compute, width = job.kernel, self._device.compute, job.block.shape[1]
         uploader = Uploader(self.name, kernel, self.processor, link, self._timeline)
-        product = BandProduct(kernel, self.processor, job.direction, job.require_going)
+        product = BandProduct(
+            kernel,
+            self.processor,
+            job.direction,
+            Hooks(job.require_going, compute.catch_up, self._timeline.count),
+        )
         checks = _Checks(job, sum(map(len, bands)), self.name, self._timeline)
 
         def matrix_in(buffer: Buffer, rows: int) -> Tensor:

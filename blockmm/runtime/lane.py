@@ -13,7 +13,7 @@ from blockmm.devices.opening import open_device
 from blockmm.errors import LaneFault, LaneOutOfMemory, log
 from blockmm.geometry import SIDES
 from blockmm.kernels.base import Kernel
-from blockmm.kernels.engine import Engine
+from blockmm.kernels.engine import Hooks
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT, Buffers, LaneMemory, lane_memory, smaller_shapes, usable
 from blockmm.planning.plan import LocalPlan
@@ -103,7 +103,8 @@ class Lane:
 
     def _feed(self, loader: Loader, free_accumulators: list[Buffer], workspace: Buffer) -> None:
         state, kernel, shape = self.state, self.kernel, self.state.shape
-        engine = Engine(self.processor, kernel.unit(self.processor), self.monitor.check)
+        hooks = Hooks(self.monitor.check, self._device.compute.catch_up, self.timeline.count)
+        engine = kernel.engine(self.processor, hooks)
         multiplier = Multiplier(
             state.name, kernel, self.plan.problem, engine, self._device.compute, workspace, self.timeline
         )

@@ -6,6 +6,7 @@ from blockmm import record
 from blockmm.geometry import SIDES
 from blockmm.kernels.calibration import processor_name
 from blockmm.kernels.classical import Classical
+from blockmm.kernels.engine import Engine
 from blockmm.planning.machine import Processor
 from blockmm.planning.plan import LocalPlan
 from blockmm.planning.reading import best_rate
@@ -30,11 +31,13 @@ def card_name(uuid: str) -> str:
 
 def learn_lanes(product: Product, plan: LocalPlan, tally: Tally, seconds: float) -> None:
     kernel = product.kernel
+    # The time of other kernels and engines is partly that of their passes over memory.
+    is_plain = isinstance(kernel, Classical) and type(kernel.engine(plan.machine.fastest)) is Engine
     # Lanes that share a device have other names, and say nothing about all of it.
     for lane in (lane for lane in plan.machine.lanes if lane.name in tally.tiles_by_lane):
         busy, unit, name = tally.busy[lane.name], kernel.unit(lane), _name_of(lane, plan)
         multiplying, uploading = busy.get("multiply", 0.0), busy.get("upload", 0.0)
-        is_telling = isinstance(kernel, Classical) and unit in lane.rates and min(plan.tile) >= _LEAST_SIDE
+        is_telling = is_plain and unit in lane.rates and min(plan.tile) >= _LEAST_SIDE
         if is_telling and _LEAST_SECONDS <= multiplying <= seconds:
             gain = tally.modelled[lane.name]["multiply"] / multiplying
             # On a CPU, decoding takes its cores from the product.

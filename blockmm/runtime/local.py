@@ -8,7 +8,6 @@ from typing import Any
 
 from blockmm.errors import NoDeviceLeftError, NoDeviceStartedError, log
 from blockmm.forms.base import Writer
-from blockmm.kernels.engine import REDUCED_UNITS
 from blockmm.kernels.switches import arithmetic
 from blockmm.planning.plan import LocalPlan, Plan
 from blockmm.planning.tiler import make_plan, repeat_plan
@@ -72,12 +71,9 @@ class LocalRuntime(Runtime):
         heartbeat: Heartbeat,
     ) -> None:
         assert isinstance(plan, LocalPlan)
-        precision = product.kernel.precision
-        for name in {lane.name for lane in plan.machine.lanes if precision not in lane.rates}:
-            if precision in REDUCED_UNITS:
-                log.warning(
-                    "%s has no %s units: its operands are rounded so, for no gain in speed", name, precision
-                )
+        for lane in {lane.name: lane for lane in plan.machine.lanes}.values():
+            if verdict := product.kernel.verdict(*plan.tile, lane):
+                log.warning("%s %s", lane.name, verdict)
         tiles = Remainder(checkpoint.history.finished).tiles(plan.tiles(), plan.problem)
         start, before = time.perf_counter(), timeline.tally.host_figures()
         try:

@@ -203,7 +203,10 @@ class Hardware:
             "cpu", "CPU", CPU, min(budget, budget_bytes(self.options.device_memory, budget)), rates
         )
         return replace(
-            lane, library=found.double_library if kernel.unit(lane) == "float64" else found.single_library
+            lane,
+            library=found.double_library
+            if kernel.unit(lane) in ("float64", "int8")
+            else found.single_library,
         )
 
 

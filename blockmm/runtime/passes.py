@@ -17,6 +17,7 @@ from blockmm.geometry import cut
 from blockmm.kernels.band import Direction
 from blockmm.kernels.base import Kernel
 from blockmm.kernels.classical import Classical
+from blockmm.kernels.engine import REDUCED_UNITS
 from blockmm.kernels.switches import arithmetic
 from blockmm.kernels.tensors import bands
 from blockmm.planning.passes import PassPlan, plan_passes, workspace_bytes
@@ -40,12 +41,12 @@ _WORK_PER_LOOK = 50
 def _kept_dtype(product: Product) -> DType:
     """As stored, unless a reduced precision rounds it anyway."""
     kernel = product.kernel
-    return product.streamed("a").dtype if kernel.precision == "full" else kernel.travels_as("a")
+    return product.streamed("a").dtype if kernel.precision not in REDUCED_UNITS else kernel.travels_as("a")
 
 
 def problem_of_passes(problem: Problem, product: Product) -> Problem:
     dtype = _kept_dtype(product)
-    is_borrowed = product.kernel.precision == "full" or problem.a.borrowable
+    is_borrowed = product.kernel.precision not in REDUCED_UNITS or problem.a.borrowable
     a = replace(problem.a, panel_bytes=dtype.itemsize, borrowable=is_borrowed)
     return replace(problem, a=a, b=a)
 

@@ -67,7 +67,9 @@ class TileCheck:
                 self._magnitude += np.add.outer(b.offset * a_sizes.sum(1), a.offset * b_sizes.sum(1))
             self._row_squares += np.einsum("ik,ik->i", a_sizes, a_sizes)
             self._column_squares += np.einsum("jk,jk->j", b_sizes, b_sizes)
-            self._normwise += self._kernel.normwise_error(a.values.shape[1]) * np.outer(a.peaks, b.peaks)
+            if share := self._kernel.normwise_error(a.values.shape[1]):
+                peaks = np.maximum(a.peaks, a_sizes.max(1)), np.maximum(b.peaks, b_sizes.max(1))
+                self._normwise += share * np.outer(*peaks)
             self._peak_sum += a.peaks[0] * b.peaks[0]
         if self._peak_sum >= self._kernel.largest_sum and is_exact(self._kernel.accumulator_dtype):
             raise RangeError(

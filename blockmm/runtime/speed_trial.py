@@ -6,12 +6,13 @@ from collections import defaultdict
 import torch
 
 from blockmm.devices.opening import open_device
+from blockmm.kernels import int8
 from blockmm.kernels.engine import Engine
 from blockmm.kernels.switches import launching
 from blockmm.kernels.tensors import Arena
 from blockmm.planning.machine import Processor
 
-_OPERANDS = {"float64": torch.float64, "bf16": torch.bfloat16, "fp16": torch.float16}
+_OPERANDS = {"float64": torch.float64, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.int8}
 _PRODUCT_SECONDS, _ROUNDS = 0.008, 4  # the first round loads cuBLAS's code, and clocks take a moment to rise
 _LARGEST_SIDE, _GRANULE = 8192, 128
 _UPLOAD_BYTES = 16 << 20
@@ -28,7 +29,7 @@ def time_card(lane: Processor, unit: str) -> dict[str, float]:
     device = open_device(lane, lane.name, lambda stage, start, end: spans[stage].append(end - start))
     try:
         device.start()
-        summed = torch.promote_types(dtype, torch.float32)
+        summed = torch.promote_types(dtype, torch.int32 if unit == "int8" else torch.float32)
         matrices = device.allocate(side * side * (dtype.itemsize + summed.itemsize))
         space, inbox = Arena(matrices.memory), device.allocate_on_host(min(_UPLOAD_BYTES, side * side * 4))
         operand, out = space.take((side, side), dtype), space.take((side, side), summed)
@@ -39,7 +40,10 @@ def time_card(lane: Processor, unit: str) -> dict[str, float]:
             with device.upload.using(inbox, matrices):
                 matrices.memory[:nbytes].copy_(inbox.memory, non_blocking=True)
             with launching(unit == "tf32"), device.compute.using(matrices):
-                engine.multiply(out, operand, operand.T, False, space)
+                if unit == "int8":
+                    int8.multiply(operand, operand, out)
+                else:
+                    engine.multiply(out, operand, operand.T, False, space)
     finally:
         device.release()
     work = {unit: (2 * side**3, spans["multiply"]), "link": (nbytes, spans["upload"])}

@@ -21,8 +21,6 @@ from blockmm.runtime.loader import Loaded
 from blockmm.runtime.selfcheck import TileCheck
 from blockmm.runtime.timeline import Timeline
 
-_DIAGONAL_BANDS = 12  # a tile on the diagonal does 1/2 + 1/24 of a full tile's arithmetic
-
 
 @dataclass
 class Multiplier:
@@ -62,9 +60,9 @@ class TileSums(ABC):
 
     def add_step(self, step: range, a: Loaded, b: Loaded) -> None:
         self.check.add_step(a.sample, b.sample)
-        self._multiplier.timeline.count(
-            "strassen_steps" if a.panel.survey.suits_strassen else "classical_steps"
-        )
+        # Strassen's engine counts for itself, as it chooses.
+        if not self._multiplier.kernel.strassen_levels:
+            self._multiplier.timeline.count("classical_steps")
 
     def end_steps(self) -> None:  # noqa: B027
         pass
@@ -86,7 +84,11 @@ class Accumulated(TileSums):
         self._space = multiplier.arena(buffer)
         self._sums = self._space.take(tile.box.shape, torch_dtype(multiplier.kernel.accumulator_dtype))
         pitch = multiplier.engine.lane.traits.pitch
-        self._bands = _diagonal_bands(tile, pitch) if multiplier.problem.triangle else []
+        self._bands = (
+            _diagonal_bands(tile, multiplier.kernel.diagonal_bands, pitch)
+            if multiplier.problem.triangle
+            else []
+        )
         if self._bands or not tile.depth:
             with multiplier.stream.using(buffer):
                 self._sums.zero_()
@@ -159,12 +161,12 @@ class Fused(TileSums):
             return slice(first, last), self._space.take(entries.shape, entries.dtype).copy_(entries)
 
 
-def _diagonal_bands(tile: Tile, granule: int) -> list[tuple[slice, slice]]:
+def _diagonal_bands(tile: Tile, count: int, granule: int) -> list[tuple[slice, slice]]:
     """Bands of rows that each start at the diagonal. There are none if the tile lies wholly above it."""
     height, offset = len(tile.rows), tile.rows.start - tile.columns.start
     if offset + height <= 1:
         return []
-    rows = bands(height, round_up(max(ceil_div(height, _DIAGONAL_BANDS), min(256, height // 2)), granule))
+    rows = bands(height, round_up(max(ceil_div(height, count), min(256, height // 2)), granule))
     return [
         (band, slice(max(0, offset + band.start) // granule * granule, None))
         for band in rows

@@ -8,11 +8,12 @@ from dataclasses import replace
 import numpy as np
 
 from blockmm import record
-from blockmm.dtypes import FLOAT32, FLOAT64, as_dtype
+from blockmm.dtypes import FLOAT32, FLOAT64, Array, as_dtype, product_dtype
 from blockmm.errors import LaneFault, LaneOutOfMemory, NoDeviceLeftError, WrongTileError, log
 from blockmm.forms.base import Layout
 from blockmm.forms.dense import Dense
 from blockmm.kernels.base import Kernel
+from blockmm.kernels.classical import EMULATED
 from blockmm.options import Options
 from blockmm.planning.machine import CPU, Machine, Processor
 from blockmm.planning.tiler import make_plan
@@ -25,6 +26,7 @@ from blockmm.runtime.timeline import Timeline
 from blockmm.storage.journal import Checkpoint, History
 
 _SIDES, _TILE = (139, 150, 131), (128, 64, 128)
+_EMULATED_SIDES = 41, 59, 43
 _MEMORY = 1 << 26
 _HALVES = {"fp16": "float16", "bf16": "bfloat16"}
 FORCES_TF32 = (
@@ -61,16 +63,23 @@ def admit(kernel: Kernel, lane: Processor) -> Processor:
         log.debug("%s has passed its trials", lane.name)
         if (unit := kernel.unit(lane)) not in lane.rates:
             return lane
-        if unit not in _HALVES or _sums_halves(lane, unit):
+        if _has_units(lane, unit, kernel.precision):
             _learn_speed(lane, unit)
             return lane
-    log.warning("%s has no %s units that this torch can sum in float32, so it widens them", lane.name, unit)
+    if unit == "int8":
+        log.warning("%s fails a known product on its int8 units, so it uses float units", lane.name)
+    else:
+        log.warning(
+            "%s has no %s units that this torch can sum in float32, so it widens them", lane.name, unit
+        )
     return replace(lane, rates={name: rate for name, rate in lane.rates.items() if name != unit})
 
 
-def _sums_halves(lane: Processor, unit: str) -> bool:
+def _has_units(lane: Processor, unit: str, precision: str) -> bool:
+    if unit != "int8" and unit not in _HALVES:
+        return True
     with suppress(LaneFault):
-        return not _verdict(lane, unit)
+        return not _verdict(lane, EMULATED if precision == EMULATED else unit)
     return False
 
 
@@ -88,17 +97,30 @@ def _verdict(lane: Processor, trial: str) -> str | None:
     return _verdicts[lane.uuid, trial]
 
 
+def _known_case(trial: str) -> tuple[Array, Array, Options]:
+    """Operands whose product float64 holds exactly."""
+
+    def whole(limit: int, sides: tuple[int, int, int] = _SIDES) -> list[Array]:
+        random = np.random.default_rng(0)
+        return [random.integers(-limit, limit, shape) for shape in (sides[:2], sides[1:])]
+
+    if trial == EMULATED:
+        a, b = whole(1 << 22, _EMULATED_SIDES)
+        return a, b, Options(precision=EMULATED, dtype=FLOAT64)
+    if trial == "int8":
+        a, b = whole(128)
+        return a.astype(np.uint8), b.astype(np.int8), Options(tile=_TILE)
+    # Exact in float32, and lost in TF32; or with sums that a half could not hold.
+    factor, (a, b) = 1 + 2**-12 if trial == "ieee" else 37 if trial in _HALVES else 1, whole(4)
+    dtype = as_dtype(_HALVES.get(trial, FLOAT32))
+    return (a * factor).astype(dtype), b.astype(dtype), Options(tile=_TILE)
+
+
 def _run_trial(lane: Processor, trial: str) -> str | None:
-    random = np.random.default_rng(0)
-    a, b = (random.integers(-3, 4, shape).astype(FLOAT32) for shape in (_SIDES[:2], _SIDES[1:]))
-    if trial == "ieee":
-        # Exact in float32, and lost in TF32.
-        a *= np.float32(1 + 2**-12)
-    elif trial in _HALVES:
-        # Sums that a half could not hold.
-        a *= 37
-    dtype, found = as_dtype(_HALVES.get(trial, FLOAT32)), np.zeros(_SIDES[::2], FLOAT32)
-    product = Product.of(a.astype(dtype), b.astype(dtype), found, Options(tile=_TILE), Dense)
+    a, b, options = _known_case(trial)
+    expected = a.astype(FLOAT64) @ b.astype(FLOAT64)
+    found = np.zeros(expected.shape, options.dtype or product_dtype(a.dtype, b.dtype))
+    product = Product.of(a, b, found, options, Dense)
     machine = Machine((replace(lane, memory=_MEMORY),), host_memory=_MEMORY, cores=1)
     plan, timeline = make_plan(product.problem(History()), machine), Timeline()
     writer = product.form.writer(product.form, Layout(plan.chunks, _MEMORY))
@@ -114,7 +136,8 @@ def _run_trial(lane: Processor, trial: str) -> str | None:
         pass
     except NoDeviceLeftError as error:
         raise LaneFault(*error.faults.values()) from error
-    if np.array_equal(found, a.astype(FLOAT64) @ b):
+    # The emulation's last few roundings stay under a half.
+    if np.array_equal(found.round() if trial == EMULATED else found, expected):
         return None
     return (
         FORCES_TF32

@@ -14,6 +14,7 @@ import numpy as np
 from blockmm.dtypes import Array
 from blockmm.errors import BudgetError, VerificationError
 from blockmm.geometry import Box, cut, overlap, within
+from blockmm.kernels.strassen import SPREAD
 from blockmm.sources.matrix import Matrix
 from blockmm.units import format_bytes
 from blockmm.verification.claim import MARGIN, Claim, Reader, name_lines, scaled_sizes
@@ -21,7 +22,6 @@ from blockmm.verification.distances import as_product, lifting_bytes
 
 _MOST_VECTORS, _FEWEST_VECTORS = 8, 3
 _BYTES_PER_LINE = 72  # beside its share of the vectors
-_STRASSEN_SPREAD = 8  # Strassen mixes lines unscaled if their peaks are within this factor
 
 
 @dataclass(frozen=True, repr=False)
@@ -141,7 +141,7 @@ class _RowCheck:
             )
         self._top = float(peaks.max(initial=0))
         if claim.rounding.strassen:
-            np.minimum(self._top, _STRASSEN_SPREAD * peaks, out=peaks)
+            np.minimum(self._top, SPREAD * peaks, out=peaks)
         # An addend has a scale of its own, which a tiny column of B must not blow up.
         peaks[peaks == 0 if claim.addend is None else ...] = self._top or 1
         self._weights = 1 / np.maximum(peaks, math.sqrt(claim.rounding.limits[0]), out=peaks)
@@ -173,7 +173,7 @@ class _RowCheck:
         if rounding.strassen:
             # A row shares the errors of whichever others it was summed with, after scaling by peaks.
             level = np.max(terms / peaks, where=(peaks > 0) & ~masked, initial=0)
-            terms = level * np.minimum(np.max(peaks, where=~masked, initial=0), _STRASSEN_SPREAD * peaks)
+            terms = level * np.minimum(np.max(peaks, where=~masked, initial=0), SPREAD * peaks)
         tolerance = abs(claim.alpha) * rounding.relative_error * terms + rest
         masked |= ~np.isfinite(tolerance)
 

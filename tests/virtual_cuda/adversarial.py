@@ -19,6 +19,8 @@ from tests.virtual_cuda.runtime import (
     card_of,
     has_odd_pitch,
     mapped,
+    multiply_int8,
+    require_int8_rules,
     results_like,
     tensors_in,
     uses_tf32,
@@ -223,10 +225,10 @@ class AdversarialCuda(Runtime):
     def _kernel(self, card, func, args, kwargs):
         if func.overloadpacket is aten.sort:
             return lambda: _sort_as_cuda(*args, **kwargs)
-        if func.overloadpacket is aten._int_mm or (func.overloadpacket is aten.mm and args[0].itemsize == 2):
-            raise AssertionError(
-                f"{func} cannot accumulate in float32, and has rules on CUDA that are not modelled"
-            )
+        if func.overloadpacket is aten._int_mm:
+            require_int8_rules(card, *args, kwargs["out"])
+            return lambda: self.after_product(card, multiply_int8(card, *args, kwargs["out"]))
+        assert func.overloadpacket is not aten.mm or args[0].itemsize > 2, "it cannot accumulate in float32"
         if func.overloadpacket is not aten.addmm:
             return lambda: func(*args, **kwargs)
 

@@ -21,6 +21,7 @@ class Hardware:
     float64: float = 0.47e12
     tf32: float = 29.8e12
     half: float = 59.5e12
+    int8: float = 238e12
     link: float = 12e9  # each way
     all_links: float = 48e9  # both ways together
 
@@ -52,5 +53,5 @@ class Hardware:
 
 
 H100 = Hardware(
-    "NVIDIA H100 80GB HBM3", (9, 0), 80 * 10**9, 3350e9, 67e12, 67e12, 495e12, 989e12, 50e9, 100e9
+    "NVIDIA H100 80GB HBM3", (9, 0), 80 * 10**9, 3350e9, 67e12, 67e12, 495e12, 989e12, 1979e12, 50e9, 100e9
 )

@@ -26,6 +26,8 @@ from tests.virtual_cuda.runtime import (
     card_of,
     has_odd_pitch,
     mapped,
+    multiply_int8,
+    require_int8_rules,
     results_like,
     tensors_in,
     uses_tf32,
@@ -36,6 +38,7 @@ _SMALL = 1 << 16  # entries
 _REDUCTIONS = (aten.amax, aten.amin, aten.aminmax)
 _GATHERS = (aten.index, aten.index_select, aten.gather)
 _FILLS = (aten.fill_, aten.masked_fill_)
+_SECTOR = 32  # bytes
 _LEAST_SLEEP = 2e-3  # shorter reads and writes are added up, since a sleep overshoots
 _MAP_NORESERVE = 0x4000
 
@@ -199,9 +202,14 @@ class PacedCuda(Runtime):
         is_real = not is_survey and not is_void and all(tensor.numel() <= _SMALL for tensor in tensors)
         if func._schema.is_mutable:
             # A product that was skipped would never overwrite a blank in its buffer.
-            is_blank = card and func.overloadpacket in _FILLS and args[0].allocation.nbytes > 8 * _SMALL
+            is_blank = (
+                card
+                and func.overloadpacket in _FILLS
+                and args[0].dtype != torch.int8
+                and args[0].allocation.nbytes > 8 * _SMALL
+            )
             if is_real and not is_blank:
-                _perform(func, args, kwargs)
+                _perform(card, func, args, kwargs)
             return kwargs.get("out", args[0])
         if func is aten._local_scalar_dense.default and card:
             self.stream_on(card).synchronize()
@@ -209,7 +217,7 @@ class PacedCuda(Runtime):
         if func.overloadpacket is aten.count_nonzero and card:
             results = self._count(args[0])
         elif is_real:
-            results = _perform(func, args, kwargs)
+            results = _perform(card, func, args, kwargs)
         else:
             (results,), _ = mapped(_stand_in, [results_like(func, args, kwargs)], {})
         if not is_survey:
@@ -252,12 +260,16 @@ class PacedCuda(Runtime):
             return
         if func.overloadpacket is aten.addmm:
             seconds = self._product_seconds(card, *args[:3])
+        elif func.overloadpacket is aten._int_mm:
+            require_int8_rules(card, *tensors)
+            seconds = self._product_seconds(card, tensors[2], *args)
         else:
             is_updated = func._schema.name.endswith("_") and func not in (
                 aten.copy_.default,
                 aten.zero_.default,
             )
             moved = sum(tensor.nbytes for tensor in tensors) + (args[0].nbytes if is_updated else 0)
+            moved += _transposing_bytes(tensors)
             seconds = moved / hardware.card_memory
         self._occupy(card, seconds)
 
@@ -270,7 +282,11 @@ class PacedCuda(Runtime):
     def _product_seconds(self, card, out, a, b):
         hardware = self.hardware
         unit = (
-            "half" if a.itemsize == 2 else "tf32" if uses_tf32(card, a.dtype) else str(a.dtype.to_real())[6:]
+            "half"
+            if a.itemsize == 2
+            else "tf32"
+            if uses_tf32(card, a.dtype)
+            else str(a.dtype.to_real() if a.is_complex() else a.dtype)[6:]
         )
         seconds = (8 if a.is_complex() else 2) * a.numel() * b.shape[1] / hardware.product_rate(unit)
         if any(map(has_odd_pitch, (a, b, out))):
@@ -284,12 +300,20 @@ def _inner(tensor):
     return tensor.inner if isinstance(tensor, VirtualTensor) else tensor
 
 
-def _perform(func, args, kwargs):
+def _perform(card, func, args, kwargs):
     args, kwargs = mapped(_inner, args, kwargs)
+    if func.overloadpacket is aten._int_mm:
+        return multiply_int8(card, *args, **kwargs)
     if func is aten.addmm.dtype_out:
         total, a, b, dtype = args
         return torch.addmm(total, a.to(dtype), b.to(dtype), **kwargs)
     return func(*args, **kwargs)
+
+
+def _transposing_bytes(tensors):
+    """Where the matrices of one pass differ in their order, each entry of one costs a sector."""
+    matrices = [tensor for tensor in tensors if tensor.dim() == 2 and min(tensor.shape) > 1]
+    return _SECTOR * matrices[0].numel() if len({each.stride(1) == 1 for each in matrices}) > 1 else 0
 
 
 def _moved(func, given, results):
@@ -301,7 +325,7 @@ def _moved(func, given, results):
     return (
         written
         + sum(tensor.nbytes for tensor in given[1:])
-        + (written if has_runs else 32 * results[0].numel())
+        + (written if has_runs else _SECTOR * results[0].numel())
     )
 
 

@@ -26,6 +26,7 @@ class VirtualCard:
     speed: float = 1.0
     forces_tf32: bool = False
     sums_halves_in_place: bool = True
+    saturates_int8: bool = False
     failure: str | None = None  # what every call raises
     # blockmm remembers trials and streams by this, so a card that has run must not join another runtime.
     uuid: str = field(default_factory=lambda: str(uuid.uuid4()))
@@ -174,6 +175,29 @@ def has_odd_pitch(matrix):
     """Whether any row, or column of a column-major matrix, starts off a multiple of 16 bytes."""
     offsets = matrix.storage_offset(), max(matrix.stride())
     return any(offset * matrix.itemsize % 16 for offset in offsets)
+
+
+def require_int8_rules(card, a, b, out):
+    """torch's checks on CUDA, and the one layout that cuBLAS takes on every card at full speed."""
+    rules = {
+        "int8 tensor cores": card.capability >= (7, 5),
+        "int8 operands and an int32 result": (a.dtype, b.dtype, out.dtype)
+        == (torch.int8, torch.int8, torch.int32),
+        "more than 16 rows": len(a) > 16,
+        "k and n in multiples of 8": all(side > 0 and side % 8 == 0 for side in b.shape),
+        "a contiguous result of the right shape": out.is_contiguous() and out.shape == (len(a), b.shape[1]),
+        "operands that are dense along k": a.stride(1) == b.stride(0) == 1,
+        "a pitch of 16 bytes": not any(map(has_odd_pitch, (a, b, out))),
+        "a depth at which int32 cannot overflow": len(b) < 1 << 17,
+    }
+    # Not a RuntimeError, which would pass for the card's fault and be worked around.
+    assert all(rules.values()), f"_int_mm needs {[rule for rule, holds in rules.items() if not holds]}"
+
+
+def multiply_int8(card, a, b, out):
+    """Through float64, which is exact, since not every processor has instructions for it."""
+    sums = a.double() @ b.double()
+    return out.copy_(sums.clamp(-(2**15), 2**15 - 1) if card.saturates_int8 else sums)
 
 
 def uses_tf32(card, dtype):
