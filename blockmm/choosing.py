@@ -11,6 +11,7 @@ from blockmm.planning.bound import floor_seconds
 from blockmm.planning.cluster import ClusterPlan
 from blockmm.planning.plan import LocalPlan, Plan
 from blockmm.planning.reading import best_rate
+from blockmm.planning.timing import disk_seconds
 from blockmm.product import Product
 from blockmm.runtime.base import Runtime
 from blockmm.runtime.local import LocalRuntime
@@ -30,7 +31,7 @@ def choose_plan(product: Product, runtime: Runtime, history: History, verify: bo
     chosen, plan = _quickest(product, runtime, history, verify)
     if history.has_work or product.forced_tile:
         return chosen, plan
-    advice = _more_memory(product, runtime, plan, verify) or _emulation(product, runtime, plan, verify)
+    advice = _more_memory(product, runtime, plan, verify) or _emulation(product, plan)
     return chosen, replace(plan, advice=advice)
 
 
@@ -52,17 +53,21 @@ def _more_memory(product: Product, runtime: Runtime, plan: Plan, verify: bool) -
     return advice
 
 
-def _emulation(product: Product, runtime: Runtime, plan: Plan, verify: bool) -> str:
+def _emulation(product: Product, plan: Plan) -> str:
+    """Priced in this plan's tiles, since a second search would hold up the run."""
     kernel, local = product.kernel.emulated(), plan.task_plan if isinstance(plan, ClusterPlan) else plan
     if not kernel or not isinstance(local, LocalPlan) or plan.seconds < _WORTH_A_THOUGHT_SECONDS:
         return ""
-    whole = *plan.problem.extents, local.machine.fastest
-    if _WORTH_EMULATING * kernel.step_seconds(*whole) < product.kernel.step_seconds(*whole):
-        with suppress(BudgetError):
-            seconds = _quickest(replace(product, kernel=kernel), runtime, History(), verify)[1].seconds
-            if _WORTH_EMULATING * seconds < plan.seconds:
-                return _instead(f"precision {kernel.precision!r}, which is as accurate", seconds, plan)
-    return ""
+    step, stages = (*local.tile, local.machine.fastest), local.estimate.stage_seconds
+    faster = stages | {
+        "multiply": stages["multiply"] * kernel.step_seconds(*step) / product.kernel.step_seconds(*step)
+    }
+    disk = disk_seconds(local.problem, stages["read"], stages["write"])
+    saved = max(disk, *stages.values()) - max(disk, *faster.values())
+    seconds = plan.seconds * (1 - saved / local.seconds)
+    if _WORTH_EMULATING * seconds > plan.seconds:
+        return ""
+    return _instead(f"precision {kernel.precision!r}, which is as accurate", seconds, plan)
 
 
 def _instead(change: str, seconds: float, plan: Plan) -> str:

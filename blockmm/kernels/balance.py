@@ -39,7 +39,7 @@ class Balanced(NamedTuple):
 
 def band_lines(lines: int, depth: int, lane: Processor) -> int:
     """How many lines pass through temporaries at once."""
-    entries = min(lane.traits.cached_entries // _BANDS_IN_CACHE, 2 * lane.traits.piece**2)
+    entries = min(lane.traits.cached_entries // _BANDS_IN_CACHE, 4 * lane.traits.piece**2)
     return max(1, min(lines, entries // depth))
 
 
@@ -49,14 +49,15 @@ def vector_bytes(rows: int, depth: int, columns: int) -> int:
 
 def peaks_of(values: Tensor, real: torch.dtype, scratch: Arena) -> Tensor:
     """Each row's largest magnitude, of a real or an imaginary part. NaN if it holds one."""
-    parts, peaks = (
-        torch.view_as_real(values) if values.is_complex() else values,
+    peaks, parts = (
         scratch.flat(len(values), real),
+        torch.view_as_real(values) if values.is_complex() else values,
     )
     axes, space = tuple(range(1, parts.dim())), scratch.rest()
-    high, low = (space.flat(len(values), parts.dtype) for _ in range(2))
-    torch.maximum(torch.amax(parts, axes, out=high), torch.amin(parts, axes, out=low).neg_(), out=high)
-    return peaks.copy_(high)
+    high = peaks if parts.dtype == real else space.flat(len(values), parts.dtype)
+    low = torch.amin(parts, axes, out=space.flat(len(values), parts.dtype))
+    torch.maximum(torch.amax(parts, axes, out=high), low.neg_(), out=high)
+    return peaks if high is peaks else peaks.copy_(high)
 
 
 def round_down_to_powers(magnitudes: Tensor) -> Tensor:

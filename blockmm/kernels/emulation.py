@@ -34,7 +34,7 @@ _LEAST_NORM, _SCALE_LIMIT = (
 _STEPS_IN_RMS, _LARGEST_SIZE = 64, 127  # of the sizes that the guard multiplies
 
 _OPERANDS = len(MODULI) + 1
-# Bytes of temporaries for each entry of a band, and of a piece of the result. A CPU hides 8 more, to convert.
+# Bytes of temporaries for each entry of a band, and of a piece of the result. A CPU hides more, to convert.
 _BAND_BYTES, _SUM_BYTES, _CONVERTING_BYTES = 20, 24, 8
 # Bytes moved: for each entry of a panel, to balance it and to take its residues; and of the result.
 _BALANCE_TRAFFIC, _RESIDUE_TRAFFIC, _SUM_TRAFFIC = 48, 160 + 11 * len(MODULI), 90 + 36 * len(MODULI)
@@ -55,6 +55,16 @@ class _Integers(NamedTuple):
     residues: Tensor  # for each modulus
     sizes: Tensor  # magnitudes, rounded down to multiples of `_size_step`
     units: Tensor  # what 1 stands for in each line
+
+
+def _moduli(scratch: Arena) -> Tensor:
+    """Set eight at a time as bytes, less one, since a transfer would have the host wait for the card."""
+    words = scratch.flat(2, torch.int64)
+    for index in range(2):
+        eight = bytes(modulus - 1 for modulus in MODULI[8 * index :][:8])
+        words[index].fill_(int.from_bytes(eight, "little", signed=True))
+    moduli = scratch.flat(len(MODULI), torch.int64).copy_(words.view(torch.uint8)[: len(MODULI)])
+    return moduli.add_(1)[:, None, None]
 
 
 def _size_step(depth: int) -> float:
@@ -78,25 +88,26 @@ class Emulation(Engine):
         return "int8" in self.lane.rates
 
     @property
-    def _side(self) -> int:
-        return 2 * self.piece
+    def _largest_piece(self) -> tuple[int, int]:
+        """Wide, since A's residues are taken anew for each piece."""
+        return 2 * self.piece, 4 * self.piece
 
     def scratch_bytes(self, rows: int, depth: int, columns: int) -> int:
         if not self._has_units:
             return 0
         lane, depth = self.lane, int8.padded(min(depth, int8.DEEPEST), self.lane)
-        height, width = (int8.padded(min(side, self._side), lane) for side in (rows, columns))
+        height, width = (int8.padded(side, lane) for side in map(min, (rows, columns), self._largest_piece))
         hidden = _CONVERTING_BYTES if lane.traits.shares_host_memory else 0
         band = (band_lines(max(rows, columns), depth, lane) + lane.traits.pitch) * depth
-        temporaries = max((_BAND_BYTES + hidden) * band, (_SUM_BYTES + hidden) * height * width)
+        temporaries = max((_BAND_BYTES + len(MODULI) * hidden) * band, (_SUM_BYTES + hidden) * height * width)
         held = _OPERANDS * (height + width) * depth + vector_bytes(rows, depth, columns)
-        return held + temporaries + 8 * ALIGNMENT
+        return held + temporaries + 10 * ALIGNMENT
 
     def seconds(self, rows: int, depth: int, columns: int) -> float:
         if not self._has_units:
             return super().seconds(rows, depth, columns)
         lines = _BALANCE_TRAFFIC * (rows + columns)
-        lines += _RESIDUE_TRAFFIC * (rows * ceil_div(columns, self._side) + columns)
+        lines += _RESIDUE_TRAFFIC * (rows * ceil_div(columns, self._largest_piece[1]) + columns)
         moved = lines * depth + _SUM_TRAFFIC * rows * columns * ceil_div(depth, int8.DEEPEST)
         products = _OPERANDS * product_seconds(rows, depth, columns, self.lane.rate("int8"), self.lane)
         return products + moved / self.lane.traits.memory_rate
@@ -118,18 +129,20 @@ class Emulation(Engine):
         self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena
     ) -> None:
         left, right = balance(a, b.T, torch.float64, self.lane, scratch)
-        for columns in even_bands(out.shape[1], self._side, self.lane.traits.int8_granule):
+        moduli = _moduli(scratch)
+        (height, width), granule = self._largest_piece, self.lane.traits.int8_granule
+        for columns in even_bands(out.shape[1], width, granule):
             after_b = scratch.rest()
-            theirs = self._integers(right.lines(columns), after_b)
-            for rows in even_bands(out.shape[0], self._side, self.lane.traits.int8_granule):
+            theirs = self._integers(right.lines(columns), moduli, after_b)
+            for rows in even_bands(out.shape[0], height, granule):
                 space, piece = after_b.rest(), out[rows, columns]
-                ours = self._integers(left.lines(rows), space)
+                ours = self._integers(left.lines(rows), moduli, space)
                 if self._is_safe(ours, theirs, a.shape[1], space.rest()):
                     self._add_product(piece, ours, theirs, accumulate, space)
                 else:
                     self._multiply_natively(piece, a[rows], b[:, columns], accumulate, space)
 
-    def _integers(self, panel: Balanced, scratch: Arena) -> _Integers:
+    def _integers(self, panel: Balanced, moduli: Tensor, scratch: Arena) -> _Integers:
         lines, depth = panel.values.shape
         operands = int8.take_packed(_OPERANDS, lines, depth, self.lane, scratch)
         residues, sizes = operands[:-1, :lines, :depth], operands[-1, :lines, :depth]
@@ -143,8 +156,7 @@ class Emulation(Engine):
             torch.linalg.vector_norm(panel.lines(band).fill(values), dim=1, out=own)
             round_down_to_powers(own.clamp_(min=_LEAST_NORM)).mul_(2 / _NORM)
             integers.copy_(values.div_(own[:, None]).round_()).add_(128)
-            for index, modulus in enumerate(MODULI):
-                torch.remainder(integers, modulus, out=residues[index, band].view(torch.uint8))
+            torch.remainder(integers, moduli, out=residues[:, band].view(torch.uint8))
             sizes[band].copy_(rough.copy_(values).div_(step).abs_().clamp_(max=_LARGEST_SIZE))
         # This takes the 128 off again.
         residues.bitwise_xor_(-128)
@@ -152,7 +164,7 @@ class Emulation(Engine):
         return _Integers(operands[:-1], operands[-1], units)
 
     def _is_safe(self, a: _Integers, b: _Integers, depth: int, scratch: Arena) -> bool:
-        sizes = int8.multiply(a.sizes, b.sizes, int8.take_sums(a.sizes, b.sizes, torch.int32, scratch))
+        sizes = int8.multiply(a.sizes, b.sizes.T, int8.take_sums(a.sizes, b.sizes, torch.int32, scratch))
         sizes = sizes[: len(a.units), : len(b.units)]
         is_safe = torch.ge(sizes, least_safe_size(depth), out=scratch.take_like(sizes, torch.bool)).all()
         self.hooks.catch_up()
@@ -166,9 +178,11 @@ class Emulation(Engine):
         )
         wholes.zero_()
         fractions.zero_()
-        for index, (whole, fraction) in enumerate(_WEIGHTS):
+        for ours, theirs, (whole, fraction) in zip(
+            a.residues.unbind(), b.residues.mT.unbind(), _WEIGHTS, strict=True
+        ):
             self.hooks.before_product()
-            int8.multiply(a.residues[index], b.residues[index], product)
+            int8.multiply(ours, theirs, product)
             wholes.add_(product, alpha=whole)
             fractions.add_(product, alpha=fraction)
         sums = total.copy_(wholes).add_(fractions)[: len(a.units), : len(b.units)]

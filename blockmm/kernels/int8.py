@@ -21,7 +21,7 @@ def padded(length: int, lane: Processor) -> int:
 def take_packed(count: int, lines: int, depth: int, lane: Processor, scratch: Arena) -> Tensor:
     """Room for `count` operands. The added depth is zeros; what the added lines yield is to be ignored."""
     shape = count, padded(lines, lane), padded(depth, lane)
-    operands = scratch.flat(shape[0] * shape[1] * shape[2], torch.int8).view(shape)
+    operands = scratch.dense(shape, torch.int8)
     if shape[2] > depth:
         operands[:, :, depth:].zero_()
     return operands
@@ -44,17 +44,19 @@ def packed(panel: Tensor, lane: Processor, scratch: Arena) -> Tensor:
 
 def dense(operand: Tensor, scratch: Arena) -> Tensor:
     """Of some lines of a packed operand, which on a card are so already."""
-    if 1 in operand.shape:
-        # `_int_mm` is silently wrong for a single row or column whose strides are those of a transpose.
-        return scratch.flat(operand.numel(), operand.dtype).view(operand.shape).copy_(operand)
     is_dense = operand.is_contiguous() or operand.T.is_contiguous()
     return operand if is_dense else scratch.take_like(operand).copy_(operand)
 
 
 def take_sums(a: Tensor, b: Tensor, dtype: torch.dtype, scratch: Arena) -> Tensor:
-    return scratch.flat(len(a) * len(b), dtype).view(len(a), len(b))
+    return scratch.dense((len(a), len(b)), dtype)
 
 
 def multiply(a: Tensor, b: Tensor, out: Tensor) -> Tensor:
-    """The products of the lines of two dense operands."""
-    return torch._int_mm(a, b.view(b.shape[::-1]) if 1 in b.shape else b.T, out=out)
+    """Of a dense operand and the transpose of another."""
+    return torch._int_mm(_plain_strides(a), _plain_strides(b), out=out)
+
+
+def _plain_strides(matrix: Tensor) -> Tensor:
+    """`_int_mm` is silently wrong for a single row or column whose strides are those of a transpose."""
+    return matrix.reshape(-1).view(matrix.shape) if 1 in matrix.shape else matrix

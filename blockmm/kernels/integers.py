@@ -183,7 +183,7 @@ def _add_product_of_bytes(tile: Tensor, a: Tensor, b: Tensor, engine: Engine, sc
 
     def product(first: Tensor, second: Tensor, space: Arena) -> Tensor:
         engine.hooks.before_product()
-        return int8.multiply(first, second, int8.take_sums(first, second, torch.int32, space))
+        return int8.multiply(first, second.T, int8.take_sums(first, second, torch.int32, space))
 
     for columns in bands(len(right), engine.piece):
         after_b = scratch.rest()

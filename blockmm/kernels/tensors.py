@@ -1,5 +1,6 @@
 """Tensors over memory that someone else owns."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -42,16 +43,20 @@ def footprint(tensor: Tensor) -> Tensor:
 class Arena:
     """Hands out consecutive tensors from a buffer of bytes, with rows padded to a multiple of `pitch`."""
 
-    def __init__(self, memory: Tensor, pitch: int = 1, used: int = 0) -> None:
-        self._memory = memory
-        self._pitch = pitch
-        self._used = used
+    def __init__(self, memory: Tensor, pitch: int = 1) -> None:
+        self._memory, self._pitch, self._used = memory, pitch, 0
+        # Every call into torch gives up Python's lock, so a tensor is cut from one of these in a single call.
+        self._as_types: dict[torch.dtype, Tensor] = {}
 
     def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if len(shape) == 1:
             return self.flat(shape[0], dtype)
         pitch = round_up(shape[1] * dtype.itemsize, self._pitch) // dtype.itemsize
-        return self.flat(shape[0] * pitch, dtype).as_strided(shape, (pitch, 1))
+        return self._cut(shape, (pitch, 1), dtype)
+
+    def dense(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """With no padding."""
+        return self._cut(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), dtype)
 
     def take_like(self, model: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A tensor in `model`'s order, so that a copy between the two never transposes."""
@@ -61,11 +66,18 @@ class Arena:
 
     def rest(self) -> "Arena":
         """The space not yet handed out, for temporaries: taking from it leaves this arena as it is."""
-        return Arena(self._memory, self._pitch, self._used)
+        other = Arena(self._memory, self._pitch)
+        other._used, other._as_types = self._used, self._as_types
+        return other
 
     def flat(self, entries: int, dtype: torch.dtype) -> Tensor:
-        start, stop = self._used, self._used + entries * dtype.itemsize
+        return self._cut((entries,), (1,), dtype)
+
+    def _cut(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        start, stop, item = self._used, self._used + shape[0] * strides[0] * dtype.itemsize, dtype.itemsize
         if stop > self._memory.shape[0]:
             raise MemoryError("a buffer was planned too small, which is a bug in blockmm")
         self._used = round_up(stop, ALIGNMENT)
-        return self._memory[start:stop].view(dtype)
+        if (whole := self._as_types.get(dtype)) is None:
+            whole = self._as_types[dtype] = self._memory[: self._memory.shape[0] // item * item].view(dtype)
+        return whole.as_strided(shape, strides, whole.storage_offset() + start // item)

@@ -41,7 +41,7 @@ def time_card(lane: Processor, unit: str) -> dict[str, float]:
                 matrices.memory[:nbytes].copy_(inbox.memory, non_blocking=True)
             with launching(unit == "tf32"), device.compute.using(matrices):
                 if unit == "int8":
-                    int8.multiply(operand, operand, out)
+                    int8.multiply(operand, operand.T, out)
                 else:
                     engine.multiply(out, operand, operand.T, False, space)
     finally:

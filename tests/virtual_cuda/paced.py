@@ -202,12 +202,8 @@ class PacedCuda(Runtime):
         is_real = not is_survey and not is_void and all(tensor.numel() <= _SMALL for tensor in tensors)
         if func._schema.is_mutable:
             # A product that was skipped would never overwrite a blank in its buffer.
-            is_blank = (
-                card
-                and func.overloadpacket in _FILLS
-                and args[0].dtype != torch.int8
-                and args[0].allocation.nbytes > 8 * _SMALL
-            )
+            is_blank = card and func.overloadpacket in _FILLS and args[0].allocation.nbytes > 8 * _SMALL
+            is_blank = is_blank and args[0].is_floating_point()
             if is_real and not is_blank:
                 _perform(card, func, args, kwargs)
             return kwargs.get("out", args[0])
@@ -269,7 +265,7 @@ class PacedCuda(Runtime):
                 aten.zero_.default,
             )
             moved = sum(tensor.nbytes for tensor in tensors) + (args[0].nbytes if is_updated else 0)
-            moved += _transposing_bytes(tensors)
+            moved += _transposing_bytes(tensors) + _rereading_bytes(tensors)
             seconds = moved / hardware.card_memory
         self._occupy(card, seconds)
 
@@ -314,6 +310,12 @@ def _transposing_bytes(tensors):
     """Where the matrices of one pass differ in their order, each entry of one costs a sector."""
     matrices = [tensor for tensor in tensors if tensor.dim() == 2 and min(tensor.shape) > 1]
     return _SECTOR * matrices[0].numel() if len({each.stride(1) == 1 for each in matrices}) > 1 else 0
+
+
+def _rereading_bytes(tensors):
+    """A matrix that is broadcast along a further axis is read again for each place on it."""
+    deepest = max(tensors, key=torch.Tensor.dim)
+    return sum(each.nbytes * (len(deepest) - 1) for each in tensors if (each.dim(), deepest.dim()) == (2, 3))
 
 
 def _moved(func, given, results):

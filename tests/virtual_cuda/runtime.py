@@ -106,6 +106,9 @@ class VirtualTensor(torch.Tensor):
     def view(self, *layout):
         return self._view(self.inner.view(*layout))
 
+    def unbind(self):
+        return tuple(map(self._view, self.inner.unbind()))
+
     def as_strided(self, *layout):
         return self._view(self.inner.as_strided(*layout))
 
