@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from blockmm.errors import RefusalError, StorageError
 from blockmm.kernels.classical import Classical
 from blockmm.results.selections import Entries, TopK
 from blockmm.runtime import fold
+from blockmm.runtime.monitor import Monitor, Stopped
 from blockmm.storage.journal import Journal
 from tests import mishaps
 from tests.helpers import Interruption, fail_on_call, integers, interrupt, saved, saved_pair, snapshot
@@ -102,11 +104,25 @@ def test_a_sum_that_was_half_added_is_never_saved(monkeypatch):
         add_into(total[:10], more[:10])
         raise Interruption
 
+    def stop_late(self, error=None, stop=Monitor.stop):
+        """Other lanes meet the spoilt sum before the run hears of the error."""
+        time.sleep(0.3 if error else 0)
+        stop(self, error)
+
     with monkeypatch.context() as patch:
         patch.setattr(fold, "add_into", add_half)
+        patch.setattr(Monitor, "stop", stop_late)
         with pytest.raises(Interruption):
             blockmm.matmul("a.npy", "b.npy", "c.npy", devices=["cpu"] * 4, tile=(20, 1000, 20))
     assert np.array_equal(blockmm.matmul("a.npy", "b.npy", "c.npy"), expected)
+
+
+def test_a_run_that_stops_with_tiles_left_is_never_published(monkeypatch):
+    saved_pair(64, 64, 64)
+    fail_on_call(monkeypatch, fold.Delivery, "commit", 2, Stopped)
+    with pytest.raises(RuntimeError, match="tiles left"):
+        blockmm.matmul("a.npy", "b.npy", "c.npy", tile=TILE)
+    assert not Path("c.npy").exists()
 
 
 @each_damage

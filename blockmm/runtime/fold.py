@@ -18,7 +18,6 @@ from blockmm.geometry import Box, Tile, cut
 from blockmm.kernels.libraries import threads_for
 from blockmm.planning.plan import Plan
 from blockmm.product import Product
-from blockmm.runtime.monitor import Stopped
 from blockmm.runtime.remainder import Remainder
 from blockmm.runtime.timeline import Timeline
 from blockmm.storage.journal import Checkpoint
@@ -94,7 +93,7 @@ class Fold(Receiver):
         self._committed: Counter[range] = Counter()
         self._tiles: Counter[range] = Counter()
         self._unsaved_tiles, self._saved_at = 0, time.monotonic()
-        self._is_half_added = False
+        self._spoilt_by: BaseException | None = None  # an error that left the total half added to
         self._opening, self._folding = threading.Lock(), threading.RLock()
 
     def put(self, box: Box, depth: range, parts: tuple[Array, ...]) -> None:
@@ -128,21 +127,23 @@ class Fold(Receiver):
 
     def _fold_next(self) -> None:
         depth = self._unfolded[0]
-        if self._is_half_added:
-            raise Stopped
-        if self._total is None:
-            self._total = self._partial_sums.pop(depth)
-        else:
-            # If this fails, the total matches no range of k, and must be neither saved nor added to.
-            self._is_half_added = True
-            add_into(self._total, self._partial_sums[depth])
-            self._spare.append(self._partial_sums.pop(depth))
-        self._unfolded.popleft()
-        self._unsaved_tiles += self._tiles.pop(depth)
-        self._is_half_added = False
+        if self._spoilt_by:
+            raise self._spoilt_by
+        try:
+            if self._total is None:
+                self._total = self._partial_sums.pop(depth)
+            else:
+                add_into(self._total, self._partial_sums[depth])
+                self._spare.append(self._partial_sums.pop(depth))
+            self._unfolded.popleft()
+            self._unsaved_tiles += self._tiles.pop(depth)
+        except BaseException as error:
+            # The total matches no range of k, and must be neither saved nor added to.
+            self._spoilt_by = error
+            raise
 
     def save(self) -> None:
-        if self._total is not None and self._unsaved_tiles and not self._is_half_added:
+        if self._total is not None and self._unsaved_tiles and not self._spoilt_by:
             depth = self._unfolded[0].start if self._unfolded else self._plan.problem.region.depth.stop
             self._checkpoint.save_sums(self._total, depth, self._unsaved_tiles)
             self._unsaved_tiles, self._saved_at = 0, time.monotonic()

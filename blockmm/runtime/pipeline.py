@@ -76,6 +76,8 @@ def run_tiles(
         forget_locals(monitor.error)
     if monitor.error:
         raise monitor.error
+    if not dealer.is_finished:
+        raise RuntimeError("the lanes stopped with tiles left, which is a bug in blockmm")
 
 
 def _join(threads: list[threading.Thread]) -> None:
