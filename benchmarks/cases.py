@@ -107,6 +107,17 @@ _NEIGHBOURS = Case(
     far_behind=("faiss", "faiss range_search"),
 )
 
+_STRASSEN = {
+    "NumPy in RAM": peers.numpy_in_ram,
+    "Strassen 1": partial(ours.matmul, strassen=1),
+    "blockmm": ours.matmul,
+    "Strassen 2": partial(ours.matmul, strassen=2),
+}
+_STRASSEN_TARGETS = tuple(
+    Target(baseline, least, f"Strassen {levels}")
+    for levels in (1, 2)
+    for baseline, least in (("blockmm", 1.05), ("NumPy in RAM", 1))
+)
 CASES = {
     "square": Case(
         _SQUARE,
@@ -162,13 +173,28 @@ CASES = {
         _SQUARE,
         "2GB",
         {
-            "blockmm": ours.matmul,
-            "Strassen": partial(ours.matmul, strassen=1),
+            **_STRASSEN,
+            "Strassen 2, uneven rows": partial(ours.uneven, strassen=2),
             "bf16": partial(ours.matmul, precision="bf16", tolerance=6e-3),
             "int8": ours.int8,
+            "int8 on float units": ours.int8_on_float_units,
         },
-        (Target("blockmm", 1.05, "Strassen"), Target("blockmm", 1.4, "bf16"), Target("blockmm", 1, "int8")),
-        prepare=inputs.write_int8_copies,
+        (
+            *_STRASSEN_TARGETS,
+            Target("blockmm", 1.4, "bf16"),
+            Target("blockmm", 1, "int8"),
+            Target("blockmm", 0.95, "int8 on float units"),
+        ),
+        prepare=inputs.write_int8_and_uneven_copies,
+        far_behind=("bf16", "int8"),
+    ),
+    "modes-float64": Case(
+        _SQUARE,
+        "2GB",
+        {**_STRASSEN, "emulated": partial(ours.matmul, precision="fp64-emulated", tolerance=1e-13)},
+        _STRASSEN_TARGETS,
+        prepare=inputs.widen_inputs,
+        by_default=False,
     ),
     "chunks": Case(
         _SQUARE,

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import compare, gpu_facts, gpu_timings, report
+from benchmarks import compare, gpu_arithmetic, gpu_facts, gpu_timings, report
 from benchmarks.cases import CASES, take_turn
 from benchmarks.forks import ForkError, in_fork
 from blockmm.cli.inventory import describe_inventory, take_inventory
@@ -50,9 +50,10 @@ def compare_file_to_file(arguments: argparse.Namespace) -> None:
 PARTS = {
     "Devices": (show_devices, 15),
     "Assumptions about CUDA": (lambda arguments: gpu_facts.confirm(), 45),
-    "Timings": (lambda arguments: gpu_timings.measure(arguments.shrink), 90),
+    "Timings": (lambda arguments: gpu_timings.measure(arguments.shrink), 70),
+    "Arithmetic": (lambda arguments: gpu_arithmetic.measure(arguments.shrink), 45),
     "Tests": (run_tests, 115),
-    "File to file": (compare_file_to_file, 185),
+    "File to file": (compare_file_to_file, 165),
 }
 
 

@@ -80,7 +80,7 @@ def _time_products(shrink: int) -> None:
         return result
 
     timed("a first call, with its trials", blockmm.matmul, *[random(64, 64, np.float32)] * 2)
-    for dtype, full_side in (("float32", 16_384), (bfloat16(), 16_384), ("int8", 16_384), ("float64", 8192)):
+    for dtype, full_side in (("float32", 16_384), (bfloat16(), 16_384), ("int8", 16_384)):
         side = full_side // shrink + 1
         a = random(side, side, dtype)
         found = timed(f"matmul, {np.dtype(dtype)}, n = {side:,}", blockmm.matmul, a, a).array[-1, -9:]

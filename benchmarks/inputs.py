@@ -40,9 +40,19 @@ def quantised(values: np.ndarray) -> np.ndarray:
     return (values * 254).astype(np.int8)
 
 
-def write_int8_copies(folder: Path) -> None:
+def unevenly(rows: np.ndarray) -> np.ndarray:
+    return np.float32(32) ** (rows % 2).astype(np.float32)
+
+
+def write_int8_and_uneven_copies(folder: Path) -> None:
+    for name in "ba":
+        np.save(folder / f"{name}-int8.npy", quantised(values := np.load(folder / f"{name}.npy")))
+    np.save(folder / "a-uneven.npy", values * unevenly(np.arange(len(values)))[:, None])
+
+
+def widen_inputs(folder: Path) -> None:
     for name in "ab":
-        np.save(folder / f"{name}-int8.npy", quantised(np.load(folder / f"{name}.npy")))
+        np.save(folder / f"{name}.npy", np.load(folder / f"{name}.npy").astype(np.float64))
 
 
 def write_far_copy(folder: Path) -> None:

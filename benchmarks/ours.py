@@ -11,8 +11,8 @@ from unittest import mock
 
 import numpy as np
 
-from benchmarks.inputs import quantised, sampled
-from benchmarks.peers import two_workers
+from benchmarks.inputs import quantised, sampled, unevenly
+from benchmarks.peers import CORES, two_workers
 from benchmarks.trial import Trial
 
 
@@ -70,6 +70,23 @@ def int8(trial: Trial) -> None:
     result = run(trial, "matmul", trial.folder / "a-int8.npy", trial.folder / "b-int8.npy")
     a, b = (quantised(lines.astype(np.float32)).astype(np.int64) for lines in trial.samples)
     trial.check(result.array, 0, a @ b)
+
+
+def int8_on_float_units(trial: Trial) -> None:
+    """As on a processor without int8 instructions, also where this one has them."""
+    from blockmm.runtime import machine
+
+    found = machine.calibrate(CORES)
+    rates = {unit: rate for unit, rate in found.rates.items() if unit != "int8"}
+    with mock.patch.object(machine, "calibrate", return_value=found._replace(rates=rates)):
+        int8(trial)
+
+
+def uneven(trial: Trial, **options) -> None:
+    """Of an A whose rows must be balanced."""
+    rows, columns = trial.samples
+    result = run(trial, "matmul", trial.folder / "a-uneven.npy", trial.b, **options)
+    trial.check(result.array, expected=unevenly(sampled(trial.sides[0]))[:, None] * rows @ columns)
 
 
 def gram(trial: Trial) -> None:

@@ -34,7 +34,8 @@ def _result_memmap(trial: Trial) -> np.memmap:
 
 def numpy_in_ram(trial: Trial) -> None:
     """The arithmetic alone: nothing is read or written in its time."""
-    a, b, c = np.load(trial.a), np.load(trial.b), np.ones(trial.sides[::2], np.float32)
+    a, b = np.load(trial.a), np.load(trial.b)
+    c = np.ones(trial.sides[::2], a.dtype)
     with trial.timed():
         np.matmul(a, b, out=c)
     trial.check(c)

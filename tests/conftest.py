@@ -1,6 +1,8 @@
+import json
 import logging
 import os
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -32,6 +34,13 @@ def _no_test_teaches_another(request, monkeypatch):
     """Rates that were learnt on a busy machine would change later tests' plans."""
     if request.path.name != "test_record.py":
         monkeypatch.setattr("blockmm.runtime.learning._correct", lambda *given: None)
+    # Child processes do learn. They keep only the processor's probe, which would cost each a second.
+    file = Path(os.environ["BLOCKMM_CACHE_DIR"], "hardware.json")
+    before = json.loads(file.read_text()) if file.exists() else {}
+    yield
+    if file.exists():
+        probes = {part: facts for part, facts in json.loads(file.read_text()).items() if "probed" in facts}
+        file.write_text(json.dumps(probes | before))
 
 
 @pytest.fixture(autouse=True)

@@ -213,7 +213,9 @@ def test_the_virtual_cuda_counts_copies_that_would_block(virtual):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"precision": "fp16"}, {"strassen": 2}, {"dtype": "float64"}], ids=str
+    "options",
+    [{}, {"precision": "fp16"}, {"strassen": 2}, {"dtype": "float64"}, {"precision": "fp64-emulated"}],
+    ids=str,
 )
 @pytest.mark.parametrize("budget", [120_000, 300_000])
 def test_no_card_exceeds_its_budget(virtual, trusting, budget, options):
@@ -456,7 +458,7 @@ def test_looking_and_planning_leave_no_context_and_a_run_touches_only_its_cards(
     blockmm.plan(A, B, devices="all")
     assert not any(card.has_context for card in cuda.cards)
     assert lines[1].split()[:2] == ["cuda:0", "2"]
-    assert lines[2].split()[-8:] == ["9", "GB", "10", "GB", "90%", "busy", "full", "fp16"]
+    assert lines[2].split()[-9:] == ["9", "GB", "10", "GB", "90%", "busy", "full", "fp16", "fp64-emulated"]
     multiply(devices=f"GPU-{cuda.cards[2].uuid}")
     assert [card.has_context for card in cuda.cards] == [False, False, True]
 

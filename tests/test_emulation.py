@@ -10,7 +10,7 @@ import pytest
 import blockmm
 from blockmm.kernels import emulation
 from blockmm.planning.machine import CPU, CUDA
-from tests.helpers import normal, product, relative_error
+from tests.helpers import interrupt, normal, product, relative_error, saved
 from tests.virtual_cuda import VirtualCard
 
 EMULATED = {"precision": "fp64-emulated"}
@@ -136,15 +136,15 @@ def test_ragged_pieces_and_a_value_that_is_not_finite_in_some(device, monkeypatc
     for traits in (CPU, CUDA):
         monkeypatch.setitem(vars(traits), "piece", 16)
     a, b = (
-        np.asarray(x, order=order) for x, order in zip(operands("normal", 33, 51, 35), orders, strict=True)
+        np.asarray(x, order=order) for x, order in zip(operands("normal", 33, 51, 67), orders, strict=True)
     )
-    a[1, 2], b[50, 34] = np.nan, np.inf
-    result = blockmm.matmul(a, b, devices=device, tile=(33, 41, 35), **EMULATED)
+    a[1, 2], b[50, 66] = np.nan, np.inf
+    result = blockmm.matmul(a, b, devices=device, tile=(33, 41, 67), **EMULATED)
     # The last step is too thin for the bound.
     assert (result.stats.emulated_pieces, result.stats.native_pieces) == (2, 3)
     assert np.isnan(result[1]).all()
-    assert np.array_equal(result[:, 34], a.sum(1) * 0 + a[:, 50] * np.inf, equal_nan=True)
-    assert is_within_bound(np.delete(result[:, :34], 1, 0), np.delete(a, 1, 0), b[:, :34])
+    assert np.array_equal(result[:, 66], a.sum(1) * 0 + a[:, 50] * np.inf, equal_nan=True)
+    assert is_within_bound(np.delete(result[:, :66], 1, 0), np.delete(a, 1, 0), b[:, :66])
 
 
 def test_the_moduli_determine_every_sum():
@@ -226,3 +226,14 @@ def test_runs_say_where_it_pays(virtual, notices, monkeypatch):
 def test_what_it_cannot_take_is_refused(dtype, cause):
     with pytest.raises(ValueError, match=cause):
         blockmm.matmul(np.eye(3, dtype=dtype), np.eye(3, dtype=dtype), **EMULATED)
+
+
+def test_a_run_resumes_to_the_same_bits(device):
+    a, b = operands("normal", 64, 40, 64)
+    paths, options = (saved("a", a), saved("b", b)), {"devices": device, "tile": (32, 40, 32), **EMULATED}
+    interrupt(lambda: blockmm.matmul(*paths, "c.zarr", **options), after=2)
+    with pytest.raises(blockmm.BlockmmError, match="precision was 'fp64-emulated'"):
+        blockmm.matmul(*paths, "c.zarr")
+    result = blockmm.matmul(*paths, "c.zarr", **options)
+    assert result.stats.tiles_resumed
+    assert np.array_equal(result, blockmm.matmul(*paths, **options))

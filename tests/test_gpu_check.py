@@ -38,6 +38,9 @@ def test_the_rehearsal_passes_beside_a_hostile_pytest_plugin():
         "bf16",
         "int8",
         "float64",
+        "strassen=2",
+        "fp64-emulated",
+        "CUBLAS_EMULATE",
         "topk",
         "threshold",
     ):

@@ -86,6 +86,10 @@ class Kernel(ABC):
         """The one to give to `step`."""
         return Engine(lane, self.unit(lane), hooks, self.accumulator_dtype.kind == "c")
 
+    def has_serial_passes(self, lane: Processor) -> bool:
+        """Whether it often stops between products for work that one core does best."""
+        return False
+
     def emulated(self) -> "Kernel | None":
         """The same product from int8 units, if it is a native one in float64."""
         return None

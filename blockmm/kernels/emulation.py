@@ -7,6 +7,7 @@ An int64 that wraps takes the weights' whole parts, and a float32 their fraction
 """
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -111,6 +112,9 @@ class Emulation(Engine):
         moved = lines * depth + _SUM_TRAFFIC * rows * columns * ceil_div(depth, int8.DEEPEST)
         products = _OPERANDS * product_seconds(rows, depth, columns, self.lane.rate("int8"), self.lane)
         return products + moved / self.lane.traits.memory_rate
+
+    def interleaving(self) -> AbstractContextManager[object]:
+        return nullcontext() if self._has_units else super().interleaving()
 
     def multiply(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena) -> None:
         if a.shape[1] < _LEAST_DEPTH or not self._has_units:

@@ -1,12 +1,13 @@
 """One product of two panels, on whatever units a lane's device has."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from blockmm.kernels.libraries import LIBRARIES, numpy_gemv
+from blockmm.kernels.libraries import LIBRARIES, numpy_gemv, threads_between_products
 from blockmm.kernels.tensors import Arena, bands, piece_entries
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
@@ -52,6 +53,11 @@ class Engine:
         return self._real_products * product_seconds(
             rows, depth, columns, self.lane.rate(self.unit), self.lane
         )
+
+    def interleaving(self) -> AbstractContextManager[object]:
+        """Around work that alternates between products and passes over memory."""
+        is_torchs = self.unit == "bf16" and self.unit in self.lane.rates
+        return threads_between_products("torch" if is_torchs else self.lane.library)
 
     def multiply(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena) -> None:
         """Set `out` to `a @ b`, or add that to it."""

@@ -15,13 +15,14 @@ from blockmm.geometry import SIDES, Side, ceil_div
 from blockmm.kernels import int8
 from blockmm.kernels.base import Kernel, Panel, Survey, as_double, host_bands
 from blockmm.kernels.engine import Engine, product_seconds
-from blockmm.kernels.tensors import Arena, bands
+from blockmm.kernels.tensors import Arena, bands, even_bands
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
 
 _NORM_SLACK = 1 + 1e-9  # covers the rounding of a norm
 _FLOAT32_LIMIT, _INT32_LIMIT = 2**24, 2**31 - 1
 _THINNEST_SLICE = 256
+_BANDS_IN_CACHE = 32
 # Bytes moved for each entry: to convert a slice's product and add it in int32; and a step's, in int64.
 _SLICE_TRAFFIC, _STEP_TRAFFIC = 20, 36
 _PACKING_TRAFFIC = 18  # for each entry of both panels, if one of them must be transposed
@@ -65,6 +66,9 @@ class ExactProduct(Kernel):
     def converted(self, panel: Panel, partner_lines: int, lane: Processor, scratch: Arena) -> Panel:
         """A step converts as it goes."""
         return panel
+
+    def has_serial_passes(self, lane: Processor) -> bool:
+        return self.unit(lane) == "float32" and self.largest_term * self.preferred_depth > _FLOAT32_LIMIT
 
     def unit(self, lane: Processor) -> str:
         return self._method(lane.traits.piece, self.preferred_depth, lane.traits.piece, lane).unit
@@ -122,24 +126,16 @@ class ExactProduct(Kernel):
     ) -> None:
         if not accumulate:
             tile.zero_()
-        (height, width), depth, piece = tile.shape, a.values.shape[1], engine.piece
-        a_norm, b_norm = float(a.survey.peaks), float(b.survey.peaks)
-        method = self._method(height, depth, width, engine.lane, a_norm * b_norm)
+        (height, width), depth = tile.shape, a.values.shape[1]
+        method = self._method(
+            height, depth, width, engine.lane, float(a.survey.peaks) * float(b.survey.peaks)
+        )
         if method.unit == "int8":
             for along in bands(depth, int8.DEEPEST):
                 _add_product_of_bytes(tile, a.values[:, along], b.values[:, along], engine, scratch.rest())
-            return
-        operand = getattr(torch, method.unit)
-        a_limb, b_limb = _limb_bits(a_norm, b_norm, depth)
-
-        for columns in bands(width, piece):
-            for b_shift, right, after_b in _limbs(b.values[columns], b_norm, b_limb, operand, scratch):
-                for rows in bands(height, piece):
-                    for a_shift, left, space in _limbs(a.values[rows], a_norm, a_limb, operand, after_b):
-                        if (shift := a_shift + b_shift) < 64:
-                            product = _exact_product(left, right.T, method, engine, space)
-                            wide = space.take_like(product, torch.int64).copy_(product)
-                            tile[rows, columns].add_(wide, alpha=1 << shift if shift < 63 else -(1 << 63))
+        else:
+            with engine.interleaving():
+                _add_product_in_floats(tile, a, b, method, engine, scratch)
 
 
 def _largest(dtype: DType) -> int:
@@ -158,17 +154,41 @@ def _seconds(rows: int, depth: int, columns: int, lane: Processor, method: _Meth
     )
 
 
+def _add_product_in_floats(
+    tile: Tensor, a: Panel, b: Panel, method: _Method, engine: Engine, scratch: Arena
+) -> None:
+    a_norm, b_norm, operand = float(a.survey.peaks), float(b.survey.peaks), getattr(torch, method.unit)
+    a_limb, b_limb = _limb_bits(a_norm, b_norm, a.values.shape[1])
+    granule = engine.lane.traits.pitch
+    for columns in even_bands(tile.shape[1], engine.piece, granule):
+        for b_shift, right, after_b in _limbs(b.values[columns], b_norm, b_limb, operand, scratch):
+            for rows in even_bands(tile.shape[0], engine.piece, granule):
+                for a_shift, left, space in _limbs(a.values[rows], a_norm, a_limb, operand, after_b):
+                    if (shift := a_shift + b_shift) < 64:
+                        product = _exact_product(left, right.T, method, engine, space)
+                        factor = 1 << shift if shift < 63 else -(1 << 63)
+                        _add_converted(tile[rows, columns], product, factor, engine.lane, space)
+
+
+def _add_converted(total: Tensor, term: Tensor, factor: int, lane: Processor, scratch: Arena) -> None:
+    """A band at a time, so that on a CPU the converted values never leave the cache."""
+    height = min(len(term), ceil_div(lane.traits.cached_entries // _BANDS_IN_CACHE + 1, term.shape[1]))
+    converted = scratch.rest().take((height, term.shape[1]), total.dtype)
+    for rows in bands(len(term), height):
+        total[rows].add_(converted[: rows.stop - rows.start].copy_(term[rows]), alpha=factor)
+
+
 def _exact_product(a: Tensor, b: Tensor, method: _Method, engine: Engine, scratch: Arena) -> Tensor:
     shape, depth = (a.shape[0], b.shape[1]), a.shape[1]
     product = scratch.take(shape, a.dtype)
     if depth <= method.slice_depth:
         engine.multiply(product, a, b, False, scratch)
         return product
-    total, term = scratch.take(shape, torch.int32), scratch.take(shape, torch.int32)
+    total = scratch.take(shape, torch.int32)
     for part in bands(depth, method.slice_depth):
         engine.multiply(product, a[:, part], b[part], False, scratch)
         if part.start:
-            total.add_(term.copy_(product))
+            _add_converted(total, product, 1, engine.lane, scratch)
         else:
             total.copy_(product)
     return total
@@ -197,7 +217,7 @@ def _add_product_of_bytes(tile: Tensor, a: Tensor, b: Tensor, engine: Engine, sc
                 sums.add_(column_sums, alpha=a_offset)
             if b_offset:
                 sums.add_(product(ours, ones, space)[:, :1], alpha=b_offset)
-            part.add_(space.take_like(part).copy_(sums[: part.shape[0], : part.shape[1]]))
+            _add_converted(part, sums[: part.shape[0], : part.shape[1]], 1, lane, space)
 
 
 def _bits(norm: float) -> int:

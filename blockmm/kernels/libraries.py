@@ -18,6 +18,7 @@ Gemm = Callable[[Tensor, Tensor, Tensor, bool], None]
 
 _ROW_MAJOR, _AS_IS, _TRANSPOSED = 101, 111, 112
 _TINY_TILE = 4096
+_FEW_CORES = 4
 _SERIAL_ENTRIES, _SMALL_ENTRIES = 1024, 1 << 22
 _BLAS_PREFIX = {torch.float32: "s", torch.float64: "d", torch.complex64: "c", torch.complex128: "z"}
 
@@ -33,10 +34,17 @@ def threads_for(tensor: Tensor) -> AbstractContextManager[object]:
     Its other threads would wait for the cores on which OpenBLAS's still spin, and then spin in their turn.
     """
     is_small = tensor.is_cpu and _SERIAL_ENTRIES < tensor.numel() <= _SMALL_ENTRIES
-    if is_small and torch.get_num_threads() > 1:
-        limit: AbstractContextManager[object] = thread_pools().limit(limits=1, user_api="openmp")
-        return limit
-    return nullcontext()
+    return _serially() if is_small and torch.get_num_threads() > 1 else nullcontext()
+
+
+def threads_between_products(library: str) -> AbstractContextManager[object]:
+    """The same for any passes that take turns with OpenBLAS, where the cores are too few to gain more."""
+    return _serially() if library != "torch" and 1 < torch.get_num_threads() <= _FEW_CORES else nullcontext()
+
+
+def _serially() -> AbstractContextManager[object]:
+    limit: AbstractContextManager[object] = thread_pools().limit(limits=1, user_api="openmp")
+    return limit
 
 
 def torch_gemm(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:

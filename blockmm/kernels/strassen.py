@@ -74,6 +74,10 @@ class Strassen(Engine):
         return products * self._leaves.seconds(rows, depth, columns) + moved / self.lane.traits.memory_rate
 
     def multiply(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena) -> None:
+        with self._leaves.interleaving():
+            self._multiply_guarded(out, a, b, accumulate, scratch)
+
+    def _multiply_guarded(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena) -> None:
         """Sums of quadrants mix lines, so lines must be finite and alike in size, or be made so."""
         real, levels = out.dtype.to_real(), self._levels_for(*out.shape, a.shape[1])
         limit = math.sqrt(torch.finfo(real).max) / 2**14

@@ -108,15 +108,13 @@ class Hardware:
         return Machine(_evened(lanes), budget, self._cores, reserved_bytes, total_link_rate=total_link_rate)
 
     def _suits_a_lane_a_core(self, product: Product, budget: int) -> bool:
-        """Selecting takes one core, so on a single lane the others would wait for it."""
-        if (
-            not product.form.sieves
-            or self.options.device_memory
-            or budget < self._cores * _LEAST_MEMORY_A_CORE
-        ):
-            return False
+        """Selecting takes one core, as do some kernels' passes, and on one lane the others would wait."""
         rows, columns, depth = map(len, product.region)
-        return depth <= _DEEP and rows * columns >= self._cores * _LEAST_ENTRIES_A_CORE
+        has_room = not self.options.device_memory and budget >= self._cores * _LEAST_MEMORY_A_CORE
+        if not has_room or rows * columns < self._cores * _LEAST_ENTRIES_A_CORE:
+            return False
+        lane = self._cpu_lane(1, budget, product.kernel)
+        return (product.form.sieves and depth <= _DEEP) or product.kernel.has_serial_passes(lane)
 
     def _access(self, product: Product, machine: Machine, is_reread: bool) -> dict[Side, Access]:
         stored = {side: product.streamed(side).stored for side in SIDES}

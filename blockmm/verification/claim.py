@@ -39,8 +39,8 @@ class Rounding(NamedTuple):
         """Of the size of a sum and its terms. Sums of like terms drift linearly; others, as a random walk."""
         roundings = self.longest_sum / 4 + 4 * math.sqrt(self.longest_sum) + 8
         sums = max(unit_roundoff(self.summed), 4 * unit_roundoff(FLOAT64)) * roundings
-        # Two operands, and the product that a CPU's bf16 units round. Each level of Strassen doubles it.
-        return float((MARGIN * sums + 3 * OPERAND_ERROR[self.precision]) * 2**self.strassen)
+        # Two operands, and the product that a CPU's bf16 units round. Each level of Strassen triples it.
+        return float((MARGIN * sums + 3 * OPERAND_ERROR[self.precision]) * 3**self.strassen)
 
     @property
     def limits(self) -> tuple[float, float]:
