@@ -186,7 +186,7 @@ CASES = {
             Target("blockmm", 0.95, "int8 on float units"),
         ),
         prepare=inputs.write_int8_and_uneven_copies,
-        far_behind=("bf16", "int8"),
+        far_behind=("NumPy in RAM", "bf16", "int8"),
     ),
     "modes-float64": Case(
         _SQUARE,
@@ -194,6 +194,7 @@ CASES = {
         {**_STRASSEN, "emulated": partial(ours.matmul, precision="fp64-emulated", tolerance=1e-13)},
         _STRASSEN_TARGETS,
         prepare=inputs.widen_inputs,
+        far_behind=("NumPy in RAM",),
         by_default=False,
     ),
     "chunks": Case(

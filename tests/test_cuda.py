@@ -220,7 +220,9 @@ def test_the_virtual_cuda_counts_copies_that_would_block(virtual):
 @pytest.mark.parametrize("budget", [120_000, 300_000])
 def test_no_card_exceeds_its_budget(virtual, trusting, budget, options):
     cuda = virtual(3)
-    multiply(tile=None, device_memory=budget, **options)
+    assert np.allclose(
+        blockmm.matmul(A, B, devices="all", device_memory=budget, **options), EXPECTED, 0, 1e-9
+    )
     assert all(0 < card.peak <= budget for card in cuda.cards)
 
 

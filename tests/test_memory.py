@@ -55,7 +55,7 @@ print(json.dumps({{
     "deep": [matmul(64, depth, 64, devices="cpu,cpu,cpu") for depth in (1_000_000, 10_000_000)],
     "operations": [growth(npz), growth(topk)],
     "options": [matmul(3000, 3000, 3000, verify=True), matmul(4000, 64, 4000, compressor="zstd")],
-    "engines": [matmul(1500, 1500, 1500, **more) for more in ({{"strassen": 2}}, {{"precision": "fp64-emulated"}})],
+    "engines": [matmul(2500, 2500, 2500, strassen=2), matmul(900, 900, 900, precision="fp64-emulated")],
     "planned": planned[1:7],
 }}))
 """
