@@ -38,6 +38,7 @@ def _no_test_teaches_another(request, monkeypatch):
     file = Path(os.environ["BLOCKMM_CACHE_DIR"], "hardware.json")
     before = json.loads(file.read_text()) if file.exists() else {}
     yield
+    monkeypatch.undo()  # The test shares this fixture, and may have made files unreadable with it.
     if file.exists():
         probes = {part: facts for part, facts in json.loads(file.read_text()).items() if "probed" in facts}
         file.write_text(json.dumps(probes | before))
