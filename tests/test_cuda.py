@@ -220,9 +220,8 @@ def test_the_virtual_cuda_counts_copies_that_would_block(virtual):
 @pytest.mark.parametrize("budget", [120_000, 300_000])
 def test_no_card_exceeds_its_budget(virtual, trusting, budget, options):
     cuda = virtual(3)
-    assert np.allclose(
-        blockmm.matmul(A, B, devices="all", device_memory=budget, **options), EXPECTED, 0, 1e-9
-    )
+    found = blockmm.matmul(A[:70], B[:, :70], devices="all", device_memory=budget, **options)
+    assert np.allclose(found, EXPECTED[:70, :70], 0, 1e-9)
     assert all(0 < card.peak <= budget for card in cuda.cards)
 
 

@@ -187,7 +187,7 @@ def test_an_operator(device):
 
 @pytest.mark.parametrize(
     ("traits", "notice"),
-    [({"saturates_int8": True}, "fails a known product"), ({"capability": (6, 1)}, "no int8")],
+    [({"saturates_int8": True}, "did not pass"), ({"capability": (6, 1)}, "no int8")],
 )
 def test_a_card_without_good_int8_units_uses_float_units(virtual, notices, traits, notice):
     virtual([VirtualCard(**traits)])

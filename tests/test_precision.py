@@ -180,6 +180,20 @@ def test_strassen_on_badly_scaled_data(device, levels, scaled):
     assert (np.abs(np.asarray(result) - product(a, b)) / product(np.abs(a), np.abs(b))).max() < 1e-5
 
 
+@pytest.mark.parametrize(("scaled", "steps"), [("depth", 1), ("depth, beyond the range", 0), ("a row", 0)])
+def test_strassen_keeps_its_digits_at_the_ends_of_the_range(device, scaled, steps):
+    a, b = normal((32, 64), 1), normal((64, 32), 2)
+    if scaled == "a row":
+        a[3], b = a[3] * np.float32(1e-43), b * np.float32(1e14)
+    else:
+        high, low = (45, -45) if steps else (45, -110)
+        a[:, ::2], a[:, 1::2] = np.ldexp(a[:, ::2], high), np.ldexp(a[:, 1::2], low)
+        b[::2], b[1::2] = np.ldexp(b[::2], low), np.ldexp(b[1::2], high)
+    result = blockmm.matmul(a, b, devices=device, strassen=1, tile=(32, 64, 32))
+    assert result.stats.strassen_steps == steps
+    assert (np.abs(np.asarray(result) - product(a, b)) / product(np.abs(a), np.abs(b))).max() < 1e-5
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf, 1e30])
 def test_strassen_leaves_a_step_that_it_could_spoil_to_the_classical_product(device, bad):
     a, b = normal((64, 128), 1), normal((128, 64), 2)

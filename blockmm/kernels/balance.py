@@ -68,17 +68,15 @@ def round_down_to_powers(magnitudes: Tensor) -> Tensor:
 
 
 def balance(
-    a: Tensor, b: Tensor, wide: torch.dtype, lane: Processor, scratch: Arena
+    a: Tensor, b: Tensor, wide: torch.dtype, limit: float, lane: Processor, scratch: Arena
 ) -> tuple[Balanced, Balanced]:
-    """It needs `vector_bytes`, and a band of lines in `wide`, in which lines are then filled."""
+    """No weight is beyond `limit` either way. It needs `vector_bytes`, and a band of lines in `wide`."""
     real, depth = wide.to_real(), a.shape[1]
     peaks = [peaks_of(panel, real, scratch) for panel in (a, b)]
     units = [round_down_to_powers(scratch.take_like(own).copy_(own)) for own in peaks]
     ours, theirs = (
         _depth_peaks(panel, own, wide, lane, scratch) for panel, own in zip((a, b), units, strict=True)
     )
-    # Squares of weighted values must stay in range.
-    limit = torch.finfo(real).max ** 0.25
     weights = torch.div(theirs, ours, out=scratch.flat(depth, real)).sqrt_().nan_to_num_(1.0)
     round_down_to_powers(weights.clamp_(1 / limit, limit))
     matters = torch.minimum(ours, theirs, out=ours).sign_()

@@ -132,7 +132,7 @@ class Emulation(Engine):
     def _multiply_in_pieces(
         self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena
     ) -> None:
-        left, right = balance(a, b.T, torch.float64, self.lane, scratch)
+        left, right = balance(a, b.T, torch.float64, 1 / _LEAST_NORM, self.lane, scratch)
         moduli = _moduli(scratch)
         (height, width), granule = self._largest_piece, self.lane.traits.int8_granule
         for columns in even_bands(out.shape[1], width, granule):

@@ -5,6 +5,7 @@ the step that memory allows, the more seldom they are combined.
 """
 
 import math
+from collections.abc import Callable
 from itertools import product
 
 import torch
@@ -29,6 +30,8 @@ _GLANCE = 128
 # Passes over a quadrant: four sums of each operand; and six additions to the result.
 _OPERAND_PASSES, _RESULT_PASSES = 12, 18
 _SURVEY_PASSES = 2
+
+Multiply = Callable[[Tensor, Tensor, Tensor, bool, Arena], None]
 
 
 class Strassen(Engine):
@@ -75,24 +78,24 @@ class Strassen(Engine):
 
     def multiply(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena) -> None:
         with self._leaves.interleaving():
-            self._multiply_guarded(out, a, b, accumulate, scratch)
+            method = self._method((a, b.T), out.dtype.to_real(), scratch.rest())
+            self.hooks.tally("strassen_steps" if method else "classical_steps")
+            (method or self._leaves.multiply)(out, a, b, accumulate, scratch)
 
-    def _multiply_guarded(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena) -> None:
+    def _method(self, panels: tuple[Tensor, Tensor], real: torch.dtype, scratch: Arena) -> Multiply | None:
         """Sums of quadrants mix lines, so lines must be finite and alike in size, or be made so."""
-        real, levels = out.dtype.to_real(), self._levels_for(*out.shape, a.shape[1])
-        limit = math.sqrt(torch.finfo(real).max) / 2**14
-        ranges = self._ranges((a, b.T), real, scratch.rest()) if levels else [(0.0, math.inf)]
+        if not (levels := self._levels_for(len(panels[1]), *panels[0].shape)):
+            return None
+        ranges, limit = self._ranges(panels, real, scratch.rest()), _limit(real)
         if not all(top <= limit for _, top in ranges):
-            self.hooks.tally("classical_steps")
-            self._leaves.multiply(out, a, b, accumulate, scratch)
-            return
-        self.hooks.tally("strassen_steps")
+            return None
         # Each level adds up four quadrants.
-        largest = torch.finfo(a.dtype).max / 4**levels
+        largest = torch.finfo(panels[0].dtype).max / 4**levels
         if all(top <= min(largest, SPREAD * weakest) for weakest, top in ranges):
-            self._multiply_ragged(out, a, b, accumulate, scratch)
-        else:
-            self._multiply_balanced(out, a, b, accumulate, scratch)
+            return self._multiply_ragged
+        sides = (side for panel in panels for side in (panel, panel.T))
+        can_be_scaled = all(_least_peak(side, real, scratch.rest()) >= 1 / limit for side in sides)
+        return self._multiply_balanced if can_be_scaled else None
 
     def _ranges(
         self, panels: tuple[Tensor, ...], real: torch.dtype, scratch: Arena
@@ -108,7 +111,7 @@ class Strassen(Engine):
 
     def _multiply_balanced(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena) -> None:
         """Half by half, since the panels are not ours to change, and whole copies would double the memory."""
-        left, right = balance(a, b.T, out.dtype, self.lane, scratch)
+        left, right = balance(a, b.T, out.dtype, _limit(out.dtype.to_real()), self.lane, scratch)
         down, deep, across = (
             [*even_bands(side, round_up(ceil_div(side, 2), self._granule), self._granule)]
             for side in (*a.shape, b.shape[1])
@@ -182,6 +185,17 @@ class Strassen(Engine):
         times(shared, torch.sub(a11, a21, out=s), torch.sub(b22, b12, out=t))
         share(c21)
         share(c22)
+
+
+def _limit(real: torch.dtype) -> float:
+    """With peaks within this factor of 1, no product of two values or two scales leaves the range."""
+    return math.sqrt(torch.finfo(real).max) / 2**14
+
+
+def _least_peak(values: Tensor, real: torch.dtype, scratch: Arena) -> float:
+    """Of the rows that are not all zeros."""
+    peaks = peaks_of(values, real, scratch)
+    return float(peaks.masked_fill_(torch.eq(peaks, 0, out=scratch.take_like(peaks, torch.bool)), 1).amin())
 
 
 def _quadrants(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -67,7 +67,7 @@ def admit(kernel: Kernel, lane: Processor) -> Processor:
             _learn_speed(lane, unit)
             return lane
     if unit == "int8":
-        log.warning("%s fails a known product on its int8 units, so it uses float units", lane.name)
+        log.warning("%s did not pass the trial of its int8 units, so it uses float units", lane.name)
     else:
         log.warning(
             "%s has no %s units that this torch can sum in float32, so it widens them", lane.name, unit
