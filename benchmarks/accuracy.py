@@ -1,32 +1,35 @@
-"""Each mode's error on normal data against float64, on this machine's default devices."""
+"""Each mode's error on normal data against long double, on this machine's default devices."""
 
 import numpy as np
 
 import blockmm
 
-MODES = [
-    {"precision": "full"},
-    {"strassen": 1},
-    {"strassen": 2},
-    {"precision": "tf32"},
-    {"precision": "fp16"},
-    {"precision": "bf16"},
-]
-SIDE, DEPTH = 512, 8192
+MODES = {
+    "float32": [{"precision": name} for name in ("full", "tf32", "fp16", "bf16")],
+    "float64": [{"precision": name} for name in ("full", "fp64-emulated")],
+}
+STRASSEN = [{"strassen": 1}, {"strassen": 2}]
+SIDE, DEPTH, EVERY = 512, 8192, 7
+
+
+def errors(dtype: str, mode: dict) -> list[float]:
+    """In one panel and in 64, of some rows and columns."""
+    random = np.random.default_rng(0)
+    a, b = (random.standard_normal(shape, dtype) for shape in ((SIDE, DEPTH), (DEPTH, SIDE)))
+    expected = a[::EVERY].astype(np.longdouble) @ b[:, ::EVERY].astype(np.longdouble)
+    results = (blockmm.matmul(a, b, tile=(SIDE, DEPTH // panels, SIDE), **mode) for panels in (1, 64))
+    return [
+        float(np.linalg.norm(found[::EVERY, ::EVERY] - expected) / np.linalg.norm(expected))
+        for found in results
+    ]
 
 
 def main() -> None:
-    random = np.random.default_rng(0)
-    a, b = (random.standard_normal(shape, np.float32) for shape in ((SIDE, DEPTH), (DEPTH, SIDE)))
-    expected = a.astype(np.float64) @ b
-
-    def error(mode: dict, panels: int) -> float:
-        found = np.asarray(blockmm.matmul(a, b, tile=(SIDE, DEPTH // panels, SIDE), **mode))
-        return np.linalg.norm(found - expected) / np.linalg.norm(expected)
-
-    print(f"{'':<24}{'1 panel':>10}{'512 panels':>12}")
-    for mode in MODES:
-        print(f"{mode!s:<24}{error(mode, 1):>10.1e}{error(mode, 512):>12.1e}", flush=True)
+    print(f"{'':<40}{'1 panel':>10}{'64 panels':>12}")
+    for dtype, modes in MODES.items():
+        for mode in modes + STRASSEN:
+            one, many = errors(dtype, mode)
+            print(f"{dtype} {mode!s:<32}{one:>10.1e}{many:>12.1e}", flush=True)
 
 
 if __name__ == "__main__":
