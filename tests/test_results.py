@@ -107,6 +107,13 @@ def test_selections_are_named_lists(out):
     assert sorted(path.name for path in Path().iterdir()) == sorted(filter(None, [out, "x.parquet"]))
 
 
+def test_a_table_reopens_with_every_digit():
+    a, b = np.random.default_rng(0).standard_normal((2, 20, 20)) / 30
+    found = blockmm.topk(a, b, "top.csv", k=5)
+    assert np.array_equal(found.values, blockmm.topk(a, b, k=5).values)
+    assert np.array_equal(blockmm.open_result("top.csv").values, found.values)
+
+
 def test_labels_stay_text(notices):
     labels = ["=1+1", "@cmd", "SEPT2", "007", "'quoted", "plain", 'a,"b"\nc', "NA", "<b>$x$"]
     frame = pd.DataFrame(np.eye(len(labels)), labels)

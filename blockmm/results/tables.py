@@ -95,14 +95,8 @@ def read_table(path: Path, made: Provenance) -> Selected:
     if (ending := path.suffix.lower()) == ".parquet":
         frame = pandas.read_parquet(path)
     else:
-        types = {"row": str, "column": str, "value": made["dtype"]}
-        frame = pandas.read_csv(
-            path,
-            sep=_separator(ending),
-            dtype=types,
-            keep_default_na=False,
-            na_values={"value": ["NaN"]},
-        )
+        # As text, since read_csv's own numbers lose digits in pandas before 3.1.
+        frame = pandas.read_csv(path, sep=_separator(ending), dtype=str, na_filter=False)
     positions = [frame.get(f"{side}_number", frame[side]).to_numpy().astype(np.int64) for side in _SIDES]
     sides = []
     for side, own, length, (name, is_labelled) in zip(
@@ -114,7 +108,7 @@ def read_table(path: Path, made: Provenance) -> Selected:
         sides.append(Labels.of(labels, name) if is_labelled else Labels(None, name))
     common: dict[str, Any] = {"plan": None, "stats": None, "location": path, "provenance": made}
     common |= {"labels": tuple(sides), "shape": tuple(made["sides"])}
-    values, (rows, columns) = frame["value"].to_numpy(), positions
+    values, (rows, columns) = frame["value"].to_numpy().astype(made["dtype"]), positions
     if k := made.get("k"):
         return TopK(**common, values=values.reshape(-1, k), indices=columns.reshape(-1, k))
     return Entries(**common, values=values, rows=rows, columns=columns)

@@ -182,7 +182,7 @@ def open_file(path: Path, request: Request) -> Matrix:
     scalars = {
         key: dtype
         for key, kind in kinds.items()
-        if key != label and (dtype := _number_type(kind)) is not None
+        if key not in (label, *_indexes(schema)) and (dtype := _number_type(kind)) is not None
     }
     lists = {
         key: dtype
@@ -225,9 +225,14 @@ def _first_length(table: Table, key: str) -> int:
         return next((len(vector) for batch in batches for vector in batch.column(0) if vector.is_valid), 0)
 
 
+def _indexes(schema: Any) -> list[str]:
+    """The columns in which pandas kept the levels of its index."""
+    return [key for key in (schema.pandas_metadata or {}).get("index_columns", ()) if key in schema.names]
+
+
 def _label_column(table: Table, schema: Any) -> str | None:
     """pandas's index; or a column that is named like one; or the first of short, distinct texts."""
-    indexes = [key for key in (schema.pandas_metadata or {}).get("index_columns", ()) if key in schema.names]
+    indexes = _indexes(schema)
     plain = [field for field in schema if not field.type.num_fields]
     named = [
         field.name

@@ -1,6 +1,5 @@
 """CSV and other delimited text, compressed too. pandas parses the numbers once, when they are needed."""
 
-import csv
 import io
 import re
 from collections.abc import Generator, Iterator
@@ -20,7 +19,7 @@ from blockmm.sources import archives
 from blockmm.sources.loaded import LoadedSource
 from blockmm.sources.matrix import Matrix
 from blockmm.sources.request import Request
-from blockmm.sources.text_layout import MISSING, Layout, find_layout, is_number
+from blockmm.sources.text_layout import ADVICE, MISSING, Layout, find_layout, is_number
 
 _COMPRESSIONS = {
     b"\x1f\x8b\x08": "gzip",
@@ -32,7 +31,8 @@ _COMPRESSIONS = {
 _HEAD_LINES, _HEAD_CHARACTERS, _LONGEST_LINE = 100, 4_000_000, 500_000_000
 _CELLS_AT_ONCE, _BYTES_PER_CELL = 1 << 16, 160
 _OTHER_FORMATS = re.compile(rb"%%MatrixMarket|version https|cnumpy|\s*[{\[<(]")
-_BLANK = re.compile(r'[\s,;|"]*')
+_BLANK, _SPACES = re.compile(r'[\s,;|"]*'), re.compile(r" *\n?")
+_EXACT_WHOLE_NUMBERS = 2**53  # in the float64 that text is parsed to
 
 Line = tuple[int, str]
 
@@ -50,7 +50,7 @@ def _opened(path: Path, held: ExitStack) -> IO[bytes]:
     return unpacked
 
 
-def _lines(path: Path) -> Generator[Line, None, None]:
+def _lines(path: Path, blank: re.Pattern[str] = _BLANK) -> Generator[Line, None, None]:
     """Those that are not blank, with their numbers. A quoted cell may hold a line break."""
     with ExitStack() as held:
         text = held.enter_context(io.TextIOWrapper(_opened(path, held), "utf-8-sig", "backslashreplace"))
@@ -62,12 +62,30 @@ def _lines(path: Path) -> Generator[Line, None, None]:
                 and (more := next(numbered, None))
             ):
                 line += more[1]
-            if not _BLANK.fullmatch(line):
+            if not blank.fullmatch(line):
                 yield number, line.rstrip("\n")
 
 
-def _rows(path: Path, layout: Layout) -> Generator[Line, None, None]:
-    return (row for row in _lines(path) if row[0] >= layout.first_line and not layout.is_comment(row[1]))
+def _rows(path: Path, layout: Layout, blank: re.Pattern[str] = _BLANK) -> Generator[Line, None, None]:
+    lines = _lines(path, blank)
+    return (row for row in lines if row[0] >= layout.first_line and not layout.is_comment(row[1]))
+
+
+def _height(name: str, path: Path, layout: Layout, most: int | None) -> int:
+    """A line of empty cells is a spreadsheet's spacer, but also what pandas writes for a row of NaN."""
+    height = last = first_empty = 0
+    for number, line in islice(_rows(path, layout, _SPACES), most):
+        if _BLANK.fullmatch(line):
+            first_empty = first_empty or number
+        else:
+            height, last = height + 1, number
+    if 0 < first_empty < last and not layout.has_labels:
+        log.warning(
+            "%s: lines of empty cells, such as line %d, are left out; write NaN in those that are rows",
+            name,
+            first_empty,
+        )
+    return height
 
 
 def _row_labels(path: Path, layout: Layout, height: int) -> list[str]:
@@ -111,7 +129,7 @@ class TextSource(LoadedSource):
             log.warning("%s has %s empty or missing cells, which are read as NaN", self.name, f"{missing:,}")
 
     def _numbers(self, rows: list[Line]) -> Array:
-        """As one column, since pandas takes far longer over a wide table."""
+        """Not by read_csv, which is slow on wide tables, and drops digits in pandas before 3.1."""
         import pandas
 
         layout, skip = self._layout, 1 if self._layout.has_labels else 0
@@ -123,23 +141,11 @@ class TextSource(LoadedSource):
                     f"where the others have {layout.width + skip:,}"
                 )
             cells += own[skip:]
-        text = "\n".join(map(str.strip, cells)) + "\n"
+        text = "\n".join(map(str.strip, cells))
         with suppress(ValueError):
-            if ("," if layout.decimal == "." else ".") not in text and not re.search("[TtFf][RrAa]", text):
-                options = {
-                    "na_values": MISSING,
-                    "keep_default_na": False,
-                    "skip_blank_lines": False,
-                    "quoting": csv.QUOTE_NONE,
-                }
-                column = pandas.read_csv(
-                    io.StringIO(text.replace(",", ".")),
-                    sep="\x1f",
-                    names=["x"],
-                    dtype=FLOAT64,
-                    **options,
-                )
-                values: Array = column["x"].to_numpy()
+            if text.isascii() and "_" not in text and ("," if layout.decimal == "." else ".") not in text:
+                column = pandas.Series(text.replace(",", ".").split("\n"), dtype=object)
+                values: Array = column.mask(column.isin(MISSING)).to_numpy(FLOAT64)
                 if len(values) == len(cells) and self._fits(values).all():
                     return values
         raise self._first_fault(rows, cells)
@@ -147,7 +153,11 @@ class TextSource(LoadedSource):
     def _fits(self, values: Array) -> Array:
         with np.errstate(all="ignore"):
             stored = values.astype(self.dtype)
-        fits: Array = stored == values if is_exact(self.dtype) else np.isfinite(stored) == np.isfinite(values)
+        fits: Array = (
+            (stored == values) & (abs(values) < _EXACT_WHOLE_NUMBERS)
+            if is_exact(self.dtype)
+            else np.isfinite(stored) == np.isfinite(values)
+        )
         return fits
 
     def _first_fault(self, rows: list[Line], cells: list[str]) -> InputError:
@@ -156,15 +166,15 @@ class TextSource(LoadedSource):
             is_fine = cell in MISSING or (
                 is_number(cell) and ("," if layout.decimal == "." else ".") not in cell
             )
-            if (
-                not is_fine
-                or not self._fits(np.array([np.nan if cell in MISSING else float(cell.replace(",", "."))]))[0]
-            ):
+            value = float(cell.replace(",", ".")) if is_fine and cell not in MISSING else np.nan
+            if not is_fine or not self._fits(np.array([value]))[0]:
                 row, column = divmod(index, layout.width)
+                fault = f"is no {self.dtype if is_fine else 'number'}: correct or remove it"
+                if is_exact(self.dtype) and self.dtype.itemsize == 8 and abs(value) >= _EXACT_WHOLE_NUMBERS:
+                    fault = f"is past the 2**53 up to which text is read exactly: {ADVICE}"
                 return InputError(
                     f"{self.name} has {quoted(cell[:40])} in row {rows[row][0]:,}, column "
-                    f"{column + (2 if layout.has_labels else 1):,}, "
-                    f"which is no {self.dtype if is_fine else 'number'}: correct or remove it"
+                    f"{column + (2 if layout.has_labels else 1):,}, which {fault}"
                 )
         return InputError(f"{self.name} cannot be read as numbers from line {rows[0][0]:,} on")
 
@@ -200,7 +210,7 @@ def open_file(path: Path, request: Request) -> Matrix:
         raise InputError(f"{name} is text, but holds no numbers")
     layout = find_layout(name, head)
     is_glance = request.listing is not None and path.stat().st_size > _HEAD_CHARACTERS
-    height = sum(1 for _ in islice(_rows(path, layout), 8 if is_glance else None))
+    height = _height(name, path, layout, 8 if is_glance else None)
     source = TextSource(path, layout, height, native_numeric(request.dtype or FLOAT64, name))
     source.name, source.is_only_a_start = name, is_glance
     rows = (

@@ -332,6 +332,13 @@ def test_parquet_columns(notices):
         np.asarray(open_matrix("v.parquet:w"))
 
 
+def test_no_level_of_an_index_is_taken_as_numbers(notices):
+    index = pd.MultiIndex.from_product([[*"abcd"], [2019, 2020, 2021]], names=["country", "year"])
+    pd.DataFrame(X, index).add_prefix("s").to_parquet("t.parquet")
+    assert_opens_as(X, "t.parquet")
+    assert "the columns 'year'" in notices()
+
+
 def test_one_large_row_group_is_decoded_within_the_budget():
     x = sample((40_000, 128))
     pq.write_table(pa.table({"v": pa.FixedSizeListArray.from_arrays(x.ravel(), 128)}), "x.parquet")

@@ -99,6 +99,7 @@ def test_text_is_never_misread_in_silence(caplog, shape, separator, switches, se
         ("gene,name,s1,s2,s3\ng1,alpha,1,2,3\ng2,beta,3,4,5", "'alpha' in row 2, column 2"),
         ("1,2\n3,4\nx,5\n6,7", "'x' in row 3, column 1"),
         ("1,2\n3,True\n4,5", "'True' in row 2, column 2"),
+        ("1,2\n3,1_0\n4,5", "'1_0' in row 2, column 2"),
         ("1,5;2,5\n3.5;4,5", "'3.5' in row 2, column 1"),
         ("1,5,3\n4,5\n7,8,9", "2 cells in line 2"),
         ("1,5\n4,5,6\n7,8,9", "2 cells in line 1"),
@@ -120,6 +121,23 @@ def test_missing_cells_are_nan_with_a_notice(notices):
         opened("a,b\n1,\nNA,4\n5,inf"), [[1, np.nan], [np.nan, 4], [5, np.inf]], equal_nan=True
     )
     assert "2 empty or missing cells" in notices()
+
+
+def test_every_digit_is_kept():
+    cells = ["0.000000000000000012345", *map(repr, normal((99,), dtype=float).tolist())]
+    assert np.asarray(opened("\n".join(cells))).ravel().tolist() == [*map(float, cells)]
+    assert np.asarray(opened(f"5,2\n{2**53 - 1},1\n", dtype="int64"))[1, 0] == 2**53 - 1
+    with pytest.raises(InputError, match=r"'9007199254740993' in row 2, column 1, which is past the 2\*\*53"):
+        np.asarray(opened(f"5,2\n{2**53 + 1},1\n", dtype="int64"))
+
+
+@pytest.mark.parametrize("separator", ",\t")
+def test_empty_cells_between_rows_get_a_notice(notices, separator):
+    text = PLAIN.replace(",", separator)
+    assert np.array_equal(opened(f"{text}\n{text}{separator * 2}\n"), np.vstack([X, X]))
+    assert "left out" not in notices()
+    assert np.array_equal(opened(f"{text}{separator * 2}\n{text}"), np.vstack([X, X]))
+    assert "such as line 5, are left out" in notices()
 
 
 def test_numbered_identifiers_and_years_are_labels_with_a_notice(notices):
