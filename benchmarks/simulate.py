@@ -15,7 +15,7 @@ import numpy as np
 
 import blockmm
 from blockmm import system
-from blockmm.dtypes import product_dtype
+from blockmm.dtypes import as_dtype, product_dtype
 from tests.virtual_cuda import PacedCuda, VirtualCard
 from tests.virtual_cuda.hardware import H100, Hardware
 
@@ -88,7 +88,7 @@ def cards_of(case: Case) -> list[VirtualCard]:
 def floor_seconds(case: Case, cards: list[VirtualCard]) -> float:
     """From the job and the machine alone: every byte moves once, and the cards' attainable rates add up."""
     rows, depth, columns = case.sides
-    hardware, dtype = case.hardware, np.dtype(case.dtype)
+    hardware, dtype = case.hardware, as_dtype(case.dtype)
     inputs, result = (rows + columns) * depth * dtype.itemsize, rows * columns * product_dtype(dtype).itemsize
     rate = sum(card.speed for card in cards) * hardware.product_rate(case.unit)
     if case.options.get("precision") == "fp64-emulated":
@@ -106,7 +106,7 @@ def floor_seconds(case: Case, cards: list[VirtualCard]) -> float:
 def round_robin_bytes(case: Case) -> int:
     """What cuBLASXt's scheme uploads: equal square tiles of A, B and C, two of each on a card."""
     rows, depth, columns = case.sides
-    item = np.dtype(case.dtype).itemsize
+    item = as_dtype(case.dtype).itemsize
     side = math.isqrt(int(0.9 * case.hardware.card_bytes) // 6 // item)
     return (rows * math.ceil(columns / side) + columns * math.ceil(rows / side)) * depth * item
 
@@ -114,7 +114,7 @@ def round_robin_bytes(case: Case) -> int:
 def zeros(case: Case, shape: tuple[int, int], path: Path) -> object:
     """A sparse file, or pages that are never written, so that neither takes any room."""
     if not case.on_disk:
-        return system.allocate_matrix(shape, np.dtype(case.dtype))
+        return system.allocate_matrix(shape, as_dtype(case.dtype))
     np.lib.format.open_memmap(path, "w+", case.dtype, shape)
     return path
 
