@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from blockmm.errors import BudgetError, HostBudgetError
+from blockmm.errors import BudgetError, HostBudgetError, log
 from blockmm.geometry import SIDES
 from blockmm.planning.bound import floor_seconds
 from blockmm.planning.cluster import ClusterPlan
@@ -28,19 +28,40 @@ _MORE_MEMORY = (1.25, 1.5, 2, 3, 4)  # times the budget
 def choose_plan(product: Product, runtime: Runtime, history: History, verify: bool) -> tuple[Product, Plan]:
     if (place := product.form.destination.place) and isinstance(runtime, LocalRuntime):
         product = product.with_stored(spilling(place.inner("", is_lasting=False), runtime.host_budget))
-    chosen, plan = _quickest(product, runtime, history, verify)
+    chosen, plan = _most_accurate(product, runtime, history, verify)
     if history.has_work or product.forced_tile:
         return chosen, plan
     advice = _more_memory(product, runtime, plan, verify) or _emulation(product, plan)
     return chosen, replace(plan, advice=advice)
 
 
-def _more_memory(product: Product, runtime: Runtime, plan: Plan, verify: bool) -> str:
-    if not isinstance(runtime, LocalRuntime) or not isinstance(plan, LocalPlan):
-        return ""
-    # Start-up takes as long with any budget.
+def _most_accurate(
+    product: Product, runtime: Runtime, history: History, verify: bool
+) -> tuple[Product, Plan]:
+    """A form that can do without whole vectors does so where they do not fit, or k is half summed."""
+    form = product.form.without_vectors()
+    if form is None:
+        return _quickest(product, runtime, history, verify)
+    if not history.summed_depth:
+        with suppress(BudgetError):
+            return _quickest(product, runtime, history, verify)
+    found = _quickest(replace(product, form=form), runtime, history, verify)
+    log.warning(
+        "no entry is recomputed from whole vectors, so rounding may hide duplicates: give more memory"
+    )
+    return found
+
+
+def _is_far_from_floor(plan: Plan, least_seconds: float = 0.1) -> bool:
+    """Whether another plan could take half as long. Start-up is the same for all."""
+    if not isinstance(plan, LocalPlan):
+        return plan.seconds >= least_seconds
     startup = sum(lane.startup_seconds for lane in plan.machine.lanes)
-    if plan.seconds - startup < 2 * max(_WORTH_A_THOUGHT_SECONDS, floor_seconds(plan.problem, plan.machine)):
+    return plan.seconds - startup >= max(least_seconds, 2 * floor_seconds(plan.problem, plan.machine))
+
+
+def _more_memory(product: Product, runtime: Runtime, plan: Plan, verify: bool) -> str:
+    if not isinstance(runtime, LocalRuntime) or not _is_far_from_floor(plan, 2 * _WORTH_A_THOUGHT_SECONDS):
         return ""
     advice = ""
     for factor in reversed(_MORE_MEMORY):
@@ -113,9 +134,11 @@ def _on_least_of_c(
     if half and (product.form.chunks or holds_more) and not history.triangle:
         with suppress(BudgetError):
             if isinstance(plan := _plan_or_shortfall(half, runtime, history, verify), Plan):
-                # What is held may have left too little for the tiles.
-                is_cramped = holds_more and 2 * half.held_bytes(budget) > budget
-                rival = _plan_or_shortfall(product, runtime, history, verify) if is_cramped else None
+                # What is held may have left too little for the tiles, or take longer to keep than is saved.
+                is_in_doubt = holds_more and (
+                    2 * half.held_bytes(budget) > budget or _is_far_from_floor(plan)
+                )
+                rival = _plan_or_shortfall(product, runtime, history, verify) if is_in_doubt else None
                 return (
                     (product, rival)
                     if isinstance(rival, Plan) and rival.seconds < plan.seconds

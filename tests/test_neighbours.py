@@ -99,6 +99,39 @@ def test_a_lower_precision_finds_the_same_neighbours(device, precision):
     assert_nearest(found, distances(x, x), 5)
 
 
+@pytest.mark.parametrize("precision", ["tf32", "bf16"])
+def test_a_lower_precision_gives_distances_to_its_own_digits(precision):
+    random = np.random.default_rng(1)
+    x = (random.standard_normal((257, 17)) / 100 + random.integers(-2, 3, (257, 1)) * 1e3).astype("f4")
+    found = blockmm.matmul(x, x.T, metric="euclidean", precision=precision, tile=(64, 17, 64), verify=True)
+    np.testing.assert_allclose(found, distances(x, x), rtol=2e-3 if precision == "tf32" else 1.5e-2)
+
+
+@pytest.mark.parametrize(
+    ("stored", "options"),
+    [
+        ("f4", {"dtype": "f8"}),
+        ("f2", {"precision": "fp64-emulated"}),
+        ("f8", {"precision": "fp64-emulated", "dtype": "f4"}),
+    ],
+    ids=str,
+)
+def test_distances_have_the_digits_of_their_type(device, stored, options):
+    x = (np.repeat(normal((4, DEPTH), 1) * 30, 25, 0) + normal((100, DEPTH))).astype(stored)
+    options = options | {"metric": "euclidean", "devices": device, "verify": True}
+    found, expected = blockmm.topk(x[:50], x.T, k=5, **options), distances(x[:50], x)
+    assert_nearest(found, expected, 5)
+    if found.values.dtype == float:
+        np.testing.assert_allclose(found.values, np.sort(expected)[:, :5], rtol=1e-14)
+        np.testing.assert_allclose(blockmm.matmul(x[:50], x.T, **options), expected, rtol=1e-13)
+
+
+def test_a_maximum_keeps_integers_exactly_that_far_apart():
+    x, options = np.tri(600, k=-1, dtype=np.uint8), {"metric": "euclidean"}
+    assert np.array_equal(blockmm.topk(x[:1], x.T, k=600, **options).values[0], np.sqrt(range(600)))
+    assert len(blockmm.threshold(x[:1], x.T, maximum=np.sqrt(149), **options)) == 150
+
+
 def test_distances_of_long_vectors_in_little_memory():
     x = normal((40, 20_000))
     found = blockmm.topk(
@@ -207,6 +240,15 @@ def test_a_self_search_keeps_every_finished_tile(metric, second):
     assert np.array_equal(found.indices[...], np.argsort(keys + 1e9 * np.eye(ROWS), stable=True)[:, :4])
 
 
+def test_a_self_search_that_stops_while_it_selects_saves_unspoilt_sums():
+    x, options = integers((24, 200_000)), {"k": 3, "devices": "cpu,cpu,cpu", "host_memory": "2MB"}
+    matrix = blockmm.open_matrix(saved("x", x))
+    interrupt(lambda: blockmm.topk(matrix, matrix.T, "top.zarr", **options), after=0)
+    found = blockmm.topk(matrix, matrix.T, "top.zarr", **options)
+    assert found.stats.tiles_resumed
+    assert np.array_equal(found.indices[...], np.argsort(-product(x, x.T), stable=True)[:, :3])
+
+
 def test_a_lost_log_costs_only_its_tile():
     x, options = (
         normal((ROWS, DEPTH)),
@@ -221,9 +263,15 @@ def test_a_lost_log_costs_only_its_tile():
 
 
 def test_the_whole_product_is_taken_where_the_rankings_do_not_fit():
-    x = blockmm.open_matrix(saved("x", np.zeros((100_000, 4), np.float32)))
+    np.lib.format.open_memmap("x.npy", "w+", np.float32, (100_000, 4096))
+    x = blockmm.open_matrix("x.npy")
     assert blockmm.plan(x, x.T, k=100, host_memory="1GB").problem.triangle
     assert not blockmm.plan(x, x.T, k=100, host_memory="100MB").problem.triangle
+
+
+def test_the_whole_product_is_taken_where_the_rankings_cost_more_than_they_save():
+    x = blockmm.open_matrix(np.zeros((10_000, 768), np.float32))
+    assert [blockmm.plan(x, x.T, k=k).problem.triangle for k in (10, 2000)] == [True, False]
 
 
 @pytest.mark.parametrize("machine", ["10xRTX3080", "H100"])
@@ -247,6 +295,21 @@ def test_a_minimum_of_one_finds_duplicates_and_no_others(device, metric, options
         x[:50], x.T, minimum=1, absolute=True, metric=metric, devices=device, **options
     )
     assert either.values.tolist() == [1, 1, -1] * 50
+
+
+def test_duplicates_whose_vectors_do_not_fit_are_sought_with_a_notice(notices):
+    x = blockmm.open_matrix(saved("x", np.tile(normal((4, 100_000)), (2, 1))))
+    options = {"minimum": 0.99999, "metric": "cosine", "upper": True, "host_memory": "8MB"}
+    assert blockmm.threshold(x, x.T, **options).columns.tolist() == [4, 5, 6, 7]
+    assert "rounding may hide duplicates" in notices()
+
+
+@pytest.mark.parametrize("columns", [500, 1024])
+def test_similarities_that_round_above_one_tie_with_it(device, columns):
+    x = (normal((64,)) * np.linspace(1, 9, columns)[:, None]).astype(np.float32)
+    options = {"metric": "cosine", "devices": device}
+    few, every = (blockmm.topk(x[:1], x.T, k=k, **options) for k in (5, columns))
+    assert np.array_equal(few.indices, every.indices[:, :5])
 
 
 @pytest.mark.parametrize("metric", ["cosine", "correlation"])

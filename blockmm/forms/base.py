@@ -172,6 +172,10 @@ class Form(ABC):
         """A form that needs only the tiles on and above the diagonal, if there is one."""
         return None
 
+    def without_vectors(self) -> Self | None:
+        """If it `needs_vectors` only for its last digits."""
+        return None
+
     def verifying_bytes(self, claim: Claim, chunks: Chunks) -> int:
         """The least memory in which it can be verified. A form that has no `check` refuses."""
         raise InputError("this form of result cannot be verified: leave verify out")

@@ -8,7 +8,8 @@ from blockmm.forms.order import Order
 from blockmm.forms.sieve import Room, Sieve
 
 # A square under this share of its row's own, about the tile's centre, has lost too many bits.
-_CANCELLED = 1 / 16
+# Sums with a large error, as from rounded operands, have only one to spare.
+_CANCELLED, _CANCELLED_IF_COARSE, _COARSE_ERROR = 1 / 16, 1 / 2, 2**-10
 
 
 def distances(strip: Strip, sums: Sums, is_triangle: bool) -> Tensor:
@@ -22,9 +23,8 @@ def distances(strip: Strip, sums: Sums, is_triangle: bool) -> Tensor:
     (top, left), room = (lines.start for lines in strip.box), Room.of(*strip.box.shape)
     limits = torch.finfo(strip.sums.dtype)
     squares = strip.pairs.squares_about_centre(max(room.examined, min(sums.depth, 1 << 18)))
-    bars = (
-        squares.mul_(-max(_CANCELLED, 8 * sums.error) / 2).sub_(limits.tiny / limits.eps).to(strip.sums.dtype)
-    )
+    share = max(_CANCELLED_IF_COARSE if sums.error > _COARSE_ERROR else _CANCELLED, 8 * sums.error)
+    bars = squares.mul_(-share / 2).sub_(limits.tiny / limits.eps).to(strip.sums.dtype)
     for sieve in Sieve.over(
         strip.from_diagonal() if is_triangle else strip, Order(sums, recomputed=True), room
     ):

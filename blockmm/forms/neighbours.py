@@ -40,12 +40,13 @@ def _raise_bars(sieve: Sieve, bars: Tensor, k: int) -> Generator[Found, None, Te
         rows = torch.arange(batch.start, batch.stop, device=sums.device)[:, None]
         if by_groups:
             # The best entries lie in the groups with the best maxima.
-            groups = _best(sieve.maxima[batch], k)
-            places = _best(order.entry_scores(sieve.groups[rows, groups].view(len(rows), -1)), k)
+            groups = _best(order.as_ranked(sieve.maxima[batch]), k)
+            scores = order.entry_scores(sieve.groups[rows, groups].view(len(rows), -1))
+            places = _best(order.as_ranked(scores), k)
             columns = groups.gather(1, places // sieve.group) * sieve.group + places % sieve.group
         else:
             scores = order.entry_scores(sums[batch])
-            columns = _best(scores.masked_fill(scores.isnan(), order.blank), k)
+            columns = _best(order.as_ranked(scores).masked_fill(scores.isnan(), order.blank), k)
         entries = sums[rows, columns]
         # Otherwise it may have taken a blank or a NaN for an entry that ties with them.
         is_full = order.entry_scores(entries).amin(1) > order.blank

@@ -37,11 +37,20 @@ class Order:
         """The entry with the least score."""
         return 0 if self.absolute else self.lowest
 
+    @property
+    def _value_dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.sums.dtype.name)
+        return dtype
+
     def scores(self, values: Values) -> Values:
         return -values if self.sums.is_distance else self.entry_scores(values)
 
     def entry_scores(self, entries: Values) -> Values:
         return abs(entries) if self.absolute else entries
+
+    def as_ranked(self, scores: Tensor) -> Tensor:
+        """Entries that rounding has put above 1 have the same value, and so must tie."""
+        return scores.clamp(max=1) if self.sums.is_bounded else scores
 
     def maxima(self, entries: Tensor, dimension: int) -> Tensor:
         """The best scores along a dimension, from passes that write nothing of the strip's size."""
@@ -54,7 +63,8 @@ class Order:
             return bars
         if not self.sums.is_distance:
             return bars - self.sums.error
-        limits = torch.finfo(dtype)
+        # A bar was rounded to the values' type, and is now rounded to the entries'.
+        limits = max(map(torch.finfo, (dtype, self._value_dtype)), key=lambda each: each.eps)
         halved_squares = bars.double().square().mul_(0.5 + 8 * limits.eps).add_(limits.tiny / limits.eps)
         return halved_squares.neg_().to(dtype).masked_fill_(bars > 0, math.inf)
 
@@ -66,6 +76,8 @@ class Order:
             return entries.clamp(-1, 1) if self.sums.is_bounded else entries
         assert pairs
         if self.sums.is_distance:
-            return pairs.distances(rows, columns, room).to(getattr(torch, self.sums.dtype.name))
+            digits = torch.promote_types(entries.dtype, self._value_dtype)
+            return pairs.distances(rows, columns, room, digits).to(self._value_dtype)
         signs = entries.sign()
-        return (1 - pairs.distances(rows, columns, room, signs).square_() / 2).to(entries.dtype).mul_(signs)
+        gaps = pairs.distances(rows, columns, room, torch.float64, signs)
+        return (1 - gaps.square_() / 2).to(entries.dtype).mul_(signs)

@@ -145,6 +145,10 @@ class AtLeast(Selection):
     def on_triangle(self, is_symmetric: bool) -> Self | None:
         return replace(self, mirrors=not self.upper) if self.upper or is_symmetric else None
 
+    def without_vectors(self) -> Self | None:
+        is_optional = self.needs_vectors and not self.sums.is_distance
+        return replace(self, sums=self.sums._replace(error=math.inf)) if is_optional else None
+
     def result_bytes(self, rows: int, columns: int) -> int:
         return 0
 

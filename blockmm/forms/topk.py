@@ -34,6 +34,8 @@ from blockmm.verification.entries import LEAST_MEMORY, Sample, check_selection
 _NOT_ELIGIBLE = -1  # in place of a column
 _FIRST_LOOK = 4  # times k: the contenders that cost as much as a row's first strip
 _RECOMPUTING = 2.5  # times the cost of a contender that is only ranked
+_SHORT_RANKING = 16  # entries, whose sorting is part of a contender's cost
+_SORTING_SECONDS = 25e-9  # for each further one
 
 
 @dataclass(frozen=True)
@@ -100,11 +102,11 @@ class Largest(Selection):
             for found in contenders(strip, row_bars, self.k, order, room):
                 found.columns.masked_fill_(found.columns < found.rows, _NOT_ELIGIBLE)
                 yield found
-            strip.sums.diagonal(rows.start - strip.box.columns.start).fill_(order.blank)
+            # The diagonal is found again, and kept once. To blank it would spoil sums that may yet be saved.
             for found in contenders(
                 strip.T, column_bars[within(strip.box.columns, columns)], self.k, order, room
             ):
-                found.columns.masked_fill_(found.columns >= found.rows, _NOT_ELIGIBLE)
+                found.columns.masked_fill_(found.columns > found.rows, _NOT_ELIGIBLE)
                 yield found
 
     def result(self, outcome: Outcome, arrays: dict[str, Any]) -> TopK:
@@ -163,7 +165,12 @@ class Largest(Selection):
         share = min(1, self.k * (_FIRST_LOOK + math.log(max(1, width / max(1, first_look)))) / width)
         found = rows * columns * share * (2 if self.mirrors else 1)
         each = lane.traits.contender_seconds * (_RECOMPUTING if self.order.recomputed else 1)
-        return super().select_seconds(rows, columns, lane) + found * each
+        # A line's best are sorted again for each part that has contenders. A column's come in many.
+        visits = min(found, rows)
+        if self.mirrors:
+            visits += min(found / 2, columns * math.ceil(found / 2 / Room.of(rows, columns).part))
+        sorting = visits * max(0, self.k - _SHORT_RANKING) * _SORTING_SECONDS
+        return super().select_seconds(rows, columns, lane) + found * each + sorting
 
     @property
     def passes(self) -> int:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,17 +26,21 @@ class Pairs(NamedTuple):
     def within(self, rows: slice, columns: slice) -> "Pairs":
         return Pairs(self.rows.lines(rows), self.columns.lines(columns))
 
-    def distances(self, rows: Tensor, columns: Tensor, entries: int, signs: Tensor | None = None) -> Tensor:
-        """‖row − sign · column‖ in float64, for each pair of positions, `entries` at a time."""
-        is_single = signs is None and {self.rows.values.dtype, self.columns.values.dtype} <= _SINGLE
-        if not is_single:
-            return self._squares(rows, columns, entries, torch.float64, signs).sqrt_()
+    def distances(
+        self, rows: Tensor, columns: Tensor, entries: int, digits: torch.dtype, signs: Tensor | None = None
+    ) -> Tensor:
+        """‖row − sign · column‖ for each pair of positions, `entries` at a time, in float64.
+
+        They are right to the `digits` of that type at least.
+        """
+        if signs is not None or not {digits, self.rows.values.dtype, self.columns.values.dtype} <= _SINGLE:
+            return _roots(self._squares(rows, columns, entries, torch.float64, signs))
         squares = self._squares(rows, columns, entries, torch.float32)
         if len(unsafe := (squares.clamp(*_SAFE_SQUARES) != squares).nonzero()[:, 0]):
             squares.index_copy_(
                 0, unsafe, self._squares(rows[unsafe], columns[unsafe], entries, torch.float64)
             )
-        return squares.sqrt_()
+        return _roots(squares)
 
     def _squares(
         self, rows: Tensor, columns: Tensor, entries: int, dtype: torch.dtype, signs: Tensor | None = None
@@ -59,6 +64,11 @@ class Pairs(NamedTuple):
         for rows, along in stored_bands(values, entries):
             squares[rows].add_((values[rows, along] - terms[0, along]).square_().sum(1))
         return squares
+
+
+def _roots(squares: Tensor) -> Tensor:
+    """Correctly rounded, unlike those of torch on a CPU, so that a maximum of sqrt(n) includes it."""
+    return torch.from_numpy(np.sqrt(squares.numpy())) if squares.is_cpu else squares.sqrt_()
 
 
 def _vectors(panel: Panel, lines: Tensor, along: slice, dtype: torch.dtype) -> Tensor:
