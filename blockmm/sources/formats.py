@@ -92,20 +92,12 @@ def open_file(path: Path, request: Request) -> Matrix:
     if not request.offset:
         head = _head(path)
         is_sure = request.shape is None or path.suffix.lower() in _TELLING_ENDINGS
-        if is_text(path):
-            try:
-                return text.open_file(path, request)
-            except InputError:
-                # Bytes that merely look like characters hold no table.
-                if is_sure:
-                    raise
-        elif (is_sure or _SURE_SIGNATURE.match(head)) and (cause := _why_refused(head)):
+        # Plain values may all be printable by chance.
+        if text.recognizes(path, head) and (is_sure or text.holds_table(path)):
+            return text.open_file(path, request)
+        if (is_sure or _SURE_SIGNATURE.match(head)) and (cause := _why_refused(head)):
             raise InputError(f"{name} is {cause}")
     return headerless.open_file(path, request)
-
-
-def is_text(path: Path) -> bool:
-    return text.recognizes(path, _head(path))
 
 
 def _why_refused(head: bytes) -> str | None:

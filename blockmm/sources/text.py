@@ -19,7 +19,17 @@ from blockmm.sources import archives
 from blockmm.sources.loaded import LoadedSource
 from blockmm.sources.matrix import Matrix
 from blockmm.sources.request import Request
-from blockmm.sources.text_layout import ADVICE, MISSING, Layout, find_layout, is_number
+from blockmm.sources.text_cells import (
+    HEAD_LINES,
+    MISSING,
+    SAMPLED_CHARACTERS,
+    Line,
+    find_grid,
+    is_number,
+    is_table,
+    join_quoted,
+)
+from blockmm.sources.text_layout import ADVICE, Layout, counts_up, find_layout, layout_of_header
 
 _COMPRESSIONS = {
     b"\x1f\x8b\x08": "gzip",
@@ -28,13 +38,12 @@ _COMPRESSIONS = {
     b"\x28\xb5\x2f\xfd": "zstd",
     b"PK\x03\x04": "zip",
 }
-_HEAD_LINES, _HEAD_CHARACTERS, _LONGEST_LINE = 100, 4_000_000, 500_000_000
+_HEAD_CHARACTERS, _LONGEST_LINE = 4_000_000, 500_000_000
+_START_BYTES = 1 << 25  # enough to see past a header of a million names
 _CELLS_AT_ONCE, _BYTES_PER_CELL = 1 << 16, 160
 _OTHER_FORMATS = re.compile(rb"%%MatrixMarket|version https|cnumpy|\s*[{\[<(]")
-_BLANK, _SPACES = re.compile(r'[\s,;|"]*'), re.compile(r" *\n?")
+_BLANK = re.compile(r'[\s,;|"]*')
 _EXACT_WHOLE_NUMBERS = 2**53  # in the float64 that text is parsed to
-
-Line = tuple[int, str]
 
 
 def _opened(path: Path, held: ExitStack) -> IO[bytes]:
@@ -50,36 +59,47 @@ def _opened(path: Path, held: ExitStack) -> IO[bytes]:
     return unpacked
 
 
-def _lines(path: Path, blank: re.Pattern[str] = _BLANK) -> Generator[Line, None, None]:
-    """Those that are not blank, with their numbers. A quoted cell may hold a line break."""
+def _lines(path: Path, grid: tuple[str, int] | None = None) -> Generator[Line, None, None]:
+    """Given the separator and the cells in a row, those that a quoted cell spans come as one."""
     with ExitStack() as held:
         text = held.enter_context(io.TextIOWrapper(_opened(path, held), "utf-8-sig", "backslashreplace"))
-        numbered = enumerate(iter(partial(text.readline, _LONGEST_LINE), ""), 1)
-        for number, line in numbered:
-            while (
-                line.count('"') % 2
-                and re.search(r'(^|[,;\t| ])"[^"]*(""[^"]*)*$', line)
-                and (more := next(numbered, None))
-            ):
-                line += more[1]
-            if not blank.fullmatch(line):
-                yield number, line.rstrip("\n")
+        lines = enumerate((line.rstrip("\n") for line in iter(partial(text.readline, _LONGEST_LINE), "")), 1)
+        yield from join_quoted(lines, *grid) if grid else lines
 
 
-def _rows(path: Path, layout: Layout, blank: re.Pattern[str] = _BLANK) -> Generator[Line, None, None]:
-    lines = _lines(path, blank)
+def _head(path: Path, grid: tuple[str, int] | None = None) -> list[Line]:
+    """The first lines that are not blank."""
+    head, size = [], 0
+    with closing(_lines(path, grid)) as lines:
+        for number, line in lines:
+            if not _BLANK.fullmatch(line):
+                head.append((number, line))
+                size += len(line)
+            if len(head) >= HEAD_LINES or (size > _HEAD_CHARACTERS and len(head) > 8):
+                break
+    return head
+
+
+def _body(path: Path, layout: Layout) -> Iterator[Line]:
+    lines = _lines(path, (layout.separator, layout.cell_count))
     return (row for row in lines if row[0] >= layout.first_line and not layout.is_comment(row[1]))
+
+
+def _rows(path: Path, layout: Layout) -> Generator[Line, None, None]:
+    return (row for row in _body(path, layout) if not _BLANK.fullmatch(row[1]))
 
 
 def _height(name: str, path: Path, layout: Layout, most: int | None) -> int:
     """A line of empty cells is a spreadsheet's spacer, but also what pandas writes for a row of NaN."""
-    height = last = first_empty = 0
-    for number, line in islice(_rows(path, layout, _SPACES), most):
-        if _BLANK.fullmatch(line):
+    height = first_empty = 0
+    for number, line in _body(path, layout):
+        if not _BLANK.fullmatch(line):
+            height += 1
+        elif layout.separator in line or layout.width == 1:
             first_empty = first_empty or number
-        else:
-            height, last = height + 1, number
-    if 0 < first_empty < last and not layout.has_labels:
+        if height == most:
+            break
+    if first_empty and not layout.has_labels:
         log.warning(
             "%s: lines of empty cells, such as line %d, are left out; write NaN in those that are rows",
             name,
@@ -91,7 +111,10 @@ def _height(name: str, path: Path, layout: Layout, most: int | None) -> int:
 def _row_labels(path: Path, layout: Layout, height: int) -> list[str]:
     with storage_errors(f"read {quoted(path)}"):
         # Only the start of a line is split, unless it is quoted.
-        starts = (line if '"' in line else line[:4096] for _, line in islice(_rows(path, layout), height))
+        starts = (
+            line if '"' in line else line[:SAMPLED_CHARACTERS]
+            for _, line in islice(_rows(path, layout), height)
+        )
         return [layout.cells(start)[0].strip() for start in starts]
 
 
@@ -135,10 +158,10 @@ class TextSource(LoadedSource):
         layout, skip = self._layout, 1 if self._layout.has_labels else 0
         cells: list[str] = []
         for number, line in rows:
-            if len(own := layout.cells(line)) != layout.width + skip:
+            if len(own := layout.cells(line)) != layout.cell_count:
                 raise InputError(
                     f"{self.name} has {len(own):,} cells in line {number:,}, "
-                    f"where the others have {layout.width + skip:,}"
+                    f"where the others have {layout.cell_count:,}"
                 )
             cells += own[skip:]
         text = "\n".join(map(str.strip, cells))
@@ -179,6 +202,15 @@ class TextSource(LoadedSource):
         return InputError(f"{self.name} cannot be read as numbers from line {rows[0][0]:,} on")
 
 
+def _is_named_as_table(path: Path) -> bool:
+    return re.search(r"(?i)\.[ct]sv(\.(gz|bz2|xz|zst|zip))?$", path.name) is not None
+
+
+def holds_table(path: Path) -> bool:
+    with ExitStack() as held:
+        return is_table(_opened(path, held).read(_START_BYTES))
+
+
 def recognizes(path: Path, head: bytes) -> bool:
     if head.startswith(tuple(_COMPRESSIONS)):
         if len(archives.member_names(path, head)) > 1:
@@ -188,7 +220,7 @@ def recognizes(path: Path, head: bytes) -> bool:
                 head = _opened(path, held).read(len(head) + 8192)
         except Exception:
             return False
-    if path.suffix.lower() in (".csv", ".tsv"):
+    if _is_named_as_table(path):
         is_text = b"\0" not in head and bool(head.strip())
     else:
         is_text = not re.search(rb"[\x00-\x08\x0e-\x1f]", head) and re.search(rb"[0-9]", head) is not None
@@ -198,17 +230,14 @@ def recognizes(path: Path, head: bytes) -> bool:
 def open_file(path: Path, request: Request) -> Matrix:
     name, path = quoted(path), path.absolute()
     request.require_no_key(name)
-    head, size = [], 0
-    with closing(_lines(path)) as lines:
-        for line in lines:
-            head.append(line)
-            if len(head) >= _HEAD_LINES or (
-                (size := size + len(line[1])) > _HEAD_CHARACTERS and len(head) > 8
-            ):
-                break
-    if not head:
+    if not (head := _head(path)):
         raise InputError(f"{name} is text, but holds no numbers")
-    layout = find_layout(name, head)
+    if any(line.count('"') % 2 for _, line in head):
+        head = _head(path, find_grid([line for _, line in head]))
+    if len(head) == 1 and _is_named_as_table(path) and (layout := layout_of_header(head[0])):
+        log.warning("%s has a header and no rows", name)
+    else:
+        layout = find_layout(name, head)
     is_glance = request.listing is not None and path.stat().st_size > _HEAD_CHARACTERS
     height = _height(name, path, layout, 8 if is_glance else None)
     source = TextSource(path, layout, height, native_numeric(request.dtype or FLOAT64, name))
@@ -218,4 +247,7 @@ def open_file(path: Path, request: Request) -> Matrix:
         if layout.has_labels
         else Labels()
     )
-    return Matrix(source).labelled(rows, Labels.of(layout.names) if layout.names else Labels())
+    columns = Labels.of(layout.names) if layout.names else Labels()
+    if layout.names and counts_up(layout.names):
+        columns = Labels(partial(np.arange, layout.width), are_positions=True)
+    return Matrix(source).labelled(rows, columns)

@@ -1,174 +1,246 @@
 """How a table is laid out in delimited text, from its first lines. What could be read two ways is refused."""
 
-import csv
 import re
-from collections import Counter
-from itertools import pairwise
 from typing import NamedTuple
+
+import numpy as np
 
 from blockmm.errors import InputError, log, quoted
 from blockmm.labels import IDENTIFIER
-
-_SEPARATORS = ("\t", ";", ",", "|", " ")  # the first wins a tie; a space stands for any run of blanks
-MISSING = frozenset(
-    ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", "nan", "NaN", "-nan", "NAN")
+from blockmm.sources.text_cells import (
+    SAMPLED_CELLS,
+    Line,
+    find_grid,
+    is_data,
+    is_marked,
+    is_number,
+    is_value,
+    split,
 )
-_NUMBER = re.compile(r"(?i)[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|inf(inity)?)", re.ASCII)
+
 _INTEGER = re.compile(r"[+-]?\d+", re.ASCII)
-_SAMPLED_CELLS = 200  # of a line
+# Values as a spreadsheet shows them, which are no labels: TRUE, 5%, $52,300.50, (12), <0.01.
+_FORMATTED = re.compile(
+    r"(?i)true|false|[-+\u2212(<>$€£¥\s]*(\d{1,3}([,.'\u2019\s]\d{3})+|\d+|(?=[.,]\d))([.,]\d+)?(e[+-]?\d+)?[%‰$€£¥)\s]*"
+)
+_WITH_UNIT = re.compile(r"[+-]?\d[\d.,]*[^\d.,]+")
+_RARELY_SORTED = 6  # so many values are in order by chance once in 360 times
 ADVICE = "read it with pandas.read_csv, and pass the frame"
-
-
-def split(line: str, separator: str) -> list[str]:
-    if '"' in line:
-        text = line.strip() if separator == " " else line
-        return next(csv.reader([text], delimiter=separator, skipinitialspace=separator != "\t"))
-    return line.split(None if separator == " " else separator)
-
-
-def is_number(cell: str) -> bool:
-    return _NUMBER.fullmatch(cell.strip()) is not None
-
-
-def _counts(cells: list[str]) -> bool:
-    return all(cell == str(number) for number, cell in enumerate(cells))
 
 
 class Layout(NamedTuple):
     separator: str
     decimal: str
-    first_line: int  # of numbers, counted from 1
+    first_line: int  # after the titles and the header, counted from 1
     has_labels: bool
     width: int  # in numbers
     names: list[str] | None
 
+    @property
+    def cell_count(self) -> int:
+        return self.width + (1 if self.has_labels else 0)
+
     def cells(self, line: str) -> list[str]:
         """Without the empty ones that follow a separator at the end of the line."""
-        cells, count = split(line, self.separator), self.width + (1 if self.has_labels else 0)
+        cells, count = split(line, self.separator), self.cell_count
         return cells[:count] if len(cells) > count and not "".join(cells[count:]).strip() else cells
 
     def is_comment(self, line: str) -> bool:
-        return (
-            line.startswith("#")
-            and not line.startswith("#N/A")
-            and not (self.has_labels and len(self.cells(line)) == self.width + 1)
-        )
+        return is_marked(line) and not (self.has_labels and len(self.cells(line)) == self.cell_count)
 
 
-def _share_of_numbers(rows: list[list[str]]) -> float:
-    cells = [cell for row in rows for cell in row[1:_SAMPLED_CELLS] or [row[0] + "?"] if cell.strip()]
-    return sum(is_number(cell) or cell.strip() in MISSING for cell in cells) / max(1, len(cells))
+class _Row(NamedTuple):
+    number: int
+    line: str
+    cells: list[str]
+    is_comment: bool
 
 
-def _separator(lines: list[str]) -> str:
-    shares = {each: _share_of_numbers([split(line, each) for line in lines]) for each in _SEPARATORS}
-    best = max(shares, key=shares.__getitem__)
-    return best if shares[best] else next((each for each in _SEPARATORS[:3] if each in lines[-1]), "\t")
+def counts_up(cells: list[str]) -> bool:
+    """As pandas numbers a side that has no labels."""
+    return all(cell == str(number) for number, cell in enumerate(cells))
 
 
-def _is_data(row: list[str]) -> bool:
-    cells = [cell.strip() for cell in row[:_SAMPLED_CELLS]]
-    numbers = sum(is_number(cell) or (cell in MISSING and cell != "") for cell in cells)
-    return numbers > 0 and 2 * numbers >= sum(map(bool, cells))
+def _are_distinct(cells: list[str]) -> bool:
+    return len({*cells}) == len(cells)
 
 
-def find_layout(name: str, head: list[tuple[int, str]]) -> Layout:
-    """`head` has the first lines that are not blank, with their numbers."""
-    plain = [line for _, line in head if not line.startswith("#")]
-    separator = _separator(plain[len(plain) // 2 :][-20:] or [head[-1][1]])
-    rows = [
-        (
-            number,
-            split(line.lstrip("# "), separator) if line[0] == "#" else split(line, separator),
-            line[0] == "#",
-        )
-        for number, line in head
-    ]
-    data = [row for _, row, is_comment in rows if _is_data(row) and not is_comment]
-    if not data:
+def _are_integers(cells: list[str]) -> bool:
+    return all(map(_INTEGER.fullmatch, cells))
+
+
+def _firsts(rows: list[_Row]) -> list[str]:
+    return [row.cells[0] for row in rows]
+
+
+def _are_firsts_quoted(rows: list[_Row]) -> bool:
+    """And the numbers not, as R writes the names of rows."""
+    return all(row.line.startswith('"') and not row.line.endswith('"') for row in rows)
+
+
+def _row(number: int, line: str, separator: str, is_comment: bool) -> _Row:
+    cells = split(line.lstrip("# ") if is_comment else line, separator)
+    return _Row(number, line.strip(" "), [*map(str.strip, cells)] or [""], is_comment)
+
+
+def layout_of_header(line: Line) -> Layout | None:
+    """Of a table with no rows, if its only line holds names."""
+    separator, _ = find_grid([line[1]])
+    corner, *others = names = _row(*line, separator, is_marked(line[1])).cells
+    if any(map(is_value, filter(None, names))) and (corner or not counts_up(others)):
+        return None
+    names = names if corner else others
+    return Layout(separator, ".", line[0] + 1, not corner, len(names), names)
+
+
+def find_layout(name: str, head: list[Line]) -> Layout:
+    """`head` has the first lines that are not blank."""
+    separator, count = find_grid([line for _, line in head])
+    if not count:
         raise InputError(f"{name} is text, but no table of numbers is in its first {len(head):,} lines")
-    count = Counter(map(len, reversed(data))).most_common(1)[0][0]
-    start = next(index for index, (_, row, is_comment) in enumerate(rows) if _is_data(row) and not is_comment)
+    rows = [_row(number, line, separator, is_marked(line)) for number, line in head]
+    data = [row for row in rows if is_data(row.cells) and not row.is_comment]
     # word2vec's format begins with its two sides.
-    first = rows[start][1]
-    if len(first) == 2 < count and first[1].strip() == str(count - 1) and not is_number(data[-1][0]):
-        start, data = start + 1, data[1:]
-    below = data[1:] or data
-    has_labels = count > 1 and 2 * sum(
-        not is_number(row[0]) and row[0].strip() not in MISSING for row in below
-    ) > len(below)
+    first = data[0].cells
+    if len(first) == 2 < count and first[1] == str(count - 1) and not is_number(data[-1].cells[0]):
+        data = data[1:]
+    firsts = _firsts(data[1:] or data)
+    texts = sum(not is_value(cell) and not _FORMATTED.fullmatch(cell) for cell in firsts)
+    has_labels = count > 1 and 2 * texts > len(firsts)
+    if has_labels:
+        # A label may begin with #.
+        for index, row in enumerate(rows[: rows.index(data[0])]):
+            whole = _row(row.number, row.line, separator, False)
+            if (
+                row.is_comment
+                and len(whole.cells) == count
+                and 2 * sum(map(is_value, whole.cells)) >= count - 1
+            ):
+                rows[index] = whole
+                data = sorted([whole, *data])
+    filled = count  # without the empty cells after a separator that ends each line
+    while filled > 1 and not any(any(row.cells[filled - 1 :]) for row in data):
+        filled -= 1
 
-    headers = [index for index in range(start) if _could_be_header(rows[index][1], count)]
-    header = headers[-1] if headers else None
-    if header is None and len(data) > 1 and _is_header_of_numbers(name, rows[start][0], data, has_labels):
-        header, data = start, data[1:]
-    names = None if header is None else [cell.strip() for cell in rows[header][1]]
-    start = start if header is None else header + 1
-    if titles := [
-        number for number, _, is_comment in rows[: start if header is None else header] if not is_comment
-    ]:
+    above = rows[: rows.index(data[0])]
+    has_one_name = [len(row.cells) for row in above if not row.is_comment][-1:] == [1]
+    if has_one_name and (separator, count) == (",", 2) and all(_are_integers(row.cells) for row in data):
+        raise InputError(f"{name} could be two columns, or one with decimal commas: {ADVICE}")
+    headers = [row for row in above if _could_be_header(row, data, range(filled, count + 1), has_labels)]
+    header = max(headers, key=lambda row: (not row.is_comment, row.number), default=None)
+    while len(data) > 1 and _is_header_of_numbers(name, header, data, has_labels):
+        header, *data = data
+    end = (header or data[0]).number
+    if titles := [row.number for row in rows if row.number < end and not row.is_comment]:
         log.warning(
             "%s: the %d lines of text before line %d are passed over", name, len(titles), titles[-1] + 1
         )
-    while count > 1 and not any("".join(row[count - 1 :]).strip() for row in [*data, names or []]):
-        count -= 1
-    if names:
-        if (len(names), count, separator) == (1, 2, ",") and not has_labels:
-            raise InputError(f"{name} could be two columns, or one with decimal commas: {ADVICE}")
+
+    names = None
+    if header:
         # R writes no name for the labels.
-        names = names[:count] if len(names) >= count else ["", *names]
-        if not has_labels and count > 1 and (not names[0] or IDENTIFIER.fullmatch(names[0])):
-            has_labels = True
-            if names[0]:
-                log.warning("%s: the column %s is taken as the labels of the rows", name, quoted(names[0]))
+        names = header.cells if len(header.cells) >= filled else ["", *header.cells]
+        filled = max([filled, *(index + 1 for index, cell in enumerate(names[:count]) if cell)])
+    has_labels = filled > 1 and _takes_labels(name, header, names, data, has_labels)
     skip = 1 if has_labels else 0
-    decimal = _decimal(name, separator, [cell.strip() for row in data for cell in row[skip:_SAMPLED_CELLS]])
-    names = names and names[skip:]
-    is_numbered = names is not None and _counts(names)
-    return Layout(
-        separator, decimal, rows[start][0], has_labels, count - skip, None if is_numbered else names
-    )
+    decimal = _decimal(name, separator, [cell for row in data for cell in row.cells[skip:SAMPLED_CELLS]])
+    # A row that has too few numbers to be known as one is still read, or refused, if it follows a header.
+    start = next(row.number for row in rows if row.number > end and not row.is_comment) if header else end
+    before = max((row.number for row in rows if row.number < start), default=0)
+    return Layout(separator, decimal, before + 1, has_labels, filled - skip, names and names[skip:filled])
 
 
-def _could_be_header(row: list[str], count: int) -> bool:
+def _could_be_header(row: _Row, data: list[_Row], lengths: range, has_labels: bool) -> bool:
     """As opposed to a title, which a spreadsheet pads with empty cells."""
-    return (
-        len(row) in (count - 1, count)
-        and 2 * sum(bool(cell.strip()) for cell in row[1:] or row) >= len(row) - 1
+    cells, firsts = row.cells, _firsts(data)
+    if 2 * sum(map(bool, cells[1:] or cells)) < len(cells) - 1:
+        return False
+    could_be_labels = (
+        has_labels or _are_firsts_quoted(data) or (_are_integers(firsts) and _are_distinct(firsts))
     )
+    if len(cells) == lengths.start - 1:
+        # A remark may have as many words by chance, and would cost the table its first column.
+        return could_be_labels and not row.is_comment
+    return len(cells) in lengths and (could_be_labels or bool(cells[0]) or not row.is_comment)
 
 
-def _is_header_of_numbers(name: str, line: int, data: list[list[str]], has_labels: bool) -> bool:
-    """Whether a first row of numbers names the columns, as years or pandas's 0, 1, 2 do."""
-    (corner, *others), below = [cell.strip() for cell in data[0]], data[1:]
-    firsts = [row[0].strip() for row in below]
-    if has_labels and (not corner or len(data[0]) == len(below[0]) - 1 or IDENTIFIER.fullmatch(corner)):
+def _takes_labels(
+    name: str, header: _Row | None, names: list[str] | None, data: list[_Row], is_text: bool
+) -> bool:
+    """Whether the first column names the rows. There is a notice wherever it could be values instead."""
+    firsts = _firsts(data)
+    if is_text:
+        is_sure = _are_distinct(firsts) and not all(map(_WITH_UNIT.fullmatch, firsts))
+    elif header and names and (not names[0] or IDENTIFIER.fullmatch(names[0])):
+        has_corner = not header.cells[0] and not header.is_comment
+        is_sure = not names[0] and (has_corner or _are_firsts_quoted(data))
+    else:
+        return False
+    if not is_sure:
+        column = f"column {quoted(names[0])}" if names and names[0] else "first column"
+        log.warning("%s: the %s is taken as the labels of the rows", name, column)
+    return True
+
+
+def _is_header_of_numbers(name: str, header: _Row | None, data: list[_Row], has_labels: bool) -> bool:
+    """Whether the first row of numbers names the columns, as years or pandas's 0, 1, 2 do."""
+    row, *below = data
+    (corner, *others), firsts = row.cells, _firsts(below)
+    has_corner = not corner and all(firsts)
+    if header:
+        # pandas writes a row for each level of the columns.
+        if has_corner and (has_labels or not header.cells[0]):
+            return True
+        # Repeated names suggest a further level, which no empty corner gives away here.
+        if header.cells[0] and not _are_distinct(header.cells):
+            log.warning("%s: line %d could name the columns, and is read as numbers", name, row.number)
+        return False
+    # A decimal comma is quoted for its own sake.
+    is_quoted = row.line.endswith('"') and is_number(row.cells[-1]) and "," not in row.cells[-1]
+    if is_quoted and not any(each.line.endswith('"') for each in below):
+        return True
+    is_short = len(row.cells) == len(below[0].cells) - 1
+    if has_labels and (not corner or is_short or IDENTIFIER.fullmatch(corner.lstrip("#"))):
         return True
     # Blanks as separators hide the empty corner that pandas writes.
-    if _counts(firsts) and (not corner or (len(data[0]) == len(below[0]) - 1 and _counts([corner, *others]))):
+    if counts_up(firsts) and (not corner or (is_short and counts_up(row.cells))):
         return True
-    is_named = bool(corner) and not is_number(corner) and corner not in MISSING
-    cells = others if is_named or has_labels or not corner else [corner, *others]
-    if (
-        len(cells) < 2
-        or not all(map(_INTEGER.fullmatch, cells))
-        or any(int(a) >= int(b) for a, b in pairwise(cells))
-    ):
+    if has_corner:
+        log.warning("%s: line %d, which begins with an empty cell, is taken as a header", name, row.number)
+        return True
+    is_named = not is_value(corner) and not _FORMATTED.fullmatch(corner)
+    cells = others if is_named or has_labels or not corner else row.cells
+    if not cells or not all(map(is_number, cells)) or not _are_distinct(cells):
         return False
-    if not has_labels and (is_named or (not corner and all(firsts))):
-        return True
-    values = [cell.strip() for row in below for cell in row[1:_SAMPLED_CELLS] if is_number(cell)]
+    if is_named and not has_labels:
+        return len(cells) > 1 and _are_integers(cells) and sorted(cells, key=float) == cells
+    values = [cell for each in below for cell in each.cells[-len(cells) :][:SAMPLED_CELLS] if is_number(cell)]
+    return _stands_out(name, row.number, cells, values, len(below), has_labels)
+
+
+@np.errstate(all="ignore")
+def _stands_out(
+    name: str, line: int, cells: list[str], values: list[str], height: int, has_labels: bool
+) -> bool:
+    """Whether distinct numbers are so unlike the `values` below that they are names. Doubt gets a notice."""
+    own, others = (np.array([float(cell.replace(",", ".")) for cell in each]) for each in (cells, values))
+    steps, are_whole, is_counting = np.diff(own), _are_integers(cells), counts_up(cells)
     fractions = sum(not _INTEGER.fullmatch(cell) for cell in values)
-    is_counting = _counts(cells)
-    is_even = len({int(b) - int(a) for a, b in pairwise(cells)}) == 1
-    if (is_counting and fractions) or (len(below) > 2 and len(cells) > 2 and 2 * fractions > len(values)):
-        log.warning("%s: line %d, of rising whole numbers, is taken as the names of the columns", name, line)
+    is_rising = all(steps > 0)
+    is_scale = (len(cells) > 2 and np.allclose(steps, steps[0], atol=0)) or (
+        len(cells) >= _RARELY_SORTED and (is_rising or all(steps < 0))
+    )
+    is_other_type = are_whole and 2 * fractions > len(values)
+    is_apart = height > 2 and bool(values) and all(abs(own - np.median(others)) > 2 * np.ptp(others))
+    is_unlike = (is_other_type and (is_rising or has_labels)) or (has_labels and is_scale and is_apart)
+    if (is_counting and len(cells) > 1 and fractions) or (is_unlike and height > 2 and len(cells) > 2):
+        log.warning("%s: line %d, unlike those below it, is taken as the names of the columns", name, line)
         return True
     if is_counting and len(cells) > 3:
         raise InputError(
             f"{name} begins with 0, 1, 2, …, which could be numbers or the columns' names: {ADVICE}"
         )
-    if is_counting or (is_even and len(cells) > 2):
+    if is_counting or is_scale or is_other_type or is_apart or (has_labels and are_whole):
         log.warning("%s: line %d could name the columns, and is read as numbers", name, line)
     return False
 

@@ -76,8 +76,7 @@ def test_text_is_never_misread_in_silence(caplog, shape, separator, switches, se
     frame = pd.DataFrame(x).add_prefix("g", axis=0).add_prefix("s") if is_named else pd.DataFrame(x)
     # Without a header, numbers in the first column are numbers.
     has_index &= has_header or is_named
-    # Neither a lone 0 above one column nor a lone column of decimal commas can be told from numbers.
-    has_header &= is_named or has_index or shape[1] > 1
+    # A lone column of decimal commas cannot be told from two columns.
     decimal = "," if has_comma and separator != "," and shape[1] > 1 else "."
     caplog.clear()
     try:
@@ -98,6 +97,11 @@ def test_text_is_never_misread_in_silence(caplog, shape, separator, switches, se
         ("a,b\n1,2\n\n3,4%", "'4%' in row 4, column 2"),
         ("gene,name,s1,s2,s3\ng1,alpha,1,2,3\ng2,beta,3,4,5", "'alpha' in row 2, column 2"),
         ("1,2\n3,4\nx,5\n6,7", "'x' in row 3, column 1"),
+        ("smoker,a\nTrue,1.5\nFalse,2\nTrue,3", "'True' in row 2, column 1"),
+        ('pay,age\n"52,300.50",31\n"48,100.00",45\n"1,000.75",2', "'52,300.50' in row 2, column 1"),
+        ("5%,1,2\n7%,3,4\n9%,5,6", "'5%' in row 1, column 1"),
+        ("price;a\n1.200,50 €;1\n-3 €;2\n4 €;7", "in row 2, column 1"),
+        ("value\n1,5\n1,7", "decimal commas"),
         ("1,2\n3,True\n4,5", "'True' in row 2, column 2"),
         ("1,2\n3,1_0\n4,5", "'1_0' in row 2, column 2"),
         ("1,5;2,5\n3.5;4,5", "'3.5' in row 2, column 1"),
@@ -131,13 +135,133 @@ def test_every_digit_is_kept():
         np.asarray(opened(f"5,2\n{2**53 + 1},1\n", dtype="int64"))
 
 
-@pytest.mark.parametrize("separator", ",\t")
-def test_empty_cells_between_rows_get_a_notice(notices, separator):
-    text = PLAIN.replace(",", separator)
-    assert np.array_equal(opened(f"{text}\n{text}{separator * 2}\n"), np.vstack([X, X]))
-    assert "left out" not in notices()
-    assert np.array_equal(opened(f"{text}{separator * 2}\n{text}"), np.vstack([X, X]))
-    assert "such as line 5, are left out" in notices()
+@pytest.mark.parametrize("separator", ",\t ")
+@pytest.mark.parametrize("header", [False, True])
+@pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.parametrize("row", [0, 2, 4])
+def test_a_row_of_empty_cells_gets_a_notice(notices, separator, header, width, row):
+    frame = pd.DataFrame(np.insert(X, row, np.nan, 0)[:, :width]).add_prefix("s")
+    # polars writes no quotes around a lone empty cell.
+    text = frame.to_csv(sep=separator, header=header, index=False).replace('""', "" if header else '""')
+    assert np.array_equal(opened(text), X[:, :width])
+    assert f"such as line {row + 1 + header}, are left out" in notices()
+
+
+def under(header, labels=None, separator=",", **options):
+    rows = pd.DataFrame(X, labels).to_csv(sep=separator, header=False, index=labels is not None, **options)
+    return f"{header}\n{rows}"
+
+
+# The text, the labels of its rows and its columns, and its notice.
+DOUBTFUL = {
+    "comment of two words": (under("# my data", separator=" "), None, None, ""),
+    "comment after a tab": (under("#\tmy\tdata", separator="\t"), None, None, ""),
+    "comment under a header": (under("a,b,c\n# m,s,kg"), None, "a b c", ""),
+    "title with a comma": (under("Run 7, calibrated"), None, None, "passed over"),
+    "short header": (under("a,b,c", [4, 2, 9, 7]), "4 2 9 7", "a b c", "first column is taken"),
+    "short header, quoted": (under("a,b,c", [".5", "1", "2", "3"], quoting=2), ".5 1 2 3", "a b c", ""),
+    "header with no last separator": (under("a,b,c", lineterminator=",\n"), None, "a b c", ""),
+    "sample numbers": (under("gene,1003,1001,1002", [*"abcd"]), "a b c d", "1003 1001 1002", "as the names"),
+    "wavelengths": (under("nm,400.5,401.0,401.5", [*"abcd"]), "a b c d", "400.5 401.0 401.5", "as the names"),
+    "two levels": (under(",ctl,ctl,trt\n,1,2,3", [*"abcd"]), "a b c d", "1 2 3", "passed over"),
+    "quoted years": (under('"2005","2001","2010"'), None, "2005 2001 2010", ""),
+    "quoted numbers": (under('"","12","7","30"', [*"1234"], quoting=2), "1 2 3 4", "12 7 30", ""),
+    "empty corner": (under(",12,7,30", [4, 2, 9, 7]), "4 2 9 7", "12 7 30", "taken as a header"),
+    "hash label": (under("tag,a,b,c", ["#w", "#x", "y", "z"]), "#w #x y z", "a b c", ""),
+    "hash label, no header": (under("", ["#", *"xyz"], " "), "# x y z", None, ""),
+    "categories": (under("sex,a,b,c", [*"fmmf"]), "f m m f", "a b c", "'sex' is taken"),
+    "units": (under("mass,a,b,c", ["5g", "7g", "1g", "2g"]), "5g 7g 1g 2g", "a b c", "'mass' is taken"),
+    "quantiles": (under(",a,b,c", ["5%", "25%", "75%", "95%"]), "5% 25% 75% 95%", "a b c", ""),
+}
+
+
+@pytest.mark.parametrize("way", DOUBTFUL)
+def test_neither_a_row_nor_a_column_is_gained_or_lost(notices, way):
+    text, rows, columns, notice = DOUBTFUL[way]
+    matrix = opened(text)
+    assert np.array_equal(matrix, X)
+    assert np.array_equal(matrix.row_labels, rows and rows.split())
+    assert np.array_equal(matrix.column_labels, columns and columns.split())
+    assert "could name" not in notices()
+    assert notice in notices() if notice else not notices()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0\n0.25\n0.5\n0.125",
+        "gene,1003,1001\na,5,2000\nb,0,7\nc,1,1",
+        "400.5,401.0,401.5\n1,2,3\n4,5,900\n7,8,9",
+        "ctl,ctl,trt\n1,2,1\n.5,.1,.2\n.3,.4,.7\n.9,.8,.6",
+    ],
+)
+def test_a_row_that_could_be_a_header_gets_a_notice(notices, text):
+    assert opened(text).shape[0] == 4
+    assert "could name the columns" in notices()
+
+
+@pytest.mark.parametrize("separator", ",\t ")
+@pytest.mark.parametrize("place", [0, 8, 150])
+@pytest.mark.parametrize("strays", [['"'], ['"the', 'end"'], ['"the', "w", '"a', "#", '12"']])
+def test_a_stray_quote_swallows_no_rows(separator, place, strays):
+    words, x = [f"w{number}" for number in range(160)], normal((160, 3), dtype=float)
+    words[place : place + len(strays)] = strays
+    matrix = opened(
+        "\n".join(separator.join([word, *map(str, row)]) for word, row in zip(words, x, strict=True))
+    )
+    assert np.array_equal(matrix, x)
+    assert matrix.row_labels.tolist() == words
+
+
+@pytest.mark.parametrize("separator", ",\t ")
+def test_a_quoted_cell_may_hold_line_breaks(separator):
+    rows, columns = ["part 1\nof 2", 'a\n\n"b"\nc', "d", "e,\nf"], ["x\ny", "u\nv", "last\n2"]
+    matrix = opened(pd.DataFrame(X, rows, columns).to_csv(sep=separator))
+    assert np.array_equal(matrix, X)
+    assert (matrix.row_labels.tolist(), matrix.column_labels.tolist()) == (rows, columns)
+
+
+def test_numbered_columns_are_matched_as_a_frames_are():
+    pd.DataFrame(X).to_csv("a.csv")
+    pd.DataFrame(X.T).to_csv("b.csv")
+    assert np.allclose(blockmm.matmul("a.csv", "b.csv"), X @ X.T)
+    pd.DataFrame(X.T).iloc[[2, 0, 1]].to_csv("b.csv")
+    with pytest.raises(InputError, match="same labels in another order"):
+        blockmm.matmul("a.csv", "b.csv")
+
+
+@pytest.mark.parametrize(
+    ("frame", "index"),
+    [(FRAME, False), (FRAME, True), (FRAME.rename_axis("gene"), True), (pd.DataFrame(X), True)],
+)
+@pytest.mark.parametrize("ending", ["csv", "csv.gz"])
+def test_a_header_alone_is_an_empty_shard(frame, index, ending):
+    Path("parts").mkdir()
+    for number, part in enumerate([frame[:0], frame, frame[:0]]):
+        part.to_csv(f"parts/{number}.{ending}", index=index)
+    matrix = blockmm.open_matrix("parts")
+    assert np.allclose(blockmm.matmul(matrix, np.eye(3)), X)
+    assert frame is not FRAME or np.array_equal(matrix.row_labels, GENES if index else None)
+
+
+@pytest.mark.parametrize("shape", [(3, 4), (400, 500)])
+@pytest.mark.parametrize("span", [(33, 75), (32, 256), (48, 51), (44, 58)])
+def test_printable_bytes_are_plain_values(shape, span):
+    x = np.random.default_rng(0).integers(*span, shape, np.uint8)
+    assert np.array_equal(opened(x.tobytes(), "x.bin", shape=shape, dtype="uint8"), x)
+
+
+def test_lines_of_digits_are_plain_values():
+    x = np.frombuffer((b"012" * 20 + b"\n") * 5, np.uint8).reshape(5, -1)
+    assert np.array_equal(opened(x.tobytes(), "x.geno", shape=x.shape, dtype="uint8"), x)
+
+
+@pytest.mark.parametrize(
+    "text", ["0,1,2,3\n5,6,1,2\n", "a,b,1\nc,d,2\n", "value\n1,5\n2,5\n", "1 2 3", "7\n", "5\n7\n", PLAIN]
+)
+def test_a_table_of_any_name_is_never_bytes(text):
+    with pytest.raises(InputError):
+        opened(text, "x.dat", shape=(len(text), 1), dtype="uint8")
 
 
 def test_numbered_identifiers_and_years_are_labels_with_a_notice(notices):
