@@ -15,6 +15,7 @@ from blockmm.sources.request import require_short_index
 
 # A count, perhaps in hexadecimal.
 _COUNTER = re.compile(r"[0-9a-f]*[0-9][0-9a-f]*")
+_ONE_OF = re.compile(r"(.*?)\d+[-_]of[-_](\d+)")  # as in train-00000-of-00004
 _FEW_ROWS = 4  # as a mean and a deviation have
 PICK = "pick the shards with a glob or a list"
 
@@ -54,25 +55,22 @@ def one_family(folder: Path, paths: list[Path], open_one: Callable[[Path], Matri
     if len({*stems}) < len(stems) or (len(family) == 1 and len({path.suffix for path in paths}) > 1):
         raise InputError(f"{name} may hold the same matrix in several formats ({_some(paths)}): {PICK}")
     if not strays:
+        _require_one_count(name, family)
         return family
-
-    def sides(path: Path) -> tuple[int, int]:
-        with suppress(RefusalError):
-            return open_one(path).sides
-        return 0, 0
-
     if len(family) == 1:
         # No name is numbered, so only their shapes tell them apart.
         shapes = {path: open_one(path).shape for path in paths}
         family = [path for path in paths if len(shapes[path]) == 2 and shapes[path][0] != 1] or paths
-        if len(family) > 1 and len({len(path.name) for path in family}) > 1:
+        _require_one_count(name, family)
+        if len(family) > 1:
             log.warning(
                 "the files of %s are not named as shards, and are stacked in order: %s", name, _some(family)
             )
     else:
-        heights, widths = zip(*map(sides, family), strict=True)
+        _require_one_count(name, family)
+        heights, widths = zip(*(_sides(path, open_one) for path in family), strict=True)
         for other in others:
-            rows, columns = zip(*map(sides, other), strict=True)
+            rows, columns = zip(*(_sides(path, open_one) for path in other), strict=True)
             is_copy = len(other) == 1 and rows[0] == sum(heights)
             if (len(other) > 1 and any(rows)) or (
                 columns[0] in widths and rows[0] > _FEW_ROWS and not is_copy
@@ -83,6 +81,31 @@ def one_family(folder: Path, paths: list[Path], open_one: Callable[[Path], Matri
     if left := [*({*paths} - {*family})]:
         log.warning("not taken as shards of %s: %s", name, _some(left))
     return family
+
+
+def _require_one_count(name: str, paths: list[Path]) -> None:
+    """Shards that say how many they are must agree on that, and on what they are shards of."""
+    counted = {match.groups(): path for path in paths if (match := _ONE_OF.match(path.name))}
+    prefixes = {prefix for prefix, _ in counted}
+    if len(prefixes) < len(counted) or len({_COUNTER.sub("", prefix) for prefix in prefixes}) > 1:
+        raise InputError(f"{name} holds several families of names ({_some([*counted.values()])}): {PICK}")
+
+
+def are_statistics(arrays: list[Path], tables: list[Path], open_one: Callable[[Path], Matrix]) -> bool:
+    """Whether the arrays are a few rows beside numbered tables that are as wide, and longer."""
+    if len(arrays) > _FEW_ROWS or len(shards := families(tables)[0]) == 1:
+        return False
+    heights, widths = zip(*(_sides(path, open_one) for path in arrays), strict=True)
+    if not 0 < sum(heights) <= _FEW_ROWS:
+        return False
+    rows, columns = _sides(shards[0], open_one)
+    return rows > _FEW_ROWS and {*widths} == {columns}
+
+
+def _sides(path: Path, open_one: Callable[[Path], Matrix]) -> tuple[int, int]:
+    with suppress(RefusalError):
+        return open_one(path).sides
+    return 0, 0
 
 
 def _some(paths: list[Path]) -> str:

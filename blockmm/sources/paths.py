@@ -11,12 +11,13 @@ from typing import Any
 
 from blockmm import remote, system
 from blockmm.errors import InputError, MissingFileError, log, quoted
-from blockmm.sources import folders, formats, shards
+from blockmm.sources import arrow, folders, formats, plink, shards, vectors
 from blockmm.sources.matrix import Matrix
 from blockmm.sources.request import Request, opening_errors
 
 _PARTIAL = ".partial"
 _ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
+_SELDOM_SHARDS = (arrow, plink, vectors)  # where the folder also holds arrays
 _WILDCARD = re.compile(r"[*?\[]")
 
 
@@ -198,11 +199,19 @@ def _shards_in(folder: Path, request: Request) -> list[Path]:
     for entry in entries:
         if _is_work_folder(entry) and not _exists(str(entry).removesuffix(_PARTIAL)):
             raise _unfinished(str(entry).removesuffix(_PARTIAL))
-    endings = {_ending(entry) for entry in entries if _is_array(entry)}
-    # Text beside arrays is notes on them.
-    endings = endings or {
-        _ending(entry) for entry in entries if {*map(str.lower, entry.suffixes)} & {".csv", ".tsv"}
-    }
+    known = {entry: kind for entry in entries if (kind := _format_of(entry))}
+    arrays = [entry for entry, kind in known.items() if kind not in _SELDOM_SHARDS]
+    tables = [entry for entry, kind in known.items() if kind in _SELDOM_SHARDS] or [
+        entry for entry in entries if {*map(str.lower, entry.suffixes)} & {".csv", ".tsv"}
+    ]
+    # Tables beside arrays are notes on them, such as the captions of embeddings.
+    if (
+        arrays
+        and tables
+        and folders.are_statistics(arrays, tables, lambda path: _open_path(path, _for_a_shard(request)))
+    ):
+        arrays = []
+    endings = {*map(_ending, arrays or tables)}
     if not endings and request.shape is not None:
         endings = {_ending(entry) for entry in entries if entry.is_file()}
         if len(endings) > 1:
@@ -223,9 +232,12 @@ def _ending(path: Path) -> str:
     return path.suffix.lower().rstrip("0123456789")
 
 
-def _is_array(path: Path) -> bool:
+def _format_of(path: Path) -> object:
+    """None for what has no signature."""
     with opening_errors(quoted(path)):
-        return _is_zarr(path) if path.is_dir() else path.is_file() and formats.format_of(path) is not None
+        if path.is_dir():
+            return "zarr" if _is_zarr(path) else None
+        return formats.format_of(path) if path.is_file() else None
 
 
 def _open_url(url: str, request: Request) -> Matrix:
