@@ -22,6 +22,7 @@ from blockmm.terms import is_missing
 
 FILLS = ("_FillValue", "missing_value")
 _SCALING = ("scale_factor", "add_offset")
+PACKING = (*_SCALING, *FILLS, "_Unsigned")
 
 
 def is_scaled(attributes: Mapping[str, Any]) -> bool:
@@ -30,22 +31,28 @@ def is_scaled(attributes: Mapping[str, Any]) -> bool:
     )
 
 
-def decoded(matrix: Matrix, attributes: Mapping[str, Any], default_fill: Any = None) -> Matrix:
-    """The values that xarray would show. `default_fill` marks what NetCDF masks where nothing is declared."""
+def _coding(name: str, kind: str, attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """The attributes that change values of this kind, as xarray takes them."""
     coding: dict[str, Any] = {}
     for key in filter(attributes.__contains__, (*_SCALING, *FILLS)):
         values = np.ravel(attributes[key])
         if values.dtype.kind not in "iuf" or (values.size != 1 and key != "missing_value"):
             raise InputError(
-                f"{matrix.source.name} has a {key} that is not one number: pass the h5py or zarr array "
+                f"{name} has a {key} that is not one number: pass the h5py or zarr array "
                 "to use the values as stored"
             )
         if len(values := values[~np.isnan(values)]):
             coding[key] = values[0] if len(values) == 1 else values
     word = attributes.get("_Unsigned", "")
     word = (word.decode("latin-1") if isinstance(word, bytes) else str(word)).lower()
-    if (matrix.dtype.kind, word) in (("i", "true"), ("u", "false")):
+    if (kind, word) in (("i", "true"), ("u", "false")):
         coding["_Unsigned"] = word
+    return coding
+
+
+def decoded(matrix: Matrix, attributes: Mapping[str, Any], default_fill: Any = None) -> Matrix:
+    """The values that xarray would show. `default_fill` marks what NetCDF masks where nothing is declared."""
+    coding = _coding(matrix.source.name, matrix.dtype.kind, attributes)
     default_fill = None if "_FillValue" in attributes else default_fill
     if not coding and default_fill is None:
         return matrix
@@ -53,13 +60,15 @@ def decoded(matrix: Matrix, attributes: Mapping[str, Any], default_fill: Any = N
 
 
 def coordinate(values: Array, attributes: Mapping[str, Any]) -> Array:
-    """With times as dates, where xarray can tell them."""
-    if " since " not in str(attributes.get("units")):
+    """Unpacked, and with times as dates, where xarray can tell them."""
+    is_packed = is_scaled(attributes) or "_Unsigned" in attributes
+    if not is_packed and " since " not in str(attributes.get("units")):
         return values
     import xarray
 
     coding = {key: attributes[key] for key in ("units", "calendar") if attributes.get(key)}
     with suppress(ValueError, ImportError):
+        coding |= _coding("a coordinate", values.dtype.kind, attributes) if is_packed else {}
         return np.asarray(xarray.decode_cf(xarray.Dataset({"x": ("i", values, coding)}))["x"])
     return values
 

@@ -107,23 +107,41 @@ def open_file(path: Path, request: Request) -> Matrix:
                 dataset, name, request, dataset.shape[:: 1 if is_matrix else -1], not is_matrix
             )
             return matrix.T if is_matrix else matrix
-        matrix = _open_stored(dataset, name, request, netcdf.full_shape(dataset))
-        matrix = matrix.labelled(*(_labels(netcdf.scale_of(dataset, axis)) for axis in range(dataset.ndim)))
+        matrix = _open_stored(dataset, name, request, shape := netcdf.full_shape(dataset))
+        matrix = matrix.labelled(
+            *(_labels(netcdf.scale_of(dataset, axis), side) for axis, side in enumerate(shape))
+        )
         return conventions.decoded(matrix, dataset.attrs, netcdf.default_fill(dataset))
 
 
-def _labels(scale: Any) -> Labels:
+def _labels(scale: Any, side: int) -> Labels:
+    """A scale may also be the edges of bins, or a grid, and then it names no line."""
     if scale is None:
         return Labels()
-    load = partial(_coordinate, Path(scale.file.filename).absolute(), scale.name)
-    return Labels(None if netcdf.is_only_a_dimension(scale) else load, scale.name.rpartition("/")[2])
+    dimension = scale.name.rpartition("/")[2]
+    if netcdf.is_only_a_dimension(scale):
+        return Labels(None, dimension)
+    is_plain = scale.dtype.kind in "biuf" or sys.modules["h5py"].check_string_dtype(scale.dtype)
+    if not is_plain or (scale.shape[:1] if _is_characters(scale) else scale.shape) != (side,):
+        return Labels()
+    return Labels(partial(_coordinate, Path(scale.file.filename).absolute(), scale.name), dimension)
+
+
+def _is_characters(dataset: Any) -> bool:
+    """Classic NetCDF has no strings, and stores each as a row of characters."""
+    return bool(dataset.ndim == 2 and dataset.dtype == "S1")
 
 
 def _coordinate(path: Path, key: str) -> Array:
     with storage_errors(f"read {member_name(quoted(path), key)}"), _open(path) as file:
         dataset = file[key]
+        if _is_characters(dataset):
+            return np.array([b"".join(row) for row in dataset[...].tolist()], bytes)
         values = (dataset.asstr(errors="replace") if dataset.dtype.kind in "OS" else dataset)[...]
-        return conventions.coordinate(values, {name: _text(dataset, name) for name in ("units", "calendar")})
+        packing = {name: dataset.attrs[name] for name in conventions.PACKING if name in dataset.attrs}
+        return conventions.coordinate(
+            values, packing | {name: _text(dataset, name) for name in ("units", "calendar")}
+        )
 
 
 def open_object(node: Any, request: Request) -> Matrix:

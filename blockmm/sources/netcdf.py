@@ -1,6 +1,7 @@
 """What NetCDF-4 adds to an HDF5 dataset: dimensions, which may be longer than it is, and default fills."""
 
 import posixpath
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,11 @@ def _is_netcdf(dataset: Any) -> bool:
 
 def scale_of(dataset: Any, axis: int) -> Any:
     """The dataset that stands for an axis's dimension, or None."""
-    return dataset.dims[axis][0] if "DIMENSION_LIST" in dataset.attrs and len(dataset.dims[axis]) else None
+    # A dataset that was copied from another file refers to scales that stayed behind.
+    with suppress(RuntimeError, OSError, KeyError, IndexError):
+        if "DIMENSION_LIST" in dataset.attrs and (scale := dataset.dims[axis][0]).name:
+            return scale
+    return None
 
 
 def full_shape(dataset: Any) -> tuple[int, ...]:

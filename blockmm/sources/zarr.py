@@ -131,7 +131,14 @@ def open_location(location: Location, request: Request) -> Matrix:
     if array.path:
         location = _within(location, array.path)
     matrix = _open_array(array, name, location).labelled(*_labels(array, location))
-    return conventions.decoded(matrix, _coding(array))
+    coding = _coding(array)
+    if _xarray_fill(array) == 0 and "_FillValue" not in coding:
+        log.warning(
+            "%s has the fill value 0, and its zeros are read as zeros: if they are missing values, "
+            "give missing=0 to standardize, or open it with xarray",
+            name,
+        )
+    return conventions.decoded(matrix, coding)
 
 
 def _node_at(location: Location) -> Any:
@@ -157,10 +164,15 @@ def _coding(array: Any) -> dict[str, Any]:
         )
     elif array.dtype.kind == "c":
         attributes.pop("_FillValue", None)
-    # Other writers leave zarr's default of 0, and mean nothing by it.
-    elif "_ARRAY_DIMENSIONS" in attributes and array.metadata.zarr_format == 2 and array.metadata.fill_value:
-        attributes["_FillValue"] = array.metadata.fill_value
+    elif (fill := _xarray_fill(array)) is not None and (fill or conventions.is_scaled(attributes)):
+        attributes["_FillValue"] = fill
     return attributes
+
+
+def _xarray_fill(array: Any) -> Any:
+    """In format 2. A 0 is also what other writers leave by default, so it counts only for packed values."""
+    is_xarrays = "_ARRAY_DIMENSIONS" in array.attrs and array.metadata.zarr_format == 2
+    return array.metadata.fill_value if is_xarrays else None
 
 
 def _labels(array: Any, location: Location) -> list[Labels]:
@@ -195,7 +207,7 @@ def _coordinate(location: Location) -> Array:
         array = zarr.open_array(open_store(location), mode="r")
         values = np.asarray(array[...])
         return conventions.coordinate(
-            values.astype(object) if values.dtype.kind == "T" else values, array.attrs
+            values.astype(object) if values.dtype.kind == "T" else values, _coding(array)
         )
 
 
