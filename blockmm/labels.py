@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -25,6 +26,8 @@ class Labels:
     load: Callable[[], Any] | None = None
     dimension: str | None = None  # the side's own name, as xarray has it
     are_positions: bool = False  # as pandas numbers a side that has no labels, and then matches it
+    column: str | None = None  # of the table that they were picked from
+    length: int | None = None  # of the side, once they are a matrix's
     _loaded: list[Array] = field(default_factory=list, init=False, repr=False)
 
     @classmethod
@@ -51,23 +54,38 @@ class Labels:
     def name(self) -> str | None:
         return None if self.dimension is None or _GENERIC_NAME.fullmatch(self.dimension) else self.dimension
 
-    def __getitem__(self, part: Any) -> "Labels":
-        return replace(self, load=self.load and partial(_part_of, self, part))
+    def __getitem__(self, part: slice) -> "Labels":
+        length = self.length and len(range(self.length)[part])
+        return replace(self, load=self.load and partial(_part_of, self, part), length=length)
 
 
 Sides = tuple[Labels, Labels]
 UNLABELLED: Sides = Labels(), Labels()
 
 
-def _part_of(labels: Labels, part: Any) -> Array:
+def _part_of(labels: Labels, part: slice) -> Array:
     found: Array = labels._array()[part]
     return found
 
 
-def joined(parts: list[Labels]) -> Labels:
-    """Of shards, which have labels only if all of them have."""
-    is_labelled = all(part.load and not part.are_positions for part in parts)
-    return Labels(partial(_concatenated, parts) if is_labelled else None, parts[0].dimension)
+def joined(name: str, parts: list[Labels]) -> Labels:
+    """Of shards, which have labels only if all of them have, and from the same column."""
+    are_labelled = [bool(part.load) and not part.are_positions for part in parts]
+    columns = dict.fromkeys(part.column for part in parts)
+    if len(columns) > 1 and any(are_labelled):
+        listed = ", ".join("none" if column is None else quoted(column) for column in columns)
+        log.warning(
+            "the shards of %s have their labels in different columns (%s), so its rows are numbered instead: "
+            "name the one that is meant 'id'",
+            name,
+            listed,
+        )
+    is_labelled = all(are_labelled) and len(columns) == 1
+    return Labels(
+        partial(_concatenated, parts) if is_labelled else None,
+        parts[0].dimension,
+        column=parts[0].column,
+    )
 
 
 def _concatenated(parts: list[Labels]) -> Array:
@@ -79,12 +97,17 @@ def require_aligned(a: Sides, b: Sides, what: tuple[str, str] = ("A's columns", 
     ours, theirs = a[1], b[0]
     if ours.name and theirs.name and ours.name != theirs.name:
         names = f"{what[0]} are {quoted(ours.name)} and {what[1]} are {quoted(theirs.name)}"
-        if (b[1].name == ours.name) != (a[0].name == theirs.name):
+        namesakes = [other for own, other in ((ours, b[1]), (theirs, a[0])) if other.name == own.name]
+        # Sides of one name and two lengths cannot be the same side.
+        if len(namesakes) == 1 and namesakes[0].length == ours.length:
             raise InputError(f"{names}, but one has the other's name on its other side: transpose that one")
-        log.warning("%s; they are multiplied by position", names)
+        log.warning("%s; they are matched by position", names)
         return
-    if ours is theirs or not (ours.load and theirs.load) or np.array_equal(ours._array(), theirs._array()):
+    if ours is theirs or not (ours.load and theirs.load):
         return
+    with suppress(TypeError):  # pandas's NA is neither equal nor unequal, so it is compared as text
+        if np.array_equal(ours._array(), theirs._array()):
+            return
     left, right = (_as_text(side._array()) for side in (ours, theirs))
     if np.array_equal(left, right):
         return

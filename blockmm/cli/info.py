@@ -118,7 +118,7 @@ def _table(path: Path, made: Facts) -> Facts:
 
 def _matrix(matrix: Matrix) -> Facts:
     source, storage = matrix.source.stored, matrix.source.storage
-    is_start = getattr(source, "is_only_a_start", False)
+    is_start = source.is_only_a_start
     layout = f"in chunks of {format_shape(storage.chunk[:: -1 if matrix.transposed else 1])}"
     if storage.medium != "chunks":
         layout = ("by column" if matrix.transposed else "by row") + (

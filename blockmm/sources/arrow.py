@@ -23,6 +23,8 @@ _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 _BATCH_ENTRIES, _LEAST_BATCH_ROWS = 1 << 18, 16
 _BATCH_COPIES, _PAGE_BYTES = 8, 4 << 20  # that Parquet's decoder holds: of a batch, and for a column's pages
 _LONGEST_LABEL = 256
+_SAMPLED_IDS, _SAMPLED_TEXTS = 4096, 64  # rows that tell whether a column's values are distinct
+_UNNAMED_INDEX = "__index_level_0__"
 
 
 class Table:
@@ -111,7 +113,7 @@ class TableSource(MemberSource):
         # Each batch of a table costs Python some time for each column.
         self._batch_rows = max(_LEAST_BATCH_ROWS if self._has_vectors else 1024, _BATCH_ENTRIES // chunk[1])
         held = _BATCH_COPIES * min(self._batch_rows, chunk[0]) * chunk[1] * item
-        pages = len(names) * min(_PAGE_BYTES, 4 * chunk[0] * chunk[1] // len(names) * item)
+        pages = len(names) * min(_PAGE_BYTES, 4 * chunk[0] * chunk[1] // max(1, len(names)) * item)
         scratch = ceil_div(held + pages, chunk[0] * chunk[1]) if table.is_parquet else 3 * item
         self.storage = Storage("chunks", chunk, scratch)
 
@@ -178,18 +180,21 @@ def open_file(path: Path, request: Request) -> Matrix:
     kinds = {field.name: getattr(field.type, "storage_type", field.type) for field in schema}
     if len(kinds) < len(schema):
         raise InputError(f"{name} has two columns of one name: rename them")
-    label = _label_column(table, schema)
+    label, apart = _label_column(table, schema), {*_indexes(schema), *_identifiers(schema)}
     scalars = {
         key: dtype
         for key, kind in kinds.items()
-        if key not in (label, *_indexes(schema)) and (dtype := _number_type(kind)) is not None
+        if key not in apart and (dtype := _number_type(kind)) is not None
     }
     lists = {
         key: dtype
         for key, kind in kinds.items()
         if (dtype := _number_type(getattr(kind, "value_type", None))) is not None and "list" in str(kind)
     }
-    rows = Labels(partial(_column, table, label)) if label else Labels()
+    # pandas cannot tell the type of a column of vectors that has no rows.
+    is_untyped = request.key not in scalars | lists if request.key else not (scalars or lists)
+    if is_untyped and not sum(table.survey([])[0]):
+        return Matrix(TableSource(table, name, [], None, FLOAT64))
     if not lists and request.key is None and scalars:
         if others := [
             key
@@ -201,7 +206,12 @@ def open_file(path: Path, request: Request) -> Matrix:
             )
         source = TableSource(table, name, [*scalars], None, np.result_type(*scalars.values()))
         is_numbered = [*scalars] == [str(number) for number in range(len(scalars))]
-        return Matrix(source).labelled(rows, Labels() if is_numbered else Labels.of([*scalars]))
+        columns = (
+            Labels(partial(np.arange, len(scalars)), are_positions=True)
+            if is_numbered
+            else Labels.of([*scalars])
+        )
+        return Matrix(source).labelled(_row_labels(table, schema, label, source.shape[0]), columns)
 
     wanted = [key for key in lists if key == request.key] or [*lists]
     widths = {key: getattr(kinds[key], "list_size", None) or _first_length(table, key) for key in wanted}
@@ -209,10 +219,8 @@ def open_file(path: Path, request: Request) -> Matrix:
     key = request.choose(
         name, dict.fromkeys(scalars, (height,)) | {key: (height, width) for key, width in widths.items()}
     )
-    matrix = Matrix(
-        TableSource(table, member_name(name, key), [key], widths.get(key), (scalars | lists)[key])
-    )
-    return matrix.labelled(rows, Labels())
+    source = TableSource(table, member_name(name, key), [key], widths.get(key), (scalars | lists)[key])
+    return Matrix(source).labelled(_row_labels(table, schema, label, source.shape[0]), Labels())
 
 
 def _number_type(kind: Any) -> DType | None:
@@ -230,26 +238,71 @@ def _indexes(schema: Any) -> list[str]:
     return [key for key in (schema.pandas_metadata or {}).get("index_columns", ()) if key in schema.names]
 
 
-def _label_column(table: Table, schema: Any) -> str | None:
-    """pandas's index; or a column that is named like one; or the first of short, distinct texts."""
-    indexes = _indexes(schema)
-    plain = [field for field in schema if not field.type.num_fields]
-    named = [
+def _range_index(schema: Any) -> dict[str, Any]:
+    """An index of evenly spaced integers, which pandas describes in place of storing it."""
+    levels = (schema.pandas_metadata or {}).get("index_columns", ())
+    return next((level for level in levels if isinstance(level, dict) and level["kind"] == "range"), {})
+
+
+def _identifiers(schema: Any) -> list[str]:
+    """The columns that are named like labels, less pandas's index."""
+    return [
         field.name
-        for field in plain
-        if IDENTIFIER.fullmatch(field.name) and str(field.type) not in ("float", "double")
+        for field in schema
+        if IDENTIFIER.fullmatch(field.name)
+        and field.name not in _indexes(schema)
+        and not field.type.num_fields
+        and str(field.type) not in ("halffloat", "float", "double")
     ]
-    if indexes or named:
-        return str([*indexes, *named][0])
-    for key in (field.name for field in plain if "string" in str(field.type)):
-        with closing(table.batches([key], rows=64)) as batches:
-            texts: list[str] = next((batch.column(0)[:64].to_pylist() for batch in batches), [])
+
+
+def _label_column(table: Table, schema: Any) -> str | None:
+    """A named index; `id`; a column of distinct values; one that is named like labels; an unnamed index."""
+    index, named = next(iter(_indexes(schema)), None), _identifiers(schema)
+    if index not in (None, _UNNAMED_INDEX) or _range_index(schema).get("name") is not None:
+        return index
+    for key in named:
+        if key.lower() == "id":
+            return key
+    # Unnamed integers are mostly what a filter left of the rows' numbers. Anything else was put there.
+    if index and not str(schema.field(index).type).startswith(("int", "uint")):
+        return index
+    for key in named:
+        if len({*(values := _first_values(table, key, _SAMPLED_IDS))}) == len(values):
+            return key
+    for key in (field.name for field in schema if not field.type.num_fields and "string" in str(field.type)):
+        texts = _first_values(table, key, _SAMPLED_TEXTS)
         if len({*texts}) == len(texts) and all(text and len(text) <= _LONGEST_LABEL for text in texts):
             return str(key)
-    return None
+    return named[0] if named else index
+
+
+def _first_values(table: Table, key: str, rows: int) -> list[Any]:
+    with closing(table.batches([key], rows=rows)) as batches:
+        return next((batch.column(0)[:rows].to_pylist() for batch in batches), [])
+
+
+def _row_labels(table: Table, schema: Any, key: str | None, height: int) -> Labels:
+    if key:
+        return Labels(partial(_column, table, key), column=key)
+    index = _range_index(schema)
+    # The description outlives a filter or a slice by pyarrow, and pandas then ignores it too.
+    if not index or len(numbers := range(index["start"], index["stop"], index["step"])) != height:
+        return Labels()
+    return Labels(
+        partial(np.arange, numbers.start, numbers.stop, numbers.step),
+        are_positions=index["name"] is None and numbers == range(height),
+        column=str(index["name"] or _UNNAMED_INDEX),
+    )
 
 
 def _column(table: Table, key: str) -> Array:
+    def values(column: Any) -> Array:
+        # pyarrow has no way to NumPy for categories as polars stores them.
+        if hasattr(column, "dictionary"):
+            return np.array(column.to_pylist(), object)
+        return np.array(column.to_numpy(zero_copy_only=False))
+
     with storage_errors(f"read {member_name(quoted(table.path), key)}"):
-        parts = [np.array(batch.column(0).to_numpy(zero_copy_only=False)) for batch in table.batches([key])]
+        parts = [values(batch.column(0)) for batch in table.batches([key])]
     return np.concatenate(parts) if parts else np.empty(0, object)

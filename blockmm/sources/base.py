@@ -29,6 +29,7 @@ class Source(ABC):
     # Absolute glob patterns. A file that is created under one would be part of it when next opened.
     patterns: tuple[str, ...] = ()
     streams = False  # whether a `scan` of all of it needs little memory, however much a `read` does
+    is_only_a_start = False  # of a long text whose rows were not counted, for one who only looks
 
     @abstractmethod
     def read(self, box: Box, into: Array) -> None:

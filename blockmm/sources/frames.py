@@ -73,6 +73,8 @@ def _first(column: Any) -> Any:
 def _values(column: Any, name: str) -> Array:
     """Nulls become NaN."""
     values: Array = column.to_numpy()
+    if values.dtype.kind in "Mm":
+        raise InputError(f"{name} holds dates or times, which are no numbers: drop that column")
     if not values.dtype.hasobject:
         return values
     first = _first(column)

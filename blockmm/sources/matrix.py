@@ -78,8 +78,10 @@ class Matrix:
 
     def labelled(self, *axes: Labels) -> "Matrix":
         """With labels for each axis of the array that it was opened from."""
+        given = (Labels(), axes[0]) if self.is_vector else (axes[0], Labels() if self.axes else axes[1])
         rows, columns = (
-            (Labels(), axes[0]) if self.is_vector else (axes[0], Labels() if self.axes else axes[1])
+            labels if labels.length == side else replace(labels, length=side)
+            for labels, side in zip(given, self.sides, strict=True)
         )
         return replace(self, source_labels=(columns, rows) if self.transposed else (rows, columns))
 

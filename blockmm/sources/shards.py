@@ -42,6 +42,7 @@ class ShardedSource(Source):
             else np.result_type(*(FLOAT32 if is_bfloat16(each) else each for each in dtypes))
         )
         self.streams = not by_column and any(shard.source.streams for shard in shards)
+        self.is_only_a_start = any(shard.source.stored.is_only_a_start for shard in shards)
         self.storage = self._combined_storage()
         self.patterns = tuple(pattern for shard in shards for pattern in shard.source.patterns)
 
@@ -183,7 +184,8 @@ def stack(name: str, shards: Sequence[Matrix], labels: Sequence[str]) -> Matrix:
             )
     by_column = sum(shard.sides[0] * (1 if shard.transposed else -1) for shard in shards) > 0
     matrix = Matrix(ShardedSource(name, shards, labels, by_column), by_column)
-    matrix = matrix.labelled(joined([shard.labels[0] for shard in shards]), first.labels[1])
+    rows = [shard.labels[0] for shard in shards if shard.sides[0] or shard is first]
+    matrix = matrix.labelled(joined(name, rows), first.labels[1])
     return replace(matrix, axes=(matrix.sides[0], *first.axes[1:])) if first.axes else matrix
 
 

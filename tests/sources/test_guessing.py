@@ -73,6 +73,8 @@ HALVES = {"emb_0": X[:6], "emb_1": X[6:]}
         (HALVES | {"emb_all": X}, "emb_all.npy"),
         ({"x": X, "mean": X[0]}, "mean.npy"),
         ({"early": X[:6], "late": X[6:]}, "not named as shards"),
+        ({"stats": X[:2], "train": X[2:]}, "not named as shards"),
+        ({"2023-0-of-1": X[:4], "2024-0-of-2": X[4:8], "2024-1-of-2": X[8:]}, ""),
         ({f"{index + 0x9A:02x}": row[None] for index, row in enumerate(X)}, ""),
         ({f"p{index + 0xA4:02x}": row[None] for index, row in enumerate(X)}, ""),
         (HALVES | {"emb_2": np.array([]), "emb_3": np.empty((0, 0))}, ""),
@@ -89,6 +91,37 @@ def test_a_folder_is_one_family_of_names(notices, arrays, notice):
 def test_a_folder_that_could_be_read_two_ways_is_refused(more):
     with pytest.raises(InputError, match="pick the shards with a glob"):
         open_matrix(shards(HALVES | more))
+
+
+@pytest.mark.parametrize("names", [("train-0-of-1", "valid-0-of-1"), ("p-0-of-1", "p-0-of-2", "p-1-of-2")])
+def test_shards_of_two_counts_are_refused(names):
+    with pytest.raises(InputError, match="several families"):
+        open_matrix(shards(dict.fromkeys(names, X)))
+
+
+@pytest.mark.parametrize(
+    ("arrays", "tables"),
+    [
+        ({"embeddings": X}, ["metadata.parquet"]),
+        ({"0": X[:6], "1": X[6:]}, ["0.parquet", "1.parquet"]),
+        (HALVES, ["meta_0.parquet", "meta_1.parquet"]),
+        (HALVES, ["meta_0.csv", "meta_1.csv"]),
+    ],
+)
+def test_tables_beside_arrays_are_left_out(notices, arrays, tables):
+    folder, frame = shards(arrays), pd.DataFrame(-X[:6])
+    for name in tables:
+        (frame.to_csv if name.endswith("csv") else frame.to_parquet)(f"d/{name}")
+    assert_opens_as(X, folder)
+    assert tables[0] in notices()
+
+
+def test_statistics_beside_tables_are_left_out(notices):
+    folder = shards({"mean": X.mean(0)})
+    for name, values in HALVES.items():
+        pd.DataFrame({"v": list(values)}).to_parquet(f"d/{name}.parquet")
+    assert_opens_as(X, folder)
+    assert "mean.npy" in notices()
 
 
 def test_the_types_of_shards_promote():
@@ -147,6 +180,42 @@ def test_missing_values_and_packing_mean_the_same_everywhere(way, encoding):
         if way != "netCDF4":
             assert np.array_equal(matrix.row_labels, dataset.t)
             assert matrix.column_labels.tolist() == [*"abcdef"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("way", ["x.nc", 2, 3])
+def test_packed_coordinates_and_a_fill_value_of_zero(way):
+    dataset = xr.Dataset({"v": (("t", "s"), GAPPY)}, {"t": np.arange(12) / 4})
+    packing = {"dtype": "u2", "scale_factor": 0.25, "add_offset": -1.0, "_FillValue": 0}
+    encoding = {"v": packing, "t": packing}
+    if way == "x.nc":
+        dataset.to_netcdf(way, encoding=encoding)
+    else:
+        dataset.to_zarr("x.zarr", encoding=encoding, zarr_format=way)
+    matrix = open_matrix(way if way == "x.nc" else "x.zarr")
+    assert np.array_equal(matrix, GAPPY, equal_nan=True)
+    assert np.array_equal(matrix.row_labels, dataset.t)
+
+
+def test_zarrs_default_fill_value_hides_no_zeros(notices):
+    attributes = {"_ARRAY_DIMENSIONS": ["t", "s"]}
+    zarr.create_array("x.zarr", data=np.eye(3), zarr_format=2, fill_value=0, attributes=attributes)
+    assert_opens_as(np.eye(3), "x.zarr")
+    assert "zeros are read as zeros" in notices()
+
+
+def test_a_scale_gives_labels_only_if_it_has_one_for_each_line():
+    with h5py.File("x.h5", "w") as file, h5py.File("copy.h5", "w") as copy:
+        file["x"], file["grid"], file["edges"] = X, X, np.arange(7.0)
+        for axis, key in enumerate(["grid", "edges"]):
+            file[key].make_scale()
+            file["x"].dims[axis].attach_scale(file[key])
+        file.copy("x", copy)
+    for matrix in map(open_matrix, ["x.h5:x", "copy.h5:x"]):
+        assert (matrix.row_labels, matrix.column_labels) == (None, None)
+    stations = xr.Dataset({"v": (("station", "t"), X[:3])}, {"station": ["a", "bö", "ccc"]})
+    stations.to_netcdf("x.nc", format="NETCDF4_CLASSIC")
+    assert open_matrix("x.nc:v").row_labels.tolist() == ["a", "bö", "ccc"]
 
 
 def test_a_missing_marker_is_rounded_as_the_data_was():
@@ -314,6 +383,10 @@ def test_frames_of_mixed_columns():
         assert (matrix.row_labels.tolist(), matrix.column_labels.tolist()) == (["p", "q"], ["flag", "n"])
     with pytest.raises(InputError, match="'note' in the DataFrame holds 'x' in row 0"):
         open_matrix(frame.assign(note="x"))
+    dated = frame[["n"]].assign(day=pd.date_range("2020", periods=2))
+    for table in (dated, pl.from_pandas(dated)):
+        with pytest.raises(InputError, match="'day' in the DataFrame holds dates"):
+            open_matrix(table)
     with pytest.raises(InputError, match="no vector of 2 numbers in row 1"):
         open_matrix(pd.Series([[1, 2], [3]]))
 
@@ -330,6 +403,49 @@ def test_parquet_columns(notices):
         open_matrix("v.parquet")
     with pytest.raises(StorageError, match="no vector of 6 numbers in row 9"):
         np.asarray(open_matrix("v.parquet:w"))
+
+
+@pytest.mark.parametrize(
+    ("index", "columns", "labels"),
+    [
+        (pd.RangeIndex(3), {}, None),
+        (pd.RangeIndex(7, 1, -2), {}, [7, 5, 3]),
+        (pd.RangeIndex(3, name="n"), {"id": [*"abc"]}, [0, 1, 2]),
+        (pd.RangeIndex(3), {"category_id": [7, 8, 9], "id": [*"abc"]}, [*"abc"]),
+        (pd.RangeIndex(3), {"category_id": [7, 7, 9], "doc_id": [4, 5, 6]}, [4, 5, 6]),
+        ([3, 4, 7], {"category_id": [7, 7, 9], "title": [*"abc"]}, [*"abc"]),
+        ([3, 4, 7], {}, [3, 4, 7]),
+        ([*"pqr"], {"title": [*"abc"]}, [*"pqr"]),
+    ],
+)
+def test_which_labels_parquet_has(index, columns, labels):
+    for numbers in ({"v": list(X[:3])}, dict(zip("uvwxyz", X[:3].T, strict=True))):
+        pd.DataFrame(columns | numbers, index).to_parquet("x.parquet")
+        assert_opens_as(X[:3], "x.parquet")
+        assert np.array_equal(open_matrix("x.parquet").row_labels, labels)
+
+
+def test_a_range_that_a_slice_left_behind_gives_no_labels():
+    pq.write_table(pa.table(pd.DataFrame(X, range(1, 13)))[2:], "x.parquet")
+    assert open_matrix("x.parquet").row_labels is None
+
+
+def test_categories_as_labels():
+    names = pl.Series([*"cab"], dtype=pl.Categorical)
+    pl.DataFrame({"name": names, "v": X[:3]}).write_ipc("x.arrow")
+    assert open_matrix("x.arrow").row_labels.tolist() == [*"cab"]
+
+
+def test_the_labels_of_shards_come_from_one_column(notices):
+    frame = pd.DataFrame({"title": [*"ABCDEFGHIJKK"], "url": [*"abcdefghijkl"], "v": list(X)})
+    for index, rows in enumerate([[], [0, 1], [2, 3, 7], [10, 11]]):
+        frame.iloc[rows].to_parquet(f"{index}.parquet")
+    for source in ("[012].parquet", "[012].parquet:v"):
+        assert_opens_as(X[[0, 1, 2, 3, 7]], source)
+        assert open_matrix(source).row_labels.tolist() == [*"ABCDH"]
+    assert not notices()
+    assert open_matrix("*.parquet").row_labels is None
+    assert "different columns ('title', 'url')" in notices()
 
 
 def test_no_level_of_an_index_is_taken_as_numbers(notices):
