@@ -23,10 +23,12 @@ from blockmm.errors import (
 )
 from blockmm.forms.base import Layout, Writer
 from blockmm.geometry import Box, Tile
+from blockmm.labels import Labels, encoded, require_aligned
 from blockmm.options import Options
 from blockmm.planning.plan import Plan
 from blockmm.product import Product, Recipe, recipe_digest
 from blockmm.results.base import Outcome
+from blockmm.results.opening import open_result
 from blockmm.runtime.base import Runtime
 from blockmm.runtime.progress import reporting
 from blockmm.runtime.remainder import Remainder
@@ -57,6 +59,8 @@ def execute(product: Product, runtime: Runtime, options: Options) -> Any:
     started, timeline = time.perf_counter(), Timeline(keep_spans=options.trace is not None)
     place, recipe = product.form.destination.place, product.recipe()
     require_unrelated(place, [m for m in product.operands.values() if m.origin is None], options)
+    if options.addend and "addend" in product.operands:
+        _require_aligned_addend(product, options.addend)
     stored = Stored.ABSENT if options.overwrite else earlier.find_result(product, recipe)
     try:
         done = _confirm(product, runtime, options, timeline) if stored is Stored.INTACT else None
@@ -94,6 +98,13 @@ def require_unrelated(place: Place | None, operands: list[Matrix], options: Opti
         )
 
 
+def _require_aligned_addend(product: Product, addend: Matrix) -> None:
+    is_column = addend.is_vector and product.form.sums.shape.kept[0]
+    sides = addend.labels[::-1] if is_column else addend.labels
+    for ours, theirs, what in zip(product.labels, sides, ("A's rows", "B's columns"), strict=True):
+        require_aligned((Labels(), ours), (theirs, Labels()), (what, "the addend's"))
+
+
 def _confirm(product: Product, runtime: Runtime, options: Options, timeline: Timeline) -> _Done | None:
     """The result that is stored already, unless some of its entries prove to be wrong."""
     destination, place = product.form.destination, product.form.destination.place
@@ -113,6 +124,13 @@ def _confirm(product: Product, runtime: Runtime, options: Options, timeline: Tim
                 raise
             return None
     log.warning("%s is already complete, from the same inputs and options", place.name)
+    # A zarr array's coordinates lie beside it, and are no part of its fingerprint.
+    if (labels := encoded(product.labels)) and encoded(open_result(place.location).labels) != labels:
+        log.warning(
+            "%s was stored without the labels that its inputs have now: "
+            "pass overwrite (--overwrite) to store them",
+            place.name,
+        )
     place.tidy()
     return _Done(plan, destination.open({}), plan.tile_count)
 

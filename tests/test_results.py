@@ -80,6 +80,58 @@ def test_the_shared_side_must_not_be_in_another_order(notices):
     assert "different labels (at position 0, 'u' meets 'a')" in notices()
 
 
+def test_sides_that_cannot_be_confused_are_matched_by_position(notices):
+    a = xr.DataArray(np.ones((3, 4)), dims=("x", "y"))
+    for b in (xr.DataArray(np.ones((4, 5)), dims=("x", "z")), xr.DataArray(np.ones(4), dims="x")):
+        assert len(blockmm.matmul(a, b)) == 3
+    assert "'y' and B's rows are 'x'" in notices()
+    with pytest.raises(ValueError, match="transpose that one"):
+        blockmm.matmul(blockmm.open_matrix(a)[:, :3], b[:3])
+    gappy = FRAME.set_axis(pd.Index([None, *"vwxyz"], dtype="string"), axis=1)
+    assert np.allclose(blockmm.matmul(gappy, gappy.T), SCORES)
+
+
+def test_numbered_columns_and_addends_must_not_be_in_another_order():
+    numbered, ones = pd.DataFrame(FRAME.to_numpy()), np.ones(6)
+    numbered.to_parquet("x.parquet")
+    for a, b, addend in (
+        ("x.parquet", numbered.T[::-1], None),
+        (FRAME, FRAME.T, SCORES[::-1]),
+        (FRAME, FRAME.T, SCORES.iloc[:, ::-1]),
+        (FRAME, ones, SCORES.iloc[::-1, 0]),
+        (ones, FRAME.T, SCORES.iloc[::-1, 0]),
+    ):
+        with pytest.raises(ValueError, match="same labels in another order"):
+            blockmm.matmul(a, b, addend=addend)
+    assert np.allclose(blockmm.matmul(FRAME, FRAME.T, addend=SCORES), 2 * SCORES)
+
+
+def test_a_result_keeps_its_labels_when_its_input_goes():
+    FRAME.to_parquet("x.parquet")
+    np.save("i.npy", np.eye(6))
+    results = [blockmm.matmul("x.parquet", "i.npy", out) for out in (None, "c.npy", "c.npy")]
+    results += [blockmm.topk("x.parquet", np.eye(6), k=1), blockmm.svd("x.parquet", k=1)]
+    Path("x.parquet").unlink()
+    assert all(result.row_labels.tolist() == NAMES for result in results)
+
+
+def test_a_rerun_sees_corrected_labels(notices):
+    to_bed("g.bed", np.eye(3))
+    blockmm.matmul(before := blockmm.open_matrix("g.bed"), before.T, "g.npy")
+    Path("g.fam").write_text("".join(f"0 {name} 0 0 0 0\n" for name in "cab"))
+    with pytest.raises(FileExistsError):
+        blockmm.matmul("g.bed", "g.bed", "g.npy", transpose_b=True)
+    with pytest.raises(blockmm.BlockmmError, match="changed since it was opened"):
+        blockmm.matmul(before, before.T)
+
+    dataset = xr.Dataset({"v": (("t", "s"), np.eye(3))}, {"t": [5, 6, 7]})
+    dataset.to_zarr("x.zarr", consolidated=False)
+    for is_corrected in (False, False, True):
+        zarr.open_array("x.zarr/t")[0] = 4 if is_corrected else 5
+        blockmm.matmul("x.zarr", "x.zarr", "c.zarr", transpose_b=True)
+        assert ("without the labels" in notices()) == is_corrected
+
+
 @pytest.mark.parametrize("out", [None, "c.zarr", "c.csv", "c.tsv", "c.parquet"])
 def test_selections_are_named_lists(out):
     FRAME.to_parquet("x.parquet")
@@ -236,6 +288,12 @@ def test_info_shows_everything_without_torch(tmp_path):
     assert "'second'  3 × 3" in two
     assert re.search("metric cosine.*k 2", top)
     assert "\x1b" not in finished.stdout
+
+
+def test_info_gives_no_height_for_shards_that_it_did_not_count(monkeypatch):
+    monkeypatch.setattr("blockmm.sources.text._HEAD_CHARACTERS", 100)
+    FRAME.to_csv("0.csv"), FRAME.to_csv("1.csv")
+    assert json.loads(command("info *.csv --json").stdout)["shape"] == [None, 6]
 
 
 @pytest.mark.parametrize("out", ["y.npy", "y.zarr"])

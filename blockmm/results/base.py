@@ -24,6 +24,11 @@ class Outcome:
     provenance: Provenance
     labels: Sides
 
+    def __post_init__(self) -> None:
+        # A new result's labels are read from its inputs, which may be rewritten or removed after the call.
+        if self.stats is not None:
+            _ = self.row_labels, self.column_labels
+
     @property
     def row_labels(self) -> Array | None:
         return self.labels[0].values

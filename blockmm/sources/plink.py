@@ -6,17 +6,19 @@ from pathlib import Path
 import numpy as np
 
 from blockmm.dtypes import Array
-from blockmm.errors import InputError, quoted, storage_errors
+from blockmm.errors import InputError, StorageError, quoted, storage_errors
 from blockmm.geometry import Box, ceil_div
 from blockmm.labels import Labels
 from blockmm.planning.storage import Storage
+from blockmm.sources.base import Fingerprint
 from blockmm.sources.files import MemberSource
 from blockmm.sources.matrix import Matrix
-from blockmm.sources.raw import RawSource
+from blockmm.sources.raw import RawSource, file_fingerprint
 from blockmm.sources.request import Request
 from blockmm.sources.standardized import MarkedSource
 
 _MAGIC, _BY_VARIANT = b"\x6c\x1b", b"\x01"
+_TABLES = ".fam", ".bim"  # of samples and of variants
 _MISSING = -127
 _COUNTS = np.array([2, _MISSING, 1, 0], np.int8)
 # The four calls of each byte, from its lowest bits up, as one word.
@@ -32,6 +34,16 @@ class CallSource(MemberSource):
         super().__init__(path, f"{shape[1]} samples")
         self.name, self.shape, self.dtype = quoted(path), shape, np.dtype(np.int8)
         self._packed = RawSource(path, (shape[0], ceil_div(shape[1], 4)), np.dtype(np.uint8), 3)
+        self._tables = self._tables_now()
+
+    def _tables_now(self) -> Fingerprint:
+        return {end: file_fingerprint(self._path.with_suffix(end)) for end in _TABLES}
+
+    def fingerprint(self) -> Fingerprint | None:
+        """With the files of its labels, since a result stores those."""
+        if self._tables_now() != self._tables:
+            raise StorageError(f"the .fam or .bim of {self.name} was changed since it was opened")
+        return (super().fingerprint() or {}) | self._tables
 
     def read(self, box: Box, into: Array) -> None:
         stored = Box(box.rows, range(box.columns.start // 4, ceil_div(box.columns.stop, 4)))
@@ -44,7 +56,7 @@ def recognizes(path: Path, head: bytes) -> bool:
 
 
 def open_file(path: Path, request: Request) -> Matrix:
-    name, (people, variants) = quoted(path), (path.absolute().with_suffix(end) for end in (".fam", ".bim"))
+    name, (people, variants) = quoted(path), (path.absolute().with_suffix(end) for end in _TABLES)
     request.require_no_key(name)
     with path.open("rb") as file:
         if file.read(3) != _MAGIC + _BY_VARIANT:
