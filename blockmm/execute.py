@@ -60,7 +60,7 @@ def execute(product: Product, runtime: Runtime, options: Options) -> Any:
     place, recipe = product.form.destination.place, product.recipe()
     require_unrelated(place, [m for m in product.operands.values() if m.origin is None], options)
     if options.addend and "addend" in product.operands:
-        _require_aligned_addend(product, options.addend)
+        _notice_misaligned_addend(product, options.addend)
     stored = Stored.ABSENT if options.overwrite else earlier.find_result(product, recipe)
     try:
         done = _confirm(product, runtime, options, timeline) if stored is Stored.INTACT else None
@@ -98,11 +98,14 @@ def require_unrelated(place: Place | None, operands: list[Matrix], options: Opti
         )
 
 
-def _require_aligned_addend(product: Product, addend: Matrix) -> None:
+def _notice_misaligned_addend(product: Product, addend: Matrix) -> None:
     is_column = addend.is_vector and product.form.sums.shape.kept[0]
     sides = addend.labels[::-1] if is_column else addend.labels
     for ours, theirs, what in zip(product.labels, sides, ("A's rows", "B's columns"), strict=True):
-        require_aligned((Labels(), ours), (theirs, Labels()), (what, "the addend's"))
+        try:
+            require_aligned((Labels(), ours), (theirs, Labels()), (what, "the addend's"))
+        except InputError as error:
+            log.warning("the addend is added by position, but %s", error)
 
 
 def _confirm(product: Product, runtime: Runtime, options: Options, timeline: Timeline) -> _Done | None:

@@ -91,19 +91,20 @@ def test_sides_that_cannot_be_confused_are_matched_by_position(notices):
     assert np.allclose(blockmm.matmul(gappy, gappy.T), SCORES)
 
 
-def test_numbered_columns_and_addends_must_not_be_in_another_order():
+def test_numbered_columns_and_addends_in_another_order_are_not_passed_over(notices):
     numbered, ones = pd.DataFrame(FRAME.to_numpy()), np.ones(6)
     numbered.to_parquet("x.parquet")
+    with pytest.raises(ValueError, match="same labels in another order"):
+        blockmm.matmul("x.parquet", numbered.T[::-1])
     for a, b, addend in (
-        ("x.parquet", numbered.T[::-1], None),
         (FRAME, FRAME.T, SCORES[::-1]),
         (FRAME, FRAME.T, SCORES.iloc[:, ::-1]),
         (FRAME, ones, SCORES.iloc[::-1, 0]),
         (ones, FRAME.T, SCORES.iloc[::-1, 0]),
     ):
-        with pytest.raises(ValueError, match="same labels in another order"):
-            blockmm.matmul(a, b, addend=addend)
+        blockmm.matmul(a, b, addend=addend)
     assert np.allclose(blockmm.matmul(FRAME, FRAME.T, addend=SCORES), 2 * SCORES)
+    assert notices().count("same labels in another order") == 4
 
 
 def test_a_result_keeps_its_labels_when_its_input_goes():
