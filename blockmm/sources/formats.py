@@ -49,9 +49,10 @@ _PICKLE = (
     "and save the array with np.save or a current torch.save"
 )
 # Plain values may begin like some of these by chance, unless the file's ending also says otherwise.
-_TELLING_ENDINGS = (".mat", ".pkl", ".pickle", ".pt", ".pth", ".csv", ".tsv", ".txt", ".gz")
+_TELLING_ENDINGS = (".mat", ".pkl", ".pickle", ".pt", ".pth", ".csv", ".tsv", ".gz")
 _SURE_SIGNATURE = re.compile(
     rb"%%Matrix|CDF|PK|BZh|\xfd7z|\x28\xb5|\x1f\x8b\x08[\0\x08]|version |\x80[\x04\x05]\x95|cnumpy"
+    rb"|\xff\xfe([\t-~]\0){8}"
 )
 # What is known but not read: how it begins, and what to say.
 _REFUSED = (

@@ -264,6 +264,13 @@ def test_a_table_of_any_name_is_never_bytes(text):
         opened(text, "x.dat", shape=(len(text), 1), dtype="uint8")
 
 
+def test_a_txt_file_is_bytes_only_if_it_is_no_table():
+    assert np.array_equal(opened("012" * 4, "x.txt", shape=(4, 3), dtype="u1"), [[48, 49, 50]] * 4)
+    for data in (PLAIN, PLAIN.encode("utf-16")):
+        with pytest.raises(InputError):
+            opened(data, "x.txt", shape=(-1, 1), dtype="u1")
+
+
 def test_numbered_identifiers_and_years_are_labels_with_a_notice(notices):
     matrix = opened("id,a,b\n17,1,2\n18,3,4")
     assert (np.asarray(matrix).tolist(), matrix.row_labels.tolist()) == ([[1, 2], [3, 4]], ["17", "18"])
