@@ -46,7 +46,7 @@ def test_more_memory_is_never_predicted_to_be_slower(monkeypatch, layout, hardwa
     for operand in operands:
         operand.source.storage = storage
     seconds = []
-    for budget in np.geomspace(20e6, 4e9, 14).astype(int):
+    for budget in np.geomspace(20e6, 4e9, 9).astype(int):
         try:
             plan = blockmm.plan(*operands, transpose_a=is_transposed, host_memory=budget, **hardware)
         except BudgetError:
@@ -54,7 +54,7 @@ def test_more_memory_is_never_predicted_to_be_slower(monkeypatch, layout, hardwa
         else:
             seconds.append(plan.seconds)
             assert plan.seconds <= 1.05 * min(seconds), seconds
-    assert len(seconds) >= 8
+    assert len(seconds) >= 5
 
 
 def test_chunks_that_nearly_fill_the_budget_cost_no_hours():

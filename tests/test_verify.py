@@ -162,7 +162,7 @@ MODES = [{}, {"precision": "tf32"}, {"precision": "bf16"}, {"precision": "fp16"}
 @pytest.mark.parametrize("mode", MODES, ids=str)
 def test_one_zeroed_chunk_is_found_in_every_mode_and_at_any_depth(mode, depth):
     a, b = normal((96, depth), 1), normal((depth, 256), 2)
-    report = blockmm.verify(a, b, blockmm.matmul(a, b, "c.zarr", chunks=8, **mode))
+    report = blockmm.verify(a, b, blockmm.matmul(a, b, "c.zarr", chunks=(8, 32), **mode))
     assert "The result is right" in repr(report)
     assert report.typical_entry == pytest.approx(depth**0.5, rel=0.3)
     Path("c.zarr/c.3.5").unlink()
