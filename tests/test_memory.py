@@ -46,6 +46,7 @@ def topk(**options):
 
 # Code is paged in on first use, and belongs to the imports.
 matmul(600, 600, 600)
+matmul(300, 300, 300, precision="fp64-emulated")
 np.savez("x.npz", np.ones((8000, 4000), np.float32))
 np.save("x.npy", np.random.default_rng(0).random((40_000, 64), np.float32))
 blockmm.topk("x.npy", np.ones((64, 2000), np.float32), k=5)
@@ -55,8 +56,8 @@ print(json.dumps({{
     "deep": [matmul(64, depth, 64, devices="cpu,cpu,cpu") for depth in (1_000_000, 10_000_000)],
     "operations": [growth(npz), growth(topk)],
     "options": [matmul(3000, 3000, 3000, verify=True), matmul(4000, 64, 4000, compressor="zstd")],
-    "engines": [matmul(2500, 2500, 2500, strassen=2), matmul(900, 900, 900, precision="fp64-emulated")],
-    "planned": planned[1:7],
+    "engines": [matmul(2500, 2500, 2500, strassen=2), matmul(1500, 400, 1500, precision="fp64-emulated")],
+    "planned": planned[2:8],
 }}))
 """
 

@@ -35,7 +35,7 @@ _LEAST_NORM, _SCALE_LIMIT = (
 _STEPS_IN_RMS, _LARGEST_SIZE = 64, 127  # of the sizes that the guard multiplies
 
 _OPERANDS = len(MODULI) + 1
-# Bytes of temporaries for each entry of a band, and of a piece of the result. A CPU hides more, to convert.
+# Bytes of temporaries for each entry of a band, and of a piece of the result. A CPU needs more, to convert.
 _BAND_BYTES, _SUM_BYTES, _CONVERTING_BYTES = 20, 24, 8
 # Bytes moved: for each entry of a panel, to balance it and to take its residues; and of the result.
 _BALANCE_TRAFFIC, _RESIDUE_TRAFFIC, _SUM_TRAFFIC = 48, 160 + 11 * len(MODULI), 90 + 36 * len(MODULI)
@@ -98,11 +98,13 @@ class Emulation(Engine):
             return 0
         lane, depth = self.lane, int8.padded(min(depth, int8.DEEPEST), self.lane)
         height, width = (int8.padded(side, lane) for side in map(min, (rows, columns), self._largest_piece))
-        hidden = _CONVERTING_BYTES if lane.traits.shares_host_memory else 0
+        converting = _CONVERTING_BYTES if lane.traits.shares_host_memory else 0
         band = (band_lines(max(rows, columns), depth, lane) + lane.traits.pitch) * depth
-        temporaries = max((_BAND_BYTES + len(MODULI) * hidden) * band, (_SUM_BYTES + hidden) * height * width)
+        temporaries = max(
+            (_BAND_BYTES + len(MODULI) * converting) * band, (_SUM_BYTES + converting) * height * width
+        )
         held = _OPERANDS * (height + width) * depth + vector_bytes(rows, depth, columns)
-        return held + temporaries + 10 * ALIGNMENT
+        return held + temporaries + 11 * ALIGNMENT
 
     def seconds(self, rows: int, depth: int, columns: int) -> float:
         if not self._has_units:
@@ -160,7 +162,7 @@ class Emulation(Engine):
             torch.linalg.vector_norm(panel.lines(band).fill(values), dim=1, out=own)
             round_down_to_powers(own.clamp_(min=_LEAST_NORM)).mul_(2 / _NORM)
             integers.copy_(values.div_(own[:, None]).round_()).add_(128)
-            torch.remainder(integers, moduli, out=residues[:, band].view(torch.uint8))
+            _take_residues(integers, moduli, residues[:, band].view(torch.uint8), space)
             sizes[band].copy_(rough.copy_(values).div_(step).abs_().clamp_(max=_LARGEST_SIZE))
         # This takes the 128 off again.
         residues.bitwise_xor_(-128)
@@ -187,12 +189,27 @@ class Emulation(Engine):
         ):
             self.hooks.before_product()
             int8.multiply(ours, theirs, product)
-            wholes.add_(product, alpha=whole)
-            fractions.add_(product, alpha=fraction)
-        sums = total.copy_(wholes).add_(fractions)[: len(a.units), : len(b.units)]
+            _add(wholes, product, whole, scratch)
+            _add(fractions, product, fraction, scratch)
+        sums = _add(total.copy_(wholes), fractions, 1, scratch)[: len(a.units), : len(b.units)]
         if not accumulate:
             out.zero_()
         out.addcmul_(sums.mul_(a.units[:, None]), b.units, value=_SUM_UNIT)
+
+
+def _add(total: Tensor, term: Tensor, factor: float, scratch: Arena) -> Tensor:
+    """A card converts as it adds. On a CPU torch would take temporaries from malloc, which hoards them."""
+    if total.is_cpu:
+        term = scratch.rest().dense(total.shape, total.dtype).copy_(term)
+    return total.add_(term, alpha=factor)
+
+
+def _take_residues(integers: Tensor, moduli: Tensor, out: Tensor, scratch: Arena) -> None:
+    """Converting as `_add` does."""
+    if out.is_cpu:
+        out.copy_(torch.remainder(integers, moduli, out=scratch.rest().dense(out.shape, integers.dtype)))
+    else:
+        torch.remainder(integers, moduli, out=out)
 
 
 def _mark_extremes(sizes: Tensor, units: Tensor, peaks: Tensor, scratch: Arena) -> None:
