@@ -12,17 +12,21 @@ import pytest
 
 import blockmm
 from blockmm import page_cache
+from blockmm.kernels.calibration import calibrate
 from blockmm.kernels.engine import Engine
-from blockmm.runtime import volumes
+from blockmm.runtime import machine, volumes
 from blockmm.sources.raw import RawSource
 from tests.helpers import integers, run_python, saved
 
 X, V = integers((3000, 256)), integers(256, 1)
+# The search for a short job's plan is short too, and whether it reaches a mapped one depends on the rates.
+RATES = {"float32": 1e11, "float64": 5e10}
 
 
 @pytest.fixture(autouse=True)
 def path(monkeypatch):
     monkeypatch.setattr(volumes, "LEAST_BYTES", 1 << 20)
+    monkeypatch.setattr(machine, "calibrate", lambda cores: calibrate(cores)._replace(rates=RATES))
     path = Path(saved("x", X))
     with FileIO(path) as file, page_cache.window(file, 0, 1) as pages:
         if pages is None or not page_cache.holds(path):
@@ -105,11 +109,12 @@ def test_a_file_that_is_not_cached_is_read(path):
     assert np.array_equal(result, X @ V)
 
 
-WINDOWS = """
+WINDOWS = f"""
 import re, numpy as np, blockmm
 from pathlib import Path
-from blockmm.runtime import learning
+from blockmm.runtime import learning, machine
 learning._correct = lambda *given: None
+machine.calibrate = lambda cores, real=machine.calibrate: real(cores)._replace(rates={RATES})
 def resident(field):
     return int(re.search(field + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 np.save("large.npy", np.ones((50_000, 1024), np.float32))

@@ -12,6 +12,7 @@ from scipy.spatial.distance import cdist
 
 import blockmm
 from blockmm.forms.topk import LargestWriter
+from blockmm.kernels.calibration import Calibration
 from blockmm.kernels.distance import Distance
 from tests.helpers import integers, interrupt, normal, product, saved
 
@@ -262,6 +263,13 @@ def test_a_lost_log_costs_only_its_tile():
     assert_nearest(found, distances(x, x), 4)
 
 
+@pytest.fixture
+def _known_processor(monkeypatch):
+    found = Calibration("torch", "torch", {"float32": 2e11, "float64": 1e11})
+    monkeypatch.setattr("blockmm.runtime.machine.calibrate", lambda cores: found)
+
+
+@pytest.mark.usefixtures("_known_processor")
 def test_the_whole_product_is_taken_where_the_rankings_do_not_fit():
     np.lib.format.open_memmap("x.npy", "w+", np.float32, (100_000, 4096))
     x = blockmm.open_matrix("x.npy")
@@ -269,6 +277,7 @@ def test_the_whole_product_is_taken_where_the_rankings_do_not_fit():
     assert not blockmm.plan(x, x.T, k=100, host_memory="100MB").problem.triangle
 
 
+@pytest.mark.usefixtures("_known_processor")
 def test_the_whole_product_is_taken_where_the_rankings_cost_more_than_they_save():
     x = blockmm.open_matrix(np.zeros((10_000, 768), np.float32))
     assert [blockmm.plan(x, x.T, k=k).problem.triangle for k in (10, 2000)] == [True, False]
