@@ -135,9 +135,8 @@ def _on_least_of_c(
         with suppress(BudgetError):
             if isinstance(plan := _plan_or_shortfall(half, runtime, history, verify), Plan):
                 # What is held may have left too little for the tiles, or take longer to keep than is saved.
-                is_in_doubt = holds_more and (
-                    2 * half.held_bytes(budget) > budget or _is_far_from_floor(plan)
-                )
+                is_slow = not product.forced_tile and _is_far_from_floor(plan)
+                is_in_doubt = holds_more and (is_slow or 2 * half.held_bytes(budget) > budget)
                 rival = _plan_or_shortfall(product, runtime, history, verify) if is_in_doubt else None
                 return (
                     (product, rival)
