@@ -28,7 +28,7 @@ LAYERS = [
     "sources kernels devices",
     "planning",
     "host page_cache",
-    "arrays labels record system terms turns",
+    "arrays bursts labels record system terms turns",
     "dtypes geometry remote units",
     "errors",
 ]

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from blockmm.bursts import burst
 from blockmm.dtypes import Array
 from blockmm.forms.base import Form, Strip
 from blockmm.forms.order import Order
@@ -127,13 +128,14 @@ class _ByGroups(Sieve):
 
     def shake(self, bars: Tensor) -> Self:
         # A NaN hides its group's maximum, so that group is looked into too.
-        self._bars, self._is_hit = bars, (self.maxima < bars[:, None]).logical_not_()
-        self._most_hits = max(1, self.room.examined // self.group)
-        hits = self._is_hit.nonzero_static(size=self._most_hits)
-        entries, passes = self._look_into(hits)
-        passes.logical_and_(hits[:, :1] >= 0)
-        self._first = self._located(hits, entries, passes.nonzero_static(size=self.room.part))
-        self._counts, self._witness = (self._is_hit.count_nonzero(), passes.count_nonzero()), self.peak
+        with burst():
+            self._bars, self._is_hit = bars, (self.maxima < bars[:, None]).logical_not_()
+            self._most_hits = max(1, self.room.examined // self.group)
+            hits = self._is_hit.nonzero_static(size=self._most_hits)
+            entries, passes = self._look_into(hits)
+            passes.logical_and_(hits[:, :1] >= 0)
+            self._first = self._located(hits, entries, passes.nonzero_static(size=self.room.part))
+            self._counts, self._witness = (self._is_hit.count_nonzero(), passes.count_nonzero()), self.peak
         return self
 
     def hits(self) -> tuple[int, int]:

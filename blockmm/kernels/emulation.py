@@ -116,6 +116,7 @@ class Emulation(Engine):
         return products + moved / self.lane.traits.memory_rate
 
     def interleaving(self) -> AbstractContextManager[object]:
+        """Its products read the guard's verdict back, and on a CPU they use torch's own threads."""
         return nullcontext() if self._has_units else super().interleaving()
 
     def multiply(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena) -> None:
@@ -134,17 +135,23 @@ class Emulation(Engine):
     def _multiply_in_pieces(
         self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena
     ) -> None:
-        left, right = balance(a, b.T, torch.float64, 1 / _LEAST_NORM, self.lane, scratch)
-        moduli = _moduli(scratch)
+        with self.burst():
+            left, right = balance(a, b.T, torch.float64, 1 / _LEAST_NORM, self.lane, scratch)
+            moduli = _moduli(scratch)
         (height, width), granule = self._largest_piece, self.lane.traits.int8_granule
         for columns in even_bands(out.shape[1], width, granule):
             after_b = scratch.rest()
-            theirs = self._integers(right.lines(columns), moduli, after_b)
+            with self.burst():
+                theirs = self._integers(right.lines(columns), moduli, after_b)
             for rows in even_bands(out.shape[0], height, granule):
                 space, piece = after_b.rest(), out[rows, columns]
-                ours = self._integers(left.lines(rows), moduli, space)
-                if self._is_safe(ours, theirs, a.shape[1], space.rest()):
-                    self._add_product(piece, ours, theirs, accumulate, space)
+                with self.burst():
+                    ours = self._integers(left.lines(rows), moduli, space)
+                    is_safe = _guard(ours, theirs, a.shape[1], space.rest())
+                self.hooks.catch_up()
+                if is_safe:
+                    with self.burst():
+                        self._add_product(piece, ours, theirs, accumulate, space)
                 else:
                     self._multiply_natively(piece, a[rows], b[:, columns], accumulate, space)
 
@@ -169,13 +176,6 @@ class Emulation(Engine):
         _mark_extremes(sizes, units.mul_(panel.units), panel.peaks, scratch.rest())
         return _Integers(operands[:-1], operands[-1], units)
 
-    def _is_safe(self, a: _Integers, b: _Integers, depth: int, scratch: Arena) -> bool:
-        sizes = int8.multiply(a.sizes, b.sizes.T, int8.take_sums(a.sizes, b.sizes, torch.int32, scratch))
-        sizes = sizes[: len(a.units), : len(b.units)]
-        is_safe = torch.ge(sizes, least_safe_size(depth), out=scratch.take_like(sizes, torch.bool)).all()
-        self.hooks.catch_up()
-        return bool(is_safe)
-
     def _add_product(self, out: Tensor, a: _Integers, b: _Integers, accumulate: bool, scratch: Arena) -> None:
         self.hooks.tally("emulated_pieces")
         product, wholes, fractions, total = (
@@ -195,6 +195,13 @@ class Emulation(Engine):
         if not accumulate:
             out.zero_()
         out.addcmul_(sums.mul_(a.units[:, None]), b.units, value=_SUM_UNIT)
+
+
+def _guard(a: _Integers, b: _Integers, depth: int, scratch: Arena) -> Tensor:
+    """Whether every entry of their product will be within the bound."""
+    sizes = int8.multiply(a.sizes, b.sizes.T, int8.take_sums(a.sizes, b.sizes, torch.int32, scratch))
+    sizes = sizes[: len(a.units), : len(b.units)]
+    return torch.ge(sizes, least_safe_size(depth), out=scratch.take_like(sizes, torch.bool)).all()
 
 
 def _add(total: Tensor, term: Tensor, factor: float, scratch: Arena) -> Tensor:

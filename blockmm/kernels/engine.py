@@ -1,12 +1,13 @@
 """One product of two panels, on whatever units a lane's device has."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from blockmm.bursts import burst
 from blockmm.kernels.libraries import LIBRARIES, numpy_gemv, threads_between_products
 from blockmm.kernels.tensors import Arena, bands, piece_entries
 from blockmm.planning.machine import Processor
@@ -54,8 +55,14 @@ class Engine:
             rows, depth, columns, self.lane.rate(self.unit), self.lane
         )
 
+    def burst(self) -> AbstractContextManager[None]:
+        """A CPU's calls do the work themselves, so they must overlap."""
+        return nullcontext() if self.lane.traits.is_synchronous else burst()
+
     def interleaving(self) -> AbstractContextManager[object]:
-        """Around work that alternates between products and passes over memory."""
+        """Around work that alternates between products and passes over memory, and reads nothing back."""
+        if not self.lane.traits.is_synchronous:
+            return burst()
         is_torchs = self.unit == "bf16" and self.unit in self.lane.rates
         return threads_between_products("torch" if is_torchs else self.lane.library)
 

@@ -77,9 +77,9 @@ class Strassen(Engine):
         return products * self._leaves.seconds(rows, depth, columns) + moved / self.lane.traits.memory_rate
 
     def multiply(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena) -> None:
+        method = self._method((a, b.T), out.dtype.to_real(), scratch.rest())
+        self.hooks.tally("strassen_steps" if method else "classical_steps")
         with self._leaves.interleaving():
-            method = self._method((a, b.T), out.dtype.to_real(), scratch.rest())
-            self.hooks.tally("strassen_steps" if method else "classical_steps")
             (method or self._leaves.multiply)(out, a, b, accumulate, scratch)
 
     def _method(self, panels: tuple[Tensor, Tensor], real: torch.dtype, scratch: Arena) -> Multiply | None:
@@ -93,19 +93,21 @@ class Strassen(Engine):
         largest = torch.finfo(panels[0].dtype).max / 4**levels
         if all(top <= min(largest, SPREAD * weakest) for weakest, top in ranges):
             return self._multiply_ragged
-        sides = (side for panel in panels for side in (panel, panel.T))
-        can_be_scaled = all(_least_peak(side, real, scratch.rest()) >= 1 / limit for side in sides)
-        return self._multiply_balanced if can_be_scaled else None
+        with self._leaves.interleaving():
+            least = [_least_peak(side, real, scratch.rest()) for each in panels for side in (each, each.T)]
+        self.hooks.catch_up()
+        return self._multiply_balanced if all(float(peak) >= 1 / limit for peak in least) else None
 
     def _ranges(
         self, panels: tuple[Tensor, ...], real: torch.dtype, scratch: Arena
     ) -> list[tuple[float, float]]:
         """For each panel, a value that every line and every depth reach, and the largest."""
         found = []
-        for panel in panels:
-            stored = panel if panel.stride(1) == 1 else panel.T
-            glances = [peaks_of(side[:, :_GLANCE], real, scratch).amin() for side in (panel, panel.T)]
-            found.append((torch.minimum(*glances), peaks_of(stored, real, scratch).amax()))
+        with self._leaves.interleaving():
+            for panel in panels:
+                stored = panel if panel.stride(1) == 1 else panel.T
+                glances = [peaks_of(side[:, :_GLANCE], real, scratch).amin() for side in (panel, panel.T)]
+                found.append((torch.minimum(*glances), peaks_of(stored, real, scratch).amax()))
         self.hooks.catch_up()
         return [(float(weakest), float(top)) for weakest, top in found]
 
@@ -192,10 +194,10 @@ def _limit(real: torch.dtype) -> float:
     return math.sqrt(torch.finfo(real).max) / 2**14
 
 
-def _least_peak(values: Tensor, real: torch.dtype, scratch: Arena) -> float:
+def _least_peak(values: Tensor, real: torch.dtype, scratch: Arena) -> Tensor:
     """Of the rows that are not all zeros."""
     peaks = peaks_of(values, real, scratch)
-    return float(peaks.masked_fill_(torch.eq(peaks, 0, out=scratch.take_like(peaks, torch.bool)), 1).amin())
+    return peaks.masked_fill_(torch.eq(peaks, 0, out=scratch.take_like(peaks, torch.bool)), 1).amin()
 
 
 def _quadrants(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

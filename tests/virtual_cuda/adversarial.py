@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import torch
 
+from blockmm.bursts import is_in_burst
 from blockmm.runtime import speed_trial
 from tests.virtual_cuda.runtime import (
     Allocation,
@@ -134,6 +135,7 @@ class AdversarialCuda(Runtime):
             stream.run_next()
 
     def wait_for(self, work):
+        assert not is_in_burst(), "this wait would hold up every other card"
         work.stream.card.check()
         with self.lock:
             work.stream.run_through(work)
