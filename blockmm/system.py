@@ -99,11 +99,19 @@ def is_cached(file: FileIO, offset: int) -> bool | None:
     """
     if _preadv2 is None:
         return None
+    blocks_before = _blocks_read_by_thread()
     byte = ctypes.create_string_buffer(1)
     vector = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
     if _preadv2(file.fileno(), vector, 1, ctypes.c_int64(offset), _RWF_NOWAIT) >= 0:
-        return True
+        # A quick disk may deliver the page before the call has given up on it.
+        return _blocks_read_by_thread() == blocks_before
     return False if ctypes.get_errno() == errno.EAGAIN else None
+
+
+def _blocks_read_by_thread() -> int:
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
 
 
 def write_at(file: FileIO, offset: int, data: Array) -> None:

@@ -62,13 +62,16 @@ def test_a_refused_direct_read_is_made_plainly(direct_reads, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="asks Linux")
-def test_an_uncached_page_is_told_from_a_cached_one():
+@pytest.mark.parametrize("is_disk_instant", [False, True])
+def test_an_uncached_page_is_told_from_a_cached_one(is_disk_instant, monkeypatch):
+    if is_disk_instant:
+        monkeypatch.setattr(system, "_RWF_NOWAIT", 0)  # The call waits, so the page always comes in time.
     headerless(0)
     with io.FileIO("a.bin") as file:
         assert system.is_cached(file, 1 << 20) is not False
         os.fsync(file.fileno())
         answers = []
-        # Asking fetches the page, and a quick disk may deliver it before the answer is given.
+        # The kernel may decline to drop a page.
         while len(answers) < 200 and not any(answers):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             answers.append(system.is_cached(file, (1 + len(answers) % 7) << 20) is False)
