@@ -1,3 +1,4 @@
+import gc
 import json
 import logging
 import os
@@ -17,6 +18,10 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would otherwise walk every library and every test.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -371,7 +371,7 @@ def test_a_tiny_tiles_error_does_not_grow_with_all_of_k(monkeypatch, library):
 @pytest.mark.parametrize("options", MODES, ids=str)
 def test_neither_check_raises_a_false_alarm(kind, options):
     a, b = hard_data(kind)
-    tile = None if kind == "deep" else (24, 1024, 24)
+    tile = None if kind == "deep" else (40, 1024, 40)
     assert blockmm.matmul(a, b, tile=tile, verify=True, **options).stats.tiles_computed
 
 

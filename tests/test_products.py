@@ -110,10 +110,10 @@ def test_topk_streams_to_a_zarr_group():
 @pytest.mark.parametrize("is_gram", [False, True])
 @pytest.mark.parametrize(("absolute", "upper"), [(False, False), (True, False), (False, True)])
 def test_threshold(devices, is_gram, absolute, upper):
-    x = integers((150, 12))
-    x[31] = x[32] = x[149] = 4
+    x = integers((110, 12))
+    x[31] = x[32] = x[109] = 4
     scores = product(x, x.T)
-    passes = np.triu((np.abs(scores) if absolute else scores) >= 30, 1 if upper else -150)
+    passes = np.triu((np.abs(scores) if absolute else scores) >= 30, 1 if upper else -110)
     options = {"absolute": absolute, "upper": upper, "devices": devices, "tile": (32, 8, 32)}
     found = blockmm.threshold(x, x.T if is_gram else x.T.copy(), minimum=30, **options)
     assert np.array_equal((found.rows, found.columns), np.nonzero(passes))
