@@ -139,6 +139,12 @@ def test_a_command_answers_before_it_imports_torch():
     assert "torch" in finished.stderr
 
 
+def test_a_command_leaves_nothing_for_the_last_collection():
+    code = "import atexit, gc; atexit.register(lambda: print(gc.get_freeze_count()));"
+    finished = run_python("-c", code + "from blockmm.cli import main; main()", "--help")
+    assert int(finished.stdout.split()[-1]) > 0
+
+
 def test_svd_and_standardising():
     x = integers((80, 30), 1, np.int8)
     called = np.where(x == -4, np.nan, x)
