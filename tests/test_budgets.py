@@ -11,6 +11,7 @@ import blockmm
 from blockmm import choosing
 from blockmm.errors import BudgetError
 from blockmm.kernels.calibration import Calibration
+from blockmm.planning.reading import readings
 from blockmm.planning.storage import Access, Storage
 from blockmm.runtime import machine
 from blockmm.sources.described import described
@@ -55,6 +56,19 @@ def test_more_memory_is_never_predicted_to_be_slower(monkeypatch, layout, hardwa
             seconds.append(plan.seconds)
             assert plan.seconds <= 1.05 * min(seconds), seconds
     assert len(seconds) >= 5
+
+
+@pytest.mark.parametrize("is_gram", [False, True])
+@pytest.mark.parametrize("layout", ["by row", "row chunks", "column chunks"])
+def test_the_search_rules_out_no_reading_that_is_quick_enough(layout, is_gram):
+    a, b = (described("12000x12000") for _ in "ab")
+    a.source.storage = b.source.storage = LAYOUTS[layout][0]
+    plan = blockmm.plan(a, a.T if is_gram else b, tile=(2000, 500, 2000), devices="cpu", host_memory="2GB")
+    for room in (100_000_000, 400_000_000, 700_000_000, 1_300_000_000):
+        ways = list(readings(plan.schedule, plan.machine, room, np.inf))
+        assert ways
+        for way in ways:
+            assert way in readings(plan.schedule, plan.machine, room, way.seconds * (1 + 1e-9))
 
 
 def test_chunks_that_nearly_fill_the_budget_cost_no_hours():
