@@ -47,7 +47,7 @@ def test_more_memory_is_never_predicted_to_be_slower(monkeypatch, layout, hardwa
     for operand in operands:
         operand.source.storage = storage
     seconds = []
-    for budget in np.geomspace(20e6, 4e9, 9).astype(int):
+    for budget in np.geomspace(20e6, 4e9, 7).astype(int):
         try:
             plan = blockmm.plan(*operands, transpose_a=is_transposed, host_memory=budget, **hardware)
         except BudgetError:

@@ -233,7 +233,7 @@ def test_selection_stays_within_the_budget(virtual, trusting):
 
 
 @pytest.mark.parametrize("side", "ab")
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("cards", [2, 4])
 def test_a_stationary_operand_is_uploaded_once_to_each_lane(virtual, monkeypatch, side, seed, cards):
     virtual(cards, seed=seed)

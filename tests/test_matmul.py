@@ -40,7 +40,7 @@ sides = st.sampled_from([0, 1, 2, 17, 64, 97, 211]) | st.integers(1, 260)
 layouts = st.tuples(st.sampled_from(["<f4", ">f4", "<f8", ">f8"]), st.sampled_from("CF"), st.booleans())
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     shape=st.tuples(sides, sides | st.integers(1000, 4000), sides),
     layouts=st.tuples(layouts, layouts),

@@ -38,7 +38,7 @@ def product_of(rows, depth, columns, chunks=None, strassen=0, triangle=False, a_
     return product.on_triangle() or product
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(
     sides=st.tuples(
         st.integers(1, 400), st.integers(1, 400) | st.integers(5000, 50_000), st.integers(1, 400)

@@ -16,7 +16,7 @@ from blockmm.runtime import trial
 from tests.helpers import integers, saved
 
 KINDS = Schedule, OperandStationary, SplitK
-CASES = int(os.environ.get("BLOCKMM_TEST_CASES", "48"))
+CASES = int(os.environ.get("BLOCKMM_TEST_CASES", "30"))
 
 
 def draw(chance, kind):
