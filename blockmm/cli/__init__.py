@@ -7,6 +7,6 @@ from blockmm.cli.commands import app
 
 
 def main() -> None:
-    # Python's last collections would walk all of torch, for most of a second, when every file is closed.
+    # Collecting garbage at exit would walk all of torch, for most of a second. Our files are closed by then.
     atexit.register(gc.freeze)
     app(prog_name="blockmm")

@@ -169,26 +169,27 @@ def readings(schedule: Schedule, machine: Machine, room: int, most_seconds: floa
     outer_passes = schedule.lines_needed(outer, schedule.axes[outer].extent) / schedule.axes[outer].extent
     inner_passes = _least_inner_passes(schedule, room)
     for first, second in pairs:
-        left = most_seconds - second.pass_seconds * inner_passes
-        if first.pass_seconds < left:
+        seconds_left = most_seconds - second.pass_seconds * inner_passes
+        if first.pass_seconds < seconds_left:
             # Where the outer blocks can last a sweep and leave room to spare, nothing else is better.
             lasting = _reading(schedule, machine, room, first, second, True) if is_outer_reread else None
             if lasting:
                 yield lasting
-            passes = 1 if problem.same_source or first.lines > schedule.axes[outer].patch else outer_passes
+            may_stay = problem.same_source or first.lines > schedule.axes[outer].patch
+            passes = 1 if may_stay else outer_passes
             if (
                 (not lasting or lasting.cache_bytes > room / 2)
-                and first.pass_seconds * passes < left
+                and first.pass_seconds * passes < seconds_left
                 and (passing := _reading(schedule, machine, room, first, second, False))
             ):
                 yield passing
 
 
 def _least_inner_passes(schedule: Schedule, room: int) -> float:
-    """Over the inner operand, even if it had the whole cache."""
+    """How many times the inner operand must be read, even if it had the whole cache."""
     problem, side = schedule.problem, schedule.inner
     if problem.same_source:
-        return 0
+        return 0  # the outer operand's blocks may serve for it
     extent = schedule.axes[side].extent
     kept = min(extent, room // max(1, problem.extents[1] * problem.operand(side).item_bytes))
     return (kept + schedule.lines_needed(side, extent - kept)) / extent
