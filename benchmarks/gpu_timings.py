@@ -9,7 +9,7 @@ import torch
 
 import blockmm
 from benchmarks.gpu_ceilings import seconds_on_card
-from blockmm import system
+from blockmm import host, system
 from blockmm.devices.cards import find_cards
 from blockmm.dtypes import bfloat16
 from blockmm.planning.machine import CONTEXT_SECONDS
@@ -85,6 +85,14 @@ def _time_products(shrink: int) -> None:
         a = random(side, side, dtype)
         found = timed(f"matmul, {np.dtype(dtype)}, n = {side:,}", blockmm.matmul, a, a).array[-1, -9:]
         np.testing.assert_allclose(found, a[-1].astype(float) @ a[:, -9:].astype(float), atol=0.01 * side)
+
+    # The tile has over 2³¹ entries, and its last row lies beyond every 32-bit offset.
+    side = 47_000 // shrink
+    if min(find_cards()[0].free_memory, host.usable_memory()) > 2 * 4 * side**2:
+        a, rows = random(side, 64, np.float32), np.linspace(0, side - 1, 50).astype(int)
+        what, tile = f"matmul, one tile of {side:,} × {side:,}", (side, 64, side)
+        found = timed(what, blockmm.matmul, a, a.T.copy(), tile=tile).array[rows]
+        np.testing.assert_array_equal(found, a[rows] @ a.T)
 
     rows = 100_000 // shrink
     x, depth = random(rows, 768, np.float32), 768

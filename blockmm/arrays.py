@@ -75,8 +75,3 @@ def refers_to(objects: list[object], target: Any) -> bool:
         else:
             queue += item.__closure__ or () if isinstance(item, FunctionType) else gc.get_referents(item)
     return False
-
-
-def await_caller(tensor: Tensor) -> None:
-    """Wait for what this thread has queued on a tensor, since our threads use other streams."""
-    tensor[(slice(1),) * tensor.ndim].cpu()

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from blockmm.runtime.machine import say_once
+from blockmm.runtime.machine import explain_running_on_cpu
 from tests.s3 import s3
 from tests.virtual_cuda import AdversarialCuda, VirtualCard
 
@@ -121,6 +121,6 @@ def device(request, virtual):
 
 @pytest.fixture
 def notices(caplog):
-    say_once.cache_clear()
+    explain_running_on_cpu.cache_clear()
     caplog.set_level(logging.WARNING, "blockmm")
     return lambda: "\n".join(record.getMessage() for record in caplog.records if record.name == "blockmm")

@@ -52,7 +52,7 @@ WAITS = {
     ("download", "multiply"),
     ("host", "upload"),
     ("host", "download"),
-    ("host", "drain"),
+    ("host", "default"),
 }
 
 
@@ -82,7 +82,7 @@ def test_right_in_any_order_of_streams(virtual, seed):
     assert cuda.synchronous_copies == 0
 
 
-@pytest.mark.parametrize("wait", sorted(WAITS - {("host", "drain")}))
+@pytest.mark.parametrize("wait", sorted(WAITS - {("host", "default")}))
 def test_each_wait_is_needed_and_its_loss_is_seen(virtual, trusting, wait):
     def fails(seed):
         virtual(1, seed=seed, drop=wait)
@@ -117,7 +117,7 @@ def test_what_is_pinned_does_not_grow_with_panels_or_strips(virtual, trusting, s
     assert np.array_equal(blockmm.matmul(a * scale, b, tile=sides, precision="fp16"), exact * scale)
     assert 0 < cuda.most_pinned <= (rings := 3 * 1024 + 2 * 2560)
     assert np.array_equal(blockmm.threshold(a, b, minimum=0, tile=sides).values, exact[exact >= 0])
-    assert cuda.most_pinned <= rings + 8 * (sides[0] + sides[2])  # and a bar for each line
+    assert cuda.most_pinned <= rings + 8 * (sides[0] + sides[2]) + 64  # a bar for each line, and counts
     assert cuda.synchronous_copies == 0
 
 
@@ -194,16 +194,17 @@ def test_an_operand_in_ram_goes_straight_into_the_ring(virtual, monkeypatch):
 
 
 def test_the_wait_before_release_is_needed_and_its_loss_is_seen(virtual, trusting, monkeypatch):
-    def violations(seed, drop):
-        cuda = virtual(1, seed=seed, drop=drop)
+    def violations(seed):
+        cuda = virtual(1, seed=seed, drop="nothing")
         with monkeypatch.context() as patch:
             fail_on_call(patch, loader, "as_tensor", 7)
             with pytest.raises(Interruption):
                 multiply()
         return cuda.violations
 
-    assert not any(violations(seed, None) for seed in range(8))
-    assert any(violations(seed, ("host", "drain")) for seed in range(8))
+    assert not any(map(violations, range(8)))
+    monkeypatch.setattr("blockmm.devices.cuda._CudaStream.drain", lambda stream: None)
+    assert any(map(violations, range(8)))
 
 
 def test_the_virtual_cuda_counts_copies_that_would_block(virtual):

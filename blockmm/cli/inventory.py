@@ -3,12 +3,15 @@
 from typing import Any
 
 from blockmm import host
-from blockmm.devices import cuda
 from blockmm.devices.cards import Card, find_cards
+from blockmm.devices.cuda import NO_KERNELS
+from blockmm.devices.diagnosis import why_no_cards
 from blockmm.units import format_bytes
 
 
 def _state(card: Card) -> str:
+    if not card.has_kernels:
+        return "unsupported"
     if not card.is_usable:
         return "held" if card.is_held else "full"
     return "idle" if card.is_idle else "busy"
@@ -45,7 +48,12 @@ def describe_inventory(inventory: dict[str, Any]) -> str:
         )
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    lines += [
+        f"{gpu['name']} cannot be used: {NO_KERNELS}."
+        for gpu in inventory["gpus"]
+        if gpu["state"] == "unsupported"
+    ]
     if not inventory["gpus"]:
-        lines = [f"No GPU: {cuda.why_no_cards()}."]
+        lines = [f"No GPU: {why_no_cards()}."]
     memory_left = format_bytes(inventory["host_bytes"])
     return "\n".join([*lines, f"This process may use {memory_left} of RAM and {inventory['cores']} cores."])

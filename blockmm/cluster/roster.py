@@ -58,6 +58,8 @@ class Roster:
             self._visible[address] = None if problem else []
             if not problem and self._divides_cards:
                 self._visible[address] = self._ask(worker.visible_cards, [address]).get(address)
+                if self._visible[address] == []:
+                    self._explain_lack_of_cards(address)
         nodes: dict[str, dict[str, list[str]]] = defaultdict(dict)
         for address in present:
             if (cards := self._visible.get(address)) is not None:
@@ -65,6 +67,10 @@ class Roster:
         self.shares = {
             address: share for node in nodes.values() for address, share in share_cards(node).items()
         }
+
+    def _explain_lack_of_cards(self, address: str) -> None:
+        if reason := self._ask(worker.why_no_card_is_usable, [address]).get(address):
+            log.warning("the worker %s can use no GPU: %s", address, reason)
 
     def _ask(self, function: Any, addresses: list[str]) -> dict[str, Any]:
         """The answers of those that are still alive."""

@@ -11,6 +11,7 @@ import psutil
 
 from blockmm import host
 from blockmm.devices.cards import find_cards
+from blockmm.devices.diagnosis import why_gpus_are_unavailable
 from blockmm.dtypes import Array
 from blockmm.errors import BudgetError, DeviceError
 from blockmm.forms.base import Layout
@@ -54,6 +55,12 @@ class Report(NamedTuple):
 
 def visible_cards() -> list[str]:
     return [card.uuid for card in find_cards() if card.is_usable]
+
+
+def why_no_card_is_usable() -> str | None:
+    """Explain why a worker that has no usable GPU has none, unless its machine simply has no GPU."""
+    obstacles = [f"{card.name}: {card.obstacle}" for card in find_cards() if card.obstacle]
+    return "; ".join(obstacles) or why_gpus_are_unavailable()
 
 
 def _runtime(assignment: Assignment, worker: Any) -> LocalRuntime:

@@ -1,15 +1,19 @@
 """What a lane needs of a device. Every wait follows from who used a buffer last, and is decided here."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 # Told a stage's name, and its start and end on the clock of `time.perf_counter`.
 SpanListener = Callable[[str, float, float], None]
+
+_this_thread = threading.local()  # its `stream` is the one that it last entered with `Stream.using`
 
 
 class Event(Protocol):
@@ -51,6 +55,7 @@ class Stream(ABC):
                 if use.stream is not self and not use.is_over:
                     self._wait_for(use.ended)
             self._begin()
+            _this_thread.stream = self
             try:
                 yield
             finally:
@@ -59,8 +64,9 @@ class Stream(ABC):
                 for buffer in buffers:
                     buffer.last_use = this_use
 
-    def catch_up(self) -> None:  # noqa: B027
-        """Within `using`: have the host wait for what has been queued so far."""
+    def read_back(self, values: Tensor) -> list[Any]:
+        """Return the numbers in a short vector, once this stream has computed them."""
+        return values.tolist()
 
     def own_faults(self) -> AbstractContextManager[None]:
         """Turns the device's errors into a `LaneFault`. Nothing outside this is blamed on the device."""
@@ -78,6 +84,25 @@ class Stream(ABC):
         """An event, already recorded, that follows the work since `_begin`."""
 
 
+def read_back(*scalars: Tensor) -> list[Any]:
+    """Return the values of a few tensors of one number and one type. Call it within `Stream.using`.
+
+    `int(tensor)`, `item` and `nonzero` would spin a core until the GPU has caught up, whereas this sleeps.
+    """
+    if scalars[0].is_cpu:
+        return [scalar.item() for scalar in scalars]
+    stream: Stream = _this_thread.stream
+    return stream.read_back(torch.stack(scalars) if len(scalars) > 1 else scalars[0].view(1))
+
+
+def true_positions(mask: Tensor) -> Tensor:
+    """Return `mask.nonzero()`, but wait for the number of positions as `read_back` does."""
+    if mask.is_cpu:
+        return mask.nonzero()
+    (count,) = read_back(mask.count_nonzero())
+    return mask.nonzero_static(size=count)
+
+
 class Device(ABC):
     """One lane's hold on a device. The lane calls `start`, and each further thread `attach`."""
 
@@ -93,6 +118,14 @@ class Device(ABC):
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Buffer: ...
+
+    @abstractmethod
+    def reserve(self, scratch_bytes: int, headroom_bytes: int) -> None:
+        """Secure the memory that is allocated only as the work goes on, or raise `LaneOutOfMemory`.
+
+        `scratch_bytes` are set aside for the temporaries of the download stream, on which forms select.
+        `headroom_bytes` must be free beyond that, for libraries' workspaces and the allocator's rounding.
+        """
 
     @abstractmethod
     def allocate_on_host(self, nbytes: int) -> Buffer:

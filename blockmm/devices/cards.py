@@ -1,15 +1,14 @@
 """Which cards there are and how busy, found through NVML so that no context is left on any."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 import pynvml
 
-from blockmm.devices import cuda
+from blockmm.devices import cuda, nvml
 from blockmm.planning.machine import CARDS, attainable, known_card, usable_card_memory
+from blockmm.units import format_bytes
 
 _NEARLY_FULL_BYTES = 200_000_000
 _TF32_OVERRIDE = "NVIDIA_TF32_OVERRIDE"
@@ -26,14 +25,26 @@ class Card:
     multiprocessors: int
     total_memory: int
     has_context: bool  # of this process
-    free_memory: int
+    has_kernels: bool  # whether this build of torch has code that runs on it
+    free_memory: int  # with what torch has cached in this process
     smi_index: int | None = None
     load: int | None = None  # per cent
     is_held: bool = False  # exclusively, by another process
 
     @property
+    def obstacle(self) -> str | None:
+        """The reason why no run can use this GPU now, if there is one."""
+        if not self.has_kernels:
+            return cuda.NO_KERNELS
+        if self.is_held:
+            return "another process holds it exclusively"
+        if usable_card_memory(self.free_memory) < _NEARLY_FULL_BYTES:
+            return f"it has only {format_bytes(self.free_memory)} free"
+        return None
+
+    @property
     def is_usable(self) -> bool:
-        return not self.is_held and usable_card_memory(self.free_memory) >= _NEARLY_FULL_BYTES
+        return self.obstacle is None
 
     @property
     def is_idle(self) -> bool:
@@ -72,44 +83,28 @@ def find_cards() -> list[Card]:
     """The visible cards in torch's order. Without NVML, each counts as empty and idle."""
     cards = [Card(**card._asdict(), free_memory=card.total_memory) for card in cuda.visible_cards()]
     if cards:
-        with suppress(pynvml.NVMLError), _nvml():
+        with suppress(pynvml.NVMLError), nvml.session():
             cards = [_with_state(card) for card in cards]
     return cards
 
 
-@contextmanager
-def _nvml() -> Iterator[None]:
-    pynvml.nvmlInit()
-    try:
-        yield
-    finally:
-        pynvml.nvmlShutdown()
-
-
-def _ask(query: Any, *arguments: Any) -> Any:
-    """MIG slices and older drivers lack some queries."""
-    try:
-        return query(*arguments)
-    except pynvml.NVMLError:
-        return None
-
-
 def _with_state(card: Card) -> Card:
     # NVML numbers cards differently from CUDA, and knows nothing of CUDA_VISIBLE_DEVICES.
-    handles = (_ask(pynvml.nvmlDeviceGetHandleByUUID, f"{kind}-{card.uuid}") for kind in ("GPU", "MIG"))
+    handles = (nvml.ask(pynvml.nvmlDeviceGetHandleByUUID, f"{kind}-{card.uuid}") for kind in ("GPU", "MIG"))
     if (handle := next(filter(None, handles), None)) is None:
         return card
-    memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
-    use = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
-    mode = _ask(pynvml.nvmlDeviceGetComputeMode, handle)
+    memory = nvml.ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    use = nvml.ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    mode = nvml.ask(pynvml.nvmlDeviceGetComputeMode, handle)
+    cached = cuda.cached_bytes(card.name) if card.has_context else 0
     # Counted and not matched: in a container, NVML gives the host's process numbers.
-    users = len(_ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ())
+    users = len(nvml.ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ())
     is_ours_alone = card.has_context and users == 1
     is_exclusive = mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
     return replace(
         card,
-        free_memory=min(card.total_memory, memory.free) if memory else card.free_memory,
-        smi_index=_ask(pynvml.nvmlDeviceGetIndex, handle),
+        free_memory=min(card.total_memory, memory.free + cached) if memory else card.free_memory,
+        smi_index=nvml.ask(pynvml.nvmlDeviceGetIndex, handle),
         # A load that is ours alone is left over from the previous call.
         load=0 if is_ours_alone else use.gpu if use else None,
         is_held=mode == pynvml.NVML_COMPUTEMODE_PROHIBITED

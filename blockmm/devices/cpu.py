@@ -47,6 +47,9 @@ class CpuDevice(Device):
 
     allocate_on_host = allocate
 
+    def reserve(self, scratch_bytes: int, headroom_bytes: int) -> None:
+        """Do nothing, since the system hands out a page only when it is first written."""
+
     def release(self) -> None:
         while self._buffers:
             del self._buffers.pop().memory

@@ -1,15 +1,17 @@
 """CUDA cards. Nothing else calls `torch.cuda`, names a CUDA device or pins memory."""
 
+import re
 import time
 import warnings
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from blockmm import system
 from blockmm.devices.base import Buffer, Device, Event, SpanListener, Stream
@@ -26,6 +28,17 @@ _FATAL = (
     "launch failure",
     "device-side assert",
 )
+NO_KERNELS = (
+    "this torch has no code for it; install a build that has "
+    "(cu126 for Pascal and Volta, or the latest for a new GPU)"
+)
+_READ_BACK_BYTES = 64
+# torch's allocator serves requests of over 1 MiB from its large blocks, and the others from a separate pool.
+_ANCHOR_BYTES = (1 << 20) + 512
+
+# Host memory that a lost GPU could not unpin. The driver still counts its addresses as pinned, so if it were
+# unmapped, no other GPU could pin a buffer that the system later puts there.
+_pinned_for_good: list[Tensor] = []
 
 
 class CardProperties(NamedTuple):
@@ -36,10 +49,12 @@ class CardProperties(NamedTuple):
     capability: tuple[int, int]
     multiprocessors: int
     has_context: bool  # of this process
+    has_kernels: bool  # whether this build of torch has code that runs on it
 
 
 def visible_cards() -> list[CardProperties]:
-    """Asks nothing that would leave a context on a card."""
+    """Return the GPUs that torch sees, without leaving a context on any."""
+    # torch warns once of an old driver or an unsupported GPU. We report both ourselves, with the remedy.
     with warnings.catch_warnings(action="ignore"):
         if not torch.cuda.is_available():
             return []
@@ -58,9 +73,37 @@ def visible_cards() -> list[CardProperties]:
             (card.major, card.minor),
             card.multi_processor_count,
             torch._C._cuda_hasPrimaryContext(index),  # type: ignore[attr-defined]
+            _has_kernels_for(card.major, card.minor),
         )
         for index, card in enumerate(found)
     ]
+
+
+def _has_kernels_for(major: int, minor: int) -> bool:
+    """Tell whether torch was built for a compute capability. In doubt, the GPU's self-test decides."""
+    targets = re.findall(r"\b(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    for kind, built_major, built_minor in targets:
+        is_new_enough = (major, minor) >= (int(built_major), int(built_minor))
+        # Machine code ("sm") runs only within its own generation. The driver compiles PTX for later ones.
+        if is_new_enough and (kind == "compute" or major == int(built_major)):
+            return True
+    return not targets
+
+
+def startup_failure() -> str | None:
+    """Return the error with which CUDA refuses to start, which `is_available` reports only as False."""
+    if torch.version.cuda is None:
+        return None
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        return _first_line(error)
+    return None
+
+
+def cached_bytes(name: str) -> int:
+    """Return the memory that torch keeps on a GPU for future tensors. NVML counts it as taken."""
+    return torch.cuda.memory_reserved(name) - torch.cuda.memory_allocated(name)
 
 
 def card_name(index: int) -> str:
@@ -74,10 +117,12 @@ def card_index(name: str) -> int | None:
     return int(digits) if digits.isascii() and digits.isdigit() and len(digits) <= 4 else None
 
 
-def why_no_cards() -> str:
-    if torch.version.cuda is None:
-        return "this torch is a CPU build; install one with CUDA"
-    return "torch sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES"
+def wait_for_current_stream(tensor: Tensor) -> None:
+    """Wait for the work that this thread has queued on a tensor's device, since lanes use other streams."""
+    if tensor.device.type == "cuda":
+        _new_event(torch.cuda.current_stream(tensor.device)).synchronize()
+    else:
+        tensor[(slice(1),) * tensor.ndim].cpu()
 
 
 def _first_line(error: BaseException) -> str:
@@ -97,7 +142,7 @@ def _faults_of(device: torch.device) -> Iterator[None]:
                 f"{device} failed ({cause}), and CUDA is dead until this process ends"
             ) from error
         if "no kernel image" in cause:
-            cause = "this torch has no code for it; install a build that has (cu126 for Pascal and Volta)"
+            cause = NO_KERNELS
         raise (LaneOutOfMemory if isinstance(error, torch.OutOfMemoryError) else LaneFault)(cause) from error
 
 
@@ -115,8 +160,17 @@ def _new_event(stream: Any) -> Any:
 
 
 class _CudaStream(Stream):
-    def __init__(self, device: torch.device, lane: Hashable, stage: str, listener: SpanListener) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        lane: Hashable,
+        stage: str,
+        listener: SpanListener,
+        allocate_on_host: Callable[[int], Buffer],
+    ) -> None:
         self._device = device
+        self._allocate_on_host = allocate_on_host
+        self._read_back_buffer: Buffer | None = None
         self._stream = _lasting_stream(device, lane, stage)
         self._stage = stage
         self._listener = listener
@@ -125,8 +179,13 @@ class _CudaStream(Stream):
         self._started = self._origin
         self._unreported: deque[tuple[Any, Any]] = deque()
 
-    def catch_up(self) -> None:
+    def read_back(self, values: Tensor) -> list[Any]:
+        if self._read_back_buffer is None:
+            self._read_back_buffer = self._allocate_on_host(_READ_BACK_BYTES)
+        on_host = self._read_back_buffer.memory[: values.nbytes].view(values.dtype)
+        on_host.copy_(values, non_blocking=True)
         _new_event(self._stream).synchronize()
+        return list(on_host.numpy().tolist())
 
     def own_faults(self) -> AbstractContextManager[None]:
         return _faults_of(self._device)
@@ -152,7 +211,9 @@ class _CudaStream(Stream):
             self._listener(self._stage, start, start + started.elapsed_time(ended) / 1000)
 
     def drain(self) -> None:
-        self._stream.synchronize()
+        """Wait for all queued work, before the device frees its buffers."""
+        self._read_back_buffer = None
+        _new_event(self._stream).synchronize()
         self._report_spans()
 
 
@@ -163,16 +224,20 @@ class CudaDevice(Device):
         self._listener = listener
         self._streams: list[_CudaStream] = []
         self._buffers: list[Buffer] = []
-        self._pinned: list[int] = []
+        self._pinned: list[Tensor] = []
         self._can_pin = True
 
     def start(self) -> None:
         with _faults_of(self._device):
+            if cached_bytes(str(self._device)):
+                # The plan counts on this memory, but cuBLAS and CUDA cannot take it from torch's cache.
+                torch.cuda.empty_cache()
             # An operation makes the context without Python's lock. set_device would stop every reader.
             torch.empty(1, device=self._device)
             self.attach()
             self._streams = [
-                _CudaStream(self._device, self._lane, stage, self._listener) for stage in _PRIORITIES
+                _CudaStream(self._device, self._lane, stage, self._listener, self.allocate_on_host)
+                for stage in _PRIORITIES
             ]
         self.upload, self.compute, self.download = self._streams
 
@@ -182,11 +247,31 @@ class CudaDevice(Device):
 
     def allocate(self, nbytes: int) -> Buffer:
         with _faults_of(self._device):
+            # torch reuses a cached block only on the stream that freed it, which for most users is this one.
+            stream = torch.cuda.default_stream(self._device)
+            torch.cuda.set_stream(stream)
             buffer = Buffer(torch.empty(nbytes, dtype=torch.uint8, device=self._device))
             self._buffers.append(buffer)
-            # The allocator may hand over memory on which this thread's stream still has work queued.
-            torch.cuda.current_stream(self._device).synchronize()
+            # The allocator may hand over memory on which that stream still has work queued.
+            _new_event(stream).synchronize()
         return buffer
+
+    def reserve(self, scratch_bytes: int, headroom_bytes: int) -> None:
+        """Put a block for the download stream's temporaries into torch's cache, and keep it there.
+
+        Emptying the cache, as any lane does when it ends, frees only blocks that are wholly unused. So a
+        small tensor, the anchor, is cut from the block and held until `release`.
+        """
+        anchor_bytes = min(_ANCHOR_BYTES, headroom_bytes) if scratch_bytes else 0
+        if scratch_bytes:
+            with self.download.using():
+                torch.empty(scratch_bytes + anchor_bytes, dtype=torch.uint8, device=self._device)
+                anchor = torch.empty(anchor_bytes, dtype=torch.uint8, device=self._device)
+                self._buffers.append(Buffer(anchor))
+        with _faults_of(self._device):
+            free_bytes, _ = torch.cuda.mem_get_info(self._device)
+        if free_bytes + anchor_bytes < headroom_bytes:
+            raise LaneOutOfMemory("it has no memory left for the workspace of cuBLAS")
 
     def allocate_on_host(self, nbytes: int) -> Buffer:
         """Pinned at its exact size: `pin_memory` would round up to a power of two, and keep it for good."""
@@ -196,16 +281,16 @@ class CudaDevice(Device):
         if self._can_pin:
             # A failure would surface again in the next call on the same thread, so a spare one takes it.
             with ThreadPoolExecutor(1) as spare:
-                self._can_pin = spare.submit(self._pin, buffer.memory.data_ptr(), nbytes).result()
+                self._can_pin = spare.submit(self._pin, buffer.memory).result()
             if not self._can_pin:
                 log.warning("%s: host memory cannot be pinned, so transfers will be slower", self._device)
         return buffer
 
-    def _pin(self, address: int, nbytes: int) -> bool:
+    def _pin(self, memory: Tensor) -> bool:
         self.attach()
-        if int(torch.cuda.cudart().cudaHostRegister(address, nbytes, _PORTABLE)):
+        if int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, _PORTABLE)):
             return False
-        self._pinned.append(address)
+        self._pinned.append(memory)
         return True
 
     def release(self) -> None:
@@ -214,7 +299,9 @@ class CudaDevice(Device):
             with suppress(RuntimeError):
                 stream.drain()
         while self._pinned:
-            torch.cuda.cudart().cudaHostUnregister(self._pinned.pop())
+            memory = self._pinned.pop()
+            if int(torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())):
+                _pinned_for_good.append(memory)
         while self._buffers:
             buffer = self._buffers.pop()
             if buffer.memory.device == self._device:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from blockmm.devices import cuda
 from blockmm.devices.cards import Card
+from blockmm.devices.diagnosis import why_no_cards
 from blockmm.errors import InputError, quoted
 
 
@@ -27,7 +28,7 @@ def _resolve(name: str, cards: list[Card]) -> Iterator[Card | None]:
     elif len(uuid := name.removeprefix("GPU-").removeprefix("MIG-")) >= 8:
         numbers = [index for index, card in enumerate(cards) if card.uuid.startswith(uuid)]
     if not numbers or numbers[-1] >= len(cards):
-        known = f"the visible cards are 0-{len(cards) - 1}" if cards else cuda.why_no_cards()
+        known = f"the visible cards are 0-{len(cards) - 1}" if cards else why_no_cards()
         raise InputError(
             f"unknown device {quoted(name)}: {known}. "
             "Devices are written 'cpu', 'all', '0,3', '0-9' or as a UUID"

@@ -1,10 +1,12 @@
 """On the device: the entries of a strip that may be among their rows' k best."""
 
+import math
 from collections.abc import Generator, Iterator
 
 import torch
 from torch import Tensor
 
+from blockmm.devices.base import read_back, true_positions
 from blockmm.forms.base import Strip
 from blockmm.forms.order import Order
 from blockmm.forms.sieve import Found, Room, Sieve
@@ -34,7 +36,7 @@ def _raise_bars(sieve: Sieve, bars: Tensor, k: int) -> Generator[Found, None, Te
     """By the strip's own k best. Unless they are to be recomputed, they are all that a row needs of it."""
     order, sums = sieve.order, sieve.strip.sums
     witness = sieve.peak
-    by_groups = 2 * k < sieve.maxima.shape[1] and not witness.isnan().item()
+    by_groups = 2 * k < sieve.maxima.shape[1] and not math.isnan(*read_back(witness[0]))
     width = k * sieve.group if by_groups else sums.shape[1]
     for batch in bands(len(sums), max(1, sieve.room.examined // 2 // width)):
         rows = torch.arange(batch.start, batch.stop, device=sums.device)[:, None]
@@ -67,7 +69,7 @@ def _best(scores: Tensor, count: int) -> Tensor:
     values, positions = scores.topk(count + 1)
     positions = positions[:, :count]
     # topk breaks ties at will. Only rows where that matters are sorted in full.
-    if len(tied := (values[:, count - 1] == values[:, count]).nonzero()[:, 0]):
+    if len(tied := true_positions(values[:, count - 1] == values[:, count])[:, 0]):
         ranked = scores.index_select(0, tied).argsort(dim=1, descending=True, stable=True)
         positions.index_copy_(0, tied, ranked[:, :count])
     return positions.sort(dim=1).values

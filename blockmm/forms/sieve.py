@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from blockmm.bursts import burst
+from blockmm.devices.base import read_back, true_positions
 from blockmm.dtypes import Array
 from blockmm.forms.base import Form, Strip
 from blockmm.forms.order import Order
@@ -135,23 +136,31 @@ class _ByGroups(Sieve):
             entries, passes = self._look_into(hits)
             passes.logical_and_(hits[:, :1] >= 0)
             self._first = self._located(hits, entries, passes.nonzero_static(size=self.room.part))
-            self._counts, self._witness = (self._is_hit.count_nonzero(), passes.count_nonzero()), self.peak
+            self._counts_on_device = self._is_hit.count_nonzero(), passes.count_nonzero()
+            self._counts: list[int] = []
+            self._witness = self.peak
         return self
 
+    def _read_counts(self) -> list[int]:
+        """Return how many groups were hit, and how many entries passed among those that were looked into."""
+        if not self._counts:
+            self._counts = read_back(*self._counts_on_device)
+        return self._counts
+
     def hits(self) -> tuple[int, int]:
-        return int(self._counts[0]), self.maxima.shape[1]
+        return self._read_counts()[0], self.maxima.shape[1]
 
     def passing(self) -> Iterator[Found]:
-        hit_count, count = map(int, self._counts)
+        hit_count, count = self._read_counts()
         if hit_count <= self._most_hits and count <= self.room.part:
             if hit_count:
                 rows, columns, entries = (part[:count] for part in self._first)
                 yield self.found(rows, columns, entries, self._witness)
             return
-        hits = self._is_hit.nonzero()
+        hits = self._is_hit.nonzero_static(size=hit_count)
         for batch in bands(hit_count, self._most_hits):
             entries, passes = self._look_into(hits[batch])
-            passed = passes.nonzero()
+            passed = true_positions(passes)
             for part in bands(max(1, len(passed)), self.room.part):
                 yield self.found(*self._located(hits[batch], entries, passed[part]), self._witness)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from blockmm.kernels.tensors import Arena, bands
+from blockmm.kernels.tensors import Arena, bands, reduce_rows
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
 
@@ -49,14 +49,16 @@ def vector_bytes(rows: int, depth: int, columns: int) -> int:
 
 def peaks_of(values: Tensor, real: torch.dtype, scratch: Arena) -> Tensor:
     """Each row's largest magnitude, of a real or an imaginary part. NaN if it holds one."""
-    peaks, parts = (
-        scratch.flat(len(values), real),
-        torch.view_as_real(values) if values.is_complex() else values,
-    )
-    axes, space = tuple(range(1, parts.dim())), scratch.rest()
-    high = peaks if parts.dtype == real else space.flat(len(values), parts.dtype)
-    low = torch.amin(parts, axes, out=space.flat(len(values), parts.dtype))
-    torch.maximum(torch.amax(parts, axes, out=high), low.neg_(), out=high)
+    peaks, space = scratch.flat(len(values), real), scratch.rest()
+    part_dtype = values.dtype.to_real()
+    high = peaks if part_dtype == real else space.flat(len(values), part_dtype)
+    low = space.flat(len(values), part_dtype)
+    for reduction, out in ((torch.amin, low), (torch.amax, high)):
+        if values.is_complex():
+            reduction(torch.view_as_real(values), (1, 2), out=out)
+        else:
+            reduce_rows(reduction, values, out)
+    torch.maximum(high, low.neg_(), out=high)
     return peaks if high is peaks else peaks.copy_(high)
 
 

@@ -15,7 +15,7 @@ from blockmm.kernels.base import Kernel, Panel, Survey
 from blockmm.kernels.emulation import Emulation
 from blockmm.kernels.engine import NO_HOOKS, REDUCED_UNITS, Engine, Hooks
 from blockmm.kernels.strassen import ERROR_GROWTH, SPREAD, Strassen
-from blockmm.kernels.tensors import Arena, bands, piece_entries
+from blockmm.kernels.tensors import Arena, bands, piece_entries, reduce_rows
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
 
@@ -168,7 +168,7 @@ class ScaledFp16(Classical):
 
     def block_panel(self, block: Tensor, scratch: Arena) -> Panel:
         scaled, scales = scratch.take_like(block), scratch.flat(block.shape[1], block.dtype)
-        torch.amax(torch.abs(block, out=scaled), 0, out=scales).clamp_(min=2.0**-126)
+        reduce_rows(torch.amax, torch.abs(block, out=scaled).T, scales).clamp_(min=2.0**-126)
         return super().block_panel(torch.div(block, scales, out=scaled), scratch)._replace(line_scales=scales)
 
     def workspace_bytes(self, rows: int, depth: int, columns: int, lane: Processor) -> int:

@@ -17,7 +17,7 @@ from blockmm.kernels import scaling
 from blockmm.kernels.base import Panel, Survey, stored_bands
 from blockmm.kernels.classical import Classical
 from blockmm.kernels.engine import Engine
-from blockmm.kernels.tensors import Arena, bands
+from blockmm.kernels.tensors import Arena, bands, reduce_rows
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
 from blockmm.terms import Terms
@@ -111,7 +111,7 @@ class Distance(Classical):
             band = Arena(memory).take_like(values, dtype)
             torch.sub(values if values.dtype == dtype else band.copy_(values), centre[along], out=band)
             lifted[rows, along].copy_(band)
-            squares[rows].add_(torch.sum(band.mul_(band), 1, out=part_squares[rows]))
+            squares[rows].add_(reduce_rows(torch.sum, band.mul_(band), part_squares[rows]))
         # A vector whose square is out of range seems near to all, so that its distances are recomputed.
         is_wild = torch.ge(squares, self._largest_square, out=space.flat(lines, torch.bool))
         lifted.masked_fill_(is_wild[:, None], 0)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from blockmm.devices.base import read_back
 from blockmm.geometry import ceil_div
 from blockmm.kernels import int8
 from blockmm.kernels.balance import Balanced, balance, band_lines, round_down_to_powers, vector_bytes
@@ -147,8 +148,8 @@ class Emulation(Engine):
                 space, piece = after_b.rest(), out[rows, columns]
                 with self.burst():
                     ours = self._integers(left.lines(rows), moduli, space)
-                    is_safe = _guard(ours, theirs, a.shape[1], space.rest())
-                self.hooks.catch_up()
+                    verdict = _guard(ours, theirs, a.shape[1], space.rest())
+                (is_safe,) = read_back(verdict)
                 if is_safe:
                     with self.burst():
                         self._add_product(piece, ours, theirs, accumulate, space)

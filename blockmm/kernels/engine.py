@@ -1,6 +1,6 @@
 """One product of two panels, on whatever units a lane's device has."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -8,13 +8,16 @@ import torch
 from torch import Tensor
 
 from blockmm.bursts import burst
+from blockmm.geometry import round_up
 from blockmm.kernels.libraries import LIBRARIES, numpy_gemv, threads_between_products
-from blockmm.kernels.tensors import Arena, bands, piece_entries
+from blockmm.kernels.tensors import Arena, bands, piece_entries, reach
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
 
 REDUCED_UNITS = ("tf32", "bf16", "fp16")
 _DEPTH_EDGE = 8  # reading and writing a tile costs as much as this much more depth
+# Libraries' kernels for larger matrices need 64-bit offsets. Those are little used, and so little tested.
+MAX_OPERAND_ENTRIES = 2**31 - 1
 
 
 def product_seconds(rows: int, depth: int, columns: int, rate: float, lane: Processor) -> float:
@@ -26,8 +29,6 @@ class Hooks(NamedTuple):
     """What a lane does for its engine."""
 
     before_product: Callable[[], None] = lambda: None  # raises if the run has stopped
-    # Waits for all that is queued. Reading a value from a card would too, but would spin a core meanwhile.
-    catch_up: Callable[[], None] = lambda: None
     tally: Callable[[str], None] = lambda figure: None
 
 
@@ -68,6 +69,10 @@ class Engine:
 
     def multiply(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena) -> None:
         """Set `out` to `a @ b`, or add that to it."""
+        for part, left, right, continues_sum in _small_products(out, a, b, self.lane.traits.pitch):
+            self._multiply_once(part, left, right, accumulate or continues_sum, scratch.rest())
+
+    def _multiply_once(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena) -> None:
         self.hooks.before_product()
         if self.unit not in REDUCED_UNITS:
             is_vector = self.lane.traits.shares_host_memory and 1 in out.shape
@@ -114,3 +119,29 @@ class Engine:
                     part.add_(temporaries.take(part.shape, out.dtype).copy_(product))
                 else:
                     part.copy_(product)
+
+
+def _small_products(
+    out: Tensor, a: Tensor, b: Tensor, granule: int
+) -> Iterator[tuple[Tensor, Tensor, Tensor, bool]]:
+    """Halve a product until no matrix spans over `MAX_OPERAND_ENTRIES`, from its first entry to its last.
+
+    Yields the parts of `out`, `a` and `b`, and whether an earlier product has already written that part of
+    `out`. Cuts fall on multiples of `granule` where they can, which keeps the parts' rows aligned.
+    """
+    matrices = ((out, "rows", "columns"), (a, "rows", "depth"), (b, "depth", "columns"))
+    matrix, *side_names = max(matrices, key=lambda named: reach(named[0].shape, named[0].stride()))
+    if reach(matrix.shape, matrix.stride()) <= MAX_OPERAND_ENTRIES:
+        yield out, a, b, False
+        return
+    axis = max(range(2), key=lambda axis: (matrix.shape[axis] - 1) * matrix.stride(axis))
+    length = matrix.shape[axis]
+    middle = round_up(length // 2, granule) if length > 2 * granule else length // 2
+    for half in (slice(0, middle), slice(middle, length)):
+        if side_names[axis] == "rows":
+            yield from _small_products(out[half], a[half], b, granule)
+        elif side_names[axis] == "columns":
+            yield from _small_products(out[:, half], a, b[:, half], granule)
+        else:
+            for part, left, right, continues_sum in _small_products(out, a[:, half], b[half], granule):
+                yield part, left, right, continues_sum or half.start > 0

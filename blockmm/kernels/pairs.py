@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from blockmm.devices.base import true_positions
 from blockmm.kernels.base import Panel, stored_bands
-from blockmm.kernels.tensors import bands
+from blockmm.kernels.tensors import bands, reduce_rows
 
 _SINGLE = {torch.float32, torch.float16, torch.bfloat16}  # integers are summed in float64, which is exact
 _SAFE_SQUARES = 2.0**-80, 2.0**120  # beyond these, a sum in float32 may have left its range
@@ -36,7 +37,7 @@ class Pairs(NamedTuple):
         if signs is not None or not {digits, self.rows.values.dtype, self.columns.values.dtype} <= _SINGLE:
             return _roots(self._squares(rows, columns, entries, torch.float64, signs))
         squares = self._squares(rows, columns, entries, torch.float32)
-        if len(unsafe := (squares.clamp(*_SAFE_SQUARES) != squares).nonzero()[:, 0]):
+        if len(unsafe := true_positions(squares.clamp(*_SAFE_SQUARES) != squares)[:, 0]):
             squares.index_copy_(
                 0, unsafe, self._squares(rows[unsafe], columns[unsafe], entries, torch.float64)
             )
@@ -62,7 +63,7 @@ class Pairs(NamedTuple):
         assert terms is not None
         squares = torch.zeros(len(values), dtype=torch.float64, device=values.device)
         for rows, along in stored_bands(values, entries):
-            squares[rows].add_((values[rows, along] - terms[0, along]).square_().sum(1))
+            squares[rows].add_(reduce_rows(torch.sum, (values[rows, along] - terms[0, along]).square_()))
         return squares
 
 

@@ -11,6 +11,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from blockmm.devices.base import read_back
 from blockmm.geometry import ceil_div, round_up
 from blockmm.kernels.balance import (
     Balanced,
@@ -95,8 +96,7 @@ class Strassen(Engine):
             return self._multiply_ragged
         with self._leaves.interleaving():
             least = [_least_peak(side, real, scratch.rest()) for each in panels for side in (each, each.T)]
-        self.hooks.catch_up()
-        return self._multiply_balanced if all(float(peak) >= 1 / limit for peak in least) else None
+        return self._multiply_balanced if all(peak >= 1 / limit for peak in read_back(*least)) else None
 
     def _ranges(
         self, panels: tuple[Tensor, ...], real: torch.dtype, scratch: Arena
@@ -107,9 +107,9 @@ class Strassen(Engine):
             for panel in panels:
                 stored = panel if panel.stride(1) == 1 else panel.T
                 glances = [peaks_of(side[:, :_GLANCE], real, scratch).amin() for side in (panel, panel.T)]
-                found.append((torch.minimum(*glances), peaks_of(stored, real, scratch).amax()))
-        self.hooks.catch_up()
-        return [(float(weakest), float(top)) for weakest, top in found]
+                found += [torch.minimum(*glances), peaks_of(stored, real, scratch).amax()]
+        values = read_back(*found)
+        return list(zip(values[::2], values[1::2], strict=True))
 
     def _multiply_balanced(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena) -> None:
         """Half by half, since the panels are not ours to change, and whole copies would double the memory."""

@@ -1,7 +1,7 @@
 """Tensors over memory that someone else owns."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -9,6 +9,10 @@ from torch import Tensor
 from blockmm.geometry import ceil_div, round_up
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
+
+# On a GPU, torch shares a reduction across 1,024 stored rows or more between blocks of threads. For their
+# partial results it allocates a temporary that no budget knows of, which can exceed 100 MB.
+_MAX_STORED_ROWS_REDUCED = 512
 
 
 def is_row_major(matrix: Tensor) -> bool:
@@ -38,6 +42,25 @@ def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
 def footprint(tensor: Tensor) -> Tensor:
     """Those entries, as a vector."""
     return tensor.as_strided((reach(tensor.shape, tensor.stride()),), (1,))
+
+
+def reduce_rows(reduction: Callable[..., Tensor], matrix: Tensor, out: Tensor | None = None) -> Tensor:
+    """Reduce each row to one value with `torch.amax`, `torch.amin` or `torch.sum`, in little memory.
+
+    The long rows of a column-major matrix on a GPU are reduced in stages, each of which leaves a 512th.
+    """
+    stage = _MAX_STORED_ROWS_REDUCED
+    while not matrix.is_cpu and not is_row_major(matrix) and matrix.shape[1] > stage:
+        stored = matrix.T
+        whole_groups, leftover = divmod(len(stored), stage)
+        shape = ceil_div(len(stored), stage), len(matrix)
+        partial = torch.empty(shape, dtype=matrix.dtype, device=matrix.device)
+        groups = stored[: whole_groups * stage].view(whole_groups, stage, len(matrix))
+        reduction(groups, 1, out=partial[:whole_groups])
+        if leftover:
+            reduction(stored[-leftover:], 0, out=partial[-1])
+        matrix = partial.T
+    return reduction(matrix, 1) if out is None else reduction(matrix, 1, out=out)
 
 
 class Arena:

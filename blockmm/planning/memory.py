@@ -44,6 +44,7 @@ class LaneMemory(NamedTuple):
     device_bytes: int
     host_bytes: int
     bars: int = 0  # pinned, and again on the device: what a strip's entries must reach
+    scratch: int = 0  # on the device: the most that the form allocates as it selects from a strip
 
 
 def lane_memory(problem: Problem, shape: LaneShape, lane: Processor, is_folded: bool = False) -> LaneMemory:
@@ -97,16 +98,23 @@ def lane_memory(problem: Problem, shape: LaneShape, lane: Processor, is_folded: 
     on_host = windows + assembly + samples + writing + bars + _total(inboxes, outboxes)
     if traits.shares_host_memory:
         on_device = on_host = on_device + on_host
-    return LaneMemory(accumulators, workspace, slots, inboxes, outboxes, assembly, on_device, on_host, bars)
+    return LaneMemory(
+        accumulators, workspace, slots, inboxes, outboxes, assembly, on_device, on_host, bars, scratch
+    )
 
 
 def _total(*kinds: Buffers) -> int:
     return sum(number * nbytes for number, nbytes in kinds)
 
 
+def headroom(nbytes: int) -> int:
+    """Return what libraries may take beside so many bytes: BLAS's packing, allocators' rounding, stacks."""
+    return min(nbytes // 14, 96_000_000)
+
+
 def usable(budget: int) -> int:
-    """A budget less what libraries take behind our back: BLAS's packing, allocators' rounding, stacks."""
-    return budget - min(budget // 14, 96_000_000)
+    """Return the part of a budget that buffers may fill."""
+    return budget - headroom(budget)
 
 
 def smaller_shapes(problem: Problem, shape: LaneShape, chunks: Chunks) -> Iterator[LaneShape]:

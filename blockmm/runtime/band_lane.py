@@ -126,7 +126,7 @@ class BandLane:
             kernel,
             self.processor,
             job.direction,
-            Hooks(job.require_going, compute.catch_up, self._timeline.count),
+            Hooks(job.require_going, self._timeline.count),
         )
         checks = _Checks(job, sum(map(len, bands)), self.name, self._timeline)
 

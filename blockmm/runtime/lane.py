@@ -15,7 +15,15 @@ from blockmm.geometry import SIDES
 from blockmm.kernels.base import Kernel
 from blockmm.kernels.engine import Hooks
 from blockmm.planning.machine import Processor
-from blockmm.planning.memory import ALIGNMENT, Buffers, LaneMemory, lane_memory, smaller_shapes, usable
+from blockmm.planning.memory import (
+    ALIGNMENT,
+    Buffers,
+    LaneMemory,
+    headroom,
+    lane_memory,
+    smaller_shapes,
+    usable,
+)
 from blockmm.planning.plan import LocalPlan
 from blockmm.runtime.cache import HostCache
 from blockmm.runtime.dealer import Dealer, LaneState
@@ -96,6 +104,7 @@ class Lane:
         accumulators, workspace = allocate(memory.accumulators), device.allocate(memory.workspace + ALIGNMENT)
         slots = {side: cycle(allocate(memory.slots[side])) for side in SIDES}
         link = open_link(device, self.processor, memory)
+        device.reserve(memory.scratch, headroom(memory.device_bytes))
         uploader = Uploader(state.name, self.kernel, self.processor, link, self.timeline)
         loader = Loader(uploader, {**slots}, state.shape.stationary, self.cache)
         # Fused tiles take turns at one buffer.
@@ -103,7 +112,7 @@ class Lane:
 
     def _feed(self, loader: Loader, free_accumulators: list[Buffer], workspace: Buffer) -> None:
         state, kernel, shape = self.state, self.kernel, self.state.shape
-        hooks = Hooks(self.monitor.check, self._device.compute.catch_up, self.timeline.count)
+        hooks = Hooks(self.monitor.check, self.timeline.count)
         engine = kernel.engine(self.processor, hooks)
         multiplier = Multiplier(
             state.name, kernel, self.plan.problem, engine, self._device.compute, workspace, self.timeline

@@ -7,6 +7,7 @@ from functools import cache, cached_property
 
 from blockmm import host, record
 from blockmm.devices.cards import Card, find_cards
+from blockmm.devices.diagnosis import why_gpus_are_unavailable
 from blockmm.devices.naming import named_devices
 from blockmm.errors import DeviceError, log
 from blockmm.geometry import SIDES, Side
@@ -34,8 +35,12 @@ _ALIKE = 1.15  # cards of one model whose measured rates are this close count as
 
 
 @cache
-def say_once(notice: str) -> None:
-    log.warning("%s", notice)
+def explain_running_on_cpu() -> None:
+    """Give the notice once a process, since finding the cause takes longer than a small product."""
+    if reason := why_gpus_are_unavailable():
+        log.warning("this runs on the CPU: %s", reason)
+    else:
+        log.warning("no GPU was found, so this runs on the CPU")
 
 
 class Hardware:
@@ -149,15 +154,17 @@ class Hardware:
 
     def _by_default(self, product: Product, to_keep: int) -> list[Card | None]:
         cards, kernel = self._cards, product.kernel
-        for card in cards:
-            if card.is_usable and (fault := self._fault(card, kernel)):
-                log.warning("%s is left out: %s", card.name, fault)
+        if not cards:
+            explain_running_on_cpu()
+            return [None]
         usable = [card for card in cards if not self._fault(card, kernel)]
+        for card in cards:
+            # On a shared server some GPUs are always taken, which is worth a notice only if none is left.
+            is_taken = card.has_kernels and not card.is_usable
+            if card not in usable and not (is_taken and usable):
+                log.warning("%s is left out: %s", card.name, self._fault(card, kernel))
         if not usable:
-            if cards:
-                log.warning("no GPU is usable, so this runs on the CPU")
-            else:
-                say_once("no GPU was found, so this runs on the CPU")
+            log.warning("no GPU is usable, so this runs on the CPU")
             return [None]
         candidates = [card for card in usable if card.is_idle] or usable
         candidates.sort(
@@ -186,10 +193,8 @@ class Hardware:
         )
 
     def _fault(self, card: Card, kernel: Kernel) -> str | None:
-        if card.is_held:
-            return "another process holds it exclusively"
-        if not card.is_usable:
-            return f"it has only {format_bytes(card.free_memory)} free"
+        if card.obstacle:
+            return card.obstacle
         if card.forces_tf32 and trial.needs_ieee(kernel):
             return trial.FORCES_TF32
         return self.failed.get(card.name) or trial.known_fault(card.uuid, kernel)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from blockmm.arrays import await_caller
+from blockmm.devices.cuda import wait_for_current_stream
 from blockmm.dtypes import Array, DType, as_dtype, bfloat16, native_numeric
 from blockmm.errors import InputError, log, storage_errors
 from blockmm.geometry import Box
@@ -58,7 +58,7 @@ class TensorSource(Source):
         self.dtype = dense_type(tensor, self.name)
         self.storage = Storage("memory", scratch_per_entry=2 * self.dtype.itemsize)
         self._tensor = tensor
-        await_caller(tensor)
+        wait_for_current_stream(tensor)
 
     def read(self, box: Box, into: Array) -> None:
         with storage_errors(f"read {self.name}"):

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from blockmm.arrays import await_caller, copy_into
+from blockmm.arrays import copy_into
+from blockmm.devices.cuda import wait_for_current_stream
 from blockmm.dtypes import Array, DType
 from blockmm.errors import InputError, storage_errors
 from blockmm.geometry import Box
@@ -87,7 +88,7 @@ class MemoryDestination(Destination):
 
     def create(self, name: str, spec: ArraySpec) -> StoredArray:
         if isinstance(self.target, torch.Tensor):
-            await_caller(self.target)
+            wait_for_current_stream(self.target)
         is_new = self.target is None or self.is_deferred
         return MemoryArray(spec, np.empty(spec.shape.shape, spec.dtype) if is_new else self.target)
 

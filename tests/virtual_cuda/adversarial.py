@@ -6,11 +6,13 @@ when the host waits for something that depends on it. A missing wait then gives 
 
 import random
 import time
+import weakref
 from collections import defaultdict, deque
 from types import SimpleNamespace
 
 import torch
 
+from blockmm import system
 from blockmm.bursts import is_in_burst
 from blockmm.runtime import speed_trial
 from tests.virtual_cuda.runtime import (
@@ -19,8 +21,10 @@ from tests.virtual_cuda.runtime import (
     VirtualTensor,
     card_of,
     has_odd_pitch,
+    hides_a_temporary,
     mapped,
     multiply_int8,
+    require_32_bit_offsets,
     require_int8_rules,
     results_like,
     tensors_in,
@@ -29,7 +33,7 @@ from tests.virtual_cuda.runtime import (
 
 aten = torch.ops.aten
 _POISON = 0xFF  # NaN in every float type
-_NEEDS_VALUES = (aten._local_scalar_dense.default, aten.nonzero.default)
+_SPINNING_WAITS = (aten._local_scalar_dense.default, aten.nonzero.default)
 
 
 class _Stream:
@@ -68,8 +72,11 @@ class _Stream:
             self.enqueue(after=event.work)
 
     def synchronize(self):
-        if self.runtime.honours("host", "drain"):
-            self.runtime.wait_for(self.enqueue())
+        raise AssertionError("this wait would spin a core")
+
+    def finish(self):
+        """Run all that is queued, for a test that waits for a whole card."""
+        self.runtime.wait_for(self.enqueue())
 
 
 class _Event:
@@ -94,12 +101,12 @@ class _Event:
 
 
 class AdversarialCuda(Runtime):
-    def __init__(self, cards, seed=0, drop=None, is_timed=False):
+    def __init__(self, cards, seed=0, drop=None, is_timed=False, **installation):
         """`drop` is a kind of wait, (who waits, for whom), that is to be ignored.
 
         Times mean nothing here, and products are real, so cards' speed is tried only if `is_timed`.
         """
-        super().__init__(cards)
+        super().__init__(cards, **installation)
         self._is_timed = is_timed
         self.random = random.Random(seed)
         self.busy = set()
@@ -109,12 +116,25 @@ class AdversarialCuda(Runtime):
         self.kernels_by_stream = defaultdict(set)
         self.products = self.odd_products = 0
         self.violations = []
+        self._pinned_for_good = set()  # by cards that were lost
         self.before_operation = lambda card, func: None
         self.after_product = lambda card, out: None
 
     def patches(self):
         untimed = {} if self._is_timed else {speed_trial: {"time_card": lambda lane, unit: {}}}
-        return super().patches() | untimed
+        return super().patches() | untimed | {system: {"allocate": self._watched(system.allocate)}}
+
+    def _watched(self, allocate):
+        def on_unmapping(address):
+            if address in self.pinned:
+                self.violations.append("host memory was unmapped while it was pinned")
+
+        def allocate_and_watch(nbytes):
+            memory = allocate(nbytes)
+            weakref.finalize(memory, on_unmapping, memory.ctypes.data).atexit = False
+            return memory
+
+        return allocate_and_watch
 
     def new_stream(self, card, role):
         return _Stream(self, card, role)
@@ -147,14 +167,16 @@ class AdversarialCuda(Runtime):
 
     def on_free(self, allocation):
         # The allocator knows only the stream that a tensor was made on.
-        if allocation.nbytes and set(self._pending(allocation.token)) - {allocation.stream}:
+        if set(self._pending(allocation.token)) - {allocation.stream}:
             self.violations.append("device memory was freed while another stream had work queued on it")
 
     def _unregister(self, address):
         with self.lock:
             if self._pending(address):
                 self.violations.append("host memory was unpinned while a transfer was queued on it")
-        return super()._unregister(address)
+        if error := super()._unregister(address):
+            self._pinned_for_good.add(address)
+        return error
 
     def _allocate(self, card, like):
         allocation = Allocation(self, card, like.numel() * like.element_size())
@@ -186,16 +208,11 @@ class AdversarialCuda(Runtime):
         if any(card_of(tensor) is not card and tensor.dim() for tensor in tensors):
             raise AssertionError(f"{func} was given tensors on different devices")
 
+        assert func not in _SPINNING_WAITS, f"{func} would spin a core until the card has caught up"
+        assert not hides_a_temporary(func, args), f"{func} would allocate a large temporary of its own"
+
         self.kernels_by_stream[stream.role].add(str(func))
         run = self._kernel(card, func, inner_args, inner_kwargs)
-        if func in _NEEDS_VALUES:
-            self.wait_for(stream.enqueue())
-            values = run()
-            if not isinstance(values, torch.Tensor):
-                return values
-            result = self._allocate(card, values)
-            result.inner.copy_(values)
-            return result
         if func._schema.is_mutable:
             stream.enqueue(run, touches=touches)
             return kwargs.get("out", args[0])
@@ -242,6 +259,7 @@ class AdversarialCuda(Runtime):
             raise RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")
         if out_dtype and (not card.sums_halves_in_place or matmul.allow_fp16_accumulation):
             raise RuntimeError("self and mat2 must have the same dtype")
+        require_32_bit_offsets(a, b, out)
         assert a.dtype == b.dtype
         assert out_dtype or a.dtype == out.dtype
         is_tf32 = uses_tf32(card, a.dtype)
@@ -260,7 +278,7 @@ class AdversarialCuda(Runtime):
     def assert_clean(self):
         """Nothing is left behind, and nothing was done that only works by luck."""
         assert self.violations == []
-        assert self.pinned == {}
+        assert self.pinned.keys() == self._pinned_for_good
         assert [card.allocated for card in self.cards] == [0] * len(self.cards)
 
 

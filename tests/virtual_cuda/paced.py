@@ -27,6 +27,7 @@ from tests.virtual_cuda.runtime import (
     has_odd_pitch,
     mapped,
     multiply_int8,
+    require_32_bit_offsets,
     require_int8_rules,
     results_like,
     tensors_in,
@@ -87,7 +88,7 @@ class _Stream:
     def wait_event(self, event):
         self.occupy_until(event.time)
 
-    def synchronize(self):
+    def finish(self):
         sleep_until(self._free_at)
 
 
@@ -207,9 +208,6 @@ class PacedCuda(Runtime):
             if is_real and not is_blank:
                 _perform(card, func, args, kwargs)
             return kwargs.get("out", args[0])
-        if func is aten._local_scalar_dense.default and card:
-            self.stream_on(card).synchronize()
-            return args[0].inner.item()
         if func.overloadpacket is aten.count_nonzero and card:
             results = self._count(args[0])
         elif is_real:
@@ -276,6 +274,7 @@ class PacedCuda(Runtime):
         stream.occupy_until(self._processors[card].book(start, seconds / card.speed))
 
     def _product_seconds(self, card, out, a, b):
+        require_32_bit_offsets(a, b, out)
         hardware = self.hardware
         unit = (
             "half"

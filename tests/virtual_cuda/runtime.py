@@ -1,8 +1,10 @@
 """What both modes share: cards, their memory, current streams, and the patches that put them in place."""
 
 import itertools
+import math
 import threading
 import uuid
+import warnings
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -11,7 +13,21 @@ from unittest import mock
 import pynvml
 import torch
 
+aten = torch.ops.aten
 ROLES = ("upload", "multiply", "download")  # in the order in which a lane makes its streams
+
+
+@dataclass(eq=False)
+class Block:
+    """Memory that torch took from a card in one piece. It stays cached when its tensors are dropped."""
+
+    stream: object
+    size: int
+    used: int = 0
+
+    @property
+    def free(self):
+        return self.size - self.used
 
 
 @dataclass(eq=False)
@@ -33,6 +49,27 @@ class VirtualCard:
     allocated: int = 0
     peak: int = 0
     has_context: bool = False
+    blocks: list = field(default_factory=list)  # that torch's allocator holds
+
+    @property
+    def reserved(self):
+        return sum(block.size for block in list(self.blocks))
+
+    def empty_cache(self):
+        self.blocks[:] = [block for block in self.blocks if block.used]
+
+    def block_for(self, nbytes, stream):
+        """Choose as torch's allocator does: the cached block of that stream that fits best, or a new one."""
+        fitting = [block for block in self.blocks if block.stream is stream and block.free >= nbytes]
+        if fitting:
+            return min(fitting, key=lambda block: block.free)
+        room = self.capacity - self.taken - self.taken_unseen
+        if self.reserved + nbytes > room:
+            self.empty_cache()
+        if self.reserved + nbytes > room:
+            raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {nbytes} bytes.")
+        self.blocks.append(block := Block(stream, nbytes))
+        return block
 
     def check(self):
         if self.failure:
@@ -48,8 +85,10 @@ class Allocation:
         nbytes = -(-nbytes // 512) * 512
         with runtime.lock:
             runtime.before_allocation(card)
-            if card.allocated + nbytes > card.capacity - card.taken - card.taken_unseen:
-                raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {nbytes} bytes.")
+            if not nbytes:
+                return
+            self.block = card.block_for(nbytes, self.stream)
+            self.block.used += nbytes
             self.nbytes = nbytes
             card.allocated += nbytes
             card.peak = max(card.peak, card.allocated)
@@ -57,9 +96,11 @@ class Allocation:
     def resize_(self, nbytes):
         assert nbytes == 0
         with self.runtime.lock:
-            self.runtime.on_free(self)
-            self.card.allocated -= self.nbytes
-            self.nbytes = 0
+            if self.nbytes:
+                self.runtime.on_free(self)
+                self.card.allocated -= self.nbytes
+                self.block.used -= self.nbytes
+                self.nbytes = 0
 
     def __del__(self):
         self.resize_(0)
@@ -180,8 +221,26 @@ def has_odd_pitch(matrix):
     return any(offset * matrix.itemsize % 16 for offset in offsets)
 
 
+def require_32_bit_offsets(*matrices):
+    """Refuse a product whose matrix spans 2³¹ entries or more, from its first to its last."""
+    for matrix in matrices:
+        last = sum((side - 1) * stride for side, stride in zip(matrix.shape, matrix.stride(), strict=True))
+        assert last + 1 < 2**31, f"a product of {tuple(matrix.shape)} needs 64-bit offsets"
+
+
+def hides_a_temporary(func, args):
+    """Tell whether this reduces across so many stored rows that torch allocates memory of its own."""
+    if func.overloadpacket not in (aten.amax, aten.amin, aten.sum) or len(args) < 2 or not args[1]:
+        return False
+    values, axes = args[0], [axis % args[0].dim() for axis in args[1]]
+    long_axes = [axis for axis in range(values.dim()) if values.shape[axis] > 1]
+    is_across_rows = bool(long_axes) and min(long_axes, key=values.stride) not in axes
+    return is_across_rows and math.prod(values.shape[axis] for axis in axes) >= 1024
+
+
 def require_int8_rules(card, a, b, out):
     """torch's checks on CUDA, and the one layout that cuBLAS takes on every card at full speed."""
+    require_32_bit_offsets(a, b, out)
     rules = {
         "int8 tensor cores": card.capability >= (7, 5),
         "int8 operands and an int32 result": (a.dtype, b.dtype, out.dtype)
@@ -211,7 +270,11 @@ def uses_tf32(card, dtype):
 class Runtime:
     """A mode supplies `new_stream`, `new_event`, `new_tensor` and `dispatch`."""
 
-    def __init__(self, cards):
+    def __init__(self, cards, torch_cuda="13.0", driver_cuda=(13, 0), has_nvml=True):
+        """`torch_cuda` is the version that torch was built for, or None for a CPU build.
+
+        `driver_cuda` is the newest version that the driver supports.
+        """
         self.cards = list(cards)
         self.lock = threading.RLock()
         self.pinned = {}
@@ -219,6 +282,9 @@ class Runtime:
         self.streams = []
         self.contexts_made_under_pythons_lock = 0
         self.can_pin = True
+        self.torch_cuda = torch_cuda
+        self.driver_cuda = driver_cuda
+        self.has_nvml = has_nvml
         self.before_allocation = lambda card: None
         self._thread = threading.local()
         self._default_streams = {}
@@ -249,6 +315,10 @@ class Runtime:
         self.use(card)
         if stream := vars(self._thread).setdefault("streams", {}).get(card):
             return stream
+        return self.default_stream(card)
+
+    def default_stream(self, card):
+        self.use(card)
         with self.lock:
             if card not in self._default_streams:
                 self._default_streams[card] = self.new_stream(card, "default")
@@ -270,7 +340,7 @@ class Runtime:
         card = self.card(device)
         for stream in (self.stream_on(card), *self.streams):
             if stream.card is card:
-                stream.synchronize()
+                stream.finish()
 
     def _set_stream(self, stream):
         self._thread.index = self.cards.index(stream.card)
@@ -293,9 +363,38 @@ class Runtime:
         return 0
 
     def _unregister(self, address):
+        if self.card("cuda").failure:
+            return 214
         with self.lock:
             del self.pinned[address]
         return 0
+
+    def _initialise(self):
+        if self.driver_cuda[0] < int(self.torch_cuda.partition(".")[0]):
+            raise RuntimeError("The NVIDIA driver on your system is too old (found version 12040).")
+        if not self.cards:
+            raise RuntimeError("No CUDA GPUs are available")
+
+    def _is_available(self):
+        if self.torch_cuda is None:
+            return False
+        try:
+            self._initialise()
+        except RuntimeError as error:
+            if self.cards:
+                warnings.warn(f"CUDA initialization: {error}", stacklevel=2)
+            return False
+        return True
+
+    def _memory_info(self, device="cuda"):
+        card = self.card(device)
+        self.use(card)
+        return card.capacity - card.taken - card.taken_unseen - card.reserved, card.capacity
+
+    def _empty_cache(self):
+        with self.lock:
+            for card in self.cards:
+                card.empty_cache()
 
     def _factory(self, real):
         def make(*args, device=None, **kwargs):
@@ -320,14 +419,20 @@ class Runtime:
                     return card
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
 
+        def initialise():
+            if not self.has_nvml:
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+
         return {
-            "nvmlInit": lambda: None,
+            "nvmlInit": initialise,
+            "nvmlDeviceGetCount": lambda: len(self.cards),
+            "nvmlSystemGetCudaDriverVersion": lambda: 1000 * self.driver_cuda[0] + 10 * self.driver_cuda[1],
             "nvmlShutdown": lambda: None,
             "nvmlDeviceGetHandleByUUID": by_uuid,
             # NVML's order is not CUDA's.
             "nvmlDeviceGetIndex": lambda card: self.cards[::-1].index(card),
             "nvmlDeviceGetMemoryInfo": lambda card: SimpleNamespace(
-                free=card.capacity - card.taken - card.allocated
+                free=card.capacity - card.taken - card.reserved
             ),
             "nvmlDeviceGetUtilizationRates": lambda card: SimpleNamespace(gpu=card.load),
             "nvmlDeviceGetComputeMode": lambda card: (
@@ -344,7 +449,10 @@ class Runtime:
     def patches(self):
         cudart = SimpleNamespace(cudaHostRegister=self._register, cudaHostUnregister=self._unregister)
         cuda = {
-            "is_available": lambda: bool(self.cards),
+            "is_available": self._is_available,
+            "init": self._initialise,
+            "get_arch_list": lambda: ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"],
+            "default_stream": lambda device: self.default_stream(self.card(device)),
             "device_count": lambda: len(self.cards),
             "get_device_properties": self._properties,
             "set_device": self._set_device,
@@ -354,10 +462,11 @@ class Runtime:
             "Event": self.new_event,
             "cudart": lambda: cudart,
             "synchronize": self._synchronize,
-            "memory_reserved": lambda: self.card("cuda").allocated,
-            "mem_get_info": lambda: (self.card("cuda").capacity,) * 2,
+            "memory_reserved": lambda device="cuda": self.card(device).reserved,
+            "memory_allocated": lambda device="cuda": self.card(device).allocated,
+            "mem_get_info": self._memory_info,
             "set_per_process_memory_fraction": lambda share: None,
-            "empty_cache": lambda: None,
+            "empty_cache": self._empty_cache,
         }
         factories = {
             name: self._factory(getattr(torch, name)) for name in ("empty", "arange", "zeros", "ones", "full")
@@ -365,6 +474,7 @@ class Runtime:
         return {
             torch.cuda: cuda,
             torch: factories,
+            torch.version: {"cuda": self.torch_cuda},
             torch._C: {"_cuda_hasPrimaryContext": lambda index: self.cards[index].has_context},
             torch.Tensor: {"to": self._mover(torch.Tensor.to)},
             pynvml: self._nvml(),
