@@ -14,6 +14,7 @@ from blockmm import system
 _ROOT = Path("/")
 _MIB = 1 << 20
 _UNLIMITED = 1 << 62
+_MIN_SHARE_WITHOUT_CONTENTION = 0.85
 
 
 def _fields(folder: Path, name: str) -> list[str]:
@@ -90,3 +91,8 @@ def usable_cores(root: Path = _ROOT) -> int:
         if len(quota) == 2 and quota[0].isdigit():
             counts.append(math.ceil(int(quota[0]) / int(quota[1])))
     return min(count for count in counts if count)
+
+
+def had_cores(cpu_seconds: float, core_seconds: float) -> bool:
+    """Tell whether threads that wanted to run for `core_seconds` did so, or had to share their cores."""
+    return cpu_seconds >= _MIN_SHARE_WITHOUT_CONTENTION * core_seconds

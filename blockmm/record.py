@@ -1,7 +1,6 @@
 """What has been measured of processors, cards and storage, kept between processes in one file."""
 
 import json
-import math
 import os
 import tempfile
 import threading
@@ -12,9 +11,12 @@ from typing import Any
 
 import platformdirs
 
-Facts = dict[str, Any]  # rates by their names, and a few words
+from blockmm.errors import log, quoted
+
+Facts = dict[str, Any]  # numbers by their names; a name that ends in "library" has a word
 
 _MOST_PARTS = 256  # those that were measured longest ago are dropped
+_MAX_FIGURE = 1e20  # far above any rate, and any date in seconds
 _writing = threading.Lock()
 
 
@@ -28,17 +30,34 @@ def _path() -> Path:
 
 
 def _read(path: Path) -> dict[str, Facts]:
+    """Return the file's facts by part, or none if it cannot be read. Raises `ValueError` if it is damaged."""
     try:
-        return {
-            part: {name: fact for name, fact in facts.items() if isinstance(fact, str) or 0 < fact < math.inf}
-            for part, facts in json.loads(path.read_text()).items()
-        }
-    except (OSError, ValueError, TypeError, AttributeError):
+        parts = json.loads(path.read_bytes())
+    except OSError:
         return {}
+    if not isinstance(parts, dict) or not all(isinstance(facts, dict) for facts in parts.values()):
+        raise ValueError("it is not a table of facts")
+    for facts in parts.values():
+        for name, fact in facts.items():
+            if not _is_plausible(name, fact):
+                raise ValueError(f"{quoted(name)} is {fact!r:.40}")
+    return parts
 
 
-# This process's own copy, which serves it even where the file cannot be written.
-_known = cache(_read)
+def _is_plausible(name: str, fact: object) -> bool:
+    if name.endswith("library"):
+        return isinstance(fact, str)
+    return isinstance(fact, int | float) and 1 <= fact <= _MAX_FIGURE
+
+
+@cache
+def _known(path: Path) -> dict[str, Facts]:
+    """Return this process's own copy of the record, which serves it even where the file cannot be written."""
+    try:
+        return _read(path)
+    except ValueError as error:
+        log.warning("%s is damaged (%s), so the machine is measured again", quoted(path), error)
+        return {}
 
 
 def recall(part: str) -> Facts:
@@ -52,7 +71,9 @@ def remember(part: str, facts: Facts) -> None:
         facts = {name: fact for name, fact in (recall(part) | facts).items() if fact is not None}
         _known(path)[part] = facts
         # Other processes may have written since. If two write at once, one's news is lost, and found again.
-        others = [(name, known) for name, known in _read(path).items() if name != part]
+        others = []
+        with suppress(ValueError):
+            others = [(name, known) for name, known in _read(path).items() if name != part]
         with suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:

@@ -190,7 +190,7 @@ def test_an_operator(device):
     [({"saturates_int8": True}, "did not pass"), ({"capability": (6, 1)}, "no int8")],
 )
 def test_a_card_without_good_int8_units_uses_float_units(virtual, notices, traits, notice):
-    virtual([VirtualCard(**traits)])
+    virtual([VirtualCard(**traits)], torch_cuda="12.6")
     a, b = operands("normal")
     result = blockmm.matmul(a, b, **EMULATED)
     assert (result.stats.emulated_pieces, notice in notices()) == (0, True)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from blockmm.arrays import as_tensor, torch_dtype
+from blockmm.devices.opening import open_device
 from blockmm.dtypes import product_dtype
 from blockmm.kernels.base import Kernel, Panel
 from blockmm.kernels.choice import choose_kernel, with_normalising
@@ -48,8 +49,13 @@ def lane(request, virtual):
     if request.param == "cpu":
         yield Processor("cpu", "CPU", replace(CPU, piece=16), 1 << 30, {"float32": 1e11, "float64": 5e10})
         return
-    cuda, card = virtual(1), describe_machine("RTX3080").lanes[0]
-    yield replace(card, traits=replace(card.traits, piece=32))
+    cuda = virtual(1)
+    card = replace(describe_machine("RTX3080").lanes[0], uuid=cuda.cards[0].uuid)
+    device = open_device(card, "test", lambda *span: None)
+    device.start()
+    with device.compute.using():
+        yield replace(card, traits=replace(card.traits, piece=32))
+    device.release()
     assert cuda.odd_products == 0
 
 

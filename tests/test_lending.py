@@ -54,6 +54,16 @@ def test_a_cached_file_is_multiplied_without_a_read(path, monkeypatch, devices):
     assert str(path.resolve()) not in Path("/proc/self/maps").read_text()
 
 
+def test_parts_of_rows_are_mapped_unless_most_of_each_row_would_be_wasted(path):
+    u = integers((5, 3000), 2)
+    for width, is_worthwhile in ((100, True), (16, False)):
+        for a, b, tile, expected in ((path, V, (700, width, 1), X @ V), (u, path, (5, 700, width), u @ X)):
+            result = blockmm.matmul(a, b, devices="cpu", tile=tile)
+            assert is_mapped(result) == is_worthwhile
+            assert np.array_equal(result, expected)
+            assert result.stats.bytes_read == pytest.approx(result.plan.bytes_read, rel=0.01)
+
+
 def test_a_file_that_is_open_for_writing_is_read(path):
     with path.open("r+b"):
         result = blockmm.matmul(path, V)

@@ -96,7 +96,7 @@ def test_every_cpu_library_in_every_layout(monkeypatch, library, dtype):
 )
 @pytest.mark.parametrize(("precision", "most"), [("tf32", 3.3e-4), ("bf16", 2.6e-3), ("fp16", 3.3e-4)])
 def test_a_card_that_lacks_a_mode_rounds_the_operands(virtual, notices, traits, precision, most):
-    (card,) = virtual([VirtualCard(**traits)]).cards
+    (card,) = virtual([VirtualCard(**traits)], torch_cuda="12.6").cards
     a, b = normal((64, 512), 1), normal((512, 64), 2)
     assert most / 3 < relative_error(blockmm.matmul(a, b, precision=precision), product(a, b)) < most
     is_native = (card.capability, precision) in (((7, 5), "fp16"), ((8, 6), "tf32"))
@@ -242,7 +242,7 @@ def test_nothing_wraps_or_saturates(device, monkeypatch, int8_units):
     ("capability", "unit", "sums"), [((8, 6), "int8", torch.int32), ((6, 1), "float32", torch.float32)]
 )
 def test_bytes_run_on_the_units_that_are_priced(virtual, dtype, extreme, capability, unit, sums):
-    cuda, units = virtual([VirtualCard(capability=capability)]), set()
+    cuda, units = virtual([VirtualCard(capability=capability)], torch_cuda="12.6"), set()
     a = np.full((256, 2300), extreme, dtype)
     a[:, 0] = 1
     blockmm.matmul(a[:1], a[0])

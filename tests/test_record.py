@@ -22,6 +22,8 @@ from blockmm.planning.machine import describe_machine
 from blockmm.planning.tiler import make_plan
 from blockmm.product import Product
 from blockmm.runtime import learning, speed_trial, volumes
+from blockmm.runtime.pipeline import lane_names
+from blockmm.stats import Tally
 from blockmm.storage.journal import History
 from tests.helpers import integers, saved_pair, snapshot
 from tests.virtual_cuda import PacedCuda, VirtualCard
@@ -61,16 +63,121 @@ def test_a_record_that_cannot_be_written_serves_its_process(kept, monkeypatch):
     assert record.recall("disk") == {"read": 5.0}
 
 
-def test_units_are_judged_by_the_threads_own_time(monkeypatch):
-    real = torch.mm
+@pytest.mark.parametrize(
+    ("name", "fact"),
+    [
+        ("probed", "2026-12-01"),
+        ("float32", "1.2e11"),
+        ("float32", 1e-300),
+        ("single library", 7),
+        ("int8", []),
+    ],
+)
+def test_a_damaged_record_is_ignored_with_one_notice_and_replaced(kept, notices, monkeypatch, name, fact):
+    good = calibration.Calibration("torch", "torch", {"float32": 2e11, "float64": 1e11})
+    monkeypatch.setattr(calibration, "_measure", lambda cores: good)
+    calibration.calibrate(1)
+    kept.write_text(
+        json.dumps({part: facts | {name: fact} for part, facts in json.loads(kept.read_text()).items()})
+    )
+    for _ in range(2):
+        record._known.cache_clear()
+        assert calibration.calibrate(1) == good
+    assert notices().count("is damaged") == 1
+    assert str(kept) in notices()
+    assert name in notices()
 
-    def delayed_and_slow_in_bf16(a, b):
-        time.sleep(0.03)
-        for _ in range(30 if a.dtype == torch.bfloat16 else 1):
-            real(a.float(), b.float())
 
-    monkeypatch.setattr(torch, "mm", delayed_and_slow_in_bf16)
-    assert "bf16" not in calibration._on_threads(1, calibration._narrow_units)
+def fake_library(cpu_seconds, waiting_seconds):
+    """Return a product that runs for some time, and also waits for a core as if beside a neighbour."""
+
+    def gemm(*operands):
+        time.sleep(waiting_seconds)
+        end = time.thread_time() + cpu_seconds
+        while time.thread_time() < end:
+            pass
+
+    return gemm
+
+
+@pytest.mark.parametrize(("quick", "slow"), [("torch", "openblas"), ("openblas", "torch")])
+def test_a_busy_machine_changes_neither_the_library_nor_its_rate_and_is_measured_again_soon(
+    monkeypatch, quick, slow
+):
+    libraries = {quick: fake_library(0.002, 0.012), slow: fake_library(0.006, 0)}
+    monkeypatch.setattr(calibration, "LIBRARIES", libraries)
+    monkeypatch.setattr(calibration, "available_libraries", lambda: [*libraries])
+    found = calibration.calibrate(2)
+    assert (found.single_library, found.double_library, found.was_busy) == (quick, quick, True)
+    assert found.rates["float32"] == pytest.approx(2 * 2 * 640**3 / 0.002, rel=0.25)
+
+    quiet = found._replace(was_busy=False)
+    monkeypatch.setattr(calibration, "_measure", lambda cores: quiet)
+    assert calibration.calibrate(2) == found
+    now = time.time()
+    monkeypatch.setattr(time, "time", lambda: now + 2 * 3600)
+    assert calibration.calibrate(2) == quiet
+    monkeypatch.setattr(calibration, "_measure", None)
+    monkeypatch.setattr(time, "time", lambda: now + 6 * 86_400)
+    assert calibration.calibrate(2) == quiet
+
+
+@pytest.mark.parametrize(
+    ("model", "rates", "chosen"),
+    [
+        ("AMD EPYC", {"torch": 52, "openblas": 50}, "openblas"),
+        ("AMD EPYC", {"torch": 60, "openblas": 50}, "torch"),
+        ("Intel(R) Xeon(R)", {"torch": 50, "openblas": 52}, "torch"),
+        ("Intel(R) Xeon(R)", {"torch": 50, "openblas": 60}, "openblas"),
+        ("AMD EPYC", {"torch": 50}, "torch"),
+    ],
+)
+def test_a_near_tie_goes_to_the_library_that_suits_the_processor(monkeypatch, model, rates, chosen):
+    monkeypatch.setattr(calibration, "_processor_description", lambda: [f"model name : {model}"])
+    assert calibration._choose_library(rates) == chosen
+
+
+@pytest.mark.parametrize(
+    ("flags", "slowdown", "units"),
+    [
+        ("avx2 fma", 1, []),
+        ("avx512_vnni", 1, ["int8"]),
+        ("avx512_vnni avx512_bf16", 1, ["bf16", "int8"]),
+        ("amx_bf16", 30, []),
+    ],
+)
+def test_narrow_units_follow_the_instruction_sets_if_torch_uses_them(monkeypatch, flags, slowdown, units):
+    def narrow_product(dtype, sides):
+        work = fake_library(0.0005 * (1 if dtype == torch.float32 else slowdown), 0.004)
+        return lambda: work() or torch.tensor([127 * 127 * sides[1]])
+
+    monkeypatch.setattr(calibration, "_processor_description", lambda: [f"flags : {flags}"])
+    monkeypatch.setattr(calibration, "_narrow_product", narrow_product)
+    assert calibration._narrow_units() == units
+
+
+@pytest.mark.parametrize("devices", ["cpu", "cpu,cpu"])
+@pytest.mark.parametrize("is_contended", [False, True])
+def test_a_slow_run_lowers_the_processors_rate_only_if_it_had_the_cores(devices, is_contended):
+    plan = blockmm.plan("4000x4000", "4000x4000", devices=devices, tile=(2000, 4000, 2000))
+    product, tally = Product.of(integers((1, 1)), integers((1, 1)), None, Options(), Dense), Tally()
+    for name in lane_names(plan.devices):
+        tally.tiles_by_lane[name], tally.modelled[name]["multiply"] = 1, 1.0
+        tally.add_busy(name, "multiply", 2.0)
+    cores = plan.machine.cores
+    before = calibration.calibrate(cores).rates["float32"]
+    learning.learn_lanes(product, plan, tally, 2.1, cpu_seconds=cores * (1 if is_contended else 2))
+    assert calibration.calibrate(cores).rates["float32"] == pytest.approx(before / (1 if is_contended else 2))
+
+
+@pytest.mark.parametrize("load", [0, 90])
+def test_a_card_that_a_neighbour_is_using_is_not_timed(virtual, monkeypatch, load):
+    card = virtual([VirtualCard(load=load, taken=10**9)]).cards[0]
+    x = integers((9, 9))
+    with monkeypatch.context() as patch:
+        patch.setattr(speed_trial, "time_card", lambda lane, unit: {unit: 5e12})
+        blockmm.matmul(x, x, devices="0")
+    assert record.recall(learning.card_name(card.uuid)) == ({} if load else {"float32": 5e12})
 
 
 def test_a_run_corrects_a_rate_that_was_measured_on_a_busy_day(monkeypatch):

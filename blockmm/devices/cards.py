@@ -47,9 +47,13 @@ class Card:
         return self.obstacle is None
 
     @property
+    def is_busy(self) -> bool:
+        return (self.load or 0) > _IDLE_LOAD
+
+    @property
     def is_idle(self) -> bool:
         taken = 1 - self.free_memory / self.total_memory
-        return self.is_usable and (self.load or 0) <= _IDLE_LOAD and taken <= _IDLE_MEMORY_SHARE
+        return self.is_usable and not self.is_busy and taken <= _IDLE_MEMORY_SHARE
 
     @property
     def reduced_units(self) -> tuple[str, ...]:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from blockmm.bursts import burst
 from blockmm.geometry import round_up
-from blockmm.kernels.libraries import LIBRARIES, numpy_gemv, threads_between_products
+from blockmm.kernels import onednn
+from blockmm.kernels.libraries import LIBRARIES, Gemm, numpy_gemv, threads_between_products
 from blockmm.kernels.tensors import Arena, bands, piece_entries, reach
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
@@ -46,6 +47,8 @@ class Engine:
 
     def scratch_bytes(self, rows: int, depth: int, columns: int) -> int:
         lane = self.lane
+        if self.unit == "float32" and columns <= lane.max_thin_columns:
+            return onednn.temporary_bytes(rows, depth, columns)
         if self.unit not in REDUCED_UNITS or (self.unit in lane.rates and lane.traits.sums_halves):
             return 0
         panels = 4 * depth * (min(rows, self.piece) + min(columns, self.piece))
@@ -75,8 +78,7 @@ class Engine:
     def _multiply_once(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena) -> None:
         self.hooks.before_product()
         if self.unit not in REDUCED_UNITS:
-            is_vector = self.lane.traits.shares_host_memory and 1 in out.shape
-            (numpy_gemv if is_vector else self._gemm)(out, a, b, accumulate)
+            self._library_for(a, b)(out, a, b, accumulate)
         elif self.unit not in self.lane.rates:
             self._widen_each_piece(out, a, b, accumulate, scratch)
         elif self.unit == "tf32":
@@ -86,6 +88,18 @@ class Engine:
         else:
             # Without out_dtype, each panel's product would be rounded to 16 bits.
             torch.addmm(out, a, b, out_dtype=torch.float32, beta=int(accumulate), out=out)
+
+    def _library_for(self, a: Tensor, b: Tensor) -> Gemm:
+        """Choose the fastest call for a product in full precision."""
+        (rows, depth), columns = a.shape, b.shape[1]
+        if self.lane.traits.shares_host_memory and 1 in (rows, columns):
+            return numpy_gemv
+        if a.dtype == torch.float32 and onednn.is_thin(rows, depth, columns, self.lane.max_thin_columns):
+            # With several threads, oneDNN's would compete with those of OpenBLAS, which spin between calls.
+            is_suited = a.is_contiguous() and torch.get_num_threads() == 1
+            if is_suited and onednn.passes_self_test():
+                return onednn.multiply
+        return self._gemm
 
     def _widen_each_piece(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena) -> None:
         for columns in bands(out.shape[1], self.piece):

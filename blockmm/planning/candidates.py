@@ -19,6 +19,7 @@ _STRIPS_IN_BUDGET = 12  # for each lane, so that strips and their copies leave m
 _LONGEST_PRODUCT_SECONDS = 1.0  # so that a run can stop promptly
 _PRODUCTS_A_STEP, _PRODUCTS_QUEUED = 24, 3
 _DEEPEST_STEP = 1 << 16  # rounding errors grow with it
+_DEEPEST_MAPPED_STEP = 1 << 19  # where one step over whole rows saves copying them
 _LARGEST_SHARE_FOR_SUMS = 0.6  # of the host's memory, where k is split
 
 
@@ -236,7 +237,7 @@ def _with_depths(
 
 def _maps_in_one_step(problem: Problem, lane: Processor, shape: LaneShape) -> bool:
     """Whether a step over all of k, though deeper than the product needs, would save reading an operand."""
-    if problem.forced_tile or shape.depth > _DEEPEST_STEP:
+    if problem.forced_tile or shape.depth > _DEEPEST_MAPPED_STEP:
         return False
     return (
         any(o.rows_follow_depth and o.window_bytes(1, shape.depth) for o in (problem.a, problem.b))

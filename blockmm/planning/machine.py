@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from blockmm.errors import InputError, quoted
@@ -25,6 +25,7 @@ class Traits:
     step_bytes: int  # thinner steps drown in overhead
     step_overhead: float  # seconds of Python for each step
     tile_overhead: float  # and to deal, check and hand over a tile
+    slow_lane_loss: float  # the share of a tile's time by which one lane may fall behind the others
     edge: int  # thin products fall short of the peak rate, as if each side were this much longer
     memory_rate: float  # bytes a second in passes over its memory
     scan_rate: float  # entries a second that a selection looks at
@@ -44,6 +45,7 @@ CPU = Traits(
     step_bytes=128 << 20,
     step_overhead=0.6e-3,
     tile_overhead=1e-3,
+    slow_lane_loss=0.1,  # the system spreads a neighbour's load over all the cores
     edge=24,
     memory_rate=30e9,
     scan_rate=3e9,
@@ -62,6 +64,7 @@ CUDA = Traits(
     step_bytes=256 << 20,
     step_overhead=3e-3,
     tile_overhead=3e-3,
+    slow_lane_loss=0.5,  # a neighbour on a shared card may take half of its speed
     edge=8,
     memory_rate=600e9,
     scan_rate=1.5e11,
@@ -86,6 +89,8 @@ class Processor:
     library: str = "torch"
     uuid: str = ""
     startup_seconds: float = 0.0
+    max_thin_columns: int = 0  # on a CPU, oneDNN is faster than `library` for up to so many columns
+    is_busy: bool = False  # whether others are using a GPU, so that its times say little about it
 
     @property
     def pace(self) -> tuple[float, ...]:
@@ -118,6 +123,12 @@ class Machine:
     @property
     def threads_per_lane(self) -> int:
         return max(1, self.cores // len(self.lanes))
+
+    def with_lane_per_core(self) -> "Machine":
+        """Divide this machine's only lane, which is its CPU, into lanes of one thread each."""
+        (whole,) = self.lanes
+        rates = {unit: rate / self.cores for unit, rate in whole.rates.items()}
+        return replace(self, lanes=(replace(whole, rates=rates),) * self.cores)
 
     @property
     def lane_copy_rate(self) -> float:

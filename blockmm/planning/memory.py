@@ -45,6 +45,7 @@ class LaneMemory(NamedTuple):
     host_bytes: int
     bars: int = 0  # pinned, and again on the device: what a strip's entries must reach
     scratch: int = 0  # on the device: the most that the form allocates as it selects from a strip
+    windows: int = 0  # the part of `host_bytes` that is mapped from cached files
 
 
 def lane_memory(problem: Problem, shape: LaneShape, lane: Processor, is_folded: bool = False) -> LaneMemory:
@@ -99,7 +100,17 @@ def lane_memory(problem: Problem, shape: LaneShape, lane: Processor, is_folded: 
     if traits.shares_host_memory:
         on_device = on_host = on_device + on_host
     return LaneMemory(
-        accumulators, workspace, slots, inboxes, outboxes, assembly, on_device, on_host, bars, scratch
+        accumulators,
+        workspace,
+        slots,
+        inboxes,
+        outboxes,
+        assembly,
+        on_device,
+        on_host,
+        bars,
+        scratch,
+        windows,
     )
 
 

@@ -11,6 +11,7 @@ from blockmm.planning.storage import Access, Storage
 Chunks = tuple[int, int]
 
 _HUGE_PAGE = 2 << 20  # each end of a window may bring one in
+_MIN_SHARE_OF_MAPPED_ROWS = 1 / 8  # that a panel must use; for less, copying it is quicker than mapping them
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,19 @@ class Operand:
         return (lines, depth) if self.rows_follow_depth else (depth, lines)
 
     def window_bytes(self, lines: int, depth: int) -> int:
-        """What is mapped for such a panel; 0 if it is read. Mapping parts of rows would bring in the rest."""
-        rows, columns = self.stored(lines, depth)
-        if not self.access.can_be_mapped or columns < self.row_length:
+        """Return the bytes that are mapped for such a panel, or 0 if the panel is read instead.
+
+        A window always holds whole stored rows, since mapping parts of them would bring in the rest.
+        """
+        if not self.access.can_be_mapped:
             return 0
-        return rows * self.row_length * self.item_bytes + 2 * _HUGE_PAGE
+        rows, columns = self.stored(lines, depth)
+        nbytes = rows * self.row_length * self.item_bytes
+        if columns < self.row_length:
+            is_mostly_wasted = columns < _MIN_SHARE_OF_MAPPED_ROWS * self.row_length
+            if is_mostly_wasted or nbytes > self.access.max_partial_window:
+                return 0
+        return nbytes + 2 * _HUGE_PAGE
 
 
 class KernelNeeds(Protocol):

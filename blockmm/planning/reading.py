@@ -23,7 +23,7 @@ _RUN_RATES = (0.4e9, 0.9e9, 1.1e9, 2.7e9, 3.5e9)
 _SECONDS_PER_CHUNK = 2e-4  # to find, open and decode one, whatever its size
 _BLOCK_OVERHEAD_BYTES = 30_000  # handing a block over takes as long as reading this much
 _RUN_OVERHEAD_BYTES = 256  # and starting a row of a copy in memory, as long as copying this much
-_CALL_OVERHEAD_BYTES = 12_000  # and asking the page cache for a run
+_CALL_OVERHEAD_BYTES = 60_000  # and asking the page cache for a run
 _READ_AHEAD_BYTES = 128_000_000  # for each lane; rides out a disk's hiccups
 _LEAST_GAIN = 0.003  # of reading time, for which larger blocks are worth trying
 

@@ -15,6 +15,8 @@ class Access(NamedTuple):
     rate: float | None = None
     is_cached: bool = False  # so that reading is a copy, and leaves the disk free
     can_be_mapped: bool = False  # so that lanes could multiply whole stored rows where they lie
+    # Bytes. Up to this size, whole rows may also be mapped for a panel that needs only a part of each.
+    max_partial_window: int = 0
 
 
 @dataclass(frozen=True)

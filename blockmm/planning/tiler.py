@@ -1,15 +1,16 @@
 """Pick the tiling, schedule and reading with the best score."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from blockmm.errors import BudgetError, HostBudgetError
 from blockmm.planning import timing
 from blockmm.planning.bound import score_bound
 from blockmm.planning.candidates import smallest_tiling, tile_sides, tilings
 from blockmm.planning.machine import Machine, Processor
-from blockmm.planning.memory import LaneMemory, lane_memory, plan_readers, smaller_shapes, usable
+from blockmm.planning.memory import LaneMemory, Readers, lane_memory, plan_readers, smaller_shapes, usable
 from blockmm.planning.plan import LocalPlan
 from blockmm.planning.problem import Problem
 from blockmm.planning.reading import least_read_seconds, readings
@@ -18,22 +19,30 @@ from blockmm.units import format_bytes, format_seconds, format_shape
 
 # These bound the time that planning takes.
 _MOST_SCHEDULES = 1200
-_FEWEST_SCHEDULES, _SCHEDULES_A_SECOND = 24, 150  # of the run; each takes about 0.1 ms to weigh
+_FEWEST_SCHEDULES, _SCHEDULES_A_SECOND = 24, 60  # of the run; each takes about 0.15 ms to weigh
 _NOT_WORTH_FINDING = 0.002  # of the score
 
 
-def make_plan(problem: Problem, machine: Machine) -> LocalPlan:
-    plan = _search(problem, machine) or _least_plan(problem, machine)
+def make_plan(problem: Problem, *machines: Machine) -> LocalPlan:
+    """Return the best plan on any of `machines`, which are ways to divide the same hardware into lanes.
+
+    The first of them is the one that needs the least memory.
+    """
+    plan = _search(problem, machines) or _least_plan(problem, machines[0])
     if plan is None:
-        raise _too_small(problem, machine)
+        raise _too_small(problem, machines[0])
     return plan
 
 
-def repeat_plan(problem: Problem, machine: Machine, tiling: Tiling) -> LocalPlan | None:
-    """A plan with the given tiling, so that its bits repeat, if that fits the machine."""
+def repeat_plan(problem: Problem, tiling: Tiling, *machines: Machine) -> LocalPlan | None:
+    """Return a plan with the given tiling, so that its bits repeat, if that fits one of `machines`."""
     if problem.form.needs_vectors and not tiling.shape.is_fused:
         return None
-    plans = (_best_plan(schedule, machine) for schedule in schedules(problem, tiling, len(machine.lanes)))
+    plans = (
+        _best_plan(schedule, machine)
+        for machine in machines
+        for schedule in schedules(problem, tiling, len(machine.lanes))
+    )
     return min(filter(None, plans), key=lambda plan: plan.estimate.score, default=None)
 
 
@@ -44,7 +53,7 @@ def runners_up(plan: LocalPlan) -> Iterator[str]:
         def is_rival(schedule: Schedule, kind: type = kind) -> bool:
             return type(schedule) is kind and schedule.tiling.shape[:3:2] != plan.tile[::2]
 
-        if rival := _search(plan.problem, plan.machine, is_rival):
+        if rival := _search(plan.problem, [plan.machine], is_rival):
             losses = {term: value - plan.estimate.terms[term] for term, value in rival.estimate.terms.items()}
             term = max(losses, key=losses.__getitem__)
             yield (
@@ -55,20 +64,32 @@ def runners_up(plan: LocalPlan) -> Iterator[str]:
 
 
 def _search(
-    problem: Problem, machine: Machine, is_wanted: Callable[[Schedule], bool] = lambda schedule: True
+    problem: Problem,
+    machines: Sequence[Machine],
+    is_wanted: Callable[[Schedule], bool] = lambda schedule: True,
 ) -> LocalPlan | None:
     """Branch and bound: a tile's sides, its schedules, and their readings, each only if it could win."""
     best, to_beat, tried = None, math.inf, 0
-    ranked = sorted((score_bound(problem, machine, *sides), sides) for sides in tile_sides(problem, machine))
-    for bound, sides in ranked:
+    ranked = sorted(
+        (score_bound(problem, machine, *sides), index, sides)
+        for index, machine in enumerate(machines)
+        for sides in tile_sides(problem, machine)
+    )
+    for bound, index, sides in ranked:
+        machine = machines[index]
         if bound >= to_beat or (
             best and tried > min(_MOST_SCHEDULES, _FEWEST_SCHEDULES + _SCHEDULES_A_SECOND * to_beat)
         ):
             break
         for tiling in tilings(problem, machine, *sides):
-            for schedule in filter(is_wanted, schedules(problem, tiling, len(machine.lanes))):
-                tried += 1
-                if plan := _best_plan(schedule, machine, to_beat):
+            wanted = list(filter(is_wanted, schedules(problem, tiling, len(machine.lanes))))
+            tried += len(wanted)
+            # A tiling's schedules differ only in what they read, so they share the lanes' part of the plan.
+            lanes = _fit_lanes(wanted[0], machine) if wanted else None
+            if lanes is None or timing.most_read_seconds(wanted[0], lanes.times, to_beat) <= 0:
+                continue
+            for schedule in wanted:
+                if plan := _with_best_reading(schedule, machine, lanes, to_beat):
                     best, to_beat = plan, plan.estimate.score * (1 - _NOT_WORTH_FINDING)
     return best
 
@@ -77,11 +98,27 @@ def _least_plan(problem: Problem, machine: Machine) -> LocalPlan | None:
     """With patches of one tile, so that no lane waits for another in what little memory there is."""
     tiling, lanes = smallest_tiling(problem, machine), len(machine.lanes)
     if problem.has_saved_sums:
-        return repeat_plan(problem, machine, tiling)
+        return repeat_plan(problem, tiling, machine)
     return _best_plan(Schedule(problem, tiling, (1, 1), "a", lanes), machine)
 
 
-def _best_plan(schedule: Schedule, machine: Machine, to_beat: float = math.inf) -> LocalPlan | None:
+class _Lanes(NamedTuple):
+    """The part of a plan that does not depend on how the operands are read."""
+
+    shapes: tuple[LaneShape, ...]
+    device_bytes: int  # of the lane that needs most
+    host_bytes: int  # of everything but the cache
+    readers: Readers
+    times: timing.LaneTimes
+
+
+def _best_plan(schedule: Schedule, machine: Machine) -> LocalPlan | None:
+    lanes = _fit_lanes(schedule, machine)
+    return lanes and _with_best_reading(schedule, machine, lanes, math.inf)
+
+
+def _fit_lanes(schedule: Schedule, machine: Machine) -> _Lanes | None:
+    """Size and time the lanes for a schedule. Returns None if their buffers do not fit."""
     problem, tiling = schedule.problem, schedule.tiling
     kinds = {(lane.model, lane.memory): lane for lane in machine.lanes}
     fitted = {kind: _largest_shape(schedule, lane) for kind, lane in kinds.items()}
@@ -94,13 +131,23 @@ def _best_plan(schedule: Schedule, machine: Machine, to_beat: float = math.inf) 
 
     readers = plan_readers(problem, machine)
     lane_bytes = sum(memory.host_bytes for _, memory in lanes)
-    device_bytes = max(memory.device_bytes for _, memory in lanes)
-    fixed_bytes = lane_bytes + schedule.host_bytes + readers.scratch_bytes
-    if (room := usable(machine.host_memory) - fixed_bytes) < 0:
+    host_bytes = lane_bytes + schedule.host_bytes + readers.scratch_bytes
+    if host_bytes > usable(machine.host_memory):
         return None
-    times = timing.lane_times(schedule, machine, shapes, lane_bytes)
+    mapped_bytes = sum(memory.windows for _, memory in lanes)
+    times = timing.lane_times(schedule, machine, shapes, lane_bytes - mapped_bytes)
+    return _Lanes(shapes, max(memory.device_bytes for _, memory in lanes), host_bytes, readers, times)
+
+
+def _with_best_reading(
+    schedule: Schedule, machine: Machine, lanes: _Lanes, to_beat: float
+) -> LocalPlan | None:
+    """Complete a plan with the best way to read its operands, if any gives a score under `to_beat`."""
+    problem, tiling = schedule.problem, schedule.tiling
+    shapes, device_bytes, fixed_bytes, readers, times = lanes
+    room = usable(machine.host_memory) - fixed_bytes
     patch = schedule.axes["a"].patch, schedule.axes["b"].patch
-    held = room + (device_bytes * len(lanes) if tiling.shape.stationary else 0)
+    held = room + (device_bytes * len(shapes) if tiling.shape.stationary else 0)
     most_seconds = timing.most_read_seconds(schedule, times, to_beat)
     if least_read_seconds(problem, machine, patch, held) >= most_seconds:
         return None

@@ -5,20 +5,21 @@ from typing import NamedTuple
 
 from blockmm.geometry import SIDES, ceil_div
 from blockmm.planning.machine import Machine, Processor
-from blockmm.planning.problem import Problem
+from blockmm.planning.problem import Operand, Problem
 from blockmm.planning.reading import Reading, best_rate, is_read_between_steps
 from blockmm.planning.schedules import LaneShape, Schedule
 
 LONGEST_TILE_SECONDS = 240  # what a kill may cost
-_SECONDS_PER_CHUNK = 1e-3  # to create, flush and rename a file
+_SECONDS_PER_CHUNK = 4e-3  # to create, flush and rename a file
 _PAGE_FAULT_RATE = 4e9  # bytes a second at which a thread touches new memory
-_MAPPING_RATE = 60e9  # bytes a second: 20 GB/s with small pages, and hundreds with large ones
+MAPPING_RATE = 60e9  # bytes a second: 10 to 20 GB/s with small pages, and over 100 with large ones
 _STATISTICS_RATE = 1.5e9  # bytes a second, on one core
 _PARALLEL_FAULTS = 4  # threads beyond these queue for the kernel's locks
 _PARALLEL_COPIES = 2  # beyond these, reader threads queue for Python's lock
 _DIAGONAL_SHARE = 0.56  # of a tile's arithmetic, for one that the diagonal cuts
-_COPYING_SHARE = 0.3  # of a read's time, during which it occupies a core
-_SLOW_LANE_LOSS = 0.5  # a neighbour on a shared card may take half of its speed
+_COPYING_SHARE = 0.3  # of the time of a read from a disk, during which it occupies a core
+_THREADING_LOSS = 0.04  # of a product's time on several threads, which wait for each other at every block
+_CORE_SECONDS_PER_CHUNK = 2e-3  # to create, journal and check its file
 _LONGEST_QUEUE = 10  # for Python's lock, in turns
 CONTENTION = 0.04  # of every stage's time, since stages never overlap perfectly
 _SMALL_CHUNK_BYTES, _FEW_CHUNKS = 25_000_000, 100  # many smaller chunks than this are slow to list and read
@@ -89,13 +90,11 @@ def _tile_stages(
     if traits.is_synchronous:
         staged = sum(loaded[side] for side in SIDES if not problem.operand(side).borrowable)
         copying = (staged + total * kernel.survey_passes) / machine.copy_rate
-        mapped = (
-            side
-            for side in SIDES
-            if problem.operand(side).window_bytes(schedule.axes[side].tile, planned.depth)
-        )
-        copying += sum(loaded[side] for side in mapped) / _MAPPING_RATE
-        return {"multiply": multiply + copying + python * lanes}, 0
+        for side in SIDES:
+            window = problem.operand(side).window_bytes(schedule.axes[side].tile, planned.depth)
+            copying += window * depth / planned.depth / MAPPING_RATE
+        chunks = _chunk_count(schedule) / schedule.tile_count
+        return {"multiply": cpu_tile_seconds(machine, multiply + copying, python, chunks)}, 0
     # A card is idle between a strip's selection and the next product, and for longer the busier Python is.
     between = down * across * strips * problem.form.select_seconds(0, 0, lane)
     python += between
@@ -113,8 +112,30 @@ def _tile_stages(
     }, total
 
 
-def write_seconds(problem: Problem, machine: Machine) -> float:
-    return problem.result_bytes / (machine.write_rate if problem.form.on_disk else machine.total_copy_rate)
+def cpu_tile_seconds(machine: Machine, working: float, python: float, chunks: float) -> float:
+    """Return a tile's time on a CPU lane, whose own cores also run its Python and store its chunks."""
+    if machine.threads_per_lane > 1:
+        working *= 1 + _THREADING_LOSS
+    python += chunks * _CORE_SECONDS_PER_CHUNK
+    # Only one lane runs Python at a time.
+    return max(working + python, python * len(machine.lanes))
+
+
+def touching_seconds(machine: Machine, nbytes: int) -> float:
+    """Return the time that the lanes take to touch so many bytes of new buffers for the first time."""
+    return nbytes / _PAGE_FAULT_RATE / min(len(machine.lanes), _PARALLEL_FAULTS)
+
+
+def write_seconds(problem: Problem, machine: Machine, chunk_count: int = 0) -> float:
+    """Return the time to store the result in so many files, of which each lane makes its own."""
+    rate = machine.write_rate if problem.form.on_disk else machine.total_copy_rate
+    return problem.result_bytes / rate + chunk_count * _SECONDS_PER_CHUNK / len(machine.lanes)
+
+
+def small_chunk_penalty(problem: Problem, chunk_count: int) -> float:
+    """Return the share of a plan's time that is held against it for leaving its reader many small files."""
+    is_too_many = chunk_count > max(_FEW_CHUNKS, problem.result_bytes / _SMALL_CHUNK_BYTES)
+    return _SMALL_CHUNK_PENALTY if is_too_many else 0.0
 
 
 def shares_disk(problem: Problem) -> bool:
@@ -132,10 +153,11 @@ def preparing_seconds(problem: Problem, machine: Machine) -> float:
 
 
 def lane_times(
-    schedule: Schedule, machine: Machine, shapes: tuple[LaneShape, ...], host_bytes: int
+    schedule: Schedule, machine: Machine, shapes: tuple[LaneShape, ...], new_bytes: int
 ) -> LaneTimes:
+    """Time the lanes, which must first touch the `new_bytes` of host memory that they allocate."""
     problem, planned, lanes, waves = schedule.problem, schedule.tiling.shape, len(shapes), schedule.waves
-    write = write_seconds(problem, machine) + _chunk_count(schedule) * _SECONDS_PER_CHUNK / lanes
+    write = write_seconds(problem, machine, _chunk_count(schedule))
     # After its last step a tile is written; or copied, and added to the sum of the ranges before it.
     fold = 2 * schedule.splits * problem.sums_bytes / machine.copy_rate
     drain = (fold if schedule.is_folded else write) / waves
@@ -165,11 +187,12 @@ def lane_times(
         busy -= drain  # the last one is counted apart
     stages = {stage: total * seconds_a_lane / lanes for stage, total in stages.items()} | {"write": write}
 
-    slow_lane = _SLOW_LANE_LOSS * (busy if schedule.binds_lanes else stages["multiply"] / waves)
+    loss = machine.fastest.traits.slow_lane_loss
+    slow_lane = loss * (busy if schedule.binds_lanes else stages["multiply"] / waves)
     return LaneTimes(
         stages,
         round(uploaded * seconds_a_lane),
-        before=host_bytes / _PAGE_FAULT_RATE / min(lanes, _PARALLEL_FAULTS),
+        before=touching_seconds(machine, new_bytes),
         busy=busy,
         after=drain
         + (write if schedule.is_folded else 0)
@@ -179,17 +202,21 @@ def lane_times(
     )
 
 
+def _share_of_cores(operand: Operand, machine: Machine) -> float:
+    """Return the share of the machine's cores that are taken from the product while an operand is read."""
+    if operand.storage.medium == "chunks":
+        return 1  # Every core decodes.
+    return (1 if operand.access.is_cached else _COPYING_SHARE) / machine.cores
+
+
 def _chunk_count(schedule: Schedule) -> int:
     return schedule.problem.form.chunk_count(*schedule.problem.region.box.shape, schedule.tiling.chunks)
 
 
 def _drawbacks(schedule: Schedule, seconds: float) -> dict[str, float]:
-    has_small_chunks = _chunk_count(schedule) > max(
-        _FEW_CHUNKS, schedule.problem.result_bytes / _SMALL_CHUNK_BYTES
-    )
     return {
         "idle lanes": seconds * max(0.0, 1 - schedule.tile_count / schedule.lanes),
-        "small chunks": seconds * _SMALL_CHUNK_PENALTY if has_small_chunks else 0.0,
+        "small chunks": seconds * small_chunk_penalty(schedule.problem, _chunk_count(schedule)),
         "long tiles": seconds * max(0.0, seconds / schedule.waves / LONGEST_TILE_SECONDS - 1),
     }
 
@@ -205,7 +232,8 @@ def most_read_seconds(schedule: Schedule, lanes: LaneTimes, score: float) -> flo
 def estimate(schedule: Schedule, machine: Machine, lanes: LaneTimes, reading: Reading) -> Estimate:
     """The longer of two paths: the lanes' with their waits for blocks, and the disk's."""
     problem, outer, inner = schedule.problem, schedule.outer, schedule.inner
-    step, patch, stalls, overlapped = {}, {}, 0.0, reading.seconds
+    step, patch, stalls = {}, {}, 0.0
+    overlapped = {}  # the reading of each operand that goes on beside the product
     for side, blocks in reading.blocks.items():
         axis, cut = schedule.axes[side], blocks.cut
         seconds = cut.pass_seconds * reading.lines_read[side] / axis.extent
@@ -213,14 +241,16 @@ def estimate(schedule: Schedule, machine: Machine, lanes: LaneTimes, reading: Re
         step[side] = (
             patch[side] * cut.depth / problem.extents[1] * (1 if blocks.lasts_a_sweep else blocks.scopes)
         )
+        overlapped[side] = seconds
         if is_read_between_steps(schedule, machine, side):
             stalls += max(0.0, seconds - step[side]) / min(machine.cores, _PARALLEL_COPIES)
-            overlapped -= seconds
+            overlapped[side] = 0.0
         elif blocks.buffers:
             # Without buffers for the next step, lanes stand still while it is read.
             spare = blocks.buffers - blocks.scopes * cut.across
             stalled = max(0.0, 1 - spare / cut.across) * max(0.0, seconds - step[side])
-            stalls, overlapped = stalls + stalled, overlapped - stalled
+            stalls += stalled
+            overlapped[side] -= stalled
     # Lanes cannot finish a step, a patch or a sweep before it has been read.
     first_step = sum(step.values())
     first_patch = sum(patch.values()) - lanes.busy * schedule.splits / schedule.patch_count
@@ -229,11 +259,13 @@ def estimate(schedule: Schedule, machine: Machine, lanes: LaneTimes, reading: Re
 
     on_lanes = waiting + stalls + lanes.busy + lanes.after
     if machine.fastest.traits.is_synchronous:
-        # Reading takes the product's cores: a little to copy, all of its time to decode.
-        decodes = "chunks" in (problem.a.storage.medium, problem.b.storage.medium)
-        on_lanes += overlapped * (1 if decodes else _COPYING_SHARE / machine.cores)
+        on_lanes += sum(overlapped[side] * _share_of_cores(problem.operand(side), machine) for side in SIDES)
         on_lanes += reading.cache_bytes / _PAGE_FAULT_RATE
     on_disk = disk_seconds(problem, reading.seconds, lanes.stages["write"]) + lanes.step_latency
+    if machine.fastest.traits.is_synchronous and not schedule.is_folded:
+        # Nothing can be written until the first tile is complete.
+        first_tile = waiting + lanes.stages["multiply"] / schedule.waves
+        on_disk = max(on_disk, first_tile + lanes.stages["write"])
     seconds, stages = max(on_lanes, on_disk), {"read": reading.seconds} | lanes.stages
     terms = {
         "time": seconds,

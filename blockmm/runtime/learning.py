@@ -2,12 +2,12 @@
 
 from collections import Counter
 
-from blockmm import record
+from blockmm import host, record
 from blockmm.geometry import SIDES
 from blockmm.kernels.calibration import processor_name
 from blockmm.kernels.classical import Classical
 from blockmm.kernels.engine import Engine
-from blockmm.planning.machine import Processor
+from blockmm.planning.machine import CPU, Processor
 from blockmm.planning.plan import LocalPlan
 from blockmm.planning.reading import best_rate
 from blockmm.planning.timing import shares_disk
@@ -21,7 +21,6 @@ _LEAST_GAIN = 0.1  # so that one stalled run cannot make later plans absurd
 _LIMITING_SHARE = 0.6  # of the run
 _LEAST_SHARE_OF_READING = 0.25
 _LEAST_SIDE = 256  # thinner products are bound by memory
-_PROBED_WHEN_BUSY = 1.5
 _SLOWER_WHILE_STARTING = 1.5
 
 
@@ -29,31 +28,46 @@ def card_name(uuid: str) -> str:
     return f"card {uuid}"
 
 
-def learn_lanes(product: Product, plan: LocalPlan, tally: Tally, seconds: float) -> None:
-    kernel = product.kernel
-    # The time of other kernels and engines is partly that of their passes over memory.
-    is_plain = isinstance(kernel, Classical) and type(kernel.engine(plan.machine.fastest)) is Engine
-    # Lanes that share a device have other names, and say nothing about all of it.
-    for lane in (lane for lane in plan.machine.lanes if lane.name in tally.tiles_by_lane):
-        busy, unit, name = tally.busy[lane.name], kernel.unit(lane), _name_of(lane, plan)
+def learn_lanes(product: Product, plan: LocalPlan, tally: Tally, seconds: float, cpu_seconds: float) -> None:
+    """Correct the rates of the devices after a run, in which this process ran for `cpu_seconds`."""
+    lanes = plan.machine.lanes
+    if all(lane.traits == CPU for lane in lanes):
+        _learn_processor(product, plan, tally, seconds, cpu_seconds)
+        return
+    # Lanes that share a GPU have other names, and say nothing about all of it.
+    for lane in (lane for lane in lanes if lane.uuid and lane.name in tally.tiles_by_lane):
+        busy, modelled, name = tally.busy[lane.name], tally.modelled[lane.name], card_name(lane.uuid)
         multiplying, uploading = busy.get("multiply", 0.0), busy.get("upload", 0.0)
-        is_telling = is_plain and unit in lane.rates and min(plan.tile) >= _LEAST_SIDE
-        if is_telling and _LEAST_SECONDS <= multiplying <= seconds:
-            gain = tally.modelled[lane.name]["multiply"] / multiplying
-            # On a CPU, decoding takes its cores from the product.
-            decodes = any(plan.problem.operand(side).storage.medium == "chunks" for side in SIDES)
-            is_undisturbed = not lane.traits.is_synchronous or (
-                multiplying >= _LIMITING_SHARE * seconds and not decodes
-            )
-            _correct(name, unit, lane.rates[unit], gain, is_undisturbed)
-            if lane.traits.is_synchronous and gain > _PROBED_WHEN_BUSY:
-                record.remember(name, {"probed": None})
-        if not lane.traits.shares_host_memory and _LEAST_SECONDS / 4 <= uploading <= seconds:
-            _correct(name, "link", lane.link_rate, tally.modelled[lane.name]["upload"] / uploading, True)
+        if (unit := _unit_shown(product, plan, lane)) and _LEAST_SECONDS <= multiplying <= seconds:
+            _correct(name, unit, lane.rates[unit], modelled["multiply"] / multiplying, not lane.is_busy)
+        if _LEAST_SECONDS / 4 <= uploading <= seconds:
+            _correct(name, "link", lane.link_rate, modelled["upload"] / uploading, not lane.is_busy)
 
 
-def _name_of(lane: Processor, plan: LocalPlan) -> str:
-    return card_name(lane.uuid) if lane.uuid else processor_name(plan.machine.threads_per_lane)
+def _learn_processor(
+    product: Product, plan: LocalPlan, tally: Tally, seconds: float, cpu_seconds: float
+) -> None:
+    """Correct the CPU's rate, from all of its lanes together."""
+    machine, names = plan.machine, list(tally.tiles_by_lane)
+    unit = _unit_shown(product, plan, machine.fastest)
+    multiplying = sum(tally.busy[name].get("multiply", 0.0) for name in names) / len(machine.lanes)
+    if not unit or not _LEAST_SECONDS <= multiplying <= seconds:
+        return
+    gain = sum(tally.modelled[name]["multiply"] for name in names) / len(machine.lanes) / multiplying
+    # Decoding takes its cores from the product, and so do other programs.
+    decodes = any(plan.problem.operand(side).storage.medium == "chunks" for side in SIDES)
+    had_cores = host.had_cores(cpu_seconds, machine.cores * multiplying)
+    is_undisturbed = multiplying >= _LIMITING_SHARE * seconds and had_cores and not decodes
+    rate = sum(lane.rates[unit] for lane in machine.lanes)
+    _correct(processor_name(machine.cores), unit, rate, gain, is_undisturbed)
+
+
+def _unit_shown(product: Product, plan: LocalPlan, lane: Processor) -> str | None:
+    """Return the lane's unit whose rate the run shows, if its time went on plain, large products."""
+    kernel, unit = product.kernel, product.kernel.unit(lane)
+    # The time of other kernels and engines is partly that of their passes over memory.
+    is_plain = isinstance(kernel, Classical) and type(kernel.engine(lane)) is Engine
+    return unit if is_plain and unit in lane.rates and min(plan.tile) >= _LEAST_SIDE else None
 
 
 def learn_storage(product: Product, plan: LocalPlan, figures: Counter[str], seconds: float) -> None:

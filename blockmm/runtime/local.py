@@ -44,9 +44,10 @@ class LocalRuntime(Runtime):
             product, self.held_bytes + product.held_bytes(self.host_budget)
         )
         problem = product.problem(history, access)
+        machines = self.hardware.ways_to_divide(machine, product)
         if history.tiling and history.settings == self.settings(product):
-            return repeat_plan(problem, machine, history.tiling) or make_plan(problem, machine)
-        return make_plan(problem, machine)
+            return repeat_plan(problem, history.tiling, *machines) or make_plan(problem, *machines)
+        return make_plan(problem, *machines)
 
     def with_budget(self, host_budget: int) -> "LocalRuntime":
         """Only to plan with."""
@@ -75,7 +76,8 @@ class LocalRuntime(Runtime):
             if verdict := product.kernel.verdict(*plan.tile, lane):
                 log.warning("%s %s", lane.name, verdict)
         tiles = Remainder(checkpoint.history.finished).tiles(plan.tiles(), plan.problem)
-        start, before = time.perf_counter(), timeline.tally.host_figures()
+        before = timeline.tally.host_figures()
+        start, cpu_start = time.perf_counter(), time.process_time()
         try:
             with (
                 arithmetic(plan.machine.threads_per_lane),
@@ -92,7 +94,7 @@ class LocalRuntime(Runtime):
         if timeline.tally.counts["suspensions"]:
             return  # its times say nothing of the machine
         seconds = time.perf_counter() - start
-        learning.learn_lanes(product, plan, timeline.tally, seconds)
+        learning.learn_lanes(product, plan, timeline.tally, seconds, time.process_time() - cpu_start)
         if self.hardware.is_measured:
             learning.learn_storage(product, plan, timeline.tally.host_figures() - before, seconds)
 

@@ -30,6 +30,7 @@ _LEAST_MEMORY_TO_MAP = 24_000_000  # for each lane; smaller windows cost more th
 _LONGEST_MAPPED_SECONDS = 5
 _THIN_SIDE = 1024
 _LEAST_MEMORY_A_CORE, _LEAST_ENTRIES_A_CORE = 64_000_000, 1 << 24
+_MIN_SECONDS_FOR_LANE_PER_CORE = 0.1  # a shorter product would lose more by the search for a second plan
 _DEEP = 8192  # beside a product this deep, selecting costs nothing
 _ALIKE = 1.15  # cards of one model whose measured rates are this close count as equal
 
@@ -101,7 +102,7 @@ class Hardware:
 
         names = self.options.devices
         chosen = self._by_name(names, kernel) if names else self._by_default(product, to_keep)
-        if chosen == [None] and self._suits_a_lane_a_core(product, budget):
+        if chosen == [None] and self._needs_lane_per_core(product, budget):
             chosen *= self._cores
         sharing = Counter(chosen)
         lanes = tuple(
@@ -112,11 +113,30 @@ class Hardware:
         total_link_rate = max(Machine.total_link_rate, _BUSY_LINKS * max(links, default=0))
         return Machine(_evened(lanes), budget, self._cores, reserved_bytes, total_link_rate=total_link_rate)
 
-    def _suits_a_lane_a_core(self, product: Product, budget: int) -> bool:
+    def ways_to_divide(self, machine: Machine, product: Product) -> list[Machine]:
+        """Return `machine` and, if it is one CPU lane, the same with a lane for each core.
+
+        The threads of one lane all stand still while it maps or copies a panel, or while a writer takes one
+        core. Lanes of one thread do not, but each needs its own tile. So the planner compares the two.
+        """
+        is_one_cpu = len(machine.lanes) == 1 and machine.fastest.traits == CPU
+        if not is_one_cpu or product.forced_tile or not self._has_room_for_lane_per_core(machine.host_memory):
+            return [machine]
+        rows, columns, depth = map(len, product.region)
+        seconds = product.kernel.step_seconds(rows, depth, columns, machine.fastest)
+        if seconds < _MIN_SECONDS_FOR_LANE_PER_CORE:
+            return [machine]
+        return [machine, machine.with_lane_per_core()]
+
+    def _has_room_for_lane_per_core(self, budget: int) -> bool:
+        has_memory = not self.options.device_memory and budget >= self._cores * _LEAST_MEMORY_A_CORE
+        return self._cores > 1 and has_memory
+
+    def _needs_lane_per_core(self, product: Product, budget: int) -> bool:
         """Selecting takes one core, as do some kernels' passes, and on one lane the others would wait."""
         rows, columns, depth = map(len, product.region)
-        has_room = not self.options.device_memory and budget >= self._cores * _LEAST_MEMORY_A_CORE
-        if not has_room or rows * columns < self._cores * _LEAST_ENTRIES_A_CORE:
+        is_small = rows * columns < self._cores * _LEAST_ENTRIES_A_CORE
+        if is_small or not self._has_room_for_lane_per_core(budget):
             return False
         lane = self._cpu_lane(1, budget, product.kernel)
         return (product.form.sieves and depth <= _DEEP) or product.kernel.has_serial_passes(lane)
@@ -190,6 +210,7 @@ class Hardware:
             record.recall(card_name(card.uuid)).get("link", card.link_rate) / lanes,
             uuid=card.uuid,
             startup_seconds=0 if card.has_context else CONTEXT_SECONDS / lanes,
+            is_busy=card.is_busy,
         )
 
     def _fault(self, card: Card, kernel: Kernel) -> str | None:
@@ -210,6 +231,7 @@ class Hardware:
             library=found.double_library
             if kernel.unit(lane) in ("float64", "int8")
             else found.single_library,
+            max_thin_columns=found.max_thin_columns,
         )
 
 

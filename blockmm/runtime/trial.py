@@ -84,8 +84,8 @@ def _has_units(lane: Processor, unit: str, precision: str) -> bool:
 
 
 def _learn_speed(lane: Processor, unit: str) -> None:
-    """For later plans. A card that is short of memory just now is timed another day."""
-    if unit not in record.recall(card_name(lane.uuid)):
+    """For later plans. A card that is busy or short of memory just now is timed another day."""
+    if not lane.is_busy and unit not in record.recall(card_name(lane.uuid)):
         with suppress(LaneOutOfMemory):
             if rates := speed_trial.time_card(lane, unit):
                 record.remember(card_name(lane.uuid), rates)

@@ -75,7 +75,9 @@ def access(
             can_be_mapped = may_map and source.can_be_mapped()
             # Mapping brings a file into the cache, which is worth a slower first pass if more will follow.
             if (is_reread and can_be_mapped) or all(map(page_cache.holds, files)):
-                return Access(is_cached=True, can_be_mapped=can_be_mapped)
+                # Each core may have a lane, and each lane a window on either operand.
+                window = machine.host_memory // (2 * machine.cores)
+                return Access(is_cached=True, can_be_mapped=can_be_mapped, max_partial_window=window)
         if "read" not in record.recall(name) and (rate := _probe(source, machine)):
             log.info("%s is read at %s a second", source.name, format_bytes(rate))
             record.remember(name, {"read": rate})

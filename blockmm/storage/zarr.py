@@ -8,6 +8,7 @@ import hashlib
 import json
 import math
 import posixpath
+import threading
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -215,6 +216,7 @@ class ZarrArray(StoredArray):
     def __init__(self, spec: ArraySpec, destination: ZarrDestination, name: str) -> None:
         super().__init__(spec)
         self._destination, self._name, self._files = destination, name, destination.place.result
+        self._this_thread = threading.local()
 
     def key(self, chunk: Box) -> str:
         return posixpath.join(self._name, self._key(chunk))
@@ -233,7 +235,7 @@ class ZarrArray(StoredArray):
         for chunk in box.cut_on_grid(chunks):
             data = values[chunk.within(box)]
             if data.shape != chunks or data.dtype != dtype or not data.flags.c_contiguous:
-                data = _padded(data, chunks, dtype)
+                data = self._padded(data)
             if self._destination.compressor is not None:
                 store: dict[str, Any] = {}
                 with storage_errors(f"compress a chunk of {self._destination.name}"):
@@ -243,6 +245,25 @@ class ZarrArray(StoredArray):
             self._files.write(self.key(chunk), data)
             receipts.append(receipt_for(self.key(chunk), data, self.spec.checksums))
         return receipts
+
+    def _padded(self, values: Array) -> Array:
+        """Copy values into a whole, contiguous chunk, which is valid until this thread's next call.
+
+        Each thread keeps its chunk, since touching new memory takes several times as long as the copy.
+        """
+        if not hasattr(self._this_thread, "chunk"):
+            self._this_thread.chunk = system.allocate_matrix(self.spec.chunks, self.spec.dtype)
+        chunk: Array = self._this_thread.chunk
+        rows, columns = values.shape
+        # NumPy transposes several times faster in squares that stay in the cache.
+        is_transposed = values.strides[1] != values.itemsize and columns > 1
+        for part in Box.of(values.shape).cut_on_grid(
+            (_SQUARE, _SQUARE) if is_transposed else (rows, columns)
+        ):
+            chunk[part.slices] = values[part.slices]
+        chunk[:rows, columns:] = 0
+        chunk[rows:] = 0
+        return chunk
 
     def read(self, box: Box) -> Array:
         dtype, chunks = self.spec.dtype, self.spec.chunks
@@ -271,12 +292,3 @@ def _digest(chunks: Iterable[Receipt | None], documents: dict[str, bytes]) -> st
             if "shape" in (fields := json.loads(document)) and not name.endswith(".zattrs"):
                 layouts.append([name, {key: fields[key] for key in _LAYOUT_FIELDS.split() if key in fields}])
     return hashlib.sha256(json.dumps([summary(chunks), layouts], sort_keys=True).encode()).hexdigest()
-
-
-def _padded(values: Array, chunks: tuple[int, int], dtype: DType) -> Array:
-    chunk = system.allocate_matrix(chunks, dtype)
-    # NumPy transposes several times faster in squares that stay in the cache.
-    is_transposed = values.strides[1] != values.itemsize and values.shape[1] > 1
-    for part in Box.of(values.shape).cut_on_grid((_SQUARE, _SQUARE) if is_transposed else chunks):
-        chunk[part.slices] = values[part.slices]
-    return chunk

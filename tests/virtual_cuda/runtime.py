@@ -14,6 +14,11 @@ import pynvml
 import torch
 
 aten = torch.ops.aten
+# What torch's wheels are built for, by their version of CUDA.
+_ARCHITECTURES = {
+    "12.6": "sm_50 sm_60 sm_70 sm_75 sm_80 sm_86 sm_90",
+    "13.0": "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120 compute_120",
+}
 ROLES = ("upload", "multiply", "download")  # in the order in which a lane makes its streams
 
 
@@ -451,7 +456,7 @@ class Runtime:
         cuda = {
             "is_available": self._is_available,
             "init": self._initialise,
-            "get_arch_list": lambda: ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"],
+            "get_arch_list": lambda: _ARCHITECTURES[self.torch_cuda].split(),
             "default_stream": lambda device: self.default_stream(self.card(device)),
             "device_count": lambda: len(self.cards),
             "get_device_properties": self._properties,
