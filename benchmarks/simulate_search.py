@@ -1,19 +1,25 @@
 """Search 1,000,000 × 768 against itself on simulated GPUs, and set the time against a triangle's arithmetic.
 
-There is no data, so what depends on it is charged at the rates that searches of real data have.
+There is no data, so as many candidates leave each strip as in searches of real data. The host merges them
+with its real code, on this machine's real cores.
 """
 
 import argparse
+import itertools
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
+
 import blockmm
 from benchmarks.simulate import Case, cards_of, new_record, zeros
-from blockmm.forms.ranking import Ranking
 from blockmm.forms.topk import LargestWriter
+from blockmm.geometry import Box
 from tests.virtual_cuda import PacedCuda
 from tests.virtual_cuda.hardware import H100
 
@@ -22,31 +28,44 @@ _TEN_CARDS = Case((ROWS, DEPTH, ROWS), "float32", on_disk=False)
 MACHINES = {"ten RTX 3080s": _TEN_CARDS, "one H100": replace(_TEN_CARDS, cards=1, hardware=H100)}
 # The options, and the share of entries that leave a card: 50 for each row, as measured; and near-duplicates.
 SEARCHES = {"topk": ({"k": K}, 50 / ROWS), "threshold": ({"minimum": 1.0}, 0.2 / ROWS)}
-_MERGING_SECONDS = 0.3e-6  # for each contender, on one core of a Zen 4
 
 
-def _ranking_is_charged():
-    def merge(self, rows, columns, values, room):
-        time.sleep(len(rows) * _MERGING_SECONDS)
+@contextmanager
+def _merging_invented_candidates(cpu_seconds: list[float]) -> Iterator[None]:
+    """Give the real merge as many candidates as left the GPU, at random places in their strip.
 
-    def begin(self, rows, k, order, real=Ranking.__init__):
-        real(self, rows, k, order)
-        self.columns[...] = range(k)
+    Each has a higher score than all before it, since a real candidate has beaten its row's cutoff too.
+    The CPU time of each merge is appended to `cpu_seconds`.
+    """
+    real_put, seeds = LargestWriter.put, itertools.count()
 
-    return mock.patch.object(LargestWriter, "_merge", merge), mock.patch.object(Ranking, "__init__", begin)
+    def put(writer: LargestWriter, box: Box, parts: tuple[np.ndarray, ...]) -> int:
+        seed, count = next(seeds), len(parts[0])
+        random = np.random.default_rng(seed)
+        # A strip of a self-search has candidates for its rows and for its columns, in equal numbers.
+        side = box.T if seed % 2 else box
+        rows, columns = (random.integers(lines.start, lines.stop, count) for lines in side)
+        rows.sort()
+        values = seed + random.random(count, np.float32)
+        start = time.thread_time()
+        nbytes = real_put(writer, box, (rows, columns, values, parts[3]))
+        cpu_seconds.append(time.thread_time() - start)
+        return nbytes
+
+    with mock.patch.object(LargestWriter, "put", put):
+        yield
 
 
 def simulate(case: Case, search: str, trace: Path | None = None) -> dict:
     (options, hits), call = SEARCHES[search], getattr(blockmm, search)
     options = options | {"devices": f"0-{case.cards - 1}"}
-    merging, filled = _ranking_is_charged()
+    merging_seconds: list[float] = []
     with tempfile.TemporaryDirectory(prefix="blockmm-simulation-", dir=Path()) as folder:
         x = blockmm.open_matrix(zeros(case, case.sides[:2], Path(folder, "x.npy")))
         with (
             new_record(Path(folder)),
             PacedCuda(cards_of(case), case.hardware, hits).installed() as cuda,
-            merging,
-            filled,
+            _merging_invented_candidates(merging_seconds),
         ):
             warm = zeros(replace(case, on_disk=False), (16 * case.cards, 16), Path())
             blockmm.matmul(warm, warm[:16], tile=(16, 16, 16), devices=options["devices"])
@@ -57,6 +76,7 @@ def simulate(case: Case, search: str, trace: Path | None = None) -> dict:
     return {
         "floor": floor,
         "wall": wall,
+        "merging": sum(merging_seconds),
         "startup": cuda.started_at - start,
         "predicted": result.plan.seconds,
         "tiles": result.plan.describe_tiles(),
@@ -79,6 +99,7 @@ def main() -> None:
             print(f"SIMULATED {search} on {machine}")
             print(f"  {wall:.2f} s, {floor / wall:.2f} of the floor of {floor:.2f} s")
             print(f"  without {found['startup']:.2f} s of pinning: {floor / (wall - found['startup']):.2f}")
+            print(f"  the host's merge took {found['merging']:.1f} core-seconds")
             print(f"  predicted {found['predicted']:.2f} s: {found['tiles']}", flush=True)
 
 

@@ -19,7 +19,9 @@ from blockmm.units import format_bytes, format_seconds, format_shape
 
 # These bound the time that planning takes.
 _MOST_SCHEDULES = 1200
-_FEWEST_SCHEDULES, _SCHEDULES_A_SECOND = 24, 60  # of the run; each takes about 0.15 ms to weigh
+_FEWEST_SCHEDULES = 24
+# More are weighed for each second of the run, at about 0.1 ms each. A CPU's tighter bound needs fewer.
+_SCHEDULES_A_SECOND, _SCHEDULES_A_SECOND_ON_CPU = 150, 60
 _NOT_WORTH_FINDING = 0.002  # of the score
 
 
@@ -70,6 +72,9 @@ def _search(
 ) -> LocalPlan | None:
     """Branch and bound: a tile's sides, its schedules, and their readings, each only if it could win."""
     best, to_beat, tried = None, math.inf, 0
+    a_second = (
+        _SCHEDULES_A_SECOND_ON_CPU if machines[0].fastest.traits.is_synchronous else _SCHEDULES_A_SECOND
+    )
     ranked = sorted(
         (score_bound(problem, machine, *sides), index, sides)
         for index, machine in enumerate(machines)
@@ -78,7 +83,7 @@ def _search(
     for bound, index, sides in ranked:
         machine = machines[index]
         if bound >= to_beat or (
-            best and tried > min(_MOST_SCHEDULES, _FEWEST_SCHEDULES + _SCHEDULES_A_SECOND * to_beat)
+            best and tried > min(_MOST_SCHEDULES, _FEWEST_SCHEDULES + a_second * to_beat)
         ):
             break
         for tiling in tilings(problem, machine, *sides):

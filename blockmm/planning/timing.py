@@ -10,7 +10,7 @@ from blockmm.planning.reading import Reading, best_rate, is_read_between_steps
 from blockmm.planning.schedules import LaneShape, Schedule
 
 LONGEST_TILE_SECONDS = 240  # what a kill may cost
-_SECONDS_PER_CHUNK = 4e-3  # to create, flush and rename a file
+_SECONDS_PER_CHUNK = 1e-3  # to create, flush and rename a file
 _PAGE_FAULT_RATE = 4e9  # bytes a second at which a thread touches new memory
 MAPPING_RATE = 60e9  # bytes a second: 10 to 20 GB/s with small pages, and over 100 with large ones
 _STATISTICS_RATE = 1.5e9  # bytes a second, on one core
@@ -19,7 +19,7 @@ _PARALLEL_COPIES = 2  # beyond these, reader threads queue for Python's lock
 _DIAGONAL_SHARE = 0.56  # of a tile's arithmetic, for one that the diagonal cuts
 _COPYING_SHARE = 0.3  # of the time of a read from a disk, during which it occupies a core
 _THREADING_LOSS = 0.04  # of a product's time on several threads, which wait for each other at every block
-_CORE_SECONDS_PER_CHUNK = 2e-3  # to create, journal and check its file
+_CORE_SECONDS_PER_CHUNK = 3e-3  # to create, journal and check its file
 _LONGEST_QUEUE = 10  # for Python's lock, in turns
 CONTENTION = 0.04  # of every stage's time, since stages never overlap perfectly
 _SMALL_CHUNK_BYTES, _FEW_CHUNKS = 25_000_000, 100  # many smaller chunks than this are slow to list and read

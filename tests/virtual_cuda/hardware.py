@@ -1,4 +1,8 @@
-"""The machine that the paced mode simulates. It takes nothing from the planner, which it judges."""
+"""The machine that the paced mode simulates.
+
+It imports nothing from the planner, but its disk, link and copy rates equal the planner's defaults. So it
+judges how well a run overlaps its stages, and not whether those rates are right.
+"""
 
 from dataclasses import dataclass
 
