@@ -92,14 +92,16 @@ def thin_calls(monkeypatch):
         pytest.skip("this torch has no oneDNN")
     use_processor(monkeypatch, cores=1, max_thin_columns=64)
     calls, multiply = [], onednn.multiply
-    monkeypatch.setattr(onednn, "multiply", lambda *given: calls.append(1) or multiply(*given))
+    monkeypatch.setattr(
+        onednn, "multiply", lambda *given, **gemm: calls.append(1) or multiply(*given, **gemm)
+    )
     return calls
 
 
 @pytest.mark.parametrize("b_order", "CF")
 @pytest.mark.parametrize(
     ("sides", "is_thin"),
-    [((5000, 77, 45), True), ((256, 1, 2), True), ((300, 77, 65), False), ((300, 1024, 8), False)],
+    [((6200, 77, 45), True), ((1024, 1, 2), True), ((1100, 77, 65), False), ((1100, 1024, 8), False)],
     ids=str,
 )
 def test_thin_products_are_exact_through_onednn(thin_calls, sides, is_thin, b_order):
@@ -112,10 +114,34 @@ def test_thin_products_are_exact_through_onednn(thin_calls, sides, is_thin, b_or
 
 
 def test_onednn_adds_each_step_to_the_sums(thin_calls):
-    sums, a, b = (torch.from_numpy(integers(shape)) for shape in ((300, 20), (300, 50), (50, 20)))
+    sums, a, b = (torch.from_numpy(integers(shape)) for shape in ((1100, 20), (1100, 50), (50, 20)))
     exact = sums + a @ b
     onednn.multiply(sums, a, b, True)
     assert torch.equal(sums, exact)
+
+
+def test_onednn_sees_few_shapes_and_no_tile_that_has_no_memory_for_it(thin_calls, monkeypatch):
+    heights, linear = set(), torch.ops.mkldnn._linear_pointwise
+    monkeypatch.setattr(
+        torch.ops.mkldnn, "_linear_pointwise", lambda a, *rest: heights.add(len(a)) or linear(a, *rest)
+    )
+    a, b = integers((6000, 50), 1), integers((50, 108), 2)
+    blockmm.matmul(a, b, devices="cpu", tile=(6000, 50, 100))
+    assert not thin_calls
+    for rows in (1025, 3333, 5999):
+        blockmm.matmul(a[:rows], b[:, :8].copy(), devices="cpu", tile=(rows, 50, 8))
+    assert heights == {1024, 4096}
+
+
+def test_a_forced_tile_that_fits_only_without_partial_windows_is_read(plan_from_cache):
+    plans = [
+        plan_from_cache(sweep.Job((4000, 4000, 16_000), f"{budget}MB"), tile=(2000, 500, 8000))
+        for budget in range(100, 200, 10)
+    ]
+    assert {plan.reading.blocks["b"].cut.is_mapped for plan in plans} == {False, True}
+    for plan in plans:
+        mapped = plans[-1].problem
+        assert tiler.repeat_plan(mapped, plan.tiling, plan.machine).tiling == plan.tiling
 
 
 @pytest.mark.parametrize(
@@ -133,8 +159,8 @@ from blockmm.kernels.calibration import Calibration
 from blockmm.runtime import machine
 {sabotage}
 machine.calibrate = lambda cores: Calibration("torch", "torch", {{"float32": 1e11, "float64": 1e11}}, 64)
-a, b = np.full((600, 50), 1 + 2**-12, np.float32), np.ones((50, 9), np.float32)
-print((blockmm.matmul(a, b, devices="cpu,cpu", tile=(300, 50, 9)).array == 50 * (1 + 2**-12)).all())
+a, b = np.full((2200, 50), 1 + 2**-12, np.float32), np.ones((50, 9), np.float32)
+print((blockmm.matmul(a, b, devices="cpu,cpu", tile=(1100, 50, 9)).array == 50 * (1 + 2**-12)).all())
 """
     assert run_python("-c", script).stdout == "True\n"
 

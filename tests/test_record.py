@@ -88,6 +88,13 @@ def test_a_damaged_record_is_ignored_with_one_notice_and_replaced(kept, notices,
     assert name in notices()
 
 
+def test_a_cpu_clock_that_counts_in_ticks_is_not_used(monkeypatch):
+    real = time.thread_time
+    monkeypatch.setattr(time, "thread_time", lambda: real() // 0.01 * 0.01)
+    rates = calibration._rates_by_cpu_time({"nap": lambda: time.sleep(0.002)}, (100, 100, 100))
+    assert rates["nap"] <= 2e6 / 0.002
+
+
 def fake_library(cpu_seconds, waiting_seconds):
     """Return a product that runs for some time, and also waits for a core as if beside a neighbour."""
 

@@ -34,6 +34,7 @@ _SMALL_SQUARE = 192, 192, 192
 _THIN_ROWS, _THIN_DEPTH = 4096, 1000
 _THIN_COLUMNS = 32, 64, 128
 _ROUNDS = 5
+_COARSE_TICK_SECONDS = 0.9e-3  # ticks last 1 to 16 ms, which is as long as a whole product
 _ALL_CORES_SECONDS = 0.2  # long enough for idle cores to wake
 _MIN_NARROW_GAIN = 1.3  # bf16 and int8 products need extra passes over the tile
 _MIN_CLEAR_GAIN = 1.1  # a smaller difference between two libraries may be noise
@@ -156,13 +157,21 @@ def _rates_by_cpu_time(products: Mapping[str, Callable[[], object]], sides: Side
 
     The products take turns, so that a change in the processor's speed favours none of them.
     """
-    seconds = dict.fromkeys(products, math.inf)
+    seconds, clock = dict.fromkeys(products, math.inf), _finest_clock()
     for _ in range(_ROUNDS):
         for name, product in products.items():
-            start = time.thread_time()
+            start = clock()
             product()
-            seconds[name] = min(seconds[name], max(1e-6, time.thread_time() - start))
+            seconds[name] = min(seconds[name], clock() - start)
     return {name: 2 * math.prod(sides) / best for name, best in seconds.items()}
+
+
+def _finest_clock() -> Callable[[], float]:
+    """Return the thread's CPU clock, or the wall clock on a system that counts CPU time in whole ticks."""
+    start = time.thread_time()
+    while (tick := time.thread_time() - start) == 0:
+        pass
+    return time.thread_time if tick < _COARSE_TICK_SECONDS else time.perf_counter
 
 
 def _product(gemm: Gemm, sides: Sides, dtype: str) -> Callable[[], None]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -78,7 +79,7 @@ class Engine:
     def _multiply_once(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena) -> None:
         self.hooks.before_product()
         if self.unit not in REDUCED_UNITS:
-            self._library_for(a, b)(out, a, b, accumulate)
+            self._library_for(a, b, scratch)(out, a, b, accumulate)
         elif self.unit not in self.lane.rates:
             self._widen_each_piece(out, a, b, accumulate, scratch)
         elif self.unit == "tf32":
@@ -89,7 +90,7 @@ class Engine:
             # Without out_dtype, each panel's product would be rounded to 16 bits.
             torch.addmm(out, a, b, out_dtype=torch.float32, beta=int(accumulate), out=out)
 
-    def _library_for(self, a: Tensor, b: Tensor) -> Gemm:
+    def _library_for(self, a: Tensor, b: Tensor, scratch: Arena) -> Gemm:
         """Choose the fastest call for a product in full precision."""
         (rows, depth), columns = a.shape, b.shape[1]
         if self.lane.traits.shares_host_memory and 1 in (rows, columns):
@@ -97,8 +98,10 @@ class Engine:
         if a.dtype == torch.float32 and onednn.is_thin(rows, depth, columns, self.lane.max_thin_columns):
             # With several threads, oneDNN's would compete with those of OpenBLAS, which spin between calls.
             is_suited = a.is_contiguous() and torch.get_num_threads() == 1
-            if is_suited and onednn.passes_self_test():
-                return onednn.multiply
+            # A thin tile at the edge of wide ones has no memory planned for it.
+            has_room = onednn.temporary_bytes(rows, depth, columns) <= scratch.free_bytes
+            if is_suited and has_room and onednn.passes_self_test():
+                return partial(onednn.multiply, gemm=self._gemm)
         return self._gemm
 
     def _widen_each_piece(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena) -> None:

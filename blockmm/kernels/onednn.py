@@ -9,12 +9,15 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from blockmm.kernels.tensors import bands
+from blockmm.kernels.libraries import Gemm, torch_gemm
 
-_MIN_ROWS = 256  # with fewer, rearranging B costs more than is saved on A
+# The heights of the bands of A that oneDNN is given. torch allocates each band's result, so none is larger.
+# oneDNN keeps about 0.65 MB of code for each shape that it has seen, so there are only two. A lower band
+# would lose more by rearranging B than it saves on A.
+_BAND_ROWS = 4096, 1024
+_MIN_ROWS = min(_BAND_ROWS)
 _MAX_DEPTH = 1 << 15  # its rounding error grows faster with k than that of a BLAS
 _ALIASING_DEPTH = 1024  # rows that lie whole pages apart evict each other from the cache, unless packed
-_ROWS_AT_ONCE = 4096  # torch allocates each call's result, so that is kept small
 
 
 def is_thin(rows: int, depth: int, columns: int, max_columns: int) -> bool:
@@ -27,18 +30,26 @@ def temporary_bytes(rows: int, depth: int, columns: int) -> int:
     """Return what `multiply` allocates: two rearranged copies of B, and one band of the result."""
     if rows < _MIN_ROWS or columns == 1:
         return 0
-    return 4 * columns * (2 * min(depth, _MAX_DEPTH) + min(rows, _ROWS_AT_ONCE))
+    return 4 * columns * (2 * min(depth, _MAX_DEPTH) + min(rows, max(_BAND_ROWS)))
 
 
-def multiply(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
-    """Set `out` to `a @ b`, or add that to it. `a` must be contiguous, or torch copies it."""
-    weights = b.T.contiguous()
-    for rows in bands(len(a), _ROWS_AT_ONCE):
-        product = torch.ops.mkldnn._linear_pointwise(a[rows], weights, None, "none", [], "")
-        if accumulate:
-            out[rows].add_(product)
-        else:
-            out[rows].copy_(product)
+def multiply(out: Tensor, a: Tensor, b: Tensor, accumulate: bool, gemm: Gemm = torch_gemm) -> None:
+    """Set `out` to `a @ b`, or add that to it. `gemm` takes the last rows, which fill no band.
+
+    `a` must be contiguous, or torch copies it.
+    """
+    weights, top = b.T.contiguous(), 0
+    for height in _BAND_ROWS:
+        while top + height <= len(a):
+            rows = slice(top, top + height)
+            product = torch.ops.mkldnn._linear_pointwise(a[rows], weights, None, "none", [], "")
+            if accumulate:
+                out[rows].add_(product)
+            else:
+                out[rows].copy_(product)
+            top += height
+    if top < len(a):
+        gemm(out[top:], a[top:], b, accumulate)
 
 
 @cache

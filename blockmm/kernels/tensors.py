@@ -71,6 +71,10 @@ class Arena:
         # Every call into torch gives up Python's lock, so a tensor is cut from one of these in a single call.
         self._as_types: dict[torch.dtype, Tensor] = {}
 
+    @property
+    def free_bytes(self) -> int:
+        return self._memory.shape[0] - self._used
+
     def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if len(shape) == 1:
             return self.flat(shape[0], dtype)

@@ -1,6 +1,6 @@
 """A product as the planner sees it: extents and item sizes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
 
@@ -117,6 +117,14 @@ class Problem:
 
     def operand(self, side: Side) -> Operand:
         return self.a if side == "a" else self.b
+
+    def without_partial_windows(self) -> "Problem":
+        """Return the same problem with parts of rows read and not mapped, which may need less memory."""
+        a, b = (
+            replace(operand, access=operand.access._replace(max_partial_window=0))
+            for operand in (self.a, self.b)
+        )
+        return replace(self, a=a, b=b)
 
     def work(self, tile: Tile) -> int:
         """Multiply-adds that are wanted of a tile."""

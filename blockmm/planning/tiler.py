@@ -30,10 +30,11 @@ def make_plan(problem: Problem, *machines: Machine) -> LocalPlan:
 
     The first of them is the one that needs the least memory.
     """
-    plan = _search(problem, machines) or _least_plan(problem, machines[0])
-    if plan is None:
-        raise _too_small(problem, machines[0])
-    return plan
+    if plan := _search(problem, machines) or _least_plan(problem, machines[0]):
+        return plan
+    if (frugal := problem.without_partial_windows()) != problem:
+        return make_plan(frugal, *machines)
+    raise _too_small(problem, machines[0])
 
 
 def repeat_plan(problem: Problem, tiling: Tiling, *machines: Machine) -> LocalPlan | None:
@@ -45,7 +46,10 @@ def repeat_plan(problem: Problem, tiling: Tiling, *machines: Machine) -> LocalPl
         for machine in machines
         for schedule in schedules(problem, tiling, len(machine.lanes))
     )
-    return min(filter(None, plans), key=lambda plan: plan.estimate.score, default=None)
+    best = min(filter(None, plans), key=lambda plan: plan.estimate.score, default=None)
+    if best is None and (frugal := problem.without_partial_windows()) != problem:
+        return repeat_plan(frugal, tiling, *machines)
+    return best
 
 
 def runners_up(plan: LocalPlan) -> Iterator[str]:
