@@ -202,6 +202,8 @@ def test_a_product_that_is_cut_into_small_calls_is_the_same(device, monkeypatch,
         spans.extend(reach(matrix.shape, matrix.stride()) for matrix in arguments[:3])
         multiply_once(self, *arguments)
 
+    # A real GPU's first call times it with a product that is far too large to cut so finely.
+    blockmm.matmul(A, B, devices=device)
     monkeypatch.setattr(engine, "MAX_OPERAND_ENTRIES", 4000)
     monkeypatch.setattr(engine.Engine, "_multiply_once", measure_and_multiply)
     two_steps = sides[0], sides[1] // 2 + 1, sides[2]
