@@ -13,7 +13,7 @@ from blockmm.devices.cards import find_cards
 from blockmm.errors import InputError
 from blockmm.kernels import engine
 from blockmm.kernels.tensors import reach, reduce_rows
-from blockmm.runtime import trial
+from blockmm.runtime import speed_trial, trial
 from tests.helpers import integers, normal, product
 from tests.virtual_cuda import PacedCuda, VirtualCard
 from tests.virtual_cuda.hardware import H100
@@ -202,8 +202,8 @@ def test_a_product_that_is_cut_into_small_calls_is_the_same(device, monkeypatch,
         spans.extend(reach(matrix.shape, matrix.stride()) for matrix in arguments[:3])
         multiply_once(self, *arguments)
 
-    # A real GPU's first call times it with a product that is far too large to cut so finely.
-    blockmm.matmul(A, B, devices=device)
+    # A GPU's speed trial multiplies matrices that are far too large to cut so finely.
+    monkeypatch.setattr(speed_trial, "time_card", lambda lane, unit: {})
     monkeypatch.setattr(engine, "MAX_OPERAND_ENTRIES", 4000)
     monkeypatch.setattr(engine.Engine, "_multiply_once", measure_and_multiply)
     two_steps = sides[0], sides[1] // 2 + 1, sides[2]
