@@ -14,6 +14,8 @@ from blockmm.planning.schedules import LaneShape, Tiling
 from blockmm.planning.timing import LONGEST_TILE_SECONDS
 
 _TENSOR_CORE_SIDE = 128
+# Rounding a side up leaves the last tile short, and a CPU's lanes then finish at different times.
+_MAX_FINE_SIDE_ON_CPU = 8192
 _STRIP_BYTES = 50_000_000  # also a good size for a chunk
 _STRIPS_IN_BUDGET = 12  # for each lane, so that strips and their copies leave most of the memory to the rest
 _LONGEST_PRODUCT_SECONDS = 1.0  # so that a run can stop promptly
@@ -115,15 +117,19 @@ def _forced_tile(problem: Problem) -> tuple[int, int, int]:
 
 
 @lru_cache(maxsize=64)
-def _even_sides(extent: int, unit: int, lanes: int) -> tuple[int, ...]:
-    """Sides that cut `extent` into near-equal parts, about seven to a doubling at first and then two."""
+def _even_sides(extent: int, unit: int, lanes: int, max_fine_side: int) -> tuple[int, ...]:
+    """Return sides that cut `extent` into near-equal parts, about seven to a doubling at first and then two.
+
+    They are multiples of `unit` if that is over 1. Otherwise they are multiples of 16 up to
+    `max_fine_side`, and of 128 beyond it.
+    """
     counts = {*range(1, 9), 10, 12, 15, lanes, 2 * lanes, 3 * lanes, 4 * lanes}
     counts |= {base << shift for base in (16, 20) for shift in range(extent.bit_length())}
     sides = set()
     for count in counts:
         side = ceil_div(extent, count)
         if side >= min(extent, LEAST_SIDE):
-            granule = unit if unit > 1 else _TENSOR_CORE_SIDE if side > 4 * _TENSOR_CORE_SIDE else LEAST_SIDE
+            granule = unit if unit > 1 else _TENSOR_CORE_SIDE if side > max_fine_side else LEAST_SIDE
             sides.add(min(extent, round_up(side, granule)))
     return tuple(sorted(sides, reverse=True))
 
@@ -134,7 +140,10 @@ def tile_sides(problem: Problem, machine: Machine) -> list[tuple[int, int]]:
     rows, _, columns = problem.extents
     row_unit, column_unit = _units(problem)
     lanes = len(machine.lanes)
-    heights, widths = _even_sides(rows, row_unit, lanes), _even_sides(columns, column_unit, lanes)
+    is_dense_on_cpu = machine.fastest.traits.is_synchronous and not problem.form.sieves
+    max_fine_side = _MAX_FINE_SIDE_ON_CPU if is_dense_on_cpu and lanes > 1 else 4 * _TENSOR_CORE_SIDE
+    heights = _even_sides(rows, row_unit, lanes, max_fine_side)
+    widths = _even_sides(columns, column_unit, lanes, max_fine_side)
     lane = max(machine.lanes, key=lambda lane: lane.memory)
     room = min(lane.memory, machine.host_memory // lanes) if lane.traits.shares_host_memory else lane.memory
     largest = min(room // problem.kernel.accumulator_bytes, ceil_div(rows * columns, lanes) * 2)

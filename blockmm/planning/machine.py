@@ -25,6 +25,7 @@ class Traits:
     step_bytes: int  # thinner steps drown in overhead
     step_overhead: float  # seconds of Python for each step
     tile_overhead: float  # and to deal, check and hand over a tile
+    chunk_seconds: float  # that storing a chunk takes of a lane's writer beyond its bytes, in flushes
     slow_lane_loss: float  # the share of a tile's time by which one lane may fall behind the others
     edge: int  # thin products fall short of the peak rate, as if each side were this much longer
     memory_rate: float  # bytes a second in passes over its memory
@@ -45,6 +46,7 @@ CPU = Traits(
     step_bytes=128 << 20,
     step_overhead=0.6e-3,
     tile_overhead=1e-3,
+    chunk_seconds=6e-3,  # a writer that wakes from a flush must also wait for a core
     slow_lane_loss=0.1,  # the system spreads a neighbour's load over all the cores
     edge=24,
     memory_rate=30e9,
@@ -64,6 +66,7 @@ CUDA = Traits(
     step_bytes=256 << 20,
     step_overhead=3e-3,
     tile_overhead=3e-3,
+    chunk_seconds=1e-3,
     slow_lane_loss=0.5,  # a neighbour on a shared card may take half of its speed
     edge=8,
     memory_rate=600e9,

@@ -10,7 +10,6 @@ from blockmm.planning.reading import Reading, best_rate, is_read_between_steps
 from blockmm.planning.schedules import LaneShape, Schedule
 
 LONGEST_TILE_SECONDS = 240  # what a kill may cost
-_SECONDS_PER_CHUNK = 1e-3  # to create, flush and rename a file
 _PAGE_FAULT_RATE = 4e9  # bytes a second at which a thread touches new memory
 MAPPING_RATE = 60e9  # bytes a second: 10 to 20 GB/s with small pages, and over 100 with large ones
 _STATISTICS_RATE = 1.5e9  # bytes a second, on one core
@@ -129,7 +128,9 @@ def touching_seconds(machine: Machine, nbytes: int) -> float:
 def write_seconds(problem: Problem, machine: Machine, chunk_count: int = 0) -> float:
     """Return the time to store the result in so many files, of which each lane makes its own."""
     rate = machine.write_rate if problem.form.on_disk else machine.total_copy_rate
-    return problem.result_bytes / rate + chunk_count * _SECONDS_PER_CHUNK / len(machine.lanes)
+    return problem.result_bytes / rate + chunk_count * machine.fastest.traits.chunk_seconds / len(
+        machine.lanes
+    )
 
 
 def small_chunk_penalty(problem: Problem, chunk_count: int) -> float:
