@@ -31,7 +31,8 @@ def run_tests(arguments: argparse.Namespace) -> None:
         os.environ.pop(name, None)
     # The ignored tests import libraries that a GPU image may lack, and use no card.
     options = "-p xdist.plugin -p pytest_timeout -p no:cacheprovider -m gpu --quiet --tb short"
-    options += " --ignore tests/sources --ignore tests/test_outputs.py"
+    options += " --ignore tests/formats --ignore tests/store --ignore tests/results"
+    options += " --ignore tests/contracts/test_sources.py"
     # Workers would not inherit the virtual CUDA.
     options += " -n 0 -k tensors_on_a_card" if arguments.rehearse else " -n 4"
     if code := pytest.main(options.split()):
@@ -66,7 +67,7 @@ def main() -> None:
     arguments.shrink, arguments.rounds = (_REHEARSAL_SHRINK, 1) if arguments.rehearse else (1, 2)
     cuda = nullcontext()
     if arguments.rehearse:
-        from tests.virtual_cuda import AdversarialCuda, VirtualCard
+        from virtual_cuda import AdversarialCuda, VirtualCard
 
         print("REHEARSAL on the virtual CUDA: no figure below means anything.")
         cuda = AdversarialCuda([VirtualCard()]).installed()

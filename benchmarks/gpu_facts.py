@@ -10,12 +10,12 @@ import torch
 
 import blockmm
 from benchmarks.forks import ForkError, in_fork
-from blockmm import system
 from blockmm.devices.base import read_back
 from blockmm.devices.cards import find_cards
 from blockmm.devices.cuda import CudaDevice
 from blockmm.errors import LaneFault
 from blockmm.planning.memory import headroom
+from blockmm.util import system
 
 
 def halves_are_summed_in_place() -> str:

@@ -9,10 +9,10 @@ import torch
 
 import blockmm
 from benchmarks.gpu_ceilings import seconds_on_card
-from blockmm import host, system
 from blockmm.devices.cards import find_cards
-from blockmm.dtypes import bfloat16
 from blockmm.planning.machine import CONTEXT_SECONDS
+from blockmm.util import host, system
+from blockmm.util.dtypes import bfloat16
 
 _BUFFER_BYTES = 256 << 20
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import blockmm
 from benchmarks.simulate import Case, floor_seconds, new_record, zeros
 from blockmm.errors import BudgetError
-from tests.virtual_cuda import PacedCuda, VirtualCard
-from tests.virtual_cuda.hardware import Hardware
+from virtual_cuda import PacedCuda, VirtualCard
+from virtual_cuda.hardware import Hardware
 
 _FLOOR_SECONDS = 2.5
 _SHAPES = {"square": (1, 1, 1), "deep": (1, 16, 1), "wide": (4, 1, 4), "tall": (16, 2, 1)}

@@ -30,7 +30,7 @@ def imported():
 def _timing_the_journal(trial: Trial) -> Iterator[None]:
     """Fingerprints and records. They overlap the product, so this is a bound above their cost."""
     from blockmm.product import Product
-    from blockmm.storage.journal import Journal
+    from blockmm.store.journal import Journal
 
     spent = []
 
@@ -45,7 +45,7 @@ def _timing_the_journal(trial: Trial) -> Iterator[None]:
 
     with (
         mock.patch.object(Journal, "_append", timed(Journal._append)),
-        mock.patch.object(Product, "recipe", timed(Product.recipe)),
+        mock.patch.object(Product, "job_key", timed(Product.job_key)),
     ):
         yield
     trial.figures["journal_seconds"] = sum(spent)
@@ -74,11 +74,11 @@ def int8(trial: Trial) -> None:
 
 def int8_on_float_units(trial: Trial) -> None:
     """As on a processor without int8 instructions, also where this one has them."""
-    from blockmm.runtime import machine
+    from blockmm.runtime.hardware import discovery
 
-    found = machine.calibrate(CORES)
+    found = discovery.calibrate(CORES)
     rates = {unit: rate for unit, rate in found.rates.items() if unit != "int8"}
-    with mock.patch.object(machine, "calibrate", return_value=found._replace(rates=rates)):
+    with mock.patch.object(discovery, "calibrate", return_value=found._replace(rates=rates)):
         int8(trial)
 
 

@@ -14,10 +14,10 @@ from unittest import mock
 import numpy as np
 
 import blockmm
-from blockmm import system
-from blockmm.dtypes import as_dtype, product_dtype
-from tests.virtual_cuda import PacedCuda, VirtualCard
-from tests.virtual_cuda.hardware import H100, Hardware
+from blockmm.util import system
+from blockmm.util.dtypes import as_dtype, product_dtype
+from virtual_cuda import PacedCuda, VirtualCard
+from virtual_cuda.hardware import H100, Hardware
 
 GB = 10**9
 

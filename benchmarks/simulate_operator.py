@@ -8,7 +8,7 @@ import numpy as np
 
 import blockmm
 from benchmarks.simulate import CASES, cards_of, new_record, zeros
-from tests.virtual_cuda import PacedCuda
+from virtual_cuda import PacedCuda
 
 PASSES, COLUMNS, TARGET = 8, 64, 1.3
 

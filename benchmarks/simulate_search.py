@@ -18,10 +18,10 @@ import numpy as np
 
 import blockmm
 from benchmarks.simulate import Case, cards_of, new_record, zeros
-from blockmm.forms.topk import LargestWriter
-from blockmm.geometry import Box
-from tests.virtual_cuda import PacedCuda
-from tests.virtual_cuda.hardware import H100
+from blockmm.forms.topk import TopKWriter
+from blockmm.util.geometry import Box
+from virtual_cuda import PacedCuda
+from virtual_cuda.hardware import H100
 
 ROWS, DEPTH, K = 1_000_000, 768, 10
 _TEN_CARDS = Case((ROWS, DEPTH, ROWS), "float32", on_disk=False)
@@ -37,9 +37,9 @@ def _merging_invented_candidates(cpu_seconds: list[float]) -> Iterator[None]:
     Each has a higher score than all before it, since a real candidate has beaten its row's cutoff too.
     The CPU time of each merge is appended to `cpu_seconds`.
     """
-    real_put, seeds = LargestWriter.put, itertools.count()
+    real_put, seeds = TopKWriter.put, itertools.count()
 
-    def put(writer: LargestWriter, box: Box, parts: tuple[np.ndarray, ...]) -> int:
+    def put(writer: TopKWriter, box: Box, parts: tuple[np.ndarray, ...]) -> int:
         seed, count = next(seeds), len(parts[0])
         random = np.random.default_rng(seed)
         # A strip of a self-search has candidates for its rows and for its columns, in equal numbers.
@@ -52,7 +52,7 @@ def _merging_invented_candidates(cpu_seconds: list[float]) -> Iterator[None]:
         cpu_seconds.append(time.thread_time() - start)
         return nbytes
 
-    with mock.patch.object(LargestWriter, "put", put):
+    with mock.patch.object(TopKWriter, "put", put):
         yield
 
 

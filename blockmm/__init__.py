@@ -7,8 +7,8 @@ from blockmm.errors import BlockmmError, VerificationError
 
 if TYPE_CHECKING:
     from blockmm.api import chain, matmul, operator, plan, svd, threshold, topk, verify
+    from blockmm.formats.opening import open_matrix
     from blockmm.results.opening import open_result
-    from blockmm.sources.opening import open_matrix
 
 __version__ = "0.1.0"
 __all__ = [
@@ -25,7 +25,7 @@ __all__ = [
     "topk",
     "verify",
 ]
-_WITHOUT_TORCH = {"open_matrix": "blockmm.sources.opening", "open_result": "blockmm.results.opening"}
+_WITHOUT_TORCH = {"open_matrix": "blockmm.formats.opening", "open_result": "blockmm.results.opening"}
 
 
 def __getattr__(name: str) -> Any:

@@ -10,34 +10,34 @@ from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from blockmm.algorithms.chain import Chain
-from blockmm.algorithms.passing import open_two_dimensional
+from blockmm.algorithms.pass_setup import open_two_dimensional
 from blockmm.algorithms.svd import Svd
 from blockmm.algorithms.tabulate import tabulate
 from blockmm.algorithms.verify import options_for, provenance_of, verify_result
-from blockmm.choosing import choose_plan
 from blockmm.errors import InputError, log
 from blockmm.execute import execute
+from blockmm.formats.opening import open_matrix
 from blockmm.forms.base import Form
-from blockmm.forms.dense import Dense
-from blockmm.forms.threshold import AtLeast
-from blockmm.forms.topk import Largest
+from blockmm.forms.dense import DenseForm
+from blockmm.forms.threshold import ThresholdForm
+from blockmm.forms.topk import TopKForm
+from blockmm.matrix.described import described
 from blockmm.options import Options, options_of
 from blockmm.planning.machine import describe_machine
 from blockmm.planning.plan import LocalPlan, Plan
-from blockmm.planning.tiler import runners_up
+from blockmm.planning.search import runners_up
 from blockmm.product import Product
 from blockmm.results.dense import Result
 from blockmm.results.factors import Factors
 from blockmm.results.selections import Entries, TopK
 from blockmm.runtime.base import Runtime
+from blockmm.runtime.hardware.discovery import Hardware
 from blockmm.runtime.local import LocalRuntime
-from blockmm.runtime.machine import Hardware
 from blockmm.runtime.progress import ProgressOption
-from blockmm.sources.described import described
-from blockmm.sources.opening import open_matrix
-from blockmm.storage.journal import History
-from blockmm.storage.opening import is_table
-from blockmm.units import Budget
+from blockmm.runtime.strategy import choose_plan
+from blockmm.store.journal import History
+from blockmm.store.opening import is_table
+from blockmm.util.units import Budget
 from blockmm.verification.freivalds import Verification
 
 if TYPE_CHECKING:
@@ -123,7 +123,7 @@ def matmul(
     is complete, and a run that was cut short goes on where it stopped.
     """
     options = Options.parse(locals())
-    result: Result = _run(a, b, out, options, partial(Dense.of, options=options))
+    result: Result = _run(a, b, out, options, partial(DenseForm.of, options=options))
     return result
 
 
@@ -165,7 +165,7 @@ def topk(
         b,
         out,
         Options.parse(locals()),
-        partial(Largest.of, k=k, exclude_self=exclude_self, absolute=absolute),
+        partial(TopKForm.of, k=k, exclude_self=exclude_self, absolute=absolute),
     )
     return result
 
@@ -210,7 +210,7 @@ def threshold(
         b,
         out,
         options,
-        partial(AtLeast.of, minimum=minimum, maximum=maximum, absolute=absolute, upper=upper),
+        partial(ThresholdForm.of, minimum=minimum, maximum=maximum, absolute=absolute, upper=upper),
     )
     return result
 
@@ -349,11 +349,11 @@ def plan(
         raise InputError("k plans topk and minimum plans threshold: give one of them")
     if machine and (options.devices or options.client):
         raise InputError("machine stands in for the devices and the cluster: leave those out")
-    form: Callable[..., Form] = partial(Dense.of, options=options)
+    form: Callable[..., Form] = partial(DenseForm.of, options=options)
     if k is not None:
-        form = partial(Largest.of, k=k, exclude_self=exclude_self, absolute=absolute)
+        form = partial(TopKForm.of, k=k, exclude_self=exclude_self, absolute=absolute)
     elif has_bound:
-        form = partial(AtLeast.of, minimum=minimum, maximum=maximum, absolute=absolute, upper=upper)
+        form = partial(ThresholdForm.of, minimum=minimum, maximum=maximum, absolute=absolute, upper=upper)
     for name in options_of("plan").keys() - options_of("topk").keys():
         if (k is not None or has_bound) and getattr(options, name) != getattr(Options, name):
             raise InputError(f"{name} is for matmul, and k or minimum plans a selection: leave it out")

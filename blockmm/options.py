@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blockmm.dtypes import DType, as_dtype, is_bfloat16, native_numeric
 from blockmm.errors import InputError, path_errors, quoted
-from blockmm.sources.matrix import Matrix
-from blockmm.sources.opening import open_matrix
-from blockmm.units import parse_budget
+from blockmm.formats.opening import open_matrix
+from blockmm.matrix.matrix import Matrix
+from blockmm.util.dtypes import DType, as_dtype, is_bfloat16, native_numeric
+from blockmm.util.units import parse_budget
 
 _SLOWEST_STORAGE = 1000
 

@@ -10,35 +10,36 @@ from typing import Any
 import numpy as np
 
 from blockmm import __version__
-from blockmm.arrays import refers_to
-from blockmm.dtypes import FLOAT32, FLOAT64, DType, is_exact, product_dtype
 from blockmm.errors import InputError
-from blockmm.forms.base import Form, Sums
-from blockmm.geometry import ResultShape, Side, Tile
+from blockmm.formats.opening import open_matrix
+from blockmm.forms.base import Form, Sums, Writer, WriterSetup
 from blockmm.kernels.base import Kernel
 from blockmm.kernels.choice import choose_kernel, distance_kernel, with_normalising
-from blockmm.kernels.classical import EMULATED
 from blockmm.kernels.engine import REDUCED_UNITS
+from blockmm.kernels.gemm import EMULATED
 from blockmm.kernels.normalising import Normalising
-from blockmm.labels import Sides, require_aligned
+from blockmm.matrix.labels import Sides, require_aligned
+from blockmm.matrix.matrix import Matrix
+from blockmm.matrix.mean_and_scale import LARGEST_DEFERRED_MEAN
+from blockmm.matrix.queries import foreign_objects, notes_of, overlaps, preparing_bytes, resident_bytes
+from blockmm.matrix.source import Source
+from blockmm.matrix.standardized import Normalization
 from blockmm.options import Options
+from blockmm.planning.layout import Access
 from blockmm.planning.problem import Operand, Problem
-from blockmm.planning.storage import Access
-from blockmm.sources.base import Source
-from blockmm.sources.matrix import Matrix
-from blockmm.sources.opening import open_matrix
-from blockmm.sources.standardized import StandardizedSource
-from blockmm.storage.destination import Destination
-from blockmm.storage.journal import History
-from blockmm.storage.memory import MemoryDestination
-from blockmm.storage.opening import open_destination
-from blockmm.storage.place import Provenance
-from blockmm.terms import LARGEST_DEFERRED_MEAN
-from blockmm.units import format_shape
+from blockmm.store.destination import Destination
+from blockmm.store.journal import History
+from blockmm.store.memory import MemoryDestination
+from blockmm.store.opening import open_destination
+from blockmm.store.result_store import Provenance
+from blockmm.util.arrays import refers_to
+from blockmm.util.dtypes import FLOAT32, FLOAT64, DType, is_exact, product_dtype
+from blockmm.util.geometry import ResultShape, Side, Tile
+from blockmm.util.units import format_shape
 from blockmm.verification.claim import Claim, Rounding
 
 RESULT_VERSION = 2
-Recipe = dict[str, Any]
+JobKey = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ class Product:
         else:
             result_dtype, summed = _types(product_dtype(left.dtype, right.dtype), asked, options)
             if options.metric != "dot" and summed == FLOAT64:
-                left, right = _in_float64(left, right)
+                left = left.in_float64()
+                right = right.in_float64().sharing_view_of(left)
             kernel = choose_kernel(left.dtype, right.dtype, summed, options.precision, options.strassen)
             kernel = with_normalising(kernel, (_stored_type(left, kernel), _stored_type(right, kernel)))
             sums = Sums(shape, kernel.accumulator_dtype, result_dtype)
@@ -87,14 +89,14 @@ class Product:
         product = cls(left, right, kernel, made, region, options.metric, options.tile)
         if isinstance(destination, MemoryDestination) and destination.target is not None:
             product._require_apart(destination.target)
-            foreign = [each for source in product.sources for each in source.foreign_objects]
+            foreign = [each for source in product.sources for each in foreign_objects(source)]
             destination.is_deferred = refers_to(foreign, destination.target)
         return product
 
     def _require_apart(self, out: Any) -> None:
-        target = open_matrix(out if out.ndim else out.reshape(1)).source
+        target = open_matrix(out if out.ndim else out.reshape(1)).view
         for name, matrix in self.operands.items():
-            if matrix.source.overlaps(target):
+            if overlaps(matrix.view, target):
                 raise InputError(
                     f"out shares memory or a file with {name}, which it would overwrite: give another array"
                 )
@@ -104,25 +106,43 @@ class Product:
         return {"A": self.a, "B": self.b, **self.form.operands}
 
     @property
+    def needs(self) -> Form:
+        """The sizes and times by which the form is planned."""
+        return self.form
+
+    def writer(self, setup: WriterSetup) -> Writer:
+        """Return a new writer of this product's result."""
+        return self.form.writer(self.form, setup)
+
+    @property
+    def is_triangular(self) -> bool:
+        """Whether only the tiles on and above the diagonal are computed."""
+        return self.triangle
+
+    @property
     def labels(self) -> Sides:
         return self.a.labels[0], self.b.labels[1]
 
     @property
     def sources(self) -> list[Source]:
-        return list({id(matrix.source): matrix.source for matrix in self.operands.values()}.values())
+        return list({id(matrix.view): matrix.view for matrix in self.operands.values()}.values())
 
     def with_stored(self, change: Callable[[Source], Source]) -> "Product":
         """The same product of other copies of what is stored."""
-        changed = {id(source): source.beneath_views(change) for source in self.sources}
+        renewed: list[Matrix] = []
 
         def renew(matrix: Matrix) -> Matrix:
-            return replace(matrix, source=changed[id(matrix.source)])
+            matrix = matrix.with_source(change(matrix.source))
+            for other in renewed:
+                matrix = matrix.sharing_view_of(other)
+            renewed.append(matrix)
+            return matrix
 
         return replace(self, a=renew(self.a), b=renew(self.b), form=self.form.with_operands(renew))
 
     @property
     def is_symmetric(self) -> bool:
-        return self.a.source is self.b.source and self.a.transposed != self.b.transposed
+        return self.a.view is self.b.view and self.a.transposed != self.b.transposed
 
     def on_triangle(self) -> "Product | None":
         """The same result from half the arithmetic, if the form allows."""
@@ -131,24 +151,23 @@ class Product:
 
     def held_bytes(self, budget: int) -> int:
         """Host memory that is taken before any buffer."""
-        return self.form.held_bytes(budget) + sum(source.resident_bytes for source in self.sources)
+        return self.form.held_bytes(budget) + sum(resident_bytes(source) for source in self.sources)
 
-    def view(self, side: Side) -> StandardizedSource | None:
-        """An operand whose terms the kernel applies."""
-        source = (self.a if side == "a" else self.b).source
-        return source if isinstance(source, StandardizedSource) and self.kernel.normalises(side) else None
+    def normalization(self, side: Side) -> Normalization | None:
+        """Return an operand's centring and scaling, if the kernel applies them."""
+        return (self.a if side == "a" else self.b).normalization if self.kernel.normalises(side) else None
 
     def streamed(self, side: Side) -> Source:
         """What the lanes read of an operand."""
-        return view.inner if (view := self.view(side)) else (self.a if side == "a" else self.b).source
+        return view.input if (view := self.normalization(side)) else (self.a if side == "a" else self.b).view
 
     def problem(self, history: History, access: Mapping[Side, Access] | None = None) -> Problem:
         def operand(side: Side, matrix: Matrix) -> Operand:
             source = self.streamed(side)
             return Operand(
                 item_bytes=source.dtype.itemsize,
-                panel_bytes=self.kernel.travels_as(side).itemsize,
-                storage=source.storage,
+                panel_bytes=self.kernel.upload_dtype(side).itemsize,
+                layout=source.layout,
                 row_length=source.shape[1],
                 rows_follow_depth=matrix.transposed == (side == "b"),
                 borrowable=self.kernel.borrows(side, source.dtype),
@@ -168,7 +187,7 @@ class Product:
             chunks=history.chunks or self.form.chunks,
             forced_tile=self.forced_tile,
             has_saved_sums=history.summed_depth > 0,
-            preparing_bytes=sum(source.preparing_bytes for source in self.sources),
+            preparing_bytes=sum(preparing_bytes(source) for source in self.sources),
         )
 
     def claim(self, step_depth: int) -> Claim:
@@ -198,21 +217,23 @@ class Product:
             "triangle": self.on_triangle() is not None,
         } | self.form.options
 
-    def recipe(self) -> Recipe:
+    def job_key(self) -> JobKey:
         """All that decides the result's bytes, looked up afresh. An operand without a fingerprint is None."""
         inputs = {name: matrix.fingerprint() for name, matrix in self.operands.items()}
         options = self._options | self.form.destination.options
-        recipe: Recipe = json.loads(
+        job_key: JobKey = json.loads(
             json.dumps(inputs | {"options": options, "result": {"shape": self.form.sums.shape.shape}})
         )
-        return recipe
+        return job_key
 
-    def provenance(self, recipe: Recipe, step_depth: int) -> Provenance:
-        notes = {name: matrix.source.notes for name, matrix in self.operands.items() if matrix.source.notes}
+    def provenance(self, job_key: JobKey, step_depth: int) -> Provenance:
+        notes = {
+            name: notes_of(matrix.view) for name, matrix in self.operands.items() if notes_of(matrix.view)
+        }
         made = {
             "version": RESULT_VERSION,
             "made_by": f"blockmm {__version__}",
-            "recipe": recipe_digest(recipe),
+            "recipe": job_key_digest(job_key),
             "sides": list(self.form.sums.shape.sides),
         }
         # JSON has no infinity.
@@ -233,34 +254,31 @@ def open_operands(
         could_transpose = len(right.shape) == 2 and left.shape[-1] == right.shape[1]
         hint = "; transpose_b (--transpose-b) would make them" if could_transpose else ""
         raise InputError(
-            f"A is {format_shape(left.shape)} ({left.source.name}) and B is {format_shape(right.shape)} "
-            f"({right.source.name}): A's columns must match B's rows{hint}"
+            f"A is {format_shape(left.shape)} ({left.name}) and B is {format_shape(right.shape)} "
+            f"({right.name}): A's columns must match B's rows{hint}"
         )
     kept = not left.is_vector, not right.is_vector
-    left = replace(left, is_vector=False)
-    right = replace(right, transposed=right.transposed or right.is_vector, is_vector=False)
+    left, right = left.two_dimensional(), right.two_dimensional(as_column=True)
     require_aligned(left.labels, right.labels)
     self_column = left.first_row_in(right.T)
     if options.metric in ("cosine", "correlation"):
         kind: Any = options.metric
         left, right = left.normalised(1, kind, least_dtype), right.normalised(0, kind, least_dtype)
-    if left.source.identity == right.source.identity:
-        right = replace(right, source=left.source)
+    right = right.sharing_view_of(left)
     return left, right, ResultShape((left.sides[0], right.sides[1]), kept), self_column
+
+
+def reference_for(metric: str) -> bool:
+    """Return the `Claim`'s last field for a metric."""
+    return metric == "euclidean"
 
 
 def _stored_type(matrix: Matrix, kernel: Kernel) -> DType | None:
     """Of a normalised operand that can travel as it is stored."""
-    view = matrix.source
-    if isinstance(view, StandardizedSource) and Normalising.suits(kernel, view.inner.dtype, view.dtype):
-        return view.inner.dtype
+    view = matrix.normalization
+    if view and Normalising.suits(kernel, view.input.dtype, view.dtype):
+        return view.input.dtype
     return None
-
-
-def _in_float64(a: Matrix, b: Matrix) -> tuple[Matrix, Matrix]:
-    """Normalised operands that lose nothing to a product in float64."""
-    wide = {id(m.source): m.source.in_float64() for m in (a, b) if isinstance(m.source, StandardizedSource)}
-    return replace(a, source=wide[id(a.source)]), replace(b, source=wide[id(b.source)])
 
 
 def _unit_error(kernel: Kernel, depth: int, metric: str) -> float:
@@ -312,14 +330,14 @@ def _types(plain: DType, asked: DType | None, options: Options) -> tuple[DType, 
     return result, plain if asked is None and options.precision in REDUCED_UNITS else result
 
 
-def recipe_digest(recipe: Recipe, version: int = RESULT_VERSION) -> str | None:
-    if None in recipe.values():
+def job_key_digest(job_key: JobKey, version: int = RESULT_VERSION) -> str | None:
+    if None in job_key.values():
         return None
-    parts = {name: part for name, part in recipe.items() if version > 1 or name != "result"}
+    parts = {name: part for name, part in job_key.items() if version > 1 or name != "result"}
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
-def differences(before: Recipe, now: Recipe) -> list[str]:
+def differences(before: JobKey, now: JobKey) -> list[str]:
     """What stands between two recipes, in words. Empty only if work on one serves the other."""
     found = []
     # Version 1 did not record the result's shape.

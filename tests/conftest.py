@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from blockmm.runtime.machine import explain_running_on_cpu
-from tests.s3 import s3
-from tests.virtual_cuda import AdversarialCuda, VirtualCard
+from blockmm.runtime.hardware.discovery import explain_running_on_cpu
+from tests.support.s3 import s3
+from virtual_cuda import AdversarialCuda, VirtualCard
 
 __all__ = ["s3"]
 
@@ -37,8 +37,8 @@ def _environment_of_our_own(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _no_test_teaches_another(request, monkeypatch):
     """Rates that were learnt on a busy machine would change later tests' plans."""
-    if request.path.name != "test_record.py":
-        monkeypatch.setattr("blockmm.runtime.learning._correct", lambda *given: None)
+    if request.path.name != "test_calibration.py":
+        monkeypatch.setattr("blockmm.runtime.hardware.rate_updates._correct", lambda *given: None)
     # Child processes do learn. They keep only the processor's probe, which would cost each a second.
     file = Path(os.environ["BLOCKMM_CACHE_DIR"], "hardware.json")
     before = json.loads(file.read_text()) if file.exists() else {}

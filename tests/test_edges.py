@@ -15,7 +15,7 @@ import zarr
 
 import blockmm
 from blockmm.errors import RangeError, RefusalError
-from tests.helpers import integers, normal, product, run_python, saved, saved_pair, snapshot
+from tests.support.helpers import integers, normal, product, run_python, saved, saved_pair, snapshot
 
 
 def test_float16_with_a_row_of_zeros_in_fp16(device):

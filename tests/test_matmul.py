@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from numpy.lib import format as npy_format
 
 import blockmm
-from tests.helpers import integers, normal, product, relative_error, saved, saved_pair
-from tests.virtual_cuda import AdversarialCuda, VirtualCard
+from tests.support.helpers import integers, normal, product, relative_error, saved, saved_pair
+from virtual_cuda import AdversarialCuda, VirtualCard
 
 
 def test_files_to_zarr(devices):
@@ -91,7 +91,7 @@ def test_small_result_with_deep_k_uses_every_lane_and_repeats_its_bits(devices):
     a, b = normal((16, 60_000), 1), normal((60_000, 16), 2)
     first, second = (blockmm.matmul(a, b, devices=devices, host_memory="8MB") for _ in range(2))
     assert len(first.stats.devices) == len(first.plan.devices)
-    assert first.plan.is_folded == (len(first.plan.devices) > 1)
+    assert first.plan.is_split_k == (len(first.plan.devices) > 1)
     assert relative_error(first, product(a, b)) < 2e-6
     assert np.array_equal(first, second)
 

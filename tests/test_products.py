@@ -14,7 +14,16 @@ from hypothesis import strategies as st
 
 import blockmm
 from blockmm.errors import StorageError
-from tests.helpers import ROOT, integers, interrupt, normal, product, relative_error, saved, saved_pair
+from tests.support.helpers import (
+    ROOT,
+    integers,
+    interrupt,
+    normal,
+    product,
+    relative_error,
+    saved,
+    saved_pair,
+)
 
 
 @pytest.mark.parametrize(

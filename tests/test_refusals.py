@@ -11,7 +11,7 @@ from numpy.lib import format as npy_format
 
 import blockmm
 from blockmm.errors import RefusalError
-from tests.helpers import integers, saved, saved_pair, snapshot
+from tests.support.helpers import integers, saved, saved_pair, snapshot
 
 
 @pytest.fixture(autouse=True)

@@ -7,10 +7,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from blockmm.algorithms.krylov import Eigenpairs
-from blockmm.dtypes import FLOAT32, FLOAT64, Array, DType, double_of, is_exact, product_dtype, unit_roundoff
 from blockmm.errors import InputError, log
-from blockmm.kernels.classical import OPERAND_ERROR, summed_in
+from blockmm.kernels.gemm import OPERAND_ERROR, summed_in
 from blockmm.options import Options
+from blockmm.util.dtypes import (
+    FLOAT32,
+    FLOAT64,
+    Array,
+    DType,
+    double_of,
+    is_exact,
+    product_dtype,
+    unit_roundoff,
+)
 
 _ROUNDINGS = 32  # that a pass may add up to
 _USUAL_OPERAND_ERROR = 1 / 8  # of the worst, since errors cancel

@@ -7,26 +7,26 @@ from functools import cache, partial
 from itertools import compress, pairwise
 from typing import Any
 
-from blockmm import earlier
-from blockmm.dtypes import FLOAT64, product_dtype, widened
-from blockmm.earlier import Stored
+from blockmm import resume
 from blockmm.errors import BudgetError, InputError
 from blockmm.execute import execute, require_unrelated
-from blockmm.forms.dense import Dense
-from blockmm.kernels.classical import EMULATED
+from blockmm.formats.opening import open_matrix
+from blockmm.formats.request import Request
+from blockmm.forms.dense import DenseForm
+from blockmm.kernels.gemm import EMULATED
+from blockmm.matrix.described import DescribedSource
+from blockmm.matrix.matrix import Matrix
 from blockmm.options import Options
 from blockmm.planning.plan import Plan
-from blockmm.product import Product, recipe_digest
+from blockmm.product import Product, job_key_digest
 from blockmm.results.dense import Result
+from blockmm.results.stats import Stats, write_trace
+from blockmm.resume import Stored
 from blockmm.runtime.base import Runtime
-from blockmm.sources.described import DescribedSource
-from blockmm.sources.matrix import Matrix
-from blockmm.sources.opening import open_matrix
-from blockmm.sources.request import Request
-from blockmm.stats import Stats, write_trace
-from blockmm.storage.opening import open_destination, place_at
-from blockmm.storage.place import Place
-from blockmm.units import format_bytes, format_shape
+from blockmm.store.opening import open_destination, result_store_at
+from blockmm.store.result_store import ResultStore
+from blockmm.util.dtypes import FLOAT64, product_dtype, widened
+from blockmm.util.units import format_bytes, format_shape
 
 # A factor's position, or the two products that are multiplied last.
 Tree = int | tuple["Tree", "Tree"]
@@ -84,42 +84,44 @@ class Chain:
         last = 1 if factors[-1].is_vector else factors[-1].sides[1]
         self._tree = cheapest_order([factors[0].sides[0], *(factor.shape[0] for factor in factors[1:]), last])
         self._destination = open_destination(out, options)
-        self._place = self._destination.place
+        self._result_store = self._destination.result_store
         self._dtype = widened(options.dtype) if options.dtype else product_dtype(*(f.dtype for f in factors))
         if options.precision == EMULATED and self._dtype.kind == "f":
             self._dtype = FLOAT64
         self._plans: list[Plan] = []
         self._stats: list[Stats] = []
-        self._version_1_places: list[Place] = []
+        self._version_1_stores: list[ResultStore] = []
         # Version 1 fingerprinted an intermediate by where it was kept too, and work that it began stays so.
         self._follows_version_1 = True
 
     def run(self) -> Result:
         assert not isinstance(self._tree, int)
-        place, options = self._place, self._options
-        require_unrelated(place, self._factors, options)
+        result_store, options = self._result_store, self._options
+        require_unrelated(result_store, self._factors, options)
         # The last product is described first, so that it can be refused, or found done, before any work.
         last = self._described()
-        if not (place and (self._version_1_places or earlier.has_begun(place, last.recipe()))):
+        if not (result_store and (self._version_1_stores or resume.has_begun(result_store, last.job_key()))):
             self._follows_version_1 = False
             last = self._described()
-        recipe = last.recipe()
-        stored = Stored.ABSENT if options.overwrite else earlier.find_result(last, recipe)
+        job_key = last.job_key()
+        stored = Stored.ABSENT if options.overwrite else resume.find_result(last, job_key)
         if stored is Stored.INTACT and not options.verify:
             result = self._execute(last, options)
         else:
             if stored is Stored.DAMAGED:
                 self._destination.require_repairable()
-            if place and stored is not Stored.INTACT:
-                place.require_replaceable(options.overwrite or stored is Stored.DAMAGED)
-                earlier.unfinished_work(place.journal.read(), recipe, place.name, options.overwrite)
-            with place.claimed() if place else nullcontext():
+            if result_store and stored is not Stored.INTACT:
+                result_store.require_replaceable(options.overwrite or stored is Stored.DAMAGED)
+                resume.unfinished_work(
+                    result_store.journal.read(), job_key, result_store.name, options.overwrite
+                )
+            with result_store.claimed() if result_store else nullcontext():
                 try:
                     result = self._execute(self._last(*map(self._intermediate, self._tree)), options)
                 finally:
-                    if place and not recipe_digest(recipe):
-                        place.discard_inner()
-        for each in self._version_1_places:
+                    if result_store and not job_key_digest(job_key):
+                        result_store.discard_inner()
+        for each in self._version_1_stores:
             each.remove()
         stats = Stats.total(self._stats)
         if options.trace:
@@ -129,12 +131,12 @@ class Chain:
     def _described(self) -> Product:
         assert not isinstance(self._tree, int)
         last = self._last(*(self._intermediate(branch, is_described=True) for branch in self._tree))
-        self._runtime.held_bytes = 0
+        self._runtime.budget.reserved_bytes = 0
         return last
 
     def _last(self, left: Matrix, right: Matrix) -> Product:
         return Product.of(
-            left, right, self._destination, self._options, partial(Dense.of, options=self._options)
+            left, right, self._destination, self._options, partial(DenseForm.of, options=self._options)
         )
 
     def _execute(self, product: Product, options: Options) -> Result:
@@ -151,49 +153,52 @@ class Chain:
         runtime, shared = self._runtime, ("tile", "precision", "strassen", "verify", "progress", "trace")
         options = Options(dtype=self._dtype, **{name: getattr(self._options, name) for name in shared})
         left, right = (self._intermediate(branch, is_described) for branch in tree)
-        product = Product.of(left, right, None, options, Dense)
-        shape, digest = product.form.sums.shape, recipe_digest(product.recipe(), version=1)
-        nbytes, earlier_place = product.form.result_bytes(*shape.sides), self._version_1_place(tree)
+        product = Product.of(left, right, None, options, DenseForm)
+        shape, digest = product.form.sums.shape, job_key_digest(product.job_key(), version=1)
+        nbytes, earlier_store = product.needs.result_bytes(*shape.sides), self._version_1_store(tree)
         is_stored = (
-            not runtime.shares_callers_memory or runtime.held_bytes + nbytes > runtime.host_budget // 3
+            not runtime.shares_callers_memory
+            or runtime.budget.reserved_bytes + nbytes > runtime.budget.total_bytes // 3
         )
         if is_stored:
-            if self._place is None:
+            if self._result_store is None:
                 raise BudgetError(
                     f"{spell(tree)} is {format_bytes(nbytes)}, too much to hold in memory: give an out path"
                 )
             location = (
-                earlier_place.location if earlier_place else self._place.inner(_label(tree), is_lasting=True)
+                earlier_store.location
+                if earlier_store
+                else self._result_store.inner(_label(tree), is_lasting=True)
             )
-            product = Product.of(left, right, location, options, Dense)
+            product = Product.of(left, right, location, options, DenseForm)
             if self._follows_version_1:
-                digest = recipe_digest(product.recipe(), version=1)
+                digest = job_key_digest(product.job_key(), version=1)
         if is_described:
             matrix = Matrix.stored(
                 "", shape.shape, "C", lambda sides: DescribedSource(spell(tree), sides, self._dtype)
             )
         elif is_stored:
-            from blockmm.sources.zarr import open_location
+            from blockmm.formats.zarr import open_location
 
-            is_ours = earlier.find_result(product, product.recipe()) is not Stored.ABSENT
+            is_ours = resume.find_result(product, product.job_key()) is not Stored.ABSENT
             self._execute(product, replace(options, overwrite=self._options.overwrite and not is_ours))
             matrix = open_location(location, Request())
         else:
             matrix = open_matrix(self._execute(product, options))
         if not is_stored:
-            runtime.held_bytes += nbytes
+            runtime.budget.reserved_bytes += nbytes
         # Fingerprint an intermediate by its inputs, so that the next product resumes after it is recomputed.
         return replace(matrix, origin=digest or "").labelled(*compress(product.labels, shape.kept))
 
-    def _version_1_place(self, tree: Tree) -> Place | None:
+    def _version_1_store(self, tree: Tree) -> ResultStore | None:
         """Version 1 kept an intermediate beside the result. If that work is there, it goes on there."""
-        if self._place is None:
+        if self._result_store is None:
             return None
         with suppress(InputError):
-            place = place_at(f"{self._place.location}.partial-{_label(tree)}")
-            if place.provenance() or place.journal.read():
-                self._version_1_places.append(place)
-                return place
+            result_store = result_store_at(f"{self._result_store.location}.partial-{_label(tree)}")
+            if result_store.provenance() or result_store.journal.read():
+                self._version_1_stores.append(result_store)
+                return result_store
         return None
 
 

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from blockmm.algorithms.krylov import Eigenpairs
-from blockmm.dtypes import Array, DType
-from blockmm.geometry import Box, ResultShape, cut
-from blockmm.storage.destination import ArraySpec, Destination, StoredArray
-from blockmm.storage.receipts import Receipt
+from blockmm.store.destination import ArraySpec, Destination, StoredArray
+from blockmm.store.manifest import ManifestEntry
+from blockmm.util.dtypes import Array, DType
+from blockmm.util.geometry import Box, ResultShape, cut
 
 
 class FactorWriter:
@@ -24,7 +24,7 @@ class FactorWriter:
         self._destination, self._dtype, self._is_transposed = destination, dtype, is_transposed
         self._stretches = list(cut(range(height), stretch))
         self.arrays: dict[str, StoredArray] = {}
-        self.receipts: list[Receipt] = []
+        self.manifest: list[ManifestEntry] = []
 
     def write(self, pairs: Eigenpairs, times: Callable[[Array, range], Array], noise: float) -> Array:
         """Returns the singular values. `noise` is a pass's error, as a share of s₁²."""
@@ -52,7 +52,7 @@ class FactorWriter:
             shape, real = ResultShape((len(values), 1), (True, False)), np.finfo(self._dtype).dtype
             spec = ArraySpec(shape, real, shape.sides, ("component", ""), checksums=True)
             self.arrays[name] = self._destination.create(name, spec)
-            self.receipts += self.arrays[name].write(Box.of(shape.sides), numbers.astype(real)[:, None])
+            self.manifest += self.arrays[name].write(Box.of(shape.sides), numbers.astype(real)[:, None])
         return values
 
     def _triangle(self, vectors: Array, times: Callable[[Array, range], Array]) -> Array:
@@ -80,7 +80,7 @@ class FactorWriter:
 
     def _put(self, name: str, lines: range, vectors: Array) -> None:
         box, values = Box(lines, range(vectors.shape[1])), vectors.astype(self._dtype)
-        self.receipts += self.arrays[name].write(*((box, values) if name == "u" else (box.T, values.T)))
+        self.manifest += self.arrays[name].write(*((box, values) if name == "u" else (box.T, values.T)))
 
 
 def _key(rows: range) -> str:

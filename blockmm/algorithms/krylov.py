@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blockmm.dtypes import Array
+from blockmm.util.dtypes import Array
 
 _NUDGE = 1e-10  # of a residual, so that a block has full rank even where the matrix has not
 

@@ -8,20 +8,20 @@ import numpy as np
 import torch
 from scipy.sparse.linalg import LinearOperator
 
-from blockmm.algorithms.passing import open_passes, require_finite
-from blockmm.dtypes import FLOAT64, Array, DType, is_exact, product_dtype
+from blockmm.algorithms.pass_setup import open_passes, require_finite
 from blockmm.errors import InputError
-from blockmm.geometry import Box
+from blockmm.formats.opening import open_matrix
 from blockmm.kernels.band import Direction
-from blockmm.kernels.classical import summed_in
+from blockmm.kernels.gemm import summed_in
+from blockmm.matrix.matrix import Matrix
 from blockmm.options import Options
+from blockmm.results.stats import Stats
 from blockmm.runtime.base import Runtime
-from blockmm.runtime.passes import LocalPasses
+from blockmm.runtime.passes.local import LocalPasses
 from blockmm.runtime.timeline import Timeline
-from blockmm.sources.matrix import Matrix
-from blockmm.sources.opening import open_matrix
-from blockmm.stats import Stats
-from blockmm.units import format_shape
+from blockmm.util.dtypes import FLOAT64, Array, DType, is_exact, product_dtype
+from blockmm.util.geometry import Box
+from blockmm.util.units import format_shape
 
 
 @dataclass
@@ -133,7 +133,7 @@ class Operator(LinearOperator):  # type: ignore[misc]
         return torch.from_numpy(result).to(v.device) if isinstance(v, torch.Tensor) else result
 
     def __repr__(self) -> str:
-        return f"<Operator {format_shape(self.shape)} {self.dtype}, {self._shared.matrix.source.name}>"
+        return f"<Operator {format_shape(self.shape)} {self.dtype}, {self._shared.matrix.name}>"
 
 
 def _as_array(v: Any) -> Array:

@@ -5,42 +5,40 @@ import numbers
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from blockmm import earlier
+from blockmm import resume
 from blockmm.algorithms.accuracy import Accuracy
 from blockmm.algorithms.factors import FactorWriter
 from blockmm.algorithms.krylov import Eigenpairs, Subspace
-from blockmm.algorithms.passing import open_passes, require_finite
-from blockmm.choosing import choose_plan
-from blockmm.dtypes import FLOAT64, Array, double_of
-from blockmm.earlier import Stored
+from blockmm.algorithms.pass_setup import open_passes, require_finite
 from blockmm.errors import BudgetError, InputError, RangeError, log
 from blockmm.execute import execute, locked, require_unrelated
-from blockmm.forms.dense import Dense
+from blockmm.formats.decoded import spilling
+from blockmm.forms.dense import DenseForm
+from blockmm.matrix.matrix import Matrix
 from blockmm.options import Options
-from blockmm.planning.passes import BLOCK_COPY_BYTES
+from blockmm.planning.pass_plan import BLOCK_COPY_BYTES
 from blockmm.planning.svd import Eigenproblem, SvdPlan
 from blockmm.product import Product
 from blockmm.results.base import Outcome
 from blockmm.results.factors import Factors
+from blockmm.results.stats import Stats
+from blockmm.resume import Stored
 from blockmm.runtime.base import Runtime
 from blockmm.runtime.progress import reporting
+from blockmm.runtime.strategy import choose_plan
 from blockmm.runtime.timeline import Timeline
-from blockmm.sources.decoded import spilling
-from blockmm.sources.matrix import Matrix
-from blockmm.sources.standardized import StandardizedSource
-from blockmm.stats import Stats
-from blockmm.storage.journal import Checkpoint, History
-from blockmm.storage.opening import open_destination
-from blockmm.storage.place import Place, Provenance
-from blockmm.units import format_bytes, format_shape
+from blockmm.store.journal import Checkpoint, History
+from blockmm.store.opening import open_destination
+from blockmm.store.result_store import Provenance, ResultStore
+from blockmm.util.dtypes import FLOAT64, Array, double_of
+from blockmm.util.tuning import TUNING
+from blockmm.util.units import format_bytes, format_shape
 
-_MOST_PASSES, _PATIENCE = 300, 20  # the latter, without the worst residual falling by a tenth
-_CHUNK_BYTES = 50_000_000
+_PATIENCE = 20  # passes without the worst residual falling by a tenth
 
 
 class Svd:
@@ -56,44 +54,40 @@ class Svd:
     ) -> None:
         if not isinstance(k, numbers.Integral) or isinstance(k, bool) or not 1 <= int(k) <= min(matrix.sides):
             raise InputError(
-                f"k is {k!r}, and {matrix.source.name} is {format_shape(matrix.sides)}: "
+                f"k is {k!r}, and {matrix.name} is {format_shape(matrix.sides)}: "
                 f"give an int from 1 to {min(matrix.sides):,}"
             )
         if not isinstance(seed, numbers.Integral) or int(seed) < 0:
             raise InputError(f"seed is {seed!r}: give an int, 0 or more")
         self._accuracy = Accuracy.of(matrix.dtype, tolerance, options)
         self._dtype = self._accuracy.dtype
-        if isinstance(matrix.source, StandardizedSource) and self._dtype == FLOAT64:
-            matrix = replace(matrix, source=matrix.source.in_float64())
+        if self._dtype == FLOAT64:
+            matrix = matrix.in_float64()
         self._matrix, self._k, self._seed = matrix, int(k), int(seed)
         self._runtime, self._options = runtime, options
         self._destination = open_destination(out, options)
         self._destination.require_group()
-        require_unrelated(place := self._destination.place, [matrix], options)
-        if place and runtime.shares_callers_memory:
-            source = matrix.source.beneath_views(
-                spilling(place.inner("", is_lasting=False), runtime.host_budget)
-            )
-            self._matrix = matrix = (
-                replace(matrix, source=source) if source.stored is not matrix.source.stored else matrix
-            )
+        require_unrelated(result_store := self._destination.result_store, [matrix], options)
+        if result_store and runtime.shares_callers_memory:
+            spill = spilling(result_store.inner("", is_lasting=False), runtime.budget.total_bytes)
+            self._matrix = matrix = matrix.with_source(spill(matrix.source))
         self._timeline, self._passes_made = Timeline(), 0
         self._product = self._gram_product(matrix, self._destination)
         self._asked = {"k": self._k, "tol": self._accuracy.tolerance, "seed": self._seed}
-        self._recipe = self._product.recipe()
-        self._recipe["options"] |= self._asked
+        self._job_key = self._product.job_key()
+        self._job_key["options"] |= self._asked
 
     def _gram_product(self, side: Matrix, out: object) -> Product:
         options = Options(precision=self._options.precision, dtype=self._dtype)
-        return Product.of(side.T, side, out, options, Dense)
+        return Product.of(side.T, side, out, options, DenseForm)
 
     def run(self) -> Factors:
-        started, place, options = time.perf_counter(), self._destination.place, self._options
-        stored = Stored.ABSENT if options.overwrite else earlier.find_result(self._product, self._recipe)
-        if place and stored is Stored.INTACT:
-            log.warning("%s is already complete, from the same input and options", place.name)
-            place.tidy()
-            plan, provenance, arrays = None, place.provenance() or {}, self._destination.open({})
+        started, result_store, options = time.perf_counter(), self._destination.result_store, self._options
+        stored = Stored.ABSENT if options.overwrite else resume.find_result(self._product, self._job_key)
+        if result_store and stored is Stored.INTACT:
+            log.warning("%s is already complete, from the same input and options", result_store.name)
+            result_store.tidy()
+            plan, provenance, arrays = None, result_store.provenance() or {}, self._destination.open({})
         else:
             if stored is Stored.DAMAGED:
                 self._destination.require_repairable()
@@ -103,7 +97,9 @@ class Svd:
         self._accuracy.say_what_is_doubtful(values, residuals, provenance["passes"])
         stats = Stats.of(self._timeline.tally, time.perf_counter() - started, 0)
         outcome = vars(
-            Outcome(plan, stats, place.location if place else None, provenance, self._matrix.labels)
+            Outcome(
+                plan, stats, result_store.location if result_store else None, provenance, self._matrix.labels
+            )
         )
         return Factors(
             **outcome,
@@ -115,42 +111,44 @@ class Svd:
         )
 
     def _compute(self, replaces: bool) -> tuple[SvdPlan, Provenance, dict[str, Any]]:
-        destination, place = self._destination, self._destination.place
-        if place:
-            place.require_replaceable(replaces)
-            self._require_room(place)
-        journal = place.journal.read() if place else b""
-        history = earlier.unfinished_work(journal, self._recipe, destination.name, self._options.overwrite)
+        destination, result_store = self._destination, self._destination.result_store
+        if result_store:
+            result_store.require_replaceable(replaces)
+            self._require_room(result_store)
+        journal = result_store.journal.read() if result_store else b""
+        history = resume.unfinished_work(journal, self._job_key, destination.name, self._options.overwrite)
         if history.has_work:
-            earlier.audit(history, self._product)
+            resume.audit(history, self._product)
         plan = self._plan(history)
         with ExitStack() as stack:
             stack.callback(lambda: self._passes.close())
             checkpoint = Checkpoint(history)
-            if place:
-                checkpoint = stack.enter_context(locked(self._product, place, journal, history, self._recipe))
+            if result_store:
+                checkpoint = stack.enter_context(
+                    locked(self._product, result_store, journal, history, self._job_key)
+                )
                 destination.begin()
-            checkpoint.begin_passes(self._recipe, self._is_transposed)
+            checkpoint.begin_passes(self._job_key, self._is_transposed)
             self._report = stack.enter_context(reporting(self._options.progress, self._work_left(plan), 0))
             pairs = self._by_krylov(plan, checkpoint)
             if pairs is None:
                 pairs = self._by_gram()
             writer = self._write(pairs)
-            earlier.require_same_inputs(self._product, self._recipe)
+            resume.require_same_inputs(self._product, self._job_key)
             provenance = (
-                self._product.provenance(self._recipe, 1) | self._asked | {"passes": self._passes_made}
+                self._product.provenance(self._job_key, 1) | self._asked | {"passes": self._passes_made}
             )
-            destination.seal(writer.arrays, provenance, writer.receipts, self._matrix.labels)
-            if place:
-                place.publish(replaces)
+            destination.finalize(writer.arrays, provenance, writer.manifest, self._matrix.labels)
+            if result_store:
+                result_store.publish(replaces)
         return plan, provenance, destination.open(writer.arrays)
 
-    def _require_room(self, place: Place) -> None:
+    def _require_room(self, result_store: ResultStore) -> None:
         # The long vectors are stored twice for a while.
         nbytes = (sum(self._matrix.sides) + max(self._matrix.sides)) * self._k * self._dtype.itemsize
-        if (free := place.free_bytes()) is not None and nbytes > free:
+        if (free := result_store.free_bytes()) is not None and nbytes > free:
             raise BudgetError(
-                f"the factors need {format_bytes(nbytes)}, and the disk of {place.name} has "
+                f"the factors need {format_bytes(nbytes)}, and the disk of {result_store.name} has "
                 f"{format_bytes(free)} free: make room, choose another disk, or lower k"
             )
 
@@ -160,7 +158,7 @@ class Svd:
         self._is_transposed = history.is_transposed if history.has_work else rows < columns
         self._open_passes(may_turn=not history.has_work)
         problem = self._eigenproblem(self._side.sides[1])
-        return problem.plan(self._passes.plan, self._runtime.host_budget, self._gram_seconds())
+        return problem.plan(self._passes.plan, self._runtime.budget.total_bytes, self._gram_seconds())
 
     @property
     def _side(self) -> Matrix:
@@ -173,17 +171,17 @@ class Svd:
     def _open_passes(self, *, may_turn: bool = False, keeps: bool = True) -> None:
         runtime, (height, length) = self._runtime, self._side.sides
         factors = self._destination.held_bytes((2 * height + length) * self._k * self._dtype.itemsize)
-        solver = self._eigenproblem(length).solver_bytes(runtime.host_budget)
+        solver = self._eigenproblem(length).solver_bytes(runtime.budget.total_bytes)
         # An eighth is for a stretch of the long vectors.
-        runtime.held_bytes = factors + solver + runtime.host_budget // 8
-        if 8 * runtime.held_bytes > 7 * runtime.host_budget:
+        runtime.budget.reserved_bytes = factors + solver + runtime.budget.total_bytes // 8
+        if 8 * runtime.budget.reserved_bytes > 7 * runtime.budget.total_bytes:
             least = format_bytes(2 * (factors + solver), at_least=True)
-            remedy = ", or an out path for the factors" if 2 * factors > runtime.held_bytes else ""
+            remedy = ", or an out path for the factors" if 2 * factors > runtime.budget.reserved_bytes else ""
             raise BudgetError(
-                f"host_memory is {format_bytes(runtime.host_budget)}, which is too small for "
+                f"host_memory is {format_bytes(runtime.budget.total_bytes)}, which is too small for "
                 f"k = {self._k:,}: give {least} or more{remedy}"
             )
-        could_turn = 2 * self._eigenproblem(height).solver_bytes(0) < runtime.host_budget
+        could_turn = 2 * self._eigenproblem(height).solver_bytes(0) < runtime.budget.total_bytes
         self._passes, is_turned = open_passes(
             self._side,
             runtime,
@@ -201,21 +199,23 @@ class Svd:
 
     def _gram_seconds(self) -> float:
         """Products take no conjugates, and on a cluster they are stored."""
-        runtime, is_stored = self._runtime, self._destination.place is not None
-        has_room = self._eigenproblem(self._side.sides[1]).gram_bytes < runtime.host_budget
+        runtime, is_stored = self._runtime, self._destination.result_store is not None
+        has_room = self._eigenproblem(self._side.sides[1]).gram_bytes < runtime.budget.total_bytes
         if self._dtype.kind == "c" or not has_room or not (is_stored or runtime.shares_callers_memory):
             return math.inf
-        held, runtime.held_bytes = runtime.held_bytes, 0
+        held, runtime.budget.reserved_bytes = runtime.budget.reserved_bytes, 0
         try:
             return choose_plan(self._gram_of_side(), runtime, History(), False)[1].seconds
         except BudgetError:
             return math.inf
         finally:
-            runtime.held_bytes = held
+            runtime.budget.reserved_bytes = held
 
     def _gram_of_side(self) -> Product:
-        place = self._destination.place
-        return self._gram_product(self._side, place.inner("gram", is_lasting=True) if place else None)
+        result_store = self._destination.result_store
+        return self._gram_product(
+            self._side, result_store.inner("gram", is_lasting=True) if result_store else None
+        )
 
     def _work_left(self, plan: SvdPlan) -> int:
         """In multiply-adds, as far as can be told."""
@@ -250,7 +250,7 @@ class Svd:
                     return pairs.leading(self._k)
                 if self._passes_made >= max(plan.passes_before_gram, 1.5 * plan.krylov_passes):
                     return None
-                if self._passes_made >= min(_MOST_PASSES, best_at + _PATIENCE):
+                if self._passes_made >= min(TUNING.svd_max_passes, best_at + _PATIENCE):
                     return pairs.leading(self._k)
             block = space.next_block(pairs, np.random.default_rng([self._seed, self._passes_made]))
             heartbeat = self._heartbeat(self._work_left(plan))
@@ -264,10 +264,10 @@ class Svd:
         from scipy.linalg import eigh
 
         self._passes.close()
-        self._runtime.held_bytes, product = 0, self._gram_of_side()
+        self._runtime.budget.reserved_bytes, product = 0, self._gram_of_side()
         done, length = self._timeline.tally.counts["work"], self._side.sides[1]
         after = math.prod(self._side.sides) * self._k
-        is_ours = earlier.find_result(product, product.recipe()) is not Stored.ABSENT
+        is_ours = resume.find_result(product, product.job_key()) is not Stored.ABSENT
         options = Options(
             overwrite=not is_ours,
             progress=lambda now: self._report(done + now.done, done + now.total + after),
@@ -289,12 +289,16 @@ class Svd:
 
     def _out_of_range(self) -> RangeError:
         remedy = "scale it" if self._dtype == double_of(self._dtype) else "scale it, or pass a wider dtype"
-        return RangeError(f"the squares of {self._matrix.source.name} do not fit {self._dtype}: {remedy}")
+        return RangeError(f"the squares of {self._matrix.name} do not fit {self._dtype}: {remedy}")
 
     def _write(self, pairs: Eigenpairs) -> FactorWriter:
         band, k = self._passes.plan.band_rows, self._k
         most = (
-            min(self._runtime.host_budget // 8 // BLOCK_COPY_BYTES, _CHUNK_BYTES // self._dtype.itemsize) // k
+            min(
+                self._runtime.budget.total_bytes // 8 // BLOCK_COPY_BYTES,
+                TUNING.svd_chunk_bytes // self._dtype.itemsize,
+            )
+            // k
         )
         stretch = most - most % band if most >= band else band
         writer = FactorWriter(

@@ -9,67 +9,75 @@ from typing import Any
 
 import numpy as np
 
-from blockmm import earlier, system
-from blockmm.dtypes import Array
+from blockmm import resume
 from blockmm.errors import InputError, log, storage_errors
 from blockmm.execute import execute, require_unrelated
-from blockmm.labels import outline
+from blockmm.formats.raw import file_fingerprint
+from blockmm.matrix.labels import outline
 from blockmm.options import Options
-from blockmm.product import Product, recipe_digest
+from blockmm.product import Product, job_key_digest
 from blockmm.results.selections import Selected, TopK
+from blockmm.results.stats import Stats, Tally
 from blockmm.results.tables import read_table, require_writable, write_table
 from blockmm.runtime.base import Runtime
-from blockmm.sources.raw import file_fingerprint
-from blockmm.stats import Stats, Tally
-from blockmm.storage.folder import Folder
-from blockmm.storage.npy import attach_provenance
-from blockmm.storage.opening import place_at, refuse_zarr_options
+from blockmm.store.folder import Folder
+from blockmm.store.npy import attach_provenance
+from blockmm.store.opening import refuse_zarr_options, result_store_at
+from blockmm.util import system
+from blockmm.util.dtypes import Array
 
 _BYTES_PER_ENTRY = 2000  # of the budget, so that a part and its text take a small share
 
 
 def tabulate(product_at: Callable[[Path], Product], out: Any, runtime: Runtime, options: Options) -> Selected:
-    place = place_at(out)
-    if not isinstance(place, Folder):
-        raise InputError(f"{place.name} is on an object store, where only zarr is written")
+    result_store = result_store_at(out)
+    if not isinstance(result_store, Folder):
+        raise InputError(f"{result_store.name} is on an object store, where only zarr is written")
     refuse_zarr_options(options, "a table")
-    require_writable(place.name, ending := Path(out).suffix.lower())
-    product = product_at(place.inner("selection", is_lasting=True))
-    require_unrelated(place, [*product.operands.values()], options)
-    made, digest = place.provenance() or {}, recipe_digest(product.recipe())
+    require_writable(result_store.name, ending := Path(out).suffix.lower())
+    product = product_at(result_store.inner("selection", is_lasting=True))
+    require_unrelated(result_store, [*product.operands.values()], options)
+    made, digest = result_store.provenance() or {}, job_key_digest(product.job_key())
     is_complete = (
-        digest and made.get("recipe") == digest and made.get("stored") == file_fingerprint(place.location)
+        digest
+        and made.get("recipe") == digest
+        and made.get("stored") == file_fingerprint(result_store.location)
     )
     if is_complete and not options.overwrite and not options.verify:
-        log.warning("%s is already complete, from the same inputs and options", place.name)
-        place.tidy()
-        return replace(read_table(place.location, made), labels=product.labels, stats=Stats.of(Tally(), 0, 0))
+        log.warning("%s is already complete, from the same inputs and options", result_store.name)
+        result_store.tidy()
+        return replace(
+            read_table(result_store.location, made), labels=product.labels, stats=Stats.of(Tally(), 0, 0)
+        )
     replaces = bool(options.overwrite or is_complete)
-    place.require_replaceable(replaces)
-    with place.claimed():
+    result_store.require_replaceable(replaces)
+    with result_store.claimed():
         try:
-            is_ours = earlier.find_result(product, product.recipe()) is not earlier.Stored.ABSENT
+            is_ours = resume.find_result(product, product.job_key()) is not resume.Stored.ABSENT
             result = execute(product, runtime, replace(options, overwrite=options.overwrite and not is_ours))
-            with storage_errors(f"write to {place.name}"):
-                result = _written(result, place, ending, max(64, runtime.host_budget // _BYTES_PER_ENTRY))
-                attach_provenance(
-                    place.work, result.provenance | {"labels": {"sides": outline(result.labels)}}
+            with storage_errors(f"write to {result_store.name}"):
+                result = _written(
+                    result, result_store, ending, max(64, runtime.budget.total_bytes // _BYTES_PER_ENTRY)
                 )
-            place.publish(replaces)
+                attach_provenance(
+                    result_store.work, result.provenance | {"labels": {"sides": outline(result.labels)}}
+                )
+            result_store.publish(replaces)
         finally:
-            place.work.unlink(missing_ok=True)
+            result_store.work.unlink(missing_ok=True)
             if not digest:
-                place.discard_inner()
-    return replace(result, location=place.location)
+                result_store.discard_inner()
+    return replace(result, location=result_store.location)
 
 
-def _written(result: Selected, place: Folder, ending: str, entries: int) -> Selected:
+def _written(result: Selected, result_store: Folder, ending: str, entries: int) -> Selected:
     """The zarr group goes when the table is published, so the result keeps its arrays in nameless files."""
     members = {"indices": "column"} if isinstance(result, TopK) else {"rows": "row", "columns": "column"}
     members["values"] = "value"
     with ExitStack() as held:
         files = {
-            name: held.enter_context(tempfile.TemporaryFile(dir=place.location.parent)) for name in members
+            name: held.enter_context(tempfile.TemporaryFile(dir=result_store.location.parent))
+            for name in members
         }
 
         def copied() -> Iterator[dict[str, Array]]:
@@ -78,8 +86,8 @@ def _written(result: Selected, place: Folder, ending: str, entries: int) -> Sele
                     files[name].write(np.ascontiguousarray(part[column]).data)
                 yield part
 
-        write_table(result, copied(), place.work, ending)
-        with place.work.open("rb") as file:
+        write_table(result, copied(), result_store.work, ending)
+        with result_store.work.open("rb") as file:
             system.flush(file.fileno())
         arrays: dict[str, Any] = {}
         for name, copy in files.items():

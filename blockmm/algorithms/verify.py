@@ -4,17 +4,17 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from blockmm.dtypes import FLOAT64, as_dtype, widened
 from blockmm.errors import InputError
+from blockmm.formats.opening import open_matrix
 from blockmm.forms.dense import addend_of, as_result
+from blockmm.matrix.queries import prepare_sources, resident_bytes
 from blockmm.options import Options
-from blockmm.product import open_operands
+from blockmm.product import open_operands, reference_for
 from blockmm.results.dense import Result
 from blockmm.runtime.base import Runtime
-from blockmm.sources.base import prepare_sources
-from blockmm.sources.opening import open_matrix
-from blockmm.storage.opening import place_at
-from blockmm.storage.place import Provenance
+from blockmm.store.opening import result_store_at
+from blockmm.store.result_store import Provenance
+from blockmm.util.dtypes import FLOAT64, as_dtype, widened
 from blockmm.verification.claim import Claim, Rounding
 from blockmm.verification.freivalds import Verification, check_product
 
@@ -24,7 +24,7 @@ def provenance_of(result: Any) -> Provenance:
     if isinstance(result, Result):
         return result.provenance
     if isinstance(result, str | os.PathLike):
-        return place_at(result).provenance() or {}
+        return result_store_at(result).provenance() or {}
     return dict(getattr(result, "attrs", {}).get("blockmm", {}))
 
 
@@ -41,7 +41,7 @@ def verify_result(
     left, right, shape, _ = open_operands(a, b, options, FLOAT64)
     result = as_result(open_matrix(c), shape, "C")
     if made.get("addend") and options.addend is None:
-        raise InputError(f"{result.source.name} was made with an addend: give it here too")
+        raise InputError(f"{result.name} was made with an addend: give it here too")
     summed = as_dtype(made["summed_in"]) if made else widened(result.dtype)
     longest_sum = made.get("longest_sum", Rounding.assumed_sum(left.sides[1]))
     rounding = Rounding(summed, options.precision, options.strassen, longest_sum)
@@ -52,12 +52,12 @@ def verify_result(
         options.alpha,
         options.beta,
         addend_of(options, shape),
-        options.metric == "euclidean",
+        reference_for(options.metric),
     )
     sources = {
-        id(matrix.source): matrix.source for matrix in (left, right, result, claim.addend) if matrix
+        id(matrix.view): matrix.view for matrix in (left, right, result, claim.addend) if matrix
     }.values()
-    prepare_sources(sources, runtime.host_budget)
+    prepare_sources(sources, runtime.budget.total_bytes)
     return check_product(
-        claim, result, runtime.host_budget - sum(source.resident_bytes for source in sources)
+        claim, result, runtime.budget.total_bytes - sum(resident_bytes(source) for source in sources)
     )

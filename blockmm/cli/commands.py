@@ -182,7 +182,7 @@ _LAYOUT = {
 def info(path: str, options: Given, as_json: bool) -> None:
     """Show an input, a result or an unfinished run."""
     from blockmm.cli.info import describe, gather
-    from blockmm.sources.opening import request_for
+    from blockmm.formats.opening import request_for
 
     facts = gather(path, request_for(**{name[2:]: value for name, value in options.items()}))
     _print(describe(facts), facts, as_json)

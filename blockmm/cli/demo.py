@@ -11,8 +11,8 @@ from numpy.lib import format as npy_format
 import blockmm
 from blockmm.cli.exits import say
 from blockmm.errors import storage_errors
-from blockmm.geometry import cut
-from blockmm.units import format_bytes
+from blockmm.util.geometry import cut
+from blockmm.util.units import format_bytes
 
 _SIDE, _DEPTH, _BUDGET = 6144, 12_288, 150_000_000
 

@@ -11,15 +11,16 @@ from typing import Any
 import numpy as np
 
 from blockmm.errors import InputError, quoted
-from blockmm.geometry import Box
+from blockmm.formats.opening import open_as_asked
+from blockmm.formats.request import Request
+from blockmm.matrix.matrix import Matrix
+from blockmm.matrix.queries import is_sequential, notes_of, resident_bytes, row_count_is_partial
 from blockmm.results.base import CORNER
-from blockmm.sources.matrix import Matrix
-from blockmm.sources.opening import open_as_asked
-from blockmm.sources.request import Request
-from blockmm.storage.journal import parse_journal
-from blockmm.storage.opening import is_table, place_at
-from blockmm.storage.place import Place
-from blockmm.units import format_bytes, format_shape
+from blockmm.store.journal import parse_journal
+from blockmm.store.opening import is_table, result_store_at
+from blockmm.store.result_store import ResultStore
+from blockmm.util.geometry import Box
+from blockmm.util.units import format_bytes, format_shape
 
 Facts = dict[str, Any]
 
@@ -43,16 +44,16 @@ _USUAL = {"precision": "full", "strassen": 0, "metric": "dot", "alpha": "1", "be
 
 def gather(path: str, request: Request) -> Facts:
     facts: Facts = {"path": path}
-    place = None
+    result_store = None
     with suppress(InputError):
-        place = place_at(path.rstrip("/").removesuffix(".partial"))
-    if place and (progress := _unfinished(place)):
+        result_store = result_store_at(path.rstrip("/").removesuffix(".partial"))
+    if result_store and (progress := _unfinished(result_store)):
         facts["unfinished"] = progress
         if path.rstrip("/").endswith(".partial") or not (
-            place.provenance() or os.path.exists(place.location)
+            result_store.provenance() or os.path.exists(result_store.location)
         ):
             return facts
-    if made := place and place.provenance():
+    if made := result_store and result_store.provenance():
         facts["made_by"], facts["options"] = made.get("made_by"), _options(made)
         if is_table(path):
             return facts | _table(Path(path), made)
@@ -77,15 +78,15 @@ def _options(made: Facts) -> Facts:
     }
 
 
-def _unfinished(place: Place) -> Facts | None:
-    history = parse_journal(place.journal.read(), place.name)
-    if not history.recipe:
-        steps = place.inner("", is_lasting=True)
+def _unfinished(result_store: ResultStore) -> Facts | None:
+    history = parse_journal(result_store.journal.read(), result_store.name)
+    if not history.job_key:
+        steps = result_store.inner("", is_lasting=True)
         inner = sorted(steps.iterdir()) if isinstance(steps, Path) and steps.is_dir() else []
-        runs = (_unfinished(place_at(str(each).removesuffix(".partial"))) for each in inner)
+        runs = (_unfinished(result_store_at(str(each).removesuffix(".partial"))) for each in inner)
         return next(filter(None, runs), {"steps_begun": len(inner)} if inner else None)
-    recipe, options = history.recipe, history.recipe["options"]
-    inputs = {name: recipe[name].get("shape") for name in ("A", "B") if recipe.get(name)}
+    job_key, options = history.job_key, history.job_key["options"]
+    inputs = {name: job_key[name].get("shape") for name in ("A", "B") if job_key.get(name)}
     facts: Facts = {"options": _options(options), "inputs": inputs}
     if history.tiling is None:
         return facts | {"passes": history.summed_depth}
@@ -117,21 +118,22 @@ def _table(path: Path, made: Facts) -> Facts:
 
 
 def _matrix(matrix: Matrix) -> Facts:
-    source, storage = matrix.source.stored, matrix.source.storage
-    is_start = source.is_only_a_start
+    source, storage = matrix.source, matrix.view.layout
+    is_start = row_count_is_partial(source)
     layout = f"in chunks of {format_shape(storage.chunk[:: -1 if matrix.transposed else 1])}"
     if storage.medium != "chunks":
         layout = ("by column" if matrix.transposed else "by row") + (
-            ", loaded whole" if source.resident_bytes else ""
+            ", loaded whole" if resident_bytes(source) else ""
         )
     facts: Facts = {
         "shape": [None, matrix.shape[1]] if is_start else list(matrix.axes or matrix.shape),
         "dtype": matrix.dtype.name,
-        "bytes": None if is_start else matrix.source.nbytes,
-        "layout": layout + (f", {len(shards):,} shards" if (shards := source.notes.get("shards")) else ""),
+        "bytes": None if is_start else matrix.view.nbytes,
+        "layout": layout
+        + (f", {len(shards):,} shards" if (shards := notes_of(source).get("shards")) else ""),
     }
-    decoded = source.resident_bytes or storage.chunk[0] * storage.chunk[1] * matrix.dtype.itemsize
-    if decoded > _QUICK_BYTES and not (source.streams and storage.medium == "chunks"):
+    decoded = resident_bytes(source) or storage.chunk[0] * storage.chunk[1] * matrix.dtype.itemsize
+    if decoded > _QUICK_BYTES and not (is_sequential(source) and storage.medium == "chunks"):
         return facts
     box = Box.of(matrix.sides).overlap(Box.of((CORNER, CORNER)))
     grid = [[*map(_cell, row)] for row in matrix.read(box)]

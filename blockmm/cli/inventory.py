@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from blockmm import host
 from blockmm.devices.cards import Card, find_cards
 from blockmm.devices.cuda import NO_KERNELS
 from blockmm.devices.diagnosis import why_no_cards
-from blockmm.units import format_bytes
+from blockmm.util import host
+from blockmm.util.units import format_bytes
 
 
 def _state(card: Card) -> str:

@@ -16,32 +16,33 @@ from typing import Any
 import distributed
 
 from blockmm.cluster import worker
-from blockmm.cluster.passes import ClusterPasses
+from blockmm.cluster.remote_passes import ClusterPasses
 from blockmm.cluster.roster import Roster
 from blockmm.errors import DeviceError, InputError, NoDeviceLeftError, quoted
+from blockmm.formats.dask import DaskSource, store_dask
 from blockmm.forms.base import Writer
-from blockmm.forms.dense import Dense
-from blockmm.geometry import ResultShape, Side, Tile, ceil_div
+from blockmm.forms.dense import DenseForm
+from blockmm.matrix.described import DescribedSource
+from blockmm.matrix.queries import locations_of, prepare_sources, stored_source
+from blockmm.matrix.source import Source
 from blockmm.options import Options
 from blockmm.planning.cluster import plan_cluster
+from blockmm.planning.layout import Access
 from blockmm.planning.machine import Machine
-from blockmm.planning.passes import plan_passes
+from blockmm.planning.pass_plan import plan_passes
 from blockmm.planning.plan import Plan
-from blockmm.planning.storage import Access
 from blockmm.product import Product
 from blockmm.runtime.base import Heartbeat, Passes, Runtime, T
-from blockmm.runtime.fold import delivering
-from blockmm.runtime.machine import Hardware
-from blockmm.runtime.passes import problem_of_passes
-from blockmm.runtime.remainder import Remainder
+from blockmm.runtime.hardware.discovery import Hardware
+from blockmm.runtime.passes.local import problem_of_passes
+from blockmm.runtime.tiles.remainder import Remainder
+from blockmm.runtime.tiles.split_k import delivering
 from blockmm.runtime.timeline import Timeline
-from blockmm.sources.base import Source, prepare_sources
-from blockmm.sources.dask import DaskSource, store_dask
-from blockmm.sources.described import DescribedSource
-from blockmm.sources.standardized import StandardizedSource
-from blockmm.storage.destination import WHOLE
-from blockmm.storage.journal import Checkpoint, History
-from blockmm.storage.memory import MemoryDestination
+from blockmm.store.destination import WHOLE
+from blockmm.store.journal import Checkpoint, History
+from blockmm.store.memory import MemoryDestination
+from blockmm.util.budget import Budget
+from blockmm.util.geometry import ResultShape, Side, Tile, ceil_div
 
 Task = tuple[Any, ...]  # a function of `worker`, and its arguments but the first
 
@@ -74,7 +75,7 @@ class ClusterRuntime(Runtime):
         self._options = Options(
             options.devices, options.device_memory, options.host_memory, options.storage_rate
         )
-        self.host_budget = Hardware(Options()).host_budget
+        self.budget = Budget(Hardware(Options()).host_budget)
 
     def settings(self, product: Product) -> str:
         return "cluster"
@@ -85,11 +86,11 @@ class ClusterRuntime(Runtime):
 
     def plan(self, product: Product, history: History) -> Plan:
         machines, access = self._enlist(product, is_stored=True)
-        return plan_cluster(product.problem(history, access), machines, self.host_budget)
+        return plan_cluster(product.problem(history, access), machines, self.budget.total_bytes)
 
     def passes(self, product: Product, timeline: Timeline, keeps: bool) -> Passes:
         machines, access = self._enlist(
-            product, is_stored=any(isinstance(s.stored, DaskSource) for s in product.sources)
+            product, is_stored=any(isinstance(stored_source(s), DaskSource) for s in product.sources)
         )
         rows = product.region.rows
         share = replace(
@@ -109,21 +110,23 @@ class ClusterRuntime(Runtime):
 
     def _enlist(self, product: Product, is_stored: bool) -> tuple[tuple[Machine, ...], dict[Side, Access]]:
         """The workers that can take part, and how one of them gets at the operands."""
-        place = product.form.destination.place
+        result_store = product.form.destination.result_store
         unreachable = [
             s.name
             for s in product.sources
-            if not s.locations and not isinstance(s.stored, DaskSource | DescribedSource)
+            if not locations_of(s) and not isinstance(stored_source(s), DaskSource | DescribedSource)
         ]
-        if unreachable or (is_stored and place is None):
+        if unreachable or (is_stored and result_store is None):
             raise InputError(
                 f"{unreachable[0] if unreachable else 'a result in memory'} cannot be used on a cluster, "
                 "whose workers read and write the matrices themselves: use a shared file system or an "
                 "object store"
             )
-        paths = [path for source in product.sources for path in source.locations if isinstance(path, Path)]
-        if place and isinstance(place.location, Path):
-            paths.append(next(parent for parent in place.location.parents if parent.exists()))
+        paths = [
+            path for source in product.sources for path in locations_of(source) if isinstance(path, Path)
+        ]
+        if result_store and isinstance(result_store.location, Path):
+            paths.append(next(parent for parent in result_store.location.parents if parent.exists()))
         sizes = {path: path.stat().st_size if path.is_file() else None for path in paths}
         self._roster = Roster(self._client, sizes, divides_cards=self._options.devices in (None, ("all",)))
         with suppress(TimeoutError):
@@ -143,14 +146,14 @@ class ClusterRuntime(Runtime):
 
         def store(source: Source) -> Source:
             if isinstance(source, DaskSource) and source.identity not in stored:
-                place = product.form.destination.place
-                assert place
-                location = place.inner(f"operand-{len(stored)}", is_lasting=False)
+                result_store = product.form.destination.result_store
+                assert result_store
+                location = result_store.inner(f"operand-{len(stored)}", is_lasting=False)
                 stored[source.identity] = store_dask(source, location, self._client)
             return stored.get(source.identity, source)
 
         product = product.with_stored(store)
-        if any(isinstance(source, StandardizedSource) for source in product.sources):
+        if any(matrix.normalization for matrix in product.operands.values()):
             product, bytes_read = self.call(_prepared, product)
             timeline.count("bytes_read", bytes_read)
         return product
@@ -171,7 +174,7 @@ class ClusterRuntime(Runtime):
         remainder = Remainder(checkpoint.history.finished)
         regions = [region for region in plan.tiles() if any(remainder.tiles([region], plan.problem))]
         # Where k is split, a task returns its raw sums.
-        each = _raw_sums(product) if plan.is_folded else product
+        each = _raw_sums(product) if plan.is_split_k else product
 
         def task(region: Tile) -> Task:
             known = History(chunks=plan.chunks, finished=dict.fromkeys(remainder.finished_in(region.box)))
@@ -179,17 +182,17 @@ class ClusterRuntime(Runtime):
             return (
                 worker.run_task,
                 pickled,
-                History() if plan.is_folded else known,
+                History() if plan.is_split_k else known,
                 writer.layout,
                 timeline.keeps_spans,
             )
 
         with (
             delivering(product, plan, writer, checkpoint, timeline) as receiver,
-            closing(self._run(map(task, regions), heartbeat, plan.is_folded)) as reports,
+            closing(self._run(map(task, regions), heartbeat, plan.is_split_k)) as reports,
         ):
             for index, report in enumerate(reports):
-                if plan.is_folded:
+                if plan.is_split_k:
                     del report.tally.counts["bytes_written"]
                     for tile in remainder.tiles([regions[index]], plan.problem):
                         receiver.put(tile.box, tile.depth, (report.arrays[WHOLE][tile.box.slices],))
@@ -251,7 +254,7 @@ def _prepared(budget: int, product: Product) -> tuple[Product, int]:
 
 def _raw_sums(product: Product) -> Product:
     sums = product.form.sums
-    raw = Dense(
+    raw = DenseForm(
         sums._replace(shape=ResultShape(sums.shape.sides), result_dtype=sums.dtype, metric="dot"),
         MemoryDestination(),
     )

@@ -9,25 +9,25 @@ import dask
 import distributed
 import psutil
 
-from blockmm import host
 from blockmm.devices.cards import find_cards
 from blockmm.devices.diagnosis import why_gpus_are_unavailable
-from blockmm.dtypes import Array
 from blockmm.errors import BudgetError, DeviceError
-from blockmm.forms.base import Layout
-from blockmm.geometry import Side
+from blockmm.forms.base import WriterSetup
 from blockmm.kernels.band import Direction
 from blockmm.options import Options
+from blockmm.planning.layout import Access
 from blockmm.planning.machine import Machine
-from blockmm.planning.storage import Access
 from blockmm.product import Product
+from blockmm.results.stats import Tally
 from blockmm.runtime.base import Heartbeat
+from blockmm.runtime.hardware.discovery import Hardware
 from blockmm.runtime.local import LocalRuntime
-from blockmm.runtime.machine import Hardware
-from blockmm.runtime.passes import LocalPasses
+from blockmm.runtime.passes.local import LocalPasses
 from blockmm.runtime.timeline import Timeline
-from blockmm.stats import Tally
-from blockmm.storage.journal import Checkpoint, Finished, History
+from blockmm.store.journal import Checkpoint, Finished, History
+from blockmm.util import host
+from blockmm.util.dtypes import Array
+from blockmm.util.geometry import Side
 
 _one_at_a_time = threading.Lock()
 _SHARE_OF_PAUSE = 0.92
@@ -90,7 +90,7 @@ def _hardware(options: Options, share: Share, worker: Any) -> Hardware:
 
 def describe(assignment: Assignment, pickled: bytes, dask_worker: Any) -> tuple[Machine, dict[Side, Access]]:
     product, runtime = pickle.loads(pickled), _runtime(assignment, dask_worker)
-    return runtime.hardware.survey(product, product.held_bytes(runtime.host_budget))
+    return runtime.hardware.survey(product, product.held_bytes(runtime.budget.total_bytes))
 
 
 def call(assignment: Assignment, pickled: bytes) -> Any:
@@ -132,7 +132,7 @@ def drop_passes(dask_worker: Any) -> None:
 
 
 def run_task(
-    assignment: Assignment, pickled: bytes, history: History, layout: Layout, keep_spans: bool
+    assignment: Assignment, pickled: bytes, history: History, layout: WriterSetup, keep_spans: bool
 ) -> Report:
     """Compute a product's region, and store it durably or return it."""
     worker = distributed.get_worker()

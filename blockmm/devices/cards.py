@@ -8,7 +8,7 @@ import pynvml
 
 from blockmm.devices import cuda, nvml
 from blockmm.planning.machine import CARDS, attainable, known_card, usable_card_memory
-from blockmm.units import format_bytes
+from blockmm.util.units import format_bytes
 
 _NEARLY_FULL_BYTES = 200_000_000
 _TF32_OVERRIDE = "NVIDIA_TF32_OVERRIDE"

@@ -4,8 +4,8 @@ import time
 
 import torch
 
-from blockmm import system
 from blockmm.devices.base import Buffer, Device, Event, SpanListener, Stream
+from blockmm.util import system
 
 
 class _Past:

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from blockmm import system
 from blockmm.devices.base import Buffer, Device, Event, SpanListener, Stream
 from blockmm.errors import BlockmmError, DeviceError, LaneFault, LaneOutOfMemory, log
+from blockmm.util import system
 
 _PORTABLE = 1
 # A selection runs on the download stream. With equal priority it would wait for the next tile's product.

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
-from blockmm.dtypes import Array, DType
 from blockmm.errors import InputError
-from blockmm.geometry import Box, ResultShape
 from blockmm.kernels.pairs import Pairs
+from blockmm.matrix.matrix import Matrix
 from blockmm.planning.machine import Processor
 from blockmm.planning.problem import Chunks
 from blockmm.results.base import Outcome
-from blockmm.sources.matrix import Matrix
-from blockmm.storage.destination import ArraySpec, Destination, StoredArray
-from blockmm.storage.journal import Finished
-from blockmm.storage.receipts import Receipt
-from blockmm.units import format_bytes
+from blockmm.store.destination import ArraySpec, Destination, StoredArray
+from blockmm.store.journal import Finished
+from blockmm.store.manifest import ManifestEntry
+from blockmm.util.dtypes import Array, DType
+from blockmm.util.geometry import Box, ResultShape
+from blockmm.util.units import format_bytes
 from blockmm.verification.claim import Claim
 
 _WRITER_COPIES = 6  # of what was selected, while a writer sorts and merges it
@@ -82,7 +82,7 @@ class Strip(NamedTuple):
         return self.part(slice(None), slice(max(0, self.box.rows.start - self.box.columns.start), None))
 
 
-class Layout(NamedTuple):
+class WriterSetup(NamedTuple):
     """What a writer takes from the plan."""
 
     chunks: Chunks
@@ -97,7 +97,7 @@ class Writer(ABC):
     A strip that leaves its device in one part is put once. Of one in several, a lost lane may have put some.
     """
 
-    def __init__(self, form: "Form", layout: Layout) -> None:
+    def __init__(self, form: "Form", layout: WriterSetup) -> None:
         self._made_from, self.layout = form, layout
         self.lock = threading.RLock()
         self.arrays: dict[str, StoredArray] = {}
@@ -124,7 +124,7 @@ class Writer(ABC):
     def commit(self, box: Box) -> list[Finished]:
         """All of `box` has been put. Returns what has thereby become final and durable."""
 
-    def assemble(self) -> list[Receipt]:
+    def assemble(self) -> list[ManifestEntry]:
         """Bring the finished work into its final form. Returns the receipts for whatever that wrote."""
         return []
 
@@ -187,7 +187,7 @@ class Form(ABC):
 
     @property
     def on_disk(self) -> bool:
-        return self.destination.place is not None
+        return self.destination.result_store is not None
 
     @property
     def chunks(self) -> Chunks | None:

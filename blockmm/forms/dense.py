@@ -11,24 +11,24 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
-from blockmm.arrays import largest_magnitude, require_int64
-from blockmm.dtypes import Array, is_exact
 from blockmm.errors import InputError, RangeError, log
-from blockmm.forms.base import Form, Layout, Strip, Sums, Writer
+from blockmm.forms.base import Form, Strip, Sums, Writer, WriterSetup
 from blockmm.forms.distances import distances
+from blockmm.forms.filter import Room
 from blockmm.forms.order import Order
-from blockmm.forms.sieve import Room
-from blockmm.geometry import Box, ResultShape, ceil_div, cut, nearest_divisor, round_up
+from blockmm.matrix.matrix import Matrix
 from blockmm.options import Options
 from blockmm.planning.machine import Processor
 from blockmm.planning.problem import Chunks
 from blockmm.results.base import Outcome
 from blockmm.results.dense import Result
-from blockmm.sources.matrix import Matrix
-from blockmm.storage.destination import WHOLE, ArraySpec, Destination, Written
-from blockmm.storage.journal import Finished
-from blockmm.storage.receipts import Receipt
-from blockmm.units import format_bytes, format_shape
+from blockmm.store.destination import WHOLE, ArraySpec, Destination, Written
+from blockmm.store.journal import Finished
+from blockmm.store.manifest import ManifestEntry
+from blockmm.util.arrays import largest_magnitude, require_int64
+from blockmm.util.dtypes import Array, is_exact
+from blockmm.util.geometry import Box, ResultShape, ceil_div, cut, nearest_divisor, round_up
+from blockmm.util.units import format_bytes, format_shape
 from blockmm.verification.claim import Claim
 from blockmm.verification.entries import glance_at
 from blockmm.verification.freivalds import check_product, least_memory
@@ -37,7 +37,7 @@ _MIRROR_ROWS = 256  # transposed at a time, so that they stay in the cache
 
 
 @dataclass(frozen=True)
-class Dense(Form):
+class DenseForm(Form):
     alpha: complex = 1
     beta: complex = 1
     addend: Matrix | None = None
@@ -146,7 +146,7 @@ class Dense(Form):
         elif self.sums.dtype != self.sums.result_dtype:
             per_entry += stored + 2  # and two masks, to find an overflow
         if self.addend:
-            per_entry += self.addend.dtype.itemsize + self.addend.source.storage.scratch_per_entry
+            per_entry += self.addend.dtype.itemsize + self.addend.view.layout.scratch_per_entry
         return strip_rows * columns * per_entry
 
     def result_bytes(self, rows: int, columns: int) -> int:
@@ -183,17 +183,17 @@ class Dense(Form):
 
 
 class DenseWriter(Writer):
-    def __init__(self, form: Dense, layout: Layout) -> None:
+    def __init__(self, form: DenseForm, layout: WriterSetup) -> None:
         super().__init__(form, layout)
         self._form, self._square = form, form.grain(layout.chunks)
         self._array = self.create(WHOLE, form.spec(layout.chunks))
-        self._receipts: dict[int, list[Receipt]] = defaultdict(list)  # of each thread's tile
+        self._manifest: dict[int, list[ManifestEntry]] = defaultdict(list)  # of each thread's tile
 
     def put(self, box: Box, parts: tuple[Array, ...]) -> int:
         nbytes = 0
         for piece, sums in self._both_triangles(box, parts[0]) if self._form.mirrors else [(box, parts[0])]:
             values = self._form.finish(piece, sums)
-            self._receipts[threading.get_ident()] += self._array.write(piece, values)
+            self._manifest[threading.get_ident()] += self._array.write(piece, values)
             nbytes += values.nbytes
         return nbytes
 
@@ -207,7 +207,7 @@ class DenseWriter(Writer):
                 yield from ((square, values), (square.T, values.T))
 
     def commit(self, box: Box) -> list[Finished]:
-        return [Finished(box, self._receipts.pop(threading.get_ident(), []))]
+        return [Finished(box, self._manifest.pop(threading.get_ident(), []))]
 
 
 def addend_of(options: Options, shape: ResultShape) -> Matrix | None:
@@ -225,7 +225,7 @@ def as_result(matrix: Matrix, shape: ResultShape, name: str) -> Matrix:
         raise InputError(
             f"{name} is {format_shape(matrix.shape)}, and the product {format_shape(shape.shape)}"
         )
-    return Matrix(matrix.source, transposed=shape.kept[0]) if matrix.is_vector else matrix
+    return matrix.two_dimensional(as_column=shape.kept[0])
 
 
 def chunks_of(asked: int | tuple[int, ...], shape: ResultShape) -> Chunks:

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from blockmm.forms.base import Strip, Sums
+from blockmm.forms.filter import Room, Sieve
 from blockmm.forms.order import Order
-from blockmm.forms.sieve import Room, Sieve
 
 # A square under this share of its row's own, about the tile's centre, has lost too many bits.
 # Sums with a large error, as from rounded operands, have only one to spare.

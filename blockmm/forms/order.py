@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from blockmm.dtypes import Array, is_exact
 from blockmm.forms.base import Sums
 from blockmm.kernels.pairs import Pairs
+from blockmm.util.dtypes import Array, is_exact
 
 Values = TypeVar("Values", Array, Tensor)
 

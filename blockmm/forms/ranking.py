@@ -4,9 +4,9 @@ import threading
 
 import numpy as np
 
-from blockmm.dtypes import Array, is_exact
 from blockmm.forms.order import Order
 from blockmm.kernels.tensors import bands
+from blockmm.util.dtypes import Array, is_exact
 
 NO_COLUMN = np.iinfo(np.int64).max
 MERGING_BYTES = 80  # for each entry that is sorted at once

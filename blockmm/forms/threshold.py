@@ -13,20 +13,20 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
-from blockmm.dtypes import INT64, Array, DType, is_exact
 from blockmm.errors import InputError, StorageError, log
-from blockmm.forms.base import Layout, Strip, Sums, Writer
+from blockmm.forms.base import Strip, Sums, Writer, WriterSetup
+from blockmm.forms.filter import Room, Selection, Sieve, above_diagonal, has_nan
 from blockmm.forms.order import Order
-from blockmm.forms.sieve import Room, Selection, Sieve, above_diagonal, has_nan
-from blockmm.geometry import Box, ResultShape, ceil_div, cut
+from blockmm.matrix.matrix import Matrix
 from blockmm.planning.problem import Chunks
 from blockmm.results.base import Outcome
 from blockmm.results.selections import Entries
-from blockmm.sources.matrix import Matrix
-from blockmm.storage.destination import ArraySpec, Destination
-from blockmm.storage.journal import Finished
-from blockmm.storage.receipts import Receipt, receipt_for
-from blockmm.units import format_bytes, format_shape
+from blockmm.store.destination import ArraySpec, Destination
+from blockmm.store.journal import Finished
+from blockmm.store.manifest import ManifestEntry, manifest_entry_for
+from blockmm.util.dtypes import INT64, Array, DType, is_exact
+from blockmm.util.geometry import Box, ResultShape, ceil_div, cut
+from blockmm.util.units import format_bytes, format_shape
 from blockmm.verification.claim import Claim
 from blockmm.verification.entries import LEAST_MEMORY, Sample, check_selection
 
@@ -36,7 +36,7 @@ _NEARLY_ONE = 1 - 1e-5
 
 
 @dataclass(frozen=True)
-class AtLeast(Selection):
+class ThresholdForm(Selection):
     minimum: float  # of the score, which for a distance is its negative
     absolute: bool
     upper: bool
@@ -76,7 +76,7 @@ class AtLeast(Selection):
 
     @property
     def writer(self) -> type[Writer]:
-        return AtLeastWriter
+        return ThresholdWriter
 
     @property
     def record(self) -> DType:
@@ -165,17 +165,21 @@ class AtLeast(Selection):
 class _TileEntries:
     waiting: list[Array] = field(default_factory=list)
     length: int = 0
-    receipts: list[Receipt] = field(default_factory=list)
+    manifest: list[ManifestEntry] = field(default_factory=list)
 
 
-class AtLeastWriter(Writer):
+class ThresholdWriter(Writer):
     """Stores each tile's entries in segments as they come, and sorts them by row and column at the end."""
 
-    def __init__(self, form: AtLeast, layout: Layout) -> None:
+    def __init__(self, form: ThresholdForm, layout: WriterSetup) -> None:
         super().__init__(form, layout)
         self._form, self._sides, self._scratch = form, form.sums.shape.sides, form.destination.scratch
         self._record, self._segment_length = form.record, form.segment_length(layout.budget)
-        self._room = form.destination.place.free_bytes() if form.destination.place else layout.budget // 2
+        self._room = (
+            form.destination.result_store.free_bytes()
+            if form.destination.result_store
+            else layout.budget // 2
+        )
         self._tiles: dict[int, _TileEntries] = defaultdict(_TileEntries)  # by thread
         self._seen = self._found = 0
         self._copies = 2 if form.mirrors else 1
@@ -241,15 +245,15 @@ class AtLeastWriter(Writer):
                 key = f"found-{segment['rows'].min()}-{segment['rows'].max()}-{uuid.uuid4().hex}"
                 self._scratch.write(key, segment.view(np.uint8))
                 if self._form.on_disk:
-                    tile.receipts.append(
-                        receipt_for(key, segment.view(np.uint8), checksum=True, is_scratch=True)
+                    tile.manifest.append(
+                        manifest_entry_for(key, segment.view(np.uint8), checksum=True, is_scratch=True)
                     )
 
     def commit(self, box: Box) -> list[Finished]:
         with self.lock:
             tile = self._tiles.pop(threading.get_ident(), _TileEntries())
         self._store_waiting(tile)
-        return [Finished(box, tile.receipts)]
+        return [Finished(box, tile.manifest)]
 
     def _segments(self, positions: range) -> Iterator[tuple[Array, Array]]:
         """The entries at these positions of the flattened product, and their offsets from the first."""
@@ -286,20 +290,20 @@ class AtLeastWriter(Writer):
             total += count
         yield from self._in_order(range(start, positions.stop), total)
 
-    def assemble(self) -> list[Receipt]:
+    def assemble(self) -> list[ManifestEntry]:
         self._sizes = self._scratch.sizes([key for key in self._scratch.names() if key.startswith("found-")])
         most = sum(self._sizes.values()) // self._record.itemsize
         chunk_length = self._create(most)
-        ready, length, receipts = np.empty(0, self._record), 0, []
+        ready, length, manifest = np.empty(0, self._record), 0, []
         for batch in chain(self._in_order(range(self._sides[0] * self._sides[1]), most), [None]):
             ready = ready if batch is None else np.concatenate([ready, batch])
             while len(ready) >= (1 if batch is None else chunk_length):
                 chunk, ready = ready[:chunk_length], ready[chunk_length:]
                 for name, array in self.arrays.items():
-                    receipts += array.write(
+                    manifest += array.write(
                         Box(range(length, length + len(chunk)), range(1)), chunk[name][:, None]
                     )
                 length += len(chunk)
         for array in self.arrays.values():
             array.trim(length)
-        return receipts
+        return manifest

@@ -11,23 +11,23 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
-from blockmm.dtypes import INT64, Array, DType
 from blockmm.errors import InputError, log
-from blockmm.forms.base import Layout, Strip, Sums, Writer
-from blockmm.forms.neighbours import contenders
+from blockmm.forms.base import Strip, Sums, Writer, WriterSetup
+from blockmm.forms.candidates import contenders
+from blockmm.forms.filter import Room, Selection, above_diagonal, has_nan
 from blockmm.forms.order import Order
 from blockmm.forms.ranking import MERGING_BYTES, Ranking
-from blockmm.forms.sieve import Room, Selection, above_diagonal, has_nan
-from blockmm.geometry import Box, ResultShape, cut, cut_on_grid, within
+from blockmm.matrix.matrix import Matrix
 from blockmm.planning.machine import Processor
 from blockmm.planning.problem import Chunks
 from blockmm.results.base import Outcome
 from blockmm.results.selections import TopK
-from blockmm.sources.matrix import Matrix
-from blockmm.storage.destination import ArraySpec, Destination
-from blockmm.storage.journal import Finished
-from blockmm.storage.receipts import Receipt, receipt_for
-from blockmm.units import format_shape
+from blockmm.store.destination import ArraySpec, Destination
+from blockmm.store.journal import Finished
+from blockmm.store.manifest import ManifestEntry, manifest_entry_for
+from blockmm.util.dtypes import INT64, Array, DType
+from blockmm.util.geometry import Box, ResultShape, cut, cut_on_grid, within
+from blockmm.util.units import format_shape
 from blockmm.verification.claim import Claim
 from blockmm.verification.entries import LEAST_MEMORY, Sample, check_selection
 
@@ -39,7 +39,7 @@ _SORTING_SECONDS = 25e-9  # for each further one
 
 
 @dataclass(frozen=True)
-class Largest(Selection):
+class TopKForm(Selection):
     k: int
     self_column: int | None  # if row i may not choose its own column, which is i plus this
     absolute: bool = False
@@ -76,7 +76,7 @@ class Largest(Selection):
 
     @property
     def writer(self) -> type[Writer]:
-        return MirroredWriter if self.mirrors else LargestWriter
+        return MirroredWriter if self.mirrors else TopKWriter
 
     def on_triangle(self, is_symmetric: bool) -> Self | None:
         return replace(self, mirrors=True) if is_symmetric else None
@@ -177,10 +177,10 @@ class Largest(Selection):
         return super().passes * (2 if self.mirrors else 1)
 
 
-class LargestWriter(Writer):
+class TopKWriter(Writer):
     """Ranks a band of rows over its tiles, and stores it after the last."""
 
-    def __init__(self, form: Largest, layout: Layout) -> None:
+    def __init__(self, form: TopKForm, layout: WriterSetup) -> None:
         super().__init__(form, layout)
         self._form, self._band_rows, self._sides = form, layout.chunks[0], form.sums.shape.sides
         self._rankings: dict[int, Ranking] = {}
@@ -244,7 +244,7 @@ class LargestWriter(Writer):
                 finished.append(Finished(Box(ranking.rows, range(self._sides[1])), self._store(ranking)))
         return finished
 
-    def _store(self, ranking: Ranking) -> list[Receipt]:
+    def _store(self, ranking: Ranking) -> list[ManifestEntry]:
         ranking.complete(self._form.self_column)
         with self.lock:
             del self._rankings[ranking.rows.start]
@@ -252,20 +252,20 @@ class LargestWriter(Writer):
         return indices.write(ranks, ranking.columns) + values.write(ranks, ranking.values)
 
 
-class MirroredWriter(LargestWriter):
+class MirroredWriter(TopKWriter):
     """Ranks all the rows at once, since every tile adds to those of its columns too.
 
     A tile is made durable by logging those of its entries that are among the best so far. Whatever an
     earlier run or another worker has logged is merged in at the end.
     """
 
-    def __init__(self, form: Largest, layout: Layout) -> None:
+    def __init__(self, form: TopKForm, layout: WriterSetup) -> None:
         super().__init__(form, layout)
         self._scratch, self._own_logs = form.destination.scratch, set[str]()
         self._record: DType = np.dtype([("rows", INT64), ("columns", INT64), ("values", form.sums.dtype)])
 
     def commit(self, box: Box) -> list[Finished]:
-        receipts = []
+        manifest = []
         for side in dict.fromkeys(self._sides_of(box)) if self._form.on_disk else ():
             for ranking, rows in self._bands(side.rows):
                 entries = np.rec.fromarrays(ranking.entries_in(rows, side.columns), self._record)
@@ -273,10 +273,10 @@ class MirroredWriter(LargestWriter):
                     key, data = f"best-{uuid.uuid4().hex}", np.asarray(entries).view(np.uint8)
                     self._scratch.write(key, data)
                     self._own_logs.add(key)
-                    receipts.append(receipt_for(key, data, checksum=True, is_scratch=True))
-        return [Finished(box, receipts)]
+                    manifest.append(manifest_entry_for(key, data, checksum=True, is_scratch=True))
+        return [Finished(box, manifest)]
 
-    def assemble(self) -> list[Receipt]:
+    def assemble(self) -> list[ManifestEntry]:
         keys = [key for key in self._scratch.names() if key.startswith("best-") and key not in self._own_logs]
         room, item = max(16, min(1 << 20, self.layout.budget // 1024)), self._record.itemsize
         for key, size in sorted(self._scratch.sizes(keys).items()):
@@ -284,5 +284,7 @@ class MirroredWriter(LargestWriter):
                 entries = self._scratch.read(key, slice(part.start, part.stop)).view(self._record)
                 self._merge(entries["rows"], entries["columns"], entries["values"], room)
         return [
-            receipt for ranking, _ in self._bands(range(self._sides[0])) for receipt in self._store(ranking)
+            manifest_entry
+            for ranking, _ in self._bands(range(self._sides[0]))
+            for manifest_entry in self._store(ranking)
         ]

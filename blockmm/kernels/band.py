@@ -4,13 +4,13 @@ from typing import Literal
 
 from torch import Tensor
 
-from blockmm.arrays import torch_dtype
-from blockmm.geometry import round_up
 from blockmm.kernels.base import Kernel, Panel
 from blockmm.kernels.engine import Hooks
 from blockmm.kernels.tensors import Arena, bands
 from blockmm.planning.machine import Processor
-from blockmm.planning.passes import workspace_bytes
+from blockmm.planning.pass_plan import workspace_bytes
+from blockmm.util.arrays import torch_dtype
+from blockmm.util.geometry import round_up
 
 # A V; Aᵀ W; and Aᵀ conj(A V), whose conjugate is Aᴴ A V.
 Direction = Literal["forward", "backward", "gram"]

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from blockmm.arrays import torch_dtype
-from blockmm.dtypes import Array, DType
-from blockmm.geometry import Side
 from blockmm.kernels.engine import NO_HOOKS, Engine, Hooks
 from blockmm.kernels.tensors import Arena, bands, is_row_major
+from blockmm.matrix.mean_and_scale import MeanAndScale
 from blockmm.planning.machine import Processor
-from blockmm.terms import Terms
+from blockmm.util.arrays import torch_dtype
+from blockmm.util.dtypes import Array, DType
+from blockmm.util.geometry import Side
 
 Part = tuple[slice, slice]
 
@@ -29,7 +29,7 @@ class Survey(NamedTuple):
     peaks: Tensor | float = 0.0
     # Powers of two. Lines are divided by theirs, and the product is multiplied back.
     line_scales: Tensor | None = None
-    terms: Terms | None = None  # of a panel that travels as stored, and is normalised on the device
+    terms: MeanAndScale | None = None  # of a panel that travels as stored, and is normalised on the device
     is_centred: bool = False  # whether those are only a centre, which its partner has too
 
     @property
@@ -158,13 +158,13 @@ class Kernel(ABC):
         """Whether it takes that operand as stored, with its terms."""
         return False
 
-    def travels_as(self, side: Side) -> DType:
+    def upload_dtype(self, side: Side) -> DType:
         """The type in which that operand's panels are staged and uploaded."""
         return self.panel_dtype
 
     def borrows(self, side: Side, dtype: DType) -> bool:
         """Whether a lane in host memory can always multiply blocks of this type where they lie."""
-        return dtype == self.travels_as(side)
+        return dtype == self.upload_dtype(side)
 
     def survey(self, panel: Tensor) -> Survey:
         return Survey()

@@ -19,11 +19,12 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from blockmm import host, record
+from blockmm.devices import calibration_cache
 from blockmm.errors import log
 from blockmm.kernels import onednn
 from blockmm.kernels.libraries import LIBRARIES, Gemm, available_libraries, thread_pools
 from blockmm.kernels.switches import arithmetic
+from blockmm.util import host
 
 T = TypeVar("T")
 Sides = tuple[int, int, int]  # rows, depth, columns
@@ -60,7 +61,7 @@ class Calibration(NamedTuple):
 def calibrate(cores: int) -> Calibration:
     """Return what is known of this processor, and measure it first if that is missing or has expired."""
     name = processor_name(cores)
-    facts = record.recall(name)
+    facts = calibration_cache.recall(name)
     has_libraries = {facts.get("single library"), facts.get("double library")} <= {*available_libraries()}
     if not has_libraries or not facts.keys() >= {*_FULL} or _has_expired(facts):
         measured = _measure(cores)
@@ -74,7 +75,7 @@ def calibrate(cores: int) -> Calibration:
             **dict.fromkeys(_NARROW),
             **measured.rates,
         }
-        record.remember(name, facts)
+        calibration_cache.remember(name, facts)
     return Calibration(
         facts["single library"],
         facts["double library"],
@@ -84,7 +85,7 @@ def calibrate(cores: int) -> Calibration:
     )
 
 
-def _has_expired(facts: record.Facts) -> bool:
+def _has_expired(facts: calibration_cache.Facts) -> bool:
     return bool(time.time() - facts.get("probed", 0) > facts.get("lifetime", 0))
 
 

@@ -2,22 +2,22 @@
 
 from dataclasses import replace
 
-from blockmm.dtypes import FLOAT16, FLOAT32, FLOAT64, DType, bfloat16, is_exact, is_half, widened
 from blockmm.errors import InputError, log
 from blockmm.kernels.base import Kernel
-from blockmm.kernels.classical import EMULATED, Classical, ScaledFp16
 from blockmm.kernels.distance import Distance, summed_type
 from blockmm.kernels.engine import REDUCED_UNITS
+from blockmm.kernels.gemm import EMULATED, FloatGemm, ScaledFp16
 from blockmm.kernels.integers import ExactProduct
 from blockmm.kernels.normalising import Normalising
+from blockmm.util.dtypes import FLOAT16, FLOAT32, FLOAT64, DType, bfloat16, is_exact, is_half, widened
 
 
-def _in_precision(precision: str) -> Classical:
+def _in_precision(precision: str) -> FloatGemm:
     if precision == EMULATED:
-        return Classical(FLOAT64, FLOAT64, precision)
+        return FloatGemm(FLOAT64, FLOAT64, precision)
     if precision == "fp16":
         return ScaledFp16(FLOAT16, FLOAT32, precision)
-    return Classical(bfloat16() if precision == "bf16" else FLOAT32, FLOAT32, precision)
+    return FloatGemm(bfloat16() if precision == "bf16" else FLOAT32, FLOAT32, precision)
 
 
 def with_normalising(kernel: Kernel, stored: tuple[DType | None, DType | None]) -> Kernel:
@@ -35,7 +35,7 @@ def with_normalising(kernel: Kernel, stored: tuple[DType | None, DType | None]) 
 
 def distance_kernel(a: DType, b: DType, result: DType, precision: str, only_ranks: bool) -> Kernel:
     summed = summed_type((a, b), result, only_ranks)
-    plain = Classical(summed, summed) if precision == "full" else _in_precision(precision)
+    plain = FloatGemm(summed, summed) if precision == "full" else _in_precision(precision)
     return Distance(plain.panel_dtype, plain.accumulator_dtype, precision, (a, b), only_ranks)
 
 
@@ -52,7 +52,7 @@ def choose_kernel(a: DType, b: DType, result: DType, precision: str, strassen: i
     if precision == "full":
         # Stored halves go to tensor cores as they are. Strassen's sums of them would be rounded.
         as_stored = a == b and is_half(a) and summed == FLOAT32 and not strassen
-        classical = Classical(a if as_stored else summed, summed)
+        classical = FloatGemm(a if as_stored else summed, summed)
     elif summed.kind == "c":
         raise InputError(f"precision {precision!r} is for real matrices: leave it out for complex ones")
     else:

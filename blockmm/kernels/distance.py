@@ -9,18 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from blockmm.arrays import torch_dtype
-from blockmm.dtypes import FLOAT32, FLOAT64, Array, DType, is_exact
 from blockmm.errors import RangeError
-from blockmm.geometry import SIDES, Side, ceil_div, round_up
 from blockmm.kernels import scaling
 from blockmm.kernels.base import Panel, Survey, stored_bands
-from blockmm.kernels.classical import Classical
 from blockmm.kernels.engine import Engine
+from blockmm.kernels.gemm import FloatGemm
 from blockmm.kernels.tensors import Arena, bands, reduce_rows
+from blockmm.matrix.mean_and_scale import MeanAndScale
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
-from blockmm.terms import Terms
+from blockmm.util.arrays import torch_dtype
+from blockmm.util.dtypes import FLOAT32, FLOAT64, Array, DType, is_exact
+from blockmm.util.geometry import SIDES, Side, ceil_div, round_up
 
 _LONGEST_SUM = 2048  # the bound on rounding grows with it, and with that the entries in doubt
 _SAMPLED_LINES = 8  # of each panel, for the centre
@@ -28,7 +28,7 @@ _BYTES_MOVED = 40  # for each entry that is centred
 
 
 @dataclass(frozen=True)
-class Distance(Classical):
+class Distance(FloatGemm):
     stored: tuple[DType, DType] = (FLOAT32, FLOAT32)  # of A and B
     # Whether each entry is moved by its bound on rounding, so that no pair seems farther than it is.
     is_optimistic: bool = False
@@ -38,7 +38,7 @@ class Distance(Classical):
     def has_terms(self, side: Side) -> bool:
         return True
 
-    def travels_as(self, side: Side) -> DType:
+    def upload_dtype(self, side: Side) -> DType:
         """As stored, so that differences lose nothing. torch gathers no wide unsigned integers."""
         dtype = self.stored[SIDES.index(side)]
         return np.result_type(dtype, np.int8) if is_exact(dtype) and dtype != np.uint8 else dtype
@@ -75,7 +75,7 @@ class Distance(Classical):
         for along in bands(a.shape[1], _LONGEST_SUM):
             lines = (panel[:: ceil_div(len(panel), _SAMPLED_LINES), along].double() for panel in (a, b))
             centre[0, along] = torch.cat([*lines]).nanmedian(0).values.nan_to_num_(0, 0, 0)
-        survey = Survey(terms=Terms(centre.numpy(), np.ones(centre.shape), None, 0.0), is_centred=True)
+        survey = Survey(terms=MeanAndScale(centre.numpy(), np.ones(centre.shape), None, 0.0), is_centred=True)
         return survey, survey
 
     def _share(self, depth: int) -> float:

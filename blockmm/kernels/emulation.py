@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 from blockmm.devices.base import read_back
-from blockmm.geometry import ceil_div
 from blockmm.kernels import int8
 from blockmm.kernels.balance import Balanced, balance, band_lines, round_down_to_powers, vector_bytes
 from blockmm.kernels.engine import Engine, product_seconds
 from blockmm.kernels.tensors import Arena, even_bands
 from blockmm.planning.memory import ALIGNMENT
+from blockmm.util.geometry import ceil_div
 
 MODULI = 256, 255, 253, 251, 247, 241, 239, 233, 229, 227, 223, 217, 211, 199, 197
 _P = math.prod(MODULI)

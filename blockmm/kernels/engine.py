@@ -8,18 +8,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from blockmm.bursts import burst
-from blockmm.geometry import round_up
+from blockmm.devices.bursts import burst
 from blockmm.kernels import onednn
 from blockmm.kernels.libraries import LIBRARIES, Gemm, numpy_gemv, threads_between_products
 from blockmm.kernels.tensors import Arena, bands, piece_entries, reach
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
+from blockmm.util.geometry import round_up
+from blockmm.util.tuning import TUNING
 
 REDUCED_UNITS = ("tf32", "bf16", "fp16")
 _DEPTH_EDGE = 8  # reading and writing a tile costs as much as this much more depth
-# Libraries' kernels for larger matrices need 64-bit offsets. Those are little used, and so little tested.
-MAX_OPERAND_ENTRIES = 2**31 - 1
 
 
 def product_seconds(rows: int, depth: int, columns: int, rate: float, lane: Processor) -> float:
@@ -141,14 +140,14 @@ class Engine:
 def _small_products(
     out: Tensor, a: Tensor, b: Tensor, granule: int
 ) -> Iterator[tuple[Tensor, Tensor, Tensor, bool]]:
-    """Halve a product until no matrix spans over `MAX_OPERAND_ENTRIES`, from its first entry to its last.
+    """Halve a product until no matrix spans too many entries, from its first to its last.
 
     Yields the parts of `out`, `a` and `b`, and whether an earlier product has already written that part of
     `out`. Cuts fall on multiples of `granule` where they can, which keeps the parts' rows aligned.
     """
     matrices = ((out, "rows", "columns"), (a, "rows", "depth"), (b, "depth", "columns"))
     matrix, *side_names = max(matrices, key=lambda named: reach(named[0].shape, named[0].stride()))
-    if reach(matrix.shape, matrix.stride()) <= MAX_OPERAND_ENTRIES:
+    if reach(matrix.shape, matrix.stride()) <= TUNING.max_operand_entries:
         yield out, a, b, False
         return
     axis = max(range(2), key=lambda axis: (matrix.shape[axis] - 1) * matrix.stride(axis))

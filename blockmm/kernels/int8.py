@@ -7,9 +7,9 @@ slower unless both operands are dense along k. So operands are packed: (lines ×
 import torch
 from torch import Tensor
 
-from blockmm.geometry import round_up
 from blockmm.kernels.tensors import Arena
 from blockmm.planning.machine import Processor
+from blockmm.util.geometry import round_up
 
 DEEPEST = 1 << 15  # so that int32 holds any sum of products of bytes, unsigned ones too
 

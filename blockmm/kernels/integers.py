@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from blockmm.dtypes import INT64, DType
 from blockmm.errors import RangeError
-from blockmm.geometry import SIDES, Side, ceil_div
 from blockmm.kernels import int8
 from blockmm.kernels.base import Kernel, Panel, Survey, as_double, host_bands
 from blockmm.kernels.engine import Engine, product_seconds
 from blockmm.kernels.tensors import Arena, bands, even_bands
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
+from blockmm.util.dtypes import INT64, DType
+from blockmm.util.geometry import SIDES, Side, ceil_div
 
 _NORM_SLACK = 1 + 1e-9  # covers the rounding of a norm
 _FLOAT32_LIMIT, _INT32_LIMIT = 2**24, 2**31 - 1
@@ -60,7 +60,7 @@ class ExactProduct(Kernel):
     def survey_passes(self) -> int:  # type: ignore[override]
         return 0 if self.panel_bytes == 1 else 3 * 8 // self.panel_bytes
 
-    def travels_as(self, side: Side) -> DType:
+    def upload_dtype(self, side: Side) -> DType:
         return self.byte_types[SIDES.index(side)] if self.byte_types else self.panel_dtype
 
     def converted(self, panel: Panel, partner_lines: int, lane: Processor, scratch: Arena) -> Panel:
@@ -103,7 +103,7 @@ class ExactProduct(Kernel):
 
     def describe(self, rows: int, depth: int, columns: int, lane: Processor) -> str:
         unit = self._method(rows, depth, columns, lane).unit
-        types = " and ".join(dict.fromkeys(self.travels_as(side).name for side in SIDES))
+        types = " and ".join(dict.fromkeys(self.upload_dtype(side).name for side in SIDES))
         return f"exact int64 sums of {types} operands, on {unit} units"
 
     def entrywise_error(self, depth: int) -> float:

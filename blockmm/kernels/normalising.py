@@ -8,17 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from blockmm.arrays import as_tensor, torch_dtype
-from blockmm.dtypes import FLOAT32, Array, DType, as_dtype, is_exact
-from blockmm.geometry import SIDES, Side
 from blockmm.kernels.base import Kernel, Panel, Part, stored_bands
-from blockmm.kernels.classical import Classical
 from blockmm.kernels.engine import Engine
+from blockmm.kernels.gemm import FloatGemm
 from blockmm.kernels.libraries import threads_for, torch_gemm
 from blockmm.kernels.tensors import Arena, bands
+from blockmm.matrix.mean_and_scale import LARGEST_DEFERRED_MEAN, MeanAndScale, broadcast_part
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
-from blockmm.terms import LARGEST_DEFERRED_MEAN, Terms, broadcast_part
+from blockmm.util.arrays import as_tensor, torch_dtype
+from blockmm.util.dtypes import FLOAT32, Array, DType, as_dtype, is_exact
+from blockmm.util.geometry import SIDES, Side
 
 # Normalising a panel outweighs multiplying it by a partner with so few lines, and so many times fewer.
 _THIN_LINES, _THIN_RATIO = 256, 16
@@ -31,19 +31,19 @@ _BYTES_MOVED = 16  # for each entry that is normalised
 
 
 @dataclass(frozen=True)
-class Normalising(Classical):
+class Normalising(FloatGemm):
     stored: tuple[DType | None, DType | None] = (None, None)  # of A and B; None for one that has no terms
 
     @staticmethod
     def suits(kernel: Kernel, stored: DType, normalised: DType) -> bool:
         """Other kernels survey the normalised values, and so need them on the host."""
         holds_every_value = stored.itemsize <= (4 if is_exact(stored) else normalised.itemsize)
-        return type(kernel) is Classical and normalised == kernel.accumulator_dtype and holds_every_value
+        return type(kernel) is FloatGemm and normalised == kernel.accumulator_dtype and holds_every_value
 
     def normalises(self, side: Side) -> bool:
         return self.stored[SIDES.index(side)] is not None
 
-    def travels_as(self, side: Side) -> DType:
+    def upload_dtype(self, side: Side) -> DType:
         return self.stored[SIDES.index(side)] or self.panel_dtype
 
     def _is_lopsided(self, lines: int, partner: int, lane: Processor) -> bool:
@@ -123,7 +123,7 @@ def _band_entries(entries: int, lane: Processor) -> int:
     return max(1, min(entries // 4, lane.traits.cached_entries // 2, lane.traits.piece**2 // 4))
 
 
-def _is_tame(terms: Terms) -> bool:
+def _is_tame(terms: MeanAndScale) -> bool:
     sizes = np.abs(terms.scale)
     has_room = (sizes >= 1 / _TAME) & ((sizes <= _TAME) | np.isinf(sizes)) & (np.abs(terms.mean) <= _TAME)
     return bool(has_room.all())
@@ -190,7 +190,7 @@ def _multiply_band_by_band(
     out.add_(sums) if accumulate else out.copy_(sums)
 
 
-def _may_defer(terms: Terms, thin: Array) -> bool:
+def _may_defer(terms: MeanAndScale, thin: Array) -> bool:
     """Whether the means would cancel only a few bits of the product of the stored values."""
     if terms.missing is not None or not terms.typical or not _is_tame(terms):
         return False

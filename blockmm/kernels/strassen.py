@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from blockmm.devices.base import read_back
-from blockmm.geometry import ceil_div, round_up
 from blockmm.kernels.balance import (
     Balanced,
     balance,
@@ -24,6 +23,7 @@ from blockmm.kernels.balance import (
 from blockmm.kernels.engine import Engine
 from blockmm.kernels.tensors import Arena, bands, even_bands
 from blockmm.planning.memory import ALIGNMENT
+from blockmm.util.geometry import ceil_div, round_up
 
 SPREAD = 8  # lines are mixed as they are only if each reaches this share of the panel's largest value
 ERROR_GROWTH = 18  # for each level, at worst (Higham, Accuracy and Stability of Numerical Algorithms, ch. 23)

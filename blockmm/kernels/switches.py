@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from blockmm.kernels.libraries import thread_pools
-from blockmm.turns import turn
+from blockmm.util.turns import turn
 
 
 class _Shared:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from blockmm.geometry import ceil_div, round_up
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
+from blockmm.util.geometry import ceil_div, round_up
 
 # On a GPU, torch shares a reduction across 1,024 stored rows or more between blocks of threads. For their
 # partial results it allocates a temporary that no budget knows of, which can exceed 100 MB.

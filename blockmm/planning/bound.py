@@ -2,14 +2,8 @@
 
 import math
 
-from blockmm.geometry import ceil_div
 from blockmm.planning.candidates import stationary_sides
-from blockmm.planning.machine import Machine
-from blockmm.planning.memory import usable
-from blockmm.planning.problem import Problem
-from blockmm.planning.reading import least_read_seconds
-from blockmm.planning.schedules import patches
-from blockmm.planning.timing import (
+from blockmm.planning.cost import (
     CONTENTION,
     MAPPING_RATE,
     cpu_tile_seconds,
@@ -19,6 +13,12 @@ from blockmm.planning.timing import (
     touching_seconds,
     write_seconds,
 )
+from blockmm.planning.machine import Machine
+from blockmm.planning.memory import usable
+from blockmm.planning.problem import Problem
+from blockmm.planning.reading import least_read_seconds
+from blockmm.planning.schedules import patches
+from blockmm.util.geometry import ceil_div
 
 
 def floor_seconds(problem: Problem, machine: Machine) -> float:

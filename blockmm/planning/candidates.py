@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import product
 
-from blockmm.geometry import Side, ceil_div, nearest_divisor, round_up
+from blockmm.planning.cost import LONGEST_TILE_SECONDS
 from blockmm.planning.machine import Machine, Processor
 from blockmm.planning.memory import LEAST_SIDE, lane_memory, usable
 from blockmm.planning.problem import Chunks, Problem
 from blockmm.planning.reading import best_rate
 from blockmm.planning.schedules import LaneShape, Tiling
-from blockmm.planning.timing import LONGEST_TILE_SECONDS
+from blockmm.util.geometry import Side, ceil_div, nearest_divisor, round_up
 
 _TENSOR_CORE_SIDE = 128
 # Rounding a side up leaves the last tile short, and a CPU's lanes then finish at different times.
@@ -290,7 +290,7 @@ def _useful_depth(problem: Problem, lane: Processor, shape: LaneShape) -> int:
 
 def _following_chunks(problem: Problem, depth: int) -> int:
     """A depth near `depth` whose multiples fall on the edges of the inputs' chunks."""
-    chunk = max(operand.stored(*operand.storage.chunk)[1] for operand in (problem.a, problem.b))
+    chunk = max(operand.stored(*operand.layout.chunk)[1] for operand in (problem.a, problem.b))
     if chunk <= 2 * depth:
         return chunk * max(1, depth // chunk)
     part = nearest_divisor(chunk, depth)

@@ -5,17 +5,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from blockmm.geometry import Tile, ceil_div, cut, round_up
+from blockmm.planning.cost import LONGEST_TILE_SECONDS
 from blockmm.planning.machine import Machine
 from blockmm.planning.plan import LocalPlan, Plan
 from blockmm.planning.problem import Problem
-from blockmm.planning.tiler import make_plan
-from blockmm.planning.timing import LONGEST_TILE_SECONDS
-from blockmm.units import format_bytes, format_seconds, format_shape
+from blockmm.planning.search import make_plan
+from blockmm.util.geometry import Tile, ceil_div, cut, round_up
+from blockmm.util.tuning import TUNING
+from blockmm.util.units import format_bytes, format_seconds, format_shape
 
 _MOST_TASKS = 4096
 _TASKS_PER_WORKER = 4  # so that unequal workers finish together
-_SHORTEST_TASK_SECONDS = 5  # against a scheduler's delay of a fraction of a second
 _DEEP = 8  # k is split only if it is this many times C's sides, and C this many times smaller than memory
 
 
@@ -47,15 +47,15 @@ def plan_cluster(problem: Problem, workers: Sequence[Machine], client_memory: in
     smallest = min(workers, key=lambda worker: worker.host_memory)
     rows, depth, columns = problem.extents
     seconds = problem.kernel.step_seconds(rows, depth, columns, smallest.fastest) / len(smallest.lanes)
-    count = min(_TASKS_PER_WORKER * len(workers), seconds / _SHORTEST_TASK_SECONDS)
+    count = min(_TASKS_PER_WORKER * len(workers), seconds / TUNING.min_task_seconds)
     count = max(1, count / len(workers), 2 * seconds / LONGEST_TILE_SECONDS / len(workers))
     count = min(_MOST_TASKS, math.ceil(count) * len(workers))
 
     has_room = _DEEP * problem.sums_bytes <= min(smallest.host_memory, client_memory)
-    is_folded = problem.has_saved_sums or (
+    is_split_k = problem.has_saved_sums or (
         has_room and depth >= _DEEP * max(rows, columns) and not problem.form.needs_vectors
     )
-    if is_folded:
+    if is_split_k:
         sides = rows, ceil_div(depth, count), columns
     elif problem.triangle:
         side = ceil_div(rows, math.ceil(math.sqrt(2 * count)))
@@ -69,7 +69,7 @@ def plan_cluster(problem: Problem, workers: Sequence[Machine], client_memory: in
 
     region = problem.region
     first = Tile(region.rows[: sides[0]], region.columns[: sides[2]], region.depth[: sides[1]])
-    same_source = problem.same_source and first.rows == first.columns and (problem.triangle or is_folded)
+    same_source = problem.same_source and first.rows == first.columns and (problem.triangle or is_split_k)
     task = replace(problem, region=first, same_source=same_source, has_saved_sums=False, preparing_bytes=0)
     plan = make_plan(task, smallest)
     # No two tasks may share a chunk.
@@ -93,7 +93,7 @@ def plan_cluster(problem: Problem, workers: Sequence[Machine], client_memory: in
         problem=problem,
         tiling=plan.tiling,
         host_budget=plan.host_budget,
-        is_folded=is_folded,
+        is_split_k=is_split_k,
         task=(
             round_up(sides[0], row_unit),
             sides[1],

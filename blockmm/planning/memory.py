@@ -4,20 +4,18 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from blockmm.geometry import SIDES, Side, ceil_div, round_up
 from blockmm.planning.machine import Machine, Processor
 from blockmm.planning.problem import Chunks, Problem
 from blockmm.planning.schedules import LaneShape
+from blockmm.util.geometry import SIDES, Side, ceil_div, round_up
+from blockmm.util.tuning import TUNING
 
 ALIGNMENT = 512  # of every tensor within a buffer
 SAMPLES = 3  # rows, and columns, of each tile that are recomputed on the host
 _SAMPLE_BYTES = 32  # for each sampled entry of both panels: its value and its magnitude in float64
 _SURVEY_BYTES = 64
 _DOUBLE_BUFFERED = 2
-# A lane pins at most 3 × 48 + 2 × 76 = 296 MB. An inbox is large enough that its transfer outlasts the calls
-# that queue it, and an outbox holds a usual strip whole, which is then stored with no further copy.
-_INBOXES = 3
-LARGEST_INBOX, LARGEST_OUTBOX = 48_000_000, 76_000_000
+_UPLOAD_BUFFERS = 3
 _READERS, _READ_BYTES = 8, 16 << 20  # each call waits for a core, so few large ones beat many small
 LEAST_SIDE = 16
 WAITING_PARTS = 2  # of a fused strip: one for each of its sides
@@ -38,8 +36,8 @@ class LaneMemory(NamedTuple):
     accumulators: Buffers
     workspace: int
     slots: dict[Side, Buffers]  # panels on the device
-    inboxes: Buffers  # pinned, for pieces of panels
-    outboxes: Buffers  # pinned, for strips or pieces of them
+    upload_buffers: Buffers  # pinned, for pieces of panels
+    download_buffers: Buffers  # pinned, for strips or pieces of them
     assembly: int  # not pinned, for a strip that no outbox holds
     device_bytes: int
     host_bytes: int
@@ -48,8 +46,8 @@ class LaneMemory(NamedTuple):
     windows: int = 0  # the part of `host_bytes` that is mapped from cached files
 
 
-def lane_memory(problem: Problem, shape: LaneShape, lane: Processor, is_folded: bool = False) -> LaneMemory:
-    """`is_folded`: the lane delivers raw sums, and the form is applied later, on the host."""
+def lane_memory(problem: Problem, shape: LaneShape, lane: Processor, is_split_k: bool = False) -> LaneMemory:
+    """`is_split_k`: the lane delivers raw sums, and the form is applied later, on the host."""
     kernel, form, traits = problem.kernel, problem.form, lane.traits
 
     def matrix_bytes(rows: int, columns: int, item_bytes: int) -> int:
@@ -76,7 +74,7 @@ def lane_memory(problem: Problem, shape: LaneShape, lane: Processor, is_folded: 
             number = 1 if traits.is_synchronous else _DOUBLE_BUFFERED
         slots[side] = Buffers(number, panel)
 
-    if is_folded:
+    if is_split_k:
         strip, scratch, writing = shape.strip_rows * columns * kernel.accumulator_bytes, 0, 0
     else:
         strip = form.selected_bytes(shape.strip_rows, columns)
@@ -84,27 +82,29 @@ def lane_memory(problem: Problem, shape: LaneShape, lane: Processor, is_folded: 
         writing = form.writer_bytes(shape.rows, shape.strip_rows, shape.columns)
         # A fused tile's parts are copied, and the last are stored while the next tile is drained.
         writing = shape.accumulators * (writing + WAITING_PARTS * strip) if shape.is_fused else writing
-    inboxes, outboxes, assembly, bars = Buffers(0, 0), Buffers(0, 0), 0, 0
+    upload_buffers, download_buffers, assembly, bars = Buffers(0, 0), Buffers(0, 0), 0, 0
     if not traits.shares_host_memory:
         strip += 3 * ALIGNMENT
-        inboxes = Buffers(_INBOXES, min(LARGEST_INBOX, max(slot.nbytes for slot in slots.values())))
-        outboxes = Buffers(_DOUBLE_BUFFERED, min(strip, LARGEST_OUTBOX))
-        assembly = strip if strip > LARGEST_OUTBOX else 0
-        bars = 8 * (shape.strip_rows + shape.columns) if form.sieves and not is_folded else 0
+        upload_buffers = Buffers(
+            _UPLOAD_BUFFERS, min(TUNING.max_upload_buffer_bytes, max(slot.nbytes for slot in slots.values()))
+        )
+        download_buffers = Buffers(_DOUBLE_BUFFERED, min(strip, TUNING.max_download_buffer_bytes))
+        assembly = strip if strip > TUNING.max_download_buffer_bytes else 0
+        bars = 8 * (shape.strip_rows + shape.columns) if form.sieves and not is_split_k else 0
 
     samples = _SAMPLE_BYTES * SAMPLES * (problem.extents[1] if shape.stationary else shape.depth)
     # A survey keeps a few float64 values for each line, and so does the panel that came before.
     samples += _SURVEY_BYTES * (shape.rows + shape.columns) if kernel.survey_passes else 0
     on_device = workspace + scratch + bars + 2 * ALIGNMENT + _total(accumulators, *slots.values())
-    on_host = windows + assembly + samples + writing + bars + _total(inboxes, outboxes)
+    on_host = windows + assembly + samples + writing + bars + _total(upload_buffers, download_buffers)
     if traits.shares_host_memory:
         on_device = on_host = on_device + on_host
     return LaneMemory(
         accumulators,
         workspace,
         slots,
-        inboxes,
-        outboxes,
+        upload_buffers,
+        download_buffers,
         assembly,
         on_device,
         on_host,
@@ -162,14 +162,14 @@ def most_readers(machine: Machine) -> int:
 def plan_readers(problem: Problem, machine: Machine) -> Readers:
     """Several reads at once keep a disk's queue full; decoding ones are bounded by cores and memory."""
     operands = (problem.a, problem.b)
-    if all(operand.storage.is_lent for operand in operands):
+    if all(operand.layout.is_zero_copy for operand in operands):
         return Readers(0, 1, 0)
     piece_bytes = _READ_BYTES
-    if any(operand.storage.scratch_per_entry for operand in operands):
+    if any(operand.layout.scratch_per_entry for operand in operands):
         piece_bytes = min(_READ_BYTES, max(machine.host_memory // 128, 1024))
-    entries = max(1, piece_bytes // max(o.item_bytes + o.storage.scratch_per_entry // 4 for o in operands))
+    entries = max(1, piece_bytes // max(o.item_bytes + o.layout.scratch_per_entry // 4 for o in operands))
     scratch = max(
-        max(entries, math.prod(operand.storage.chunk)) * operand.storage.scratch_per_entry
+        max(entries, math.prod(operand.layout.chunk)) * operand.layout.scratch_per_entry
         for operand in operands
     )
     count = most_readers(machine)

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from blockmm.geometry import Tile
+from blockmm.planning.cost import Estimate
 from blockmm.planning.machine import Machine
 from blockmm.planning.memory import Readers
 from blockmm.planning.problem import Chunks, Problem
 from blockmm.planning.reading import Reading
 from blockmm.planning.schedules import LaneShape, Schedule, Tiling
-from blockmm.planning.timing import Estimate
-from blockmm.units import format_bytes, format_seconds, format_shape
+from blockmm.util.geometry import Tile
+from blockmm.util.units import format_bytes, format_seconds, format_shape
 
 _CHECKSUM_RATE = 1.5e9  # bytes a second on one core
 
@@ -46,7 +46,7 @@ class Plan(Figures, ABC):
     problem: Problem
     tiling: Tiling
     host_budget: int
-    is_folded: bool  # whether ranges of k are added up on the host
+    is_split_k: bool  # whether ranges of k are added up on the host
     decoded_bytes: int = field(default=0, kw_only=True)  # of inputs that are copied beside the result
     advice: str = field(default="", kw_only=True)
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
 
-from blockmm.geometry import Side, Tile
+from blockmm.planning.layout import Access, StorageLayout
 from blockmm.planning.machine import Processor
-from blockmm.planning.storage import Access, Storage
+from blockmm.util.geometry import Side, Tile
 
 Chunks = tuple[int, int]
 
@@ -20,7 +20,7 @@ class Operand:
 
     item_bytes: int
     panel_bytes: int  # of an entry, as it is staged and uploaded
-    storage: Storage
+    layout: StorageLayout
     row_length: int  # entries in a stored row
     rows_follow_depth: bool  # whether stored rows run along k, as those of a C-order A do
     borrowable: bool  # whether a lane in host memory can multiply its blocks where they lie

@@ -11,11 +11,11 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from blockmm.geometry import SIDES, Side, ceil_div, round_up
 from blockmm.planning.machine import Machine
 from blockmm.planning.memory import usable
 from blockmm.planning.problem import Operand, Problem
 from blockmm.planning.schedules import Axis, Schedule
+from blockmm.util.geometry import SIDES, Side, ceil_div, round_up
 
 # Cold reads from an NVMe disk by eight threads: bytes in a run, and bytes a second.
 _RUN_LENGTHS = (4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20)
@@ -76,13 +76,13 @@ def run_rate(run_bytes: int, disk_rate: float) -> float:
 
 def best_rate(operand: Operand, machine: Machine) -> float:
     """At which an operand is read in long runs or whole chunks."""
-    if operand.storage.medium == "memory" or operand.access.is_cached:
+    if operand.layout.medium == "memory" or operand.access.is_cached:
         return machine.copy_rate
     if operand.access.rate:
         return operand.access.rate
-    if operand.storage.medium == "file":
+    if operand.layout.medium == "file":
         return machine.disk_rate
-    chunk_bytes = math.prod(operand.storage.chunk) * operand.item_bytes
+    chunk_bytes = math.prod(operand.layout.chunk) * operand.item_bytes
     return 1 / (
         1 / min(machine.disk_rate, machine.decode_rate * machine.cores) + _SECONDS_PER_CHUNK / chunk_bytes
     )
@@ -99,9 +99,9 @@ def _cuts(operand: Operand, axis: Axis, depths: tuple[int, int, int], rate: floa
     """By rising need for memory. `depths` are those of a step, a tile and the product."""
     step, tile_depth, whole_depth = depths
     whole_bytes = axis.extent * whole_depth * operand.item_bytes
-    if (is_mapped := operand.window_bytes(axis.tile, step) > 0) or operand.storage.is_lent:
+    if (is_mapped := operand.window_bytes(axis.tile, step) > 0) or operand.layout.is_zero_copy:
         return [Cut(axis.extent, whole_depth, 0, whole_bytes, 0.0, 1, 1, is_mapped)]
-    chunk_lines, chunk_depth = operand.stored(*operand.storage.chunk)
+    chunk_lines, chunk_depth = operand.stored(*operand.layout.chunk)
     wider_helps = not operand.rows_follow_depth or chunk_lines > 1
     deeper_helps = operand.rows_follow_depth or chunk_depth > 1
     rising = [step]
@@ -118,7 +118,7 @@ def _cuts(operand: Operand, axis: Axis, depths: tuple[int, int, int], rate: floa
         nbytes = lines * depth * operand.item_bytes
         rows, columns = operand.stored(lines, depth)
         run = operand.item_bytes * columns * (rows if columns >= operand.row_length else 1)
-        if operand.storage.medium == "chunks":
+        if operand.layout.medium == "chunks":
             run = chunk_lines * chunk_depth * operand.item_bytes
             share = _decoded_share(lines, chunk_lines, axis.extent) * _decoded_share(
                 depth, chunk_depth, whole_depth
@@ -126,7 +126,7 @@ def _cuts(operand: Operand, axis: Axis, depths: tuple[int, int, int], rate: floa
             seconds_per_byte = share / rate
         elif operand.access.is_cached:
             seconds_per_byte = (1 + _CALL_OVERHEAD_BYTES / run) / rate
-        elif operand.storage.medium == "file":
+        elif operand.layout.medium == "file":
             seconds_per_byte = 1 / run_rate(run, rate)
         else:
             seconds_per_byte = (1 + _RUN_OVERHEAD_BYTES / run) / rate
@@ -301,7 +301,7 @@ def least_read_seconds(problem: Problem, machine: Machine, patch: tuple[int, int
     def once(operand: Operand, lines: int, in_patch: int) -> tuple[int, float]:
         in_tile = ceil_div(in_patch, len(machine.lanes))
         window = operand.window_bytes(*((in_tile, depth) if operand.rows_follow_depth else (in_patch, 1)))
-        is_free = operand.storage.is_lent or 0 < window <= usable(machine.host_memory)
+        is_free = operand.layout.is_zero_copy or 0 < window <= usable(machine.host_memory)
         nbytes = 0 if is_free else lines * depth * operand.item_bytes
         return nbytes, nbytes / best_rate(operand, machine)
 

@@ -16,8 +16,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from blockmm.geometry import SIDES, Side, Tile, ceil_div, cut
 from blockmm.planning.problem import Chunks, Problem
+from blockmm.util.geometry import SIDES, Side, Tile, ceil_div, cut
 
 
 class LaneShape(NamedTuple):
@@ -60,7 +60,7 @@ class Schedule:
     """C is stationary: a tile stays on its device for all of k, and thin panels stream past."""
 
     name = "C stays on the devices"
-    is_folded = False  # whether lanes deliver raw sums, which are added up on the host
+    is_split_k = False  # whether lanes deliver raw sums, which are added up on the host
 
     def __init__(self, problem: Problem, tiling: Tiling, patch: tuple[int, int], outer: Side, lanes: int):
         rows, depth, columns = problem.extents
@@ -181,7 +181,7 @@ class SplitK(Schedule):
     """C is one patch. Its ranges of k go to different lanes, and are added in index order."""
 
     name = "k is split"
-    is_folded = True
+    is_split_k = True
 
     @property
     def open_splits(self) -> int:

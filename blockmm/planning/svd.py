@@ -3,15 +3,14 @@
 import math
 from dataclasses import dataclass
 
-from blockmm.geometry import round_up
-from blockmm.planning.passes import PassPlan
+from blockmm.planning.pass_plan import PassPlan
+from blockmm.util.geometry import round_up
+from blockmm.util.tuning import TUNING
 
 _OVERSAMPLING, _BLOCK_GRAIN = 8, 16
-_LARGER_BLOCKS = (1.5, 2, 3, 4, 8)  # times the least
-_FEWEST_BLOCKS, _MOST_BLOCKS = 3, 12  # in the basis
+_FEWEST_BLOCKS = 3  # in the basis
 _BASIS_COPIES = 5  # the basis, its images, and a restart's temporaries
 _GRAM_COPIES = 3  # in float64, while its eigenvectors are found
-_DENSE_RATE = 1e10  # operations a second in LAPACK's factorisations
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,7 +53,9 @@ class Eigenproblem:
     def _basis(self, budget: int) -> int:
         """In a quarter of the budget, if the least will go into that."""
         least = min(self.length, _FEWEST_BLOCKS * self._least_block)
-        vectors = min(self.length, _MOST_BLOCKS * round(self._least_block * max(_LARGER_BLOCKS)))
+        vectors = min(
+            self.length, TUNING.svd_max_blocks * round(self._least_block * max(TUNING.svd_block_factors))
+        )
         while vectors > least and self._basis_bytes(vectors) > budget // 4:
             vectors -= 1 + vectors // 32
         return max(least, vectors)
@@ -72,12 +73,16 @@ class Eigenproblem:
 
         def seconds_a_pass(block: int) -> float:
             vectors = min(basis, block * self.expected_passes(block) / 2)
-            return passes.seconds(block) + (length * vectors * block + vectors**3) / _DENSE_RATE
+            return passes.seconds(block) + (length * vectors * block + vectors**3) / TUNING.factorisation_rate
 
-        larger = (min(length, round_up(round(least * factor), _BLOCK_GRAIN)) for factor in _LARGER_BLOCKS)
+        larger = (
+            min(length, round_up(round(least * factor), _BLOCK_GRAIN)) for factor in TUNING.svd_block_factors
+        )
         block = min(
             [least, *(block for block in larger if min(length, (_FEWEST_BLOCKS + 1) * block) <= basis)],
             key=lambda block: self.expected_passes(block) * seconds_a_pass(block),
         )
-        gram_passes = (gram_seconds + length**3 / _DENSE_RATE) / seconds_a_pass(block)
-        return SvdPlan(block, min(basis, _MOST_BLOCKS * block), self.expected_passes(block), gram_passes)
+        gram_passes = (gram_seconds + length**3 / TUNING.factorisation_rate) / seconds_a_pass(block)
+        return SvdPlan(
+            block, min(basis, TUNING.svd_max_blocks * block), self.expected_passes(block), gram_passes
+        )

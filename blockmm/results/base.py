@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from blockmm.dtypes import Array
 from blockmm.errors import quoted
-from blockmm.labels import Labels, Sides
-from blockmm.stats import Stats
-from blockmm.storage.place import Provenance
+from blockmm.matrix.labels import Labels, Sides
+from blockmm.results.stats import Stats
+from blockmm.store.result_store import Provenance
+from blockmm.util.dtypes import Array
 
 CORNER = 6  # rows and columns that are shown
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from blockmm.dtypes import Array, DType
+from blockmm.formats.opening import open_matrix
 from blockmm.results.base import CORNER, Outcome, axis_names, coordinates, lazily, taken
-from blockmm.sources.opening import open_matrix
-from blockmm.units import format_shape
+from blockmm.util.dtypes import Array, DType
+from blockmm.util.units import format_shape
 
 
 @dataclass(frozen=True, repr=False, eq=False)

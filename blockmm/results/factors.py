@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from blockmm.dtypes import Array
 from blockmm.results.base import CORNER, Outcome, axis_names, coordinates, lazily
-from blockmm.units import format_shape
+from blockmm.util.dtypes import Array
+from blockmm.util.units import format_shape
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -7,28 +7,28 @@ from typing import Any
 import numpy as np
 
 from blockmm.errors import InputError
-from blockmm.labels import Labels
+from blockmm.formats.opening import open_matrix
+from blockmm.formats.raw import file_fingerprint
+from blockmm.formats.request import opening_errors
+from blockmm.matrix.labels import Labels
 from blockmm.results.base import Outcome
 from blockmm.results.dense import Result
 from blockmm.results.factors import Factors
 from blockmm.results.selections import Entries, TopK
 from blockmm.results.tables import read_table
-from blockmm.sources.opening import open_matrix
-from blockmm.sources.raw import file_fingerprint
-from blockmm.sources.request import opening_errors
-from blockmm.storage.destination import WHOLE
-from blockmm.storage.opening import is_table, place_at
-from blockmm.storage.zarr import members_of
+from blockmm.store.destination import WHOLE
+from blockmm.store.opening import is_table, result_store_at
+from blockmm.store.zarr import members_of
 
 
 def open_result(path: str | os.PathLike[str]) -> Any:
     """The result that a product, a selection or `svd` stored there. It has no plan or stats."""
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"path is {path!r:.60}: give the path or URL that was a run's out")
-    place = place_at(path)
-    location = place.location
-    with opening_errors(place.name):
-        made = place.provenance()
+    result_store = result_store_at(path)
+    location = result_store.location
+    with opening_errors(result_store.name):
+        made = result_store.provenance()
         if isinstance(location, Path) and location.is_file():
             is_ours = made is not None and made.get("stored") in (None, file_fingerprint(location))
             if location.suffix.lower() == ".npy":
@@ -39,7 +39,7 @@ def open_result(path: str | os.PathLike[str]) -> Any:
             return _zarr_result(location, made)
         if not os.path.exists(location) and not made:
             open_matrix(location)  # which says that it is missing, or unfinished
-    raise InputError(f"{place.name} is not a result as blockmm wrote it: open_matrix opens any matrix")
+    raise InputError(f"{result_store.name} is not a result as blockmm wrote it: open_matrix opens any matrix")
 
 
 def _kept(array: Any, made: dict[str, Any]) -> tuple[bool, bool]:
@@ -60,7 +60,7 @@ def _npy_result(path: Path, made: dict[str, Any]) -> Result:
 def _zarr_result(location: Path | str, made: dict[str, Any]) -> Outcome:
     import zarr
 
-    from blockmm.sources.zarr import open_store, stored_labels
+    from blockmm.formats.zarr import open_store, stored_labels
 
     arrays = members_of(zarr.open(open_store(location), mode="r"))
     common: dict[str, Any] = {"plan": None, "stats": None, "location": location, "provenance": made}

@@ -7,11 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from blockmm.dtypes import Array
-from blockmm.geometry import cut
-from blockmm.labels import Labels
+from blockmm.matrix.labels import Labels
 from blockmm.results.base import CORNER, Outcome, axis_names, coordinates, lazily, named, taken
-from blockmm.units import format_shape
+from blockmm.util.dtypes import Array
+from blockmm.util.geometry import cut
+from blockmm.util.units import format_shape
 
 _ENTRIES_AT_ONCE = 1 << 20
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from blockmm.dtypes import Array
 from blockmm.errors import log, optional_package, quoted
-from blockmm.labels import Labels
+from blockmm.matrix.labels import Labels
 from blockmm.results.selections import Entries, Selected, TopK
-from blockmm.storage.place import Provenance
+from blockmm.store.result_store import Provenance
+from blockmm.util.dtypes import Array
 
 _SIDES = "row", "column"
 _GUARD = "'"

@@ -4,14 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from blockmm.dtypes import Array
 from blockmm.forms.base import Writer
 from blockmm.kernels.band import Direction
-from blockmm.planning.passes import PassPlan
+from blockmm.planning.pass_plan import PassPlan
 from blockmm.planning.plan import Plan
 from blockmm.product import Product
 from blockmm.runtime.timeline import Timeline
-from blockmm.storage.journal import Checkpoint, History
+from blockmm.store.journal import Checkpoint, History
+from blockmm.util.budget import Budget
+from blockmm.util.dtypes import Array
 
 T = TypeVar("T")
 Heartbeat = Callable[[], None]  # is called on the caller's thread a few times a second, and may raise to stop
@@ -40,8 +41,7 @@ class Passes(ABC):
 class Runtime(ABC):
     """It reads its budgets once, and runs any number of products."""
 
-    host_budget: int  # of this process
-    held_bytes = 0  # of that budget, by the caller between products
+    budget: Budget  # of this process's host memory
     shares_callers_memory: bool
 
     @abstractmethod

@@ -9,14 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from blockmm import system
 from blockmm.devices.base import Buffer, Device
-from blockmm.dtypes import Array
-from blockmm.geometry import round_up
 from blockmm.kernels.base import Part
 from blockmm.kernels.tensors import Arena, bands, footprint, is_row_major, reach
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT, Buffers, LaneMemory
+from blockmm.util import system
+from blockmm.util.dtypes import Array
+from blockmm.util.geometry import round_up
 
 # Writes a part of a matrix into host memory of that part's shape.
 Fill = Callable[[Part, Tensor], object]
@@ -72,8 +72,11 @@ class PinnedRings(Link):
 
     def __init__(self, device: Device, memory: LaneMemory) -> None:
         self._device, self._memory = device, memory
-        self._inboxes, self._outboxes = self._ring(memory.inboxes), self._ring(memory.outboxes)
-        self._next_outbox = next(self._outboxes)
+        self._upload_buffers, self._download_buffers = (
+            self._ring(memory.upload_buffers),
+            self._ring(memory.download_buffers),
+        )
+        self._next_download_buffer = next(self._download_buffers)
         self._bars = (
             (device.allocate_on_host(memory.bars), device.allocate(memory.bars)) if memory.bars else None
         )
@@ -86,29 +89,35 @@ class PinnedRings(Link):
 
     def upload(self, fill: Fill, matrix: Tensor, slot: Buffer) -> None:
         whole, strides = footprint(matrix), matrix.stride()
-        for part in _pieces(matrix, self._memory.inboxes.nbytes // matrix.itemsize):
-            inbox, shape = next(self._inboxes), tuple(lines.stop - lines.start for lines in part)
-            ((staged, flat),) = self._views(inbox.for_host(), _Layout(shape, strides, matrix.dtype))
+        for part in _pieces(matrix, self._memory.upload_buffers.nbytes // matrix.itemsize):
+            upload_buffer, shape = (
+                next(self._upload_buffers),
+                tuple(lines.stop - lines.start for lines in part),
+            )
+            ((staged, flat),) = self._views(upload_buffer.for_host(), _Layout(shape, strides, matrix.dtype))
             fill(part, staged)
             start = part[0].start * strides[0] + part[1].start * strides[1]
-            with self._device.upload.using(inbox, slot):
+            with self._device.upload.using(upload_buffer, slot):
                 whole[start : start + flat.shape[0]].copy_(flat, non_blocking=True)
 
     def download(self, select: Callable[[], Sequence[Tensor]], source: Buffer) -> Arrival:
-        outbox = self._next_outbox
-        with self._device.download.using(source, outbox):
+        download_buffer = self._next_download_buffer
+        with self._device.download.using(source, download_buffer):
             if not (tensors := select()):
                 return nothing
-            self._next_outbox = next(self._outboxes)
+            self._next_download_buffer = next(self._download_buffers)
             footprints = [footprint(tensor) for tensor in tensors]
-            if sum(round_up(flat.nbytes, ALIGNMENT) for flat in footprints) > self._memory.outboxes.nbytes:
+            if (
+                sum(round_up(flat.nbytes, ALIGNMENT) for flat in footprints)
+                > self._memory.download_buffers.nbytes
+            ):
                 return lambda: self._assemble(tensors, source)
-            copies, flats = zip(*self._views(outbox.memory, *map(_layout, tensors)), strict=True)
+            copies, flats = zip(*self._views(download_buffer.memory, *map(_layout, tensors)), strict=True)
             for into, flat in zip(flats, footprints, strict=True):
                 into.copy_(flat, non_blocking=True)
 
         def arrival() -> tuple[Array, ...]:
-            outbox.for_host()
+            download_buffer.for_host()
             return _arrays(copies)
 
         return arrival
@@ -124,7 +133,9 @@ class PinnedRings(Link):
         """Download what no outbox holds, each piece while the one before it is copied out."""
         copies, flats = zip(*_views(self._assembly, *map(_layout, tensors)), strict=True)
         for into, flat in zip(flats, map(footprint, tensors), strict=True):
-            parts = list(bands(len(flat), (self._memory.outboxes.nbytes - ALIGNMENT) // flat.itemsize))
+            parts = list(
+                bands(len(flat), (self._memory.download_buffers.nbytes - ALIGNMENT) // flat.itemsize)
+            )
             arrivals = (self.download(_constant(flat[part]), source) for part in parts)
             arrival = next(arrivals, None)
             for part in parts:

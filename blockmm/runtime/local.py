@@ -9,26 +9,28 @@ from typing import Any
 from blockmm.errors import NoDeviceLeftError, NoDeviceStartedError, log
 from blockmm.forms.base import Writer
 from blockmm.kernels.switches import arithmetic
+from blockmm.matrix.queries import prepare_sources, resident_bytes
 from blockmm.planning.plan import LocalPlan, Plan
-from blockmm.planning.tiler import make_plan, repeat_plan
+from blockmm.planning.search import make_plan, repeat_plan
 from blockmm.product import Product
-from blockmm.runtime import learning, trial
 from blockmm.runtime.base import Heartbeat, Passes, Runtime, T
-from blockmm.runtime.fold import delivering
-from blockmm.runtime.machine import Hardware
-from blockmm.runtime.passes import LocalPasses
-from blockmm.runtime.pipeline import run_tiles
-from blockmm.runtime.remainder import Remainder
+from blockmm.runtime.hardware import rate_updates, self_test
+from blockmm.runtime.hardware.discovery import Hardware
+from blockmm.runtime.passes.local import LocalPasses
+from blockmm.runtime.tiles.pipeline import run_tiles
+from blockmm.runtime.tiles.remainder import Remainder
+from blockmm.runtime.tiles.split_k import delivering
 from blockmm.runtime.timeline import Timeline
-from blockmm.sources.base import prepare_sources
-from blockmm.storage.journal import Checkpoint, History
+from blockmm.store.journal import Checkpoint, History
+from blockmm.util.budget import Budget
 
 
 class LocalRuntime(Runtime):
     shares_callers_memory = True
 
     def __init__(self, hardware: Hardware) -> None:
-        self.hardware, self.host_budget = hardware, hardware.host_budget
+        self.hardware = hardware
+        self.budget = Budget(hardware.host_budget)
 
     def settings(self, product: Product) -> str:
         options = self.hardware.options
@@ -37,11 +39,11 @@ class LocalRuntime(Runtime):
 
     def plan(self, product: Product, history: History) -> LocalPlan:
         for source in product.sources:
-            if source.resident_bytes > self.host_budget:
+            if resident_bytes(source) > self.budget.total_bytes:
                 # Its own refusal says how to store it so that it streams.
-                source.prepare(self.host_budget)
+                prepare_sources([source], self.budget.total_bytes)
         machine, access = self.hardware.survey(
-            product, self.held_bytes + product.held_bytes(self.host_budget)
+            product, self.budget.reserved_bytes + product.held_bytes(self.budget.total_bytes)
         )
         problem = product.problem(history, access)
         machines = self.hardware.ways_to_divide(machine, product)
@@ -53,11 +55,12 @@ class LocalRuntime(Runtime):
         """Only to plan with."""
         other = copy.copy(self)
         other.hardware = copy.copy(self.hardware)
-        other.host_budget = other.hardware.host_budget = host_budget
+        other.hardware.host_budget = host_budget
+        other.budget = Budget(host_budget, self.budget.reserved_bytes)
         return other
 
     def prepare(self, product: Product, timeline: Timeline) -> Product:
-        memory = self.host_budget - self.held_bytes - product.form.held_bytes(self.host_budget)
+        memory = self.budget.free_bytes - product.form.held_bytes(self.budget.total_bytes)
         with timeline.host_span("read", "statistics"):
             timeline.count("bytes_read", prepare_sources(product.sources, memory))
         return product
@@ -84,7 +87,13 @@ class LocalRuntime(Runtime):
                 delivering(product, plan, writer, checkpoint, timeline) as receiver,
             ):
                 run_tiles(
-                    product, plan, tiles, receiver, timeline, heartbeat, partial(trial.admit, product.kernel)
+                    product,
+                    plan,
+                    tiles,
+                    receiver,
+                    timeline,
+                    heartbeat,
+                    partial(self_test.admit, product.kernel),
                 )
         except NoDeviceLeftError as error:
             if timeline.tally.counts["work"]:
@@ -94,13 +103,13 @@ class LocalRuntime(Runtime):
         if timeline.tally.counts["suspensions"]:
             return  # its times say nothing of the machine
         seconds = time.perf_counter() - start
-        learning.learn_lanes(product, plan, timeline.tally, seconds, time.process_time() - cpu_start)
+        rate_updates.learn_lanes(product, plan, timeline.tally, seconds, time.process_time() - cpu_start)
         if self.hardware.is_measured:
-            learning.learn_storage(product, plan, timeline.tally.host_figures() - before, seconds)
+            rate_updates.learn_storage(product, plan, timeline.tally.host_figures() - before, seconds)
 
     def passes(self, product: Product, timeline: Timeline, keeps: bool) -> Passes:
         prepare = partial(self.prepare, product, timeline)
-        return LocalPasses(product, self.hardware, self.held_bytes, prepare, timeline, keeps)
+        return LocalPasses(product, self.hardware, self.budget.reserved_bytes, prepare, timeline, keeps)
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
-        return function(self.host_budget - self.held_bytes, *arguments)
+        return function(self.budget.free_bytes, *arguments)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from blockmm.turns import callers_code
-from blockmm.units import format_seconds
+from blockmm.util.turns import callers_code
+from blockmm.util.units import format_seconds
 
 _FIRST_LINE_SECONDS, _LONGEST_SILENCE_SECONDS = 10, 300
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from blockmm.stats import Span, Tally
+from blockmm.results.stats import Span, Tally
 
 
 class Timeline:

@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blockmm.dtypes import FLOAT64, Array, DType, double_of, is_exact, product_dtype, unit_roundoff
-from blockmm.geometry import Box, ceil_div, cut
-from blockmm.kernels.classical import OPERAND_ERROR
-from blockmm.sources.matrix import Matrix
-from blockmm.sources.standardized import StandardizedSource
-from blockmm.terms import LARGEST_DEFERRED_MEAN
+from blockmm.kernels.gemm import OPERAND_ERROR
+from blockmm.matrix.matrix import Matrix
+from blockmm.matrix.mean_and_scale import LARGEST_DEFERRED_MEAN
+from blockmm.util.dtypes import FLOAT64, Array, DType, double_of, is_exact, product_dtype, unit_roundoff
+from blockmm.util.geometry import Box, ceil_div, cut
 
 MARGIN = 2.5  # for chance
 _ASSUMED_PANEL_DEPTH = 4096  # of another tool's product
@@ -83,9 +82,7 @@ class Claim(NamedTuple):
         """For A and B: the size of the means that may have been taken out only after multiplying."""
         may_defer = self.rounding.precision == "full" and not self.rounding.strassen
         a, b = (
-            LARGEST_DEFERRED_MEAN * m.source.typical
-            if may_defer and isinstance(m.source, StandardizedSource)
-            else 0.0
+            LARGEST_DEFERRED_MEAN * m.normalization.typical if may_defer and m.normalization else 0.0
             for m in (self.a, self.b)
         )
         return a, b
@@ -106,12 +103,12 @@ class Reader:
     def __init__(self, claim: Claim, memory: int, *others: Matrix) -> None:
         self.dtype = double_of(product_dtype(claim.dtype, *(matrix.dtype for matrix in others)))
         matrices = [m for m in (claim.a, claim.b, claim.addend, *others) if m]
-        reading = [m.dtype.itemsize + m.source.storage.scratch_per_entry for m in matrices]
+        reading = [m.dtype.itemsize + m.view.layout.scratch_per_entry for m in matrices]
         per_entry = max(reading) + _WORKING_COPIES * self.dtype.itemsize
         self.entries = max(64, min(_MOST_ENTRIES, memory // 4 // per_entry))
         # A chunk is decoded whole, however little of it is wanted.
         self.chunk_bytes = max(
-            math.prod(m.source.storage.chunk) * size for m, size in zip(matrices, reading, strict=True)
+            math.prod(m.view.layout.chunk) * size for m, size in zip(matrices, reading, strict=True)
         )
 
     def blocks(self, matrix: Matrix, box: Box | None = None) -> Iterator[tuple[Box, Array]]:

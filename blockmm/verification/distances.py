@@ -1,14 +1,14 @@
 """A claim about distances as one about a product: D² = [a, ‖a‖², 1] · [−2b, 1, ‖b‖²], about a centre."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 
 import numpy as np
 
-from blockmm.dtypes import FLOAT64, Array
-from blockmm.geometry import Box, overlap, within
-from blockmm.planning.storage import Storage
-from blockmm.sources.matrix import Matrix
-from blockmm.sources.view import View
+from blockmm.matrix.matrix import Matrix
+from blockmm.matrix.source import Source
+from blockmm.util.dtypes import FLOAT64, Array
+from blockmm.util.geometry import Box, overlap, within
 from blockmm.verification.claim import Claim, Reader
 
 # A distance that was not recomputed may have lost five bits, which is as bad as this many more additions.
@@ -16,21 +16,29 @@ _CANCELLATION = 512
 _CENTRE_LINES = 15
 
 
-class _InFloat64(View):
-    recipe = ""
+class _InFloat64(Source):
+    """Entries that are computed from those of a matrix, and stored in the same orientation."""
 
-    def _storage(self) -> Storage:
-        scratch = self.inner.storage.scratch_per_entry + self.inner.dtype.itemsize + 8
-        return replace(self.inner.storage, scratch_per_entry=scratch, is_lent=False)
+    def __init__(self, matrix: Matrix, sides: tuple[int, int]) -> None:
+        layout = matrix.view.layout
+        scratch = layout.scratch_per_entry + matrix.dtype.itemsize + 8
+        self.name = matrix.name
+        self.shape = sides[::-1] if matrix.transposed else sides
+        self.dtype = FLOAT64
+        self.layout = replace(layout, scratch_per_entry=scratch, is_zero_copy=False)
+        self._matrix = matrix
+
+    @property
+    def identity(self) -> Hashable:
+        return id(self)
+
+    def fingerprint(self) -> None:
+        return None
 
 
 class _Squared(_InFloat64):
-    def __init__(self, matrix: Matrix) -> None:
-        super().__init__(matrix.source, matrix.source.shape)
-        self.dtype = FLOAT64
-
     def read(self, box: Box, into: Array) -> None:
-        into[...] = Matrix(self.inner).read(box)
+        into[...] = Matrix(self._matrix.view).read(box)
         into *= np.abs(into)  # a negative distance must stay wrong
 
 
@@ -38,21 +46,16 @@ class _Lifted(_InFloat64):
     """Of a matrix whose rows are the vectors, and stored as that is."""
 
     def __init__(self, vectors: Matrix, centre: Array, ends: Array, factor: int) -> None:
-        sides = vectors.sides[0], vectors.sides[1] + 2
-        super().__init__(vectors.source, sides[::-1] if vectors.transposed else sides)
-        self.dtype, self._vectors, self._centre, self._ends, self._factor = (
-            FLOAT64,
-            vectors,
-            centre,
-            ends,
-            factor,
-        )
+        super().__init__(vectors, (vectors.sides[0], vectors.sides[1] + 2))
+        self._centre = centre
+        self._ends = ends
+        self._factor = factor
 
     def read(self, box: Box, into: Array) -> None:
-        (rows, columns), into = (box.T, into.T) if self._vectors.transposed else (box, into)
+        (rows, columns), into = (box.T, into.T) if self._matrix.transposed else (box, into)
         depth = len(self._centre)
         if own := overlap(columns, range(depth)):
-            centred = self._vectors.read(Box(rows, own)) - self._centre[own.start : own.stop]
+            centred = self._matrix.read(Box(rows, own)) - self._centre[own.start : own.stop]
             np.multiply(centred, self._factor, out=into[:, within(own, columns)])
         if added := overlap(columns, range(depth, depth + 2)):
             into[:, within(added, columns)] = self._ends[
@@ -80,8 +83,8 @@ def as_product(claim: Claim, c: Matrix, memory: int) -> tuple[Claim, Matrix]:
         ends[:, place] = 0
         for box, values in reader.blocks(vectors):
             ends[box.slices[0], place] += np.square(values - centre[box.slices[1]]).sum(1)
-        return replace(vectors, source=_Lifted(vectors, centre, ends, factor))
+        return Matrix(_Lifted(vectors, centre, ends, factor), vectors.transposed)
 
     rounding = claim.rounding._replace(longest_sum=claim.rounding.longest_sum + _CANCELLATION)
     squares = Claim(lifted(claim.a, 0, 1), lifted(claim.b.T, 1, -2).T, rounding)
-    return squares, replace(c, source=_Squared(c))
+    return squares, Matrix(_Squared(c, c.sides), c.transposed)

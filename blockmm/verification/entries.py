@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blockmm.dtypes import FLOAT32, Array
 from blockmm.errors import VerificationError
-from blockmm.geometry import Box, cut
-from blockmm.sources.matrix import Matrix
+from blockmm.matrix.matrix import Matrix
+from blockmm.util.dtypes import FLOAT32, Array
+from blockmm.util.geometry import Box, cut
 from blockmm.verification.claim import MARGIN, Claim, Reader, name_lines, scaled_sizes
 
 _MOST_ROWS, _FEWEST_ROWS = 32, 4
@@ -117,7 +117,7 @@ def glance_at(claim: Claim, c: Matrix, memory: int) -> None:
         relative, absolute = claim.stored_error(c.dtype)
         slack = abs(claim.alpha) * slack + relative * (np.abs(claim.alpha * sums) + np.abs(added)) + absolute
         is_off = ~(np.abs(c.read(box) - (claim.alpha * sums + added)) <= slack) & np.isfinite(slack)
-    _require_none(sample.rows[is_off.any(1)], c.source.name)
+    _require_none(sample.rows[is_off.any(1)], c.name)
 
 
 def check_selection(

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blockmm.dtypes import Array
 from blockmm.errors import BudgetError, VerificationError
-from blockmm.geometry import Box, cut, overlap, within
 from blockmm.kernels.strassen import SPREAD
-from blockmm.sources.matrix import Matrix
-from blockmm.units import format_bytes
+from blockmm.matrix.matrix import Matrix
+from blockmm.util.dtypes import Array
+from blockmm.util.geometry import Box, cut, overlap, within
+from blockmm.util.units import format_bytes
 from blockmm.verification.claim import MARGIN, Claim, Reader, name_lines, scaled_sizes
 from blockmm.verification.distances import as_product, lifting_bytes
 
@@ -88,7 +88,7 @@ def check_product(claim: Claim, c: Matrix, memory: int) -> Verification:
         columns = _RowCheck(claim.T, c.T, memory, only).run().wrong_rows
     where = f" and columns {name_lines(columns)}" if columns else ""
     raise VerificationError(
-        f"{c.source.name} is not the product: it is wrong in rows {name_lines(rows)}{where}", rows, columns
+        f"{c.name} is not the product: it is wrong in rows {name_lines(rows)}{where}", rows, columns
     )
 
 

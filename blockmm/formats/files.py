@@ -1,0 +1,57 @@
+"""What formats that live in one file have in common."""
+
+import hashlib
+import json
+from collections.abc import Hashable
+from pathlib import Path
+
+from blockmm.errors import StorageError, storage_errors
+from blockmm.formats.raw import RawSource, file_fingerprint
+from blockmm.matrix.matrix import Matrix
+from blockmm.matrix.source import Fingerprint, Source
+from blockmm.util import system
+from blockmm.util.dtypes import DType, native_numeric
+
+
+def digest(values: object) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def open_stretch(
+    path: Path, name: str, shape: tuple[int, ...], dtype: DType, offset: int, order: str = "C"
+) -> Matrix:
+    """An array that lies uncompressed at `offset`. Messages call it `name`."""
+    native_numeric(dtype, name)
+    matrix = Matrix.stored(name, shape, order, lambda sides: RawSource(path, sides, dtype, offset))
+    matrix.view.name = name
+    return matrix
+
+
+class MemberSource(Source):
+    """A named array in a file, which takes more to read than an offset."""
+
+    def __init__(self, path: Path, key: str) -> None:
+        self._path = path.absolute()
+        self._key = key
+        status = path.stat()
+        self._file = system.file_identity(path)
+        self._version = status.st_size, status.st_mtime_ns
+
+    def _require_unchanged(self) -> None:
+        status = self._path.stat()
+        if (status.st_size, status.st_mtime_ns) != self._version:
+            raise StorageError(f"{self.name} was changed or shortened since it was opened")
+
+    @property
+    def identity(self) -> Hashable:
+        return self._file, self._key
+
+    def fingerprint(self) -> Fingerprint | None:
+        content = file_fingerprint(self._path)
+        with storage_errors(f"read {self.name}"):
+            self._require_unchanged()
+        return content | {"array": self._key}
+
+    @property
+    def locations(self) -> tuple[Path | str, ...]:
+        return (self._path,)

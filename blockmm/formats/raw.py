@@ -1,0 +1,122 @@
+"""A matrix that lies uncompressed in one stretch of a file."""
+
+import hashlib
+import os
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from io import FileIO
+from pathlib import Path
+
+import numpy as np
+
+from blockmm.errors import InputError, StorageError, quoted, storage_errors
+from blockmm.matrix.source import Fingerprint, Source
+from blockmm.planning.layout import StorageLayout
+from blockmm.util import page_cache, system
+from blockmm.util.dtypes import Array, DType, native_numeric
+from blockmm.util.geometry import Box
+from blockmm.util.units import format_shape
+
+_SAMPLES = 16
+_SAMPLE_BYTES = 4096
+
+
+def file_fingerprint(path: Path, offset: int = 0) -> Fingerprint:
+    """Size, modification time and a digest of samples spread over the file from `offset` on."""
+    digest = hashlib.sha256()
+    with storage_errors(f"read {quoted(path)}"), FileIO(path) as file:
+        status = os.fstat(file.fileno())
+        last = max(0, status.st_size - offset - _SAMPLE_BYTES)
+        for start in sorted({last * index // (_SAMPLES - 1) for index in range(_SAMPLES)}):
+            file.seek(offset + start)
+            digest.update(file.read(_SAMPLE_BYTES))
+    return {"size": status.st_size, "modification time": status.st_mtime_ns, "content": digest.hexdigest()}
+
+
+class RawSource(Source):
+    layout = StorageLayout("file")
+
+    def __init__(self, path: Path, shape: tuple[int, int], dtype: DType, offset: int = 0) -> None:
+        self.name = quoted(path)
+        self.shape = shape
+        self.dtype = native_numeric(dtype, self.name)
+        self._path = path.absolute()
+        self._offset = offset
+        self._swapped = not dtype.isnative
+        status = path.stat()
+        self._file = system.file_identity(path)
+        self._version = status.st_size, status.st_mtime_ns
+        needed = offset + shape[0] * shape[1] * dtype.itemsize
+        if status.st_size < needed:
+            raise InputError(
+                f"{self.name} is truncated: {format_shape(shape)} {self.dtype} needs {needed:,} bytes, but "
+                f"the file has {status.st_size:,}; copy or write it again"
+            )
+
+    def read(self, box: Box, into: Array) -> None:
+        if not box.area:
+            return
+        start, stride = self.file_offset(box), self.shape[1] * self.dtype.itemsize
+        runs = into.view(np.uint8)
+        if len(box.columns) == self.shape[1] and runs.flags.c_contiguous:
+            runs = runs.reshape(1, -1)
+        with storage_errors(f"read {self.name}"), FileIO(self._path) as file:
+            try:
+                for index, run in enumerate(runs):
+                    system.read_run(self._path, file, start + index * stride, run)
+            finally:
+                self._require_unchanged(os.fstat(file.fileno()))
+        if self._swapped:
+            into.byteswap(inplace=True)
+
+    def can_be_mapped(self) -> bool:
+        if self._swapped or self._offset % self.dtype.itemsize:
+            return False
+        with (
+            storage_errors(f"read {self.name}"),
+            FileIO(self._path) as file,
+            page_cache.window(file, self._offset, 1) as pages,
+        ):
+            return pages is not None
+
+    @contextmanager
+    def zero_copy_view(self, box: Box) -> Iterator[Array]:
+        """Whole rows are mapped. If that has ceased to be safe, the box is read into as much memory."""
+        rows = Box(box.rows, range(self.shape[1]))
+        with ExitStack() as held:
+            with storage_errors(f"read {self.name}"):
+                file = held.enter_context(FileIO(self._path))
+                nbytes = rows.area * self.dtype.itemsize
+                pages = held.enter_context(page_cache.window(file, self.file_offset(rows), nbytes))
+                self._require_unchanged(os.fstat(file.fileno()))
+            if pages is None:
+                self.read(box, values := system.allocate_matrix(box.shape, self.dtype))
+                yield values
+            else:
+                yield system.shaped(pages, rows.shape, self.dtype)[box.within(rows)]
+
+    def file_offset(self, box: Box) -> int:
+        return self._offset + (box.rows.start * self.shape[1] + box.columns.start) * self.dtype.itemsize
+
+    def _require_unchanged(self, status: os.stat_result) -> None:
+        if (status.st_size, status.st_mtime_ns) != self._version:
+            raise StorageError(f"{self.name} was changed or shortened since it was opened")
+
+    @property
+    def identity(self) -> Hashable:
+        return self._file, self._offset, self.shape, self.dtype, self._swapped
+
+    def fingerprint(self) -> Fingerprint:
+        layout = {"offset": self._offset, "byte order": "swapped" if self._swapped else "native"}
+        content = file_fingerprint(self._path, self._offset)
+        self.glance()
+        return content | layout
+
+    def glance(self) -> bool:
+        with storage_errors(f"read {self.name}"):
+            self._require_unchanged(self._path.stat())
+        return True
+
+    @property
+    def locations(self) -> tuple[Path | str, ...]:
+        return (self._path,)

@@ -1,0 +1,104 @@
+"""torch tensors, on any device."""
+
+from collections.abc import Hashable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from blockmm.devices.cuda import wait_for_current_stream
+from blockmm.errors import InputError, log, storage_errors
+from blockmm.formats import ndarray
+from blockmm.formats.request import Request, sparse_refusal
+from blockmm.formats.strided import order_of
+from blockmm.matrix.matrix import Matrix
+from blockmm.matrix.source import Fingerprint, Source
+from blockmm.planning.layout import StorageLayout
+from blockmm.util.dtypes import Array, DType, as_dtype, bfloat16, native_numeric
+from blockmm.util.geometry import Box
+
+_NAME = "the tensor"
+
+
+def dense_type(tensor: torch.Tensor, name: str) -> DType:
+    """The type of a tensor that can be multiplied."""
+    if tensor.layout != torch.strided and "sparse" in str(tensor.layout):
+        raise sparse_refusal(name)
+    if tensor.is_quantized:
+        raise InputError(f"{name} is quantized: call .dequantize() on it first")
+    if tensor.is_nested or tensor.layout != torch.strided:
+        raise InputError(f"{name} is not a plain dense tensor: convert it with .to_dense() or torch.stack")
+    try:
+        dtype = as_dtype(tensor.dtype)
+    except InputError as error:
+        raise InputError(f"{name} has type {tensor.dtype}: convert it with .to() to a wider type") from error
+    return native_numeric(dtype, name)
+
+
+def _as_array(tensor: torch.Tensor) -> Array:
+    """A view of a tensor in host memory."""
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(bfloat16())
+    return tensor.numpy()
+
+
+def _addresses(tensor: torch.Tensor) -> Array:
+    strides = tuple(stride * tensor.itemsize for stride in tensor.stride())
+    layout = {"shape": tuple(tensor.shape), "strides": strides, "typestr": f"|V{tensor.itemsize}"}
+    return np.asarray(SimpleNamespace(__array_interface__=layout | {"data": (tensor.data_ptr() or 1, True)}))
+
+
+class TensorSource(Source):
+    """A tensor that NumPy cannot view: it is on a device, or is a lazy conjugate or negative."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.name = f"a tensor on {tensor.device}"
+        self.shape = (tensor.shape[0], tensor.shape[1])
+        self.dtype = dense_type(tensor, self.name)
+        self.layout = StorageLayout("memory", scratch_per_entry=2 * self.dtype.itemsize)
+        self._tensor = tensor
+        wait_for_current_stream(tensor)
+
+    def read(self, box: Box, into: Array) -> None:
+        with storage_errors(f"read {self.name}"):
+            into[...] = _as_array(self._tensor[box.slices].cpu().resolve_conj().resolve_neg())
+
+    @property
+    def identity(self) -> Hashable:
+        tensor = self._tensor
+        pending = tensor.is_conj(), tensor.is_neg()
+        return tensor.device, tensor.data_ptr(), tensor.stride(), self.shape, self.dtype, pending
+
+    def overlaps(self, other: Source) -> bool:
+        if not isinstance(other, TensorSource) or self._tensor.device != other._tensor.device:
+            return False
+        # As arrays of addresses that are never read, so that NumPy can tell interleaved views apart.
+        return np.shares_memory(_addresses(self._tensor), _addresses(other._tensor))
+
+    def fingerprint(self) -> Fingerprint | None:
+        return None
+
+
+def open_object(tensor: Any, request: Request) -> Matrix:
+    request.require_no_key(_NAME)
+    dense_type(tensor, _NAME)
+    if tensor.is_meta:
+        raise InputError(f"{_NAME} is on the meta device, and has no values")
+    if tensor.requires_grad:
+        log.warning("a tensor requires gradients, but none flow through blockmm; .detach() it to say so")
+    tensor = tensor.detach()
+    if tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg():
+        return ndarray.open_object(_as_array(tensor), request, _NAME)
+    shape = tuple(tensor.shape)
+    order = order_of(shape, tensor.stride())
+    rows = (
+        tensor.T
+        if order == "F"
+        else tensor[None]
+        if tensor.ndim == 1
+        else tensor.flatten(1)
+        if tensor.ndim
+        else tensor
+    )
+    return Matrix.stored(_NAME, shape, order, lambda _: TensorSource(rows))

@@ -1,0 +1,1 @@
+"""The lazy `Matrix`: a rectangle of a source, with transforms and labels."""

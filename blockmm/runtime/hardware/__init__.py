@@ -1,0 +1,1 @@
+"""Find, test and time the devices and disks of this machine."""

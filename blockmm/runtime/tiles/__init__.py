@@ -1,0 +1,1 @@
+"""Compute a product tile by tile on this machine."""

@@ -1,0 +1,25 @@
+"""The host memory that a call may use, and the part of it that is spoken for."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Budget:
+    """Whoever keeps something in memory between products reserves it here, and plans get what is left."""
+
+    def __init__(self, total_bytes: int, reserved_bytes: int = 0) -> None:
+        self.total_bytes = total_bytes
+        self.reserved_bytes = reserved_bytes
+
+    @property
+    def free_bytes(self) -> int:
+        return self.total_bytes - self.reserved_bytes
+
+    @contextmanager
+    def reserve(self, nbytes: int) -> Iterator[None]:
+        """Set memory aside for the length of a `with` block."""
+        self.reserved_bytes += nbytes
+        try:
+            yield
+        finally:
+            self.reserved_bytes -= nbytes

@@ -1,0 +1,274 @@
+"""Singular triplets against LAPACK's, by both methods."""
+
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import zarr
+
+import blockmm
+from blockmm.algorithms import svd as solver
+from blockmm.errors import RangeError
+from blockmm.planning import svd as choosing
+from blockmm.runtime.passes.local import LocalPasses
+from blockmm.util.tuning import TUNING
+from tests.support.helpers import (
+    Interruption,
+    fail_on_call,
+    integers,
+    normal,
+    relative_error,
+    run_python,
+    saved,
+    snapshot,
+)
+
+
+def with_values(values, rows, columns, dtype=np.float32):
+    random = np.random.default_rng(0)
+
+    def basis(side):
+        parts = random.standard_normal((2, side, len(values)))
+        return np.linalg.qr(parts[0] + 1j * parts[1] if np.dtype(dtype).kind == "c" else parts[0]).Q
+
+    return (basis(rows) * values @ basis(columns).conj().T).astype(dtype)
+
+
+RANKS = np.arange(1, 151)
+TALL = with_values(RANKS**-0.5, 700, 150)
+MATRICES = {
+    "tall": TALL,
+    "wide": with_values(RANKS**-0.5, 150, 700),
+    "fortran": np.asfortranarray(TALL),
+    "rank-deficient": with_values([3, 2, 1], 400, 150, np.float64),
+    "zero": np.zeros((100, 60), np.float32),
+    "identity": np.eye(90),
+    "clustered": with_values(np.r_[[2] * 4, 1 + 1e-7 * RANKS[:9], 0.5 / RANKS[:100]], 400, 150, np.float64),
+    "slowly decaying": with_values(RANKS**-0.02, 400, 150, np.float64),
+    "integer": integers((300, 100), 0, np.int8),
+    "complex": with_values(1 / RANKS, 400, 150, np.complex64),
+    "wide complex": with_values(1 / RANKS, 150, 400, np.complex128),
+    "all of it": normal((6, 40)),
+}
+
+
+@pytest.fixture
+def krylov(monkeypatch):
+    monkeypatch.setattr(solver.Svd, "_gram_seconds", lambda self: math.inf)
+    monkeypatch.setattr(TUNING, "svd_block_factors", (1,))
+    monkeypatch.setattr(TUNING, "svd_max_blocks", 5)
+
+
+@pytest.fixture(params=["krylov", "gram"])
+def method(request, monkeypatch):
+    monkeypatch.setattr(TUNING, "max_band_bytes", 100_000)
+    monkeypatch.setattr(TUNING, "max_band_bytes_on_cpu", 100_000)
+    monkeypatch.setattr(TUNING, "svd_chunk_bytes", 4000)
+    if request.param == "krylov":
+        request.getfixturevalue("krylov")
+    else:
+        can_be_had = property(lambda plan: plan.passes_before_gram < math.inf)
+        monkeypatch.setattr(choosing.SvdPlan, "starts_with_gram", can_be_had)
+
+
+def assert_agrees(factors, x, tolerance=None):
+    u, s, vt = (np.asarray(part) for part in (factors.u, factors.s, factors.vt))
+    x, k = x.astype(np.result_type(x, float)), len(s)
+    tolerance = tolerance or 200 * np.finfo(s.dtype).eps
+    expected = np.linalg.svd(x, compute_uv=False)[:k]
+    slack = tolerance * expected[0]
+    assert np.abs(s - expected).max() <= slack
+    assert np.abs(u.conj().T @ u - np.eye(k)).max() <= tolerance
+    assert np.abs(vt @ vt.conj().T - np.eye(k)).max() <= tolerance
+    residuals = [x @ vt.conj().T - u * s, x.conj().T @ u - vt.conj().T * s]
+    assert (np.linalg.norm(np.vstack(residuals), axis=0) <= 1.1 * factors.residuals + slack).all()
+    assert (factors.residuals <= 3 * math.sqrt(tolerance) * expected[0]).all()
+    assert np.allclose(vt.real.max(1), np.abs(vt).max(1))
+
+
+@pytest.mark.parametrize("name", MATRICES)
+def test_it_agrees_with_lapack(method, name, notices):
+    x = MATRICES[name]
+    factors = blockmm.svd(saved("x", x), k=6)
+    assert_agrees(factors, x)
+    assert factors.u.dtype == np.linalg.svd(x).U.dtype
+    assert "converged" not in notices()
+    assert ("squaring" in notices()) == (name == "rank-deficient")
+
+
+def test_on_every_device(method, devices):
+    assert_agrees(blockmm.svd(saved("x", TALL), k=6, devices=devices), TALL)
+
+
+@pytest.mark.parametrize("precision", ["tf32", "bf16", "fp16"])
+def test_reduced_precisions(method, device, precision):
+    assert_agrees(blockmm.svd(TALL, k=4, devices=device, precision=precision), TALL, 5e-3)
+
+
+def test_pca(method):
+    x = TALL * 50 + 3
+    factors = blockmm.svd(blockmm.open_matrix(saved("x", x)).standardize(scale=False), k=5)
+    assert_agrees(factors, x - x.mean(0, float))
+
+
+def test_a_seed_repeats_the_result_and_another_gives_the_same_signs(krylov):
+    first, again, other = (blockmm.svd(TALL, k=5, seed=seed) for seed in (3, 3, 4))
+    assert np.array_equal(first.u, again.u)
+    assert 0 < relative_error(other.u, first.u) < 1e-2
+    assert blockmm.svd(TALL, k=5, tol=0.05).passes < first.passes
+
+
+def test_the_cost_model_chooses_the_block_and_the_method():
+    def plan(shape, k, **options):
+        np.lib.format.open_memmap("x.npy", "w+", np.float32, shape)
+        with pytest.MonkeyPatch.context() as patch:
+            chosen = []
+            patch.setattr(solver.Svd, "_by_krylov", lambda self, plan, _: chosen.append(plan) or 1 / 0)
+            with pytest.raises(ZeroDivisionError):
+                blockmm.svd("x.npy", k=k, host_memory="3GB", **options)
+        return chosen[0]
+
+    assert plan((1_000_000, 64), 20).starts_with_gram
+    fast, slow = (plan((200_000, 20_000), 20, storage_rate=rate) for rate in ("100GB", "100MB"))
+    assert not fast.starts_with_gram
+    assert fast.block < slow.block
+
+
+def test_a_flat_spectrum_falls_back_on_the_gram_product(krylov, monkeypatch):
+    monkeypatch.setattr(TUNING, "factorisation_rate", math.inf)
+    monkeypatch.setattr(choosing.Eigenproblem, "expected_passes", lambda *arguments: 2)
+    monkeypatch.setattr(solver.SvdPlan, "starts_with_gram", False)
+    monkeypatch.setattr(solver.Svd, "_gram_seconds", lambda self: 0)
+    factors = blockmm.svd(x := MATRICES["slowly decaying"], k=6)
+    assert_agrees(factors, x)
+    assert factors.passes == 3 + 1 + 1
+
+
+def test_it_says_when_it_has_not_converged(krylov, monkeypatch, notices):
+    monkeypatch.setattr(TUNING, "svd_max_passes", 2)
+    factors = blockmm.svd(x := MATRICES["slowly decaying"], k=6)
+    assert "have not converged after 3 passes" in notices()
+    values = np.linalg.svd(x, compute_uv=False)
+    assert (np.abs(factors.s[:, None] - values).min(1) <= factors.residuals).all()
+
+
+def test_it_says_when_squaring_has_cost_digits(method, notices):
+    values = 10.0 ** -RANKS[:7]
+    x = with_values(values, 300, 100)
+    factors = blockmm.svd(x, k=6)
+    assert "4 of the 6 singular values are under" in notices()
+    assert (np.abs(factors.s - values[:6]) <= factors.residuals + 1e-8).all()
+    assert np.allclose(blockmm.svd(x, k=4, dtype="float64").s, values[:4], 1e-4, 0)
+
+
+@pytest.mark.parametrize("name", ["tall", "wide"])
+def test_stored_factors(method, name, notices):
+    x = MATRICES[name]
+    first = blockmm.svd(saved("x", x), "f.zarr", k=6, compressor="zstd")
+    assert_agrees(first, x)
+    assert np.array_equal(zarr.open_group("f.zarr")["s"], first.s)
+    assert not Path("f.zarr.partial").exists()
+    assert first.stats.bytes_written >= first.u.nbytes + first.vt.nbytes
+    again = blockmm.svd("x.npy", "f.zarr", k=6, compressor="zstd")
+    assert (again.stats.bytes_read, again.passes) == (0, first.passes)
+    with pytest.raises(FileExistsError):
+        blockmm.svd("x.npy", "f.zarr", k=5, compressor="zstd")
+    Path("f.zarr/u/c.0.0").unlink()
+    assert_agrees(blockmm.svd("x.npy", "f.zarr", k=6, compressor="zstd"), x)
+    assert "damaged" in notices()
+    assert len(blockmm.svd("x.npy", "f.zarr", k=5, overwrite=True).s) == 5
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_it_resumes_from_its_last_pass(krylov, monkeypatch, notices, is_damaged):
+    whole = blockmm.svd(saved("x", TALL), k=6)
+    fail_on_call(monkeypatch, LocalPasses, "run", 4)
+    with pytest.raises(Interruption):
+        blockmm.svd("x.npy", "f.zarr", k=6)
+    assert not Path("f.zarr").exists()
+    with pytest.raises(FileExistsError, match="k was 6"):
+        blockmm.svd("x.npy", "f.zarr", k=7)
+    if is_damaged:
+        with open("f.zarr.partial/aside/sum-3", "r+b") as file:
+            file.write(b"damage")
+    resumed = blockmm.svd("x.npy", "f.zarr", k=6)
+    assert ("3 passes are done" in notices()) != is_damaged
+    assert (resumed.stats.tiles_computed < whole.stats.tiles_computed) != is_damaged
+    assert np.array_equal(resumed.u, whole.u)
+
+
+def test_progress_ends_at_its_total(method):
+    events = []
+    blockmm.svd(TALL, k=3, progress=events.append)
+    assert events[0].done == 0 < events[-1].done == events[-1].total
+    assert any(0 < event.done < event.total for event in events)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"k": 0}, "from 1 to 150"),
+        ({"k": 151}, "from 1 to 150"),
+        ({"k": 2.0}, "give an int"),
+        ({"k": 2, "tol": 0}, "between 0 and 1"),
+        ({"k": 2, "seed": -1}, "seed"),
+        ({"k": 2, "dtype": "int32"}, "cannot hold"),
+        ({"k": 2, "out": "f.npy"}, "zarr group"),
+        ({"k": 2, "out": "x.npy/f"}, "input|folder"),
+    ],
+)
+def test_refusals_leave_nothing(options, message):
+    before = saved("x", TALL) and snapshot()
+    with pytest.raises(ValueError, match=message):
+        blockmm.svd("x.npy", **options)
+    assert snapshot() == before
+
+
+def test_a_full_disk_is_refused_before_the_work(monkeypatch):
+    monkeypatch.setattr("blockmm.store.folder.Folder.free_bytes", lambda self: 10_000)
+    with pytest.raises(ValueError, match="make room"):
+        blockmm.svd(TALL, "f.zarr", k=6)
+    assert not snapshot()
+
+
+def test_a_refused_budget_names_one_that_works():
+    with pytest.raises(ValueError, match="too small") as refusal:
+        blockmm.svd(saved("x", TALL), k=6, host_memory="100kB")
+    assert_agrees(
+        blockmm.svd("x.npy", k=6, host_memory=re.search("give (.*) or more", str(refusal.value))[1]), TALL
+    )
+
+
+def test_nan_is_located_and_can_be_counted_as_missing(method):
+    x = TALL.copy()
+    x[123, 45] = np.nan
+    matrix = blockmm.open_matrix(saved("x", x))
+    for operand in (matrix, matrix.standardize()):
+        with pytest.raises(ValueError, match=r"nan at \[123, 45\].*missing="):
+            blockmm.svd(operand, k=3)
+    centred = np.nan_to_num(x - np.nanmean(x, 0, float))
+    assert_agrees(blockmm.svd(matrix.standardize(missing=np.nan, scale=False), k=3), centred)
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e25])
+def test_squares_beyond_the_type_are_an_error(method, scale):
+    x = TALL * np.float32(scale)
+    with pytest.raises(RangeError, match="wider dtype"):
+        blockmm.svd(x, k=3)
+    assert_agrees(blockmm.svd(x, k=3, dtype="float64"), x)
+
+
+def test_a_killed_process_goes_on_from_its_last_pass(krylov, notices):
+    killed = f"""
+import math, os, blockmm
+from blockmm.algorithms import svd
+from blockmm.store.journal import Journal
+svd.Svd._gram_seconds, save = lambda self: math.inf, Journal.save_sums
+Journal.save_sums = lambda *given: save(*given) or (given[2] == 2 and os.kill(os.getpid(), 9))
+blockmm.svd({saved("x", TALL)!r}, "f.zarr", k=6)
+"""
+    assert run_python("-c", killed).returncode == -9
+    assert_agrees(blockmm.svd("x.npy", "f.zarr", k=6), TALL)
+    assert "2 passes are done" in notices()

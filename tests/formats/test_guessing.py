@@ -1,0 +1,513 @@
+"""Which array, which shards and which values are meant: the format's own library's answer, or a refusal."""
+
+import array
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import dask.array
+import h5py
+import netCDF4
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import safetensors.numpy
+import scipy.io
+import torch
+import xarray as xr
+import zarr
+from bed_reader import open_bed, to_bed
+
+import blockmm
+from blockmm import open_matrix
+from blockmm.errors import BudgetError, InputError, StorageError
+from blockmm.util.dtypes import bfloat16
+from tests.support.inputs import Sliceable, write_hdf5, write_matlab_73, write_vecs, write_zarr
+from tests.support.reading import assert_opens_as, sample
+
+X = sample((12, 6))
+GAPPY = np.where(X > 80, np.nan, X).astype(np.float32)
+CUBE = sample((5, 4, 3))
+
+
+def standardised(x):
+    return np.nan_to_num((x - np.nanmean(x, 0)) / np.nanstd(x, 0))
+
+
+def test_an_unnamed_array_must_be_the_only_candidate():
+    bounds = {"time_bnds": (("time", "nb"), np.ones((5, 2)))}
+    for index, field in enumerate([(("time", "lat", "lon"), CUBE), ("time", CUBE[:, 0, 0])]):
+        xr.Dataset(bounds | {"sst": field}).to_netcdf(f"{index}.nc")
+    scipy.io.savemat("2.mat", {"times": np.ones(12), "recording": {"data": X}})
+    for name in ("0.nc", "1.nc", "2.mat"):
+        with pytest.raises(InputError, match=r"several arrays.*(sst|recording/data)"):
+            open_matrix(name)
+    scipy.io.savemat("3.mat", {"recording": {"times": np.ones(12), "data": X, "rate": 250.0}})
+    assert_opens_as(X, "3.mat")
+    with h5py.File("frame.h5", "w") as file:
+        file.create_group("frame").attrs.update({"pandas_type": "frame", "nblocks": 2})
+        file["frame/block0_values"] = X
+    with pytest.raises(InputError, match="read_hdf"):
+        open_matrix("frame.h5")
+
+
+def shards(arrays):
+    Path("d").mkdir()
+    for name, values in arrays.items():
+        np.savez(f"d/{name}", values) if name.endswith(".npz") else np.save(f"d/{name}", values)
+    return "d"
+
+
+HALVES = {"emb_0": X[:6], "emb_1": X[6:]}
+
+
+@pytest.mark.parametrize(
+    ("arrays", "notice"),
+    [
+        (HALVES | {"mean": X.mean(0)}, "mean.npy"),
+        (HALVES | {"stats": X[:2], "ids": np.array(["a"])}, "stats.npy"),
+        (HALVES | {"emb_all": X}, "emb_all.npy"),
+        ({"x": X, "mean": X[0]}, "mean.npy"),
+        ({"early": X[:6], "late": X[6:]}, "not named as shards"),
+        ({"stats": X[:2], "train": X[2:]}, "not named as shards"),
+        ({"2023-0-of-1": X[:4], "2024-0-of-2": X[4:8], "2024-1-of-2": X[8:]}, ""),
+        ({f"{index + 0x9A:02x}": row[None] for index, row in enumerate(X)}, ""),
+        ({f"p{index + 0xA4:02x}": row[None] for index, row in enumerate(X)}, ""),
+        (HALVES | {"emb_2": np.array([]), "emb_3": np.empty((0, 0))}, ""),
+    ],
+)
+def test_a_folder_is_one_family_of_names(notices, arrays, notice):
+    assert_opens_as(X, shards(arrays))
+    assert notice in notices()
+
+
+@pytest.mark.parametrize(
+    "more", [{"test_0": X, "test_1": X}, {"emb_X": X[:7]}, {"emb_0.npz": X[:6], "emb_1.npz": X[6:]}]
+)
+def test_a_folder_that_could_be_read_two_ways_is_refused(more):
+    with pytest.raises(InputError, match="pick the shards with a glob"):
+        open_matrix(shards(HALVES | more))
+
+
+@pytest.mark.parametrize("names", [("train-0-of-1", "valid-0-of-1"), ("p-0-of-1", "p-0-of-2", "p-1-of-2")])
+def test_shards_of_two_counts_are_refused(names):
+    with pytest.raises(InputError, match="several families"):
+        open_matrix(shards(dict.fromkeys(names, X)))
+
+
+@pytest.mark.parametrize(
+    ("arrays", "tables"),
+    [
+        ({"embeddings": X}, ["metadata.parquet"]),
+        ({"0": X[:6], "1": X[6:]}, ["0.parquet", "1.parquet"]),
+        (HALVES, ["meta_0.parquet", "meta_1.parquet"]),
+        (HALVES, ["meta_0.csv", "meta_1.csv"]),
+    ],
+)
+def test_tables_beside_arrays_are_left_out(notices, arrays, tables):
+    folder, frame = shards(arrays), pd.DataFrame(-X[:6])
+    for name in tables:
+        (frame.to_csv if name.endswith("csv") else frame.to_parquet)(f"d/{name}")
+    assert_opens_as(X, folder)
+    assert tables[0] in notices()
+
+
+def test_statistics_beside_tables_are_left_out(notices):
+    folder = shards({"mean": X.mean(0)})
+    for name, values in HALVES.items():
+        pd.DataFrame({"v": list(values)}).to_parquet(f"d/{name}.parquet")
+    assert_opens_as(X, folder)
+    assert "mean.npy" in notices()
+
+
+def test_the_types_of_shards_promote():
+    assert_opens_as(X.astype(float), shards({"0": X[:5].astype("i2"), "1": X[5:].astype("f8", order="F")}))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_stack_of_dask_keeps_its_axis(axis):
+    dask.array.to_npy_stack("d", dask.array.from_array(X, chunks=3), axis=axis)
+    assert_opens_as(X, "d")
+
+
+def test_a_checkpoint_follows_its_index():
+    Path("model").mkdir()
+    files = {"embed": "model-1-of-2.safetensors", "head": "model-2-of-2.safetensors"}
+    for scale, (key, file) in enumerate(files.items(), 1):
+        safetensors.numpy.save_file({key: scale * X}, f"model/{file}")
+    Path("model/model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    assert_opens_as(2 * X, "model:head")
+    assert_opens_as(X, "model/model.safetensors.index.json:embed")
+    with pytest.raises(InputError, match=r"'embed' \(12 × 6\), 'head'"):
+        open_matrix("model")
+
+
+def test_arrays_after_the_first_of_a_npy_file_are_told_of(notices):
+    with open("x.npy", "wb") as file:
+        np.save(file, X), np.save(file, X)
+    assert_opens_as(X, "x.npy")
+    assert "further arrays" in notices()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "encoding",
+    [
+        {},
+        {"_FillValue": -9999.0},
+        {"dtype": "i1", "_FillValue": -1},
+        {"dtype": "i2", "scale_factor": 0.5, "add_offset": 3.0, "_FillValue": -1},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("way", ["x.nc", 2, 3, "xarray", "netCDF4"])
+def test_missing_values_and_packing_mean_the_same_everywhere(way, encoding):
+    dataset = xr.Dataset(
+        {"v": (("t", "s"), GAPPY)}, {"t": pd.date_range("2020", periods=12), "s": [*"abcdef"]}
+    )
+    dataset.to_netcdf("x.nc", encoding={"v": encoding})
+    with xr.open_dataset("x.nc") as opened, netCDF4.Dataset("x.nc") as file:
+        if way in (2, 3):
+            dataset.to_zarr("x.zarr", encoding={"v": encoding}, zarr_format=way)
+        matrix = open_matrix({"x.nc": "x.nc", "xarray": opened, "netCDF4": file["v"]}.get(way, "x.zarr"))
+        assert np.array_equal(matrix, GAPPY, equal_nan=True)
+        for missing in [np.nan, *([None, encoding["_FillValue"]] if encoding else [])]:
+            assert np.allclose(matrix.standardize(missing=missing), standardised(GAPPY), atol=1e-6)
+        if way != "netCDF4":
+            assert np.array_equal(matrix.row_labels, dataset.t)
+            assert matrix.column_labels.tolist() == [*"abcdef"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("way", ["x.nc", 2, 3])
+def test_packed_coordinates_and_a_fill_value_of_zero(way):
+    dataset = xr.Dataset({"v": (("t", "s"), GAPPY)}, {"t": np.arange(12) / 4})
+    packing = {"dtype": "u2", "scale_factor": 0.25, "add_offset": -1.0, "_FillValue": 0}
+    encoding = {"v": packing, "t": packing}
+    if way == "x.nc":
+        dataset.to_netcdf(way, encoding=encoding)
+    else:
+        dataset.to_zarr("x.zarr", encoding=encoding, zarr_format=way)
+    matrix = open_matrix(way if way == "x.nc" else "x.zarr")
+    assert np.array_equal(matrix, GAPPY, equal_nan=True)
+    assert np.array_equal(matrix.row_labels, dataset.t)
+
+
+def test_zarrs_default_fill_value_hides_no_zeros(notices):
+    attributes = {"_ARRAY_DIMENSIONS": ["t", "s"]}
+    zarr.create_array("x.zarr", data=np.eye(3), zarr_format=2, fill_value=0, attributes=attributes)
+    assert_opens_as(np.eye(3), "x.zarr")
+    assert "zeros are read as zeros" in notices()
+
+
+def test_a_scale_gives_labels_only_if_it_has_one_for_each_line():
+    with h5py.File("x.h5", "w") as file, h5py.File("copy.h5", "w") as copy:
+        file["x"], file["grid"], file["edges"] = X, X, np.arange(7.0)
+        for axis, key in enumerate(["grid", "edges"]):
+            file[key].make_scale()
+            file["x"].dims[axis].attach_scale(file[key])
+        file.copy("x", copy)
+    for matrix in map(open_matrix, ["x.h5:x", "copy.h5:x"]):
+        assert (matrix.row_labels, matrix.column_labels) == (None, None)
+    stations = xr.Dataset({"v": (("station", "t"), X[:3])}, {"station": ["a", "bö", "ccc"]})
+    stations.to_netcdf("x.nc", format="NETCDF4_CLASSIC")
+    assert open_matrix("x.nc:v").row_labels.tolist() == ["a", "bö", "ccc"]
+
+
+def test_a_missing_marker_is_rounded_as_the_data_was():
+    x = np.where(np.isnan(GAPPY), -999.9, GAPPY).astype(np.float32)
+    z = open_matrix(x).standardize(missing=np.float64(-999.9))
+    assert np.allclose(blockmm.matmul(z, np.eye(6, dtype=np.float32)), standardised(GAPPY), atol=1e-6)
+
+
+def test_netcdf_is_more_than_hdf5(notices):
+    with netCDF4.Dataset("x.nc", "w") as file:
+        file.createDimension("t", None), file.createDimension("x", 6), file.createDimension("y", 12)
+        file.createVariable("long", "f4", ("t", "x"))[:] = np.ma.masked_invalid(GAPPY)
+        file.createVariable("short", "f4", ("t", "x"), fill_value=-9.0)[:8] = X[:8]
+        file.createVariable("x", "f4", ("y", "x"))[:] = X
+        file.createVariable("counts", "i2", ("y", "x"))[:] = np.ma.masked_greater(X.astype("i2"), 80)
+        for name, kind, word in (("bytes", "i1", "True"), ("signed", "u1", "false")):
+            file.createVariable(name, kind, ("y", "x"), fill_value=False)[:] = np.full(
+                X.shape, 200, "u1"
+            ).view(kind)
+            file[name]._Unsigned = word
+    assert_opens_as(GAPPY, "x.nc:long")
+    assert_opens_as(np.pad(X[:8], ((0, 4), (0, 0)), constant_values=np.nan), "x.nc:short")
+    assert_opens_as(X, "x.nc:x")
+    assert_opens_as(np.full(X.shape, -56, "i1"), "x.nc:signed")
+    with netCDF4.Dataset("x.nc") as file:
+        for source in ("x.nc:bytes", file["bytes"]):
+            assert_opens_as(np.full(X.shape, 200, "u1"), source)
+    assert np.asarray(open_matrix("x.nc:counts")).min() == -32767
+    assert "missing integer" in notices()
+
+
+def test_stale_consolidated_metadata_is_not_believed():
+    zarr.open_group("g.zarr", zarr_format=2).create_array("x", data=X[:8], chunks=(4, 6))
+    zarr.consolidate_metadata("g.zarr")
+    zarr.open_array("g.zarr/x", mode="a").append(X[8:])
+    assert_opens_as(X, "g.zarr:x")
+
+
+def test_an_hdf5_file_that_is_being_written():
+    script = (
+        "import h5py, sys; f = h5py.File('x.h5', 'w'); f['x'] = [[1]]; f.flush(); print(flush=True); input()"
+    )
+    with subprocess.Popen(
+        [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as writer:
+        writer.stdout.readline()
+        with pytest.raises(InputError, match="being written by another process"):
+            open_matrix("x.h5")
+        writer.communicate(b"\n")
+    with h5py.File(write_hdf5(Path("y.h5"), X), "r+") as file:
+        (dataset := file["group/x"])[4] = 200
+        assert_opens_as(dataset[...], "y.h5")
+
+
+def test_hdf5_links_and_user_blocks():
+    with h5py.File("part.h5", "w") as file:
+        (
+            file.create_dataset("corrected", data=X, chunks=(4, 4)),
+            file.create_dataset("data", data=-X, chunks=(4, 4)),
+        )
+    with h5py.File("master.h5", "w", userblock_size=1 << 15) as file:
+        file["detector"], file["data"] = (
+            h5py.ExternalLink("part.h5", "/corrected"),
+            h5py.SoftLink("/detector"),
+        )
+    assert_opens_as(X, "master.h5:data")
+
+
+def test_what_hdf5_would_fill_in_is_refused():
+    def virtual(name, part, key):
+        layout = h5py.VirtualLayout(X.shape, X.dtype)
+        layout[...] = h5py.VirtualSource(part, key, X.shape)
+        with h5py.File(name, "w") as file:
+            file.create_virtual_dataset("x", layout)
+
+    write_hdf5(Path("whole.h5"), X), write_hdf5(Path("short.h5"), X[:6]), X[:6].tofile("short.bin")
+    virtual("0.h5", "whole.h5", "renamed"), virtual("1.h5", "short.h5", "group/x")
+    virtual("2.h5", "0.h5", "x"), virtual("3.h5", ".", "x")
+    with h5py.File("4.h5", "w") as file:
+        file.create_dataset("x", X.shape, "f4", external=[("short.bin", 0, X.nbytes)])
+    for index in range(5):
+        with pytest.raises(InputError, match=r"lacks all or some|too short"):
+            open_matrix(f"{index}.h5")
+
+
+CUBES = {
+    "array": lambda: CUBE,
+    "strided array": lambda: np.asfortranarray(CUBE),
+    "npy": lambda: np.save("x.npy", CUBE) or "x.npy",
+    "Fortran npy": lambda: np.save("x.npy", np.asfortranarray(CUBE)) or "x.npy",
+    "compressed npz": lambda: np.savez_compressed("x.npz", CUBE) or "x.npz",
+    "zarr": lambda: write_zarr("x.zarr", CUBE, chunks=(2, 3, 2)),
+    "hdf5": lambda: write_hdf5(Path("x.h5"), CUBE, chunks=(2, 3, 2)),
+    "matlab": lambda: scipy.io.savemat("x.mat", {"x": CUBE}) or "x.mat",
+    "matlab 7.3": lambda: write_matlab_73(Path("x.mat"), CUBE),
+    "matlab 7.3, compressed": lambda: write_matlab_73(Path("x.mat"), CUBE, compression="gzip"),
+    "pt": lambda: torch.save(torch.tensor(CUBE), "x.pt") or "x.pt",
+    "dask": lambda: dask.array.from_array(CUBE, 2),
+    "xarray": lambda: xr.DataArray(CUBE),
+    "sliceable": lambda: Sliceable(CUBE),
+    "shards": lambda: shards({"0": CUBE[:2], "1": CUBE[2:]}),
+}
+
+
+@pytest.mark.parametrize("kind", CUBES)
+def test_a_shape_flattens_as_numpy_does(kind):
+    source = CUBES[kind]()
+    with pytest.raises(InputError, match=r"3 dimensions.*shape=\(5, 12\)"):
+        open_matrix(source)
+    assert_opens_as(CUBE.reshape(5, 12)[1:, 2:10], open_matrix(source, shape=(-1, 12))[1:, 2:10])
+    with pytest.raises(InputError, match="not 20 × 3"):
+        open_matrix(source, shape=(20, 3))
+
+
+def test_bfloat16_kept_as_uint16():
+    halves = X.astype(bfloat16())
+    for source in (write_hdf5(Path("x.h5"), halves.view("u2")), write_zarr("x.zarr", halves.view("u2"))):
+        assert_opens_as(halves, source, dtype="bfloat16")
+
+
+def test_conjugates_and_loading(monkeypatch):
+    np.save("z.npy", values := sample(dtype="complex64"))
+    z = open_matrix("z.npy")
+    assert np.array_equal(blockmm.matmul(z.conj().T, z), values.conj().T @ values)
+    assert z.conj().conj() == z
+    monkeypatch.setattr("blockmm.matrix.matrix.usable_memory", lambda: 100)
+    with pytest.raises(BudgetError, match="load a slice"):
+        np.asarray(z)
+
+
+def test_objects_that_only_share_their_memory():
+    class Shared:
+        __dlpack__, __dlpack_device__ = X.__dlpack__, X.__dlpack_device__
+
+    class Described:
+        __array_interface__ = X.__array_interface__
+
+    for source in (Shared(), Described(), memoryview(X)):
+        assert_opens_as(X, source)
+    assert_opens_as(X[0], array.array("f", X[0]))
+
+
+FRAMES = {
+    "nullable": lambda: pd.DataFrame(GAPPY).convert_dtypes(),
+    "objects": lambda: pd.DataFrame(GAPPY).astype({2: object}),
+    "series of vectors": lambda: pd.Series(list(GAPPY)),
+    "column of vectors": lambda: pd.DataFrame({"n": range(12), "v": list(GAPPY)}),
+    "polars": lambda: pl.DataFrame(GAPPY).fill_nan(None),
+    "polars arrays": lambda: pl.DataFrame({"name": [*"abcdefghijkl"], "v": GAPPY}),
+    "polars lists": lambda: pl.Series(GAPPY.tolist()),
+    "pyarrow": lambda: pa.table({"v": list(GAPPY)}),
+}
+
+
+@pytest.mark.parametrize("kind", FRAMES)
+def test_frames(kind):
+    assert np.array_equal(open_matrix(FRAMES[kind]()), GAPPY, equal_nan=True)
+
+
+def test_frames_of_mixed_columns():
+    frame = pd.DataFrame({"name": ["p", "q"], "flag": [True, False], "n": [3, 4]})
+    for table in (frame, pl.DataFrame(frame.to_dict("list"))):
+        matrix = open_matrix(table)
+        assert np.asarray(matrix).tolist() == [[1, 3], [0, 4]]
+        assert (matrix.row_labels.tolist(), matrix.column_labels.tolist()) == (["p", "q"], ["flag", "n"])
+    with pytest.raises(InputError, match="'note' in the DataFrame holds 'x' in row 0"):
+        open_matrix(frame.assign(note="x"))
+    dated = frame[["n"]].assign(day=pd.date_range("2020", periods=2))
+    for table in (dated, pl.from_pandas(dated)):
+        with pytest.raises(InputError, match="'day' in the DataFrame holds dates"):
+            open_matrix(table)
+    with pytest.raises(InputError, match="no vector of 2 numbers in row 1"):
+        open_matrix(pd.Series([[1, 2], [3]]))
+
+
+def test_parquet_columns(notices):
+    pq.write_table(pa.table({"id": [7, 8], "a": [1, None], "b": [0.5, 2], "note": ["x", "x"]}), "t.parquet")
+    assert_opens_as(np.array([[1, 0.5], [np.nan, 2]]), "t.parquet")
+    assert open_matrix("t.parquet").row_labels.tolist() == [7, 8]
+    assert "'id', 'note'" in notices()
+    fixed = pa.FixedSizeListArray.from_arrays(X.astype("f2").ravel(), 6)
+    pq.write_table(pa.table({"v": fixed, "w": [*X[:9].tolist(), None, [1], X[0].tolist()]}), "v.parquet")
+    assert_opens_as(X.astype("f2"), "v.parquet:v")
+    with pytest.raises(InputError, match=r"'v' \(12 × 6\), 'w' \(12 × 6\)"):
+        open_matrix("v.parquet")
+    with pytest.raises(StorageError, match="no vector of 6 numbers in row 9"):
+        np.asarray(open_matrix("v.parquet:w"))
+
+
+@pytest.mark.parametrize(
+    ("index", "columns", "labels"),
+    [
+        (pd.RangeIndex(3), {}, None),
+        (pd.RangeIndex(7, 1, -2), {}, [7, 5, 3]),
+        (pd.RangeIndex(3, name="n"), {"id": [*"abc"]}, [0, 1, 2]),
+        (pd.RangeIndex(3), {"category_id": [7, 8, 9], "id": [*"abc"]}, [*"abc"]),
+        (pd.RangeIndex(3), {"category_id": [7, 7, 9], "doc_id": [4, 5, 6]}, [4, 5, 6]),
+        ([3, 4, 7], {"category_id": [7, 7, 9], "title": [*"abc"]}, [*"abc"]),
+        ([3, 4, 7], {}, [3, 4, 7]),
+        ([*"pqr"], {"title": [*"abc"]}, [*"pqr"]),
+    ],
+)
+def test_which_labels_parquet_has(index, columns, labels):
+    for numbers in ({"v": list(X[:3])}, dict(zip("uvwxyz", X[:3].T, strict=True))):
+        pd.DataFrame(columns | numbers, index).to_parquet("x.parquet")
+        assert_opens_as(X[:3], "x.parquet")
+        assert np.array_equal(open_matrix("x.parquet").row_labels, labels)
+
+
+def test_a_range_that_a_slice_left_behind_gives_no_labels():
+    pq.write_table(pa.table(pd.DataFrame(X, range(1, 13)))[2:], "x.parquet")
+    assert open_matrix("x.parquet").row_labels is None
+
+
+def test_categories_as_labels():
+    names = pl.Series([*"cab"], dtype=pl.Categorical)
+    pl.DataFrame({"name": names, "v": X[:3]}).write_ipc("x.arrow")
+    assert open_matrix("x.arrow").row_labels.tolist() == [*"cab"]
+
+
+def test_the_labels_of_shards_come_from_one_column(notices):
+    frame = pd.DataFrame({"title": [*"ABCDEFGHIJKK"], "url": [*"abcdefghijkl"], "v": list(X)})
+    for index, rows in enumerate([[], [0, 1], [2, 3, 7], [10, 11]]):
+        frame.iloc[rows].to_parquet(f"{index}.parquet")
+    for source in ("[012].parquet", "[012].parquet:v"):
+        assert_opens_as(X[[0, 1, 2, 3, 7]], source)
+        assert open_matrix(source).row_labels.tolist() == [*"ABCDH"]
+    assert not notices()
+    assert open_matrix("*.parquet").row_labels is None
+    assert "different columns ('title', 'url')" in notices()
+
+
+def test_no_level_of_an_index_is_taken_as_numbers(notices):
+    index = pd.MultiIndex.from_product([[*"abcd"], [2019, 2020, 2021]], names=["country", "year"])
+    pd.DataFrame(X, index).add_prefix("s").to_parquet("t.parquet")
+    assert_opens_as(X, "t.parquet")
+    assert "the columns 'year'" in notices()
+
+
+def test_one_large_row_group_is_decoded_within_the_budget():
+    x = sample((40_000, 128))
+    pq.write_table(pa.table({"v": pa.FixedSizeListArray.from_arrays(x.ravel(), 128)}), "x.parquet")
+    pool, before = pa.proxy_memory_pool(pa.default_memory_pool()), pa.default_memory_pool()
+    pa.set_memory_pool(pool)
+    try:
+        result = blockmm.matmul("x.parquet", np.ones(128, np.float32), "c.npy", host_memory="20MB")
+    finally:
+        pa.set_memory_pool(before)
+    assert np.array_equal(result, x.sum(1))
+    assert 0 < pool.max_memory() < x.nbytes / 2
+
+
+@pytest.mark.parametrize("samples", [1, 7, 12])
+def test_plink_genotypes_are_bed_readers(samples):
+    calls = np.random.default_rng(0).choice([0, 1, 2, np.nan], (samples, 9)).astype(np.float32)
+    to_bed("g.bed", calls)
+    matrix = open_matrix("g.bed")
+    with open_bed("g.bed") as bed:
+        assert_opens_as(bed.read(), matrix)
+        assert np.array_equal(matrix.row_labels, bed.iid)
+        assert np.array_equal(matrix.column_labels, bed.sid)
+    assert_opens_as(calls[3:11, 2:], matrix[3:11, 2:])
+
+
+def test_genotypes_reach_the_device_as_bytes(device):
+    calls = np.random.default_rng(0).choice([0, 1, 2, np.nan], (40, 30), p=[0.4, 0.3, 0.28, 0.02])
+    to_bed("g.bed", calls)
+    matrix = open_matrix("g.bed")
+    for view, expected in (
+        (matrix, calls),
+        (matrix.standardize(), standardised(calls)),
+        (matrix[5:].standardize(), standardised(calls[5:])),
+    ):
+        result = blockmm.matmul(view, view.T, devices=device, verify=True)
+        assert np.allclose(result, (expected[:, None] * expected).sum(2), atol=1e-4, equal_nan=True)
+        assert result.plan.problem.a.panel_bytes == 1
+    Path("g.fam").write_text("".join(Path("g.fam").read_text().splitlines(True)[:-4]))
+    with pytest.raises(InputError, match="36 samples and 30 variants"):
+        open_matrix("g.bed")
+
+
+def test_a_known_format_is_never_read_as_plain_values():
+    for ending, dtype in (("fvecs", "f4"), ("ivecs", "i4"), ("bvecs", "u1")):
+        write_vecs(Path(f"x.{ending}"), X.astype(dtype))
+        assert_opens_as(X.astype(dtype), f"x.{ending}", shape=(-1, 6), dtype=dtype)
+    Path("cut.fvecs").write_bytes(Path("x.fvecs").read_bytes()[:-4])
+    Path("cut.u8bin").write_bytes(np.uint32([99, 6]).tobytes() + bytes(10))
+    Path("x.nc").write_bytes(b"CDF\x01" + bytes(20))
+    for name, cause in (
+        ("cut.fvecs", "truncated"),
+        ("cut.u8bin", "header says 99 × 6"),
+        ("x.nc", "NetCDF-3"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            open_matrix(name, shape=(-1, 6), dtype="u1")

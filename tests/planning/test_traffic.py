@@ -1,0 +1,93 @@
+"""A plan's traffic is what the run then moves."""
+
+import logging
+import os
+import random
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import blockmm
+from blockmm.errors import BudgetError
+from blockmm.planning import search
+from blockmm.planning.schedules import OperandStationary, Schedule, SplitK, schedules
+from blockmm.runtime.hardware import self_test
+from tests.support.helpers import integers, saved
+
+KINDS = Schedule, OperandStationary, SplitK
+CASES = int(os.environ.get("BLOCKMM_TEST_CASES", "30"))
+
+
+def draw(chance, kind):
+    """The arguments of a call for which the kind of schedule may be on offer."""
+    rows, depth, columns = (chance.randint(*span) for span in ((60, 260), (40, 300), (60, 260)))
+    if kind is SplitK:
+        rows, depth, columns = rows // 6, depth * 20, columns // 6
+    is_gram = chance.random() < 0.4
+    a = blockmm.open_matrix(saved("a", np.asarray(integers((rows, depth), 1), order=chance.choice("CF"))))
+    b = np.asarray(integers((depth, columns), 2), order=chance.choice("CF"))
+    b = a.T if is_gram else b if chance.random() < 0.2 else saved("b", b)
+    options = {
+        "host_memory": int(2 ** chance.uniform(17, 21)),
+        "metric": chance.choice(["dot", "dot", "cosine", "correlation"]),
+    }
+    if kind is not SplitK:
+        options["tile"] = tuple(side // chance.randint(2, 5) + 1 for side in (rows, depth, columns))
+    function, own = chance.choice(
+        [("matmul", {}), ("matmul", {}), ("topk", {"k": 2}), ("threshold", {"minimum": 200})]
+    )
+    return getattr(blockmm, function), (a, b, "c.zarr"), options | own
+
+
+@pytest.mark.parametrize("seed", range(CASES))
+def test_planned_bytes_are_within_a_tenth_of_those_measured(virtual, monkeypatch, seed):
+    chance, kind = random.Random(seed), KINDS[seed % 3]
+    monkeypatch.setattr(self_test, "admit", lambda kernel, lane: lane)
+    monkeypatch.setattr(search, "schedules", lambda *given: (s for s in schedules(*given) if type(s) is kind))
+    monkeypatch.setattr(search, "_least_plan", lambda problem, machine: None)
+    monkeypatch.setattr(search, "_too_small", lambda problem, machine: BudgetError("draw again"))
+    while True:
+        lanes = chance.randint(2 if kind is SplitK else 1, 4)
+        on_cards = kind is OperandStationary or chance.random() < 0.5
+        virtual(lanes, seed=seed)
+        function, operands, options = draw(chance, kind)
+        try:
+            result = function(*operands, devices="all" if on_cards else ["cpu"] * lanes, **options)
+            break
+        except BudgetError:
+            continue
+    plan, stats = result.plan, result.stats
+    assert type(plan.schedule) is kind
+    assert stats.bytes_read == pytest.approx(plan.bytes_read, rel=0.1), plan
+    assert stats.bytes_uploaded == pytest.approx(plan.bytes_uploaded, rel=0.1), plan
+
+
+def test_the_order_of_a_card_and_the_cpu_does_not_change_the_plan(virtual):
+    virtual(1)
+    first, second = (
+        blockmm.plan("9000x9000", "9000x9000", devices=names, host_memory="1GB")
+        for names in ("0,cpu", "cpu,0")
+    )
+    assert repr(first) == repr(second)
+
+
+def test_a_verbose_plan_says_why_the_others_lost(caplog):
+    caplog.set_level(logging.INFO, "blockmm")
+    blockmm.plan("70711x70711", "70711x70711", machine="10xRTX3080", host_memory="8GB")
+    rival = next(line for line in caplog.messages if "C stays" in line)
+    assert "loses" in rival
+    assert rival.endswith("on time")
+
+
+def test_a_chain_reads_the_budgets_once():
+    with mock.patch("blockmm.util.host.usable_memory", return_value=10**9) as asked:
+        blockmm.chain([integers((8, 8))] * 4)
+    assert asked.call_count == 1
+
+
+def test_a_gram_product_whose_triangle_cannot_fit_is_computed_in_full():
+    x = integers((900, 8))
+    result = blockmm.matmul(x, x.T, "c.zarr", chunks=(29, 31), host_memory="500kB")
+    assert not result.plan.problem.triangle
+    assert np.array_equal(result, x @ x.T)

@@ -1,0 +1,132 @@
+"""Peak resident memory, measured in a process of its own."""
+
+import json
+import sys
+
+import pytest
+
+from tests.support.helpers import run_python
+
+BUDGET = 60_000_000
+
+PROLOGUE = f"""
+import ctypes, json, re, shutil, numpy as np, zarr, blockmm
+from functools import partial
+from pathlib import Path
+
+def resident(field):
+    return int(re.search(field + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+def sparse(name, shape):
+    np.lib.format.open_memmap(name, "w+", np.float32, shape)
+    return name
+
+planned = []
+
+def growth(call, budget={BUDGET}):
+    # Memory that an earlier call left with malloc would hide as much of this one's.
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident("VmRSS")
+    if result := call(out="c.zarr", host_memory=budget):
+        planned.append(getattr(result.plan, "host_bytes", None))
+        shutil.rmtree("c.zarr")
+    return resident("VmHWM") - before
+"""
+MEASURE = f"""{PROLOGUE}
+def matmul(rows, depth, columns, **more):
+    a, b = sparse("a.npy", (rows, depth)), sparse("b.npy", (depth, columns))
+    return growth(lambda **options: blockmm.matmul(a, b, **options, **more))
+
+def npz(**options):
+    return blockmm.matmul("x.npz", np.ones(4000, np.float32), **options)
+
+def topk(**options):
+    return blockmm.topk(sparse("a.npy", (600, 64)), "x.npy", k=5, transpose_b=True, **options)
+
+# Code is paged in on first use, and belongs to the imports.
+matmul(600, 600, 600)
+matmul(300, 300, 300, precision="fp64-emulated")
+np.savez("x.npz", np.ones((8000, 4000), np.float32))
+np.save("x.npy", np.random.default_rng(0).random((40_000, 64), np.float32))
+blockmm.topk("x.npy", np.ones((64, 2000), np.float32), k=5)
+print(json.dumps({{
+    "inputs": [matmul(1000, depth, 1000) for depth in (10_000, 100_000)],
+    "result": [matmul(side, 8, side) for side in (5000, 15_811)],
+    "deep": [matmul(64, depth, 64, devices="cpu,cpu,cpu") for depth in (1_000_000, 10_000_000)],
+    "operations": [growth(npz), growth(topk)],
+    "options": [matmul(3000, 3000, 3000, verify=True), matmul(4000, 64, 4000, compressor="zstd")],
+    "engines": [matmul(2500, 2500, 2500, strassen=2), matmul(1500, 400, 1500, precision="fp64-emulated")],
+    "planned": planned[2:8],
+}}))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_stays_within_the_budget_and_flat_when_the_job_grows_tenfold():
+    finished = run_python("-c", MEASURE)
+    assert finished.returncode == 0, finished.stderr
+    peaks = json.loads(finished.stdout)
+    assert max(map(max, peaks.values())) <= BUDGET, peaks
+    planned = iter(peaks["planned"])
+    for name in ("inputs", "result", "deep"):
+        # The larger job may be planned to use more of the budget, but takes nothing more beside that.
+        small, large = (peak - next(planned) for peak in peaks[name])
+        assert large <= max(small, 0) + BUDGET / 5, peaks
+
+
+SHAPES = {"tall": (150_000, 64, 24), "wide": (24, 64, 150_000), "deep": (24, 600_000, 24)}
+FORMS = f"""{PROLOGUE}
+import sys
+rows, depth, columns = map(int, sys.argv[1:])
+random = np.random.default_rng(0)
+calls = {{
+    "dense": blockmm.matmul,
+    "correlation": partial(blockmm.matmul, metric="correlation"),
+    "topk": partial(blockmm.topk, k=min(columns // 2, 100_000)),
+    "threshold": partial(blockmm.threshold, minimum=depth / 4),
+}}
+peaks = {{}}
+for sides in ((600, 600, 600), (rows, depth, columns)):
+    np.save("a.npy", random.random(sides[:2], np.float32))
+    np.save("b.npy", random.random(sides[1:], np.float32))
+    for name, call in calls.items():
+        more = {{"k": 5}} if name == "topk" and sides[0] == 600 else {{}}
+        peaks[name] = growth(partial(call, "a.npy", "b.npy", verify=True, **more), 100_000_000)
+print(json.dumps(peaks))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("sides", SHAPES.values(), ids=SHAPES)
+def test_every_form_keeps_to_the_budget_with_its_statistics_and_its_check(sides):
+    finished = run_python("-c", FORMS, *map(str, sides))
+    assert finished.returncode == 0, finished.stderr
+    peaks = json.loads(finished.stdout)
+    assert max(peaks.values()) <= 100_000_000, peaks
+
+
+SOLVERS = f"""{PROLOGUE}
+import scipy.sparse.linalg
+
+def passes(out, host_memory):
+    with blockmm.operator("x.npy", host_memory=host_memory) as op:
+        for dtype in "fdf":
+            op.gram(np.ones((op.shape[1], 8), dtype))
+
+def pca(**options):
+    return blockmm.svd(blockmm.open_matrix("x.npy").standardize(), k=10, tol=0.1, **options)
+
+peaks = []
+for shape in ((600, 600), (15_000, 2000), (400_000, 64)):
+    np.save("x.npy", np.random.default_rng(0).random(shape, np.float32))
+    peaks += [growth(passes), growth(pca)]
+print(json.dumps(peaks[2:]))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_an_operator_and_an_svd_keep_to_the_budget():
+    finished = run_python("-c", SOLVERS)
+    assert finished.returncode == 0, finished.stderr
+    assert max(json.loads(finished.stdout)) <= BUDGET, finished.stdout

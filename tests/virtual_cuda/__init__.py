@@ -1,7 +1,0 @@
-"""A stand-in for `torch.cuda`, NVML and torch's tensor factories, beneath the real CUDA back end."""
-
-from tests.virtual_cuda.adversarial import AdversarialCuda
-from tests.virtual_cuda.paced import PacedCuda
-from tests.virtual_cuda.runtime import VirtualCard
-
-__all__ = ["AdversarialCuda", "PacedCuda", "VirtualCard"]
