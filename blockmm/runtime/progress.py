@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from blockmm.util.turns import callers_code
+from blockmm.util.turns import progress_callback
 from blockmm.util.units import format_seconds
 
 _FIRST_LINE_SECONDS, _LONGEST_SILENCE_SECONDS = 10, 300
@@ -37,7 +37,7 @@ def reporting(option: ProgressOption, total: int, resumed: int) -> Iterator[Call
         def report(work: int, new_total: int = 0) -> None:
             nonlocal total
             total = new_total or total
-            with callers_code():
+            with progress_callback():
                 show(Progress(min(total, resumed + work), total))
 
         report(0)

@@ -31,6 +31,8 @@ class Tuning:
     max_operand_entries: int = 2**31 - 1
     # A call may block in the driver, on a full queue or a GPU that hangs. It holds up other lanes this long.
     burst_lease_seconds: float = 0.05
+    # A callback that has gone on for this long may be waiting for another thread's run, and so admits one.
+    callback_stall_seconds: float = 0.5
 
     # Split-k saves its running sum after this many times as long as a save takes, so saving costs about 2%.
     work_per_save: float = 50
