@@ -13,6 +13,7 @@ import numpy as np
 from blockmm.errors import InputError, StorageError, log, optional_package, quoted, storage_errors
 from blockmm.formats.files import MemberSource, digest
 from blockmm.formats.request import Request, member_name
+from blockmm.matrix.capabilities import Sequential
 from blockmm.matrix.labels import IDENTIFIER, Labels
 from blockmm.matrix.matrix import Matrix
 from blockmm.planning.layout import StorageLayout
@@ -96,9 +97,7 @@ class Table:
             yield from (batch.select(names) for batch in chosen)
 
 
-class TableSource(MemberSource):
-    streams = True
-
+class TableSource(MemberSource, Sequential):
     def __init__(self, table: Table, name: str, names: list[str], width: int | None, dtype: DType) -> None:
         """`width` is that of a column of vectors."""
         super().__init__(table.path, names[0] if len(names) == 1 else digest(names))

@@ -2,10 +2,8 @@
 
 import copy
 import math
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,10 +12,9 @@ from blockmm.errors import InputError, log
 from blockmm.formats.files import digest
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.mean_and_scale import is_missing
-from blockmm.matrix.source import Fingerprint, Source
-from blockmm.matrix.view import View
-from blockmm.planning.layout import StorageLayout
-from blockmm.util.dtypes import Array
+from blockmm.matrix.source import Fingerprint
+from blockmm.matrix.transforms import Transform
+from blockmm.util.dtypes import Array, DType
 from blockmm.util.geometry import Box
 
 FILLS = ("_FillValue", "missing_value")
@@ -52,11 +49,11 @@ def _coding(name: str, kind: str, attributes: Mapping[str, Any]) -> dict[str, An
 
 def decoded(matrix: Matrix, attributes: Mapping[str, Any], default_fill: Any = None) -> Matrix:
     """The values that xarray would show. `default_fill` marks what NetCDF masks where nothing is declared."""
-    coding = _coding(matrix.view.name, matrix.dtype.kind, attributes)
+    coding = _coding(matrix.name, matrix.dtype.kind, attributes)
     default_fill = None if "_FillValue" in attributes else default_fill
     if not coding and default_fill is None:
         return matrix
-    return replace(matrix, view=ConventionalSource(matrix.view, coding, default_fill))
+    return matrix.with_transform(DecodeConventions(matrix, coding, default_fill))
 
 
 def coordinate(values: Array, attributes: Mapping[str, Any]) -> Array:
@@ -75,23 +72,23 @@ def coordinate(values: Array, attributes: Mapping[str, Any]) -> Array:
 
 def decoded_already(matrix: Matrix) -> Matrix:
     """One whose library has put NaN for its declared fill values."""
-    return replace(matrix, view=ConventionalSource(matrix.view, {}))
+    return matrix.with_transform(DecodeConventions(matrix, {}))
 
 
-class ConventionalSource(View):
-    def __init__(self, inner: Source, coding: dict[str, Any], default_fill: Any = None) -> None:
-        super().__init__(inner, inner.shape)
-        self._coding, self._default_fill = coding, default_fill
+class DecodeConventions(Transform):
+    """Unpack a matrix's values as its attributes say, and put NaN for its declared fill values."""
+
+    def __init__(self, matrix: Matrix, coding: dict[str, Any], default_fill: Any = None) -> None:
+        self._name = matrix.name
+        self._stored_dtype = matrix.dtype
+        self._coding = coding
+        self._default_fill = default_fill
         self._also_missing: float | None = None
-        self.dtype = self._decode(np.zeros((1, 1), inner.dtype)).dtype
-        self.recipe, self.layout = repr((coding, default_fill)), self._storage()
-
-    def _storage(self) -> StorageLayout:
+        self.domain = matrix.selection
+        self.description = repr((coding, default_fill))
+        self.dtype = self._decode(np.zeros((1, 1), matrix.dtype)).dtype
         # The stored values, a mask, and two copies of the decoded ones.
-        scratch = (
-            self.inner.layout.scratch_per_entry + self.inner.dtype.itemsize + 2 + 3 * self.dtype.itemsize
-        )
-        return replace(self.inner.layout, scratch_per_entry=scratch, is_zero_copy=False)
+        self.scratch_per_entry = matrix.dtype.itemsize + 2 + 3 * self.dtype.itemsize
 
     def _decode(self, stored: Array) -> Array:
         if not self._coding:
@@ -104,16 +101,27 @@ class ConventionalSource(View):
             key: value.astype(stored.dtype) if is_rounded and key in FILLS else value
             for key, value in self._coding.items()
         }
-        with warnings.catch_warnings(action="ignore", category=xarray.SerializationWarning):
-            return np.asarray(xarray.decode_cf(xarray.Dataset({"x": (("i", "j"), stored, coding)}))["x"])
+        # xarray warns if it is given several markers, and a reader thread must not touch the filters of
+        # warnings. So xarray gets one marker, and the others are applied here.
+        other_markers = list(np.ravel(coding.pop("missing_value", ())))
+        if other_markers and "_FillValue" not in coding:
+            coding["missing_value"] = other_markers.pop()
+        values = np.asarray(xarray.decode_cf(xarray.Dataset({"x": (("i", "j"), stored, coding)}))["x"])
+        for marker in other_markers:
+            values[stored.view(self._meant_dtype) == marker] = np.nan
+        return values
 
-    def read(self, box: Box, into: Array) -> None:
-        stored = np.empty(box.shape, self.inner.dtype)
-        self.inner.read(box, stored)
-        into[...] = self._decode(stored)
+    @property
+    def _meant_dtype(self) -> DType:
+        """The type of the stored values, once `_Unsigned` has had its say."""
+        kind = {"true": "u", "false": "i"}.get(self._coding.get("_Unsigned", ""))
+        return np.dtype(f"{kind}{self._stored_dtype.itemsize}") if kind else self._stored_dtype
+
+    def apply(self, values: Array, box: Box, into: Array) -> None:
+        into[...] = self._decode(values)
         if self._also_missing is not None:
-            into[is_missing(stored, self._also_missing) | is_missing(into, self._also_missing)] = np.nan
-        if self._default_fill is None or not (is_unwritten := stored == self._default_fill).any():
+            into[is_missing(values, self._also_missing) | is_missing(into, self._also_missing)] = np.nan
+        if self._default_fill is None or not (is_unwritten := values == self._default_fill).any():
             return
         if self.dtype.kind == "f":
             into[is_unwritten] = np.nan
@@ -121,31 +129,27 @@ class ConventionalSource(View):
             log.warning(
                 "%s holds %s, which NetCDF writes for a missing integer, and it is read as that number: "
                 "give it as missing to standardize",
-                self.name,
+                self._name,
                 self._default_fill,
             )
             self._default_fill = None
 
-    def marking(self, missing: float | None) -> tuple[Source, float | None]:
+    def for_standardizing(self, missing: float | None) -> tuple[Transform, float | None]:
         if self.dtype.kind != "f":
             return self, missing
-        view = copy.copy(self)
-        if missing is not None and not math.isnan(missing):
-            view._also_missing, view.recipe = missing, f"{self.recipe} {missing}"
-        return view, math.nan
+        if missing is None or math.isnan(missing):
+            return self, math.nan
+        marking = copy.copy(self)
+        marking._also_missing = missing
+        marking.description = f"{self.description} {missing}"
+        return marking, math.nan
 
-    def fingerprint(self) -> Fingerprint | None:
-        if (content := self.inner.fingerprint()) is None:
-            return None
+    def extend_fingerprint(self, content: Fingerprint, earlier_steps: str) -> Fingerprint:
         if self._also_missing is not None:
-            content["missing"] = str(self._also_missing)
+            content = content | {"missing": str(self._also_missing)}
         if not self._coding:
             return content
         # As format version 1 has it.
         fills = [value for key in FILLS for value in np.ravel(self._coding.get(key, ()))]
-        meant = (
-            np.dtype(f"u{self.inner.dtype.itemsize}")
-            if self._coding.get("_Unsigned") == "true"
-            else self.inner.dtype
-        )
+        meant = self._meant_dtype if self._coding.get("_Unsigned") == "true" else self._stored_dtype
         return content | {"packing": digest([*map(self._coding.get, _SCALING), fills, meant])}

@@ -11,6 +11,7 @@ import numpy as np
 from blockmm.errors import InputError, storage_errors
 from blockmm.formats.request import Request, sparse_refusal
 from blockmm.formats.sliced import copy_slice
+from blockmm.matrix.capabilities import Foreign
 from blockmm.matrix.described import DescribedSource
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.source import Fingerprint, Source
@@ -22,7 +23,7 @@ from blockmm.util.turns import callers_code
 _NAME = "the dask array"
 
 
-class DaskSource(Source):
+class DaskSource(Foreign):
     def __init__(self, array: Any) -> None:
         self.name = _NAME
         self.array = array

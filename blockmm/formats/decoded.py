@@ -1,30 +1,31 @@
 """A chunked or sequential matrix that is decoded once, to a plain file, and read from there."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from io import FileIO
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from blockmm.errors import quoted, storage_errors
 from blockmm.formats.raw import RawSource
-from blockmm.matrix.source import Fingerprint, Source
+from blockmm.matrix.capabilities import Copy, FileAligned, Located, Preparable
+from blockmm.matrix.queries import is_sequential, resident_bytes, scan
+from blockmm.matrix.source import Source
 from blockmm.planning.layout import StorageLayout
 from blockmm.util import system
-from blockmm.util.dtypes import Array, DType
+from blockmm.util.dtypes import Array
 from blockmm.util.geometry import Box, cut
 
 _LARGEST_PIECE_BYTES = 256 << 20
 
 
-class DecodedSource(Source):
+class DecodedSource(Copy, Located, FileAligned, Preparable):
     layout = StorageLayout("file")
 
-    def __init__(self, chunked: Source, path: Path) -> None:
-        self.name, self.shape, self.dtype = chunked.name, chunked.shape, chunked.dtype
-        self._chunked, self._path = chunked, path
+    def __init__(self, original: Source, path: Path) -> None:
+        super().__init__(original)
+        self._path = path
         self._copy: RawSource | None = None
 
     def read(self, box: Box, into: Array) -> None:
@@ -33,6 +34,10 @@ class DecodedSource(Source):
 
     def file_offset(self, box: Box) -> int:
         return (box.rows.start * self.shape[1] + box.columns.start) * self.dtype.itemsize
+
+    @property
+    def resident_bytes(self) -> int:
+        return 0
 
     @property
     def preparing_bytes(self) -> int:
@@ -52,9 +57,9 @@ class DecodedSource(Source):
         return self.nbytes
 
     def _pieces(self, memory: int) -> Iterator[tuple[Box, Array]]:
-        storage, item = self._chunked.layout, self.dtype.itemsize
-        if self._chunked.streams:
-            yield from self._chunked.scan(max(1, min(memory // 4, _LARGEST_PIECE_BYTES) // item))
+        storage, item = self.original.layout, self.dtype.itemsize
+        if is_sequential(self.original):
+            yield from scan(self.original, max(1, min(memory // 4, _LARGEST_PIECE_BYTES) // item))
             return
         chunk, room = math.prod(storage.chunk), memory * 7 // 8
         entries = max(1, min(room // (item + storage.scratch_per_entry), _LARGEST_PIECE_BYTES // item))
@@ -69,27 +74,13 @@ class DecodedSource(Source):
             for columns in cut(piece.columns, held):
                 for rows in cut(piece.rows, held // len(columns)):
                     box = Box(rows, columns)
-                    self._chunked.read(box, values := system.shaped(buffer, box.shape, self.dtype))
+                    self.original.read(box, values := system.shaped(buffer, box.shape, self.dtype))
                     yield box, values
 
     @property
-    def identity(self) -> Hashable:
-        return self._chunked.identity
-
-    def fingerprint(self) -> Fingerprint | None:
-        return self._chunked.fingerprint()
-
-    @property
     def locations(self) -> tuple[Path | str, ...]:
+        """The copy's own file, since that is what is read, and whose disk sets the rate."""
         return (self._path,)
-
-    @property
-    def notes(self) -> dict[str, Any]:
-        return self._chunked.notes
-
-    @property
-    def recorded_dtype(self) -> DType:
-        return self._chunked.recorded_dtype
 
 
 def spilling(folder: object, budget: int) -> Callable[[Source], Source]:
@@ -97,7 +88,7 @@ def spilling(folder: object, budget: int) -> Callable[[Source], Source]:
     copies: dict[Source, Source] = {}
 
     def change(source: Source) -> Source:
-        if not isinstance(folder, Path) or not source.streams or 2 * source.resident_bytes <= budget:
+        if not isinstance(folder, Path) or not is_sequential(source) or 2 * resident_bytes(source) <= budget:
             return source
         return copies.setdefault(source, DecodedSource(source, folder / f"parsed-{len(copies)}"))
 

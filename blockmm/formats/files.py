@@ -7,8 +7,9 @@ from pathlib import Path
 
 from blockmm.errors import StorageError, storage_errors
 from blockmm.formats.raw import RawSource, file_fingerprint
+from blockmm.matrix.capabilities import Located
 from blockmm.matrix.matrix import Matrix
-from blockmm.matrix.source import Fingerprint, Source
+from blockmm.matrix.source import Fingerprint
 from blockmm.util import system
 from blockmm.util.dtypes import DType, native_numeric
 
@@ -23,11 +24,11 @@ def open_stretch(
     """An array that lies uncompressed at `offset`. Messages call it `name`."""
     native_numeric(dtype, name)
     matrix = Matrix.stored(name, shape, order, lambda sides: RawSource(path, sides, dtype, offset))
-    matrix.view.name = name
+    matrix.source.name = name
     return matrix
 
 
-class MemberSource(Source):
+class MemberSource(Located):
     """A named array in a file, which takes more to read than an offset."""
 
     def __init__(self, path: Path, key: str) -> None:

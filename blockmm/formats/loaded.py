@@ -11,6 +11,7 @@ import numpy as np
 
 from blockmm.errors import BudgetError, storage_errors
 from blockmm.formats.files import MemberSource
+from blockmm.matrix.capabilities import Preparable, ZeroCopy
 from blockmm.planning.layout import StorageLayout
 from blockmm.util import system
 from blockmm.util.dtypes import Array, DType
@@ -31,7 +32,7 @@ def fill(into: Array, stored: DType, read: Callable[[int], bytes]) -> None:
         into[part.start : part.stop] = np.frombuffer(data, stored)
 
 
-class LoadedSource(MemberSource):
+class LoadedSource(MemberSource, Preparable, ZeroCopy):
     layout = StorageLayout("memory", is_zero_copy=True)
     remedy: str  # how to convert it into something that streams
 

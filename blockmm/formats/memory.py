@@ -5,13 +5,14 @@ from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
+from blockmm.matrix.capabilities import SharesMemory, ZeroCopy
 from blockmm.matrix.source import Source
 from blockmm.planning.layout import StorageLayout
 from blockmm.util.dtypes import Array, has_dense_rows, native_numeric
 from blockmm.util.geometry import Box
 
 
-class MemorySource(Source):
+class MemorySource(ZeroCopy, SharesMemory):
     def __init__(self, array: Array) -> None:
         self.name = "an array in memory"
         self.shape = (array.shape[0], array.shape[1])
@@ -32,5 +33,5 @@ class MemorySource(Source):
     def fingerprint(self) -> None:
         return None
 
-    def overlaps(self, other: Source) -> bool:
+    def shares_memory_with(self, other: Source) -> bool:
         return isinstance(other, MemorySource) and np.shares_memory(self._array, other._array)

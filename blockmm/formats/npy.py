@@ -5,7 +5,6 @@ import json
 import math
 import struct
 import tokenize
-import warnings
 from functools import partial
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -15,6 +14,7 @@ from numpy.lib import format as npy_format
 
 from blockmm.errors import InputError, log, quoted, storage_errors
 from blockmm.formats.files import open_stretch
+from blockmm.formats.quiet import ignoring_warnings
 from blockmm.formats.request import Request, require_short_index
 from blockmm.matrix.labels import decoded
 from blockmm.matrix.matrix import Matrix
@@ -53,7 +53,7 @@ def read_header(file: IO[bytes], name: str) -> Header:
     # Version 3 differs from 2 only in the encoding of field names, which a matrix does not have.
     parse = npy_format.read_array_header_1_0 if version == 1 else npy_format.read_array_header_2_0
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with ignoring_warnings():
             shape, fortran_order, dtype = parse(text)
     except (ValueError, TypeError, SyntaxError, RecursionError, tokenize.TokenError) as error:
         raise InputError(f"{name} has a damaged or truncated .npy header; write it again") from error

@@ -16,7 +16,7 @@ from blockmm.formats import ndarray, paths
 from blockmm.formats.request import Request, opening_errors, sparse_refusal
 from blockmm.formats.sliced import open_foreign
 from blockmm.matrix.matrix import Matrix
-from blockmm.matrix.recast import ReinterpretedSource
+from blockmm.matrix.transforms import Reinterpret
 from blockmm.util.dtypes import as_dtype, bfloat16, is_bfloat16
 from blockmm.util.units import format_shape
 
@@ -56,7 +56,7 @@ def open_matrix(
     matrix = open_as_asked(source, request)
     if matrix.axes and request.shape is None:
         raise InputError(
-            f"{matrix.view.name} has {len(matrix.axes)} dimensions (shape {matrix.axes}): to reshape it "
+            f"{matrix.name} has {len(matrix.axes)} dimensions (shape {matrix.axes}): to reshape it "
             f"to a matrix, give shape={matrix.shape} (--a-shape)"
         )
     _require_agreement(matrix, request)
@@ -78,7 +78,7 @@ def request_for(
 def open_as_asked(source: object, request: Request) -> Matrix:
     matrix = _open(source, request)
     if is_bfloat16(request.dtype) and matrix.dtype in (np.uint16, np.int16):
-        return replace(matrix, view=ReinterpretedSource(matrix.view, bfloat16()))
+        return matrix.with_transform(Reinterpret(matrix.selection, bfloat16()))
     return matrix
 
 
@@ -95,7 +95,7 @@ def _sides(shape: Any) -> tuple[int, ...] | None:
 
 
 def _require_agreement(matrix: Matrix, request: Request) -> None:
-    name, shape, dtype = matrix.view.name, request.shape, request.dtype
+    name, shape, dtype = matrix.name, request.shape, request.dtype
     if dtype is not None and dtype.name != matrix.dtype.name:
         raise InputError(
             f"{name} holds {matrix.dtype}, not {dtype}: dtype says what is stored, and does not convert it"

@@ -12,6 +12,7 @@ from typing import Any
 from blockmm.errors import InputError, MissingFileError, log, quoted
 from blockmm.formats import arrow, detection, folders, plink, shards, vectors
 from blockmm.formats.request import Request, opening_errors
+from blockmm.matrix.capabilities import Stacked
 from blockmm.matrix.matrix import Matrix
 from blockmm.util import remote, system
 
@@ -188,7 +189,8 @@ def _require_no_layout(name: str, request: Request) -> None:
 
 def _open_files(name: str, paths: list[Path], request: Request, pattern: str) -> Matrix:
     matrix = open_shards(name, paths, request, _open_shard)
-    matrix.view.patterns = (os.path.join(glob.escape(os.getcwd()), pattern),)
+    assert isinstance(matrix.source, Stacked)
+    matrix.source.patterns = (os.path.join(glob.escape(os.getcwd()), pattern),)
     return matrix
 
 

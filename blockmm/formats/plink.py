@@ -12,7 +12,7 @@ from blockmm.formats.request import Request
 from blockmm.matrix.labels import Labels
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.source import Fingerprint
-from blockmm.matrix.standardized import MarkedSource
+from blockmm.matrix.standardized import MarkMissing
 from blockmm.planning.layout import StorageLayout
 from blockmm.util.dtypes import Array
 from blockmm.util.geometry import Box, ceil_div
@@ -72,7 +72,8 @@ def open_file(path: Path, request: Request) -> Matrix:
             f"{name} is truncated, or its .fam and .bim are another's: {shape[1]:,} samples and {shape[0]:,} "
             f"variants take {needed:,} bytes, and it has {size:,}"
         )
-    matrix = Matrix(MarkedSource(CallSource(path, shape), _MISSING, range(3)), transposed=True)
+    calls = CallSource(path, shape)
+    matrix = Matrix(calls, transposed=True).with_transform(MarkMissing(calls, _MISSING, range(3)))
     return matrix.labelled(*(Labels(partial(_identifiers, table)) for table in (people, variants)))
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from blockmm.errors import InputError, StorageError, quoted, storage_errors
-from blockmm.matrix.source import Fingerprint, Source
+from blockmm.matrix.capabilities import FileAligned, Located, QuicklyChecked, ZeroCopy
+from blockmm.matrix.source import Fingerprint
 from blockmm.planning.layout import StorageLayout
 from blockmm.util import page_cache, system
 from blockmm.util.dtypes import Array, DType, native_numeric
@@ -33,7 +34,7 @@ def file_fingerprint(path: Path, offset: int = 0) -> Fingerprint:
     return {"size": status.st_size, "modification time": status.st_mtime_ns, "content": digest.hexdigest()}
 
 
-class RawSource(Source):
+class RawSource(Located, FileAligned, ZeroCopy, QuicklyChecked):
     layout = StorageLayout("file")
 
     def __init__(self, path: Path, shape: tuple[int, int], dtype: DType, offset: int = 0) -> None:
@@ -109,13 +110,12 @@ class RawSource(Source):
     def fingerprint(self) -> Fingerprint:
         layout = {"offset": self._offset, "byte order": "swapped" if self._swapped else "native"}
         content = file_fingerprint(self._path, self._offset)
-        self.glance()
+        self.check_unchanged()
         return content | layout
 
-    def glance(self) -> bool:
+    def check_unchanged(self) -> None:
         with storage_errors(f"read {self.name}"):
             self._require_unchanged(self._path.stat())
-        return True
 
     @property
     def locations(self) -> tuple[Path | str, ...]:

@@ -11,21 +11,22 @@ from typing import Any
 
 import numpy as np
 
-from blockmm.errors import BudgetError, InputError, log
+from blockmm.errors import InputError, log
 from blockmm.formats.files import digest
+from blockmm.matrix.capabilities import Sequential, Stacked
 from blockmm.matrix.labels import Labels, joined, require_aligned
 from blockmm.matrix.matrix import Matrix
+from blockmm.matrix.queries import is_sequential, scan_by_reading
 from blockmm.matrix.source import Fingerprint, Source
 from blockmm.planning.layout import StorageLayout
 from blockmm.util.dtypes import FLOAT32, Array, is_bfloat16
 from blockmm.util.geometry import Box, cut, overlap
-from blockmm.util.units import format_bytes
 
 _NUMBER = re.compile(r"([0-9]+)")
 _LISTED_GAPS = 5
 
 
-class ShardedSource(Source):
+class ShardedSource(Stacked, Sequential):
     def __init__(self, name: str, shards: Sequence[Matrix], labels: Sequence[str], by_column: bool) -> None:
         """`by_column`: this is the source of the transpose, in which the shards lie side by side."""
         self.name = name
@@ -41,10 +42,12 @@ class ShardedSource(Source):
             if len(dtypes) == 1
             else np.result_type(*(FLOAT32 if is_bfloat16(each) else each for each in dtypes))
         )
-        self.streams = not by_column and any(shard.view.streams for shard in shards)
-        self.is_only_a_start = any(shard.view.stored.is_only_a_start for shard in shards)
+        self.is_sequential = not by_column and any(is_sequential(shard.view) for shard in shards)
         self.layout = self._combined_storage()
-        self.patterns = tuple(pattern for shard in shards for pattern in shard.view.patterns)
+
+    @property
+    def children(self) -> tuple[Source, ...]:
+        return tuple(shard.view for shard in self._shards)
 
     def _combined_storage(self) -> StorageLayout:
         chunks, scratch = [], 0
@@ -81,13 +84,13 @@ class ShardedSource(Source):
                 into[piece.within(box)] = turned
 
     def scan(self, entries: int, box: Box | None = None) -> Iterator[tuple[Box, Array]]:
-        if not self.streams or box not in (None, Box.of(self.shape)):
-            yield from super().scan(entries, box)
+        if not self.is_sequential or box not in (None, Box.of(self.shape)):
+            yield from scan_by_reading(self, entries, box)
             return
         for shard, offset in zip(self._shards, self._offsets, strict=True):
             height, width = shard.sides
             bands = (Box(rows, range(width)) for rows in cut(range(height), max(1, entries // max(1, width))))
-            is_in_order = shard.view.streams and not shard.transposed
+            is_in_order = is_sequential(shard.view) and not shard.transposed
             for (rows, columns), values in (
                 shard.scan(entries) if is_in_order else ((each, shard.read(each)) for each in bands)
             ):
@@ -96,13 +99,12 @@ class ShardedSource(Source):
                     np.ascontiguousarray(values, self.dtype),
                 )
 
-    def marking(self, missing: float | None) -> tuple[Source, float | None]:
-        sources, markers = zip(*(shard.view.marking(missing) for shard in self._shards), strict=True)
+    def for_standardizing(self, missing: float | None) -> tuple[Source, float | None]:
+        shards, markers = zip(*(shard.for_standardizing(missing) for shard in self._shards), strict=True)
         if len({*map(str, markers)}) > 1:
             raise InputError(f"only some shards of {self.name} declare missing values: give missing=np.nan")
-        if all(source is shard.view for source, shard in zip(sources, self._shards, strict=True)):
-            return self, missing
-        shards = [replace(shard, view=source) for shard, source in zip(self._shards, sources, strict=True)]
+        if list(shards) == self._shards:
+            return self, markers[0]
         marked = ShardedSource(self.name, shards, self._labels, self._by_column)
         marked.patterns = self.patterns
         return marked, markers[0]
@@ -121,38 +123,8 @@ class ShardedSource(Source):
         return {"shards": len(prints)} | {names[key]: digest([p.get(key) for p in prints]) for key in keys}
 
     @property
-    def locations(self) -> tuple[Path | str, ...]:
-        places = [shard.view.locations for shard in self._shards]
-        return tuple(dict.fromkeys(place for each in places for place in each)) if all(places) else ()
-
-    def overlaps(self, other: Source) -> bool:
-        return any(shard.view.overlaps(other) for shard in self._shards)
-
-    @property
-    def foreign_objects(self) -> list[object]:
-        return [each for shard in self._shards for each in shard.view.foreign_objects]
-
-    @property
     def notes(self) -> dict[str, Any]:
         return {"shards": self._labels, "row_offsets": self._offsets}
-
-    @property
-    def resident_bytes(self) -> int:
-        return sum(shard.view.resident_bytes for shard in self._shards)
-
-    @property
-    def preparing_bytes(self) -> int:
-        return sum(shard.view.preparing_bytes for shard in self._shards)
-
-    def prepare(self, memory: int) -> int:
-        if self.resident_bytes > max(memory, 0):
-            raise BudgetError(
-                f"{self.name} cannot be read in parts, and loading its shards takes "
-                f"{format_bytes(self.resident_bytes, at_least=True)} where the budget leaves "
-                f"{format_bytes(max(memory, 0))}: raise host_memory, or save each shard with np.save"
-            )
-        spare = memory - self.resident_bytes
-        return sum(shard.view.prepare(spare + shard.view.resident_bytes) for shard in self._shards)
 
 
 def stack(name: str, shards: Sequence[Matrix], labels: Sequence[str]) -> Matrix:
@@ -172,15 +144,15 @@ def stack(name: str, shards: Sequence[Matrix], labels: Sequence[str]) -> Matrix:
     for shard in shards:
         if shard.sides[1] != first.sides[1]:
             raise InputError(
-                f"the shards of {name} differ in width: {first.view.name} has {first.sides[1]:,} columns "
-                f"and {shard.view.name} has {shard.sides[1]:,}; pick one matrix's with a glob or a list"
+                f"the shards of {name} differ in width: {first.name} has {first.sides[1]:,} columns "
+                f"and {shard.name} has {shard.sides[1]:,}; pick one matrix's with a glob or a list"
             )
         ours, theirs = first.labels[1], shard.labels[1]
         if ours.load and theirs.load:
             require_aligned(
                 (Labels(), ours),
                 (theirs, Labels()),
-                (f"the columns of {first.view.name}", f"those of {shard.view.name}"),
+                (f"the columns of {first.name}", f"those of {shard.name}"),
             )
     by_column = sum(shard.sides[0] * (1 if shard.transposed else -1) for shard in shards) > 0
     matrix = Matrix(ShardedSource(name, shards, labels, by_column), by_column)

@@ -9,8 +9,9 @@ import numpy as np
 from blockmm.errors import StorageError, storage_errors
 from blockmm.formats.conventions import FILLS, decoded_already
 from blockmm.formats.flattening import flat_chunk, read_flat
+from blockmm.matrix.capabilities import Foreign
 from blockmm.matrix.matrix import Matrix
-from blockmm.matrix.source import Fingerprint, Source
+from blockmm.matrix.source import Fingerprint
 from blockmm.planning.layout import StorageLayout
 from blockmm.util.dtypes import Array, DType, as_dtype, native_numeric
 from blockmm.util.geometry import Box
@@ -41,7 +42,7 @@ def _type_of(array: Any) -> DType:
     return as_dtype(getattr(array.dtype, "numpy_dtype", array.dtype))
 
 
-class SlicedSource(Source):
+class SlicedSource(Foreign):
     def __init__(
         self,
         array: Any,

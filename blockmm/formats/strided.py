@@ -77,8 +77,8 @@ class StridedSource(Source):
         return self._stretch.fingerprint() | {"strides": list(self._strides)}
 
     @property
-    def locations(self) -> tuple[Path | str, ...]:
-        return self._stretch.locations
+    def children(self) -> tuple[Source, ...]:
+        return (self._stretch,)
 
 
 def open_strided(
@@ -101,7 +101,7 @@ def open_strided(
     def make(sides: tuple[int, int]) -> Source:
         down, across = (0, *(strides[::-1] if order == "F" else strides))[-2:]
         if 0 in sides or ((sides[0] == 1 or down == sides[1]) and (sides[1] == 1 or across == 1)):
-            return open_stretch(path, name, sides, dtype, offset).view
+            return open_stretch(path, name, sides, dtype, offset).source
         span = reach(sides, (down, across))
         stretch = RawSource(path, (1, len(span)), dtype, offset + span.start * dtype.itemsize)
         return StridedSource(stretch, name, sides, (down, across))

@@ -12,6 +12,7 @@ from blockmm.errors import InputError, log, storage_errors
 from blockmm.formats import ndarray
 from blockmm.formats.request import Request, sparse_refusal
 from blockmm.formats.strided import order_of
+from blockmm.matrix.capabilities import SharesMemory
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.source import Fingerprint, Source
 from blockmm.planning.layout import StorageLayout
@@ -49,7 +50,7 @@ def _addresses(tensor: torch.Tensor) -> Array:
     return np.asarray(SimpleNamespace(__array_interface__=layout | {"data": (tensor.data_ptr() or 1, True)}))
 
 
-class TensorSource(Source):
+class TensorSource(SharesMemory):
     """A tensor that NumPy cannot view: it is on a device, or is a lazy conjugate or negative."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
@@ -70,7 +71,7 @@ class TensorSource(Source):
         pending = tensor.is_conj(), tensor.is_neg()
         return tensor.device, tensor.data_ptr(), tensor.stride(), self.shape, self.dtype, pending
 
-    def overlaps(self, other: Source) -> bool:
+    def shares_memory_with(self, other: Source) -> bool:
         if not isinstance(other, TensorSource) or self._tensor.device != other._tensor.device:
             return False
         # As arrays of addresses that are never read, so that NumPy can tell interleaved views apart.

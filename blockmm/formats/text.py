@@ -26,8 +26,10 @@ from blockmm.formats.text_cells import (
     join_quoted,
 )
 from blockmm.formats.text_layout import ADVICE, Layout, counts_up, find_layout, layout_of_header
+from blockmm.matrix.capabilities import Sequential
 from blockmm.matrix.labels import Labels
 from blockmm.matrix.matrix import Matrix
+from blockmm.matrix.queries import scan_by_reading
 from blockmm.util.dtypes import FLOAT64, Array, DType, is_exact, native_numeric
 from blockmm.util.geometry import Box, cut
 from blockmm.util.tuning import TUNING
@@ -119,10 +121,8 @@ def _row_labels(path: Path, layout: Layout, height: int) -> list[str]:
         return [layout.cells(start)[0].strip() for start in starts]
 
 
-class TextSource(LoadedSource):
+class TextSource(LoadedSource, Sequential):
     remedy = "give an out path, or store it once with `blockmm convert`"
-    streams = True
-    is_only_a_start = False  # of a long file, for one who only looks
 
     def __init__(self, path: Path, layout: Layout, rows: int, dtype: DType) -> None:
         super().__init__(path, f"text as {dtype}", quoted(path), (rows, layout.width), dtype)
@@ -134,7 +134,7 @@ class TextSource(LoadedSource):
 
     def scan(self, entries: int, box: Box | None = None) -> Iterator[tuple[Box, Array]]:
         if self._array is not None or box not in (None, Box.of(self.shape)):
-            yield from super().scan(entries, box)
+            yield from scan_by_reading(self, entries, box)
             return
         with storage_errors(f"read {self.name}"):
             yield from self._parsed(
@@ -242,7 +242,8 @@ def open_file(path: Path, request: Request) -> Matrix:
     is_glance = request.listing is not None and path.stat().st_size > TUNING.text_head_characters
     height = _height(name, path, layout, 8 if is_glance else None)
     source = TextSource(path, layout, height, native_numeric(request.dtype or FLOAT64, name))
-    source.name, source.is_only_a_start = name, is_glance
+    source.name = name
+    source.row_count_is_partial = is_glance
     rows = (
         Labels(partial(_row_labels, path, layout._replace(names=None), height))
         if layout.has_labels

@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import struct
-import warnings
 from collections.abc import Hashable, Iterator
 from functools import partial
 from pathlib import Path
@@ -20,10 +19,12 @@ from blockmm.errors import InputError, StorageError, log, quoted, storage_errors
 from blockmm.formats import conventions
 from blockmm.formats.files import digest
 from blockmm.formats.flattening import flat_chunk, read_flat
+from blockmm.formats.quiet import ignoring_warnings
 from blockmm.formats.request import Request, member_name, require_short_index, sparse_refusal
+from blockmm.matrix.capabilities import Located
 from blockmm.matrix.labels import UNLABELLED, Labels, decoded
 from blockmm.matrix.matrix import Matrix
-from blockmm.matrix.source import Fingerprint, Source
+from blockmm.matrix.source import Fingerprint
 from blockmm.planning.layout import StorageLayout
 from blockmm.util import remote, system
 from blockmm.util.dtypes import Array, native_numeric
@@ -39,7 +40,7 @@ _NARROW = 64
 Location = Path | str
 
 
-class ZarrSource(Source):
+class ZarrSource(Located):
     def __init__(
         self, array: Any, name: str, shape: tuple[int, int], by_column: bool, location: Location | None
     ) -> None:
@@ -126,7 +127,7 @@ def open_location(location: Location, request: Request) -> Matrix:
         for file in (location / metadata for metadata in _METADATA):
             require_short_index(name, file.stat().st_size if file.exists() else 0)
     # zarr warns of codecs outside its specification and of stray files, neither of which harms a reader.
-    with warnings.catch_warnings(action="ignore"):
+    with ignoring_warnings():
         array, name = _choose(_node_at(location), name, request)
     if array.path:
         location = _within(location, array.path)
@@ -196,14 +197,14 @@ def _labels(array: Any, location: Location) -> list[Labels]:
 
 def _group_at(location: Location) -> Any:
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with ignoring_warnings():
             return zarr.open_group(open_store(location), mode="r", use_consolidated=False)
     except (OSError, ValueError):
         return None
 
 
 def _coordinate(location: Location) -> Array:
-    with storage_errors(f"read {quoted(location)}"), warnings.catch_warnings(action="ignore"):
+    with storage_errors(f"read {quoted(location)}"), ignoring_warnings():
         array = zarr.open_array(open_store(location), mode="r")
         values = np.asarray(array[...])
         return conventions.coordinate(

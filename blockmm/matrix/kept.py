@@ -1,87 +1,61 @@
-"""A stored matrix of which an operator holds some, or all, in memory."""
+"""Let an operator serve as an operand, so that the rows which it keeps in memory are not read again."""
 
 import os
-from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from blockmm.errors import InputError
+from blockmm.matrix.capabilities import Copy, ZeroCopy
 from blockmm.matrix.source import Fingerprint, Source
 from blockmm.planning.layout import StorageLayout
-from blockmm.util.dtypes import Array, DType
+from blockmm.util.dtypes import Array
 from blockmm.util.geometry import Box
 
 
 def require_same_process(process: int) -> None:
+    """Refuse to use an operator in a child of the process that made it, where its threads do not exist."""
     if os.getpid() != process:
         raise InputError("an operator does not survive a fork: make one in each process")
 
 
-class KeptSource(Source):
-    """`owner` names the operator, for whose life the matrix is taken not to change."""
+class KeptSource(Copy, ZeroCopy):
+    """A stored matrix of which an operator holds one box, `values`, in memory. The rest is read as usual.
 
-    def __init__(self, inner: Source, box: Box, values: Array, owner: str) -> None:
-        self.name, self.shape, self.dtype, self.patterns = (
-            inner.name,
-            inner.shape,
-            inner.dtype,
-            inner.patterns,
-        )
-        self._inner, self._box, self._values, self._owner = inner, box, values, owner
+    `owner` names the operator, for whose life the matrix is taken not to change.
+    """
+
+    def __init__(self, original: Source, box: Box, values: Array, owner: str) -> None:
+        super().__init__(original)
+        self.owner = owner
+        self._box = box
+        self._values = values
         self._process = os.getpid()
-        # Storage that is not plain gets a rate of its own, and is not taken to show its disk's.
-        in_part = replace(inner.layout, scratch_per_entry=max(1, inner.layout.scratch_per_entry))
-        self.layout = StorageLayout("memory", is_zero_copy=True) if box.shape == self.shape else in_part
+        if box.shape == self.shape:
+            self.layout = StorageLayout("memory", is_zero_copy=True)
+        else:
+            # With scratch memory it gets a measured rate of its own, and is not taken to show its disk's.
+            scratch = max(1, original.layout.scratch_per_entry)
+            self.layout = replace(original.layout, scratch_per_entry=scratch)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A worker reads the matrix itself."""
-        return _as_it_is, (self._inner,)
+        """Pickle only the original, since a worker reads the matrix itself."""
+        return _unchanged, (self.original,)
 
     def read(self, box: Box, into: Array) -> None:
-        if (held := box.overlap(self._box)).area:
+        held = box.overlap(self._box)
+        if held.area:
             into[held.within(box)] = self._values[held.within(self._box)]
         for rest in box.without(self._box):
-            self._inner.read(rest, into[rest.within(box)])
+            self.original.read(rest, into[rest.within(box)])
 
     def zero_copy_view(self, box: Box) -> AbstractContextManager[Array]:
         return nullcontext(self._values[box.slices])
 
-    @property
-    def original(self) -> Source:
-        return self._inner.original
-
-    @property
-    def identity(self) -> Hashable:
-        return self._inner.identity
-
     def fingerprint(self) -> Fingerprint | None:
         require_same_process(self._process)
-        return self._inner.fingerprint()
-
-    def version(self) -> object:
-        return super().version() or self._owner
-
-    @property
-    def locations(self) -> tuple[Path | str, ...]:
-        return self._inner.locations
-
-    @property
-    def notes(self) -> dict[str, Any]:
-        return self._inner.notes
-
-    @property
-    def recorded_dtype(self) -> DType:
-        return self._inner.recorded_dtype
-
-    def overlaps(self, other: Source) -> bool:
-        return self._inner.overlaps(other)
-
-    @property
-    def foreign_objects(self) -> list[object]:
-        return self._inner.foreign_objects
+        return super().fingerprint()
 
 
-def _as_it_is(source: Source) -> Source:
+def _unchanged(source: Source) -> Source:
     return source

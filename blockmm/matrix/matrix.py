@@ -1,101 +1,122 @@
-"""A source in the orientation that the user means."""
+"""Describe an operand without reading it: what is stored, which part of it, and what is done to that part."""
 
 import math
 import numbers
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from blockmm.errors import BudgetError, InputError
+from blockmm.matrix import queries
+from blockmm.matrix.capabilities import Copy, Stacked
 from blockmm.matrix.labels import UNLABELLED, Labels, Sides
 from blockmm.matrix.mean_and_scale import MeanAndScale
-from blockmm.matrix.recast import ConjugateSource, ReorderedSource
+from blockmm.matrix.reordered import ReorderedSource
 from blockmm.matrix.source import Fingerprint, Source
-from blockmm.matrix.standardized import Normalization
+from blockmm.matrix.standardized import AffineTransform, CentreAndScale, Normalization
 from blockmm.matrix.statistics import Kind
-from blockmm.matrix.view import View
-from blockmm.matrix.window import WindowSource
+from blockmm.matrix.transforms import Conjugate, Transform
+from blockmm.matrix.view import View, view_of
 from blockmm.util.dtypes import FLOAT32, Array, DType
 from blockmm.util.geometry import Box
 from blockmm.util.host import usable_memory
 from blockmm.util.units import format_bytes, format_shape
 
+_ALL = range(-1)  # the default for `rows` and `columns`, which stands for all that the source has
+
 
 @dataclass(frozen=True, repr=False)
 class Matrix:
-    """A lazy matrix or vector. docs/reference.md lists what is public."""
+    """A lazy matrix or vector. docs/reference.md lists what is public.
 
-    view: Source  # the entries, in the orientation in which they are stored
+    It is a flat record. Its entries are the `rows` and `columns` of `source`, after each of the `transforms`
+    in turn, and then `transposed` or not. Every operation returns a new record over the same source: slicing
+    narrows the ranges, `T` flips a flag, and `standardize` appends a transform. Nothing is read until the
+    entries are needed, which happens through `view`.
+    """
+
+    source: Source  # what is stored, before any slicing or transform
     transposed: bool = False
-    # A vector is stored as one row.
-    is_vector: bool = False
+    # The selected rows and columns of the source, whether or not the matrix is transposed.
+    rows: range = _ALL
+    columns: range = _ALL
+    transforms: tuple[Transform, ...] = ()
+    source_labels: Sides = field(default=UNLABELLED, compare=False)  # the labels of `rows` and `columns`
+    is_vector: bool = False  # whether it has one dimension, in which case it is stored as one row
     # For a product within a chain: the digest of what it was made from, or "" if that cannot be told.
     origin: str | None = None
-    # Of the source's rows and columns.
-    source_labels: Sides = field(default=UNLABELLED, compare=False)
     # The shape of an array that was flattened, until the user is seen to have asked for that.
     axes: tuple[int, ...] | None = None
+    # The object behind `view`. As a field it survives `replace` and pickling, for as long as it is valid.
+    _view: Source | None = field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        def assign(**fields: object) -> None:
+            vars(self).update(fields)
+
+        if self.rows is _ALL:
+            assign(rows=range(self.source.shape[0]))
+        if self.columns is _ALL:
+            assign(columns=range(self.source.shape[1]))
+        if isinstance(self.source, View):
+            # Views never nest, so a matrix of a view is a matrix of that view's source.
+            view = self.source
+            box = view.in_source(self.selection)
+            assign(source=view.source, rows=box.rows, columns=box.columns)
+            assign(transforms=view.transforms + self.transforms, _view=view)
+        if not self._has_valid_view():
+            assign(_view=view_of(self.source, self.selection, self.transforms))
+
+    def _has_valid_view(self) -> bool:
+        view = self._view
+        if not isinstance(view, View):
+            return False
+        return (
+            view.source is self.source and view.box == self.selection and view.transforms == self.transforms
+        )
 
     @classmethod
     def stored(
         cls, name: str, shape: tuple[int, ...], order: str, make: Callable[[tuple[int, int]], Source]
     ) -> "Matrix":
-        """An array of `shape` in "C" or "F" order. `make` is given the shape of the row-major source."""
-        if len(shape) == 1:
-            return cls(make((1, shape[0])), is_vector=True)
+        """Return an array of `shape` that is stored in "C" or "F" order, with any further axes flattened.
+
+        `make` is given the shape of the row-major source, and returns that source.
+        """
         if not shape:
             raise InputError(f"{name} has 0 dimensions, and only matrices and vectors are multiplied")
-        if len(shape) > 2:
-            flat = cls.stored(name, (shape[0], math.prod(shape[1:])), order, make)
-            is_out_of_order = order == "F" and sum(side > 1 for side in shape[1:]) > 1
-            source = ReorderedSource(flat.view, shape[1:]) if is_out_of_order else flat.view
-            return replace(flat, view=source, axes=shape)
-        return cls(make((shape[1], shape[0])), True) if order == "F" else cls(make((shape[0], shape[1])))
+        if len(shape) == 1:
+            return cls(make((1, shape[0])), is_vector=True)
+        rows, columns = shape[0], math.prod(shape[1:])
+        axes = shape if len(shape) > 2 else None
+        if order != "F":
+            return cls(make((rows, columns)), axes=axes)
+        source = make((columns, rows))
+        if sum(side > 1 for side in shape[1:]) > 1:
+            source = ReorderedSource(source, shape[1:])
+        return cls(source, transposed=True, axes=axes)
 
     @property
-    def source(self) -> Source:
-        """What is stored, before any slicing or transform."""
-        return self.view.stored
+    def view(self) -> Source:
+        """The entries, sliced and transformed but not transposed. It is `source` if they are the same."""
+        assert self._view is not None
+        return self._view
+
+    @property
+    def selection(self) -> Box:
+        """The rectangle of the source that the matrix covers."""
+        return Box(self.rows, self.columns)
 
     @property
     def name(self) -> str:
         """The matrix's name for messages, already quoted."""
-        return self.view.name
-
-    def with_source(self, source: Source) -> "Matrix":
-        """Return the same matrix, read from another copy of what is stored."""
-        return (
-            self if source is self.source else replace(self, view=self.view.beneath_views(lambda _: source))
-        )
-
-    def sharing_view_of(self, other: "Matrix") -> "Matrix":
-        """Return this matrix with the very `view` object of `other`, if the two views are equal.
-
-        Operands that share their view are prepared, cached and counted once.
-        """
-        return replace(self, view=other.view) if self.view.identity == other.view.identity else self
-
-    def two_dimensional(self, as_column: bool = False) -> "Matrix":
-        """Return a vector as a matrix of one row or one column, and a matrix as it is."""
-        return replace(self, is_vector=False, transposed=as_column) if self.is_vector else self
-
-    @property
-    def normalization(self) -> Normalization | None:
-        """The centring and scaling that is this matrix's last step, which a device could apply instead."""
-        return self.view if isinstance(self.view, Normalization) else None
-
-    def in_float64(self) -> "Matrix":
-        """Return a matrix whose `normalization`, if it has one, is not rounded to float32."""
-        return replace(self, view=self.normalization.in_float64()) if self.normalization else self
-
-    def before_standardizing(self) -> "Matrix":
-        """Return the matrix on which `standardize` was called, if that was the last step."""
-        return replace(self, view=self.view.inner) if type(self.view) is Normalization else self
+        return self.source.name
 
     @property
     def sides(self) -> tuple[int, int]:
+        """The shape in two dimensions, in which a vector is one row."""
         rows, columns = self.view.shape
         return (columns, rows) if self.transposed else (rows, columns)
 
@@ -107,87 +128,111 @@ class Matrix:
     def dtype(self) -> DType:
         return self.view.dtype
 
-    @property
-    def T(self) -> "Matrix":
-        return self if self.is_vector else replace(self, transposed=not self.transposed)
+    def __repr__(self) -> str:
+        return f"<Matrix {format_shape(self.shape)} {self.dtype}, {self.name}>"
+
+    # Labels
 
     @property
     def labels(self) -> Sides:
-        """As its `sides` go."""
+        """The labels of each of the `sides`."""
         return self.source_labels[::-1] if self.transposed else self.source_labels
 
+    @property
+    def row_labels(self) -> Array | None:
+        """The labels of the rows, or of a vector's entries."""
+        return self.labels[1 if self.is_vector else 0].values
+
+    @property
+    def column_labels(self) -> Array | None:
+        """The labels of the columns, of which a vector has none."""
+        return None if self.is_vector else self.labels[1].values
+
     def labelled(self, *axes: Labels) -> "Matrix":
-        """With labels for each axis of the array that it was opened from."""
-        given = (Labels(), axes[0]) if self.is_vector else (axes[0], Labels() if self.axes else axes[1])
+        """Return the matrix with the labels of each axis of the array from which it was opened."""
+        if self.is_vector:
+            given = Labels(), axes[0]
+        elif self.axes:
+            given = axes[0], Labels()  # Columns that run over several axes have no labels.
+        else:
+            given = axes[0], axes[1]
         rows, columns = (
             labels if labels.length == side else replace(labels, length=side)
             for labels, side in zip(given, self.sides, strict=True)
         )
         return replace(self, source_labels=(columns, rows) if self.transposed else (rows, columns))
 
-    @property
-    def row_labels(self) -> Array | None:
-        """A vector's count as those of rows."""
-        return self.labels[1 if self.is_vector else 0].values
+    # Orientation and slicing
 
     @property
-    def column_labels(self) -> Array | None:
-        return None if self.is_vector else self.labels[1].values
+    def T(self) -> "Matrix":
+        return self if self.is_vector else replace(self, transposed=not self.transposed)
 
-    def conj(self) -> "Matrix":
-        if isinstance(self.view, ConjugateSource):
-            return replace(self, view=self.view.inner)
-        is_complex = self.dtype.kind == "c"
-        return replace(self, view=ConjugateSource(self.view, self.view.shape)) if is_complex else self
-
-    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
-        if copy is False:
-            raise ValueError("a lazy matrix cannot be an array without a copy")
-        needed = self.view.nbytes + self.view.resident_bytes
-        if needed > (room := usable_memory()):
-            raise BudgetError(
-                f"{self.view.name} takes {format_bytes(needed)}, and {format_bytes(room)} of memory are "
-                "free: load a slice of it"
-            )
-        return np.asarray(self.read(Box.of(self.sides)).reshape(self.shape), dtype)
+    def two_dimensional(self, as_column: bool = False) -> "Matrix":
+        """Return a vector as a matrix of one row or one column, and a matrix as it is."""
+        return replace(self, is_vector=False, transposed=as_column) if self.is_vector else self
 
     def __getitem__(self, key: slice | tuple[slice, ...]) -> "Matrix":
-        """A lazy part, by slices with a step of 1."""
+        """Return a lazy part of the matrix, given slices with a step of 1."""
         slices = key if isinstance(key, tuple) else (key,)
         if len(slices) > len(self.shape) or not all(map(_is_plain_slice, slices)):
             raise InputError(
                 f"a matrix takes one slice with a step of 1 for each side, not {key!r:.60}: "
                 "write x[3:4] for a row"
             )
-        sides = [slice(None), *slices] if self.is_vector else [*slices, slice(None), slice(None)]
-        lines = (range(side)[part] for side, part in zip(self.sides, sides, strict=False))
-        box = Box(*(range(part.start, max(part.start, part.stop)) for part in lines))
-        if box.shape == self.sides:
+        if self.is_vector:
+            slices = (slice(None), *slices)
+        row_slice, column_slice = (*slices, slice(None), slice(None))[:2]
+        if self.transposed:
+            row_slice, column_slice = column_slice, row_slice
+        rows, columns = _narrowed(self.rows, row_slice), _narrowed(self.columns, column_slice)
+        if (len(rows), len(columns)) == self.view.shape:
             return self
-        box, (rows, columns) = box.T if self.transposed else box, self.source_labels
-        labels = rows[box.slices[0]], columns[box.slices[1]]
-        return replace(self, view=WindowSource(self.view, box), source_labels=labels)
+        row_labels, column_labels = self.source_labels
+        labels = row_labels[row_slice], column_labels[column_slice]
+        return replace(self, rows=rows, columns=columns, source_labels=labels)
 
     def first_row_in(self, other: "Matrix") -> int | None:
-        """If both are rows of one matrix: which of `other`'s rows the first of these is, or would be."""
-        (ours, box), (theirs, other_box) = self._place(), other._place()
-        is_related = ours == theirs and box.columns == other_box.columns
-        return box.rows.start - other_box.rows.start if is_related else None
+        """Return which of `other`'s rows this matrix's first row is, or would be if `other` were longer.
 
-    def _place(self) -> tuple[Hashable, Box]:
-        source, box = self.view, Box.of(self.view.shape)
-        while isinstance(source, View):
-            if isinstance(source, WindowSource):
-                box = source.moved(box)
-            source = source.inner
-        return (source.identity, self.transposed), box.T if self.transposed else box
+        Return None unless both are rows of one stored matrix, with the same columns.
+        """
+        if self.source.identity != other.source.identity or self.transposed != other.transposed:
+            return None
+        ours, theirs = self._oriented(self.selection), other._oriented(other.selection)
+        return ours.rows.start - theirs.rows.start if ours.columns == theirs.columns else None
 
-    def count_nan_rows(self, memory: int) -> int:
-        holds_nan = np.zeros(self.sides[0], bool)
-        per_entry = self.dtype.itemsize + 1 + self.view.layout.scratch_per_entry
-        for box, values in self.scan(max(1, min(1 << 20, memory // 2 // per_entry))):
-            holds_nan[box.slices[0]] |= np.isnan(values).any(1)
-        return int(np.count_nonzero(holds_nan))
+    def _oriented(self, box: Box) -> Box:
+        """Convert a box from the source's orientation to the matrix's, or back."""
+        return box.T if self.transposed else box
+
+    # Transforms
+
+    def with_transform(self, transform: Transform) -> "Matrix":
+        """Return the matrix with one more step, whose domain must be the matrix's `selection`."""
+        return replace(self, transforms=(*self.transforms, transform))
+
+    @property
+    def _last_transform(self) -> Transform | None:
+        return self.transforms[-1] if self.transforms else None
+
+    @property
+    def _last_step(self) -> Transform | None:
+        """The last transform, unless the matrix was sliced after it."""
+        last = self._last_transform
+        return last if last and last.domain.shape == self.view.shape else None
+
+    def _replacing_last_transform(self, transform: Transform | None) -> "Matrix":
+        earlier = self.transforms[:-1]
+        return replace(self, transforms=earlier if transform is None else (*earlier, transform))
+
+    def conj(self) -> "Matrix":
+        """Return the complex conjugate, lazily."""
+        if self.dtype.kind != "c":
+            return self
+        if isinstance(self._last_step, Conjugate):
+            return self._replacing_last_transform(None)
+        return self.with_transform(Conjugate(self.selection, self.dtype))
 
     def standardize(
         self,
@@ -197,7 +242,7 @@ class Matrix:
         mean: ArrayLike | None = None,
         scale: ArrayLike | None = None,
     ) -> "Matrix":
-        """A lazy view of `(x - mean) / scale`, with statistics taken along `axis` as in NumPy.
+        """Return a lazy view of `(x - mean) / scale`, with statistics taken along `axis` as in NumPy.
 
         Entries equal to `missing`, which may be NaN, and declared fill values count as the mean. `mean` and
         `scale` are measured unless they are given; False switches either off.
@@ -208,21 +253,6 @@ class Matrix:
             scale = None if scale else 1.0
         return self.normalised(axis, "standard", FLOAT32, missing, mean, scale)
 
-    @property
-    def mean(self) -> Array:
-        """Of each line of a standardised view. Asking may read the matrix."""
-        return self._terms("mean").mean.flatten()
-
-    @property
-    def scale(self) -> Array:
-        """Likewise. It is infinite for a constant line, so that dividing by it gives zeros."""
-        return self._terms("scale").scale.flatten()
-
-    def _terms(self, name: str) -> MeanAndScale:
-        if type(self.view) is not Normalization:
-            raise AttributeError(f"only a standardised matrix has a {name}: call standardize() first")
-        return self.view.terms(Box.of(self.view.shape))
-
     def normalised(
         self,
         axis: int,
@@ -232,60 +262,183 @@ class Matrix:
         mean: ArrayLike | None = None,
         scale: ArrayLike | None = None,
     ) -> "Matrix":
+        """Return the matrix normalised for `standardize` or for a metric, in `least_dtype` or a wider one."""
         if not isinstance(missing, numbers.Real | np.bool_ | None):
             raise InputError(f"missing is {missing!r}: give a number, or np.nan")
         if not isinstance(axis, numbers.Integral) or not -len(self.shape) <= axis < len(self.shape):
-            raise InputError(f"axis is {axis!r}, but {self.view.name} has {len(self.shape)} dimensions")
+            raise InputError(f"axis is {axis!r}, but {self.name} has {len(self.shape)} dimensions")
         if self.dtype.kind == "c":
-            raise InputError(f"{self.view.name} is complex, and only real matrices can be normalised")
+            raise InputError(f"{self.name} is complex, and only real matrices can be normalised")
         stored_axis = 1 if self.is_vector else (1 - axis if self.transposed else axis) % 2
         lines = self.view.shape[1 - stored_axis]
+        means = _one_for_each_line(mean, "mean", lines)
+        scales = _one_for_each_line(scale, "scale", lines)
+        matrix = self
+        if kind == "standard":
+            matrix, missing = self.for_standardizing(missing)
+        transform = CentreAndScale(
+            matrix.selection,
+            matrix.dtype,
+            least_dtype,
+            axis=stored_axis,
+            kind=kind,
+            missing=missing,
+            mean=means,
+            scale=scales,
+        )
+        return matrix.with_transform(transform)
 
-        def given(values: ArrayLike | None, option: str) -> Array | None:
-            if values is None:
-                return None
-            try:
-                flat = np.array(values, np.float64).reshape(-1)
-            except (TypeError, ValueError, OverflowError) as error:
-                raise InputError(f"{option} must be a number, or one for each line") from error
-            if len(flat) not in (1, lines):
-                raise InputError(
-                    f"{option} has {len(flat):,} values: give one, or one for each of {lines:,} lines"
-                )
-            return np.broadcast_to(flat, lines)
+    def for_standardizing(self, missing: float | None) -> tuple["Matrix", float | None]:
+        """Return what to standardise, and the one value that marks both `missing` and declared fills."""
+        last = self._last_transform
+        if last is None:
+            source, marker = _source_for_standardizing(self.source, missing)
+            return self.with_source(source), marker
+        replacement, marker = last.for_standardizing(missing)
+        return self._replacing_last_transform(replacement), marker
 
-        statistics = given(mean, "mean"), given(scale, "scale")
-        source, missing = self.view.marking(missing) if kind == "standard" else (self.view, missing)
-        return replace(self, view=Normalization(source, stored_axis, missing, *statistics, kind, least_dtype))
+    @property
+    def mean(self) -> Array:
+        """The mean of each line of a standardised matrix. Asking may read the matrix."""
+        return self._statistics("mean").mean.flatten()
+
+    @property
+    def scale(self) -> Array:
+        """The scale of each line, likewise. It is infinite for a constant line, which so becomes zeros."""
+        return self._statistics("scale").scale.flatten()
+
+    def _statistics(self, asked: str) -> MeanAndScale:
+        normalization = self.normalization
+        if normalization is None or not isinstance(self._last_step, CentreAndScale):
+            raise AttributeError(f"only a standardised matrix has a {asked}: call standardize() first")
+        return normalization.terms(Box.of(self.view.shape))
+
+    @property
+    def normalization(self) -> Normalization | None:
+        """The centring and scaling that is the last transform, which a device could apply instead."""
+        last = self._last_transform
+        if not isinstance(last, AffineTransform):
+            return None
+        assert isinstance(self.view, View)
+        return Normalization(self.view, last)
+
+    def in_float64(self) -> "Matrix":
+        """Return a matrix whose `normalization`, if it has one, is not rounded to float32."""
+        last = self._last_transform
+        return (
+            self._replacing_last_transform(last.in_float64()) if isinstance(last, AffineTransform) else self
+        )
+
+    def before_standardizing(self) -> "Matrix":
+        """Return the matrix on which `standardize` was called, if that was the last transform.
+
+        Later slices are undone as well, since an entry outside a slice still enters its statistics.
+        """
+        last = self._last_transform
+        if not isinstance(last, CentreAndScale):
+            return self
+        rows, columns = last.domain
+        labels = self.source_labels if last is self._last_step else UNLABELLED
+        return replace(
+            self, rows=rows, columns=columns, transforms=self.transforms[:-1], source_labels=labels
+        )
+
+    # Copies and sharing
+
+    def with_source(self, source: Source) -> "Matrix":
+        """Return the same matrix, read from another copy of what is stored."""
+        return self if source is self.source else replace(self, source=source)
+
+    def sharing_view_of(self, other: "Matrix") -> "Matrix":
+        """Return this matrix with the very `view` object of `other`, if the two views are equal.
+
+        Operands that share their view are prepared, cached and counted once.
+        """
+        if self.view.identity != other.view.identity:
+            return self
+        return replace(self, source=other.source, transforms=other.transforms, _view=other.view)
+
+    # Reading
 
     def read(self, box: Box) -> Array:
-        """A rectangle in a new array."""
-        stored = box.T if self.transposed else box
+        """Read a rectangle of the matrix into a new array."""
+        stored = self._oriented(box)
         values = np.empty(stored.shape, self.dtype)
+        # A read holds scratch memory in proportion to its size, so a large one is made in a few pieces.
         for piece in self.view.layout.pieces(stored, max(stored.area // 4, 1 << 16)):
             self.view.read(piece, values[piece.within(stored)])
         return values.T if self.transposed else values
 
     def scan(self, entries: int, box: Box | None = None) -> Iterator[tuple[Box, Array]]:
-        for piece, values in self.view.scan(entries, box.T if box and self.transposed else box):
+        """Yield the matrix, or a box of it, in stored order and about `entries` entries at a time."""
+        stored = None if box is None else self._oriented(box)
+        for piece, values in queries.scan(self.view, entries, stored):
             yield (piece.T, values.T) if self.transposed else (piece, values)
 
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("a lazy matrix cannot be an array without a copy")
+        needed = self.view.nbytes + queries.resident_bytes(self.view)
+        free_bytes = usable_memory()
+        if needed > free_bytes:
+            raise BudgetError(
+                f"{self.name} takes {format_bytes(needed)}, and {format_bytes(free_bytes)} of memory are "
+                "free: load a slice of it"
+            )
+        return np.asarray(self.read(Box.of(self.sides)).reshape(self.shape), dtype)
+
+    def count_nan_rows(self, memory: int) -> int:
+        """Count the rows that hold a NaN, reading the matrix within `memory` bytes."""
+        holds_nan = np.zeros(self.sides[0], bool)
+        bytes_per_entry = self.dtype.itemsize + 1 + self.view.layout.scratch_per_entry
+        entries = max(1, min(1 << 20, memory // 2 // bytes_per_entry))
+        for box, values in self.scan(entries):
+            holds_nan[box.slices[0]] |= np.isnan(values).any(1)
+        return int(np.count_nonzero(holds_nan))
+
     def fingerprint(self) -> Fingerprint | None:
+        """Look up the JSON values by which a stored run knows this operand, or None if it cannot."""
         if self.origin is not None:
             return {"the inputs of an earlier product": self.origin} if self.origin else None
         content = self.view.fingerprint()
-        form = {
-            "shape": list(self.shape),
-            "type": self.view.recorded_dtype.name,
-            "orientation": int(self.transposed),
-        }
-        return None if content is None else form | content
-
-    def __repr__(self) -> str:
-        return f"<Matrix {format_shape(self.shape)} {self.dtype}, {self.view.name}>"
+        if content is None:
+            return None
+        last = self._last_transform
+        dtype = last.recorded_dtype if isinstance(last, AffineTransform) else self.dtype
+        return {"shape": list(self.shape), "type": dtype.name, "orientation": int(self.transposed)} | content
 
 
 def _is_plain_slice(part: object) -> bool:
     if not isinstance(part, slice) or part.step not in (None, 1):
         return False
     return all(isinstance(end, numbers.Integral | None) for end in (part.start, part.stop))
+
+
+def _narrowed(lines: range, part: slice) -> range:
+    """Slice a range so that an empty result does not end before it starts."""
+    selected = lines[part]
+    return range(selected.start, max(selected.start, selected.stop))
+
+
+def _one_for_each_line(values: ArrayLike | None, option: str, lines: int) -> Array | None:
+    """Check the means or scales that a user gave, and broadcast them over the lines."""
+    if values is None:
+        return None
+    try:
+        flat = np.array(values, np.float64).reshape(-1)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"{option} must be a number, or one for each line") from error
+    if len(flat) not in (1, lines):
+        raise InputError(f"{option} has {len(flat):,} values: give one, or one for each of {lines:,} lines")
+    return np.broadcast_to(flat, lines)
+
+
+def _source_for_standardizing(source: Source, missing: float | None) -> tuple[Source, float | None]:
+    """Ask any shards beneath a source for their declared missing values, as `for_standardizing` does."""
+    if isinstance(source, Stacked):
+        return source.for_standardizing(missing)
+    if isinstance(source, Copy):
+        original, marker = _source_for_standardizing(source.original, missing)
+        # A copy is of no use if the entries to standardise are not those that were copied.
+        return (source if original is source.original else original), marker
+    return source, missing

@@ -1,173 +1,245 @@
-"""A lazy view that centres and scales the lines of a matrix, with float64 statistics."""
+"""Centre and scale a matrix's rows or columns lazily, in a form that a device can apply by itself.
+
+An operand whose last transform is of this kind is uploaded as it is stored, which for int8 or PLINK is a
+quarter of the bytes, and its means and scales travel beside it.
+"""
 
 import copy
 import hashlib
 import math
-from dataclasses import replace
+from abc import abstractmethod
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from blockmm.errors import InputError, log
+from blockmm.matrix.kept import KeptSource
 from blockmm.matrix.mean_and_scale import MeanAndScale
+from blockmm.matrix.queries import locations_of, prepare_sources, resident_bytes, stored_source
 from blockmm.matrix.source import Fingerprint, Source
-from blockmm.matrix.statistics import Kind, line_bytes, measure
+from blockmm.matrix.statistics import Kind, bytes_per_line, measure
+from blockmm.matrix.transforms import MeasuredTransform, Transform
 from blockmm.matrix.view import View
-from blockmm.planning.layout import StorageLayout
 from blockmm.util import page_cache
 from blockmm.util.dtypes import FLOAT32, FLOAT64, Array, DType, product_dtype
 from blockmm.util.geometry import Box, cut
 
 _LINES_AT_ONCE = 1 << 18
+_MEMORY_TO_MEASURE_ON_DEMAND = 64 << 20
 
 
-class _Measured(NamedTuple):
-    version: object
+class AffineTransform(Transform):
+    """A transform that a `MeanAndScale` describes completely, so that a device can apply it."""
+
+    missing: float | None  # the input value that marks a missing entry
+    typical: float  # the size of a usual result, or 0 if that is unknown
+
+    def __init__(self, domain: Box, input_dtype: DType, least_dtype: DType, missing: float | None) -> None:
+        self.domain = domain
+        self.missing = missing
+        self.dtype = product_dtype(input_dtype, least_dtype)
+        self.recorded_dtype = self.dtype  # the type that fingerprints name, which `in_float64` leaves alone
+        # The input, its copy in float64, and a mask.
+        self.scratch_per_entry = input_dtype.itemsize + 8 + 1
+
+    @abstractmethod
+    def terms(self, box: Box) -> MeanAndScale:
+        """Return the means and scales for a box of the source."""
+
+    def apply(self, values: Array, box: Box, into: Array) -> None:
+        self.terms(box).apply(values, into)
+
+    def extend_fingerprint(self, content: Fingerprint, earlier_steps: str) -> Fingerprint:
+        return content | {"normalisation": content.get("normalisation", "") + self.description}
+
+    def in_float64(self) -> Self:
+        """Return the same step without rounding, for a product whose job key says it is summed in float64."""
+        widened = copy.copy(self)
+        widened.dtype = FLOAT64
+        return widened
+
+
+class MarkMissing(AffineTransform):
+    """Small integers as floats, with NaN for the one that is the `marker`, as PLINK's genotypes are."""
+
+    typical = 0.0
+
+    def __init__(self, source: Source, marker: int, valid_values: range) -> None:
+        super().__init__(Box.of(source.shape), source.dtype, FLOAT32, marker)
+        self.description = f"{marker} is NaN"
+        self._name = source.name
+        self._valid_values = valid_values
+
+    def terms(self, box: Box) -> MeanAndScale:
+        shape = len(box.rows), 1
+        return MeanAndScale(np.zeros(shape), np.ones(shape), self.missing, self.typical, filler=math.nan)
+
+    def for_standardizing(self, missing: float | None) -> tuple[None, float | None]:
+        """Step aside, so that the integers are standardised directly and can be uploaded as they are."""
+        if missing is not None and missing in self._valid_values:
+            raise InputError(
+                f"{self._name} marks its own missing values, and {missing} is none: leave missing out"
+            )
+        return None, self.missing
+
+
+class _Statistics(NamedTuple):
+    """The means and scales of a matrix, and the content for which they hold."""
+
+    content_version: object  # None if a change of content could go unseen
     terms: MeanAndScale
-    flat_lines: int
+    constant_lines: int
 
 
-# By source and recipe, for as long as the source's `Matrix` lives.
-_measured: WeakKeyDictionary[Source, dict[str, _Measured]] = WeakKeyDictionary()
+# Statistics by source, and then by the steps that lead to them. They last as long as the source does.
+_statistics_cache: WeakKeyDictionary[Source, dict[tuple[str, ...], _Statistics]] = WeakKeyDictionary()
 
 
-class Normalization(View):
+class CentreAndScale(AffineTransform, MeasuredTransform):
+    """`(x - mean) / scale`, with a mean and a scale in float64 for each line: each row, or each column.
+
+    Whichever of the two is not given is measured along `axis` of the domain, when the matrix is prepared or
+    first read. The transform keeps what it measured, so statistics taken on one Dask worker travel to the
+    others with the pickled matrix, and a slice of the matrix shares them.
+    """
+
     def __init__(
         self,
-        inner: Source,
+        domain: Box,
+        input_dtype: DType,
+        least_dtype: DType,
+        *,
         axis: int,
+        kind: Kind,
         missing: float | None,
         mean: Array | None,
         scale: Array | None,
-        kind: Kind,
-        dtype: DType,
     ) -> None:
-        super().__init__(inner, inner.shape)
-        self.dtype = product_dtype(inner.dtype, dtype)
-        self._recorded_dtype, self._axis, self.missing, self._kind = self.dtype, axis, missing, kind
-        self._given = mean, scale
+        super().__init__(domain, input_dtype, least_dtype, missing)
+        self._axis = axis
+        self._kind = kind
+        self._given_mean = mean
+        self._given_scale = scale
         self._terms: MeanAndScale | None = None
-        digests = [
-            hashlib.sha256(values.tobytes()).hexdigest() for values in self._given if values is not None
-        ]
-        self.recipe = repr((kind, axis, str(missing), mean is None, scale is None, digests, self.dtype.name))
-
-    def _storage(self) -> StorageLayout:
-        scratch = self.inner.layout.scratch_per_entry + self.inner.dtype.itemsize + 9
-        return replace(self.inner.layout, scratch_per_entry=scratch, is_zero_copy=False)
-
-    def marking(self, missing: float | None) -> tuple[Source, float | None]:
-        return self, missing
-
-    @property
-    def input(self) -> Source:
-        """The entries before they are centred and scaled."""
-        return self.inner
-
-    def in_float64(self) -> "Normalization":
-        """The same view for a product that is summed in float64. Its recipe says that already."""
-        view = copy.copy(self)
-        view.dtype = FLOAT64
-        return view
+        self.resident_bytes = bytes_per_line(input_dtype, missing) * domain.shape[1 - axis]
+        if scale is not None:
+            self.typical = 0.0
+        elif kind == "standard":
+            self.typical = 1.0
+        else:
+            self.typical = 1 / math.sqrt(max(1, domain.shape[axis]))
+        digests = [hashlib.sha256(each.tobytes()).hexdigest() for each in (mean, scale) if each is not None]
+        self.description = repr(
+            (kind, axis, str(missing), mean is None, scale is None, digests, self.dtype.name)
+        )
 
     @property
-    def recorded_dtype(self) -> DType:
-        return self._recorded_dtype
-
-    @property
-    def typical(self) -> float:
-        """The size of a usual entry, or 0 if that is unknown."""
-        if self._given[1] is not None:
-            return 0.0
-        return 1.0 if self._kind == "standard" else 1 / math.sqrt(max(1, self.shape[self._axis]))
+    def is_measured(self) -> bool:
+        return self._terms is not None
 
     def terms(self, box: Box) -> MeanAndScale:
-        if self._terms is None:
-            self.prepare(self.resident_bytes + (64 << 20))
         assert self._terms
-        return self._terms.within(box.slices)
+        return self._terms.within(box.within(self.domain))
 
-    def read(self, box: Box, into: Array) -> None:
-        terms, stored = self.terms(box), np.empty(box.shape, self.inner.dtype)
-        self.inner.read(box, stored)
-        terms.apply(stored, into)
+    def measuring_bytes(self, unchanged: Source) -> int:
+        return 0 if self._cached(unchanged) else self._bytes_to_scan(unchanged)
 
-    def _remembered(self) -> _Measured | None:
-        """Not for a matrix whose changes cannot be seen."""
-        known = _measured.get(self.stored.original, {}).get(self.recipes)
-        return known if known and known.version == self.inner.version() else None
+    def measure_on_demand(self, unchanged: Source) -> None:
+        source = stored_source(unchanged)
+        prepare_sources([source], resident_bytes(source) + _MEMORY_TO_MEASURE_ON_DEMAND)
+        self.measure(unchanged, self.resident_bytes + _MEMORY_TO_MEASURE_ON_DEMAND)
 
-    @property
-    def _measuring_bytes(self) -> int:
-        is_given = all(given is not None for given in self._given)
-        return 0 if is_given else self.inner.nbytes
-
-    @property
-    def preparing_bytes(self) -> int:
-        return self.inner.preparing_bytes + (0 if self._remembered() else self._measuring_bytes)
-
-    def prepare(self, memory: int) -> int:
-        bytes_read, self._terms = self.inner.prepare(memory), None
-        if (known := self._remembered()) is None:
-            known = self._measure(memory - self.inner.resident_bytes)
-            bytes_read += self._measuring_bytes
-            if known.version:
-                _measured.setdefault(self.stored.original, {})[self.recipes] = known
-        if known.flat_lines:
+    def measure(self, unchanged: Source, memory: int) -> int:
+        # Earlier statistics stay until they are replaced, since another thread may be reading with them.
+        statistics = self._cached(unchanged)
+        bytes_read = 0
+        if statistics is None:
+            statistics = self._compute_statistics(unchanged, memory)
+            bytes_read = self._bytes_to_scan(unchanged)
+            if statistics.content_version:
+                _statistics_cache.setdefault(_cache_owner(unchanged), {})[self._key(unchanged)] = statistics
+        if statistics.constant_lines:
             what = "zero" if self._kind == "cosine" else "constant"
-            log.warning(
-                "%s has %s %s vectors, which count as all zeros", self.name, f"{known.flat_lines:,}", what
-            )
-        self._terms = known.terms
+            count = f"{statistics.constant_lines:,}"
+            log.warning("%s has %s %s vectors, which count as all zeros", unchanged.name, count, what)
+        self._terms = statistics.terms
         return bytes_read
 
-    def _measure(self, memory: int) -> _Measured:
-        files = (path for path in self.locations if isinstance(path, Path) and path.is_file())
-        version = self.inner.version() if all(map(page_cache.is_settled, files)) else None
-        mean, scale = self._given
+    def _bytes_to_scan(self, unchanged: Source) -> int:
+        return unchanged.nbytes if self._given_mean is None or self._given_scale is None else 0
+
+    def _key(self, unchanged: Source) -> tuple[str, ...]:
+        earlier_steps = unchanged.step_descriptions if isinstance(unchanged, View) else ()
+        return (*earlier_steps, self.description)
+
+    def _cached(self, unchanged: Source) -> _Statistics | None:
+        """Return statistics that were measured earlier, if the content is known to be as it was then."""
+        known = _statistics_cache.get(_cache_owner(unchanged), {}).get(self._key(unchanged))
+        return known if known and known.content_version == _content_version(unchanged) else None
+
+    def _compute_statistics(self, unchanged: Source, memory: int) -> _Statistics:
+        # A file that is open for writing can change without any trace in its fingerprint.
+        files = (path for path in locations_of(unchanged) if isinstance(path, Path) and path.is_file())
+        version = _content_version(unchanged) if all(map(page_cache.is_settled, files)) else None
+        mean, scale = self._given_mean, self._given_scale
         if mean is None or scale is None:
-            own_mean, own_scale = measure(self.inner, self._axis, self.missing, self._kind, memory)
-            mean, scale = own_mean if mean is None else mean, own_scale if scale is None else scale
+            measured_mean, measured_scale = measure(unchanged, self._axis, self.missing, self._kind, memory)
+            mean = measured_mean if mean is None else mean
+            scale = measured_scale if scale is None else scale
         scale = np.require(scale, requirements="W")
-        flat_lines = len(scale) - int(np.count_nonzero(scale))
-        for part in cut(range(len(scale) if flat_lines else 0), _LINES_AT_ONCE):
+        constant_lines = _replace_zeros_with_infinity(scale)
+        terms = MeanAndScale(
+            np.expand_dims(mean, self._axis), np.expand_dims(scale, self._axis), self.missing, self.typical
+        )
+        return _Statistics(version, terms, constant_lines)
+
+
+def _replace_zeros_with_infinity(scale: Array) -> int:
+    """Change zero scales so that dividing by them gives zeros, and return how many there were."""
+    zeros = len(scale) - int(np.count_nonzero(scale))
+    if zeros:
+        # A mask of all the lines at once would not be within the budget.
+        for part in cut(range(len(scale)), _LINES_AT_ONCE):
             values = scale[part.start : part.stop]
             values[values == 0] = np.inf
-        mean, scale = np.expand_dims(mean, self._axis), np.expand_dims(scale, self._axis)
-        return _Measured(version, MeanAndScale(mean, scale, self.missing, self.typical), flat_lines)
-
-    @property
-    def resident_bytes(self) -> int:
-        return self.inner.resident_bytes + line_bytes(self.inner, self.missing) * self.shape[1 - self._axis]
-
-    def fingerprint(self) -> Fingerprint | None:
-        inner = self.inner.fingerprint()
-        return inner and inner | {"normalisation": inner.get("normalisation", "") + self.recipe}
+    return zeros
 
 
-class MarkedSource(Normalization):
-    """Small integers, of which one means NaN. As with any terms, they travel to the device as they are."""
+def _cache_owner(view: Source) -> Source:
+    """Return the source under which a view's statistics are cached.
 
-    def __init__(self, inner: Source, marker: int, values: range) -> None:
-        super().__init__(inner, 1, marker, np.zeros(1), np.ones(1), "standard", FLOAT32)
-        self.recipe, self._values = f"{marker} is NaN", values
+    An operator makes a new `KeptSource` each time that it is used as an operand, so those are looked through.
+    """
+    source = stored_source(view)
+    while isinstance(source, KeptSource):
+        source = source.original
+    return source
 
-    def marking(self, missing: float | None) -> tuple[Source, float | None]:
-        if missing is not None and missing in self._values:
-            raise InputError(
-                f"{self.name} marks its own missing values, and {missing} is none: leave missing out"
-            )
-        return self.inner, self.missing
+
+def _content_version(view: Source) -> object:
+    """Return a value that stays equal for as long as the content does, or None if that cannot be told."""
+    source = stored_source(view)
+    return source.fingerprint() or (source.owner if isinstance(source, KeptSource) else None)
+
+
+class Normalization:
+    """A matrix split into its last transform and that transform's input, for a device to put together.
+
+    Boxes are those of the matrix's own view, so a caller need not know whether the matrix was sliced.
+    """
+
+    def __init__(self, view: View, transform: AffineTransform) -> None:
+        assert view.before_last_transform
+        self.input = view.before_last_transform  # the entries before they are centred and scaled
+        self.dtype = transform.dtype
+        self.missing = transform.missing
+        self.typical = transform.typical
+        self._view = view
+        self._transform = transform
 
     def terms(self, box: Box) -> MeanAndScale:
-        rows = len(box.rows), 1
-        return MeanAndScale(np.zeros(rows), np.ones(rows), self.missing, 0.0, math.nan)
-
-    def prepare(self, memory: int) -> int:
-        return self.inner.prepare(memory)
-
-    @property
-    def resident_bytes(self) -> int:
-        return self.inner.resident_bytes
+        """Return the means and scales for a box of `input`. This may have to measure them."""
+        self._view.measure_if_needed()
+        return self._transform.terms(self._view.in_source(box))

@@ -15,6 +15,7 @@ import pytest
 from blockmm import BlockmmError
 from blockmm.formats.opening import open_matrix
 from blockmm.matrix.matrix import Matrix
+from blockmm.matrix.queries import locations_of, notes_of, prepare_sources, resident_bytes
 from blockmm.util.geometry import Box
 from tests.support.inputs import FORMS, STORED
 from tests.support.reading import assert_opens_as, sample
@@ -87,9 +88,11 @@ def test_identity_tells_the_same_matrix_from_another(built, form, tmp_path):
 def test_only_stored_forms_have_locations_and_a_fingerprint(built, form):
     operand, folder = built(form)
     matrix = open_matrix(operand)
-    assert bool(matrix.view.locations) == (matrix.fingerprint() is not None) == (form in STORED)
-    assert all(location.exists() and location.is_relative_to(folder) for location in matrix.view.locations)
-    assert folder.name not in json.dumps([matrix.fingerprint(), matrix.view.notes])
+    assert bool(locations_of(matrix.view)) == (matrix.fingerprint() is not None) == (form in STORED)
+    assert all(
+        location.exists() and location.is_relative_to(folder) for location in locations_of(matrix.view)
+    )
+    assert folder.name not in json.dumps([matrix.fingerprint(), notes_of(matrix.view)])
     assert len(json.dumps(matrix.fingerprint())) < 1000
 
 
@@ -102,7 +105,7 @@ def test_single_rows_and_columns(form, shape, tmp_path):
 @stored_forms
 def test_a_prepared_source_pickles_small(form, tmp_path):
     matrix = open_matrix(FORMS[form](X, tmp_path))
-    assert matrix.view.prepare(X.nbytes) == matrix.view.resident_bytes
+    assert prepare_sources([matrix.view], X.nbytes) == resident_bytes(matrix.view)
     data = pickle.dumps(matrix)
     assert len(data) < X.nbytes * 0.75
     copy = pickle.loads(data)
@@ -157,7 +160,7 @@ def test_the_fingerprint_follows_content_and_times_but_not_the_path(built, form,
 def test_a_read_holds_no_more_than_its_declared_scratch(form, tmp_path):
     x = np.random.default_rng(0).random((600, 400), np.float32)
     source = open_matrix(FORMS[form](x, tmp_path)).view
-    source.prepare(x.nbytes)
+    prepare_sources([source], x.nbytes)
     box = next(source.layout.pieces(Box.of(source.shape), x.size // 2))
     into = np.empty(box.shape, x.dtype)
     source.read(box, into)

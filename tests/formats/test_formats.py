@@ -19,6 +19,7 @@ import zarr
 from blockmm.errors import BudgetError, InputError, StorageError
 from blockmm.formats.opening import open_matrix
 from blockmm.formats.raw import RawSource
+from blockmm.matrix.queries import locations_of, prepare_sources, resident_bytes
 from blockmm.util.dtypes import bfloat16
 from blockmm.util.geometry import Box
 from tests.support.inputs import FORMS, write_hdf5, write_matlab_73, write_zarr
@@ -125,8 +126,8 @@ def test_what_cannot_stream_is_loaded_within_the_budget_or_refused(tmp_path, for
     try:
         source = open_matrix(path).view
         with pytest.raises(BudgetError, match=f"takes 4 MB.*leaves 1 MB.*{remedy}"):
-            source.prepare(1_000_000)
-        assert source.prepare(x.nbytes) == source.resident_bytes == x.nbytes
+            prepare_sources([source], 1_000_000)
+        assert prepare_sources([source], x.nbytes) == resident_bytes(source) == x.nbytes
         # The array itself is mapped, and so not traced.
         assert tracemalloc.get_traced_memory()[1] < x.nbytes / 2
     finally:
@@ -139,7 +140,7 @@ def test_what_cannot_stream_is_loaded_within_the_budget_or_refused(tmp_path, for
 )
 def test_a_file_that_changes_after_opening_is_an_error(tmp_path, form):
     matrix = open_matrix(FORMS[form](X, tmp_path))
-    os.truncate(matrix.view.locations[0], 140)
+    os.truncate(locations_of(matrix.view)[0], 140)
     with pytest.raises(StorageError, match="changed or shortened"):
         contents(matrix)
 

@@ -16,6 +16,7 @@ import xarray
 from blockmm.errors import StorageError
 from blockmm.formats.dask import DaskSource
 from blockmm.formats.opening import open_matrix
+from blockmm.matrix.queries import locations_of
 from tests.support.inputs import BackendArray, Sliceable, lazy_data_array, mapped
 from tests.support.reading import assert_opens_as, contents, sample
 
@@ -50,7 +51,7 @@ def test_a_tensor_and_its_conjugate_are_different_matrices():
 )
 def test_views_of_a_memmap(tmp_path, view):
     array = mapped(X.astype(">f4"), tmp_path)[view]
-    assert open_matrix(array).view.locations == (tmp_path / "x.npy",)
+    assert locations_of(open_matrix(array).view) == (tmp_path / "x.npy",)
     assert_opens_as(X[view], array)
 
 

@@ -8,6 +8,7 @@ import zarr
 
 from blockmm.errors import BudgetError, InputError, MissingFileError
 from blockmm.formats.opening import open_matrix
+from blockmm.matrix.queries import locations_of, notes_of, prepare_sources
 from blockmm.util import remote
 from tests.support.inputs import FORMS, write_npy_shards, write_zarr, write_zarr_group
 from tests.support.reading import assert_opens_as, sample
@@ -85,7 +86,7 @@ def test_shards_are_in_numeric_order_and_recorded(tmp_path, caplog):
     matrix = open_matrix(tmp_path / "parts")
     assert_opens_as(x, matrix)
     names, offsets = [f"part_{index}.npy" for index in range(12)], [index**2 for index in range(12)]
-    assert matrix.view.notes == {"shards": names, "row_offsets": offsets}
+    assert notes_of(matrix.view) == {"shards": names, "row_offsets": offsets}
     assert not caplog.text
 
 
@@ -101,7 +102,7 @@ def test_gaps_in_the_numbering_are_warned_of(tmp_path, caplog, names, warning):
     for name in names:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         np.save(tmp_path / name, X)
-    assert open_matrix(tmp_path / "**/*.npy").view.notes["shards"] == names
+    assert notes_of(open_matrix(tmp_path / "**/*.npy").view)["shards"] == names
     assert warning in caplog.text
 
 
@@ -144,8 +145,8 @@ def test_compressed_shards_must_fit_the_budget_together(tmp_path):
         np.savez_compressed(tmp_path / f"{index}.npz", X)
     source = open_matrix(tmp_path).view
     with pytest.raises(BudgetError, match="loading its shards takes 420 B"):
-        source.prepare(2 * X.nbytes)
-    assert source.prepare(3 * X.nbytes) == 3 * X.nbytes
+        prepare_sources([source], 2 * X.nbytes)
+    assert prepare_sources([source], 3 * X.nbytes) == 3 * X.nbytes
 
 
 @pytest.mark.parametrize(
@@ -180,7 +181,7 @@ def test_zarr_on_an_object_store(tmp_path, s3, form):
     url = str(FORMS[form](X, tmp_path)).replace(str(tmp_path), s3.url)
     upload(tmp_path, s3.url)
     matrix = pickle.loads(pickle.dumps(open_matrix(url)))
-    assert matrix.view.locations == (url.replace(":layers", "/layers"),)
+    assert locations_of(matrix.view) == (url.replace(":layers", "/layers"),)
     assert matrix.view.identity == open_matrix(url).view.identity
     assert_opens_as(X, matrix)
 

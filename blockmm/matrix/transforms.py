@@ -1,0 +1,98 @@
+"""Define the elementwise steps that a matrix applies to its entries as they are read."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from blockmm.matrix.source import Fingerprint, Source
+from blockmm.util.dtypes import Array, DType
+from blockmm.util.geometry import Box
+
+
+class Transform(ABC):
+    """An elementwise step, such as conjugating, decoding packed values, or centring and scaling.
+
+    A matrix holds its transforms in a flat tuple. Slicing the matrix leaves them as they are, because a
+    transform is told which rectangle of the source it is given. A transform does not refer to its source, so
+    it serves a copy of that source as well.
+    """
+
+    # The rectangle of the source that the matrix covered when the transform was added. Statistics are taken
+    # over it, and fingerprints tell from it which slices came before the transform and which came after.
+    domain: Box
+    dtype: DType  # the type of the results
+    # The bytes that `apply` holds for each entry, counting its input. With none, it works in place.
+    scratch_per_entry: int = 0
+    # The text that tells this step from any other of the same input. Stored fingerprints contain it.
+    description: str
+
+    @abstractmethod
+    def apply(self, values: Array, box: Box, into: Array) -> None:
+        """Fill `into` with the results for `values`, which are the entries in that box of the source."""
+
+    def extend_fingerprint(self, content: Fingerprint, earlier_steps: str) -> Fingerprint:
+        """Return the fingerprint of the results, given that of the input."""
+        return with_view_step(content, self.description + earlier_steps)
+
+    def for_standardizing(self, missing: float | None) -> tuple["Transform | None", float | None]:
+        """Return what takes this step's place beneath `standardize`, and the value that is then missing.
+
+        A step that knows of missing values uses this to have them count as missing there too.
+        """
+        return self, missing
+
+
+class MeasuredTransform(Transform):
+    """A transform that must see all of its domain before it can be applied to any part.
+
+    Its methods are given `unchanged`: the entries of the domain as they are before this step.
+    """
+
+    resident_bytes: int  # the memory that the measurements take
+
+    @property
+    @abstractmethod
+    def is_measured(self) -> bool:
+        """Whether the transform can be applied."""
+
+    @abstractmethod
+    def measuring_bytes(self, unchanged: Source) -> int:
+        """Return the bytes that `measure` would read now."""
+
+    @abstractmethod
+    def measure(self, unchanged: Source, memory: int) -> int:
+        """Bring the measurements up to date within `memory` bytes, and return the bytes that were read."""
+
+    @abstractmethod
+    def measure_on_demand(self, unchanged: Source) -> None:
+        """Measure for a caller who reads outside any run, and so has no budget."""
+
+
+class Conjugate(Transform):
+    """The complex conjugate."""
+
+    description = "conjugate"
+
+    def __init__(self, domain: Box, dtype: DType) -> None:
+        self.domain = domain
+        self.dtype = dtype
+
+    def apply(self, values: Array, box: Box, into: Array) -> None:
+        np.conjugate(values, out=into)
+
+
+class Reinterpret(Transform):
+    """The same bits as another type of the same size, such as bfloat16 in a format that has only uint16."""
+
+    def __init__(self, domain: Box, dtype: DType) -> None:
+        self.domain = domain
+        self.dtype = dtype
+        self.description = f"bits of {dtype}"
+
+    def apply(self, values: Array, box: Box, into: Array) -> None:
+        """Do nothing: the bits were read into their place."""
+
+
+def with_view_step(content: Fingerprint, steps: str) -> Fingerprint:
+    """Add a step to a fingerprint's "view" entry. `steps` describes it and then all before it, last first."""
+    return content | {"view": content.get("view", "") + steps}
