@@ -5,26 +5,27 @@ import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
-
-import numpy as np
 
 from blockmm import __version__
 from blockmm.errors import InputError
 from blockmm.formats.opening import open_matrix
 from blockmm.forms.base import Form, Sums, Writer, WriterSetup
+from blockmm.forms.dense import DenseForm
+from blockmm.forms.needs import Needs
 from blockmm.kernels.base import Kernel
-from blockmm.kernels.choice import choose_kernel, distance_kernel, with_normalising
-from blockmm.kernels.engine import REDUCED_UNITS
 from blockmm.kernels.gemm import EMULATED
-from blockmm.kernels.normalising import Normalising
+from blockmm.kernels.normalising import Standardization
+from blockmm.kernels.panels import PanelTransform
 from blockmm.matrix.labels import Sides, require_aligned
 from blockmm.matrix.matrix import Matrix
-from blockmm.matrix.mean_and_scale import LARGEST_DEFERRED_MEAN
 from blockmm.matrix.queries import foreign_objects, notes_of, overlaps, preparing_bytes, resident_bytes
 from blockmm.matrix.source import Source
 from blockmm.matrix.standardized import Normalization
+from blockmm.metrics.naming import METRICS
 from blockmm.options import Options
+from blockmm.planning.coverage import ALL_OF_C, UPPER_TRIANGLE, Coverage
 from blockmm.planning.layout import Access
 from blockmm.planning.problem import Operand, Problem
 from blockmm.store.destination import Destination
@@ -33,10 +34,10 @@ from blockmm.store.memory import MemoryDestination
 from blockmm.store.opening import open_destination
 from blockmm.store.result_store import Provenance
 from blockmm.util.arrays import refers_to
-from blockmm.util.dtypes import FLOAT32, FLOAT64, DType, is_exact, product_dtype
-from blockmm.util.geometry import ResultShape, Side, Tile
+from blockmm.util.dtypes import FLOAT32, FLOAT64, DType
+from blockmm.util.geometry import Box, ResultShape, Side, Tile
 from blockmm.util.units import format_shape
-from blockmm.verification.claim import Claim, Rounding
+from blockmm.verification.claim import Claim, Rounding, ScoreCheck
 
 RESULT_VERSION = 2
 JobKey = dict[str, Any]
@@ -44,49 +45,43 @@ JobKey = dict[str, Any]
 
 @dataclass(frozen=True)
 class Product:
-    """Operands, kernel and form. It can be pickled, and its paths are absolute."""
+    """Two operands, the kernel that multiplies them, and the form that their sums take.
+
+    It says what is wanted and not how or where it is computed. It can be pickled and its paths are absolute,
+    so that it can go to a cluster's workers.
+    """
 
     a: Matrix
     b: Matrix
     kernel: Kernel
     form: Form
-    region: Tile  # all of it, except in a cluster's task
-    metric: str = "dot"  # for the record: the operands and the kernel see to it
+    region: Tile  # all of the product, except in a cluster's task
     forced_tile: tuple[int, int, int] | None = None
-    triangle: bool = False  # whether only the tiles on and above the diagonal are computed
+    coverage: Coverage = ALL_OF_C
 
     @classmethod
     def of(
         cls, a: object, b: object, out: object, options: Options, form: Callable[[Sums, Destination], Form]
     ) -> "Product":
+        """Open what the user gave, and refuse what cannot work. `form` makes the form of the result."""
         destination = open_destination(out, options)
-        asked = destination.dtype or options.dtype
-        left, right, shape, self_column = open_operands(
-            a, b, options, FLOAT64 if asked == "float64" or options.precision == EMULATED else FLOAT32
+        asked_dtype = destination.dtype or options.dtype
+        wants_float64 = asked_dtype == "float64" or options.precision == EMULATED
+        left, right, shape, self_column = open_operands(a, b, options, FLOAT64 if wants_float64 else FLOAT32)
+        depth = left.sides[1]
+
+        metric = METRICS[options.metric]
+        computation = metric.computation(left, right, asked_dtype, options)
+        error = metric.entry_error(computation.kernel, depth)
+        sums = Sums(
+            shape, computation.delivered_dtype, computation.result_dtype, depth, metric, error, self_column
         )
-        region = Tile(range(left.sides[0]), range(right.sides[1]), range(left.sides[1]))
-        if options.metric == "euclidean":
-            dtype = _distance_type(left, right, asked, options)
-            kernel = distance_kernel(left.dtype, right.dtype, dtype, options.precision, only_ranks=False)
-            sums = Sums(shape, dtype, dtype)
-        else:
-            result_dtype, summed = _types(product_dtype(left.dtype, right.dtype), asked, options)
-            if options.metric != "dot" and summed == FLOAT64:
-                left = left.in_float64()
-                right = right.in_float64().sharing_view_of(left)
-            kernel = choose_kernel(left.dtype, right.dtype, summed, options.precision, options.strassen)
-            kernel = with_normalising(kernel, (_stored_type(left, kernel), _stored_type(right, kernel)))
-            sums = Sums(shape, kernel.accumulator_dtype, result_dtype)
-        error = _unit_error(kernel, len(region.depth), options.metric)
-        made = form(
-            sums._replace(
-                depth=len(region.depth), metric=options.metric, error=error, self_column=self_column
-            ),
-            destination,
-        )
-        if sums_only_rank := made.sieves and options.metric == "euclidean":
-            kernel = distance_kernel(left.dtype, right.dtype, sums.dtype, options.precision, sums_only_rank)
-        product = cls(left, right, kernel, made, region, options.metric, options.tile)
+        result_form = form(sums, destination)
+        is_selective = result_form.needs(ALL_OF_C).is_selective
+        kernel = computation.selecting_kernel if is_selective else computation.kernel
+
+        region = Tile(range(shape.sides[0]), range(shape.sides[1]), range(depth))
+        product = cls(computation.a, computation.b, kernel, result_form, region, options.tile)
         if isinstance(destination, MemoryDestination) and destination.target is not None:
             product._require_apart(destination.target)
             foreign = [each for source in product.sources for each in foreign_objects(source)]
@@ -105,19 +100,19 @@ class Product:
     def operands(self) -> dict[str, Matrix]:
         return {"A": self.a, "B": self.b, **self.form.operands}
 
-    @property
-    def needs(self) -> Form:
-        """The sizes and times by which the form is planned."""
-        return self.form
+    @cached_property
+    def needs(self) -> Needs:
+        """The memory, time and shapes that the planner must allow for the form."""
+        return self.form.needs(self.coverage)
 
     def writer(self, setup: WriterSetup) -> Writer:
         """Return a new writer of this product's result."""
-        return self.form.writer(self.form, setup)
+        return self.form.writer(setup._replace(coverage=self.coverage))
 
     @property
     def is_triangular(self) -> bool:
         """Whether only the tiles on and above the diagonal are computed."""
-        return self.triangle
+        return self.coverage.is_triangular
 
     @property
     def labels(self) -> Sides:
@@ -138,40 +133,63 @@ class Product:
             renewed.append(matrix)
             return matrix
 
-        return replace(self, a=renew(self.a), b=renew(self.b), form=self.form.with_operands(renew))
+        a = renew(self.a)
+        b = renew(self.b)
+        form = replace(
+            self.form, operands={name: renew(matrix) for name, matrix in self.form.operands.items()}
+        )
+        return replace(self, a=a, b=b, form=form)
 
     @property
     def is_symmetric(self) -> bool:
         return self.a.view is self.b.view and self.a.transposed != self.b.transposed
 
     def on_triangle(self) -> "Product | None":
-        """The same result from half the arithmetic, if the form allows."""
-        form = self.form.on_triangle(self.is_symmetric)
-        return replace(self, form=form, triangle=True) if form else None
+        """Return the product that gets the same result from half the arithmetic, if the form allows."""
+        return (
+            replace(self, coverage=UPPER_TRIANGLE) if self.form.accepts_triangle(self.is_symmetric) else None
+        )
+
+    def raw_sums(self) -> "Product":
+        """Return the product whose result, in memory, is this one's sums before any metric or form."""
+        dtype = self.form.sums.dtype
+        sums = Sums(ResultShape(self.form.sums.shape.sides), dtype, dtype, self.form.sums.depth)
+        whole = replace(self, form=DenseForm(sums, MemoryDestination()), coverage=ALL_OF_C)
+        return whole.on_triangle() or whole
 
     def held_bytes(self, budget: int) -> int:
         """Host memory that is taken before any buffer."""
-        return self.form.held_bytes(budget) + sum(resident_bytes(source) for source in self.sources)
+        return self.needs.held_bytes(budget) + sum(resident_bytes(source) for source in self.sources)
 
-    def normalization(self, side: Side) -> Normalization | None:
-        """Return an operand's centring and scaling, if the kernel applies them."""
-        return (self.a if side == "a" else self.b).normalization if self.kernel.normalises(side) else None
+    def _on_device(self, side: Side) -> Normalization | None:
+        """Return an operand's last transform, if the kernel applies it."""
+        matrix = self.a if side == "a" else self.b
+        return matrix.normalization if self.kernel.upload(side).is_untransformed else None
 
     def streamed(self, side: Side) -> Source:
-        """What the lanes read of an operand."""
-        return view.input if (view := self.normalization(side)) else (self.a if side == "a" else self.b).view
+        """Return what the lanes read of an operand, which lacks any transform that the kernel applies."""
+        transform = self._on_device(side)
+        return transform.input if transform else (self.a if side == "a" else self.b).view
+
+    def panel_transform(self, side: Side, box: Box) -> PanelTransform | None:
+        """Return the transform that the kernel applies to a rectangle of `streamed`, in stored orientation."""
+        transform = self._on_device(side)
+        return Standardization(transform.terms(box)) if transform else None
 
     def problem(self, history: History, access: Mapping[Side, Access] | None = None) -> Problem:
+        """Describe, in plain numbers for the planner, what `history` leaves to be done."""
+
         def operand(side: Side, matrix: Matrix) -> Operand:
             source = self.streamed(side)
+            upload = self.kernel.upload(side)
             return Operand(
                 item_bytes=source.dtype.itemsize,
-                panel_bytes=self.kernel.upload_dtype(side).itemsize,
+                panel_bytes=upload.dtype.itemsize,
                 layout=source.layout,
                 row_length=source.shape[1],
                 rows_follow_depth=matrix.transposed == (side == "b"),
-                borrowable=self.kernel.borrows(side, source.dtype),
-                has_terms=self.kernel.has_terms(side),
+                is_usable_in_place=source.dtype == upload.dtype and not self.kernel.traits.scales_lines,
+                has_parameters=upload.has_parameters,
                 access=access[side] if access else Access(),
             )
 
@@ -181,10 +199,12 @@ class Product:
             a=operand("a", self.a),
             b=operand("b", self.b),
             kernel=self.kernel,
-            form=self.form,
+            accumulator_bytes=self.kernel.arithmetic.accumulator_bytes,
+            form=self.needs,
             same_source=self.is_symmetric and rows == columns,
-            triangle=self.triangle and rows == columns,
-            chunks=history.chunks or self.form.chunks,
+            # A cluster's task that lies off the diagonal is a full rectangle.
+            coverage=self.coverage if rows == columns else ALL_OF_C,
+            chunks=history.chunks or self.needs.chunks,
             forced_tile=self.forced_tile,
             has_saved_sums=history.summed_depth > 0,
             preparing_bytes=sum(preparing_bytes(source) for source in self.sources),
@@ -194,12 +214,14 @@ class Product:
         """What a check is to confirm of a run with steps of this depth."""
         # A term goes through the additions of its own step, and one for each later step.
         longest_sum = step_depth + len(self.region.depth) // step_depth
-        kernel = self.kernel
+        arithmetic = self.kernel.arithmetic
         return Claim(
             self.a,
             self.b,
-            Rounding(kernel.accumulator_dtype, kernel.precision, kernel.strassen_levels, longest_sum),
-            is_distance=self.form.sums.is_distance,
+            Rounding(
+                arithmetic.accumulator_dtype, arithmetic.precision, arithmetic.strassen_levels, longest_sum
+            ),
+            score_check=self.form.sums.metric.check,
         )
 
     @property
@@ -207,10 +229,10 @@ class Product:
         """Those that change the numbers. Stored digests cover them, so a new key needs a new version."""
         return {
             "dtype": self.form.sums.result_dtype.name,
-            "summed_in": self.kernel.accumulator_dtype.name,
-            "precision": self.kernel.precision,
-            "strassen": self.kernel.strassen_levels,
-            "metric": self.metric,
+            "summed_in": self.kernel.arithmetic.accumulator_dtype.name,
+            "precision": self.kernel.arithmetic.precision,
+            "strassen": self.kernel.arithmetic.strassen_levels,
+            "metric": self.form.sums.metric.name,
             "alpha": "1",
             "beta": "1",
             "addend": False,
@@ -261,73 +283,14 @@ def open_operands(
     left, right = left.two_dimensional(), right.two_dimensional(as_column=True)
     require_aligned(left.labels, right.labels)
     self_column = left.first_row_in(right.T)
-    if options.metric in ("cosine", "correlation"):
-        kind: Any = options.metric
-        left, right = left.normalised(1, kind, least_dtype), right.normalised(0, kind, least_dtype)
+    left, right = METRICS[options.metric].transformed(left, right, least_dtype)
     right = right.sharing_view_of(left)
     return left, right, ResultShape((left.sides[0], right.sides[1]), kept), self_column
 
 
-def reference_for(metric: str) -> bool:
-    """Return the `Claim`'s last field for a metric."""
-    return metric == "euclidean"
-
-
-def _stored_type(matrix: Matrix, kernel: Kernel) -> DType | None:
-    """Of a normalised operand that can travel as it is stored."""
-    view = matrix.normalization
-    if view and Normalising.suits(kernel, view.input.dtype, view.dtype):
-        return view.input.dtype
-    return None
-
-
-def _unit_error(kernel: Kernel, depth: int, metric: str) -> float:
-    if kernel.strassen_levels or not depth:
-        return math.inf
-    # Means may be taken out only after the product.
-    deferring = (
-        (1 + 2 * LARGEST_DEFERRED_MEAN) ** 2 if metric == "correlation" and kernel.precision == "full" else 1
-    )
-    return min(0.5, deferring * kernel.entrywise_error(depth) + 4 * kernel.normwise_error(depth))
-
-
-def _distance_type(a: Matrix, b: Matrix, asked: DType | None, options: Options) -> DType:
-    plain = product_dtype(a.dtype, b.dtype)
-    unsuited = {
-        "strassen": options.strassen,
-        "precision 'fp16'": options.precision == "fp16",
-        "alpha": options.alpha != 1,
-        "addend": options.addend,
-        f"dtype {asked}": asked is not None and asked not in (FLOAT32, FLOAT64),
-    }
-    for name in filter(unsuited.get, unsuited):
-        raise InputError(f"{name} cannot be used with metric 'euclidean': leave it out")
-    if plain.kind == "c" or not a.sides[1]:
-        raise InputError("metric 'euclidean' is for real vectors of one entry or more")
-    return asked or (FLOAT64 if is_exact(plain) or options.precision == EMULATED else plain)
-
-
-def _types(plain: DType, asked: DType | None, options: Options) -> tuple[DType, DType]:
-    """The result's type, and the one that its sums should have. `plain` is that of `a @ b`."""
-    addend = options.addend if options.beta else None
-    natural = product_dtype(plain, addend.dtype) if addend else plain
-    factors = options.alpha + (options.beta if addend else 0)
-    if isinstance(factors, complex):
-        natural = product_dtype(FLOAT64 if is_exact(natural) else natural, np.dtype(np.complex64))
-    elif is_exact(natural) and isinstance(factors, float):
-        natural = FLOAT64
-    elif options.precision in REDUCED_UNITS and natural == FLOAT64:
-        natural = FLOAT32
-    elif options.precision == EMULATED and natural.kind == "f":
-        natural = FLOAT64
-    if asked and not np.can_cast(natural, asked, "same_kind") and not (is_exact(natural) and is_exact(asked)):
-        raise InputError(f"dtype {asked} cannot hold this product: leave it out to get {natural}")
-    result = asked or natural
-    if asked is None and is_exact(plain):
-        return result, plain
-    if result.kind == "c" and plain.kind != "c":
-        return result, np.finfo(result).dtype
-    return result, plain if asked is None and options.precision in REDUCED_UNITS else result
+def reference_for(metric: str) -> ScoreCheck | None:
+    """Return how the scores of the metric with this name are verified, unless they are plain products."""
+    return METRICS[metric].check
 
 
 def job_key_digest(job_key: JobKey, version: int = RESULT_VERSION) -> str | None:

@@ -34,7 +34,7 @@ from tests.support.helpers import (
 def test_gram_is_exactly_symmetric_and_reads_its_file_once(devices, options):
     x = normal((130, 70))
     result = blockmm.matmul(saved("x", x), "x.npy", "c.zarr", transpose_b=True, devices=devices, **options)
-    assert result.plan.problem.triangle
+    assert result.plan.problem.coverage.is_triangular
     assert np.array_equal(result, np.asarray(result).T)
     assert relative_error(result, product(x, x.T)) < 2e-6
     assert result.stats.bytes_read == x.nbytes
@@ -159,7 +159,7 @@ def test_plans_of_selections():
 def test_correlation_of_data_far_from_zero(devices):
     x = normal((60, 500)) + np.float32(1e4)
     result = blockmm.matmul(saved("x", x), "x.npy", transpose_b=True, metric="correlation", devices=devices)
-    assert result.plan.problem.triangle
+    assert result.plan.problem.coverage.is_triangular
     assert result.dtype == np.float32
     assert np.abs(np.asarray(result) - np.corrcoef(x.astype(np.float64))).max() < 1e-5
 
@@ -198,7 +198,7 @@ def test_standardize(axis, missing, dtype, order):
     )
     view = blockmm.open_matrix(stored).standardize(axis=axis, missing=missing)
     result = blockmm.matmul(view, view.T, host_memory="150kB")
-    assert result.plan.problem.triangle
+    assert result.plan.problem.coverage.is_triangular
     assert relative_error(result, z @ z.T) < 1e-6
 
 

@@ -21,7 +21,6 @@ from blockmm.cluster.roster import Roster
 from blockmm.errors import DeviceError, InputError, NoDeviceLeftError, quoted
 from blockmm.formats.dask import DaskSource, store_dask
 from blockmm.forms.base import Writer
-from blockmm.forms.dense import DenseForm
 from blockmm.matrix.described import DescribedSource
 from blockmm.matrix.queries import locations_of, prepare_sources, stored_source
 from blockmm.matrix.source import Source
@@ -40,9 +39,8 @@ from blockmm.runtime.tiles.split_k import delivering
 from blockmm.runtime.timeline import Timeline
 from blockmm.store.destination import WHOLE
 from blockmm.store.journal import Checkpoint, History
-from blockmm.store.memory import MemoryDestination
 from blockmm.util.budget import Budget
-from blockmm.util.geometry import ResultShape, Side, Tile, ceil_div
+from blockmm.util.geometry import Side, Tile, ceil_div
 
 Task = tuple[Any, ...]  # a function of `worker`, and its arguments but the first
 
@@ -174,7 +172,7 @@ class ClusterRuntime(Runtime):
         remainder = Remainder(checkpoint.history.finished)
         regions = [region for region in plan.tiles() if any(remainder.tiles([region], plan.problem))]
         # Where k is split, a task returns its raw sums.
-        each = _raw_sums(product) if plan.is_split_k else product
+        each = product.raw_sums() if plan.is_split_k else product
 
         def task(region: Tile) -> Task:
             known = History(chunks=plan.chunks, finished=dict.fromkeys(remainder.finished_in(region.box)))
@@ -183,7 +181,7 @@ class ClusterRuntime(Runtime):
                 worker.run_task,
                 pickled,
                 History() if plan.is_split_k else known,
-                writer.layout,
+                writer.setup,
                 timeline.keeps_spans,
             )
 
@@ -250,13 +248,3 @@ def _value(future: Any) -> Any:
 
 def _prepared(budget: int, product: Product) -> tuple[Product, int]:
     return product, prepare_sources(product.sources, budget)
-
-
-def _raw_sums(product: Product) -> Product:
-    sums = product.form.sums
-    raw = DenseForm(
-        sums._replace(shape=ResultShape(sums.shape.sides), result_dtype=sums.dtype, metric="dot"),
-        MemoryDestination(),
-    )
-    whole = replace(product, form=raw, triangle=False)
-    return whole.on_triangle() or whole

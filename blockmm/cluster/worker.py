@@ -132,7 +132,7 @@ def drop_passes(dask_worker: Any) -> None:
 
 
 def run_task(
-    assignment: Assignment, pickled: bytes, history: History, layout: WriterSetup, keep_spans: bool
+    assignment: Assignment, pickled: bytes, history: History, setup: WriterSetup, keep_spans: bool
 ) -> Report:
     """Compute a product's region, and store it durably or return it."""
     worker = distributed.get_worker()
@@ -146,8 +146,8 @@ def run_task(
             Checkpoint(history),
             Timeline(keep_spans),
         )
-        form, plan = product.form, runtime.plan(product, history)
-        writer = form.writer(form, layout._replace(chunks=plan.chunks, budget=plan.host_budget))
+        plan = runtime.plan(product, history)
+        writer = product.writer(setup._replace(chunks=plan.chunks, budget=plan.host_budget))
         runtime.compute(product, plan, writer, checkpoint, timeline, stop_if_cancelled)
-    arrays = {} if form.on_disk else form.destination.open(writer.arrays)
+    arrays = {} if product.needs.on_disk else product.form.destination.open(writer.arrays)
     return Report(str(worker.name), checkpoint.finished, timeline.tally, arrays)

@@ -4,8 +4,9 @@ import logging
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -13,11 +14,14 @@ from torch import Tensor
 
 from blockmm.errors import InputError, RangeError, log
 from blockmm.forms.base import Form, Strip, Sums, Writer, WriterSetup
-from blockmm.forms.distances import distances
-from blockmm.forms.filter import Room
+from blockmm.forms.filter import Capacity
+from blockmm.forms.needs import Needs
 from blockmm.forms.order import Order
+from blockmm.forms.rescored import rescored_values
 from blockmm.matrix.matrix import Matrix
+from blockmm.metrics.base import DenseRescoring
 from blockmm.options import Options
+from blockmm.planning.coverage import Coverage
 from blockmm.planning.machine import Processor
 from blockmm.planning.problem import Chunks
 from blockmm.results.base import Outcome
@@ -30,44 +34,59 @@ from blockmm.util.dtypes import Array, is_exact
 from blockmm.util.geometry import Box, ResultShape, ceil_div, cut, nearest_divisor, round_up
 from blockmm.util.units import format_bytes, format_shape
 from blockmm.verification.claim import Claim
-from blockmm.verification.entries import glance_at
+from blockmm.verification.entries import spot_check
 from blockmm.verification.freivalds import check_product, least_memory
 
+_RESCORING_PASSES = 8  # over a strip, to estimate its values and find those in doubt
 _MIRROR_ROWS = 256  # transposed at a time, so that they stay in the cache
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DenseForm(Form):
+    """Keeps every entry."""
+
     alpha: complex = 1
     beta: complex = 1
-    addend: Matrix | None = None
     asked_chunks: Chunks | None = None
-    mirrors: bool = False  # each strip is also stored transposed
 
     @classmethod
     def of(cls, sums: Sums, destination: Destination, options: Options) -> Self:
+        """Make the form that the user's options ask for, or refuse them."""
         addend = addend_of(options, sums.shape)
         chunks = None if options.chunks is None else chunks_of(options.chunks, sums.shape)
-        form = cls(sums, destination, options.alpha, options.beta if addend else 1, addend, chunks)
+        if addend:
+            form = cls(sums, destination, options.alpha, options.beta, chunks, operands={"addend": addend})
+        else:
+            form = cls(sums, destination, options.alpha, 1, chunks)
         destination.require_fits(form.spec(chunks or (1, 1)))
         return form
 
     @property
-    def writer(self) -> type[Writer]:
-        return DenseWriter
+    def addend(self) -> Matrix | None:
+        return self.operands.get("addend")
+
+    @cached_property
+    def rescoring(self) -> DenseRescoring | None:
+        return self.sums.metric.rescoring(self.sums.dtype, self.sums.error)
+
+    def needs(self, coverage: Coverage) -> "DenseNeeds":
+        return DenseNeeds(self, coverage)
+
+    def writer(self, setup: WriterSetup) -> Writer:
+        return DenseWriter(self, setup)
 
     def spec(self, chunks: Chunks) -> ArraySpec:
+        """Describe the result's one array."""
         return ArraySpec(self.sums.shape, self.sums.result_dtype, chunks)
 
-    @property
-    def needs_vectors(self) -> bool:
-        return self.sums.is_distance
-
-    def select(self, strip: Strip) -> Iterator[tuple[Tensor, ...]]:
-        if self.sums.is_distance:
-            yield (distances(strip, self.sums, self.mirrors),)
+    def epilogue(self, strip: Strip) -> Iterator[tuple[Tensor, ...]]:
+        limit = self.sums.metric.limit
+        if self.rescoring:
+            yield (rescored_values(strip, self.sums, self.rescoring),)
+        elif limit < math.inf:
+            yield (strip.sums.clamp_(-limit, limit),)
         else:
-            yield (strip.sums.clamp_(-1, 1) if self.sums.is_bounded else strip.sums,)
+            yield (strip.sums,)
 
     def finish(self, box: Box, sums: Array) -> Array:
         """The result's entries."""
@@ -95,24 +114,17 @@ class DenseForm(Form):
     @property
     def options(self) -> dict[str, Any]:
         options = {"alpha": repr(self.alpha), "beta": repr(self.beta), "addend": self.addend is not None}
-        return options | ({"chunks": self.chunks} if "zarr_format" in self.destination.options else {})
+        return options | ({"chunks": self.asked_chunks} if "zarr_format" in self.destination.options else {})
 
-    @property
-    def operands(self) -> dict[str, Matrix]:
-        return {"addend": self.addend} if self.addend else {}
+    def accepts_triangle(self, is_symmetric: bool) -> bool:
+        return is_symmetric
 
-    def with_operands(self, change: Callable[[Matrix], Matrix]) -> Self:
-        return replace(self, addend=self.addend and change(self.addend))
-
-    def on_triangle(self, is_symmetric: bool) -> Self | None:
-        return replace(self, mirrors=True) if is_symmetric else None
-
-    def verifying_bytes(self, claim: Claim, chunks: Chunks) -> int:
+    def checking_bytes(self, claim: Claim, chunks: Chunks) -> int:
         return least_memory(self._with_terms(claim), Matrix(Written(self.destination, self.spec(chunks))))
 
     def check(self, arrays: dict[str, Matrix], claim: Claim, memory: int, is_thorough: bool) -> None:
         if not is_thorough:
-            glance_at(self._with_terms(claim), arrays[WHOLE], memory)
+            spot_check(self._with_terms(claim), arrays[WHOLE], memory)
             return
         verification = check_product(self._with_terms(claim), arrays[WHOLE], memory)
         log.log(logging.INFO if verification.is_conclusive else logging.WARNING, "%r", verification)
@@ -120,78 +132,92 @@ class DenseForm(Form):
     def _with_terms(self, claim: Claim) -> Claim:
         return claim._replace(alpha=self.alpha, beta=self.beta, addend=self.addend)
 
-    @property
-    def chunks(self) -> Chunks | None:
-        return self.asked_chunks
 
-    def selected_bytes(self, rows: int, columns: int) -> int:
-        return rows * columns * self.sums.dtype.itemsize
+class DenseNeeds(Needs):
+    needs_whole_rows = False
 
-    def select_seconds(self, rows: int, columns: int, lane: Processor) -> float:
-        passes = 8 if self.sums.is_distance else 0
+    def __init__(self, form: DenseForm, coverage: Coverage) -> None:
+        super().__init__(form.sums.shape.sides, form.sums.dtype, form.destination)
+        self.needs_vectors = form.rescoring is not None
+        self.chunks = form.asked_chunks
+        self._form = form
+        self._coverage = coverage
+
+    def download_bytes(self, rows: int, columns: int) -> int:
+        return rows * columns * self.item_bytes
+
+    def epilogue_seconds(self, rows: int, columns: int, lane: Processor) -> float:
+        passes = _RESCORING_PASSES if self.needs_vectors else 0
         return passes * rows * columns / lane.traits.scan_rate
 
     def scratch_bytes(self, rows: int, columns: int) -> int:
-        if not self.sums.is_distance:
+        if not self.needs_vectors:
             return 0
-        # One strip's distances are stored while the next one's are made.
-        sieving = Room.of(rows, columns).scratch_bytes(rows, columns, Order(self.sums, recomputed=True))
-        return sieving + 2 * self.selected_bytes(rows, columns)
+        order = Order(self._form.sums, rescoring=self._form.rescoring)
+        filtering = Capacity.of(rows, columns).scratch_bytes(rows, columns, order)
+        # One strip's values are stored while those of the next are made.
+        return filtering + 2 * self.download_bytes(rows, columns)
 
-    def writer_bytes(self, rows: int, strip_rows: int, columns: int) -> int:
-        summed, stored = self.sums.dtype.itemsize, self.sums.result_dtype.itemsize
+    def writer_bytes(self, tile_rows: int, strip_rows: int, columns: int) -> int:
+        summed, stored = self._form.sums.dtype.itemsize, self._form.sums.result_dtype.itemsize
         per_entry = self.destination.scratch_copies * stored
-        if self.alpha != 1 or self.addend:
+        if self._form.alpha != 1 or self._form.addend:
             per_entry += 3 * max(summed, stored)
-        elif self.sums.dtype != self.sums.result_dtype:
+        elif self._form.sums.dtype != self._form.sums.result_dtype:
             per_entry += stored + 2  # and two masks, to find an overflow
-        if self.addend:
-            per_entry += self.addend.dtype.itemsize + self.addend.view.layout.scratch_per_entry
+        if self._form.addend:
+            per_entry += self._form.addend.dtype.itemsize + self._form.addend.view.layout.scratch_per_entry
         return strip_rows * columns * per_entry
 
     def result_bytes(self, rows: int, columns: int) -> int:
-        return rows * columns * self.sums.result_dtype.itemsize
+        return rows * columns * self._form.sums.result_dtype.itemsize
 
     def stored_bytes(self, chunks: Chunks) -> int:
-        rows, columns = map(round_up, self.sums.shape.sides, chunks)
+        rows, columns = map(round_up, self.sides, chunks)
         return self.result_bytes(rows, columns)
 
-    def layout(self, rows: int, columns: int, chunks: Chunks | None, nbytes: int) -> tuple[Chunks, int]:
+    def chunks_and_strip_rows(
+        self, tile_rows: int, tile_columns: int, chunks: Chunks | None, strip_bytes: int
+    ) -> tuple[Chunks, int]:
         """A strip is one chunk, so that it is stored as it arrives; or, if mirrored, a row of square ones."""
         if chunks:
-            return chunks, min(rows, self.grain(chunks)[0])
-        entries = max(1, nbytes // self.sums.result_dtype.itemsize)
-        wanted = math.isqrt(entries) if self.mirrors else max(1, entries // columns)
+            return chunks, min(tile_rows, self.tile_grid(chunks)[0])
+        entries = max(1, strip_bytes // self._form.sums.result_dtype.itemsize)
+        wanted = math.isqrt(entries) if self._coverage.is_triangular else max(1, entries // tile_columns)
         # Chunks must divide a tile, unless no other tile lies beyond it.
-        if rows >= self.sums.shape.sides[0] or wanted >= rows:
-            height = ceil_div(rows, max(1, round(rows / wanted)))
+        if tile_rows >= self.sides[0] or wanted >= tile_rows:
+            height = ceil_div(tile_rows, max(1, round(tile_rows / wanted)))
         else:
-            height = nearest_divisor(rows, wanted)
-        return (height, height if self.mirrors else columns), height
+            height = nearest_divisor(tile_rows, wanted)
+        return (height, height if self._coverage.is_triangular else tile_columns), height
 
-    def grain(self, chunks: Chunks) -> Chunks:
+    def tile_grid(self, chunks: Chunks) -> Chunks:
         # No two writers may share a chunk, and a strip's mirror image must be whole chunks too.
-        return (math.lcm(*chunks), math.lcm(*chunks)) if self.mirrors else chunks
+        return (math.lcm(*chunks), math.lcm(*chunks)) if self._coverage.is_triangular else chunks
 
     def chunk_count(self, rows: int, columns: int, chunks: Chunks) -> int:
         return ceil_div(rows, chunks[0]) * ceil_div(columns, chunks[1]) if self.on_disk else 0
 
     def describe(self, chunks: Chunks) -> str:
         where = f"in chunks of {format_shape(chunks)}" if self.on_disk else "in memory"
-        sides = self.sums.shape.sides
+        sides = self.sides
         return f"{format_shape(sides)}, {format_bytes(self.result_bytes(*sides))}, {where}"
 
 
 class DenseWriter(Writer):
-    def __init__(self, form: DenseForm, layout: WriterSetup) -> None:
-        super().__init__(form, layout)
-        self._form, self._square = form, form.grain(layout.chunks)
-        self._array = self.create(WHOLE, form.spec(layout.chunks))
+    def __init__(self, form: DenseForm, setup: WriterSetup) -> None:
+        super().__init__(form, setup)
+        self._form = form
+        self._square = form.needs(setup.coverage).tile_grid(setup.chunks)
+        self._array = self.create(WHOLE, form.spec(setup.chunks))
         self._manifest: dict[int, list[ManifestEntry]] = defaultdict(list)  # of each thread's tile
 
     def put(self, box: Box, parts: tuple[Array, ...]) -> int:
         nbytes = 0
-        for piece, sums in self._both_triangles(box, parts[0]) if self._form.mirrors else [(box, parts[0])]:
+        pieces = (
+            self._both_triangles(box, parts[0]) if self.setup.coverage.is_triangular else [(box, parts[0])]
+        )
+        for piece, sums in pieces:
             values = self._form.finish(piece, sums)
             self._manifest[threading.get_ident()] += self._array.write(piece, values)
             nbytes += values.nbytes

@@ -1,4 +1,4 @@
-"""How a selection compares entries. A higher *score* is better, and NaN has none."""
+"""How a selection compares the entries of a strip."""
 
 import math
 from dataclasses import dataclass
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from blockmm.forms.base import Sums
-from blockmm.kernels.pairs import Pairs
+from blockmm.kernels.panels import PanelPair
+from blockmm.metrics.base import Rescoring
 from blockmm.util.dtypes import Array, is_exact
 
 Values = TypeVar("Values", Array, Tensor)
@@ -17,67 +18,62 @@ Values = TypeVar("Values", Array, Tensor)
 
 @dataclass(frozen=True)
 class Order:
-    """A strip holds *entries*, and a result their *values*. They differ where values are `recomputed`."""
+    """Gives entries and values a *score*, of which a higher one is better. NaN has none.
+
+    A strip holds *entries*, which are the kernel's sums, and a result holds their *values*. The two are the
+    same, but for clamping, unless there is a `rescoring`.
+    """
 
     sums: Sums
-    absolute: bool = False
-    recomputed: bool = False
+    absolute: bool = False  # whether only magnitudes count
+    rescoring: Rescoring | None = None
 
     @property
     def lowest(self) -> float:
-        """A score that every number reaches."""
+        """The score that every number reaches."""
         return int(np.iinfo(np.int64).min) if is_exact(self.sums.dtype) else -math.inf
 
     @property
     def highest(self) -> float:
+        """The score that no number exceeds."""
         return int(np.iinfo(np.int64).max) if is_exact(self.sums.dtype) else math.inf
 
     @property
     def blank(self) -> float:
-        """The entry with the least score."""
+        """The entry with the least score, which is written over those that must not be selected."""
         return 0 if self.absolute else self.lowest
 
-    @property
-    def _value_dtype(self) -> torch.dtype:
-        dtype: torch.dtype = getattr(torch, self.sums.dtype.name)
-        return dtype
-
     def scores(self, values: Values) -> Values:
-        return -values if self.sums.is_distance else self.entry_scores(values)
+        """Return the scores of a result's values."""
+        return -values if self.sums.metric.lower_is_better else self.entry_scores(values)
 
     def entry_scores(self, entries: Values) -> Values:
+        """Return the scores of a strip's entries."""
         return abs(entries) if self.absolute else entries
 
-    def as_ranked(self, scores: Tensor) -> Tensor:
-        """Entries that rounding has put above 1 have the same value, and so must tie."""
-        return scores.clamp(max=1) if self.sums.is_bounded else scores
+    def clamped(self, scores: Tensor) -> Tensor:
+        """Make the scores tie that rounding has put above the metric's limit, since their values are equal."""
+        limit = self.sums.metric.limit
+        return scores.clamp(max=limit) if limit < math.inf else scores
 
     def maxima(self, entries: Tensor, dimension: int) -> Tensor:
-        """The best scores along a dimension, from passes that write nothing of the strip's size."""
+        """Return the best scores along a dimension, by passes that write nothing of the strip's size."""
         highest = entries.amax(dimension)
         return torch.maximum(highest, entries.amin(dimension).neg_()) if self.absolute else highest
 
-    def entry_bars(self, bars: Tensor, dtype: torch.dtype) -> Tensor:
-        """What an entry scores at least, if its value's score reaches the bar."""
-        if not self.recomputed:
-            return bars
-        if not self.sums.is_distance:
-            return bars - self.sums.error
-        # A bar was rounded to the values' type, and is now rounded to the entries'.
-        limits = max(map(torch.finfo, (dtype, self._value_dtype)), key=lambda each: each.eps)
-        halved_squares = bars.double().square().mul_(0.5 + 8 * limits.eps).add_(limits.tiny / limits.eps)
-        return halved_squares.neg_().to(dtype).masked_fill_(bars > 0, math.inf)
+    def entry_cutoffs(self, cutoffs: Tensor, entry_dtype: torch.dtype) -> Tensor:
+        """Return the least score of an entry whose value's score reaches each cutoff."""
+        return self.rescoring.entry_cutoffs(cutoffs, entry_dtype) if self.rescoring else cutoffs
 
     def values(
-        self, entries: Tensor, rows: Tensor, columns: Tensor, pairs: Pairs | None, room: int
+        self, entries: Tensor, rows: Tensor, columns: Tensor, vectors: PanelPair | None, max_entries: int
     ) -> Tensor:
-        """Of entries at these positions of a strip. `room` bounds the numbers that are worked on at once."""
-        if not self.recomputed:
-            return entries.clamp(-1, 1) if self.sums.is_bounded else entries
-        assert pairs
-        if self.sums.is_distance:
-            digits = torch.promote_types(entries.dtype, self._value_dtype)
-            return pairs.distances(rows, columns, room, digits).to(self._value_dtype)
-        signs = entries.sign()
-        gaps = pairs.distances(rows, columns, room, torch.float64, signs)
-        return (1 - gaps.square_() / 2).to(entries.dtype).mul_(signs)
+        """Return the values of the entries at these positions of a strip.
+
+        Rescoring works on at most `max_entries` numbers at a time.
+        """
+        if self.rescoring:
+            assert vectors
+            return self.rescoring.values(entries, rows, columns, vectors, max_entries)
+        limit = self.sums.metric.limit
+        return entries.clamp(-limit, limit) if limit < math.inf else entries

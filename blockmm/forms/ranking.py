@@ -1,7 +1,5 @@
 """The best entries so far of some rows, on the host."""
 
-import threading
-
 import numpy as np
 
 from blockmm.forms.order import Order
@@ -19,39 +17,34 @@ class Ranking:
         self.rows, self._k, self._order = rows, k, order
         self.columns = np.full((len(rows), k), NO_COLUMN)
         self.values = np.zeros((len(rows), k), order.sums.dtype)
-        self._bars = np.full(len(rows), order.lowest, order.sums.dtype)
-        self.lock = threading.Lock()
+        self._cutoffs = np.full(len(rows), order.lowest, order.sums.dtype)
 
-    def bars(self, rows: slice, first_column: int) -> Array:
+    def cutoffs(self, rows: slice, first_column: int) -> Array:
         """The score that an entry of these rows needs, if it lies in this column or a later one."""
-        with self.lock:
-            bars, loses_ties = self._bars[rows].copy(), self.columns[rows, -1] < first_column
+        cutoffs, loses_ties = self._cutoffs[rows].copy(), self.columns[rows, -1] < first_column
         with np.errstate(all="ignore"):
             return np.where(
-                loses_ties, bars + 1 if is_exact(bars.dtype) else np.nextafter(bars, np.inf), bars
+                loses_ties, cutoffs + 1 if is_exact(cutoffs.dtype) else np.nextafter(cutoffs, np.inf), cutoffs
             )
 
     def merge(self, rows: Array, columns: Array, values: Array, room: int) -> None:
         """`rows` are the result's, in ascending order. About `room` entries are sorted at a time."""
         rows = rows - self.rows.start
-        with self.lock:
-            if not (is_better := self._order.scores(values) >= self._bars[rows]).all():
-                rows, columns, values = rows[is_better], columns[is_better], values[is_better]
-            firsts = np.flatnonzero(np.diff(rows, prepend=-1))
-            counts = np.diff(firsts, append=len(rows))
-            # Rows with about as many new entries are padded alike, and sorted together.
-            fewest, most = 0, max(4, self._k // 2)
-            while fewest < counts.max(initial=0):
-                alike = np.flatnonzero((counts > fewest) & (counts <= most))
-                width = int(counts[alike].max(initial=0))
-                for batch in bands(len(alike), max(1, room // (self._k + width))):
-                    starts = firsts[alike[batch]]
-                    sources = np.minimum(starts[:, None] + np.arange(width), len(rows) - 1)
-                    is_padding = np.arange(width) >= counts[alike[batch], None]
-                    self._insert(
-                        rows[starts], np.where(is_padding, NO_COLUMN, columns[sources]), values[sources]
-                    )
-                fewest, most = most, 4 * most
+        if not (is_better := self._order.scores(values) >= self._cutoffs[rows]).all():
+            rows, columns, values = rows[is_better], columns[is_better], values[is_better]
+        firsts = np.flatnonzero(np.diff(rows, prepend=-1))
+        counts = np.diff(firsts, append=len(rows))
+        # Rows with about as many new entries are padded alike, and sorted together.
+        fewest, most = 0, max(4, self._k // 2)
+        while fewest < counts.max(initial=0):
+            alike = np.flatnonzero((counts > fewest) & (counts <= most))
+            width = int(counts[alike].max(initial=0))
+            for batch in bands(len(alike), max(1, room // (self._k + width))):
+                starts = firsts[alike[batch]]
+                sources = np.minimum(starts[:, None] + np.arange(width), len(rows) - 1)
+                is_padding = np.arange(width) >= counts[alike[batch], None]
+                self._insert(rows[starts], np.where(is_padding, NO_COLUMN, columns[sources]), values[sources])
+            fewest, most = most, 4 * most
 
     def _insert(self, rows: Array, new_columns: Array, new_values: Array) -> None:
         k = self._k
@@ -66,14 +59,13 @@ class Ranking:
         if len(tied := np.flatnonzero((ranked[:, 1:] == ranked[:, :-1]).any(1))):
             best[tied] = np.lexsort((-columns[tied], scores[tied]))[:, : -k - 2 : -1] + offsets[tied]
         self.columns[rows], self.values[rows] = columns.take(best[:, :k]), values.take(best[:, :k])
-        self._bars[rows] = ranked[:, k - 1]
+        self._cutoffs[rows] = ranked[:, k - 1]
 
     def entries_in(self, rows: slice, columns: range) -> tuple[Array, Array, Array]:
         """The rows, columns and values of those that are among the best just now."""
-        with self.lock:
-            own = self.columns[rows]
-            found = np.flatnonzero((own >= columns.start) & (own < columns.stop))
-            return self.rows[rows].start + found // self._k, own.take(found), self.values[rows].take(found)
+        own = self.columns[rows]
+        found = np.flatnonzero((own >= columns.start) & (own < columns.stop))
+        return self.rows[rows].start + found // self._k, own.take(found), self.values[rows].take(found)
 
     def complete(self, self_column: int | None) -> None:
         """Once a row has seen all its numbers, the entries that it still lacks are its first NaNs."""

@@ -7,6 +7,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain
 from typing import Any, Self
 
@@ -14,10 +15,13 @@ import numpy as np
 from torch import Tensor
 
 from blockmm.errors import InputError, StorageError, log
-from blockmm.forms.base import Strip, Sums, Writer, WriterSetup
-from blockmm.forms.filter import Room, Selection, Sieve, above_diagonal, has_nan
+from blockmm.forms.base import Form, Strip, Sums, Writer, WriterSetup
+from blockmm.forms.filter import Capacity, Filter, above_diagonal, has_nan
 from blockmm.forms.order import Order
+from blockmm.forms.selection import SelectionNeeds, require_selectable
 from blockmm.matrix.matrix import Matrix
+from blockmm.metrics.base import Rescoring
+from blockmm.planning.coverage import Coverage
 from blockmm.planning.problem import Chunks
 from blockmm.results.base import Outcome
 from blockmm.results.selections import Entries
@@ -28,19 +32,20 @@ from blockmm.util.dtypes import INT64, Array, DType, is_exact
 from blockmm.util.geometry import Box, ResultShape, ceil_div, cut
 from blockmm.util.units import format_bytes, format_shape
 from blockmm.verification.claim import Claim
-from blockmm.verification.entries import LEAST_MEMORY, Sample, check_selection
+from blockmm.verification.entries import LEAST_MEMORY, check_selection, sample_around, sample_rows
 
 _SEGMENTS_PER_BATCH = 6  # a segment is a 64th of the memory, and sorting a batch takes five times its size
 _BINS = 4096
-_NEARLY_ONE = 1 - 1e-5
 
 
-@dataclass(frozen=True)
-class ThresholdForm(Selection):
+@dataclass(frozen=True, eq=False)
+class ThresholdForm(Form):
+    """Keeps the entries whose score reaches a minimum."""
+
     minimum: float  # of the score, which for a distance is its negative
     absolute: bool
     upper: bool
-    mirrors: bool = False  # only the upper triangle is computed, but both are wanted
+    rescoring: Rescoring | None
 
     @classmethod
     def of(
@@ -52,10 +57,9 @@ class ThresholdForm(Selection):
         upper: bool,
         maximum: Any = None,
     ) -> Self:
-        sums.require_selectable(absolute)
-        destination.require_group()
-        name, bound = ("maximum", maximum) if sums.is_distance else ("minimum", minimum)
-        if (minimum if sums.is_distance else maximum) is not None:
+        require_selectable(sums, destination, absolute)
+        name, bound = ("maximum", maximum) if sums.metric.lower_is_better else ("minimum", minimum)
+        if (minimum if sums.metric.lower_is_better else maximum) is not None:
             raise InputError("metric 'euclidean' takes a maximum, and the others a minimum")
         if not isinstance(bound, numbers.Real) or bound != bound:
             raise InputError(f"{name} is {bound!r}: give a number")
@@ -64,32 +68,37 @@ class ThresholdForm(Selection):
                 f"upper is for square products, and this one is {format_shape(sums.shape.sides)}"
             )
         number = int(bound) if isinstance(bound, numbers.Integral) else float(bound)
-        if sums.is_bounded and number >= _NEARLY_ONE and sums.error == math.inf:
+        least_score = -number if sums.metric.lower_is_better else number
+        rescoring = sums.metric.rescoring_for_minimum(sums.dtype, sums.error, least_score)
+        if rescoring and rescoring.is_optional and sums.error == math.inf:
             log.warning("with strassen, rounding may keep duplicates under a minimum so near to 1")
-        return cls(sums, destination, -number if sums.is_distance else number, bool(absolute), bool(upper))
+            rescoring = None
+        return cls(sums, destination, least_score, bool(absolute), bool(upper), rescoring)
 
-    @property
+    @cached_property
     def order(self) -> Order:
-        # Rounding leaves half of all duplicates just under 1.
-        is_near_one = self.sums.is_bounded and self.minimum >= _NEARLY_ONE and self.sums.error < math.inf
-        return Order(self.sums, self.absolute, recomputed=self.sums.is_distance or is_near_one)
+        return Order(self.sums, self.absolute, self.rescoring)
 
-    @property
-    def writer(self) -> type[Writer]:
-        return ThresholdWriter
+    def needs(self, coverage: Coverage) -> "ThresholdNeeds":
+        return ThresholdNeeds(self)
+
+    def writer(self, setup: WriterSetup) -> Writer:
+        return ThresholdWriter(self, setup)
 
     @property
     def record(self) -> DType:
         return np.dtype([("rows", INT64), ("columns", INT64), ("values", self.sums.dtype)])
 
-    def select(self, strip: Strip) -> Iterator[tuple[Tensor, ...]]:
-        assert strip.bars is not None
-        order, room = self.order, Room.of(*strip.box.shape)
-        bars = order.entry_bars(strip.bars, strip.sums.dtype)
-        if (self.upper or self.mirrors) and strip.box.rows.stop > strip.box.columns.start:
+    def epilogue(self, strip: Strip) -> Iterator[tuple[Tensor, ...]]:
+        assert strip.side_input is not None
+        order, room = self.order, Capacity.of(*strip.box.shape)
+        cutoffs = order.entry_cutoffs(strip.side_input, strip.sums.dtype)
+        if (self.upper or strip.coverage.is_triangular) and strip.box.rows.stop > strip.box.columns.start:
             strip = above_diagonal(strip, order.blank, room)
-        for sieve in [sieve.shake(bars) for sieve in Sieve.over(strip, order, room)]:
-            yield from sieve.passing()
+        for strip_filter in [
+            strip_filter.launch(cutoffs) for strip_filter in Filter.over(strip, order, room)
+        ]:
+            yield from strip_filter.candidates()
 
     @property
     def least_passing(self) -> float:
@@ -102,7 +111,7 @@ class ThresholdForm(Selection):
         nearest = self.sums.dtype.type(self.minimum)
         return float(nearest if float(nearest) >= self.minimum else np.nextafter(nearest, np.inf))
 
-    def verifying_bytes(self, claim: Claim, chunks: Chunks) -> int:
+    def checking_bytes(self, claim: Claim, chunks: Chunks) -> int:
         return LEAST_MEMORY
 
     def check(self, arrays: dict[str, Matrix], claim: Claim, memory: int, is_thorough: bool) -> None:
@@ -114,10 +123,10 @@ class ThresholdForm(Selection):
                 entries[: max(0, row + 1 - sample.columns.start)] = np.nan
             return self.order.scores(entries)
 
-        length, sample = arrays["rows"].sides[0], Sample.of_rows(claim, memory)
+        length, sample = arrays["rows"].sides[0], sample_rows(claim, memory)
         if not is_thorough:
             start = int(np.random.default_rng().integers(max(1, length)))
-            sample = Sample.around(
+            sample = sample_around(
                 claim,
                 *([int(part[0]) for part in stretch(range(start, start + 1))[:2]] if length else (0, 0)),
             )
@@ -139,26 +148,31 @@ class ThresholdForm(Selection):
 
     @property
     def options(self) -> dict[str, Any]:
-        bound = {"maximum": -self.minimum} if self.sums.is_distance else {"minimum": self.minimum}
+        bound = {"maximum": -self.minimum} if self.sums.metric.lower_is_better else {"minimum": self.minimum}
         return bound | {"absolute": self.absolute, "upper": self.upper}
 
-    def on_triangle(self, is_symmetric: bool) -> Self | None:
-        return replace(self, mirrors=not self.upper) if self.upper or is_symmetric else None
+    def accepts_triangle(self, is_symmetric: bool) -> bool:
+        return self.upper or is_symmetric
 
-    def without_vectors(self) -> Self | None:
-        is_optional = self.needs_vectors and not self.sums.is_distance
-        return replace(self, sums=self.sums._replace(error=math.inf)) if is_optional else None
-
-    def result_bytes(self, rows: int, columns: int) -> int:
-        return 0
+    def without_rescoring(self) -> Self | None:
+        return replace(self, rescoring=None) if self.rescoring and self.rescoring.is_optional else None
 
     def segment_length(self, budget: int) -> int:
         return max(16, min(1 << 21, budget // 64 // self.record.itemsize))
 
+
+class ThresholdNeeds(SelectionNeeds):
+    def __init__(self, form: ThresholdForm) -> None:
+        super().__init__(form.order, form.destination)
+        self._form = form
+
+    def result_bytes(self, rows: int, columns: int) -> int:
+        return 0
+
     def held_bytes(self, budget: int) -> int:
-        return (
-            self.destination.held_bytes(budget // 2) + 3 * self.segment_length(budget) * self.record.itemsize
-        )
+        """Allow a result in memory half of the budget, since its size is unknown, and a few segments."""
+        segment_bytes = self._form.segment_length(budget) * self._form.record.itemsize
+        return self.destination.held_bytes(budget // 2) + 3 * segment_bytes
 
 
 @dataclass
@@ -171,18 +185,20 @@ class _TileEntries:
 class ThresholdWriter(Writer):
     """Stores each tile's entries in segments as they come, and sorts them by row and column at the end."""
 
-    def __init__(self, form: ThresholdForm, layout: WriterSetup) -> None:
-        super().__init__(form, layout)
+    def __init__(self, form: ThresholdForm, setup: WriterSetup) -> None:
+        super().__init__(form, setup)
         self._form, self._sides, self._scratch = form, form.sums.shape.sides, form.destination.scratch
-        self._record, self._segment_length = form.record, form.segment_length(layout.budget)
+        self._record, self._segment_length = form.record, form.segment_length(setup.budget)
         self._room = (
-            form.destination.result_store.free_bytes()
-            if form.destination.result_store
-            else layout.budget // 2
+            form.destination.result_store.free_bytes() if form.destination.result_store else setup.budget // 2
         )
         self._tiles: dict[int, _TileEntries] = defaultdict(_TileEntries)  # by thread
         self._seen = self._found = 0
-        self._copies = 2 if form.mirrors else 1
+        self._lock = threading.Lock()
+        self._is_on_disk = form.destination.result_store is not None
+        # Where one triangle is computed and both are wanted, each entry is also stored transposed.
+        self._is_mirrored = setup.coverage.is_triangular and not form.upper
+        self._copies = 2 if self._is_mirrored else 1
         self._create(0)
 
     def _create(self, length: int) -> int:
@@ -191,30 +207,30 @@ class ThresholdWriter(Writer):
             self.create(name, ArraySpec(shape, self._record[name], (chunk, 1), ("entry", "")))
         return chunk
 
-    def begin(self, box: Box) -> Array:
+    def side_input(self, box: Box) -> Array:
         form = self._form
-        with self.lock:
+        with self._lock:
             self._seen += self._copies * box.area
-        # An entry that rounding has put below −1 counts as −1.
-        bar = -math.inf if form.sums.is_bounded and form.minimum <= -1 else form.least_passing
-        return np.full(len(box.rows), bar, form.sums.dtype)
+        # An entry that rounding has put below the metric's least score counts as that score.
+        cutoff = -math.inf if form.minimum <= -form.sums.metric.limit else form.least_passing
+        return np.full(len(box.rows), cutoff, form.sums.dtype)
 
     def put(self, box: Box, parts: tuple[Array, ...]) -> int:
-        form, (rows, columns, values, witness) = self._form, parts
-        self.saw_nan |= has_nan(witness)
+        form, (rows, columns, values, nan_flag) = self._form, parts
+        self.saw_nan |= has_nan(nan_flag)
         passes = form.order.scores(values) >= form.least_passing
-        if form.upper or form.mirrors:
+        if form.upper or self._is_mirrored:
             passes &= columns > rows if form.upper else columns >= rows
         found = np.empty(np.count_nonzero(passes), self._record)
         found["rows"], found["columns"], found["values"] = rows[passes], columns[passes], values[passes]
-        with self.lock:
+        with self._lock:
             self._found += self._copies * found.nbytes
             self._require_room()
             tile = self._tiles[threading.get_ident()]
         tile.waiting.append(found)
         tile.length += len(found)
         # No more wait than one part could give, which is what each lane's budget allows for.
-        if tile.length >= min(self._segment_length, Room.of(*box.shape).part):
+        if tile.length >= min(self._segment_length, Capacity.of(*box.shape).downloaded):
             self._store_waiting(tile)
         return found.nbytes
 
@@ -225,8 +241,10 @@ class ThresholdWriter(Writer):
         if room is not None and (
             2 * self._found > room or (expected > 2 * room and self._found > room // 50)
         ):
-            remedy = ("lower maximum" if self._form.sums.is_distance else "raise minimum") + ", or use topk"
-            remedy += "" if self._form.on_disk else ", or give an out path"
+            remedy = (
+                "lower maximum" if self._form.sums.metric.lower_is_better else "raise minimum"
+            ) + ", or use topk"
+            remedy += "" if self._is_on_disk else ", or give an out path"
             raise StorageError(
                 f"too many entries pass: about {format_bytes(max(expected, self._found))} of them are "
                 f"expected, sorting needs as much again, and {self._form.destination.name} has room for "
@@ -237,20 +255,20 @@ class ThresholdWriter(Writer):
         found, tile.waiting, tile.length = np.concatenate([np.empty(0, self._record), *tile.waiting]), [], 0
         for start in range(0, len(found), self._segment_length):
             segments = [found[start : start + self._segment_length]]
-            if self._form.mirrors:
+            if self._is_mirrored:
                 mirrored = segments[0][segments[0]["rows"] != segments[0]["columns"]]
                 mirrored["rows"], mirrored["columns"] = mirrored["columns"].copy(), mirrored["rows"].copy()
                 segments.append(mirrored)
             for segment in filter(len, segments):
                 key = f"found-{segment['rows'].min()}-{segment['rows'].max()}-{uuid.uuid4().hex}"
                 self._scratch.write(key, segment.view(np.uint8))
-                if self._form.on_disk:
+                if self._is_on_disk:
                     tile.manifest.append(
                         manifest_entry_for(key, segment.view(np.uint8), checksum=True, is_scratch=True)
                     )
 
     def commit(self, box: Box) -> list[Finished]:
-        with self.lock:
+        with self._lock:
             tile = self._tiles.pop(threading.get_ident(), _TileEntries())
         self._store_waiting(tile)
         return [Finished(box, tile.manifest)]

@@ -2,55 +2,58 @@
 
 import math
 import uuid
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import chain, pairwise
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
 from torch import Tensor
 
 from blockmm.errors import InputError, log
-from blockmm.forms.base import Strip, Sums, Writer, WriterSetup
-from blockmm.forms.candidates import contenders
-from blockmm.forms.filter import Room, Selection, above_diagonal, has_nan
+from blockmm.forms.base import Form, Strip, Sums, Writer, WriterSetup
+from blockmm.forms.candidates import top_k_candidates
+from blockmm.forms.filter import Candidates, Capacity, above_diagonal, has_nan
 from blockmm.forms.order import Order
 from blockmm.forms.ranking import MERGING_BYTES, Ranking
+from blockmm.forms.row_bands import RowBandWriter
+from blockmm.forms.selection import SelectionNeeds, require_selectable
 from blockmm.matrix.matrix import Matrix
+from blockmm.planning.coverage import ALL_OF_C, Coverage
 from blockmm.planning.machine import Processor
 from blockmm.planning.problem import Chunks
 from blockmm.results.base import Outcome
 from blockmm.results.selections import TopK
-from blockmm.store.destination import ArraySpec, Destination
+from blockmm.store.destination import Destination
 from blockmm.store.journal import Finished
 from blockmm.store.manifest import ManifestEntry, manifest_entry_for
 from blockmm.util.dtypes import INT64, Array, DType
-from blockmm.util.geometry import Box, ResultShape, cut, cut_on_grid, within
+from blockmm.util.geometry import Box, cut, within
 from blockmm.util.units import format_shape
 from blockmm.verification.claim import Claim
-from blockmm.verification.entries import LEAST_MEMORY, Sample, check_selection
+from blockmm.verification.entries import LEAST_MEMORY, check_selection, sample_around, sample_rows
 
 _NOT_ELIGIBLE = -1  # in place of a column
-_FIRST_LOOK = 4  # times k: the contenders that cost as much as a row's first strip
-_RECOMPUTING = 2.5  # times the cost of a contender that is only ranked
-_SHORT_RANKING = 16  # entries, whose sorting is part of a contender's cost
+_FIRST_STRIP_COST = 4  # a row's first strip costs as much as this many times k candidates
+_RESCORING_COST = 2.5  # times that of a candidate that is only ranked
+_SHORT_RANKING = 16  # entries, whose sorting is part of a candidate's cost
 _SORTING_SECONDS = 25e-9  # for each further one
 
 
-@dataclass(frozen=True)
-class TopKForm(Selection):
+@dataclass(frozen=True, eq=False)
+class TopKForm(Form):
+    """Keeps each row's `k` best entries. Where one triangle is computed, its columns choose as its rows do."""
+
     k: int
     self_column: int | None  # if row i may not choose its own column, which is i plus this
     absolute: bool = False
-    mirrors: bool = False  # only the upper triangle is computed, and its columns choose as its rows do
 
     @classmethod
     def of(
         cls, sums: Sums, destination: Destination, k: Any, exclude_self: bool, absolute: bool = False
     ) -> Self:
-        sums.require_selectable(absolute)
-        destination.require_group()
+        require_selectable(sums, destination, absolute)
         most = sums.shape.sides[1] - (1 if exclude_self else 0)
         if not isinstance(k, int | np.integer) or isinstance(k, bool) or not 1 <= k <= most:
             raise InputError(
@@ -66,48 +69,57 @@ class TopKForm(Selection):
             sums, destination, int(k), (sums.self_column or 0) if exclude_self else None, bool(absolute)
         )
 
-    @property
-    def needs_whole_rows(self) -> bool:  # type: ignore[override]
-        return not self.mirrors
-
-    @property
+    @cached_property
     def order(self) -> Order:
-        return Order(self.sums, self.absolute, recomputed=self.sums.is_distance)
+        return Order(self.sums, self.absolute, self.sums.metric.rescoring(self.sums.dtype, self.sums.error))
 
-    @property
-    def writer(self) -> type[Writer]:
-        return MirroredWriter if self.mirrors else TopKWriter
+    def needs(self, coverage: Coverage) -> "TopKNeeds":
+        return TopKNeeds(self, coverage)
 
-    def on_triangle(self, is_symmetric: bool) -> Self | None:
-        return replace(self, mirrors=True) if is_symmetric else None
+    def writer(self, setup: WriterSetup) -> Writer:
+        return SymmetricTopKWriter(self, setup) if setup.coverage.is_triangular else TopKWriter(self, setup)
 
-    def select(self, strip: Strip) -> Iterator[tuple[Tensor, ...]]:
-        assert strip.bars is not None
-        order, room, (rows, columns) = self.order, Room.of(*strip.box.shape), strip.box
+    def accepts_triangle(self, is_symmetric: bool) -> bool:
+        return is_symmetric
+
+    def epilogue(self, strip: Strip) -> Iterator[tuple[Tensor, ...]]:
+        """Yield the entries that may be among their row's best, given each row's cutoff as the side input."""
+        assert strip.side_input is not None
+        rows, columns = strip.box
+        capacity = Capacity.of(*strip.box.shape)
         if self.self_column is not None:
             offset = rows.start + self.self_column - columns.start
             if -len(rows) < offset < len(columns):
-                strip.sums.diagonal(offset).fill_(order.blank)
-        if not self.mirrors:
-            yield from contenders(strip, strip.bars, self.k, order, room)
-            return
-        row_bars, column_bars = strip.bars[: len(rows)], strip.bars[len(rows) :]
+                strip.sums.diagonal(offset).fill_(self.order.blank)
+        if strip.coverage.is_triangular:
+            yield from self._candidates_of_both_sides(strip, strip.side_input, capacity)
+        else:
+            yield from top_k_candidates(strip, strip.side_input, self.k, self.order, capacity)
+
+    def _candidates_of_both_sides(
+        self, strip: Strip, cutoffs: Tensor, capacity: Capacity
+    ) -> Iterator[Candidates]:
+        """Yield the candidates of a strip's rows, and then of its columns, whose cutoffs follow the rows'."""
+
+        def candidates(side: Strip, side_cutoffs: Tensor) -> Iterator[Candidates]:
+            return top_k_candidates(side, side_cutoffs, self.k, self.order, capacity)
+
+        rows, columns = strip.box
+        row_cutoffs, column_cutoffs = cutoffs[: len(rows)], cutoffs[len(rows) :]
         if rows.stop <= columns.start:
-            sides = [
-                contenders(side, bars, self.k, order, room)
-                for side, bars in ((strip, row_bars), (strip.T, column_bars))
-            ]
-            yield from chain(*sides)
-        elif (strip := above_diagonal(strip, order.blank, room)).box.area:
-            for found in contenders(strip, row_bars, self.k, order, room):
-                found.columns.masked_fill_(found.columns < found.rows, _NOT_ELIGIBLE)
-                yield found
-            # The diagonal is found again, and kept once. To blank it would spoil sums that may yet be saved.
-            for found in contenders(
-                strip.T, column_bars[within(strip.box.columns, columns)], self.k, order, room
-            ):
-                found.columns.masked_fill_(found.columns > found.rows, _NOT_ELIGIBLE)
-                yield found
+            # Both passes are queued on the device before the host waits for either.
+            yield from chain(candidates(strip, row_cutoffs), candidates(strip.T, column_cutoffs))
+            return
+        strip = above_diagonal(strip, self.order.blank, capacity)
+        if not strip.box.area:
+            return
+        for found in candidates(strip, row_cutoffs):
+            found.columns.masked_fill_(found.columns < found.rows, _NOT_ELIGIBLE)
+            yield found
+        # The diagonal is found again, and kept once. To blank it would spoil sums that may yet be saved.
+        for found in candidates(strip.T, column_cutoffs[within(strip.box.columns, columns)]):
+            found.columns.masked_fill_(found.columns > found.rows, _NOT_ELIGIBLE)
+            yield found
 
     def result(self, outcome: Outcome, arrays: dict[str, Any]) -> TopK:
         return TopK(**vars(outcome), **arrays, shape=self.sums.shape.sides)
@@ -119,8 +131,9 @@ class TopKForm(Selection):
         options = {"k": self.k, "exclude_self": self.self_column is not None, "triangle": False}
         return options | {name: value for name, value in unusual.items() if value}
 
-    def verifying_bytes(self, claim: Claim, chunks: Chunks) -> int:
-        return LEAST_MEMORY + (1 + self.destination.scratch_copies) * self.result_bytes(chunks[0], self.k)
+    def checking_bytes(self, claim: Claim, chunks: Chunks) -> int:
+        chunk_bytes = self.needs(ALL_OF_C).result_bytes(chunks[0], self.k)
+        return LEAST_MEMORY + (1 + self.destination.scratch_copies) * chunk_bytes
 
     def check(self, arrays: dict[str, Matrix], claim: Claim, memory: int, is_thorough: bool) -> None:
         def kept(row: int) -> tuple[Array, Array, float]:
@@ -136,155 +149,142 @@ class TopKForm(Selection):
                 scores[own - sample.columns.start] = -np.inf
             return scores
 
-        sample = Sample.of_rows(claim, memory)
+        sample = sample_rows(claim, memory)
         if not is_thorough and len(sample.rows):
-            sample = Sample.around(claim, int(sample.rows[0]), int(kept(sample.rows[0])[0][0]))
+            sample = sample_around(claim, int(sample.rows[0]), int(kept(sample.rows[0])[0][0]))
         check_selection(claim, sample, map(kept, sample.rows), scores_of, self.destination.name, memory)
 
+
+class TopKNeeds(SelectionNeeds):
+    def __init__(self, form: TopKForm, coverage: Coverage) -> None:
+        super().__init__(form.order, form.destination)
+        self._k = form.k
+        # In a triangle, every tile adds to the rankings of its columns too, so all rankings are held at once.
+        self._ranks_columns = coverage.is_triangular
+        self.needs_whole_rows = not self._ranks_columns
+        self._passes_over_strip *= 2 if self._ranks_columns else 1
+
     def result_bytes(self, rows: int, columns: int) -> int:
-        return rows * self.k * (8 + self.sums.dtype.itemsize)
+        return rows * self._k * (8 + self.item_bytes)
 
     def _ranking_bytes(self, rows: int) -> int:
-        return self.result_bytes(rows, self.k) + rows * self.sums.dtype.itemsize
+        """Return the size of so many rows' best entries so far, with their cutoffs."""
+        return self.result_bytes(rows, self._k) + rows * self.item_bytes
 
     def held_bytes(self, budget: int) -> int:
-        return super().held_bytes(budget) + (
-            self._ranking_bytes(self.sums.shape.sides[0]) if self.mirrors else 0
+        rankings = self._ranking_bytes(self.sides[0]) if self._ranks_columns else 0
+        return super().held_bytes(budget) + rankings
+
+    def writer_bytes(self, tile_rows: int, strip_rows: int, columns: int) -> int:
+        # A lane may have begun its next band of rows while the last is being stored. In a triangle, a tile's
+        # entries are logged instead, with their rows.
+        copies = (4 if self._ranks_columns else 2) + self.destination.scratch_copies
+        merging = (Capacity.of(strip_rows, columns).downloaded + 2 * self._k) * MERGING_BYTES
+        return (
+            super().writer_bytes(tile_rows, strip_rows, columns)
+            + copies * self._ranking_bytes(tile_rows)
+            + merging
         )
 
-    def writer_bytes(self, rows: int, strip_rows: int, columns: int) -> int:
-        # A lane may have begun its next band of rows while the last is being stored. A mirrored tile's
-        # entries are logged instead, with their rows.
-        bands = (4 if self.mirrors else 2) + self.destination.scratch_copies
-        merging = (Room.of(strip_rows, columns).part + 2 * self.k) * MERGING_BYTES
-        return super().writer_bytes(rows, strip_rows, columns) + bands * self._ranking_bytes(rows) + merging
-
-    def select_seconds(self, rows: int, columns: int, lane: Processor) -> float:
+    def epilogue_seconds(self, rows: int, columns: int, lane: Processor) -> float:
         # In no particular order, a row that has seen m entries meets a better one k times in m.
-        width, first_look = max(1, self.sums.shape.sides[1]), rows if self.mirrors else columns
-        share = min(1, self.k * (_FIRST_LOOK + math.log(max(1, width / max(1, first_look)))) / width)
-        found = rows * columns * share * (2 if self.mirrors else 1)
-        each = lane.traits.contender_seconds * (_RECOMPUTING if self.order.recomputed else 1)
-        # A line's best are sorted again for each part that has contenders. A column's come in many.
-        visits = min(found, rows)
-        if self.mirrors:
-            visits += min(found / 2, columns * math.ceil(found / 2 / Room.of(rows, columns).part))
-        sorting = visits * max(0, self.k - _SHORT_RANKING) * _SORTING_SECONDS
-        return super().select_seconds(rows, columns, lane) + found * each + sorting
+        width = max(1, self.sides[1])
+        first_strip_width = max(1, rows if self._ranks_columns else columns)
+        candidates_per_row = self._k * (_FIRST_STRIP_COST + math.log(max(1, width / first_strip_width)))
+        candidates = rows * columns * min(1, candidates_per_row / width) * (2 if self._ranks_columns else 1)
+        each = lane.traits.candidate_seconds * (_RESCORING_COST if self.needs_vectors else 1)
 
-    @property
-    def passes(self) -> int:
-        return super().passes * (2 if self.mirrors else 1)
+        # A row's ranking is sorted again for each download that has candidates for it. A column's come in many.
+        sorts = min(candidates, rows)
+        if self._ranks_columns:
+            downloads = math.ceil(candidates / 2 / Capacity.of(rows, columns).downloaded)
+            sorts += min(candidates / 2, columns * downloads)
+        sorting = sorts * max(0, self._k - _SHORT_RANKING) * _SORTING_SECONDS
+        return super().epilogue_seconds(rows, columns, lane) + candidates * each + sorting
 
 
-class TopKWriter(Writer):
+class TopKWriter(RowBandWriter[Ranking]):
     """Ranks a band of rows over its tiles, and stores it after the last."""
 
-    def __init__(self, form: TopKForm, layout: WriterSetup) -> None:
-        super().__init__(form, layout)
-        self._form, self._band_rows, self._sides = form, layout.chunks[0], form.sums.shape.sides
-        self._rankings: dict[int, Ranking] = {}
-        self._seen: Counter[int] = Counter()
-        shape = ResultShape((self._sides[0], form.k))
-        for name, dtype in (("indices", INT64), ("values", form.sums.dtype)):
-            self.create(name, ArraySpec(shape, dtype, (self._band_rows, form.k), ("row", "rank")))
+    def __init__(self, form: TopKForm, setup: WriterSetup) -> None:
+        super().__init__(form, setup)
+        self._form = form
+        self.create_by_row("indices", INT64, form.k, "rank")
+        self.create_by_row("values", form.sums.dtype, form.k, "rank")
 
-    def _ranking(self, row: int) -> Ranking:
-        top = row - row % self._band_rows
-        with self.lock:
-            if top not in self._rankings:
-                rows = range(top, min(top + self._band_rows, self._sides[0]))
-                self._rankings[top] = Ranking(rows, self._form.k, self._form.order)
-            return self._rankings[top]
+    def new_state(self, rows: range) -> Ranking:
+        return Ranking(rows, self._form.k, self._form.order)
 
-    def _bands(self, rows: range) -> Iterator[tuple[Ranking, slice]]:
-        for part in cut_on_grid(rows, self._band_rows):
-            ranking = self._ranking(part.start)
-            yield ranking, within(part, ranking.rows)
+    def final_arrays(self, state: Ranking) -> dict[str, Array]:
+        state.complete(self._form.self_column)
+        return {"indices": state.columns, "values": state.values}
 
-    def _sides_of(self, box: Box) -> list[Box]:
-        return [box, box.T] if self._form.mirrors else [box]
-
-    def begin(self, box: Box) -> Array:
-        return np.concatenate(
-            [
-                ranking.bars(rows, side.columns.start)
-                for side in self._sides_of(box)
-                for ranking, rows in self._bands(side.rows)
-            ]
-        )
+    def side_input(self, box: Box) -> Array:
+        """Return the cutoff of each of a strip's rows; and then, in a triangle, of each of its columns."""
+        cutoffs = [
+            ranking.cutoffs(rows, side.columns.start)
+            for side in self.setup.coverage.mirror_images(box)
+            for ranking, rows, _ in self.states(side.rows)
+        ]
+        return np.concatenate(cutoffs)
 
     def put(self, box: Box, parts: tuple[Array, ...]) -> int:
-        rows, columns, values, witness = parts
-        self.saw_nan |= has_nan(witness)
+        rows, columns, values, nan_flag = parts
+        self.saw_nan |= has_nan(nan_flag)
         is_eligible = columns != _NOT_ELIGIBLE
         if self._form.self_column is not None:
             is_eligible &= columns != rows + self._form.self_column
         if not is_eligible.all():
             rows, columns, values = rows[is_eligible], columns[is_eligible], values[is_eligible]
-        self._merge(rows, columns, values, Room.of(*box.shape).part)
+        self._merge(rows, columns, values, Capacity.of(*box.shape).downloaded)
         return rows.nbytes + columns.nbytes + values.nbytes
 
-    def _merge(self, rows: Array, columns: Array, values: Array, room: int) -> None:
-        if len(rows):
-            parts = list(cut_on_grid(range(rows[0], rows[-1] + 1), self._band_rows))
-            bounds = np.searchsorted(rows, [*(part.start for part in parts), parts[-1].stop])
-            for part, (start, stop) in zip(parts, pairwise(bounds), strict=True):
-                self._ranking(part.start).merge(
-                    rows[start:stop], columns[start:stop], values[start:stop], room
-                )
-
-    def commit(self, box: Box) -> list[Finished]:
-        finished = []
-        for ranking, rows in self._bands(box.rows):
-            with self.lock:
-                self._seen[ranking.rows.start] += len(ranking.rows[rows]) * len(box.columns)
-                is_complete = self._seen[ranking.rows.start] == len(ranking.rows) * self._sides[1]
-            if is_complete:
-                finished.append(Finished(Box(ranking.rows, range(self._sides[1])), self._store(ranking)))
-        return finished
-
-    def _store(self, ranking: Ranking) -> list[ManifestEntry]:
-        ranking.complete(self._form.self_column)
-        with self.lock:
-            del self._rankings[ranking.rows.start]
-        ranks, (indices, values) = Box(ranking.rows, range(self._form.k)), self.arrays.values()
-        return indices.write(ranks, ranking.columns) + values.write(ranks, ranking.values)
+    def _merge(self, rows: Array, columns: Array, values: Array, max_entries: int) -> None:
+        """Add entries, whose rows ascend, to their bands' rankings, sorting `max_entries` at a time."""
+        if not len(rows):
+            return
+        for ranking, _, _ in self.states(range(rows[0], rows[-1] + 1)):
+            own = slice(*np.searchsorted(rows, [ranking.rows.start, ranking.rows.stop]))
+            ranking.merge(rows[own], columns[own], values[own], max_entries)
 
 
-class MirroredWriter(TopKWriter):
-    """Ranks all the rows at once, since every tile adds to those of its columns too.
+class SymmetricTopKWriter(TopKWriter):
+    """Ranks all the rows at once, since every tile of a triangle adds to the rankings of its columns too.
 
     A tile is made durable by logging those of its entries that are among the best so far. Whatever an
     earlier run or another worker has logged is merged in at the end.
     """
 
-    def __init__(self, form: TopKForm, layout: WriterSetup) -> None:
-        super().__init__(form, layout)
-        self._scratch, self._own_logs = form.destination.scratch, set[str]()
+    def __init__(self, form: TopKForm, setup: WriterSetup) -> None:
+        super().__init__(form, setup)
+        self._scratch = form.destination.scratch
+        self._own_logs: set[str] = set()
         self._record: DType = np.dtype([("rows", INT64), ("columns", INT64), ("values", form.sums.dtype)])
 
     def commit(self, box: Box) -> list[Finished]:
-        manifest = []
-        for side in dict.fromkeys(self._sides_of(box)) if self._form.on_disk else ():
-            for ranking, rows in self._bands(side.rows):
-                entries = np.rec.fromarrays(ranking.entries_in(rows, side.columns), self._record)
-                if len(entries):
-                    key, data = f"best-{uuid.uuid4().hex}", np.asarray(entries).view(np.uint8)
-                    self._scratch.write(key, data)
-                    self._own_logs.add(key)
-                    manifest.append(manifest_entry_for(key, data, checksum=True, is_scratch=True))
-        return [Finished(box, manifest)]
+        if self._form.destination.result_store is None:
+            return [Finished(box, [])]
+        # They are gathered first, so that no ranking is locked while a file is written.
+        best = [
+            ranking.entries_in(rows, side.columns)
+            for side in dict.fromkeys(self.setup.coverage.mirror_images(box))
+            for ranking, rows, _ in self.states(side.rows)
+        ]
+        return [Finished(box, [self._log(entries) for entries in best if len(entries[0])])]
+
+    def _log(self, entries: tuple[Array, Array, Array]) -> ManifestEntry:
+        """Write the rows, columns and values of some entries to a scratch file."""
+        key = f"best-{uuid.uuid4().hex}"
+        data = np.asarray(np.rec.fromarrays(entries, self._record)).view(np.uint8)
+        self._scratch.write(key, data)
+        self._own_logs.add(key)
+        return manifest_entry_for(key, data, checksum=True, is_scratch=True)
 
     def assemble(self) -> list[ManifestEntry]:
         keys = [key for key in self._scratch.names() if key.startswith("best-") and key not in self._own_logs]
-        room, item = max(16, min(1 << 20, self.layout.budget // 1024)), self._record.itemsize
+        max_entries = max(16, min(1 << 20, self.setup.budget // 1024))
         for key, size in sorted(self._scratch.sizes(keys).items()):
-            for part in cut(range(size), room * item):
+            for part in cut(range(size), max_entries * self._record.itemsize):
                 entries = self._scratch.read(key, slice(part.start, part.stop)).view(self._record)
-                self._merge(entries["rows"], entries["columns"], entries["values"], room)
-        return [
-            manifest_entry
-            for ranking, _ in self._bands(range(self._sides[0]))
-            for manifest_entry in self._store(ranking)
-        ]
+                self._merge(entries["rows"], entries["columns"], entries["values"], max_entries)
+        return self.store_all()

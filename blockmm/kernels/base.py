@@ -1,74 +1,30 @@
-"""What a kernel is. Both panels of a step are (lines × depth): rows of A, and columns of B."""
+"""The contract of a kernel, which multiplies two panels on a device and states what that costs."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from itertools import product
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from blockmm.kernels.engine import NO_HOOKS, Engine, Hooks
-from blockmm.kernels.tensors import Arena, bands, is_row_major
-from blockmm.matrix.mean_and_scale import MeanAndScale
+from blockmm.kernels.panels import Panel, PanelStatistics, Part
+from blockmm.kernels.tensors import Arena
 from blockmm.planning.machine import Processor
-from blockmm.util.arrays import torch_dtype
-from blockmm.util.dtypes import Array, DType
+from blockmm.planning.problem import KernelTraits
+from blockmm.util.dtypes import DType
 from blockmm.util.geometry import Side
 
-Part = tuple[slice, slice]
 
-_LEAST_BAND_ENTRIES, _BAND_ENTRIES = 64, 1 << 18
+@dataclass(frozen=True)
+class Arithmetic:
+    """The types and the algorithm in which a kernel multiplies, which decide how its sums are rounded."""
 
-
-class Survey(NamedTuple):
-    """What the host found in a panel, and how it is to be staged."""
-
-    # A bound on the magnitudes of each line, or of all; 0 where the kernel has no use for one.
-    peaks: Tensor | float = 0.0
-    # Powers of two. Lines are divided by theirs, and the product is multiplied back.
-    line_scales: Tensor | None = None
-    terms: MeanAndScale | None = None  # of a panel that travels as stored, and is normalised on the device
-    is_centred: bool = False  # whether those are only a centre, which its partner has too
-
-    @property
-    def T(self) -> "Survey":
-        peak = self.peaks if isinstance(self.peaks, float) else float(self.peaks.max())
-        return Survey(peak, terms=self.terms and self.terms.T)
-
-
-class Panel(NamedTuple):
-    values: Tensor
-    line_scales: Tensor | None
-    survey: Survey  # stays on the host
-    terms: Tensor | None = None  # the survey's means and scales, as two rows of float64
-
-    def lines(self, part: slice) -> "Panel":
-        scales = None if self.line_scales is None else self.line_scales[part]
-        survey, terms = self.survey, self.terms
-        if survey.terms and terms is not None and len(survey.terms.mean) > 1:
-            survey, terms = survey._replace(terms=survey.terms.within((part, slice(None)))), terms[:, part]
-        return Panel(self.values[part], scales, survey, terms)
-
-    @property
-    def T(self) -> "Panel":
-        """Without the scales of its lines, which its partner must take."""
-        return Panel(self.values.T, None, self.survey.T, self.terms)
-
-
-class Kernel(ABC):
-    """The planner's `KernelNeeds`, and the arithmetic of a step."""
-
-    panel_dtype: DType
-    accumulator_dtype: DType
-    precision = "full"
-    strassen_levels = 0
-    preferred_depth = 1024  # of a step
-    diagonal_bands = 12  # a tile on the diagonal does 1/2 + 1/24 of a full tile's arithmetic
-    survey_passes = 0  # what surveying a panel costs the host, in copies of it
-    stages_in_pairs = False  # whether a staged panel depends on its partner, and so cannot stay on a device
-    largest_sum = math.inf  # of the products of two panels' peaks, over a tile's steps
+    panel_dtype: DType  # of the entries that are multiplied
+    accumulator_dtype: DType  # of the sums
+    precision: str = "full"
+    strassen_levels: int = 0
 
     @property
     def panel_bytes(self) -> int:
@@ -78,123 +34,96 @@ class Kernel(ABC):
     def accumulator_bytes(self) -> int:
         return self.accumulator_dtype.itemsize
 
+
+class Upload(NamedTuple):
+    """The way in which one operand's panels go to the device."""
+
+    dtype: DType
+    has_parameters: bool = False  # whether the parameters of a `PanelTransform` go with each panel
+    # Whether the kernel takes the operand without its last transform, and applies that on the device.
+    is_untransformed: bool = False
+
+
+class ErrorBound(NamedTuple):
+    """Rigorous bounds on the rounding error of sums over some depth."""
+
+    entrywise: float  # as a share of the entry of |A| @ |B|
+    normwise: float = 0.0  # a further error of one step, as a share of the product of two lines' peaks
+    largest_sum: float = math.inf  # that the products of the panels' peaks may reach over a tile's steps
+
+
+class Kernel(ABC):
+    """The arithmetic of one step: a tile of sums gains the product of a panel of A and a panel of B.
+
+    A lane has the kernel `inspect` both panels on the host, uploads them as `upload` says, and calls `step`.
+    The planner asks only for its memory and time, and the self-check only for its `error`. So a new kernel
+    needs no change to any of them. A kernel that transforms its panels first wraps another: see `Prologue`.
+    """
+
+    @property
+    @abstractmethod
+    def arithmetic(self) -> Arithmetic: ...
+
+    @property
+    @abstractmethod
+    def traits(self) -> KernelTraits: ...
+
     @abstractmethod
     def unit(self, lane: Processor) -> str:
-        """The lane's units on which it multiplies."""
+        """Name the lane's arithmetic units that do the multiplying, such as "float32" or "int8"."""
 
     def engine(self, lane: Processor, hooks: Hooks = NO_HOOKS) -> Engine:
-        """The one to give to `step`."""
-        return Engine(lane, self.unit(lane), hooks, self.accumulator_dtype.kind == "c")
+        """Make the engine that a lane must pass to `step`."""
+        return Engine(lane, self.unit(lane), hooks, self.arithmetic.accumulator_dtype.kind == "c")
 
-    def has_serial_passes(self, lane: Processor) -> bool:
-        """Whether it often stops between products for work that one core does best."""
-        return False
-
-    def emulated(self) -> "Kernel | None":
-        """The same product from int8 units, if it is a native one in float64."""
-        return None
-
-    def verdict(self, rows: int, depth: int, columns: int, lane: Processor) -> str:
-        """A notice, if what was asked for in order to be faster will not be."""
-        return ""
+    def upload(self, side: Side) -> Upload:
+        """Say how the panels of A or B go to the device."""
+        return Upload(self.arithmetic.panel_dtype)
 
     @abstractmethod
-    def workspace_bytes(self, rows: int, depth: int, columns: int, lane: Processor) -> int: ...
+    def inspect(self, panels: Sequence[Tensor]) -> list[PanelStatistics]:
+        """Look at a step's panels on the host, before they are staged, and refuse values out of range.
 
-    @abstractmethod
-    def step_seconds(self, rows: int, depth: int, columns: int, lane: Processor) -> float: ...
+        There is only one panel where the other has stayed on the device.
+        """
 
-    @abstractmethod
-    def describe(self, rows: int, depth: int, columns: int, lane: Processor) -> str: ...
+    def prepare(
+        self, panel: Panel, side: Side, lane: Processor, scratch: Arena, partner_lines: int | None = None
+    ) -> Panel:
+        """Do once the work on a panel that each of several steps with it would otherwise repeat.
+
+        Given the `partner_lines` of those steps, a kernel may leave to them what they can do more cheaply.
+        """
+        return panel
 
     @abstractmethod
     def step(
         self, tile: Tensor, a: Panel, b: Panel, accumulate: bool, engine: Engine, scratch: Arena
     ) -> None:
-        """Set `tile` to the product of two panels on its device, or add that to it."""
-
-    def converted(self, panel: Panel, partner_lines: int, lane: Processor, scratch: Arena) -> Panel:
-        """A panel that was kept in another type, ready for steps with it or its transpose."""
-        if panel.values.dtype == (dtype := torch_dtype(self.panel_dtype)):
-            return panel
-        return panel._replace(values=scratch.take_like(panel.values, dtype).copy_(panel.values))
-
-    def prepared(self, a: Panel, b: Panel, lane: Processor, scratch: Arena) -> tuple[Panel, Panel]:
-        """Panels over all of k, ready for steps with any of their lines."""
-        return self.converted(a, len(b.values), lane, scratch), self.converted(
-            b, len(a.values), lane, scratch
-        )
-
-    def block_panel(self, block: Tensor, scratch: Arena) -> Panel:
-        """The panel for the columns of a block that is on the device, in the type of the sums."""
-        if block.dtype != (dtype := torch_dtype(self.panel_dtype)):
-            block = scratch.take_like(block, dtype).copy_(block)
-        return Panel(block.T, None, Survey())
-
-    def step_in_parts(
-        self, tile: Tensor, a: Panel, b: Panel, parts: Sequence[Part], engine: Engine, scratch: Arena
-    ) -> None:
-        """Add the product to some parts of a tile only."""
-        for rows, columns in parts:
-            self.step(tile[rows, columns], a.lines(rows), b.lines(columns), True, engine, scratch.rest())
+        """Set `tile` to the product of two panels on its device, or add the product to it."""
 
     @abstractmethod
-    def entrywise_error(self, depth: int) -> float:
-        """A rigorous bound on an entry's error, as a share of that entry of |A| @ |B|."""
+    def workspace_bytes(self, rows: int, depth: int, columns: int, lane: Processor) -> int:
+        """Return the most that `prepare` and `step` take from their scratch memory."""
 
-    def normwise_error(self, depth: int) -> float:
-        """A bound on the further error of one step, as a share of the product of two lines' peaks."""
-        return 0.0
+    @abstractmethod
+    def step_seconds(self, rows: int, depth: int, columns: int, lane: Processor) -> float:
+        """Predict the time of one step."""
 
-    def line_offsets(self, lines: Array) -> Array | None:
-        """What it adds to every entry of each of these lines, beyond their product."""
-        return None
+    @abstractmethod
+    def error(self, depth: int) -> ErrorBound:
+        """Bound the rounding error of sums of `depth` products."""
 
-    def has_terms(self, side: Side) -> bool:
-        """Whether means and scales go up with that operand's panels."""
-        return self.normalises(side)
-
-    def normalises(self, side: Side) -> bool:
-        """Whether it takes that operand as stored, with its terms."""
-        return False
-
-    def upload_dtype(self, side: Side) -> DType:
-        """The type in which that operand's panels are staged and uploaded."""
-        return self.panel_dtype
-
-    def borrows(self, side: Side, dtype: DType) -> bool:
-        """Whether a lane in host memory can always multiply blocks of this type where they lie."""
-        return dtype == self.upload_dtype(side)
-
-    def survey(self, panel: Tensor) -> Survey:
-        return Survey()
-
-    def survey_pair(self, a: Tensor, b: Tensor) -> tuple[Survey, Survey]:
-        return self.survey(a), self.survey(b)
-
-    def stage(self, panel: Tensor, survey: Survey, part: Part, into: Tensor) -> None:
-        """Convert and scale a part of a panel on the host."""
-        values = panel[part]
-        if survey.line_scales is None:
-            into.copy_(values)
-            return
-        inverses = survey.line_scales[part[0]].reciprocal().nan_to_num_(posinf=0.0)
-        for lines, depth in host_bands(values):
-            into[lines, depth].copy_(as_double(values[lines, depth]).mul_(inverses[lines, None]))
+    @abstractmethod
+    def describe(self, rows: int, depth: int, columns: int, lane: Processor) -> str:
+        """Return the kernel's line in a printed plan."""
 
 
-def host_bands(panel: Tensor) -> Iterator[Part]:
-    """Cache-sized parts of a panel, so that temporaries stay small."""
-    return stored_bands(panel, max(_LEAST_BAND_ENTRIES, min(_BAND_ENTRIES, panel.numel() // 16)))
-
-
-def stored_bands(panel: Tensor, entries: int) -> Iterator[Part]:
-    """Parts of at most `entries`, in stored order."""
-    lines, depth = panel.shape
-    if is_row_major(panel):
-        return product(bands(lines, max(1, entries // depth)), bands(depth, entries))
-    return product(bands(lines, entries), bands(depth, max(1, entries // lines)))
-
-
-def as_double(values: Tensor) -> Tensor:
-    return values.to(torch.complex128 if values.is_complex() else torch.float64, copy=True)
+def add_to_parts(
+    kernel: Kernel, tile: Tensor, a: Panel, b: Panel, parts: Sequence[Part], engine: Engine, scratch: Arena
+) -> None:
+    """Add the product of two panels to some parts of a tile only."""
+    a = kernel.prepare(a, "a", engine.lane, scratch)
+    b = kernel.prepare(b, "b", engine.lane, scratch)
+    for rows, columns in parts:
+        kernel.step(tile[rows, columns], a.lines(rows), b.lines(columns), True, engine, scratch.rest())

@@ -1,75 +1,143 @@
 """The floating-point product, in any precision and on any engine."""
 
 import math
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from blockmm.errors import RangeError
 from blockmm.kernels import scaling
-from blockmm.kernels.base import Kernel, Panel, Survey
+from blockmm.kernels.base import Arithmetic, ErrorBound, Kernel
 from blockmm.kernels.emulation import Emulation
 from blockmm.kernels.engine import NO_HOOKS, REDUCED_UNITS, Engine, Hooks
+from blockmm.kernels.panels import Panel, PanelStatistics
 from blockmm.kernels.strassen import ERROR_GROWTH, SPREAD, Strassen
-from blockmm.kernels.tensors import Arena, bands, piece_entries, reduce_rows
+from blockmm.kernels.tensors import Arena, bands, piece_entries
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
-from blockmm.util.dtypes import FLOAT32, FLOAT64, DType, is_bfloat16, is_half, unit_roundoff
+from blockmm.planning.problem import KernelTraits
+from blockmm.util.arrays import torch_dtype
+from blockmm.util.dtypes import (
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    DType,
+    bfloat16,
+    is_bfloat16,
+    is_half,
+    unit_roundoff,
+)
 from blockmm.util.geometry import Side, ceil_div
 
 EMULATED = "fp64-emulated"
-# How far one operand may be moved. Tensor cores may truncate to tf32 instead of rounding.
+# The relative error with which each precision takes an operand. Tensor cores may truncate to tf32.
 OPERAND_ERROR = {"full": 0.0, EMULATED: 0.0, "tf32": 2.0**-10, "bf16": 2.0**-8, "fp16": 2.0**-11}
+
 _LARGEST_FLOAT32 = torch.finfo(torch.float32).max
-_WORTHWHILE = 1.01
+_MIN_WORTHWHILE_SPEEDUP = 1.01
+# fp16 takes lines unscaled if their peaks lie in this range, which leaves room above its subnormals.
+_MIN_SAFE_FP16_PEAK = 2.0**-8
+_MAX_SAFE_FP16_PEAK = 2.0**13
 
 
 def summed_in(precision: str) -> DType:
-    """Of any precision but the full one, which follows the operands."""
+    """Return the type of the sums in any precision but the full one, where it follows the operands."""
     return FLOAT64 if precision == EMULATED else FLOAT32
+
+
+def arithmetic_in(precision: str) -> Arithmetic:
+    """Return the arithmetic of any precision but the full one."""
+    if precision == "bf16":
+        return Arithmetic(bfloat16(), FLOAT32, precision)
+    if precision == "fp16":
+        return Arithmetic(FLOAT16, FLOAT32, precision)
+    return Arithmetic(summed_in(precision), summed_in(precision), precision)
+
+
+def float_gemm(arithmetic: Arithmetic) -> "FloatGemm":
+    """Return the kernel that multiplies in a floating-point arithmetic."""
+    return ScaledFp16(arithmetic) if arithmetic.precision == "fp16" else FloatGemm(arithmetic)
 
 
 @dataclass(frozen=True)
 class FloatGemm(Kernel):
-    panel_dtype: DType
-    accumulator_dtype: DType
-    precision: str = "full"
-    strassen_levels: int = field(default=0, kw_only=True)
+    """The product of two floating-point panels. Its engine is a library, or Strassen or emulation on one."""
+
+    _arithmetic: Arithmetic
 
     @property
-    def preferred_depth(self) -> int:  # type: ignore[override]
-        if self.precision == EMULATED or self.strassen_levels:
-            return 16384  # their passes over the tile come once a step
-        return 2048 if self.panel_bytes == 2 else 1024
+    def arithmetic(self) -> Arithmetic:
+        return self._arithmetic
 
-    @property
-    def diagonal_bands(self) -> int:  # type: ignore[override]
-        """Each band costs the fast engines their passes over a whole panel."""
-        return 4 if self.precision == EMULATED or self.strassen_levels else Kernel.diagonal_bands
+    @cached_property
+    def traits(self) -> KernelTraits:
+        arithmetic = self.arithmetic
+        if arithmetic.precision == EMULATED or arithmetic.strassen_levels:
+            # These engines pass over the tile once a step, and over a whole panel for each diagonal band.
+            products = 7**arithmetic.strassen_levels
+            return KernelTraits(preferred_depth=16384, diagonal_bands=4, products_per_step=products)
+        return KernelTraits(preferred_depth=2048 if arithmetic.panel_bytes == 2 else 1024, shows_rate=True)
 
     def unit(self, lane: Processor) -> str:
-        if self.precision in REDUCED_UNITS:
-            return self.precision
-        if self.precision == EMULATED and "int8" in lane.rates:
+        arithmetic = self.arithmetic
+        if arithmetic.precision in REDUCED_UNITS:
+            return arithmetic.precision
+        if arithmetic.precision == EMULATED and "int8" in lane.rates:
             return "int8"
-        if is_half(self.panel_dtype):
+        if is_half(arithmetic.panel_dtype):
             # A CPU's own bf16 units would round the products, so halves are widened there.
-            return "bf16" if is_bfloat16(self.panel_dtype) and lane.traits.sums_halves else "fp16"
-        return "float32" if self.accumulator_dtype.char in "fF" else "float64"
+            return "bf16" if is_bfloat16(arithmetic.panel_dtype) and lane.traits.sums_halves else "fp16"
+        return "float32" if self._sums_in_single_precision else "float64"
+
+    @property
+    def _sums_in_single_precision(self) -> bool:
+        return self.arithmetic.accumulator_dtype.char in "fF"  # float32 or complex64
 
     def engine(self, lane: Processor, hooks: Hooks = NO_HOOKS) -> Engine:
-        engine = super().engine(lane, hooks)
-        if self.precision == EMULATED:
-            engine = Emulation(lane, "float64", hooks)
-        if self.strassen_levels:
-            return Strassen(engine, self.strassen_levels, self.panel_bytes, self.accumulator_bytes)
+        arithmetic = self.arithmetic
+        if arithmetic.precision == EMULATED:
+            engine: Engine = Emulation(lane, "float64", hooks)
+        else:
+            engine = super().engine(lane, hooks)
+        if levels := arithmetic.strassen_levels:
+            return Strassen(engine, levels, arithmetic.panel_bytes, arithmetic.accumulator_bytes)
         return engine
 
-    def emulated(self) -> Kernel | None:
-        is_native = (self.precision, self.accumulator_dtype) == ("full", FLOAT64)
-        return replace(self, precision=EMULATED) if is_native else None
+    def inspect(self, panels: Sequence[Tensor]) -> list[PanelStatistics]:
+        return [self._inspect_panel(panel) for panel in panels]
+
+    def _inspect_panel(self, panel: Tensor) -> PanelStatistics:
+        self._require_in_range(panel)
+        return PanelStatistics()
+
+    def _require_in_range(self, panel: Tensor) -> None:
+        """Refuse finite float64 values that would become infinite in float32."""
+        if panel.dtype not in (torch.float64, torch.complex128) or not self._sums_in_single_precision:
+            return
+        # The quick pass settles nearly every panel. It cannot tell a finite value from Inf or NaN.
+        may_overflow = not scaling.largest(panel) <= _LARGEST_FLOAT32
+        if may_overflow and scaling.finite_peaks(panel).max() > _LARGEST_FLOAT32:
+            raise RangeError(
+                "an operand has values beyond the range of float32, in which this product is summed: "
+                "leave precision and dtype out"
+            )
+
+    def prepare(
+        self, panel: Panel, side: Side, lane: Processor, scratch: Arena, partner_lines: int | None = None
+    ) -> Panel:
+        """Convert a panel that an operator keeps on the device in its stored type."""
+        dtype = torch_dtype(self.arithmetic.panel_dtype)
+        if panel.values.dtype == dtype:
+            return panel
+        return panel._replace(values=scratch.take_like(panel.values, dtype).copy_(panel.values))
+
+    def step(
+        self, tile: Tensor, a: Panel, b: Panel, accumulate: bool, engine: Engine, scratch: Arena
+    ) -> None:
+        engine.multiply(tile, a.values, b.values.T, accumulate, scratch)
 
     def workspace_bytes(self, rows: int, depth: int, columns: int, lane: Processor) -> int:
         return self.engine(lane).scratch_bytes(rows, depth, columns)
@@ -77,106 +145,69 @@ class FloatGemm(Kernel):
     def step_seconds(self, rows: int, depth: int, columns: int, lane: Processor) -> float:
         return self.engine(lane).seconds(rows, depth, columns)
 
-    def _gain(self, rows: int, depth: int, columns: int, lane: Processor, **without: Any) -> float:
-        sides = rows, depth, columns, lane
-        return replace(self, **without).step_seconds(*sides) / self.step_seconds(*sides)
-
-    def describe(self, rows: int, depth: int, columns: int, lane: Processor) -> str:
-        def judged(name: str, other: str, **without: Any) -> str:
-            gain = self._gain(rows, depth, columns, lane, **without)
-            verdict = "should pay" if gain > _WORTHWHILE else "should not pay"
-            return f", {name}, which {verdict} ({gain:.2f}× the {other} rate)"
-
-        text = f"{self.accumulator_dtype}"
-        if self.precision in REDUCED_UNITS:
-            text += f" sums of {self.precision} operands"
-        if self.precision == EMULATED:
-            text += (
-                judged("emulated on int8 units", "native", precision="full")
-                if "int8" in lane.rates
-                else ", native"
-            )
-        if self.strassen_levels:
-            text += judged(f"Strassen level {self.strassen_levels}", "classical", strassen_levels=0)
-        return text
-
-    def verdict(self, rows: int, depth: int, columns: int, lane: Processor) -> str:
-        if self.precision in REDUCED_UNITS and self.precision not in lane.rates:
-            return f"has no {self.precision} units: its operands are rounded so, for no gain in speed"
-        if self.precision != EMULATED:
-            return ""
-        if "int8" not in lane.rates:
-            return "has no int8 units, and multiplies float64 natively"
-        if self._gain(rows, depth, columns, lane, precision="full") < 1:
-            return f"is faster at this in native float64: leave precision {EMULATED!r} out"
-        return ""
-
-    def survey(self, panel: Tensor) -> Survey:
-        if panel.dtype in (torch.float64, torch.complex128) and self.accumulator_dtype.char in "fF":
-            # The quick pass settles nearly every panel. It cannot tell a finite value from Inf or NaN.
-            may_overflow = not scaling.largest(panel) <= _LARGEST_FLOAT32
-            if may_overflow and scaling.finite_peaks(panel).max() > _LARGEST_FLOAT32:
-                raise RangeError(
-                    "an operand has values beyond the range of float32, in which this product is summed: "
-                    "leave precision and dtype out"
-                )
-        return Survey()
-
-    def step(
-        self, tile: Tensor, a: Panel, b: Panel, accumulate: bool, engine: Engine, scratch: Arena
-    ) -> None:
-        engine.multiply(tile, a.values, b.values.T, accumulate, scratch)
-
-    def entrywise_error(self, depth: int) -> float:
-        return self._classical_error(depth) * (4 if self.strassen_levels else 1)
-
-    def normwise_error(self, depth: int) -> float:
-        if not (levels := self.strassen_levels):
-            return self._underflow_error(depth)
-        leaf = ceil_div(depth, 2**levels)
-        sums = 6 * levels * max(unit_roundoff(self.panel_dtype), OPERAND_ERROR[self.precision])
-        error = leaf * (self._classical_error(leaf + 6) + sums) + self._underflow_error(leaf)
-        return float(ERROR_GROWTH**levels * SPREAD**2 * error)
-
-    def _underflow_error(self, depth: int) -> float:
-        return 0.0
+    def error(self, depth: int) -> ErrorBound:
+        arithmetic = self.arithmetic
+        levels = arithmetic.strassen_levels
+        if not levels:
+            return ErrorBound(self._classical_error(depth), self._underflow_error(depth))
+        # Strassen's error is that of its smallest products, and of the sums of panels that feed them.
+        leaf_depth = ceil_div(depth, 2**levels)
+        operand_error = max(unit_roundoff(arithmetic.panel_dtype), OPERAND_ERROR[arithmetic.precision])
+        term_error = self._classical_error(leaf_depth + 6) + 6 * levels * operand_error
+        leaf_error = leaf_depth * term_error + self._underflow_error(leaf_depth)
+        return ErrorBound(
+            4 * self._classical_error(depth), float(ERROR_GROWTH**levels * SPREAD**2 * leaf_error)
+        )
 
     def _classical_error(self, depth: int) -> float:
+        """Return the entrywise bound of an ordinary dot product."""
+        summed = self.arithmetic.accumulator_dtype
         # Tensor cores truncate their sums, and a complex product is four real ones.
-        per_sum = (6 if self.accumulator_dtype.kind == "c" else 2) * unit_roundoff(self.accumulator_dtype)
-        # Two operands, and the product that a CPU's bf16 units round.
-        return math.expm1(min(700, (depth + 4) * per_sum + 3 * OPERAND_ERROR[self.precision]))
+        per_sum = (6 if summed.kind == "c" else 2) * unit_roundoff(summed)
+        # Both operands are rounded, and a CPU's bf16 units round the product too.
+        rounding = 3 * OPERAND_ERROR[self.arithmetic.precision]
+        return math.expm1(min(700, (depth + 4) * per_sum + rounding))
+
+    def _underflow_error(self, depth: int) -> float:
+        """Return the normwise bound on what is lost because operands are too small for their type."""
+        return 0.0
+
+    def describe(self, rows: int, depth: int, columns: int, lane: Processor) -> str:
+        arithmetic = self.arithmetic
+
+        def compared(method: str, baseline_name: str, baseline: Arithmetic) -> str:
+            sides = rows, depth, columns, lane
+            speedup = float_gemm(baseline).step_seconds(*sides) / self.step_seconds(*sides)
+            verdict = "should pay" if speedup > _MIN_WORTHWHILE_SPEEDUP else "should not pay"
+            return f", {method}, which {verdict} ({speedup:.2f}× the {baseline_name} rate)"
+
+        text = f"{arithmetic.accumulator_dtype}"
+        if arithmetic.precision in REDUCED_UNITS:
+            text += f" sums of {arithmetic.precision} operands"
+        elif arithmetic.precision == EMULATED and "int8" in lane.rates:
+            text += compared("emulated on int8 units", "native", replace(arithmetic, precision="full"))
+        elif arithmetic.precision == EMULATED:
+            text += ", native"
+        if levels := arithmetic.strassen_levels:
+            text += compared(f"Strassen level {levels}", "classical", replace(arithmetic, strassen_levels=0))
+        return text
 
 
 class ScaledFp16(FloatGemm):
-    """fp16, whose narrow range needs each line scaled where the values are large or small."""
+    """The product in fp16, whose narrow range needs each line scaled where its values are large or small."""
 
-    # With room below for precision in the subnormal range.
-    safe_peaks = 2.0**-8, 2.0**13
-    survey_passes = scaling.LARGEST_PASSES
+    @cached_property
+    def traits(self) -> KernelTraits:
+        plain = FloatGemm(self.arithmetic).traits
+        return replace(plain, inspection_passes=scaling.LARGEST_PASSES, scales_lines=True)
 
-    def borrows(self, side: Side, dtype: DType) -> bool:
-        return False
-
-    def survey(self, panel: Tensor) -> Survey:
-        low, high = self.safe_peaks
-        if (peak := scaling.largest(panel)) <= high and scaling.weakest_line(panel) >= low:
-            return Survey(peaks=peak)
-        super().survey(panel)
+    def _inspect_panel(self, panel: Tensor) -> PanelStatistics:
+        peak = scaling.largest(panel)
+        if peak <= _MAX_SAFE_FP16_PEAK and scaling.weakest_line(panel) >= _MIN_SAFE_FP16_PEAK:
+            return PanelStatistics(peaks=peak)
+        self._require_in_range(panel)
         scales = scaling.power_above(scaling.finite_peaks(panel)).clamp_(2.0**-126, 2.0**127)
-        return Survey(peaks=scales, line_scales=scales)
-
-    def block_panel(self, block: Tensor, scratch: Arena) -> Panel:
-        scaled, scales = scratch.take_like(block), scratch.flat(block.shape[1], block.dtype)
-        reduce_rows(torch.amax, torch.abs(block, out=scaled).T, scales).clamp_(min=2.0**-126)
-        return super().block_panel(torch.div(block, scales, out=scaled), scratch)._replace(line_scales=scales)
-
-    def workspace_bytes(self, rows: int, depth: int, columns: int, lane: Processor) -> int:
-        return (
-            super().workspace_bytes(rows, depth, columns, lane)
-            + 8 * piece_entries(rows, columns, lane)
-            + 2 * ALIGNMENT
-        )
+        return PanelStatistics(peaks=scales, line_scales=scales)
 
     def step(
         self, tile: Tensor, a: Panel, b: Panel, accumulate: bool, engine: Engine, scratch: Arena
@@ -188,10 +219,16 @@ class ScaledFp16(FloatGemm):
             tile.zero_()
         for rows in bands(tile.shape[0], engine.piece):
             for columns in bands(tile.shape[1], engine.piece):
-                space, part = scratch.rest(), tile[rows, columns]
+                space = scratch.rest()
+                part = tile[rows, columns]
                 term = space.take(part.shape, tile.dtype)
                 super().step(term, a.lines(rows), b.lines(columns), False, engine, space)
                 scaling.add_scaled(part, term, a.lines(rows), b.lines(columns), space)
+
+    def workspace_bytes(self, rows: int, depth: int, columns: int, lane: Processor) -> int:
+        # A piece of the unscaled product, and the factors that scale it back.
+        scaling_bytes = 8 * piece_entries(rows, columns, lane) + 2 * ALIGNMENT
+        return super().workspace_bytes(rows, depth, columns, lane) + scaling_bytes
 
     def _underflow_error(self, depth: int) -> float:
         # A subnormal is off by up to 2⁻²⁵, in a line whose peak is 2⁻⁸ or more.

@@ -1,8 +1,9 @@
 """Exact integer products on floating-point or int8 units."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -11,16 +12,19 @@ from torch import Tensor
 
 from blockmm.errors import RangeError
 from blockmm.kernels import int8
-from blockmm.kernels.base import Kernel, Panel, Survey, as_double, host_bands
+from blockmm.kernels.base import Arithmetic, ErrorBound, Kernel, Upload
 from blockmm.kernels.engine import Engine, product_seconds
+from blockmm.kernels.panels import Panel, PanelStatistics, as_double, host_bands
 from blockmm.kernels.tensors import Arena, bands, even_bands
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
+from blockmm.planning.problem import KernelTraits
 from blockmm.util.dtypes import INT64, DType
 from blockmm.util.geometry import SIDES, Side, ceil_div
 
 _NORM_SLACK = 1 + 1e-9  # covers the rounding of a norm
 _FLOAT32_LIMIT, _INT32_LIMIT = 2**24, 2**31 - 1
+_PREFERRED_DEPTH = 16384  # so that sums are seldom widened
 _THINNEST_SLICE = 256
 _BANDS_IN_CACHE = 32
 # Bytes moved for each entry: to convert a slice's product and add it in int32; and a step's, in int64.
@@ -44,9 +48,6 @@ class ExactProduct(Kernel):
     panel_dtype: DType
     largest_term: int  # that the operands' types allow
     byte_types: tuple[DType, DType] | None = None  # of A and B, if both have one byte an entry
-    preferred_depth = 16384  # so that sums are seldom widened
-    accumulator_dtype = INT64
-    largest_sum = 2.0**63
 
     @classmethod
     def of(cls, a: DType, b: DType) -> "ExactProduct":
@@ -56,22 +57,26 @@ class ExactProduct(Kernel):
         holds_both = np.result_type(a, b, np.int8)
         return cls(holds_both if holds_both.kind == "i" else INT64, _largest(a) * _largest(b))
 
-    @property
-    def survey_passes(self) -> int:  # type: ignore[override]
-        return 0 if self.panel_bytes == 1 else 3 * 8 // self.panel_bytes
+    @cached_property
+    def arithmetic(self) -> Arithmetic:
+        return Arithmetic(self.panel_dtype, INT64)
 
-    def upload_dtype(self, side: Side) -> DType:
-        return self.byte_types[SIDES.index(side)] if self.byte_types else self.panel_dtype
+    @cached_property
+    def traits(self) -> KernelTraits:
+        item_bytes = self.panel_dtype.itemsize
+        # Sums that outgrow float32 are taken in slices, which are added up between the products.
+        is_sliced = self.largest_term * _PREFERRED_DEPTH > _FLOAT32_LIMIT
+        return KernelTraits(
+            _PREFERRED_DEPTH,
+            inspection_passes=0 if item_bytes == 1 else 3 * 8 // item_bytes,
+            units_with_serial_passes=("float32",) if is_sliced else (),
+        )
 
-    def converted(self, panel: Panel, partner_lines: int, lane: Processor, scratch: Arena) -> Panel:
-        """A step converts as it goes."""
-        return panel
-
-    def has_serial_passes(self, lane: Processor) -> bool:
-        return self.unit(lane) == "float32" and self.largest_term * self.preferred_depth > _FLOAT32_LIMIT
+    def upload(self, side: Side) -> Upload:
+        return Upload(self.byte_types[SIDES.index(side)] if self.byte_types else self.panel_dtype)
 
     def unit(self, lane: Processor) -> str:
-        return self._method(lane.traits.piece, self.preferred_depth, lane.traits.piece, lane).unit
+        return self._method(lane.traits.piece, _PREFERRED_DEPTH, lane.traits.piece, lane).unit
 
     def _method(
         self, rows: int, depth: int, columns: int, lane: Processor, bound: float = math.inf
@@ -95,7 +100,7 @@ class ExactProduct(Kernel):
             operands = lines * (int8.padded(min(depth, int8.DEEPEST), lane) + 4 * int8.padded(1, lane))
         else:
             # In float64, and the copy in int64 from which limbs are cut.
-            operands = (height + width) * depth * (16 if self.panel_bytes > 1 else 8)
+            operands = (height + width) * depth * (16 if self.panel_dtype.itemsize > 1 else 8)
         return operands + 20 * height * width + 12 * ALIGNMENT
 
     def step_seconds(self, rows: int, depth: int, columns: int, lane: Processor) -> float:
@@ -103,23 +108,28 @@ class ExactProduct(Kernel):
 
     def describe(self, rows: int, depth: int, columns: int, lane: Processor) -> str:
         unit = self._method(rows, depth, columns, lane).unit
-        types = " and ".join(dict.fromkeys(self.upload_dtype(side).name for side in SIDES))
+        types = " and ".join(dict.fromkeys(self.upload(side).dtype.name for side in SIDES))
         return f"exact int64 sums of {types} operands, on {unit} units"
 
-    def entrywise_error(self, depth: int) -> float:
-        # The error is that of the float64 reference.
-        return (depth + 4) * 2.0**-52
+    def error(self, depth: int) -> ErrorBound:
+        # The product is exact, so the error is that of the float64 reference with which it is compared.
+        return ErrorBound((depth + 4) * 2.0**-52, largest_sum=2.0**63)
 
-    def survey(self, panel: Tensor) -> Survey:
-        if self.panel_bytes == 1:
-            return Survey(peaks=(255 if panel.dtype == torch.uint8 else 128) * math.sqrt(panel.shape[1]))
+    def inspect(self, panels: Sequence[Tensor]) -> list[PanelStatistics]:
+        return [self._bound_norms(panel) for panel in panels]
+
+    def _bound_norms(self, panel: Tensor) -> PanelStatistics:
+        if self.panel_dtype.itemsize == 1:
+            return PanelStatistics(
+                peaks=(255 if panel.dtype == torch.uint8 else 128) * math.sqrt(panel.shape[1])
+            )
         squares = torch.zeros(panel.shape[0], dtype=torch.float64)
         for lines, depth in host_bands(panel):
             squares[lines] += as_double(panel[lines, depth]).square_().sum(1)
         norm = math.sqrt(squares.max()) * _NORM_SLACK
         if panel.dtype == torch.uint64 and norm >= 2.0**63:
             raise RangeError("a uint64 operand is too large for an exact int64 product: pass dtype='float64'")
-        return Survey(peaks=norm)
+        return PanelStatistics(peaks=norm)
 
     def step(
         self, tile: Tensor, a: Panel, b: Panel, accumulate: bool, engine: Engine, scratch: Arena
@@ -128,7 +138,7 @@ class ExactProduct(Kernel):
             tile.zero_()
         (height, width), depth = tile.shape, a.values.shape[1]
         method = self._method(
-            height, depth, width, engine.lane, float(a.survey.peaks) * float(b.survey.peaks)
+            height, depth, width, engine.lane, float(a.statistics.peaks) * float(b.statistics.peaks)
         )
         if method.unit == "int8":
             for along in bands(depth, int8.DEEPEST):
@@ -157,7 +167,11 @@ def _seconds(rows: int, depth: int, columns: int, lane: Processor, method: _Meth
 def _add_product_in_floats(
     tile: Tensor, a: Panel, b: Panel, method: _Method, engine: Engine, scratch: Arena
 ) -> None:
-    a_norm, b_norm, operand = float(a.survey.peaks), float(b.survey.peaks), getattr(torch, method.unit)
+    a_norm, b_norm, operand = (
+        float(a.statistics.peaks),
+        float(b.statistics.peaks),
+        getattr(torch, method.unit),
+    )
     a_limb, b_limb = _limb_bits(a_norm, b_norm, a.values.shape[1])
     granule = engine.lane.traits.pitch
     for columns in even_bands(tile.shape[1], engine.piece, granule):

@@ -1,18 +1,21 @@
-"""The classical product of operands that travel as stored, and are centred and scaled on the device."""
+"""A prologue for operands that are uploaded as they are stored, and centred and scaled on the device."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from blockmm.kernels.base import Kernel, Panel, Part, stored_bands
+from blockmm.kernels.base import Arithmetic, ErrorBound, Kernel, Upload
 from blockmm.kernels.engine import Engine
 from blockmm.kernels.gemm import FloatGemm
 from blockmm.kernels.libraries import threads_for, torch_gemm
+from blockmm.kernels.panels import Panel, PanelTransform, Part, stored_bands
+from blockmm.kernels.prologue import Prologue
 from blockmm.kernels.tensors import Arena, bands
+from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.mean_and_scale import LARGEST_DEFERRED_MEAN, MeanAndScale, broadcast_part
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
@@ -31,92 +34,149 @@ _BYTES_MOVED = 16  # for each entry that is normalised
 
 
 @dataclass(frozen=True)
-class Normalising(FloatGemm):
-    stored: tuple[DType | None, DType | None] = (None, None)  # of A and B; None for one that has no terms
+class Standardization(PanelTransform):
+    """Subtracts a mean from each entry of a panel and divides it by a scale, which go by line or by depth."""
 
-    @staticmethod
-    def suits(kernel: Kernel, stored: DType, normalised: DType) -> bool:
-        """Other kernels survey the normalised values, and so need them on the host."""
-        holds_every_value = stored.itemsize <= (4 if is_exact(stored) else normalised.itemsize)
-        return type(kernel) is FloatGemm and normalised == kernel.accumulator_dtype and holds_every_value
+    terms: MeanAndScale
 
-    def normalises(self, side: Side) -> bool:
-        return self.stored[SIDES.index(side)] is not None
+    @property
+    def parameters(self) -> Array:
+        return np.stack([self.terms.mean.ravel(), self.terms.scale.ravel()])
 
-    def upload_dtype(self, side: Side) -> DType:
-        return self.stored[SIDES.index(side)] or self.panel_dtype
+    @property
+    def T(self) -> Self:
+        return type(self)(self.terms.T)
+
+    def of_lines(self, lines: slice) -> tuple[Self, slice]:
+        if len(self.terms.mean) == 1:
+            return self, slice(None)  # All lines have the same terms.
+        return type(self)(self.terms.within((lines, slice(None)))), lines
+
+    def apply(self, stored: Array, into: Array) -> None:
+        self.terms.apply(stored, into)
+
+    @property
+    def hidden_magnitude(self) -> float:
+        return 2 * LARGEST_DEFERRED_MEAN * self.terms.typical
+
+
+def deferred_magnitude(matrix: Matrix) -> float:
+    """Bound the means that a kernel may take out of a matrix only after multiplying by it."""
+    return LARGEST_DEFERRED_MEAN * matrix.normalization.typical if matrix.normalization else 0.0
+
+
+def with_normalising(gemm: Kernel, a: Matrix, b: Matrix) -> Kernel:
+    """Give a kernel the prologue that centres and scales its operands, for those that it suits."""
+    # Other kernels inspect the normalised values, and so need them on the host.
+    if type(gemm) is not FloatGemm:
+        return gemm
+    stored = _stored_dtype(a, gemm.arithmetic), _stored_dtype(b, gemm.arithmetic)
+    return gemm if all(dtype is None for dtype in stored) else Normalising(gemm, stored)
+
+
+def _stored_dtype(matrix: Matrix, arithmetic: Arithmetic) -> DType | None:
+    """Return the type of a matrix before it is normalised, if the device can do that without loss."""
+    normalization = matrix.normalization
+    if normalization is None or normalization.dtype != arithmetic.accumulator_dtype:
+        return None
+    stored: DType = normalization.input.dtype
+    holds_every_value = stored.itemsize <= (4 if is_exact(stored) else normalization.dtype.itemsize)
+    return stored if holds_every_value else None
+
+
+@dataclass(frozen=True)
+class Normalising(Prologue):
+    """Applies each panel's `Standardization`: before the product, or after it where that is much cheaper."""
+
+    stored: tuple[
+        DType | None, DType | None
+    ]  # the types of A and B; None for one that is not normalised here
+
+    def upload(self, side: Side) -> Upload:
+        stored = self.stored[SIDES.index(side)]
+        if stored is None:
+            return self.gemm.upload(side)
+        return Upload(stored, has_parameters=True, is_untransformed=True)
 
     def _is_lopsided(self, lines: int, partner: int, lane: Processor) -> bool:
         """A card's memory is too fast for that to matter."""
         is_thin = partner <= min(_THIN_LINES, lines // _THIN_RATIO)
-        is_plain = self.precision == "full" and not self.strassen_levels
+        is_plain = self.arithmetic.precision == "full" and not self.arithmetic.strassen_levels
         return is_thin and is_plain and lane.traits.shares_host_memory
 
     def workspace_bytes(self, rows: int, depth: int, columns: int, lane: Processor) -> int:
         longest = max(rows, columns)
-        total = super().workspace_bytes(rows, depth, columns, lane) + 8 * ALIGNMENT
-        total += (8 + 1 + self.panel_bytes) * _band_entries(longest * depth, lane)
+        total = self.gemm.workspace_bytes(rows, depth, columns, lane) + 8 * ALIGNMENT
+        total += (8 + 1 + self.arithmetic.panel_bytes) * _band_entries(longest * depth, lane)
         total += _BYTES_PER_TERM * max(longest, depth)
         for side, lines, partner in zip(SIDES, (rows, columns), (columns, rows), strict=True):
-            if self.normalises(side):
+            if self.upload(side).is_untransformed:
                 # A tile at an edge may be lopsided, or not, whatever this one is.
                 whole = _THIN_RATIO * partner if self._is_lopsided(lines, partner, lane) else lines
-                total += whole * depth * self.panel_bytes
+                total += whole * depth * self.arithmetic.panel_bytes
                 if self._is_lopsided(lines, 1, lane):
                     thin = min(partner, _THIN_LINES, lines // _THIN_RATIO)
-                    total += thin * (lines * self.accumulator_bytes + 8 * _DEFERRING_COPIES * depth)
+                    total += thin * (
+                        lines * self.arithmetic.accumulator_bytes + 8 * _DEFERRING_COPIES * depth
+                    )
         return total
 
     def step_seconds(self, rows: int, depth: int, columns: int, lane: Processor) -> float:
         lines = sum(
             lines
             for side, lines, partner in zip(SIDES, (rows, columns), (columns, rows), strict=True)
-            if self.normalises(side) and not self._is_lopsided(lines, partner, lane)
+            if self.upload(side).is_untransformed and not self._is_lopsided(lines, partner, lane)
         )
         normalising = lines * depth * _BYTES_MOVED / lane.traits.memory_rate
-        return super().step_seconds(rows, depth, columns, lane) + normalising
+        return self.gemm.step_seconds(rows, depth, columns, lane) + normalising
 
     def describe(self, rows: int, depth: int, columns: int, lane: Processor) -> str:
-        return f"{super().describe(rows, depth, columns, lane)}, normalised on the device"
+        return f"{self.gemm.describe(rows, depth, columns, lane)}, normalised on the device"
 
-    def entrywise_error(self, depth: int) -> float:
+    def error(self, depth: int) -> ErrorBound:
         # Each operand is rounded four times on its way.
-        return super().entrywise_error(depth + 4)
+        return self.gemm.error(depth)._replace(entrywise=self.gemm.error(depth + 4).entrywise)
 
     def step(
         self, tile: Tensor, a: Panel, b: Panel, accumulate: bool, engine: Engine, scratch: Arena
     ) -> None:
         for out, wide, thin in ((tile, a, b), (tile.T, b, a)):
-            if wide.survey.terms and self._is_lopsided(out.shape[0], out.shape[1], engine.lane):
+            if wide.statistics.transform and self._is_lopsided(out.shape[0], out.shape[1], engine.lane):
                 with threads_for(thin.values):
                     partner = self._normalised(thin, engine.lane, scratch).values
-                if wide.values.dtype == tile.dtype and _may_defer(wide.survey.terms, partner.numpy()):
-                    _multiply_then_normalise(out, wide, partner, accumulate, engine, scratch)
+                if wide.values.dtype == tile.dtype and _may_defer(_terms_of(wide), partner.numpy()):
+                    multiply_then_normalise(out, wide, partner, accumulate, engine, scratch)
                 else:
-                    _multiply_band_by_band(out, wide, partner, accumulate, engine.lane, scratch)
+                    normalise_then_multiply(out, wide, partner, accumulate, engine.lane, scratch)
                 return
         a, b = (self._normalised(panel, engine.lane, scratch) for panel in (a, b))
-        super().step(tile, a, b, accumulate, engine, scratch)
+        self.gemm.step(tile, a, b, accumulate, engine, scratch)
 
-    def step_in_parts(
-        self, tile: Tensor, a: Panel, b: Panel, parts: Sequence[Part], engine: Engine, scratch: Arena
-    ) -> None:
-        a, b = (self._normalised(panel, engine.lane, scratch) for panel in (a, b))
-        super().step_in_parts(tile, a, b, parts, engine, scratch)
-
-    def converted(self, panel: Panel, partner_lines: int, lane: Processor, scratch: Arena) -> Panel:
-        if any(self._is_lopsided(lines, partner_lines, lane) for lines in panel.values.shape):
+    def prepare(
+        self, panel: Panel, side: Side, lane: Processor, scratch: Arena, partner_lines: int | None = None
+    ) -> Panel:
+        """Normalise a panel, unless steps with it or its transpose can do that after their product."""
+        if partner_lines is not None and any(
+            self._is_lopsided(lines, partner_lines, lane) for lines in panel.values.shape
+        ):
             return panel
         return self._normalised(panel, lane, scratch)
 
     def _normalised(self, panel: Panel, lane: Processor, scratch: Arena) -> Panel:
-        if panel.survey.terms is None:
+        if panel.statistics.transform is None:
             return panel
-        values = scratch.take_like(panel.values, torch_dtype(self.panel_dtype))
-        normaliser = _Normaliser(panel, torch_dtype(self.accumulator_dtype), scratch.rest())
+        values = scratch.take_like(panel.values, torch_dtype(self.arithmetic.panel_dtype))
+        normaliser = _Normaliser(panel, torch_dtype(self.arithmetic.accumulator_dtype), scratch.rest())
         for part in stored_bands(panel.values, _band_entries(values.numel(), lane)):
             normaliser.fill(part, values[part])
-        return Panel(values, None, panel.survey._replace(terms=None))
+        return Panel(values, None, panel.statistics._replace(transform=None))
+
+
+def _terms_of(panel: Panel) -> MeanAndScale:
+    """Return the means and scales that have yet to be applied to a panel."""
+    transform = panel.statistics.transform
+    assert isinstance(transform, Standardization)
+    return transform.terms
 
 
 def _band_entries(entries: int, lane: Processor) -> int:
@@ -133,15 +193,14 @@ class _Normaliser:
     """In float32 a mean is subtracted in two parts, which loses nothing however far it is from zero."""
 
     def __init__(self, panel: Panel, summed: torch.dtype, scratch: Arena) -> None:
-        terms = panel.survey.terms
-        assert terms
-        assert panel.terms is not None
+        terms = _terms_of(panel)
+        assert panel.parameters is not None
         stored = as_dtype(panel.values.dtype)
         is_single = summed == torch.float32 and np.can_cast(stored, FLOAT32) and _is_tame(terms)
         self._dtype = torch.float32 if is_single else torch.float64
         self._values, self._mark, self._scratch = panel.values, terms.mark(stored), scratch
         self._filler = terms.filler
-        mean, self._scale = (panel.terms[row].view(terms.mean.shape) for row in range(2))
+        mean, self._scale = (panel.parameters[row].view(terms.mean.shape) for row in range(2))
         self._means = [mean] if terms.mean.any() else []
         if is_single:
             self._scale = scratch.flat(mean.numel(), self._dtype).view(mean.shape).copy_(self._scale)
@@ -175,7 +234,7 @@ def _dense_like(model: Tensor, dtype: torch.dtype, scratch: Arena) -> Tensor:
     return Arena(scratch.flat(model.numel() * dtype.itemsize, torch.uint8)).take_like(model, dtype)
 
 
-def _multiply_band_by_band(
+def normalise_then_multiply(
     out: Tensor, wide: Panel, thin: Tensor, accumulate: bool, lane: Processor, scratch: Arena
 ) -> None:
     """Each band is multiplied while it is in the cache: by torch, whose threads have just made it."""
@@ -204,12 +263,11 @@ def _may_defer(terms: MeanAndScale, thin: Array) -> bool:
     return bool((drift <= _LARGEST_DRIFT * np.sqrt(np.square(thin, dtype=np.float64).sum(1))).all())
 
 
-def _multiply_then_normalise(
+def multiply_then_normalise(
     out: Tensor, wide: Panel, thin: Tensor, accumulate: bool, engine: Engine, scratch: Arena
 ) -> None:
     """One pass over the wide panel, as in a plain product. NumPy does the rest, and wakes no threads."""
-    terms, factors = wide.survey.terms, thin.numpy()
-    assert terms
+    terms, factors = _terms_of(wide), thin.numpy()
     sums = scratch.take(tuple(out.shape), out.dtype)
     values, result = sums.numpy(), out.numpy()
     if len(terms.mean) == 1:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from blockmm.kernels.base import Panel, as_double, host_bands
+from blockmm.kernels.panels import Panel, as_double, host_bands
 from blockmm.kernels.tensors import Arena
 
 _GLANCE = 128

@@ -27,7 +27,7 @@ def floor_seconds(problem: Problem, machine: Machine) -> float:
     multiply = problem.kernel.step_seconds(rows, depth, columns, machine.fastest) / len(machine.lanes)
     read = least_read_seconds(problem, machine, (rows, columns), 1 << 62)
     disk = disk_seconds(problem, read, write_seconds(problem, machine))
-    return max(multiply / (2 if problem.triangle else 1), disk) + preparing_seconds(problem, machine)
+    return max(multiply * problem.coverage.share, disk) + preparing_seconds(problem, machine)
 
 
 def score_bound(problem: Problem, machine: Machine, tile_rows: int, tile_columns: int) -> float:
@@ -35,7 +35,7 @@ def score_bound(problem: Problem, machine: Machine, tile_rows: int, tile_columns
     rows, _, columns = problem.extents
     lanes = len(machine.lanes)
     down, across = ceil_div(rows, tile_rows), ceil_div(columns, tile_columns)
-    waves = (0.5 if problem.triangle else 1) * down * across / lanes
+    waves = problem.coverage.share * down * across / lanes
     # Unless its size is fixed, no chunk is larger than a tile.
     chunk_count = problem.form.chunk_count(rows, columns, problem.chunks or (tile_rows, tile_columns))
 
@@ -55,10 +55,10 @@ def score_bound(problem: Problem, machine: Machine, tile_rows: int, tile_columns
         slow_lane = stages["multiply"] * machine.fastest.traits.slow_lane_loss if lanes > 1 else 0
         on_lanes += (write + slow_lane) / (waves + 1)
     on_disk = disk_seconds(problem, read, write)
-    holds_whole_tiles = not (problem.form.sieves or problem.form.needs_vectors)
+    holds_whole_tiles = not (problem.form.is_selective or problem.form.needs_vectors)
     if machine.fastest.traits.is_synchronous and holds_whole_tiles and waves > 1:
         # Each lane touches the sums of one tile. It then touches a second, or waits for every write.
-        tile_bytes = tile_rows * tile_columns * problem.kernel.accumulator_bytes
+        tile_bytes = tile_rows * tile_columns * problem.accumulator_bytes
         touching = touching_seconds(machine, lanes * tile_bytes)
         on_lanes += touching + min(touching, write * (waves - 1) / (waves + 1))
         on_disk = max(on_disk, touching + stages["multiply"] / math.ceil(waves) + write)
@@ -104,14 +104,14 @@ def _card_stages(
     rows, depth, columns = problem.extents
     lane, lanes = machine.fastest, len(machine.lanes)
     a_bytes, b_bytes = rows * depth * problem.a.panel_bytes, columns * depth * problem.b.panel_bytes
-    uploaded = (0.5 if problem.triangle else 1) * (a_bytes * across + b_bytes * down)
+    uploaded = problem.coverage.share * (a_bytes * across + b_bytes * down)
     room = machine.host_memory
     for side in stationary_sides(problem, machine, down, across):
         stays, streams, parts = (a_bytes, b_bytes, down) if side == "a" else (b_bytes, a_bytes, across)
         if stays / parts < lane.memory:
             uploaded = min(uploaded, stays * ceil_div(lanes, parts) + streams * parts)
             room = max(room, lanes * lane.memory)
-    copying = uploaded * (1 + problem.kernel.survey_passes) / (lanes * machine.lane_copy_rate)
+    copying = uploaded * (1 + problem.kernel.traits.inspection_passes) / (lanes * machine.lane_copy_rate)
     python = waves * lane.traits.tile_overhead
     stages = {
         "stage": max(copying + python, python * lanes),

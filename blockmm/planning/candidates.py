@@ -34,8 +34,8 @@ def tilings(problem: Problem, machine: Machine, tile_rows: int, tile_columns: in
     if fused:
         yield fused
     # Whole sums pay only where they let panels be thinner than all of k.
-    is_shallow = fused is not None and depth <= 2 * problem.kernel.preferred_depth
-    sums_bytes = tile_rows * tile_columns * problem.kernel.accumulator_bytes
+    is_shallow = fused is not None and depth <= 2 * problem.kernel.traits.preferred_depth
+    sums_bytes = tile_rows * tile_columns * problem.accumulator_bytes
     if problem.form.needs_vectors or is_shallow or sums_bytes > roomiest.memory:
         return
     chunks, strip_rows = _layout(problem, machine, tile_rows, tile_columns)
@@ -54,7 +54,7 @@ def _may_fuse(problem: Problem) -> bool:
     depth = len(problem.region.depth)
     deepest = min(_DEEPEST_STEP, problem.forced_tile[1] if problem.forced_tile else depth)
     return problem.form.needs_vectors or (
-        problem.form.sieves and 0 < depth <= deepest and not problem.has_saved_sums
+        problem.form.is_selective and 0 < depth <= deepest and not problem.has_saved_sums
     )
 
 
@@ -67,7 +67,7 @@ def _fused_tiling(
     in_flight = 1 if any(each.traits.is_synchronous for each in machine.lanes) else 2
     shape = LaneShape(rows, depth, columns, strip_rows, in_flight, is_fused=True)
     # Where strips would have to be thinner, a smaller tile does better.
-    least = max(LEAST_SIDE, min(_TENSOR_CORE_SIDE, rows // 8)) if problem.form.sieves else strip_rows
+    least = max(LEAST_SIDE, min(_TENSOR_CORE_SIDE, rows // 8)) if problem.form.is_selective else strip_rows
     while True:
         memory = lane_memory(problem, shape, lane)
         host_bytes = lanes * memory.host_bytes + depth * (
@@ -103,13 +103,13 @@ def smallest_tiling(problem: Problem, machine: Machine) -> Tiling:
 
 
 def _units(problem: Problem) -> Chunks:
-    return problem.form.grain(problem.chunks) if problem.chunks else (1, 1)
+    return problem.form.tile_grid(problem.chunks) if problem.chunks else (1, 1)
 
 
 def _forced_tile(problem: Problem) -> tuple[int, int, int]:
     assert problem.forced_tile
     rows, depth, columns = (min(*sides) for sides in zip(problem.forced_tile, problem.extents, strict=True))
-    if problem.triangle:
+    if problem.coverage.is_triangular:
         rows = columns = min(rows, columns)
     row_unit, column_unit = _units(problem)
     rows, columns = round_up(rows, row_unit), round_up(columns, column_unit)
@@ -140,20 +140,20 @@ def tile_sides(problem: Problem, machine: Machine) -> list[tuple[int, int]]:
     rows, _, columns = problem.extents
     row_unit, column_unit = _units(problem)
     lanes = len(machine.lanes)
-    is_dense_on_cpu = machine.fastest.traits.is_synchronous and not problem.form.sieves
+    is_dense_on_cpu = machine.fastest.traits.is_synchronous and not problem.form.is_selective
     max_fine_side = _MAX_FINE_SIDE_ON_CPU if is_dense_on_cpu and lanes > 1 else 4 * _TENSOR_CORE_SIDE
     heights = _even_sides(rows, row_unit, lanes, max_fine_side)
     widths = _even_sides(columns, column_unit, lanes, max_fine_side)
     lane = max(machine.lanes, key=lambda lane: lane.memory)
     room = min(lane.memory, machine.host_memory // lanes) if lane.traits.shares_host_memory else lane.memory
-    largest = min(room // problem.kernel.accumulator_bytes, ceil_div(rows * columns, lanes) * 2)
+    largest = min(room // problem.accumulator_bytes, ceil_div(rows * columns, lanes) * 2)
     # Far smaller tiles help only where host memory, not the device's, is scarce.
     least = min(largest, machine.host_memory // (8 * lanes), 400_000_000) // 256
     if _may_fuse(problem):
         largest = ceil_div(rows * columns, lanes) * 2
 
     def is_sensible(height: int, width: int) -> bool:
-        if problem.triangle:
+        if problem.coverage.is_triangular:
             return height == width
         # A long thin tile makes sense only as a strip across an operand that stays.
         return max(height / width, width / height) <= 4 or height * lanes >= rows or width * lanes >= columns
@@ -173,8 +173,8 @@ def _layout(
     lane = max(machine.lanes, key=lambda lane: lane.memory)
     # A chunk's strip is also on the device, several times, if it is made there.
     chunk_bytes = min(_STRIP_BYTES, nbytes, lane.memory // 32 if form.needs_vectors else nbytes)
-    chunks, height = form.layout(rows, columns, problem.chunks, chunk_bytes)
-    if not form.sieves:
+    chunks, height = form.chunks_and_strip_rows(rows, columns, problem.chunks, chunk_bytes)
+    if not form.is_selective:
         return chunks, height
     height = _even_strips(rows, max(lane.traits.strip_entries // columns, _TENSOR_CORE_SIDE))
     while (
@@ -213,7 +213,12 @@ def _tile_depths(problem: Problem, machine: Machine, rows: int, columns: int) ->
 def stationary_sides(problem: Problem, machine: Machine, down: int, across: int) -> list[Side]:
     """The operands that could stay on the devices, with every lane holding a part."""
     gains_nothing = any(lane.traits.shares_host_memory for lane in machine.lanes)
-    if problem.kernel.stages_in_pairs or problem.triangle or problem.has_saved_sums or gains_nothing:
+    if (
+        problem.kernel.traits.inspects_pairs
+        or problem.coverage.is_triangular
+        or problem.has_saved_sums
+        or gains_nothing
+    ):
         return []
     lanes = len(machine.lanes)
     sides: list[Side] = []
@@ -274,11 +279,11 @@ def _useful_depth(problem: Problem, lane: Processor, shape: LaneShape) -> int:
     kernel = problem.kernel
     a_bytes, b_bytes = shape.rows * problem.a.panel_bytes, shape.columns * problem.b.panel_bytes
     streamed = {"a": b_bytes, "b": a_bytes, None: a_bytes + b_bytes}[shape.stationary]
-    depth = max(kernel.preferred_depth, lane.traits.step_bytes // streamed)
+    depth = max(kernel.traits.preferred_depth, lane.traits.step_bytes // streamed)
     depth = min(1 << depth.bit_length() - 1, _DEEPEST_STEP)
-    # Strassen's step is several products. A CPU can stop between them; a card works off what is queued.
+    # A kernel's step may be several products. A CPU can stop between them; a card works off what is queued.
     products = min(
-        7**kernel.strassen_levels, _PRODUCTS_A_STEP if lane.traits.is_synchronous else _PRODUCTS_QUEUED
+        kernel.traits.products_per_step, _PRODUCTS_A_STEP if lane.traits.is_synchronous else _PRODUCTS_QUEUED
     )
     while depth > 256 and (
         kernel.step_seconds(shape.rows, min(depth, shape.depth), shape.columns, lane)

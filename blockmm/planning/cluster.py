@@ -57,7 +57,7 @@ def plan_cluster(problem: Problem, workers: Sequence[Machine], client_memory: in
     )
     if is_split_k:
         sides = rows, ceil_div(depth, count), columns
-    elif problem.triangle:
+    elif problem.coverage.is_triangular:
         side = ceil_div(rows, math.ceil(math.sqrt(2 * count)))
         sides = side, depth, side
     else:
@@ -69,14 +69,16 @@ def plan_cluster(problem: Problem, workers: Sequence[Machine], client_memory: in
 
     region = problem.region
     first = Tile(region.rows[: sides[0]], region.columns[: sides[2]], region.depth[: sides[1]])
-    same_source = problem.same_source and first.rows == first.columns and (problem.triangle or is_split_k)
+    same_source = (
+        problem.same_source and first.rows == first.columns and (problem.coverage.is_triangular or is_split_k)
+    )
     task = replace(problem, region=first, same_source=same_source, has_saved_sums=False, preparing_bytes=0)
     plan = make_plan(task, smallest)
     # No two tasks may share a chunk.
-    row_unit, column_unit = problem.form.grain(plan.chunks)
+    row_unit, column_unit = problem.form.tile_grid(plan.chunks)
     row_unit = math.lcm(row_unit, plan.chunks[0])
     # A task on the diagonal must be square.
-    column_unit = math.lcm(row_unit, column_unit) if problem.triangle else column_unit
+    column_unit = math.lcm(row_unit, column_unit) if problem.coverage.is_triangular else column_unit
     tasks = problem.work(region) / max(1, problem.work(first))
     figures: dict[str, Any] = plan.as_dict() | {
         "shape": region.box.shape,

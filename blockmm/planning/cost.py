@@ -65,14 +65,14 @@ def _tile_stages(
     strips = ceil_div(step[0], shape.strip_rows)
     if shape.is_fused:
         multiply *= (step[0] + strips * traits.edge) / (step[0] + traits.edge)
-    elif problem.form.sieves and traits.is_synchronous:
+    elif problem.form.is_selective and traits.is_synchronous:
         # The sums are written out of the cache, and read back.
         multiply += (
-            3 * rows * columns * kernel.accumulator_bytes * lanes / traits.memory_rate / schedule.splits
+            3 * rows * columns * problem.accumulator_bytes * lanes / traits.memory_rate / schedule.splits
         )
-    selecting = problem.form.select_seconds(ceil_div(step[0], strips), step[2], lane)
+    selecting = problem.form.epilogue_seconds(ceil_div(step[0], strips), step[2], lane)
     multiply += down * across * strips * selecting / schedule.splits
-    if problem.triangle:
+    if problem.coverage.is_triangular:
         diagonal_share = (1 + 1 / strips) / 2 if shape.is_fused else _DIAGONAL_SHARE
         multiply *= 1 - (1 - diagonal_share) * 2 / (schedule.axes["a"].tiles + 1)
 
@@ -87,20 +87,20 @@ def _tile_stages(
     total = sum(loaded.values())
     python = steps * traits.step_overhead * (0.5 if shape.stationary else 1) + traits.tile_overhead
     if traits.is_synchronous:
-        staged = sum(loaded[side] for side in SIDES if not problem.operand(side).borrowable)
-        copying = (staged + total * kernel.survey_passes) / machine.copy_rate
+        staged = sum(loaded[side] for side in SIDES if not problem.operand(side).is_usable_in_place)
+        copying = (staged + total * kernel.traits.inspection_passes) / machine.copy_rate
         for side in SIDES:
             window = problem.operand(side).window_bytes(schedule.axes[side].tile, planned.depth)
             copying += window * depth / planned.depth / MAPPING_RATE
         chunks = _chunk_count(schedule) / schedule.tile_count
         return {"multiply": cpu_tile_seconds(machine, multiply + copying, python, chunks)}, 0
     # A card is idle between a strip's selection and the next product, and for longer the busier Python is.
-    between = down * across * strips * problem.form.select_seconds(0, 0, lane)
+    between = down * across * strips * problem.form.epilogue_seconds(0, 0, lane)
     python += between
     multiply += between * min(_LONGEST_QUEUE, 1 / max(1e-9, 1 - python * (lanes - 1) / multiply) - 1)
     stored = problem.result_bytes / schedule.tile_count * schedule.splits
     # A result in memory is copied by the same threads and buses as the panels.
-    copied = total * (1 + kernel.survey_passes) + (0 if problem.form.on_disk else stored)
+    copied = total * (1 + kernel.traits.inspection_passes) + (0 if problem.form.on_disk else stored)
     link_rate = min(lane.link_rate, machine.total_link_rate / lanes)
     return {
         # Lanes take turns at Python, but not at copying.

@@ -30,8 +30,8 @@ class Traits:
     edge: int  # thin products fall short of the peak rate, as if each side were this much longer
     memory_rate: float  # bytes a second in passes over its memory
     scan_rate: float  # entries a second that a selection looks at
-    sieve_overhead: float  # seconds of Python and of waits, for each pass of a selection over a strip
-    contender_seconds: float  # of the device's, for each entry that beats its row's best so far
+    filter_overhead: float  # seconds of Python and of waits, for each pass of a selection over a strip
+    candidate_seconds: float  # of the device's, for each entry that beats its row's best so far
     strip_entries: int  # that are selected from at once, at most
 
 
@@ -51,8 +51,8 @@ CPU = Traits(
     edge=24,
     memory_rate=30e9,
     scan_rate=3e9,
-    sieve_overhead=1e-3,
-    contender_seconds=0.6e-6,
+    filter_overhead=1e-3,
+    candidate_seconds=0.6e-6,
     strip_entries=1 << 23,  # so that they are still in the cache
 )
 CUDA = Traits(
@@ -71,8 +71,8 @@ CUDA = Traits(
     edge=8,
     memory_rate=600e9,
     scan_rate=1.5e11,
-    sieve_overhead=1e-3,
-    contender_seconds=3e-9,
+    filter_overhead=1e-3,
+    candidate_seconds=3e-9,
     strip_entries=(1 << 31) - 1,  # beyond which torch splits its kernels
 )
 

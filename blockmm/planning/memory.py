@@ -41,7 +41,7 @@ class LaneMemory(NamedTuple):
     assembly: int  # not pinned, for a strip that no outbox holds
     device_bytes: int
     host_bytes: int
-    bars: int = 0  # pinned, and again on the device: what a strip's entries must reach
+    side_input: int = 0  # pinned, and again on the device: what the form's epilogue needs for a strip
     scratch: int = 0  # on the device: the most that the form allocates as it selects from a strip
     windows: int = 0  # the part of `host_bytes` that is mapped from cached files
 
@@ -55,7 +55,7 @@ def lane_memory(problem: Problem, shape: LaneShape, lane: Processor, is_split_k:
         return rows * round_up(columns * item_bytes, traits.pitch) + 2 * ALIGNMENT
 
     number, height = (1, shape.strip_rows) if shape.is_fused else (shape.accumulators, shape.rows)
-    accumulators = Buffers(number, matrix_bytes(height, shape.columns, kernel.accumulator_bytes))
+    accumulators = Buffers(number, matrix_bytes(height, shape.columns, problem.accumulator_bytes))
     # Sides that are multiples of the pitch need no padding in any type.
     rows, depth, columns = (round_up(side, traits.pitch) for side in shape[:3])
     workspace = kernel.workspace_bytes(rows, depth, columns, lane)
@@ -63,9 +63,9 @@ def lane_memory(problem: Problem, shape: LaneShape, lane: Processor, is_split_k:
     for side, lines in zip(SIDES, (shape.rows, shape.columns), strict=True):
         operand = problem.operand(side)
         panel = matrix_bytes(*operand.stored(lines, shape.depth), operand.panel_bytes) + 8 * lines
-        if traits.shares_host_memory and operand.borrowable:
+        if traits.shares_host_memory and operand.is_usable_in_place:
             panel = 0
-        if operand.has_terms:
+        if operand.has_parameters:
             panel += matrix_bytes(2, max(lines, shape.depth), 8)
         windows += operand.window_bytes(lines, shape.depth)
         if shape.stationary == side:
@@ -75,14 +75,14 @@ def lane_memory(problem: Problem, shape: LaneShape, lane: Processor, is_split_k:
         slots[side] = Buffers(number, panel)
 
     if is_split_k:
-        strip, scratch, writing = shape.strip_rows * columns * kernel.accumulator_bytes, 0, 0
+        strip, scratch, writing = shape.strip_rows * columns * problem.accumulator_bytes, 0, 0
     else:
-        strip = form.selected_bytes(shape.strip_rows, columns)
+        strip = form.download_bytes(shape.strip_rows, columns)
         scratch = form.scratch_bytes(shape.strip_rows, shape.columns)
         writing = form.writer_bytes(shape.rows, shape.strip_rows, shape.columns)
         # A fused tile's parts are copied, and the last are stored while the next tile is drained.
         writing = shape.accumulators * (writing + WAITING_PARTS * strip) if shape.is_fused else writing
-    upload_buffers, download_buffers, assembly, bars = Buffers(0, 0), Buffers(0, 0), 0, 0
+    upload_buffers, download_buffers, assembly, side_input = Buffers(0, 0), Buffers(0, 0), 0, 0
     if not traits.shares_host_memory:
         strip += 3 * ALIGNMENT
         upload_buffers = Buffers(
@@ -90,13 +90,13 @@ def lane_memory(problem: Problem, shape: LaneShape, lane: Processor, is_split_k:
         )
         download_buffers = Buffers(_DOUBLE_BUFFERED, min(strip, TUNING.max_download_buffer_bytes))
         assembly = strip if strip > TUNING.max_download_buffer_bytes else 0
-        bars = 8 * (shape.strip_rows + shape.columns) if form.sieves and not is_split_k else 0
+        side_input = 0 if is_split_k else form.side_input_bytes(shape.strip_rows, shape.columns)
 
     samples = _SAMPLE_BYTES * SAMPLES * (problem.extents[1] if shape.stationary else shape.depth)
     # A survey keeps a few float64 values for each line, and so does the panel that came before.
-    samples += _SURVEY_BYTES * (shape.rows + shape.columns) if kernel.survey_passes else 0
-    on_device = workspace + scratch + bars + 2 * ALIGNMENT + _total(accumulators, *slots.values())
-    on_host = windows + assembly + samples + writing + bars + _total(upload_buffers, download_buffers)
+    samples += _SURVEY_BYTES * (shape.rows + shape.columns) if kernel.traits.inspection_passes else 0
+    on_device = workspace + scratch + side_input + 2 * ALIGNMENT + _total(accumulators, *slots.values())
+    on_host = windows + assembly + samples + writing + side_input + _total(upload_buffers, download_buffers)
     if traits.shares_host_memory:
         on_device = on_host = on_device + on_host
     return LaneMemory(
@@ -108,7 +108,7 @@ def lane_memory(problem: Problem, shape: LaneShape, lane: Processor, is_split_k:
         assembly,
         on_device,
         on_host,
-        bars,
+        side_input,
         scratch,
         windows,
     )
@@ -131,14 +131,14 @@ def usable(budget: int) -> int:
 def smaller_shapes(problem: Problem, shape: LaneShape, chunks: Chunks) -> Iterator[LaneShape]:
     """`shape`, then ever smaller ones in which a lane can work through the same tiles part by part."""
     yield shape
-    row_unit, column_unit = problem.form.grain(chunks)
+    row_unit, column_unit = problem.form.tile_grid(chunks)
     while True:
         rows = min(shape.rows, round_up(max(ceil_div(shape.rows, 2), LEAST_SIDE), row_unit))
         columns = min(shape.columns, round_up(max(ceil_div(shape.columns, 2), LEAST_SIDE), column_unit))
         panels_dominate = 4 * shape.depth * (shape.rows + shape.columns) > shape.rows * shape.columns
         if shape.stationary:
             shape = shape._replace(stationary=None)
-        elif problem.form.sieves and shape.strip_rows > max(LEAST_SIDE, shape.rows // 16):
+        elif problem.form.is_selective and shape.strip_rows > max(LEAST_SIDE, shape.rows // 16):
             shape = shape._replace(strip_rows=ceil_div(shape.strip_rows, 2))
         elif panels_dominate and shape.depth > 256 and not shape.is_fused:
             shape = shape._replace(depth=ceil_div(shape.depth, 2))

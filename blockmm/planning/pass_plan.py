@@ -67,22 +67,20 @@ class PassPlan:
         links = min(machine.total_link_rate, sum(lane.link_rate for lane in machine.lanes))
         uploaded = max(0, rows - self.band_rows * sum(self.resident_bands)) * row_bytes
         read = self.unkept_rows * row_bytes * self.slowdown / best_rate(problem.a, machine)
-        rounds = ceil_div(columns * problem.kernel.accumulator_bytes, self.block_bytes)
+        rounds = ceil_div(columns * problem.accumulator_bytes, self.block_bytes)
         if machine.fastest.traits.is_synchronous and problem.a.access.is_cached:
             return 2 / rate + rounds * read  # mapping and copying take the product's cores
         return max(2 / rate, rounds * uploaded / links, rounds * read)
 
 
 def workspace_bytes(
-    kernel: KernelNeeds, widens: bool, rows: int, length: int, columns: int, lane: Processor
+    kernel: KernelNeeds, sum_bytes: int, widens: bool, rows: int, length: int, columns: int, lane: Processor
 ) -> int:
     """To multiply so many rows, or their transpose, by a block. `widens` if they must be converted first."""
     rows, length, columns = (round_up(side, lane.traits.pitch) for side in (rows, length, columns))
     steps = (kernel.workspace_bytes(*sides, columns, lane) for sides in ((rows, length), (length, rows)))
     widened = rows * length if widens else 0
-    return (
-        max(steps) + (widened + (2 * rows + length + 4) * columns) * kernel.accumulator_bytes + 8 * ALIGNMENT
-    )
+    return max(steps) + (widened + (2 * rows + length + 4) * columns) * sum_bytes + 8 * ALIGNMENT
 
 
 def plan_passes(problem: Problem, machine: Machine, keeps: bool) -> PassPlan:
@@ -146,16 +144,16 @@ def _sample_bytes(problem: Problem, rows: int) -> int:
     entries = sum(
         min(SAMPLES, ceil_div(count, 64)) * size for count, size in ((rows, length), (length, rows))
     )
-    return entries * max(8, 2 * problem.kernel.accumulator_bytes)
+    return entries * max(8, 2 * problem.accumulator_bytes)
 
 
 def _lane_memory(problem: Problem, lane: Processor, rows: int, block_bytes: int, nbytes: int) -> LaneMemory:
     """The accumulators hold a block and the sums over all bands; the slots of B, one band's product."""
     operand, length, traits = problem.a, problem.extents[1], lane.traits
     down, across = operand.stored(rows, length)
-    is_borrowed = traits.shares_host_memory and operand.borrowable
+    is_borrowed = traits.shares_host_memory and operand.is_usable_in_place
     band = 0 if is_borrowed else down * round_up(across * operand.panel_bytes, traits.pitch) + 8 * rows
-    band += 4 * ALIGNMENT + (16 * max(rows, length) if operand.has_terms else 0)
+    band += 4 * ALIGNMENT + (16 * max(rows, length) if operand.has_parameters else 0)
     slots = {
         "a": Buffers(1 if traits.is_synchronous else 2, band),
         "b": Buffers(2, rows * block_bytes + ALIGNMENT),
@@ -163,7 +161,7 @@ def _lane_memory(problem: Problem, lane: Processor, rows: int, block_bytes: int,
     accumulators = Buffers(2, length * block_bytes + ALIGNMENT)
     # A block in float64 doubles what the kernel needs.
     least, most = (
-        2 * workspace_bytes(problem.kernel, True, count, length, columns, lane)
+        2 * workspace_bytes(problem.kernel, problem.accumulator_bytes, True, count, length, columns, lane)
         for count, columns in ((1, 1), (rows, block_bytes // 4))
     )
     workspace = max(least, min(most, nbytes))

@@ -83,7 +83,7 @@ class LocalPlan(Plan):
         text += f"; {self.schedule.name}"
         if self.tiling.shape.is_fused:
             text += f"; multiplied and selected from in strips of {self.tiling.shape.strip_rows:,} rows"
-        return text + ("; one triangle only" if self.problem.triangle else "")
+        return text + ("; one triangle only" if self.problem.coverage.is_triangular else "")
 
     def __repr__(self) -> str:
         problem, (rows, columns) = self.problem, self.shape

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
 
+from blockmm.planning.coverage import ALL_OF_C, Coverage
 from blockmm.planning.layout import Access, StorageLayout
 from blockmm.planning.machine import Processor
 from blockmm.util.geometry import Side, Tile
@@ -23,8 +24,8 @@ class Operand:
     layout: StorageLayout
     row_length: int  # entries in a stored row
     rows_follow_depth: bool  # whether stored rows run along k, as those of a C-order A do
-    borrowable: bool  # whether a lane in host memory can multiply its blocks where they lie
-    has_terms: bool  # whether means and scales go up with each panel
+    is_usable_in_place: bool  # whether a lane in host memory can multiply its blocks where they lie
+    has_parameters: bool  # whether the parameters of a transform go up with each panel
     access: Access
 
     def stored(self, lines: int, depth: int) -> tuple[int, int]:
@@ -47,43 +48,53 @@ class Operand:
         return nbytes + 2 * _HUGE_PAGE
 
 
+@dataclass(frozen=True)
+class KernelTraits:
+    """The facts about a kernel that shape a plan, beside its memory and its time."""
+
+    preferred_depth: int  # of a step; a shallower one runs below the kernel's full rate
+    diagonal_bands: int = 12  # in which a tile on the diagonal is cut; it then does 1/2 + 1/24 of the work
+    products_per_step: int = 1  # between which a CPU can stop
+    inspection_passes: int = 0  # what inspecting a panel costs the host, in copies of that panel
+    inspects_pairs: bool = False  # whether a staged panel depends on its partner, and so cannot stay on a GPU
+    scales_lines: bool = False  # whether staging may scale a panel's lines, and so must copy it
+    shows_rate: bool = (
+        False  # whether its time is that of plain products, from which a device's rate is learnt
+    )
+    suits_emulation: bool = True  # whether emulated float64 could be worth suggesting
+    # The units on which it often stops between products for work that one core does best.
+    units_with_serial_passes: tuple[str, ...] = ()
+
+
 class KernelNeeds(Protocol):
-    """What the planner asks of a `Kernel`, which describes each."""
+    """What the planner asks of a `Kernel`, which describes each member."""
 
     @property
-    def accumulator_bytes(self) -> int: ...
-    @property
-    def preferred_depth(self) -> int: ...
-    @property
-    def strassen_levels(self) -> int: ...
-    @property
-    def survey_passes(self) -> int: ...
-    @property
-    def stages_in_pairs(self) -> bool: ...
+    def traits(self) -> KernelTraits: ...
     def workspace_bytes(self, rows: int, depth: int, columns: int, lane: Processor) -> int: ...
     def step_seconds(self, rows: int, depth: int, columns: int, lane: Processor) -> float: ...
     def describe(self, rows: int, depth: int, columns: int, lane: Processor) -> str: ...
 
 
 class FormNeeds(Protocol):
-    """What the planner asks of a `Form`, which describes each."""
+    """What the planner asks of a form. `forms.needs.Needs` describes each member."""
 
-    @property
-    def on_disk(self) -> bool: ...
-    @property
-    def needs_whole_rows(self) -> bool: ...
-    @property
-    def sieves(self) -> bool: ...
-    @property
-    def needs_vectors(self) -> bool: ...
-    def layout(self, rows: int, columns: int, chunks: Chunks | None, nbytes: int) -> tuple[Chunks, int]: ...
-    def grain(self, chunks: Chunks) -> Chunks: ...
-    def chunk_count(self, rows: int, columns: int, chunks: Chunks) -> int: ...
-    def result_bytes(self, rows: int, columns: int) -> int: ...
-    def selected_bytes(self, rows: int, columns: int) -> int: ...
+    on_disk: bool
+    needs_whole_rows: bool
+    needs_vectors: bool
+    is_selective: bool
+
+    def download_bytes(self, rows: int, columns: int) -> int: ...
+    def side_input_bytes(self, rows: int, columns: int) -> int: ...
     def scratch_bytes(self, rows: int, columns: int) -> int: ...
-    def writer_bytes(self, rows: int, strip_rows: int, columns: int) -> int: ...
-    def select_seconds(self, rows: int, columns: int, lane: Processor) -> float: ...
+    def epilogue_seconds(self, rows: int, columns: int, lane: Processor) -> float: ...
+    def writer_bytes(self, tile_rows: int, strip_rows: int, columns: int) -> int: ...
+    def result_bytes(self, rows: int, columns: int) -> int: ...
+    def chunks_and_strip_rows(
+        self, tile_rows: int, tile_columns: int, chunks: Chunks | None, strip_bytes: int
+    ) -> tuple[Chunks, int]: ...
+    def tile_grid(self, chunks: Chunks) -> Chunks: ...
+    def chunk_count(self, rows: int, columns: int, chunks: Chunks) -> int: ...
     def describe(self, chunks: Chunks) -> str: ...
 
 
@@ -93,9 +104,10 @@ class Problem:
     a: Operand
     b: Operand
     kernel: KernelNeeds
+    accumulator_bytes: int  # of one sum
     form: FormNeeds
-    same_source: bool = False  # B is A's transpose
-    triangle: bool = False  # only tiles that reach the diagonal or lie above it are computed
+    same_source: bool = False  # whether B is A's transpose, so that the two can share blocks
+    coverage: Coverage = ALL_OF_C
     chunks: Chunks | None = None  # of the result, if the user or a journal has fixed them
     forced_tile: tuple[int, int, int] | None = None
     has_saved_sums: bool = False  # over the k before the region's
@@ -113,7 +125,7 @@ class Problem:
 
     @cached_property
     def sums_bytes(self) -> int:
-        return self.region.box.area * self.kernel.accumulator_bytes
+        return self.region.box.area * self.accumulator_bytes
 
     def operand(self, side: Side) -> Operand:
         return self.a if side == "a" else self.b
@@ -128,4 +140,4 @@ class Problem:
 
     def work(self, tile: Tile) -> int:
         """Multiply-adds that are wanted of a tile."""
-        return (tile.box.upper_area if self.triangle else tile.box.area) * max(1, len(tile.depth))
+        return self.coverage.entry_count(tile.box) * max(1, len(tile.depth))

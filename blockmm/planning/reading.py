@@ -314,4 +314,4 @@ def least_read_seconds(problem: Problem, machine: Machine, patch: tuple[int, int
         unkept = max(0.0, 1 - room / max(1, inner_bytes))
         outer_passes = 1 if outer_bytes / sweeps <= room else length
         bounds.append(outer_seconds * outer_passes + inner_seconds * (1 + unkept * (sweeps - 1)))
-    return min(bounds) / (2 if problem.same_source or problem.triangle else 1)
+    return min(bounds) / (2 if problem.same_source or problem.coverage.is_triangular else 1)

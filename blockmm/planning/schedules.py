@@ -74,13 +74,11 @@ class Schedule:
         }
         self.splits = ceil_div(depth, tiling.tile_depth)
         self.sweeps, self.sweep_length = self.axes[outer].patches, self.axes[self.inner].patches
-        self.tile_count = self.splits * self._cells(self.axes["a"].tiles, self.axes["b"].tiles)
-        self.patch_count = self.splits * self._cells(self.sweeps, self.sweep_length)
+        self.tile_count = self.splits * problem.coverage.cell_count(
+            self.axes["a"].tiles, self.axes["b"].tiles
+        )
+        self.patch_count = self.splits * problem.coverage.cell_count(self.sweeps, self.sweep_length)
         self.waves = ceil_div(self.tile_count, lanes)
-
-    def _cells(self, down: int, across: int) -> int:
-        # A triangle's tiles and patches are square.
-        return down * (down + 1) // 2 if self.problem.triangle else down * across
 
     def tiles(self) -> Iterator[Tile]:
         """Every tile once, patch by patch."""
@@ -111,17 +109,12 @@ class Schedule:
     def lines_uploaded(self, side: Side) -> int:
         """Each line of an operand goes up once for every tile that needs it."""
         axis, other = self.axes[side], self.axes["b" if side == "a" else "a"]
-        if not self.problem.triangle:
-            return axis.extent * other.tiles
-        columns = _staircase(axis.extent, axis.tile)
-        return columns if side == "b" else (axis.tiles + 1) * axis.extent - columns
+        return self.problem.coverage.line_uses(side, axis.extent, axis.tile, other.tiles)
 
     def lines_needed(self, side: Side, stop: int) -> int:
         """Of an operand's lines before `stop`, each counted once for every patch that needs it."""
-        if not self.problem.triangle:
-            return stop * (self.sweep_length if side == self.outer else self.sweeps)
-        columns = _staircase(stop, self.axes[side].patch)
-        return columns if side == self.inner else (self.sweeps + 1) * stop - columns
+        partner_patches = self.sweep_length if side == self.outer else self.sweeps
+        return self.problem.coverage.line_uses(side, stop, self.axes[side].patch, partner_patches)
 
     @property
     def host_bytes(self) -> int:
@@ -203,12 +196,6 @@ class SplitK(Schedule):
         return first if first.depth.start < oldest + self.open_splits * self.tiling.tile_depth else None
 
 
-def _staircase(stop: int, side: int) -> int:
-    """Over the columns before `stop`, the number of squares of this side on or above the diagonal."""
-    whole, rest = divmod(stop, side)
-    return side * whole * (whole + 1) // 2 + rest * (whole + 1)
-
-
 def schedules(problem: Problem, tiling: Tiling, lanes: int) -> Iterator[Schedule]:
     """Every patch and order that suits a tiling."""
     rows, depth, columns = problem.extents
@@ -221,14 +208,16 @@ def schedules(problem: Problem, tiling: Tiling, lanes: int) -> Iterator[Schedule
         yield OperandStationary(problem, tiling, patch, side, lanes)
     else:
         for patch in patches(problem, lanes, down, across):
-            is_by_rows = problem.triangle or problem.form.needs_whole_rows or patch == (down, across)
+            is_by_rows = (
+                problem.coverage.is_triangular or problem.form.needs_whole_rows or patch == (down, across)
+            )
             for outer in SIDES[:1] if is_by_rows else SIDES:
                 yield Schedule(problem, tiling, patch, outer, lanes)
 
 
 def patches(problem: Problem, lanes: int, down: int, across: int) -> set[tuple[int, int]]:
     """None has more tiles than there are lanes."""
-    if problem.triangle:
+    if problem.coverage.is_triangular:
         side = min(down, math.isqrt(lanes))
         return {(down, down) if down * (down + 1) // 2 <= lanes else (side, side)}
     heights = {height for height in range(1, lanes + 1) if lanes % height == 0} | {math.isqrt(lanes)}

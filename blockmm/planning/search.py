@@ -206,7 +206,7 @@ def _too_small(problem: Problem, machine: Machine) -> BudgetError:
     hint = ""
     if problem.forced_tile:
         hint = " with this tile"
-    elif problem.chunks and problem.form.grain(problem.chunks) != (1, 1):
+    elif problem.chunks and problem.form.tile_grid(problem.chunks) != (1, 1):
         hint = f" with result chunks of {format_shape(problem.chunks)}"
     for name, operand in (("A", problem.a), ("B", problem.b)):
         chunk_bytes = math.prod(operand.layout.chunk) * operand.item_bytes

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from blockmm.devices.base import Buffer, Device
-from blockmm.kernels.base import Part
+from blockmm.kernels.panels import Part
 from blockmm.kernels.tensors import Arena, bands, footprint, is_row_major, reach
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT, Buffers, LaneMemory
@@ -42,7 +42,7 @@ class Link(ABC):
 
     @abstractmethod
     def send(self, vector: Array) -> Tensor:
-        """A few values for a `select`, which have the size of `LaneMemory.bars` at most."""
+        """A few values for a `select`, which have the size of `LaneMemory.side_input` at most."""
 
 
 class SharedMemory(Link):
@@ -77,8 +77,10 @@ class PinnedRings(Link):
             self._ring(memory.download_buffers),
         )
         self._next_download_buffer = next(self._download_buffers)
-        self._bars = (
-            (device.allocate_on_host(memory.bars), device.allocate(memory.bars)) if memory.bars else None
+        self._side_input = (
+            (device.allocate_on_host(memory.side_input), device.allocate(memory.side_input))
+            if memory.side_input
+            else None
         )
         # Every call into torch gives up Python's lock and waits to get it back, so views are kept.
         self._views = lru_cache(64)(_views)
@@ -123,8 +125,8 @@ class PinnedRings(Link):
         return arrival
 
     def send(self, vector: Array) -> Tensor:
-        assert self._bars
-        (pinned, target), values = self._bars, torch.from_numpy(vector)
+        assert self._side_input
+        (pinned, target), values = self._side_input, torch.from_numpy(vector)
         staged = Arena(pinned.for_host()).flat(len(vector), values.dtype).copy_(values)
         with self._device.download.using(pinned, target):
             return Arena(target.memory).flat(len(vector), values.dtype).copy_(staged, non_blocking=True)

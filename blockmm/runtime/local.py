@@ -8,6 +8,7 @@ from typing import Any
 
 from blockmm.errors import NoDeviceLeftError, NoDeviceStartedError, log
 from blockmm.forms.base import Writer
+from blockmm.kernels.advice import precision_notice
 from blockmm.kernels.switches import arithmetic
 from blockmm.matrix.queries import prepare_sources, resident_bytes
 from blockmm.planning.plan import LocalPlan, Plan
@@ -60,7 +61,7 @@ class LocalRuntime(Runtime):
         return other
 
     def prepare(self, product: Product, timeline: Timeline) -> Product:
-        memory = self.budget.free_bytes - product.form.held_bytes(self.budget.total_bytes)
+        memory = self.budget.free_bytes - product.needs.held_bytes(self.budget.total_bytes)
         with timeline.host_span("read", "statistics"):
             timeline.count("bytes_read", prepare_sources(product.sources, memory))
         return product
@@ -76,8 +77,8 @@ class LocalRuntime(Runtime):
     ) -> None:
         assert isinstance(plan, LocalPlan)
         for lane in {lane.name: lane for lane in plan.machine.lanes}.values():
-            if verdict := product.kernel.verdict(*plan.tile, lane):
-                log.warning("%s %s", lane.name, verdict)
+            if notice := precision_notice(product.kernel, plan.tile, lane):
+                log.warning("%s %s", lane.name, notice)
         tiles = Remainder(checkpoint.history.finished).tiles(plan.tiles(), plan.problem)
         before = timeline.tally.host_figures()
         start, cpu_start = time.perf_counter(), time.process_time()

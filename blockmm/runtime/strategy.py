@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from blockmm.errors import BudgetError, HostBudgetError, log
 from blockmm.formats.decoded import DecodedSource, spilling
+from blockmm.kernels.advice import emulated_variant
 from blockmm.matrix.queries import resident_bytes, stored_source
 from blockmm.matrix.source import Source
 from blockmm.planning.bound import floor_seconds
@@ -39,7 +40,7 @@ def _most_accurate(
     product: Product, runtime: Runtime, history: History, verify: bool
 ) -> tuple[Product, Plan]:
     """A form that can do without whole vectors does so where they do not fit, or k is half summed."""
-    form = product.form.without_vectors()
+    form = product.form.without_rescoring()
     if form is None:
         return _quickest(product, runtime, history, verify)
     if not history.summed_depth:
@@ -78,7 +79,10 @@ def _more_memory(product: Product, runtime: Runtime, plan: Plan, verify: bool) -
 
 def _emulation(product: Product, plan: Plan) -> str:
     """Priced in this plan's tiles, since a second search would hold up the run."""
-    kernel, local = product.kernel.emulated(), plan.task_plan if isinstance(plan, ClusterPlan) else plan
+    kernel, local = (
+        emulated_variant(product.kernel),
+        plan.task_plan if isinstance(plan, ClusterPlan) else plan,
+    )
     if (
         not kernel
         or not isinstance(local, LocalPlan)
@@ -94,7 +98,7 @@ def _emulation(product: Product, plan: Plan) -> str:
     seconds = plan.seconds * (1 - saved / local.seconds)
     if TUNING.min_speedup_to_suggest_emulation * seconds > plan.seconds:
         return ""
-    return _instead(f"precision {kernel.precision!r}, which is as accurate", seconds, plan)
+    return _instead(f"precision {kernel.arithmetic.precision!r}, which is as accurate", seconds, plan)
 
 
 def _instead(change: str, seconds: float, plan: Plan) -> str:
@@ -146,7 +150,7 @@ def _on_least_of_c(
     # A triangle's tiles must be square, which unlike chunks can make very large. Its writer may hold more.
     budget = runtime.budget.total_bytes
     holds_more = half is not None and half.held_bytes(budget) > product.held_bytes(budget)
-    if half and (product.form.chunks or holds_more) and not history.triangle:
+    if half and (product.needs.chunks or holds_more) and not history.triangle:
         with suppress(BudgetError):
             if isinstance(plan := _plan_or_shortfall(half, runtime, history, verify), Plan):
                 # What is held may have left too little for the tiles, or take longer to keep than is saved.
@@ -180,7 +184,7 @@ def _plan_within_budget(product: Product, runtime: Runtime, history: History, ve
         least = max(least, round_up_bytes(outcome.budget + 1))
         outcome = _plan_or_shortfall(product, runtime.with_budget(least), history, verify)
     hint = first.hint
-    if not product.form.on_disk and 2 * product.form.held_bytes(least) > min(least, first.budget):
+    if not product.needs.on_disk and 2 * product.needs.held_bytes(least) > min(least, first.budget):
         hint += f"{' and' if hint else ''} to hold the result, unless you give an out path"
     raise BudgetError(
         f"host_memory is {format_bytes(first.budget)}, which is too small{hint}: "
@@ -191,16 +195,16 @@ def _plan_within_budget(product: Product, runtime: Runtime, history: History, ve
 def _plan_or_shortfall(
     product: Product, runtime: Runtime, history: History, verify: bool
 ) -> Plan | _Shortfall:
-    def verifying_bytes(chunks: tuple[int, int]) -> int:
-        return product.form.verifying_bytes(product.claim(1), chunks) if verify else 0
+    def checking_bytes(chunks: tuple[int, int]) -> int:
+        return product.form.checking_bytes(product.claim(1), chunks) if verify else 0
 
     try:
         plan = runtime.plan(product, history)
-        needed, hint, budget = verifying_bytes(plan.chunks), " to verify the result", plan.host_budget
+        needed, hint, budget = checking_bytes(plan.chunks), " to verify the result", plan.host_budget
         if needed + runtime.budget.reserved_bytes + product.held_bytes(budget) <= budget:
             return plan
     except HostBudgetError as error:
-        needed = max(error.buffer_bytes, verifying_bytes(product.form.chunks or (1, 1)))
+        needed = max(error.buffer_bytes, checking_bytes(product.needs.chunks or (1, 1)))
         hint, budget = error.hint, runtime.budget.total_bytes
     if verify:
         # Chunks grow with the budget, to a twelfth of it, and a few copies of one are held while it is read.

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from blockmm.errors import RangeError, WrongTileError
-from blockmm.kernels.base import Kernel, Survey
-from blockmm.matrix.mean_and_scale import LARGEST_DEFERRED_MEAN
+from blockmm.kernels.base import Kernel
+from blockmm.kernels.panels import PanelStatistics
+from blockmm.planning.coverage import ALL_OF_C, Coverage
 from blockmm.planning.memory import SAMPLES
 from blockmm.util.dtypes import Array, double_of, is_exact
 from blockmm.util.geometry import Tile
@@ -25,53 +26,59 @@ class Sample(NamedTuple):
 
     values: Array
     peaks: Array
-    offset: float  # by which the values that were multiplied may have been larger
+    hidden_magnitude: float = 0.0  # by which the values that were multiplied may have been larger
+    line_offsets: Array | None = None  # that the kernel adds to every sum of each line
 
     @classmethod
-    def of(cls, panel: Array, lines: range, survey: Survey) -> "Sample":
+    def of(cls, panel: Array, lines: range, statistics: PanelStatistics) -> "Sample":
         chosen = sampled_lines(lines)
         values = panel[chosen].astype(double_of(panel.dtype), order="C")
-        offset = 0.0
-        if terms := survey.terms:
-            terms.within((chosen, slice(None))).apply(panel[chosen], values)
-            offset = 2 * LARGEST_DEFERRED_MEAN * terms.typical
-        peaks = survey.peaks if isinstance(survey.peaks, float) else survey.peaks[chosen].numpy()
-        return cls(values, np.full(len(values), peaks), offset)
+        peaks = statistics.peaks if isinstance(statistics.peaks, float) else statistics.peaks[chosen].numpy()
+        if statistics.transform is None:
+            return cls(values, np.full(len(values), peaks))
+        transform, _ = statistics.transform.of_lines(chosen)
+        with np.errstate(all="ignore"):
+            transform.apply(panel[chosen], values)
+            offsets = transform.line_offsets(values)
+        return cls(values, np.full(len(values), peaks), transform.hidden_magnitude, offsets)
 
 
 class TileCheck:
-    def __init__(self, kernel: Kernel, tile: Tile, triangle: bool) -> None:
+    def __init__(self, kernel: Kernel, tile: Tile, coverage: Coverage = ALL_OF_C) -> None:
         self._kernel = kernel
         self._tile = tile
         self.positions = sampled_lines(tile.rows), sampled_lines(tile.columns)
         self._rows = np.array(tile.rows[self.positions[0]])
         self._columns = np.array(tile.columns[self.positions[1]])
         shape = len(self._rows), len(self._columns)
-        self._is_computed = self._rows[:, None] <= self._columns if triangle else np.ones(shape, bool)
-        self._expected = np.zeros(shape, double_of(kernel.accumulator_dtype))
+        self._is_computed = np.array([self._columns >= coverage.first_column(row) for row in self._rows])
+        self._expected = np.zeros(shape, double_of(kernel.arithmetic.accumulator_dtype))
         self._magnitude, self._normwise, self._peak_sum = np.zeros(shape), np.zeros(shape), 0.0
         self._row_squares, self._column_squares = np.zeros(shape[0]), np.zeros(shape[1])
         self.largest_error = 0.0  # relative to ‖row‖·‖column‖
 
     def add_step(self, a: Sample, b: Sample) -> None:
+        error = self._kernel.error(a.values.shape[1])
         with np.errstate(all="ignore"):
             # einsum, since a BLAS call would queue behind the lane's own product.
             a_sizes, b_sizes = np.abs(a.values), np.abs(b.values)
             self._expected += np.einsum("ik,jk->ij", a.values, b.values)
             self._magnitude += np.einsum("ik,jk->ij", a_sizes, b_sizes)
-            if (offsets := self._kernel.line_offsets(a.values)) is not None:
-                added = np.add.outer(offsets, self._kernel.line_offsets(b.values))  # type: ignore[arg-type]
+            if a.line_offsets is not None and b.line_offsets is not None:
+                added = np.add.outer(a.line_offsets, b.line_offsets)
                 self._expected += added
                 self._magnitude += np.abs(added)
-            if self._kernel.precision == "full" and (a.offset or b.offset):
-                self._magnitude += np.add.outer(b.offset * a_sizes.sum(1), a.offset * b_sizes.sum(1))
+            if self._kernel.arithmetic.precision == "full" and (a.hidden_magnitude or b.hidden_magnitude):
+                self._magnitude += np.add.outer(
+                    b.hidden_magnitude * a_sizes.sum(1), a.hidden_magnitude * b_sizes.sum(1)
+                )
             self._row_squares += np.einsum("ik,ik->i", a_sizes, a_sizes)
             self._column_squares += np.einsum("jk,jk->j", b_sizes, b_sizes)
-            if share := self._kernel.normwise_error(a.values.shape[1]):
+            if error.normwise:
                 peaks = np.maximum(a.peaks, a_sizes.max(1)), np.maximum(b.peaks, b_sizes.max(1))
-                self._normwise += share * np.outer(*peaks)
+                self._normwise += error.normwise * np.outer(*peaks)
             self._peak_sum += a.peaks[0] * b.peaks[0]
-        if self._peak_sum >= self._kernel.largest_sum and is_exact(self._kernel.accumulator_dtype):
+        if self._peak_sum >= error.largest_sum and is_exact(self._kernel.arithmetic.accumulator_dtype):
             raise RangeError(
                 f"the exact product cannot be shown to fit int64 in C{self._tile.box}: "
                 "pass dtype='float64' for a rounded one"
@@ -84,13 +91,13 @@ class TileCheck:
         """
         found, is_given = np.zeros(self._expected.shape, entries.dtype), np.zeros(self._expected.shape, bool)
         found[rows], is_given[rows] = entries, True
-        depth, dtype = len(self._tile.depth), self._kernel.accumulator_dtype
+        depth, dtype = len(self._tile.depth), self._kernel.arithmetic.accumulator_dtype
         limits = np.finfo(np.float64 if is_exact(dtype) else dtype)
         with np.errstate(all="ignore"):
             row_norms, column_norms = np.sqrt(self._row_squares)[:, None], np.sqrt(self._column_squares)
             # Tiny products and tiny operands may be flushed to zero.
             underflow = 4 * float(limits.tiny) * (depth + np.sqrt(depth) * (row_norms + column_norms))
-            bound = self._kernel.entrywise_error(depth) * self._magnitude + self._normwise + underflow
+            bound = self._kernel.error(depth).entrywise * self._magnitude + self._normwise + underflow
             largest = np.maximum(self._magnitude + bound, np.maximum(row_norms, column_norms))
             is_judged = is_given & self._is_computed & (largest < float(limits.max) / 4)
             error = np.abs(found - self._expected)

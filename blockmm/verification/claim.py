@@ -1,6 +1,7 @@
 """What a check is to confirm, and how far rounding may have moved it."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
@@ -8,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from blockmm.kernels.gemm import OPERAND_ERROR
+from blockmm.kernels.normalising import deferred_magnitude
 from blockmm.matrix.matrix import Matrix
-from blockmm.matrix.mean_and_scale import LARGEST_DEFERRED_MEAN
 from blockmm.util.dtypes import FLOAT64, Array, DType, double_of, is_exact, product_dtype, unit_roundoff
 from blockmm.util.geometry import Box, ceil_div, cut
 
@@ -52,8 +53,33 @@ class Rounding(NamedTuple):
         return 2.0**-17 * math.sqrt(depth) if self.precision == "fp16" else 0.0
 
 
+class Sample(NamedTuple):
+    """The entries of a result that are computed again: a stretch of columns in each of some rows."""
+
+    rows: Array
+    columns: range
+    # A false alarm in a spot check would cost a whole run, so it allows for the worst case of rounding.
+    is_spot_check: bool
+
+
+class ScoreCheck(ABC):
+    """How to verify a result whose entries are scores of two vectors other than their dot product."""
+
+    @abstractmethod
+    def recompute(self, claim: "Claim", sample: Sample, memory: int) -> tuple[Array, Array]:
+        """Return the sample's scores in float64, and how far rounding may have moved each."""
+
+    @abstractmethod
+    def as_product(self, claim: "Claim", result: Matrix, memory: int) -> tuple["Claim", Matrix]:
+        """Return a claim about a plain product, and its result, that holds only if this claim does."""
+
+    @abstractmethod
+    def held_bytes(self, claim: "Claim") -> int:
+        """Return the memory that the matrices from `as_product` hold."""
+
+
 class Claim(NamedTuple):
-    """That a result is `alpha * a @ b + beta * addend`; or the distances between A's rows and B's columns."""
+    """That a result is `alpha * a @ b + beta * addend`, or the scores that `score_check` knows."""
 
     a: Matrix
     b: Matrix
@@ -61,7 +87,7 @@ class Claim(NamedTuple):
     alpha: complex = 1
     beta: complex = 1
     addend: Matrix | None = None
-    is_distance: bool = False
+    score_check: ScoreCheck | None = None
 
     @property
     def T(self) -> "Claim":
@@ -79,13 +105,10 @@ class Claim(NamedTuple):
 
     @property
     def offsets(self) -> tuple[float, float]:
-        """For A and B: the size of the means that may have been taken out only after multiplying."""
-        may_defer = self.rounding.precision == "full" and not self.rounding.strassen
-        a, b = (
-            LARGEST_DEFERRED_MEAN * m.normalization.typical if may_defer and m.normalization else 0.0
-            for m in (self.a, self.b)
-        )
-        return a, b
+        """For A and B, the size of what a prologue may have subtracted only after multiplying."""
+        if self.rounding.precision != "full" or self.rounding.strassen:
+            return 0.0, 0.0
+        return deferred_magnitude(self.a), deferred_magnitude(self.b)
 
     def stored_error(self, stored: DType) -> tuple[float, float]:
         """Relative and absolute, from scaling the sums, adding to them and storing them."""

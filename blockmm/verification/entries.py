@@ -2,50 +2,44 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
 
 import numpy as np
 
 from blockmm.errors import VerificationError
 from blockmm.matrix.matrix import Matrix
-from blockmm.util.dtypes import FLOAT32, Array
+from blockmm.util.dtypes import Array
 from blockmm.util.geometry import Box, cut
-from blockmm.verification.claim import MARGIN, Claim, Reader, name_lines, scaled_sizes
+from blockmm.verification.claim import MARGIN, Claim, Reader, Sample, name_lines, scaled_sizes
 
 _MOST_ROWS, _FEWEST_ROWS = 32, 4
 _BYTES_PER_ENTRY = 320  # of a sample, so that its dozen arrays take half of the memory at most
-_GLANCE = 3  # rows and columns
+_SPOT_CHECK_SIDE = 3
 LEAST_MEMORY = 1 << 16
 
 
-class Sample(NamedTuple):
-    rows: Array
-    columns: range
-    is_glance: bool  # a false alarm would cost a whole run, so only the worst case of rounding is allowed for
+def sample_rows(claim: Claim, memory: int) -> Sample:
+    """Pick whole rows at random; or, where even a few do not fit in `memory`, a stretch of each."""
+    height, width = claim.a.sides[0], claim.b.sides[1]
+    random = np.random.default_rng()
+    entries = memory // _BYTES_PER_ENTRY
+    count = min(height, _MOST_ROWS, max(_FEWEST_ROWS, entries // max(1, width)))
+    length = min(width, max(1, entries // max(1, count)))
+    start = int(random.integers(width - length + 1))
+    rows = np.sort(random.choice(height, count, replace=False))
+    return Sample(rows, range(start, start + length), is_spot_check=False)
 
-    @classmethod
-    def of_rows(cls, claim: Claim, memory: int) -> "Sample":
-        """Whole rows; or, where even a few do not fit, a stretch of each."""
-        height, width, random = claim.a.sides[0], claim.b.sides[1], np.random.default_rng()
-        entries = memory // _BYTES_PER_ENTRY
-        count = min(height, _MOST_ROWS, max(_FEWEST_ROWS, entries // max(1, width)))
-        length = min(width, max(1, entries // max(1, count)))
-        start = int(random.integers(width - length + 1))
-        return cls(np.sort(random.choice(height, count, replace=False)), range(start, start + length), False)
 
-    @classmethod
-    def around(cls, claim: Claim, row: int, column: int) -> "Sample":
-        return cls(
-            np.array(range(claim.a.sides[0])[row:][:_GLANCE], int),
-            range(claim.b.sides[1])[column:][:_GLANCE],
-            True,
-        )
+def sample_around(claim: Claim, row: int, column: int) -> Sample:
+    """Pick the few entries of a spot check, starting at a given one."""
+    rows = range(claim.a.sides[0])[row:][:_SPOT_CHECK_SIDE]
+    columns = range(claim.b.sides[1])[column:][:_SPOT_CHECK_SIDE]
+    return Sample(np.array(rows, int), columns, is_spot_check=True)
 
 
 def recompute(claim: Claim, sample: Sample, memory: int) -> tuple[Array, Array]:
     """The sample's entries of `a @ b`, and how far rounding may move each: infinitely, if it may overflow."""
-    if claim.is_distance:
-        return _distances(claim, sample, memory)
+    if claim.score_check:
+        return claim.score_check.recompute(claim, sample, memory)
     reader, rounding, depth = Reader(claim, memory), claim.rounding, claim.a.sides[1]
     shape = len(sample.rows), len(sample.columns)
     sums, (terms, parts) = np.zeros(shape, reader.dtype), np.zeros((2, *shape))
@@ -77,7 +71,7 @@ def recompute(claim: Claim, sample: Sample, memory: int) -> tuple[Array, Array]:
         # Lines that it was summed with may be denser, and their peaks some times as high.
         sizes = np.outer(a_peaks, b_peaks) * depth * 4**rounding.strassen
     else:
-        sizes = worst if sample.is_glance else np.minimum(worst, MARGIN * (terms + parts))
+        sizes = worst if sample.is_spot_check else np.minimum(worst, MARGIN * (terms + parts))
     if any(offsets := claim.offsets):
         sizes = sizes + np.add.outer(offsets[1] * a_norms, offsets[0] * b_norms)
     slack = rounding.relative_error * sizes + MARGIN * tiny * (
@@ -88,28 +82,12 @@ def recompute(claim: Claim, sample: Sample, memory: int) -> tuple[Array, Array]:
     return sums, np.where(reach <= largest, slack, np.inf)
 
 
-def _distances(claim: Claim, sample: Sample, memory: int) -> tuple[Array, Array]:
-    reader, squares = Reader(claim, memory), np.zeros((len(sample.rows), len(sample.columns)))
-    for ks in cut(range(claim.a.sides[1]), max(1, reader.entries // len(squares))) if squares.size else ():
-        lines = [claim.a.read(Box(range(row, row + 1), ks))[0].astype(reader.dtype) for row in sample.rows]
-        for box, values in reader.blocks(claim.b, Box(ks, sample.columns)):
-            along, columns = box.within(Box(ks, sample.columns))
-            for line, total in zip(lines, squares, strict=True):
-                total[columns] += np.square(values - line[along, None]).sum(0)
-    distances, (tiny, largest) = np.sqrt(squares), claim.rounding.limits
-    # A selection's distances are all recomputed. Those of a dense result may have lost five bits.
-    relative = (
-        claim.rounding.relative_error * (32 if sample.is_glance else 0) + claim.stored_error(FLOAT32)[0]
-    )
-    return distances, np.where(distances <= largest, relative * distances + tiny, np.inf)
-
-
-def glance_at(claim: Claim, c: Matrix, memory: int) -> None:
+def spot_check(claim: Claim, c: Matrix, memory: int) -> None:
     """Check a few entries of a dense result."""
     if 0 in c.sides:
         return
     row, column = map(int, np.random.default_rng().integers(c.sides))
-    sample = Sample.around(claim, row, column)
+    sample = sample_around(claim, row, column)
     box = Box(range(row, row + len(sample.rows)), sample.columns)
     with np.errstate(all="ignore"):
         sums, slack = recompute(claim, sample, memory)

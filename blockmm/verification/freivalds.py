@@ -18,7 +18,6 @@ from blockmm.util.dtypes import Array
 from blockmm.util.geometry import Box, cut, overlap, within
 from blockmm.util.units import format_bytes
 from blockmm.verification.claim import MARGIN, Claim, Reader, name_lines, scaled_sizes
-from blockmm.verification.distances import as_product, lifting_bytes
 
 _MOST_VECTORS, _FEWEST_VECTORS = 8, 3
 _BYTES_PER_LINE = 72  # beside its share of the vectors
@@ -58,7 +57,7 @@ class _Findings(NamedTuple):
 
 def least_memory(claim: Claim, c: Matrix) -> int:
     least = (_vector_bytes(claim, _FEWEST_VECTORS) + Reader(claim, 0, c).chunk_bytes + 8192) * 2
-    return least + least // 2 + lifting_bytes(claim) if claim.is_distance else least
+    return least + least // 2 + claim.score_check.held_bytes(claim) if claim.score_check else least
 
 
 def _vector_bytes(claim: Claim, vectors: int) -> int:
@@ -73,9 +72,9 @@ def check_product(claim: Claim, c: Matrix, memory: int) -> Verification:
             f"the least that works is {format_bytes(least, at_least=True)}"
         )
     with np.errstate(all="ignore"):
-        if claim.is_distance:
-            memory -= lifting_bytes(claim)
-            claim, c = as_product(claim, c, memory)
+        if claim.score_check:
+            memory -= claim.score_check.held_bytes(claim)
+            claim, c = claim.score_check.as_product(claim, c, memory)
         findings = _RowCheck(claim, c, memory).run()
         rows, suspects = findings.wrong_rows, findings.columns_with_zeros
         if not rows and 0 < np.count_nonzero(suspects) <= len(suspects) // 2:

@@ -98,7 +98,7 @@ def test_a_self_search_is_shared_out_as_a_triangle_and_resumes(client):
     options = {"k": 4, "metric": "euclidean", "exclude_self": True, "transpose_b": True, "tile": (64, 12, 64)}
     interrupt(lambda: blockmm.topk(saved("x", x), "x.npy", "top.zarr", client=client, **options), after=3)
     top = blockmm.topk("x.npy", "x.npy", "top.zarr", client=client, verify=True, **options)
-    assert top.plan.problem.triangle
+    assert top.plan.problem.coverage.is_triangular
     assert len(list(top.plan.tiles())) > 2
     assert top.stats.tiles_resumed == 3
     squares = np.square(x[:, None] - x).sum(2) + 1e9 * np.eye(400)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import blockmm
-from blockmm.forms.base import Form
+from blockmm.forms.needs import Needs
 from blockmm.options import Options
 from blockmm.product import Product
 from blockmm.runtime.hardware import self_test
@@ -45,8 +45,8 @@ def test_in_memory_it_does_not_go_through_zarr(form, monkeypatch):
 
 def test_a_lane_may_be_lost_between_any_two_strips(form, virtual, monkeypatch):
     monkeypatch.setattr(self_test, "admit", lambda kernel, lane: lane)
-    for kind in (Form, *Form.__subclasses__()):
-        monkeypatch.setattr(kind, "layout", lambda self, rows, columns, chunks, nbytes: ((8, columns), 8))
+    for kind in (Needs, *Needs.__subclasses__()):
+        monkeypatch.setattr(kind, "chunks_and_strip_rows", lambda self, rows, columns, *_: ((8, columns), 8))
     expected = saved_pair(64, 16, 64)
     for downloads in range(5):
         cuda, counter = virtual(2, seed=downloads), itertools.count()

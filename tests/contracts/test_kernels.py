@@ -9,12 +9,15 @@ import pytest
 import torch
 
 from blockmm.devices.opening import open_device
-from blockmm.kernels.base import Kernel, Panel
-from blockmm.kernels.choice import choose_kernel, with_normalising
-from blockmm.kernels.distance import Distance
+from blockmm.kernels.base import Kernel
+from blockmm.kernels.choice import choose_kernel
+from blockmm.kernels.normalising import Normalising, Standardization
+from blockmm.kernels.panels import Panel, stage_part
+from blockmm.kernels.prologue import Prologue
 from blockmm.kernels.switches import arithmetic, launching
 from blockmm.kernels.tensors import Arena
 from blockmm.matrix.mean_and_scale import MeanAndScale
+from blockmm.metrics.euclidean_kernel import DistanceKernel
 from blockmm.planning.machine import CPU, Processor, describe_machine
 from blockmm.util.arrays import as_tensor, torch_dtype
 from blockmm.util.dtypes import product_dtype
@@ -26,21 +29,26 @@ MODES = [
 MODES += [("float64", "fp64-emulated", 0), ("float64", "fp64-emulated", 1), ("complex64", "full", 2)]
 TERMS = "A has terms"
 MODES += [("float32", "full", TERMS), ("float32", "bf16", TERMS), ("float64", "full", TERMS)]
+DISTANCES = "distances"
+MODES += [("float32", "full", DISTANCES), ("float64", "full", DISTANCES)]
 MODES += [(dtype, "full", 0) for dtype in ("float64", "complex64", "bfloat16", "int8", "uint8", "int32")]
 
 
-def kernel_of(dtype, precision, levels):
+def kernel_of(dtype, precision, variant):
+    """`variant` is a number of Strassen levels, or names a prologue."""
     dtype = np.dtype(dtype)
-    kernel = choose_kernel(dtype, dtype, product_dtype(dtype), precision, levels if levels != TERMS else 0)
-    return with_normalising(kernel, (dtype, None)) if levels == TERMS else kernel
+    levels = variant if isinstance(variant, int) else 0
+    kernel = choose_kernel(dtype, dtype, product_dtype(dtype), precision, levels)
+    if variant == DISTANCES:
+        return DistanceKernel(kernel, (dtype, dtype))
+    return Normalising(kernel, (dtype, None)) if variant == TERMS else kernel
 
 
 def test_every_class_of_kernel_is_covered():
     def descendants(kind):
         return {each for child in kind.__subclasses__() for each in {child} | descendants(child)}
 
-    # Distances are no product, and test_neighbours holds them to their own contract.
-    assert {type(kernel_of(*mode)) for mode in MODES} | {Distance} == descendants(Kernel)
+    assert {type(kernel_of(*mode)) for mode in MODES} | {Prologue} == descendants(Kernel)
 
 
 @pytest.fixture(params=["cpu", "virtual"])
@@ -63,21 +71,22 @@ def arena(nbytes, lane):
     return Arena(torch.full((nbytes,), 0xFF, dtype=torch.uint8, device=lane.name), lane.traits.pitch)
 
 
-def panel_of(kernel, side, values, survey, lane):
-    terms, on_host = None, as_tensor(values)
-    if kernel.normalises(side):
+def panel_of(kernel, side, values, statistics, lane):
+    parameters, on_host = None, as_tensor(values)
+    if kernel.upload(side).is_untransformed:
         # Stored at a quarter of their size, which loses nothing.
         scale, on_host = np.full((len(values), 1), 0.25), on_host / 4
-        survey = survey._replace(terms=MeanAndScale(0 * scale, scale, None, 0.0))
-        terms = arena(1 << 12, lane).take((2, len(values)), torch.float64)
-        terms.copy_(torch.from_numpy(np.hstack([0 * scale, scale]).T.copy()))
-    dtype = torch_dtype(kernel.upload_dtype(side))
-    staged = torch.empty_like(on_host, dtype=dtype)
-    kernel.stage(on_host, survey, (slice(None), slice(None)), staged)
-    space, scales = arena(1 << 16, lane), survey.line_scales
+        statistics = statistics._replace(transform=Standardization(MeanAndScale(0 * scale, scale, None, 0.0)))
+    assert kernel.upload(side).has_parameters == (statistics.transform is not None)
+    if statistics.transform:
+        given = torch.from_numpy(statistics.transform.parameters)
+        parameters = arena(1 << 12, lane).take(given.shape, torch.float64).copy_(given)
+    staged = torch.empty_like(on_host, dtype=torch_dtype(kernel.upload(side).dtype))
+    stage_part(on_host, statistics, (slice(None), slice(None)), staged)
+    space, scales = arena(1 << 16, lane), statistics.line_scales
     if scales is not None:
         scales = space.take(scales.shape, torch.float32).copy_(scales.float())
-    return Panel(space.take_like(staged).copy_(staged), scales, survey, terms)
+    return Panel(space.take_like(staged).copy_(staged), scales, statistics, parameters)
 
 
 @pytest.mark.parametrize("mode", MODES, ids=str)
@@ -88,23 +97,30 @@ def test_a_step_sets_or_adds_within_its_workspace_and_its_error(mode, lane):
         a, b = (np.abs(normal((lines, depth), lines)) * 20 for lines in (rows, columns))
         a[::2] *= spread
         a, b = (np.asarray(values, mode[0], order) for values in (a, b))
-        surveys = kernel.survey_pair(as_tensor(a), as_tensor(b))
-        panels = [panel_of(kernel, *pair, lane) for pair in zip("ab", (a, b), surveys, strict=True)]
-        tile = arena(1 << 16, lane).take((rows, columns), torch_dtype(kernel.accumulator_dtype))
+        inspected = kernel.inspect([as_tensor(a), as_tensor(b)])
+        panels = [panel_of(kernel, *pair, lane) for pair in zip("ab", (a, b), inspected, strict=True)]
+        tile = arena(1 << 16, lane).take((rows, columns), torch_dtype(kernel.arithmetic.accumulator_dtype))
         padded = [-(-side // lane.traits.pitch) * lane.traits.pitch for side in (rows, depth, columns)]
         workspace = arena(kernel.workspace_bytes(*padded, lane), lane)
-        with arithmetic(1), launching(kernel.precision == "tf32"):
+        with arithmetic(1), launching(kernel.arithmetic.precision == "tf32"):
             for accumulate in (False, True):
                 kernel.step(tile, *panels, accumulate, kernel.engine(lane), workspace.rest())
             found = tile.cpu().numpy()
         peaks = np.outer(
-            *(np.maximum(np.abs(x).max(1), np.asarray(s.peaks)) for x, s in zip((a, b), surveys, strict=True))
+            *(
+                np.maximum(np.abs(x).max(1), np.asarray(s.peaks))
+                for x, s in zip((a, b), inspected, strict=True)
+            )
         )
-        bound = (
-            kernel.entrywise_error(2 * depth) * np.abs(product(a, b.T)) + kernel.normwise_error(depth) * peaks
-        )
-        assert (np.abs(found / 2 - product(a, b.T)) <= bound).all()
-        assert np.abs(found / 2 - product(a, b.T)).max() < 0.05 * np.abs(product(a, b.T)).max()
+        expected = product(a, b.T)
+        magnitude = np.abs(expected)
+        if mode[2] == DISTANCES:
+            expected = -np.square(a.astype(float)[:, None] - b).sum(2) / 2
+            centre = inspected[0].transform.centre
+            magnitude = np.add.outer(*(np.square(x - centre).sum(1) for x in (a, b)))
+        bound = kernel.error(2 * depth).entrywise * magnitude + kernel.error(depth).normwise * peaks
+        assert (np.abs(found / 2 - expected) <= bound).all()
+        assert np.abs(found / 2 - expected).max() < 0.05 * np.abs(expected).max()
 
 
 @pytest.mark.parametrize("mode", MODES, ids=str)
@@ -112,4 +128,4 @@ def test_a_larger_step_is_priced_higher_and_needs_no_less(mode, lane):
     kernel, small, large = kernel_of(*mode), (512, 512, 512), (1024, 2048, 1024)
     assert 0 < kernel.step_seconds(*small, lane) < kernel.step_seconds(*large, lane)
     assert kernel.workspace_bytes(*small, lane) <= kernel.workspace_bytes(*large, lane)
-    assert kernel.accumulator_dtype.name in kernel.describe(*small, lane)
+    assert kernel.arithmetic.accumulator_dtype.name in kernel.describe(*small, lane)

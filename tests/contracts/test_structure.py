@@ -3,11 +3,15 @@
 import ast
 import graphlib
 import inspect
+import re
 
 import pytest
 
 import blockmm
 from blockmm.cli.commands import app
+from blockmm.forms.base import Form
+from blockmm.kernels.base import Kernel
+from blockmm.metrics.base import Metric
 from blockmm.options import DECLARATIONS, Options, options_of
 from tests.support.helpers import ROOT
 
@@ -81,6 +85,20 @@ def test_a_function_its_docstring_and_its_command_have_the_declared_options(name
             assert parameter.default in (None, getattr(Options, parameter.name))
     unplanned = {"overwrite", "verify", "progress", "trace"} if name == "plan" else set()
     assert parameters.keys() - unplanned <= {flag.name for flag in app.commands[name].params}
+
+
+@pytest.mark.parametrize("contract", [Kernel, Form, Metric])
+def test_a_contract_is_narrow(contract):
+    members = {*dir(contract), *inspect.get_annotations(contract)}
+    assert len({name for name in members if not name.startswith("_")}) <= 12
+
+
+@pytest.mark.parametrize("part", ["planning", "runtime/tiles", "runtime/passes", "verification"])
+def test_the_planner_the_lanes_and_the_verifier_name_no_feature(part):
+    features = r"euclid|distance|cosine|correlation|top_?k|threshold|DenseForm|standardi[sz]|mean_?and_?scale"
+    files = list((ROOT / "blockmm" / part).glob("*.py"))
+    assert files
+    assert not [path.name for path in files if re.search(features, path.read_text(), re.IGNORECASE)]
 
 
 def test_a_misspelt_option_gets_a_suggestion():

@@ -13,7 +13,8 @@ from scipy.spatial.distance import cdist
 import blockmm
 from blockmm.forms.topk import TopKWriter
 from blockmm.kernels.calibration import Calibration
-from blockmm.kernels.distance import Distance
+from blockmm.metrics import euclidean
+from blockmm.metrics.euclidean_kernel import DistanceKernel
 from tests.support.helpers import integers, interrupt, normal, product, saved
 
 ROWS, DEPTH, TILE = 200, 24, (128, 24, 128)
@@ -65,7 +66,7 @@ def assert_nearest(found, expected, k, own=None):
 def test_nearest_neighbours_of_hard_data(device, lanes, name):
     x, devices = HARD[name], [device] * lanes
     found = blockmm.topk(x, x.T, k=5, metric="euclidean", exclude_self=True, devices=devices, tile=TILE)
-    assert found.plan.problem.triangle
+    assert found.plan.problem.coverage.is_triangular
     assert_nearest(found, expected := distances(x, x), 5, own=0)
     if name in ("uint8", "duplicates"):
         assert np.array_equal(found.indices, np.argsort(expected + 1e9 * np.eye(ROWS), stable=True)[:, :5])
@@ -88,7 +89,9 @@ def test_every_form_of_distances(device, name):
 
 def test_the_product_alone_would_not_do(monkeypatch):
     x = HARD["clusters"]
-    monkeypatch.setattr(Distance, "_share", lambda self, depth: -0.5)
+    monkeypatch.setattr(
+        euclidean, "DistanceKernel", lambda gemm, stored, is_optimistic: DistanceKernel(gemm, stored)
+    )
     with pytest.raises(AssertionError):
         assert_nearest(blockmm.topk(x, x.T, k=5, metric="euclidean"), distances(x, x), 5)
 
@@ -273,14 +276,14 @@ def _known_processor(monkeypatch):
 def test_the_whole_product_is_taken_where_the_rankings_do_not_fit():
     np.lib.format.open_memmap("x.npy", "w+", np.float32, (100_000, 4096))
     x = blockmm.open_matrix("x.npy")
-    assert blockmm.plan(x, x.T, k=100, host_memory="1GB").problem.triangle
-    assert not blockmm.plan(x, x.T, k=100, host_memory="100MB").problem.triangle
+    assert blockmm.plan(x, x.T, k=100, host_memory="1GB").problem.coverage.is_triangular
+    assert not blockmm.plan(x, x.T, k=100, host_memory="100MB").problem.coverage.is_triangular
 
 
 @pytest.mark.usefixtures("_known_processor")
 def test_the_whole_product_is_taken_where_the_rankings_cost_more_than_they_save():
     x = blockmm.open_matrix(np.zeros((10_000, 768), np.float32))
-    assert [blockmm.plan(x, x.T, k=k).problem.triangle for k in (10, 2000)] == [True, False]
+    assert [blockmm.plan(x, x.T, k=k).problem.coverage.is_triangular for k in (10, 2000)] == [True, False]
 
 
 @pytest.mark.parametrize("machine", ["10xRTX3080", "H100"])

@@ -37,7 +37,7 @@ def test_any_mean_keeps_the_accuracy_of_float32(device, mean, axis, order, colum
 )
 def test_terms_follow_the_product_only_where_little_cancels(monkeypatch, mean, weights, is_deferred):
     monkeypatch.setattr(
-        normalising, "_multiply_band_by_band" if is_deferred else "_multiply_then_normalise", None
+        normalising, "normalise_then_multiply" if is_deferred else "multiply_then_normalise", None
     )
     x = normal((64, 4000), 1) + np.float32(mean)
     found = blockmm.matmul(blockmm.open_matrix(x).standardize(), weights)

@@ -89,5 +89,5 @@ def test_a_chain_reads_the_budgets_once():
 def test_a_gram_product_whose_triangle_cannot_fit_is_computed_in_full():
     x = integers((900, 8))
     result = blockmm.matmul(x, x.T, "c.zarr", chunks=(29, 31), host_memory="500kB")
-    assert not result.plan.problem.triangle
+    assert not result.plan.problem.coverage.is_triangular
     assert np.array_equal(result, x @ x.T)

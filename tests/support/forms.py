@@ -43,5 +43,5 @@ FORMS = {
         lambda result: [result.rows, result.columns, result.values],
         lambda c: [*np.nonzero(c >= 20), c[c >= 20]],
     ),
-    "logsumexp": FormCase(LogSumExp, lambda result: [result.values], lambda c: [np.logaddexp.reduce(c, 1)]),
+    "logsumexp": FormCase(LogSumExp, lambda result: [result.array], lambda c: [np.logaddexp.reduce(c, 1)]),
 }

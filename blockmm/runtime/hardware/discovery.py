@@ -141,7 +141,9 @@ class Hardware:
         if is_small or not self._has_room_for_lane_per_core(budget):
             return False
         lane = self._cpu_lane(1, budget, product.kernel)
-        return (product.form.sieves and depth <= _DEEP) or product.kernel.has_serial_passes(lane)
+        return (product.needs.is_selective and depth <= _DEEP) or product.kernel.unit(
+            lane
+        ) in product.kernel.traits.units_with_serial_passes
 
     def _access(self, product: Product, machine: Machine, is_reread: bool) -> dict[Side, Access]:
         stored = {side: stored_source(product.streamed(side)) for side in SIDES}
@@ -194,7 +196,7 @@ class Hardware:
         )
         lane = self._card_lane(candidates[0], 1)
         rows, columns, depth = map(len, product.region)
-        moved = (rows * depth + depth * columns + rows * columns) * kernel.panel_bytes
+        moved = (rows * depth + depth * columns + rows * columns) * kernel.arithmetic.panel_bytes
         seconds = max(kernel.step_seconds(rows, depth, columns, lane), moved / lane.link_rate)
         count = max(seconds / _SECONDS_WORTH_A_CARD, to_keep / (_SHARE_FOR_KEEPING * max(1, lane.memory)))
         return [*candidates[: math.ceil(count)]]
@@ -242,8 +244,8 @@ def _may_map(product: Product, machine: Machine) -> bool:
     if memory < _LEAST_MEMORY_TO_MAP or not all(lane.traits.shares_host_memory for lane in machine.lanes):
         return False
     # A fused tile holds its windows while it is selected from, which may take long if it is large.
-    form = product.form
-    if form.needs_vectors or (form.sieves and min(product.region.box.shape) > _THIN_SIDE):
+    needs = product.needs
+    if needs.needs_vectors or (needs.is_selective and min(product.region.box.shape) > _THIN_SIDE):
         return False
     # A planned step takes a second or so. A forced one must not outlast the lease on its window.
     sides = len(product.region.rows), len(product.region.depth), len(product.region.columns)

@@ -4,8 +4,6 @@ from collections import Counter
 
 from blockmm.devices import calibration_cache
 from blockmm.kernels.calibration import processor_name
-from blockmm.kernels.engine import Engine
-from blockmm.kernels.gemm import FloatGemm
 from blockmm.matrix.queries import stored_source
 from blockmm.planning.cost import shares_disk
 from blockmm.planning.machine import CPU, Processor
@@ -69,9 +67,7 @@ def _learn_processor(
 def _unit_shown(product: Product, plan: LocalPlan, lane: Processor) -> str | None:
     """Return the lane's unit whose rate the run shows, if its time went on plain, large products."""
     kernel, unit = product.kernel, product.kernel.unit(lane)
-    # The time of other kernels and engines is partly that of their passes over memory.
-    is_plain = isinstance(kernel, FloatGemm) and type(kernel.engine(lane)) is Engine
-    return unit if is_plain and unit in lane.rates and min(plan.tile) >= _LEAST_SIDE else None
+    return unit if kernel.traits.shows_rate and unit in lane.rates and min(plan.tile) >= _LEAST_SIDE else None
 
 
 def learn_storage(product: Product, plan: LocalPlan, figures: Counter[str], seconds: float) -> None:

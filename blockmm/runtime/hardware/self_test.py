@@ -41,7 +41,10 @@ _one_lane_a_card: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
 
 def needs_ieee(kernel: Kernel) -> bool:
-    return kernel.precision == "full" and kernel.accumulator_dtype.name not in ("float64", "complex128")
+    return kernel.arithmetic.precision == "full" and kernel.arithmetic.accumulator_dtype.name not in (
+        "float64",
+        "complex128",
+    )
 
 
 def _trials(kernel: Kernel) -> list[str]:
@@ -63,7 +66,7 @@ def admit(kernel: Kernel, lane: Processor) -> Processor:
         log.debug("%s has passed its trials", lane.name)
         if (unit := kernel.unit(lane)) not in lane.rates:
             return lane
-        if _has_units(lane, unit, kernel.precision):
+        if _has_units(lane, unit, kernel.arithmetic.precision):
             _learn_speed(lane, unit)
             return lane
     if unit == "int8":
@@ -123,13 +126,13 @@ def _run_trial(lane: Processor, trial: str) -> str | None:
     product = Product.of(a, b, found, options, DenseForm)
     machine = Machine((replace(lane, memory=_MEMORY),), host_memory=_MEMORY, cores=1)
     plan, timeline = make_plan(product.problem(History()), machine), Timeline()
-    writer = product.form.writer(product.form, WriterSetup(plan.chunks, _MEMORY))
+    writer = product.writer(WriterSetup(plan.chunks, _MEMORY))
     try:
         run_tiles(
             product,
             plan,
             plan.tiles(),
-            Delivery(product.form, writer, Checkpoint(History()), timeline),
+            Delivery(product, writer, Checkpoint(History()), timeline),
             timeline,
         )
     except WrongTileError:

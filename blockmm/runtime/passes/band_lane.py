@@ -15,8 +15,9 @@ from blockmm.devices.base import Buffer
 from blockmm.devices.opening import open_device
 from blockmm.errors import LaneOutOfMemory, log
 from blockmm.kernels.band import BandProduct, Direction
-from blockmm.kernels.base import Kernel, Panel, Survey
+from blockmm.kernels.base import Kernel
 from blockmm.kernels.engine import Hooks
+from blockmm.kernels.panels import Panel, PanelStatistics
 from blockmm.kernels.switches import launching
 from blockmm.kernels.tensors import Arena
 from blockmm.planning.machine import Processor
@@ -51,7 +52,7 @@ class _Band(NamedTuple):
 
 
 def _sample_of(block: Array) -> Sample:
-    sample = Sample.of(block.T, range(block.shape[1]), Survey())
+    sample = Sample.of(block.T, range(block.shape[1]), PanelStatistics())
     return sample._replace(peaks=np.abs(sample.values).max(1))
 
 
@@ -132,7 +133,7 @@ class BandLane:
 
         def matrix_in(buffer: Buffer, rows: int) -> Tensor:
             space = Arena(buffer.memory, self.processor.traits.pitch)
-            return space.take((rows, width), torch_dtype(kernel.accumulator_dtype))
+            return space.take((rows, width), torch_dtype(kernel.arithmetic.accumulator_dtype))
 
         def uploaded(values: Array, buffer: Buffer) -> Tensor:
             on_host, matrix = as_tensor(values), matrix_in(buffer, len(values))
@@ -149,7 +150,9 @@ class BandLane:
             own = matrix_in(buffer, len(rows)) if given is None else uploaded(given, buffer)
             with self._band(rows, arriving, uploader) as band:
                 is_synchronous = self.processor.traits.is_synchronous
-                switches = nullcontext() if is_synchronous else launching(kernel.precision == "tf32")
+                switches = (
+                    nullcontext() if is_synchronous else launching(kernel.arithmetic.precision == "tf32")
+                )
                 with switches, compute.using(band.slot, buffer, self._block, self._sums):
                     product.step(band.panel, block, own, sums, rows != bands[0], self._workspace.memory)
                 samples = band.sampled_rows, band.sampled_columns
@@ -177,16 +180,16 @@ class BandLane:
         with ExitStack() as holding:
             values = holding.enter_context(arriving.take(rows))
             tensor = as_tensor(values)
-            survey = uploader.kernel.survey(tensor)._replace(terms=self._store.terms(rows))
+            (statistics,) = uploader.inspect([tensor], [self._store.transform(rows)])
             band = _Band(
-                uploader.upload(tensor, survey, self._dtype, slot),
+                uploader.upload(tensor, statistics, self._dtype, slot),
                 slot,
-                Sample.of(values, rows, survey),
-                Sample.of(values.T, range(values.shape[1]), survey.T),
+                Sample.of(values, rows, statistics),
+                Sample.of(values.T, range(values.shape[1]), statistics.T),
             )
             if not self.processor.traits.shares_host_memory:
                 holding.close()
-            is_borrowed = band.panel.values is tensor and band.panel.terms is None
+            is_borrowed = band.panel.values is tensor and band.panel.parameters is None
             if rows in self.to_keep or (is_borrowed and self._store.holds(rows)):
                 self._resident[rows] = band
             yield band
@@ -215,12 +218,12 @@ class _Checks:
         if job.direction != "backward":
             self._block = _sample_of(job.block)
         if job.direction != "forward":
-            self._of_sums = TileCheck(job.kernel, Tile(self._depth, self._columns, range(rows)), False)
+            self._of_sums = TileCheck(job.kernel, Tile(self._depth, self._columns, range(rows)))
 
     def finish_band(self, rows: range, sampled_rows: Sample, sampled_columns: Sample, own: Array) -> None:
         job, error = self._job, 0.0
         if job.direction != "backward":
-            check = TileCheck(job.kernel, Tile(rows, self._columns, self._depth), False)
+            check = TileCheck(job.kernel, Tile(rows, self._columns, self._depth))
             check.add_step(sampled_rows, self._block)
             error = check.compare(own[check.positions], self._lane)
         if job.direction == "forward":

@@ -7,9 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
+from blockmm.kernels.panels import PanelTransform
 from blockmm.matrix.kept import KeptSource
 from blockmm.matrix.matrix import Matrix
-from blockmm.matrix.mean_and_scale import MeanAndScale
 from blockmm.matrix.queries import array_for_reading, stored_source, zero_copy_view
 from blockmm.planning.pass_plan import READS_AHEAD, PassPlan
 from blockmm.product import Product
@@ -31,7 +31,7 @@ class BandStore:
 
     def __init__(self, product: Product, plan: PassPlan, timeline: Timeline) -> None:
         self._product, self._plan, self._timeline = product, plan, timeline
-        self._source, self._view = product.streamed("a"), product.normalization("a")
+        self._source = product.streamed("a")
         self._kept_rows = product.region.rows[: plan.host_rows]
         self._kept_box, self._kept = self._box(self._kept_rows), self._allocate(0)
         self._loaded: set[range] = set()
@@ -53,9 +53,10 @@ class BandStore:
     def new_buffers(self) -> list[Array]:
         return [self._allocate(self._plan.band_rows) for _ in range(READS_AHEAD)]
 
-    def terms(self, band: range) -> MeanAndScale | None:
-        terms = self._view.terms(self._box(band)) if self._view else None
-        return terms.T if terms and self._product.a.transposed else terms
+    def transform(self, band: range) -> PanelTransform | None:
+        """Return the transform that the kernel is to apply to a band, if there is one."""
+        transform = self._product.panel_transform("a", self._box(band))
+        return transform.T if transform and self._product.a.transposed else transform
 
     def _is_kept(self, band: range) -> bool:
         return band.start in self._kept_rows and not self._source.layout.is_zero_copy

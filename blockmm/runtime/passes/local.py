@@ -15,7 +15,7 @@ from blockmm.errors import InputError, LaneFault, StorageError, log
 from blockmm.kernels.band import Direction
 from blockmm.kernels.base import Kernel
 from blockmm.kernels.engine import REDUCED_UNITS
-from blockmm.kernels.gemm import FloatGemm
+from blockmm.kernels.prologue import with_arithmetic
 from blockmm.kernels.switches import arithmetic
 from blockmm.kernels.tensors import bands
 from blockmm.matrix.kept import require_same_process
@@ -42,13 +42,17 @@ _WORK_PER_LOOK = 50
 def _kept_dtype(product: Product) -> DType:
     """As stored, unless a reduced precision rounds it anyway."""
     kernel = product.kernel
-    return product.streamed("a").dtype if kernel.precision not in REDUCED_UNITS else kernel.upload_dtype("a")
+    return (
+        product.streamed("a").dtype
+        if kernel.arithmetic.precision not in REDUCED_UNITS
+        else kernel.upload("a").dtype
+    )
 
 
 def problem_of_passes(problem: Problem, product: Product) -> Problem:
     dtype = _kept_dtype(product)
-    is_borrowed = product.kernel.precision not in REDUCED_UNITS or problem.a.borrowable
-    a = replace(problem.a, panel_bytes=dtype.itemsize, borrowable=is_borrowed)
+    is_borrowed = product.kernel.arithmetic.precision not in REDUCED_UNITS or problem.a.is_usable_in_place
+    a = replace(problem.a, panel_bytes=dtype.itemsize, is_usable_in_place=is_borrowed)
     return replace(problem, a=a, b=a)
 
 
@@ -131,7 +135,7 @@ class LocalPasses(Passes):
         require_same_process(self._process)
         region, kernel = self._product.region, self._kernel(block.dtype)
         rows = region.rows if rows is None else rows
-        block = np.require(block, kernel.accumulator_dtype, ["C", "A"])
+        block = np.require(block, kernel.arithmetic.accumulator_dtype, ["C", "A"])
         out = np.zeros((len(rows if direction == "forward" else region.depth), block.shape[1]), block.dtype)
         with self._lock:
             self._require_ready()
@@ -153,11 +157,12 @@ class LocalPasses(Passes):
 
     def _kernel(self, dtype: DType) -> Kernel:
         kernel = self._product.kernel
-        assert isinstance(kernel, FloatGemm)
-        summed = np.result_type(kernel.accumulator_dtype, dtype)
-        if kernel.precision != "full" or summed == kernel.accumulator_dtype:
+        summed = np.result_type(kernel.arithmetic.accumulator_dtype, dtype)
+        if kernel.arithmetic.precision != "full" or summed == kernel.arithmetic.accumulator_dtype:
             return kernel
-        return replace(kernel, panel_dtype=summed, accumulator_dtype=summed)
+        return with_arithmetic(
+            kernel, replace(kernel.arithmetic, panel_dtype=summed, accumulator_dtype=summed)
+        )
 
     def _has_passed(self, job: Pass, heartbeat: Heartbeat) -> bool:
         """False if a device was lost, whose bands have gone to the others."""
@@ -225,9 +230,14 @@ def _add_up(job: Pass, parts: list[Array | None]) -> None:
 
 def _widest_block(plan: PassPlan, kernel: Kernel) -> int:
     """One that leaves half of each lane's workspace for the rows."""
-    columns, length = plan.block_bytes // kernel.accumulator_bytes, plan.problem.extents[1]
+    columns, length = plan.block_bytes // kernel.arithmetic.accumulator_bytes, plan.problem.extents[1]
     for lane, memory in zip(plan.machine.lanes, plan.lanes, strict=True):
-        while columns > 1 and 2 * workspace_bytes(kernel, True, 1, length, columns, lane) > memory.workspace:
+        while (
+            columns > 1
+            and 2
+            * workspace_bytes(kernel, kernel.arithmetic.accumulator_bytes, True, 1, length, columns, lane)
+            > memory.workspace
+        ):
             columns //= 2
     return columns
 

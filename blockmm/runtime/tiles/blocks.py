@@ -2,8 +2,9 @@
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
-from blockmm.matrix.mean_and_scale import MeanAndScale
+from blockmm.kernels.panels import PanelTransform
 from blockmm.matrix.queries import zero_copy_view
 from blockmm.planning.plan import LocalPlan
 from blockmm.product import Product
@@ -21,7 +22,8 @@ class Route:
     def __init__(self, product: Product, plan: LocalPlan, side: Side, tile: Tile) -> None:
         schedule, reading, lines = plan.schedule, plan.reading, tile.lines(side)
         self._rows_follow_depth = plan.problem.operand(side).rows_follow_depth
-        self.source, self._view = product.streamed(side), product.normalization(side)
+        self.source = product.streamed(side)
+        self._transform_of = partial(product.panel_transform, side)
         self.is_zero_copy = not reading.blocks[side].cut.nbytes
         self.is_mapped = reading.blocks[side].cut.is_mapped
         self._lines, self._depth = lines, tile.depth
@@ -80,12 +82,10 @@ class Route:
         ) as panel:
             yield panel if self._rows_follow_depth else panel.T
 
-    def terms(self, step: range) -> MeanAndScale | None:
-        """Those of that panel, if the kernel is to apply them."""
-        if self._view is None:
-            return None
-        terms = self._view.terms(self._stored(self._lines, step))
-        return terms if self._rows_follow_depth else terms.T
+    def transform(self, step: range) -> PanelTransform | None:
+        """Return the transform that the kernel is to apply to a step's panel, if there is one."""
+        transform = self._transform_of(self._stored(self._lines, step))
+        return transform.T if transform and not self._rows_follow_depth else transform
 
     def _stored(self, lines: range, depth: range) -> Box:
         return Box(lines, depth) if self._rows_follow_depth else Box(depth, lines)

@@ -62,14 +62,16 @@ class Drain:
     def _downloads(self, sums: TileSums) -> Generator[tuple[Box, Arrival], None, None]:
         for rows in cut(sums.tile.rows, self.state.shape.strip_rows):
             strip = sums.strip(box := Box(rows, sums.tile.columns))
-            if self.state.shape.is_fused or self.receiver.sieves:
+            if self.state.shape.is_fused or self.receiver.is_selective:
                 # Selecting makes the host wait, so what has arrived is stored first.
                 yield box, nothing
-            bars = self.receiver.begin(box)
-            yield from self._parts(sums, strip if bars is None else strip._replace(bars=self.link.send(bars)))
+            side_input = self.receiver.side_input(box)
+            yield from self._parts(
+                sums, strip if side_input is None else strip._replace(side_input=self.link.send(side_input))
+            )
 
     def _parts(self, sums: TileSums, strip: Strip) -> Iterator[tuple[Box, Arrival]]:
-        samples, parts = sums.samples(strip), self.receiver.select(strip)
+        samples, parts = sums.samples(strip), self.receiver.epilogue(strip)
         entries = samples[1:] if samples else ()
         sampled = self.link.download(lambda: entries, sums.buffer) if samples else nothing
         while True:

@@ -6,14 +6,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from blockmm.devices.base import Buffer
-from blockmm.kernels.base import Kernel, Panel, Part, Survey
+from blockmm.kernels.base import Kernel
+from blockmm.kernels.panels import Panel, PanelStatistics, PanelTransform, Part, stage_part
 from blockmm.kernels.tensors import Arena
-from blockmm.matrix.mean_and_scale import MeanAndScale
 from blockmm.planning.machine import Processor
 from blockmm.runtime.link import Link
 from blockmm.runtime.tile_check import Sample
@@ -41,20 +40,31 @@ class Uploader:
     link: Link
     timeline: Timeline
 
-    def upload(self, panel: Tensor, survey: Survey, upload_dtype: DType, slot: Buffer) -> Panel:
+    def inspect(self, panels: list[Tensor], transforms: list[PanelTransform | None]) -> list[PanelStatistics]:
+        """Have the kernel inspect a step's panels, and add the transforms that their operands bring."""
+        with self.staging():
+            found = self.kernel.inspect(panels)
+        return [
+            statistics._replace(transform=transform) if transform else statistics
+            for statistics, transform in zip(found, transforms, strict=True)
+        ]
+
+    def upload(self, panel: Tensor, statistics: PanelStatistics, upload_dtype: DType, slot: Buffer) -> Panel:
+        """Queue a panel's transfer into `slot`. A lane in host memory uses it where it lies, if it can."""
         kernel, traits = self.kernel, self.processor.traits
-        dtype, line_scales = torch_dtype(upload_dtype), survey.line_scales
-        space, terms = Arena(slot.memory, traits.pitch), None
-        if survey.terms:
-            on_host = torch.from_numpy(np.stack([survey.terms.mean.ravel(), survey.terms.scale.ravel()]))
-            terms = space.take(on_host.shape, on_host.dtype)
-            self.link.upload(lambda part, into: into.copy_(on_host[part]), terms, slot)
+        dtype, line_scales = torch_dtype(upload_dtype), statistics.line_scales
+        space = Arena(slot.memory, traits.pitch)
+        parameters = None
+        if statistics.transform:
+            on_host = torch.from_numpy(statistics.transform.parameters)
+            parameters = space.take(on_host.shape, on_host.dtype)
+            self.link.upload(lambda part, into: into.copy_(on_host[part]), parameters, slot)
         if traits.shares_host_memory and panel.dtype == dtype and line_scales is None:
-            return Panel(panel, None, survey, terms)
+            return Panel(panel, None, statistics, parameters)
 
         def stage(part: Part, into: Tensor) -> None:
             with self.staging():
-                kernel.stage(panel, survey, part, into)
+                stage_part(panel, statistics, part, into)
 
         values = space.take_like(panel, dtype)
         self.link.upload(stage, values, slot)
@@ -62,10 +72,10 @@ class Uploader:
             self.timeline.count("bytes_uploaded", values.nbytes)
             self.timeline.model(self.name, "upload", values.nbytes / self.processor.link_rate)
         if line_scales is None:
-            return Panel(values, None, survey, terms)
-        scales = space.take((1, len(line_scales)), torch_dtype(kernel.accumulator_dtype).to_real())
+            return Panel(values, None, statistics, parameters)
+        scales = space.take((1, len(line_scales)), torch_dtype(kernel.arithmetic.accumulator_dtype).to_real())
         self.link.upload(lambda part, into: into.copy_(line_scales[part[1]]), scales, slot)
-        return Panel(values, scales[0], survey)
+        return Panel(values, scales[0], statistics)
 
     @contextmanager
     def staging(self) -> Iterator[None]:
@@ -102,7 +112,7 @@ class Loader:
             for route, view in zip(routes, views, strict=True):
                 if route.is_mapped:
                     self.uploader.timeline.count("bytes_read", view.nbytes)
-            loaded = self._load(tile, views, [route.terms(step) for route in routes], slots)
+            loaded = self._load(tile, views, [route.transform(step) for route in routes], slots)
             del views, view, blocks
             if not self.uploader.processor.traits.shares_host_memory:
                 holding.close()
@@ -114,20 +124,22 @@ class Loader:
             )
 
     def _load(
-        self, tile: Tile, views: list[Array], terms: list[MeanAndScale | None], slots: dict[Side, Buffer]
+        self,
+        tile: Tile,
+        views: list[Array],
+        transforms: list[PanelTransform | None],
+        slots: dict[Side, Buffer],
     ) -> dict[Side, Loaded]:
         kernel = self.uploader.kernel
-        with self.uploader.staging():
-            tensors = [as_tensor(view) for view in views]
-            found = kernel.survey_pair(*tensors) if len(tensors) == 2 else (kernel.survey(*tensors),)
-        surveys = tuple(
-            survey._replace(terms=own or survey.terms) for survey, own in zip(found, terms, strict=True)
-        )
+        tensors = [as_tensor(view) for view in views]
+        inspected = self.uploader.inspect(tensors, transforms)
         return {
             side: Loaded(
-                self.uploader.upload(tensor, survey, kernel.upload_dtype(side), slot),
+                self.uploader.upload(tensor, statistics, kernel.upload(side).dtype, slot),
                 slot,
-                Sample.of(view, tile.lines(side), survey),
+                Sample.of(view, tile.lines(side), statistics),
             )
-            for (side, slot), view, tensor, survey in zip(slots.items(), views, tensors, surveys, strict=True)
+            for (side, slot), view, tensor, statistics in zip(
+                slots.items(), views, tensors, inspected, strict=True
+            )
         }

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from torch import Tensor
 
 from blockmm.errors import StorageError
-from blockmm.forms.base import Form, Strip, Writer
+from blockmm.forms.base import Strip, Writer
 from blockmm.kernels.libraries import threads_for
 from blockmm.planning.plan import Plan
 from blockmm.product import Product
@@ -30,12 +30,12 @@ _LONGEST_UNSAVED_SECONDS = 60
 class Receiver(ABC):
     """Takes what lanes finish, from several threads, as a `Form` and its `Writer` do."""
 
-    sieves = False
+    is_selective = False
 
-    def begin(self, box: Box) -> Array | None:
+    def side_input(self, box: Box) -> Array | None:
         return None
 
-    def select(self, strip: Strip) -> Iterator[tuple[Tensor, ...]]:
+    def epilogue(self, strip: Strip) -> Iterator[tuple[Tensor, ...]]:
         """What it wants of a strip. Runs on the lane's device."""
         yield (strip.sums,)
 
@@ -51,15 +51,18 @@ class Receiver(ABC):
 class Delivery(Receiver):
     """Takes sums over all of k."""
 
-    def __init__(self, form: Form, writer: Writer, checkpoint: Checkpoint, timeline: Timeline) -> None:
-        self._form, self._writer, self._checkpoint, self._timeline = form, writer, checkpoint, timeline
-        self.sieves = form.sieves
+    def __init__(self, product: Product, writer: Writer, checkpoint: Checkpoint, timeline: Timeline) -> None:
+        self._product = product
+        self._writer = writer
+        self._checkpoint = checkpoint
+        self._timeline = timeline
+        self.is_selective = product.needs.is_selective
 
-    def begin(self, box: Box) -> Array | None:
-        return self._writer.begin(box)
+    def side_input(self, box: Box) -> Array | None:
+        return self._writer.side_input(box)
 
-    def select(self, strip: Strip) -> Iterator[tuple[Tensor, ...]]:
-        parts = self._form.select(strip)
+    def epilogue(self, strip: Strip) -> Iterator[tuple[Tensor, ...]]:
+        parts = self._product.form.epilogue(strip._replace(coverage=self._product.coverage))
 
         def next_part() -> tuple[Tensor, ...]:
             with threads_for(strip.sums):
@@ -82,7 +85,7 @@ class SplitKReduction(Receiver):
 
     def __init__(self, product: Product, plan: Plan, delivery: Delivery, checkpoint: Checkpoint) -> None:
         self._plan, self._delivery, self._checkpoint = plan, delivery, checkpoint
-        self._whole, self._dtype = plan.problem.region.box, product.kernel.accumulator_dtype
+        self._whole, self._dtype = plan.problem.region.box, product.kernel.arithmetic.accumulator_dtype
         tiles = list(Remainder(checkpoint.history.finished).tiles(plan.tiles(), plan.problem))
         self._unfolded = deque(dict.fromkeys(tile.depth for tile in tiles))
         self._boxes = [tile.box for tile in tiles if tile.depth == tiles[0].depth]
@@ -153,10 +156,10 @@ class SplitKReduction(Receiver):
         for box in self._boxes:
             for rows in cut(box.rows, self._plan.tiling.shape.strip_rows):
                 strip = Box(rows, box.columns)
-                bars = self._delivery.begin(strip)
+                side_input = self._delivery.side_input(strip)
                 sums = as_tensor(total[strip.within(self._whole)])
-                for parts in self._delivery.select(
-                    Strip(sums, strip, None if bars is None else as_tensor(bars))
+                for parts in self._delivery.epilogue(
+                    Strip(sums, strip, None if side_input is None else as_tensor(side_input))
                 ):
                     self._delivery.put(strip, depth, tuple(part.numpy() for part in parts))
             self._delivery.commit(Tile(*box, depth))
@@ -167,7 +170,7 @@ class SplitKReduction(Receiver):
 def delivering(
     product: Product, plan: Plan, writer: Writer, checkpoint: Checkpoint, timeline: Timeline
 ) -> Iterator[Receiver]:
-    delivery = Delivery(product.form, writer, checkpoint, timeline)
+    delivery = Delivery(product, writer, checkpoint, timeline)
     if not plan.is_split_k:
         yield delivery
         return

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from blockmm.devices.base import Buffer, Stream
 from blockmm.forms.base import Strip
-from blockmm.kernels.base import Kernel, Panel
+from blockmm.kernels.base import Kernel, add_to_parts
 from blockmm.kernels.engine import Engine
-from blockmm.kernels.pairs import Pairs
+from blockmm.kernels.panels import Panel, PanelPair
 from blockmm.kernels.switches import launching
 from blockmm.kernels.tensors import Arena, bands
+from blockmm.planning.coverage import Coverage
 from blockmm.planning.problem import Problem
 from blockmm.runtime.tile_check import TileCheck
 from blockmm.runtime.tiles.loader import Loaded
@@ -41,7 +42,7 @@ class Multiplier:
     def queueing(self, *buffers: Buffer) -> Iterator[None]:
         switches: AbstractContextManager[None] = nullcontext()
         if not self.engine.lane.traits.is_synchronous:
-            switches = launching(self.kernel.precision == "tf32")
+            switches = launching(self.kernel.arithmetic.precision == "tf32")
         with switches, self.stream.using(*buffers):
             yield
 
@@ -56,12 +57,12 @@ class Multiplier:
 class TileSums(ABC):
     def __init__(self, tile: Tile, multiplier: Multiplier, buffer: Buffer) -> None:
         self.tile, self.buffer, self._multiplier = tile, buffer, multiplier
-        self.check = TileCheck(multiplier.kernel, tile, multiplier.problem.triangle)
+        self.check = TileCheck(multiplier.kernel, tile, multiplier.problem.coverage)
 
     def add_step(self, step: range, a: Loaded, b: Loaded) -> None:
         self.check.add_step(a.sample, b.sample)
-        # Strassen's engine counts for itself, as it chooses.
-        if not self._multiplier.kernel.strassen_levels:
+        # An engine that may split a step counts for itself, as it chooses.
+        if self._multiplier.kernel.traits.products_per_step == 1:
             self._multiplier.timeline.count("classical_steps")
 
     def end_steps(self) -> None:  # noqa: B027
@@ -82,12 +83,12 @@ class Accumulated(TileSums):
     def __init__(self, tile: Tile, multiplier: Multiplier, buffer: Buffer) -> None:
         super().__init__(tile, multiplier, buffer)
         self._space = multiplier.arena(buffer)
-        self._sums = self._space.take(tile.box.shape, torch_dtype(multiplier.kernel.accumulator_dtype))
+        self._sums = self._space.take(
+            tile.box.shape, torch_dtype(multiplier.kernel.arithmetic.accumulator_dtype)
+        )
         pitch = multiplier.engine.lane.traits.pitch
-        self._bands = (
-            _diagonal_bands(tile, multiplier.kernel.diagonal_bands, pitch)
-            if multiplier.problem.triangle
-            else []
+        self._bands = _diagonal_bands(
+            tile, multiplier.problem.coverage, multiplier.kernel.traits.diagonal_bands, pitch
         )
         if self._bands or not tile.depth:
             with multiplier.stream.using(buffer):
@@ -99,7 +100,7 @@ class Accumulated(TileSums):
         kernel, engine, scratch = multiplier.kernel, multiplier.engine, multiplier.arena(multiplier.workspace)
         with multiplier.queueing(a.slot, b.slot, self.buffer):
             if self._bands:
-                kernel.step_in_parts(self._sums, a.panel, b.panel, self._bands, engine, scratch)
+                add_to_parts(kernel, self._sums, a.panel, b.panel, self._bands, engine, scratch)
             else:
                 kernel.step(self._sums, a.panel, b.panel, step.start > tile.depth.start, engine, scratch)
         shapes = [(len(tile.rows[rows]), len(tile.columns[columns])) for rows, columns in self._bands]
@@ -133,22 +134,23 @@ class Fused(TileSums):
     def strip(self, box: Box) -> Strip:
         multiplier, a, b = self._multiplier, self._a, self._b
         kernel, engine = multiplier.kernel, multiplier.engine
-        rows, first = within(box.rows, self.tile.rows), 0
-        if multiplier.problem.triangle:
-            first = max(0, box.rows.start - box.columns.start)
-            first -= first % engine.lane.traits.pitch
+        rows = within(box.rows, self.tile.rows)
+        first = max(0, multiplier.problem.coverage.first_column(box.rows.start) - box.columns.start)
+        first -= first % engine.lane.traits.pitch
         self._space = multiplier.arena(self.buffer)
-        sums = self._space.take(box.shape, torch_dtype(kernel.accumulator_dtype))
+        sums = self._space.take(box.shape, torch_dtype(kernel.arithmetic.accumulator_dtype))
         if columns := len(box.columns[first:]):
             with multiplier.queueing(a.slot, b.slot, self.buffer):
                 if self._prepared is None:
                     scratch = multiplier.arena(multiplier.workspace)
-                    self._prepared = (*kernel.prepared(a.panel, b.panel, engine.lane, scratch), scratch)
+                    left = kernel.prepare(a.panel, "a", engine.lane, scratch, len(self.tile.columns))
+                    right = kernel.prepare(b.panel, "b", engine.lane, scratch, len(self.tile.rows))
+                    self._prepared = left, right, scratch
                 left, right, scratch = self._prepared
                 right = right.lines(slice(first, None))
                 kernel.step(sums[:, first:], left.lines(rows), right, False, engine, scratch.rest())
             multiplier.count(Tile(*box, self.tile.depth), [(len(box.rows), columns)])
-        return Strip(sums, box, pairs=Pairs(a.panel.lines(rows), b.panel))
+        return Strip(sums, box, vectors=PanelPair(a.panel.lines(rows), b.panel))
 
     def samples(self, strip: Strip) -> tuple[slice, Tensor] | None:
         rows, columns = self.check.positions
@@ -161,10 +163,10 @@ class Fused(TileSums):
             return slice(first, last), self._space.take(entries.shape, entries.dtype).copy_(entries)
 
 
-def _diagonal_bands(tile: Tile, count: int, granule: int) -> list[tuple[slice, slice]]:
-    """Bands of rows that each start at the diagonal. There are none if the tile lies wholly above it."""
+def _diagonal_bands(tile: Tile, coverage: Coverage, count: int, granule: int) -> list[tuple[slice, slice]]:
+    """Bands of rows that each start at the diagonal. There are none if all of the tile is computed."""
     height, offset = len(tile.rows), tile.rows.start - tile.columns.start
-    if offset + height <= 1:
+    if coverage.first_column(tile.rows.stop - 1) <= tile.columns.start:
         return []
     rows = bands(height, round_up(max(ceil_div(height, count), min(256, height // 2)), granule))
     return [

@@ -1,0 +1,58 @@
+"""What the forms that keep only some entries, top-k and threshold, have in common."""
+
+from blockmm.errors import InputError
+from blockmm.forms.base import Sums
+from blockmm.forms.filter import Capacity
+from blockmm.forms.needs import Needs
+from blockmm.forms.order import Order
+from blockmm.planning.machine import Processor
+from blockmm.planning.problem import Chunks
+from blockmm.store.destination import Destination
+
+_SORTING_BYTES = 160  # for each entry of a downloaded part, while a writer sorts it
+
+
+def require_selectable(sums: Sums, destination: Destination, absolute: bool) -> None:
+    """Refuse sums that cannot be ranked as asked, and a destination that cannot hold several arrays."""
+    if absolute and sums.metric.lower_is_better:
+        raise InputError("a distance has no sign: leave absolute out")
+    if sums.dtype.kind == "c":
+        raise InputError("complex entries have no order, so none can be selected")
+    if sums.result_dtype != sums.dtype:
+        raise InputError(f"entries are selected in {sums.dtype}, so dtype cannot be {sums.result_dtype}")
+    destination.require_group()
+
+
+class SelectionNeeds(Needs):
+    """The needs of a form that filters each strip by a cutoff for each row."""
+
+    needs_whole_rows = False
+    is_selective = True
+
+    def __init__(self, order: Order, destination: Destination) -> None:
+        super().__init__(order.sums.shape.sides, order.sums.dtype, destination)
+        self.needs_vectors = order.rescoring is not None
+        self._order = order
+        self._passes_over_strip = 2 if order.absolute else 1
+
+    def download_bytes(self, rows: int, columns: int) -> int:
+        # Each entry comes with its row and its column, in int64.
+        return Capacity.of(rows, columns).downloaded * (16 + self.item_bytes) + 1024
+
+    def side_input_bytes(self, rows: int, columns: int) -> int:
+        return 8 * (rows + columns)
+
+    def scratch_bytes(self, rows: int, columns: int) -> int:
+        return Capacity.of(rows, columns).scratch_bytes(rows, columns, self._order)
+
+    def epilogue_seconds(self, rows: int, columns: int, lane: Processor) -> float:
+        one_pass = rows * columns / lane.traits.scan_rate + lane.traits.filter_overhead
+        return self._passes_over_strip * one_pass
+
+    def writer_bytes(self, tile_rows: int, strip_rows: int, columns: int) -> int:
+        return Capacity.of(strip_rows, columns).downloaded * _SORTING_BYTES + 32 * (strip_rows + columns)
+
+    def chunks_and_strip_rows(
+        self, tile_rows: int, tile_columns: int, chunks: Chunks | None, strip_bytes: int
+    ) -> tuple[Chunks, int]:
+        return chunks or (tile_rows, tile_columns), tile_rows

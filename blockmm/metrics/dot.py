@@ -1,0 +1,60 @@
+"""The dot product, which makes an ordinary matrix product, and the types that it is computed in."""
+
+import numpy as np
+
+from blockmm.errors import InputError
+from blockmm.kernels.choice import choose_kernel
+from blockmm.kernels.engine import REDUCED_UNITS
+from blockmm.kernels.gemm import EMULATED
+from blockmm.kernels.normalising import with_normalising
+from blockmm.matrix.matrix import Matrix
+from blockmm.metrics.base import Computation, Metric
+from blockmm.options import Options
+from blockmm.util.dtypes import FLOAT32, FLOAT64, DType, is_exact, product_dtype
+
+
+class DotProduct(Metric):
+    def computation(self, a: Matrix, b: Matrix, asked_dtype: DType | None, options: Options) -> Computation:
+        plain = product_dtype(a.dtype, b.dtype)
+        result_dtype = _result_dtype(plain, asked_dtype, options)
+        summed = _summed_dtype(plain, result_dtype, asked_dtype is not None, options.precision)
+        a, b = self._for_sums_in(summed, a, b)
+        gemm = choose_kernel(a.dtype, b.dtype, summed, options.precision, options.strassen)
+        kernel = with_normalising(gemm, a, b)
+        return Computation(a, b, kernel, kernel, kernel.arithmetic.accumulator_dtype, result_dtype)
+
+    def _for_sums_in(self, summed: DType, a: Matrix, b: Matrix) -> tuple[Matrix, Matrix]:
+        """Return the operands with the metric's own transforms as precise as the sums will be."""
+        return a, b
+
+
+def _result_dtype(plain: DType, asked: DType | None, options: Options) -> DType:
+    """Return the type of `alpha * a @ b + beta * addend`, where `plain` is that of `a @ b`."""
+    addend = options.addend if options.beta else None
+    natural = product_dtype(plain, addend.dtype) if addend else plain
+    # The sum of the factors has the widest of their kinds: int, float or complex.
+    factors = options.alpha + (options.beta if addend else 0)
+    if isinstance(factors, complex):
+        natural = product_dtype(FLOAT64 if is_exact(natural) else natural, np.dtype(np.complex64))
+    elif is_exact(natural) and isinstance(factors, float):
+        natural = FLOAT64
+    elif options.precision in REDUCED_UNITS and natural == FLOAT64:
+        natural = FLOAT32
+    elif options.precision == EMULATED and natural.kind == "f":
+        natural = FLOAT64
+    if asked is None:
+        return natural
+    if not np.can_cast(natural, asked, "same_kind") and not (is_exact(natural) and is_exact(asked)):
+        raise InputError(f"dtype {asked} cannot hold this product: leave it out to get {natural}")
+    return asked
+
+
+def _summed_dtype(plain: DType, result: DType, was_asked_for: bool, precision: str) -> DType:
+    """Return the type in which `a @ b` should be summed for a result of the given type."""
+    if is_exact(plain) and not was_asked_for:
+        return plain
+    if result.kind == "c" and plain.kind != "c":
+        return np.finfo(result).dtype  # Only the factors or the addend are complex.
+    if precision in REDUCED_UNITS and not was_asked_for:
+        return plain
+    return result

@@ -1,0 +1,109 @@
+"""The Euclidean distance. An entry is minus half of a squared distance, so a higher entry is nearer."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from blockmm.errors import InputError
+from blockmm.kernels.base import Arithmetic, Kernel
+from blockmm.kernels.gemm import EMULATED, FloatGemm, arithmetic_in
+from blockmm.kernels.panels import PanelPair, stored_bands
+from blockmm.kernels.tensors import reduce_rows
+from blockmm.matrix.matrix import Matrix
+from blockmm.metrics.base import Computation, DenseRescoring, Metric
+from blockmm.metrics.euclidean_check import DistanceCheck
+from blockmm.metrics.euclidean_kernel import DistanceKernel
+from blockmm.metrics.rescoring import pair_distances
+from blockmm.options import Options
+from blockmm.util.arrays import torch_dtype
+from blockmm.util.dtypes import FLOAT32, FLOAT64, DType, is_exact, product_dtype
+from blockmm.verification.claim import ScoreCheck
+
+# A squared distance under this share of its row's squared distance from the centre has lost too many bits.
+_CANCELLED_SHARE = 1 / 16
+# Sums with a larger error than this, as from rounded operands, have only one bit to spare.
+_COARSE_ERROR = 2**-10
+_CANCELLED_SHARE_IF_COARSE = 1 / 2
+
+
+class Euclidean(Metric):
+    lower_is_better = True
+
+    def computation(self, a: Matrix, b: Matrix, asked_dtype: DType | None, options: Options) -> Computation:
+        plain = product_dtype(a.dtype, b.dtype)
+        _refuse_unsuited(asked_dtype, options)
+        if plain.kind == "c" or not a.sides[1]:
+            raise InputError("metric 'euclidean' is for real vectors of one entry or more")
+        dtype = asked_dtype or (FLOAT64 if is_exact(plain) or options.precision == EMULATED else plain)
+        stored = a.dtype, b.dtype
+        kernel = _kernel(stored, dtype, options.precision, only_ranks=False)
+        selecting_kernel = _kernel(stored, dtype, options.precision, only_ranks=True)
+        return Computation(a, b, kernel, selecting_kernel, dtype, dtype)
+
+    def rescoring(self, dtype: DType, error: float) -> DenseRescoring:
+        return DistanceRescoring(dtype, error)
+
+    @property
+    def check(self) -> ScoreCheck:
+        return DistanceCheck()
+
+
+def _refuse_unsuited(asked_dtype: DType | None, options: Options) -> None:
+    is_used = {
+        "strassen": options.strassen,
+        "precision 'fp16'": options.precision == "fp16",
+        "alpha": options.alpha != 1,
+        "addend": options.addend,
+        f"dtype {asked_dtype}": asked_dtype is not None and asked_dtype not in (FLOAT32, FLOAT64),
+    }
+    unsuited = [name for name in is_used if is_used[name]]
+    if unsuited:
+        raise InputError(f"{unsuited[0]} cannot be used with metric 'euclidean': leave it out")
+
+
+def _kernel(stored: tuple[DType, DType], result: DType, precision: str, only_ranks: bool) -> Kernel:
+    """Make the kernel. Sums that only rank the pairs to be rescored need be no finer than the data."""
+    is_narrow = all(dtype.itemsize <= (2 if is_exact(dtype) else 4) for dtype in stored)
+    summed = FLOAT32 if result == FLOAT32 or (only_ranks and is_narrow) else FLOAT64
+    arithmetic = Arithmetic(summed, summed) if precision == "full" else arithmetic_in(precision)
+    return DistanceKernel(FloatGemm(arithmetic), stored, is_optimistic=only_ranks)
+
+
+class DistanceRescoring(DenseRescoring):
+    """Computes distances from the differences of two vectors, which cannot cancel."""
+
+    def entry_cutoffs(self, cutoffs: Tensor, entry_dtype: torch.dtype) -> Tensor:
+        # A cutoff is minus a distance. It was rounded to the values' type, and is now rounded to the entries'.
+        coarser = max(map(torch.finfo, (entry_dtype, torch_dtype(self.dtype))), key=lambda limits: limits.eps)
+        half_squares = cutoffs.double().square().mul_(0.5 + 8 * coarser.eps).add_(coarser.tiny / coarser.eps)
+        return half_squares.neg_().to(entry_dtype).masked_fill_(cutoffs > 0, math.inf)
+
+    def values(
+        self, entries: Tensor, rows: Tensor, columns: Tensor, vectors: PanelPair, max_entries: int
+    ) -> Tensor:
+        value_dtype = torch_dtype(self.dtype)
+        digits = torch.promote_types(entries.dtype, value_dtype)
+        return pair_distances(vectors, rows, columns, max_entries, digits).to(value_dtype)
+
+    def estimates(self, entries: Tensor) -> Tensor:
+        copy = entries.to(torch_dtype(self.dtype), copy=True, memory_format=torch.contiguous_format)
+        return copy.mul_(-2).sqrt_()
+
+    def doubt_cutoffs(self, vectors: PanelPair, entry_dtype: torch.dtype, max_entries: int) -> Tensor:
+        limits = torch.finfo(entry_dtype)
+        least_share = _CANCELLED_SHARE_IF_COARSE if self.error > _COARSE_ERROR else _CANCELLED_SHARE
+        share = max(least_share, 8 * self.error)
+        squares = _squares_about_centre(vectors, max_entries)
+        return squares.mul_(-share / 2).sub_(limits.tiny / limits.eps).to(entry_dtype)
+
+
+def _squares_about_centre(vectors: PanelPair, max_entries: int) -> Tensor:
+    """Return each row's squared distance from the tile's centre, in float64."""
+    values = vectors.rows.values
+    assert vectors.rows.parameters is not None
+    centre = vectors.rows.parameters[0]
+    squares = torch.zeros(len(values), dtype=torch.float64, device=values.device)
+    for rows, along in stored_bands(values, max_entries):
+        squares[rows].add_(reduce_rows(torch.sum, (values[rows, along] - centre[along]).square_()))
+    return squares
