@@ -1,4 +1,4 @@
-"""What was asked for. The planner's problem, the journal's recipe and the provenance all derive from it."""
+"""What was asked for. The planner's problem, the journal's job key and the provenance all derive from it."""
 
 import hashlib
 import json
@@ -89,6 +89,7 @@ class Product:
         return product
 
     def _require_apart(self, out: Any) -> None:
+        """Refuse an `out` array that shares memory or a file with an input."""
         target = open_matrix(out if out.ndim else out.reshape(1)).view
         for name, matrix in self.operands.items():
             if overlaps(matrix.view, target):
@@ -120,10 +121,11 @@ class Product:
 
     @property
     def sources(self) -> list[Source]:
+        """The distinct sources that the operands read."""
         return list({id(matrix.view): matrix.view for matrix in self.operands.values()}.values())
 
     def with_stored(self, change: Callable[[Source], Source]) -> "Product":
-        """The same product of other copies of what is stored."""
+        """Return the same product with each stored source replaced, as by a staged copy of it."""
         renewed: list[Matrix] = []
 
         def renew(matrix: Matrix) -> Matrix:
@@ -142,6 +144,7 @@ class Product:
 
     @property
     def is_symmetric(self) -> bool:
+        """Whether B is the transpose of A."""
         return self.a.view is self.b.view and self.a.transposed != self.b.transposed
 
     def on_triangle(self) -> "Product | None":
@@ -158,7 +161,7 @@ class Product:
         return whole.on_triangle() or whole
 
     def held_bytes(self, budget: int) -> int:
-        """Host memory that is taken before any buffer."""
+        """Return the host memory that the result and the inputs hold before any buffer is planned."""
         return self.needs.held_bytes(budget) + sum(resident_bytes(source) for source in self.sources)
 
     def _on_device(self, side: Side) -> Normalization | None:
@@ -172,7 +175,7 @@ class Product:
         return transform.input if transform else (self.a if side == "a" else self.b).view
 
     def panel_transform(self, side: Side, box: Box) -> PanelTransform | None:
-        """Return the transform that the kernel applies to a rectangle of `streamed`, in stored orientation."""
+        """Return the transform that the kernel applies to a rectangle of `streamed`, as it is stored."""
         transform = self._on_device(side)
         return Standardization(transform.terms(box)) if transform else None
 
@@ -211,7 +214,7 @@ class Product:
         )
 
     def claim(self, step_depth: int) -> Claim:
-        """What a check is to confirm of a run with steps of this depth."""
+        """Return what a check should confirm of a run whose steps had this depth."""
         # A term goes through the additions of its own step, and one for each later step.
         longest_sum = step_depth + len(self.region.depth) // step_depth
         arithmetic = self.kernel.arithmetic
@@ -226,7 +229,7 @@ class Product:
 
     @property
     def _options(self) -> dict[str, Any]:
-        """Those that change the numbers. Stored digests cover them, so a new key needs a new version."""
+        """The options that change the numbers. Digests cover them, so a new key needs a new version."""
         return {
             "dtype": self.form.sums.result_dtype.name,
             "summed_in": self.kernel.arithmetic.accumulator_dtype.name,
@@ -240,7 +243,10 @@ class Product:
         } | self.form.options
 
     def job_key(self) -> JobKey:
-        """All that decides the result's bytes, looked up afresh. An operand without a fingerprint is None."""
+        """Return all that decides the result's bytes, so that only the same job resumes a run.
+
+        The inputs are looked at afresh. One that has no fingerprint, as in memory, appears as None.
+        """
         inputs = {name: matrix.fingerprint() for name, matrix in self.operands.items()}
         options = self._options | self.form.destination.options
         job_key: JobKey = json.loads(
@@ -249,6 +255,7 @@ class Product:
         return job_key
 
     def provenance(self, job_key: JobKey, step_depth: int) -> Provenance:
+        """Return the record of how the result was made, which is stored with it."""
         notes = {
             name: notes_of(matrix.view) for name, matrix in self.operands.items() if notes_of(matrix.view)
         }
@@ -269,9 +276,16 @@ class Product:
 def open_operands(
     a: object, b: object, options: Options, least_dtype: DType
 ) -> tuple[Matrix, Matrix, ResultShape, int | None]:
-    """Two matrices that can be multiplied, and `Sums.self_column`. A metric normalises in `least_dtype`."""
-    left, right = open_matrix(a), open_matrix(b)
-    left, right = left.T if options.transpose_a else left, right.T if options.transpose_b else right
+    """Open two operands that can be multiplied, with the metric's transforms in `least_dtype` or wider.
+
+    Returns them, the shape of their product, and its `Sums.self_column`.
+    """
+    left = open_matrix(a)
+    right = open_matrix(b)
+    if options.transpose_a:
+        left = left.T
+    if options.transpose_b:
+        right = right.T
     if left.shape[-1] != right.shape[0]:
         could_transpose = len(right.shape) == 2 and left.shape[-1] == right.shape[1]
         hint = "; transpose_b (--transpose-b) would make them" if could_transpose else ""
@@ -294,6 +308,7 @@ def reference_for(metric: str) -> ScoreCheck | None:
 
 
 def job_key_digest(job_key: JobKey, version: int = RESULT_VERSION) -> str | None:
+    """Return the hash of a job key as a result of this version stores it, or None if an input has none."""
     if None in job_key.values():
         return None
     parts = {name: part for name, part in job_key.items() if version > 1 or name != "result"}
@@ -301,7 +316,7 @@ def job_key_digest(job_key: JobKey, version: int = RESULT_VERSION) -> str | None
 
 
 def differences(before: JobKey, now: JobKey) -> list[str]:
-    """What stands between two recipes, in words. Empty only if work on one serves the other."""
+    """Describe how two job keys differ. The list is empty only if work on one job serves the other."""
     found = []
     # Version 1 did not record the result's shape.
     for part in sorted(before.keys() | (now.keys() - {"result"})):

@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import psutil
 import torch
 
-from blockmm.forms.filter import GROUP
+from blockmm.forms.filter import GROUP_WIDTH
 from blockmm.util import system
 from virtual_cuda.hardware import Hardware
 from virtual_cuda.runtime import (
@@ -223,8 +223,8 @@ class PacedCuda(Runtime):
         return results
 
     def _count(self, mask):
-        if mask.shape[-1] != GROUP:
-            self._thread.hit_count = round(mask.numel() * GROUP * self._hit_share)
+        if mask.shape[-1] != GROUP_WIDTH:
+            self._thread.hit_count = round(mask.numel() * GROUP_WIDTH * self._hit_share)
         return torch.tensor(self._thread.hit_count)
 
     def _wrapped(self, card, inner):

@@ -80,8 +80,8 @@ class WriterSetup(NamedTuple):
 class Writer(ABC):
     """Stores, on the host, what a form's epilogue selected on the device.
 
-    Threads call it at once. One thread puts all of a tile, and then commits it. A strip that leaves its device
-    in one part is put once. If a strip leaves in several parts, a lane that was lost may have put some before.
+    Threads call it at once. One thread puts all of a tile, and then commits it. A strip that leaves its
+    device in one part is put once. If it leaves in several, a lane that was lost may have put some before.
     """
 
     def __init__(self, form: "Form", setup: WriterSetup) -> None:

@@ -1,4 +1,4 @@
-"""On the device: the entries of a strip that may be among their rows' k best."""
+"""Find, on the device, the entries of a strip that may be among their rows' k best."""
 
 import math
 from collections.abc import Generator, Iterator
@@ -12,71 +12,86 @@ from blockmm.forms.filter import Candidates, Capacity, Filter
 from blockmm.forms.order import Order
 from blockmm.kernels.tensors import bands
 
-_CROWDED_SHARE = 0.9  # of a row's places
+_CROWDED_SHARE = 0.9  # A filter that lets this share of a row through is of no use.
 
 
 def top_k_candidates(
     strip: Strip, cutoffs: Tensor, k: int, order: Order, capacity: Capacity
 ) -> Iterator[Candidates]:
-    """`cutoffs` has the score of each row's k-th best so far. The pass over the strip is queued at once."""
+    """Return the entries that reach `cutoffs`, which hold the score of each row's k-th best so far.
+
+    The pass over the strip is queued by this call, and the host waits only when it iterates.
+    """
     cutoffs = order.entry_cutoffs(cutoffs, strip.sums.dtype)
-    return _thinned(
-        [strip_filter.launch(cutoffs) for strip_filter in Filter.over(strip, order, capacity)], cutoffs, k
-    )
+    filters = [strip_filter.launch(cutoffs) for strip_filter in Filter.over(strip, order, capacity)]
+    return _candidates_of(filters, cutoffs, k)
 
 
-def _thinned(filters: list[Filter], cutoffs: Tensor, k: int) -> Iterator[Candidates]:
+def _candidates_of(filters: list[Filter], cutoffs: Tensor, k: int) -> Iterator[Candidates]:
+    """Yield the candidates of launched filters, with higher cutoffs wherever too many entries passed."""
     while filters:
-        strip_filter = filters.pop(0)
-        (hits, places), (rows, width) = strip_filter.hits(), strip_filter.strip.box.shape
-        # So it is at first, and always if the entries grow from strip to strip.
-        is_crowded = hits >= rows * min(2 * k, _CROWDED_SHARE * places)
+        strip_filter = filters.pop(0)  # A filter that is done must let go of its memory.
+        hits, places_per_row = strip_filter.hit_counts()
+        rows, width = strip_filter.strip.box.shape
+        # Most entries pass while the cutoff is low: in a row's first strip, or if scores keep rising.
+        is_crowded = hits >= rows * min(2 * k, _CROWDED_SHARE * places_per_row)
         if is_crowded and k < width:
-            strip_filter.launch((yield from _raise_cutoffs(strip_filter, cutoffs.clone(), k)))
+            raised_cutoffs = yield from _raise_cutoffs(strip_filter, cutoffs.clone(), k)
+            strip_filter.launch(raised_cutoffs)
         yield from strip_filter.candidates()
 
 
 def _raise_cutoffs(strip_filter: Filter, cutoffs: Tensor, k: int) -> Generator[Candidates, None, Tensor]:
-    """By the strip's own k best. Unless they are to be recomputed, they are all that a row needs of it."""
-    order, sums = strip_filter.order, strip_filter.strip.sums
-    nan_flag = strip_filter.peak
-    by_groups = 2 * k < strip_filter.maxima.shape[1] and not math.isnan(*read_back(nan_flag[0]))
-    width = k * strip_filter.group if by_groups else sums.shape[1]
-    for batch in bands(len(sums), max(1, strip_filter.capacity.examined // 2 // width)):
+    """Find each row's k best entries within the strip, and return the cutoffs that follow from them.
+
+    Without rescoring, those k are all that a row needs of the strip. So they are yielded at once, and the
+    row's cutoff is set out of reach. With rescoring, others may yet beat them, and the worst of their exact
+    scores becomes the cutoff.
+    """
+    order = strip_filter.order
+    sums = strip_filter.strip.sums
+    nan_flag = strip_filter.nan_flag
+    # A NaN hides its group's maximum, so groups are no guide where there is one.
+    by_groups = 2 * k < strip_filter.group_maxima.shape[1] and not math.isnan(*read_back(nan_flag[0]))
+    examined_per_row = k * strip_filter.group_width if by_groups else sums.shape[1]
+    for batch in bands(len(sums), max(1, strip_filter.capacity.examined // 2 // examined_per_row)):
         rows = torch.arange(batch.start, batch.stop, device=sums.device)[:, None]
         if by_groups:
             # The best entries lie in the groups with the best maxima.
-            groups = _best(order.clamped(strip_filter.maxima[batch]), k)
+            width = strip_filter.group_width
+            groups = _best_positions(order.clamped(strip_filter.group_maxima[batch]), k)
             scores = order.entry_scores(strip_filter.groups[rows, groups].view(len(rows), -1))
-            places = _best(order.clamped(scores), k)
-            columns = (
-                groups.gather(1, places // strip_filter.group) * strip_filter.group
-                + places % strip_filter.group
-            )
+            positions = _best_positions(order.clamped(scores), k)
+            columns = groups.gather(1, positions // width) * width + positions % width
         else:
             scores = order.entry_scores(sums[batch])
-            columns = _best(order.clamped(scores).masked_fill(scores.isnan(), order.blank), k)
+            columns = _best_positions(order.clamped(scores).masked_fill(scores.isnan(), order.blank), k)
         entries = sums[rows, columns]
-        # Otherwise it may have taken a blank or a NaN for an entry that ties with them.
-        is_full = order.entry_scores(entries).amin(1) > order.blank
-        flat = rows.expand(-1, k).reshape(-1), columns.view(-1), entries.view(-1)
+        # A row whose k best include the blank's score may have taken a blank or a NaN for a real entry that
+        # ties with it. Such a row keeps its old cutoff.
+        has_k_entries = order.entry_scores(entries).amin(1) > order.blank
+        best_rows, best_columns, best = rows.expand(-1, k).reshape(-1), columns.view(-1), entries.view(-1)
         if order.rescoring:
-            worst = order.scores(strip_filter.values(*flat)).view(-1, k).amin(1)
+            worst = order.scores(strip_filter.values(best_rows, best_columns, best)).view(-1, k).amin(1)
             raised = torch.fmax(cutoffs[batch], order.entry_cutoffs(worst, cutoffs.dtype))
-            cutoffs[batch].copy_(torch.where(is_full, raised, cutoffs[batch]))
+            cutoffs[batch].copy_(torch.where(has_k_entries, raised, cutoffs[batch]))
         else:
-            cutoffs[batch].masked_fill_(is_full, order.highest)
-            for part in bands(len(flat[0]), strip_filter.capacity.downloaded):
-                yield strip_filter.found(flat[0][part], flat[1][part], flat[2][part], nan_flag)
+            cutoffs[batch].masked_fill_(has_k_entries, order.highest)
+            for part in bands(len(best), strip_filter.capacity.downloaded):
+                yield strip_filter.as_candidates(best_rows[part], best_columns[part], best[part], nan_flag)
     return cutoffs
 
 
-def _best(scores: Tensor, count: int) -> Tensor:
-    """Ascending positions of each row's `count` best scores, none of which is NaN. Ties go to the first."""
+def _best_positions(scores: Tensor, count: int) -> Tensor:
+    """Return the ascending positions of each row's `count` best scores. Ties go to the first.
+
+    No score may be NaN.
+    """
     values, positions = scores.topk(count + 1)
     positions = positions[:, :count]
-    # topk breaks ties at will. Only rows where that matters are sorted in full.
-    if len(tied := true_positions(values[:, count - 1] == values[:, count])[:, 0]):
-        ranked = scores.index_select(0, tied).argsort(dim=1, descending=True, stable=True)
-        positions.index_copy_(0, tied, ranked[:, :count])
+    # topk breaks ties at will. Only the rows with a tie at the last place are sorted in full.
+    tied_rows = true_positions(values[:, count - 1] == values[:, count])[:, 0]
+    if len(tied_rows):
+        ranked = scores.index_select(0, tied_rows).argsort(dim=1, descending=True, stable=True)
+        positions.index_copy_(0, tied_rows, ranked[:, :count])
     return positions.sort(dim=1).values

@@ -1,4 +1,4 @@
-"""The whole product: `alpha * sums + beta * addend`, in the result's type."""
+"""The form that keeps the whole product: `alpha * sums + beta * addend`, in the result's type."""
 
 import logging
 import math
@@ -88,25 +88,31 @@ class DenseForm(Form):
         else:
             yield (strip.sums,)
 
-    def finish(self, box: Box, sums: Array) -> Array:
-        """The result's entries."""
-        dtype, values = self.sums.result_dtype, sums
+    def final_values(self, box: Box, sums: Array) -> Array:
+        """Turn downloaded sums into the result's entries, and refuse any that its type cannot hold."""
+        dtype = self.sums.result_dtype
         with np.errstate(all="ignore"):
-            if self.alpha != 1 or self.addend:
-                terms = [(self.alpha, sums), *([(self.beta, self.addend.read(box))] if self.addend else [])]
-                if is_exact(dtype):
-                    require_int64(
-                        sum(abs(int(factor.real)) * largest_magnitude(term) for factor, term in terms)
-                    )
-                # Integers stay int64: with uint64, NumPy would promote them to float64.
-                working = sums.dtype if is_exact(dtype) else np.result_type(sums.dtype, dtype)
-                values = np.multiply(sums, self.alpha, dtype=working)
-                for factor, term in terms[1:]:
-                    values += np.multiply(term, factor, dtype=working, casting="unsafe")
+            values = self._scaled_and_added(box, sums) if self.alpha != 1 or self.addend else sums
             result = values.astype(dtype, copy=False)
         if result is not values and _overflowed(values, result):
             raise RangeError(f"C{box} has entries that do not fit {dtype}: ask for a wider dtype")
         return result
+
+    def _scaled_and_added(self, box: Box, sums: Array) -> Array:
+        """Return `alpha * sums + beta * addend` for a rectangle of C."""
+        addend = self.addend.read(box) if self.addend else None
+        if is_exact(self.sums.result_dtype):
+            largest = abs(int(self.alpha.real)) * largest_magnitude(sums)
+            if addend is not None:
+                largest += abs(int(self.beta.real)) * largest_magnitude(addend)
+            require_int64(largest)
+            working_dtype = sums.dtype  # This is int64. With uint64, NumPy would promote it to float64.
+        else:
+            working_dtype = np.result_type(sums.dtype, self.sums.result_dtype)
+        values: Array = np.multiply(sums, self.alpha, dtype=working_dtype)
+        if addend is not None:
+            values += np.multiply(addend, self.beta, dtype=working_dtype, casting="unsafe")
+        return values
 
     def result(self, outcome: Outcome, arrays: dict[str, Any]) -> Result:
         return Result(**vars(outcome), array=arrays[WHOLE], kept=self.sums.shape.kept)
@@ -120,20 +126,23 @@ class DenseForm(Form):
         return is_symmetric
 
     def checking_bytes(self, claim: Claim, chunks: Chunks) -> int:
-        return least_memory(self._with_terms(claim), Matrix(Written(self.destination, self.spec(chunks))))
+        return least_memory(self._with_scaling(claim), Matrix(Written(self.destination, self.spec(chunks))))
 
     def check(self, arrays: dict[str, Matrix], claim: Claim, memory: int, is_thorough: bool) -> None:
         if not is_thorough:
-            spot_check(self._with_terms(claim), arrays[WHOLE], memory)
+            spot_check(self._with_scaling(claim), arrays[WHOLE], memory)
             return
-        verification = check_product(self._with_terms(claim), arrays[WHOLE], memory)
+        verification = check_product(self._with_scaling(claim), arrays[WHOLE], memory)
         log.log(logging.INFO if verification.is_conclusive else logging.WARNING, "%r", verification)
 
-    def _with_terms(self, claim: Claim) -> Claim:
+    def _with_scaling(self, claim: Claim) -> Claim:
+        """Extend a claim about the bare product by this form's factors and addend."""
         return claim._replace(alpha=self.alpha, beta=self.beta, addend=self.addend)
 
 
 class DenseNeeds(Needs):
+    """Every strip leaves the device whole, and is stored at once as chunks of the result."""
+
     needs_whole_rows = False
 
     def __init__(self, form: DenseForm, coverage: Coverage) -> None:
@@ -159,14 +168,16 @@ class DenseNeeds(Needs):
         return filtering + 2 * self.download_bytes(rows, columns)
 
     def writer_bytes(self, tile_rows: int, strip_rows: int, columns: int) -> int:
-        summed, stored = self._form.sums.dtype.itemsize, self._form.sums.result_dtype.itemsize
-        per_entry = self.destination.scratch_copies * stored
-        if self._form.alpha != 1 or self._form.addend:
-            per_entry += 3 * max(summed, stored)
-        elif self._form.sums.dtype != self._form.sums.result_dtype:
-            per_entry += stored + 2  # and two masks, to find an overflow
-        if self._form.addend:
-            per_entry += self._form.addend.dtype.itemsize + self._form.addend.view.layout.scratch_per_entry
+        form = self._form
+        summed_bytes = form.sums.dtype.itemsize
+        stored_bytes = form.sums.result_dtype.itemsize
+        per_entry = self.destination.scratch_copies * stored_bytes
+        if form.alpha != 1 or form.addend:
+            per_entry += 3 * max(summed_bytes, stored_bytes)  # two scaled terms, and their converted sum
+        elif form.sums.dtype != form.sums.result_dtype:
+            per_entry += stored_bytes + 2  # a converted copy, and two masks to find an overflow
+        if form.addend:
+            per_entry += form.addend.dtype.itemsize + form.addend.view.layout.scratch_per_entry
         return strip_rows * columns * per_entry
 
     def result_bytes(self, rows: int, columns: int) -> int:
@@ -179,7 +190,7 @@ class DenseNeeds(Needs):
     def chunks_and_strip_rows(
         self, tile_rows: int, tile_columns: int, chunks: Chunks | None, strip_bytes: int
     ) -> tuple[Chunks, int]:
-        """A strip is one chunk, so that it is stored as it arrives; or, if mirrored, a row of square ones."""
+        """Make a strip one chunk, to be stored as it arrives, or in a triangle a row of square chunks."""
         if chunks:
             return chunks, min(tile_rows, self.tile_grid(chunks)[0])
         entries = max(1, strip_bytes // self._form.sums.result_dtype.itemsize)
@@ -205,6 +216,8 @@ class DenseNeeds(Needs):
 
 
 class DenseWriter(Writer):
+    """Stores each strip as it arrives. Where one triangle is computed, it stores the mirror image too."""
+
     def __init__(self, form: DenseForm, setup: WriterSetup) -> None:
         super().__init__(form, setup)
         self._form = form
@@ -218,12 +231,13 @@ class DenseWriter(Writer):
             self._both_triangles(box, parts[0]) if self.setup.coverage.is_triangular else [(box, parts[0])]
         )
         for piece, sums in pieces:
-            values = self._form.finish(piece, sums)
+            values = self._form.final_values(piece, sums)
             self._manifest[threading.get_ident()] += self._array.write(piece, values)
             nbytes += values.nbytes
         return nbytes
 
     def _both_triangles(self, box: Box, sums: Array) -> Iterator[tuple[Box, Array]]:
+        """Yield the squares of a strip that lie on or above the diagonal, and their mirror images."""
         for square in box.cut_on_grid(self._square):
             values = sums[square.within(box)]
             if square.rows == square.columns:
@@ -237,7 +251,7 @@ class DenseWriter(Writer):
 
 
 def addend_of(options: Options, shape: ResultShape) -> Matrix | None:
-    """As a matrix of the product's sides; None where it adds nothing."""
+    """Return the addend as a matrix with the product's sides, or None if it adds nothing."""
     addend = options.addend
     if addend is None and options.beta not in (0, 1):
         raise InputError("beta scales the addend, and there is none: give one, or leave beta out")
@@ -246,7 +260,7 @@ def addend_of(options: Options, shape: ResultShape) -> Matrix | None:
 
 
 def as_result(matrix: Matrix, shape: ResultShape, name: str) -> Matrix:
-    """A matrix or vector that has the product's shape, with both its sides."""
+    """Require a matrix or vector to have the product's shape, and return it with two dimensions."""
     if matrix.shape != shape.shape:
         raise InputError(
             f"{name} is {format_shape(matrix.shape)}, and the product {format_shape(shape.shape)}"
@@ -255,6 +269,7 @@ def as_result(matrix: Matrix, shape: ResultShape, name: str) -> Matrix:
 
 
 def chunks_of(asked: int | tuple[int, ...], shape: ResultShape) -> Chunks:
+    """Turn the user's `chunks` into two sides, of which one is 1 if the result is a vector."""
     sides = (asked,) * len(shape.shape) if isinstance(asked, int) else asked
     if len(sides) != len(shape.shape):
         raise InputError(f"chunks is {asked!r}: give {len(shape.shape)} positive ints, one for each side")
@@ -264,6 +279,7 @@ def chunks_of(asked: int | tuple[int, ...], shape: ResultShape) -> Chunks:
 
 
 def _overflowed(sums: Array, result: Array) -> bool:
+    """Tell whether converting `sums` to `result` has wrapped an integer or made a number infinite."""
     if is_exact(result.dtype):
         limits = np.iinfo(result.dtype)
         return int(sums.min()) < limits.min or int(sums.max()) > limits.max
@@ -271,8 +287,10 @@ def _overflowed(sums: Array, result: Array) -> bool:
 
 
 def _mirror_upper(square: Array) -> None:
+    """Overwrite the lower triangle of a square with the transpose of its upper one."""
     for band in cut(range(len(square)), _MIRROR_ROWS):
-        rows, below = slice(band.start, band.stop), slice(band.stop, None)
+        rows = slice(band.start, band.stop)
+        below = slice(band.stop, None)
         corner = square[rows, rows]
         corner[...] = np.where(np.tri(len(band), dtype=bool), corner.T, corner)
         square[below, rows] = square[rows, below].T

@@ -1,4 +1,7 @@
-"""Find the few entries of a strip that reach their row's bar, in one pass over it."""
+"""Find the few entries of a strip that reach their row's cutoff, in one pass over the strip.
+
+Selections drop nearly every entry, so this pass decides their speed. A GPU and a CPU each have their own way.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -18,43 +21,46 @@ from blockmm.forms.order import Order
 from blockmm.kernels.tensors import bands
 from blockmm.util.dtypes import Array
 
-GROUP = 64
-_ENOUGH_EXAMINED, _ENOUGH_IN_A_PART = 1 << 19, 1 << 17  # for the calls' overhead not to matter
-_CACHED = 1 << 18  # numbers at a time on a CPU
-_WRITER_BYTES = 160  # for each entry of a part, while a writer sorts it
+GROUP_WIDTH = 64  # A *group* is this many neighbouring entries of a row, which their maximum stands for.
+# With these many entries at a time, the overhead of the calls no longer matters.
+_AMPLE_EXAMINED = 1 << 19
+_AMPLE_DOWNLOADED = 1 << 17
+_CPU_CACHE_ENTRIES = 1 << 18
 
 
 class Capacity(NamedTuple):
-    """In entries, for a strip."""
+    """How many of a strip's entries a filter handles at once, which bounds its memory whatever the data."""
 
-    examined: int  # at a time
+    examined: int  # that are compared one by one
     downloaded: int  # that leave the device together, which is the size of a download buffer
 
     @classmethod
     def of(cls, rows: int, columns: int) -> "Capacity":
+        """Return the capacity for a strip of this shape."""
         area = rows * columns
-        examined = max(area // GROUP, min(area // 4, _ENOUGH_EXAMINED), rows, columns)
-        return cls(examined, max(1, min(examined // 4, max(_ENOUGH_IN_A_PART, examined // GROUP))))
+        examined = max(area // GROUP_WIDTH, min(area // 4, _AMPLE_EXAMINED), rows, columns)
+        downloaded = min(examined // 4, max(_AMPLE_DOWNLOADED, examined // GROUP_WIDTH))
+        return cls(examined, max(1, downloaded))
 
     def scratch_bytes(self, rows: int, columns: int, order: Order) -> int:
-        item, vectors = order.sums.dtype.itemsize, 24 * _few_vectors(order) if order.rescoring else 0
-        groups = rows * columns // GROUP + 2 * (rows + columns)
-        return (
-            groups * (2 * item + 36)
-            + self.examined * (4 * item + 32)
-            + self.downloaded * 192
-            + vectors
-            + 16_384
-        )
+        """Return the most that filtering a strip allocates on the device."""
+        item_bytes = order.sums.dtype.itemsize
+        group_count = rows * columns // GROUP_WIDTH + 2 * (rows + columns)
+        # Groups and entries have copies of their values, masks, and positions in int64.
+        group_bytes = group_count * (2 * item_bytes + 36)
+        examined_bytes = self.examined * (4 * item_bytes + 32)
+        downloaded_bytes = self.downloaded * 192
+        rescoring_bytes = 24 * _min_rescored_numbers(order) if order.rescoring else 0
+        return group_bytes + examined_bytes + downloaded_bytes + rescoring_bytes + 16_384
 
 
-def _few_vectors(order: Order) -> int:
-    """The numbers that are recomputed at once, even for a small strip."""
-    return min(8 * order.sums.depth, _CACHED)
+def _min_rescored_numbers(order: Order) -> int:
+    """Return how many numbers rescoring works on at once even for a small strip: a few whole vectors."""
+    return min(8 * order.sums.depth, _CPU_CACHE_ENTRIES)
 
 
 class Candidates(NamedTuple):
-    """Sorted by row. Positions are the result's."""
+    """Entries that reached their cutoffs, sorted by row. The rows and columns are positions in C."""
 
     rows: Tensor
     columns: Tensor
@@ -64,147 +70,178 @@ class Candidates(NamedTuple):
 
 @dataclass
 class Filter(ABC):
-    """For a strip whose width is a multiple of `GROUP`, or is less."""
+    """The pass over a strip whose width is a multiple of `GROUP_WIDTH`, or is less than that.
+
+    Use it as `filter.launch(cutoffs).candidates()`. It may be launched again with higher cutoffs.
+    """
 
     strip: Strip
     order: Order
     capacity: Capacity
-    _maxima: Tensor | None = None
+    _group_maxima: Tensor | None = None
 
     @staticmethod
     def over(strip: Strip, order: Order, capacity: Capacity) -> Iterator["Filter"]:
-        width, kind = len(strip.box.columns), _ByMask if strip.sums.is_cpu else _ByGroups
-        for columns in (slice(0, width - width % GROUP), slice(width - width % GROUP, width)):
+        """Yield a filter for the whole groups of a strip, and another for any columns that are left."""
+        filter_class = _MaskFilter if strip.sums.is_cpu else _GroupFilter
+        width = len(strip.box.columns)
+        grouped_width = width - width % GROUP_WIDTH
+        for columns in (slice(0, grouped_width), slice(grouped_width, width)):
             if columns.start < columns.stop:
-                yield kind(strip.part(slice(None), columns), order, capacity)
+                yield filter_class(strip.part(slice(None), columns), order, capacity)
 
     @abstractmethod
     def launch(self, cutoffs: Tensor) -> Self:
-        """Queue the pass. The host does not wait for it."""
+        """Queue the pass with a cutoff for each row. The host does not wait for it."""
 
     @abstractmethod
-    def hits(self) -> tuple[int, int]:
-        """About how many places may hold an entry that reaches its bar, and how many a row has."""
+    def hit_counts(self) -> tuple[int, int]:
+        """Estimate how many places reached their cutoff, and return that with the places in one row.
+
+        A place is a group on a GPU, and an entry on a CPU.
+        """
 
     @abstractmethod
     def candidates(self) -> Iterator[Candidates]:
-        """What the last shake let through."""
+        """Yield the entries that passed the last launch, in parts that fit a download buffer."""
 
     @property
-    def group(self) -> int:
-        return min(GROUP, len(self.strip.box.columns))
+    def group_width(self) -> int:
+        return min(GROUP_WIDTH, len(self.strip.box.columns))
 
     @property
     def groups(self) -> Tensor:
-        return self.strip.sums.view(len(self.strip.box.rows), -1, self.group)
+        """The strip's entries, indexed by row, group and position within the group."""
+        return self.strip.sums.view(len(self.strip.box.rows), -1, self.group_width)
 
     @property
-    def maxima(self) -> Tensor:
-        """Of the groups' scores. They are reduced as they are stored, which keeps the pass vectorised."""
+    def group_maxima(self) -> Tensor:
+        """The best score in each group. The strip is reduced as it is stored, which keeps that vectorised."""
         # Before Python 3.12, a cached_property would make all lanes share one lock.
-        if self._maxima is None:
+        if self._group_maxima is None:
             sums = self.strip.sums
             if sums.stride(1) == 1:
-                self._maxima = self.order.maxima(self.groups, 2)
+                self._group_maxima = self.order.maxima(self.groups, 2)
             else:
-                self._maxima = self.order.maxima(sums.T.view(-1, self.group, len(sums)), 1).T
-        return self._maxima
+                self._group_maxima = self.order.maxima(sums.T.view(-1, self.group_width, len(sums)), 1).T
+        return self._group_maxima
 
     @property
-    def peak(self) -> Tensor:
-        return self.maxima.amax().view(1)
+    def nan_flag(self) -> Tensor:
+        """The strip's best score, which is NaN if any score is."""
+        return self.group_maxima.amax().view(1)
 
     def values(self, rows: Tensor, columns: Tensor, entries: Tensor) -> Tensor:
-        max_entries = min(self.capacity.examined, _CACHED) if entries.is_cpu else self.capacity.examined
-        return self.order.values(
-            entries, rows, columns, self.strip.vectors, max(max_entries, _few_vectors(self.order))
-        )
+        """Return the final values of the entries at these positions of the strip, rescored if need be."""
+        examined = self.capacity.examined
+        max_numbers = min(examined, _CPU_CACHE_ENTRIES) if entries.is_cpu else examined
+        max_numbers = max(max_numbers, _min_rescored_numbers(self.order))
+        return self.order.values(entries, rows, columns, self.strip.vectors, max_numbers)
 
-    def found(self, rows: Tensor, columns: Tensor, entries: Tensor, nan_flag: Tensor) -> Candidates:
+    def as_candidates(self, rows: Tensor, columns: Tensor, entries: Tensor, nan_flag: Tensor) -> Candidates:
+        """Give the entries at these positions of the strip their values and their positions in C."""
         top, left = (lines.start for lines in self.strip.box)
         return Candidates(rows + top, columns + left, self.values(rows, columns, entries), nan_flag)
 
 
-class _ByGroups(Filter):
-    """A card's pass only reads: it takes the groups' maxima, and looks into those that reach the bar.
+class _GroupFilter(Filter):
+    """A GPU's pass, which only reads: it takes each group's maximum, and examines the groups that hit.
 
-    It gives each step a fixed room, so that the host waits only once, and starts again if that overflows.
+    Each step gets a result of a fixed size, so that the host need not wait to learn a size. The host waits
+    once, for the counts. If they overflowed the capacity, the hits are examined again in batches.
     """
 
     def launch(self, cutoffs: Tensor) -> Self:
-        # A NaN hides its group's maximum, so that group is looked into too.
+        self._cutoffs = cutoffs
+        self._max_hits = max(1, self.capacity.examined // self.group_width)
+        self._counts: list[int] = []
         with burst():
-            self._cutoffs, self._is_hit = cutoffs, (self.maxima < cutoffs[:, None]).logical_not_()
-            self._most_hits = max(1, self.capacity.examined // self.group)
-            hits = self._is_hit.nonzero_static(size=self._most_hits)
-            entries, passes = self._look_into(hits)
-            passes.logical_and_(hits[:, :1] >= 0)
-            self._first = self._located(hits, entries, passes.nonzero_static(size=self.capacity.downloaded))
+            # A NaN hides its group's maximum, so such a group counts as a hit too.
+            self._is_hit = (self.group_maxima < cutoffs[:, None]).logical_not_()
+            hits = self._is_hit.nonzero_static(size=self._max_hits)
+            entries, passes = self._examine(hits)
+            passes.logical_and_(hits[:, :1] >= 0)  # The unused places of `hits` hold -1.
+            passed = passes.nonzero_static(size=self.capacity.downloaded)
+            self._first_batch = self._locate(hits, entries, passed)
             self._counts_on_device = self._is_hit.count_nonzero(), passes.count_nonzero()
-            self._counts: list[int] = []
-            self._nan_flag = self.peak
+            self._nan_flag = self.nan_flag
         return self
 
     def _read_counts(self) -> list[int]:
-        """Return how many groups were hit, and how many entries passed among those that were looked into."""
+        """Return how many groups were hit, and how many entries passed in those that were examined."""
         if not self._counts:
             self._counts = read_back(*self._counts_on_device)
         return self._counts
 
-    def hits(self) -> tuple[int, int]:
-        return self._read_counts()[0], self.maxima.shape[1]
+    def hit_counts(self) -> tuple[int, int]:
+        return self._read_counts()[0], self.group_maxima.shape[1]
 
     def candidates(self) -> Iterator[Candidates]:
-        hit_count, count = self._read_counts()
-        if hit_count <= self._most_hits and count <= self.capacity.downloaded:
+        hit_count, passed_count = self._read_counts()
+        if hit_count <= self._max_hits and passed_count <= self.capacity.downloaded:
             if hit_count:
-                rows, columns, entries = (part[:count] for part in self._first)
-                yield self.found(rows, columns, entries, self._nan_flag)
+                rows, columns, entries = (part[:passed_count] for part in self._first_batch)
+                yield self.as_candidates(rows, columns, entries, self._nan_flag)
             return
         hits = self._is_hit.nonzero_static(size=hit_count)
-        for batch in bands(hit_count, self._most_hits):
-            entries, passes = self._look_into(hits[batch])
+        for batch in bands(hit_count, self._max_hits):
+            entries, passes = self._examine(hits[batch])
             passed = true_positions(passes)
+            # Even a batch in which nothing passed yields a part, which carries the NaN flag.
             for part in bands(max(1, len(passed)), self.capacity.downloaded):
-                yield self.found(*self._located(hits[batch], entries, passed[part]), self._nan_flag)
+                yield self.as_candidates(*self._locate(hits[batch], entries, passed[part]), self._nan_flag)
 
-    def _look_into(self, hits: Tensor) -> tuple[Tensor, Tensor]:
-        entries = self.groups[(rows := hits[:, 0]), hits[:, 1]]
+    def _examine(self, hits: Tensor) -> tuple[Tensor, Tensor]:
+        """Gather the entries of the groups at these (row, group) pairs, and tell which reach their cutoff."""
+        rows = hits[:, 0]
+        entries = self.groups[rows, hits[:, 1]]
         return entries, self.order.entry_scores(entries) >= self._cutoffs[rows][:, None]
 
-    def _located(self, hits: Tensor, entries: Tensor, passed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        hit, member = passed[:, 0], passed[:, 1]
-        return hits[:, 0][hit], torch.add(member, hits[:, 1][hit], alpha=self.group), entries[hit, member]
+    def _locate(self, hits: Tensor, entries: Tensor, passed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Turn (hit, position in its group) pairs into the strip's rows, columns and entries."""
+        hit, position = passed[:, 0], passed[:, 1]
+        rows = hits[:, 0][hit]
+        columns = torch.add(position, hits[:, 1][hit], alpha=self.group_width)
+        return rows, columns, entries[hit, position]
 
 
-class _ByMask(Filter):
-    """On a CPU, NumPy compares every entry in less time than torch takes to gather a few groups."""
+class _MaskFilter(Filter):
+    """A CPU's pass. NumPy compares every entry in less time than torch takes to gather a few groups."""
 
     def launch(self, cutoffs: Tensor) -> Self:
-        sums, limits = self.strip.sums.numpy(), cutoffs.numpy()[:, None]
+        sums = self.strip.sums.numpy()
+        row_cutoffs = cutoffs.numpy()[:, None]
+        # Entries are compared in the order in which they are stored.
         self._is_transposed = sums.strides[1] != sums.itemsize
-        self._stored, limits = (sums.T, limits.T) if self._is_transposed else (sums, limits)
-        batches = self._batches(np.broadcast_to(limits, self._stored.shape))
-        first, rows_seen = next(batches)
-        self._passed = chain([first], (passed for passed, _ in batches))
-        self._hits = len(first) * len(self._stored) // rows_seen
+        self._stored = sums.T if self._is_transposed else sums
+        stored_cutoffs = row_cutoffs.T if self._is_transposed else row_cutoffs
+        batches = self._passing_batches(np.broadcast_to(stored_cutoffs, self._stored.shape))
+        # Only the first batch is compared now. It tells well enough whether the cutoffs are too low.
+        first_batch, rows_seen = next(batches)
+        self._passed = chain([first_batch], (batch for batch, _ in batches))
+        self._estimated_hits = len(first_batch) * len(self._stored) // rows_seen
         return self
 
-    def hits(self) -> tuple[int, int]:
-        return self._hits, len(self.strip.box.columns)
+    def hit_counts(self) -> tuple[int, int]:
+        return self._estimated_hits, len(self.strip.box.columns)
 
-    def _batches(self, limits: Array) -> Iterator[tuple[Array, int]]:
-        """The flat positions of entries that are not below their bar, and the stored rows seen so far."""
-        (height, width), found, count = self._stored.shape, [], 0
-        for rows in bands(height, max(1, min(self.capacity.examined, _CACHED) // width)):
-            is_below = np.less(self._stored[rows], limits[rows], order="C")
+    def _passing_batches(self, cutoffs: Array) -> Iterator[tuple[Array, int]]:
+        """Yield the flat positions of entries that pass or are NaN, and how many stored rows were seen."""
+        height, width = self._stored.shape
+        rows_at_once = max(1, min(self.capacity.examined, _CPU_CACHE_ENTRIES) // width)
+        found: list[Array] = []
+        found_count = 0
+        for rows in bands(height, rows_at_once):
+            is_below = np.less(self._stored[rows], cutoffs[rows], order="C")
             if self.order.absolute:
-                is_below &= -self._stored[rows] < limits[rows]
-            found.append(np.logical_not(is_below, out=is_below).ravel().nonzero()[0] + rows.start * width)
-            count += len(found[-1])
-            if count >= self.capacity.downloaded or rows.stop == height:
+                is_below &= -self._stored[rows] < cutoffs[rows]
+            passes = np.logical_not(is_below, out=is_below)
+            found.append(passes.ravel().nonzero()[0] + rows.start * width)
+            found_count += len(found[-1])
+            if found_count >= self.capacity.downloaded or rows.stop == height:
                 yield np.concatenate(found), rows.stop
-                found, count = [], 0
+                found = []
+                found_count = 0
 
     def candidates(self) -> Iterator[Candidates]:
         for passed in self._passed:
@@ -212,18 +249,20 @@ class _ByMask(Filter):
                 down, across = np.divmod(passed[part], self._stored.shape[1])
                 entries = self._stored[down, across]
                 nan_flag = entries.max(keepdims=True)
-                kept = across.argsort() if self._is_transposed else np.arange(len(down))
-                kept = kept[~np.isnan(entries[kept])] if has_nan(nan_flag) else kept
                 rows, columns = (across, down) if self._is_transposed else (down, across)
-                yield self.found(*map(torch.from_numpy, (rows[kept], columns[kept], entries[kept], nan_flag)))
+                kept = rows.argsort() if self._is_transposed else np.arange(len(rows))
+                if has_nan(nan_flag):
+                    kept = kept[~np.isnan(entries[kept])]
+                arrays = rows[kept], columns[kept], entries[kept], nan_flag
+                yield self.as_candidates(*map(torch.from_numpy, arrays))
 
 
 def above_diagonal(strip: Strip, blank: float, capacity: Capacity) -> Strip:
-    """Its columns from the diagonal on, with blanks below the diagonal."""
+    """Return a strip's columns from C's diagonal on, after overwriting what lies below it with `blank`."""
     strip = strip.from_column(strip.box.rows.start)
     rows, columns = strip.box
-    # Row i keeps the columns from i + shift on.
-    shift = rows.start - columns.start
+    shift = rows.start - columns.start  # Row i of the strip keeps the columns from i + shift on.
+    # The bands are low enough for the mask of a band's corner to fit the filter's memory.
     for band in bands(len(rows), math.isqrt(4 * capacity.examined)):
         left, right = (max(0, min(len(columns), row + shift)) for row in (band.start, band.stop - 1))
         if left:
@@ -236,4 +275,5 @@ def above_diagonal(strip: Strip, blank: float, capacity: Capacity) -> Strip:
 
 
 def has_nan(nan_flag: Array) -> bool:
+    """Read the `nan_flag` of some `Candidates`, which may be of an integer type."""
     return bool(nan_flag[0] != nan_flag[0])

@@ -52,7 +52,7 @@ class Order:
         return abs(entries) if self.absolute else entries
 
     def clamped(self, scores: Tensor) -> Tensor:
-        """Make the scores tie that rounding has put above the metric's limit, since their values are equal."""
+        """Make the scores tie that rounding has put above the metric's limit, as their values will."""
         limit = self.sums.metric.limit
         return scores.clamp(max=limit) if limit < math.inf else scores
 

@@ -1,4 +1,4 @@
-"""The best entries so far of some rows, on the host."""
+"""Keep, on the host, the k best entries that each row has seen so far."""
 
 import numpy as np
 
@@ -6,87 +6,109 @@ from blockmm.forms.order import Order
 from blockmm.kernels.tensors import bands
 from blockmm.util.dtypes import Array, is_exact
 
-NO_COLUMN = np.iinfo(np.int64).max
+NO_COLUMN = np.iinfo(np.int64).max  # marks a place in a ranking that is still empty
 MERGING_BYTES = 80  # for each entry that is sorted at once
 
 
 class Ranking:
-    """Each row is sorted, with ties in the order of their columns. An entry that comes twice is kept once."""
+    """The `columns` and `values` of the k best entries of some rows of C.
+
+    Each row is sorted best first, with ties in the order of their columns, so that the result does not depend
+    on the order in which entries arrive. An entry that arrives twice, as after a lost lane, is kept once.
+    """
 
     def __init__(self, rows: range, k: int, order: Order) -> None:
-        self.rows, self._k, self._order = rows, k, order
+        self.rows = rows
         self.columns = np.full((len(rows), k), NO_COLUMN)
         self.values = np.zeros((len(rows), k), order.sums.dtype)
-        self._cutoffs = np.full(len(rows), order.lowest, order.sums.dtype)
+        self._k = k
+        self._order = order
+        self._cutoffs = np.full(len(rows), order.lowest, order.sums.dtype)  # each row's k-th best score
 
     def cutoffs(self, rows: slice, first_column: int) -> Array:
-        """The score that an entry of these rows needs, if it lies in this column or a later one."""
-        cutoffs, loses_ties = self._cutoffs[rows].copy(), self.columns[rows, -1] < first_column
+        """Return the score that an entry of these rows needs, if it lies in this column or a later one."""
+        cutoffs = self._cutoffs[rows]
+        # An entry that would lose a tie with the k-th best must beat it.
+        loses_ties = self.columns[rows, -1] < first_column
         with np.errstate(all="ignore"):
-            return np.where(
-                loses_ties, cutoffs + 1 if is_exact(cutoffs.dtype) else np.nextafter(cutoffs, np.inf), cutoffs
-            )
+            just_above = cutoffs + 1 if is_exact(cutoffs.dtype) else np.nextafter(cutoffs, np.inf)
+        return np.where(loses_ties, just_above, cutoffs)
 
-    def merge(self, rows: Array, columns: Array, values: Array, room: int) -> None:
-        """`rows` are the result's, in ascending order. About `room` entries are sorted at a time."""
+    def merge(self, rows: Array, columns: Array, values: Array, max_entries: int) -> None:
+        """Add entries, whose `rows` are ascending positions in C, sorting about `max_entries` at a time."""
         rows = rows - self.rows.start
-        if not (is_better := self._order.scores(values) >= self._cutoffs[rows]).all():
-            rows, columns, values = rows[is_better], columns[is_better], values[is_better]
-        firsts = np.flatnonzero(np.diff(rows, prepend=-1))
-        counts = np.diff(firsts, append=len(rows))
-        # Rows with about as many new entries are padded alike, and sorted together.
-        fewest, most = 0, max(4, self._k // 2)
+        is_good_enough = self._order.scores(values) >= self._cutoffs[rows]
+        if not is_good_enough.all():
+            rows, columns, values = rows[is_good_enough], columns[is_good_enough], values[is_good_enough]
+        row_starts = np.flatnonzero(np.diff(rows, prepend=-1))
+        counts = np.diff(row_starts, append=len(rows))
+
+        # Rows with about as many new entries are padded to one width, so that one call sorts them all.
+        fewest = 0
+        most = max(4, self._k // 2)
         while fewest < counts.max(initial=0):
             alike = np.flatnonzero((counts > fewest) & (counts <= most))
             width = int(counts[alike].max(initial=0))
-            for batch in bands(len(alike), max(1, room // (self._k + width))):
-                starts = firsts[alike[batch]]
+            for batch in bands(len(alike), max(1, max_entries // (self._k + width))):
+                starts = row_starts[alike[batch]]
                 sources = np.minimum(starts[:, None] + np.arange(width), len(rows) - 1)
                 is_padding = np.arange(width) >= counts[alike[batch], None]
                 self._insert(rows[starts], np.where(is_padding, NO_COLUMN, columns[sources]), values[sources])
-            fewest, most = most, 4 * most
+            fewest = most
+            most *= 4
 
     def _insert(self, rows: Array, new_columns: Array, new_values: Array) -> None:
+        """Sort each of these rows together with its new entries, and keep the k best."""
         k = self._k
         columns = np.hstack([self.columns.take(rows, 0), new_columns])
         values = np.hstack([self.values.take(rows, 0), new_values])
-        _blank_repeats(columns)
+        _drop_repeats(columns)
         scores = np.where(columns == NO_COLUMN, self._order.lowest, self._order.scores(values))
-        offsets = np.arange(0, scores.size, scores.shape[1])[:, None]
-        best = scores.argsort(1)[:, : -k - 2 : -1] + offsets
-        # That sort is the quick one, which breaks ties at will.
-        ranked = scores.take(best)
-        if len(tied := np.flatnonzero((ranked[:, 1:] == ranked[:, :-1]).any(1))):
-            best[tied] = np.lexsort((-columns[tied], scores[tied]))[:, : -k - 2 : -1] + offsets[tied]
-        self.columns[rows], self.values[rows] = columns.take(best[:, :k]), values.take(best[:, :k])
-        self._cutoffs[rows] = ranked[:, k - 1]
+
+        # `best` has the flat positions of the k + 1 best. The last of them shows a tie at the k-th place.
+        best_first = slice(None, -k - 2, -1)
+        row_offsets = np.arange(0, scores.size, scores.shape[1])[:, None]
+        best = scores.argsort(1)[:, best_first] + row_offsets
+        best_scores = scores.take(best)
+        # That sort is quick, but breaks ties at will. So rows with a tie are sorted again, by column too.
+        tied = np.flatnonzero((best_scores[:, 1:] == best_scores[:, :-1]).any(1))
+        if len(tied):
+            best[tied] = np.lexsort((-columns[tied], scores[tied]))[:, best_first] + row_offsets[tied]
+
+        self.columns[rows] = columns.take(best[:, :k])
+        self.values[rows] = values.take(best[:, :k])
+        self._cutoffs[rows] = best_scores[:, k - 1]
 
     def entries_in(self, rows: slice, columns: range) -> tuple[Array, Array, Array]:
-        """The rows, columns and values of those that are among the best just now."""
-        own = self.columns[rows]
-        found = np.flatnonzero((own >= columns.start) & (own < columns.stop))
-        return self.rows[rows].start + found // self._k, own.take(found), self.values[rows].take(found)
+        """Return the rows, columns and values of a rectangle's entries that are among the best just now."""
+        ranked = self.columns[rows]
+        found = np.flatnonzero((ranked >= columns.start) & (ranked < columns.stop))
+        return self.rows[rows].start + found // self._k, ranked.take(found), self.values[rows].take(found)
 
-    def complete(self, self_column: int | None) -> None:
-        """Once a row has seen all its numbers, the entries that it still lacks are its first NaNs."""
+    def fill_with_nans(self, self_column: int | None) -> None:
+        """Fill the places that are empty after all of a row was seen.
+
+        Only NaNs were left out, so they take those places, from the lowest column up. If `self_column` is
+        given, row i may not take the column i + `self_column`.
+        """
         for row in np.flatnonzero(self.columns[:, -1] == NO_COLUMN):
-            is_empty = self.columns[row] == NO_COLUMN
+            taken = list(self.columns[row])
+            if self_column is not None and self.rows[row] + self_column >= 0:
+                taken.append(self.rows[row] + self_column)
+            # The first k + 1 columns hold enough free ones. One more place stands for all later columns.
             is_free = np.ones(self._k + 2, bool)
-            own = (
-                []
-                if self_column is None or self.rows[row] + self_column < 0
-                else [self.rows[row] + self_column]
-            )
-            is_free[np.minimum([*self.columns[row], *own], self._k + 1)] = False
+            is_free[np.minimum(taken, self._k + 1)] = False
+            is_empty = self.columns[row] == NO_COLUMN
             self.columns[row, is_empty] = np.flatnonzero(is_free)[: is_empty.sum()]
             self.values[row, is_empty] = np.nan
 
 
-def _blank_repeats(columns: Array) -> None:
-    """Of a column that a row has twice, the second."""
+def _drop_repeats(columns: Array) -> None:
+    """Where a row has a column twice, mark the second place as empty."""
     ascending = np.sort(columns)
-    repeats = (ascending[:, 1:] == ascending[:, :-1]) & (ascending[:, 1:] != NO_COLUMN)
-    if repeats.any():
-        rows = np.flatnonzero(repeats.any(1))
-        row, place = np.nonzero(repeats[rows])
-        columns[rows[row], columns[rows].argsort(stable=True)[row, place + 1]] = NO_COLUMN
+    is_repeat = (ascending[:, 1:] == ascending[:, :-1]) & (ascending[:, 1:] != NO_COLUMN)
+    if is_repeat.any():
+        rows = np.flatnonzero(is_repeat.any(1))
+        row, rank = np.nonzero(is_repeat[rows])
+        places = columns[rows].argsort(stable=True)[row, rank + 1]
+        columns[rows[row], places] = NO_COLUMN

@@ -1,4 +1,4 @@
-"""The largest entries of each row, sorted. Ties go to the lower column, and NaN comes last."""
+"""The form that keeps each row's best entries, sorted. Ties go to the lower column, and NaN comes last."""
 
 import math
 import uuid
@@ -43,7 +43,7 @@ _SORTING_SECONDS = 25e-9  # for each further one
 
 @dataclass(frozen=True, eq=False)
 class TopKForm(Form):
-    """Keeps each row's `k` best entries. Where one triangle is computed, its columns choose as its rows do."""
+    """Keeps each row's `k` best entries. In a triangle, the columns choose as the rows do."""
 
     k: int
     self_column: int | None  # if row i may not choose its own column, which is i plus this
@@ -53,6 +53,7 @@ class TopKForm(Form):
     def of(
         cls, sums: Sums, destination: Destination, k: Any, exclude_self: bool, absolute: bool = False
     ) -> Self:
+        """Make the form that the user's arguments ask for, or refuse them."""
         require_selectable(sums, destination, absolute)
         most = sums.shape.sides[1] - (1 if exclude_self else 0)
         if not isinstance(k, int | np.integer) or isinstance(k, bool) or not 1 <= k <= most:
@@ -136,7 +137,10 @@ class TopKForm(Form):
         return LEAST_MEMORY + (1 + self.destination.scratch_copies) * chunk_bytes
 
     def check(self, arrays: dict[str, Matrix], claim: Claim, memory: int, is_thorough: bool) -> None:
+        """Recompute a sample of C, and compare it with the entries that its rows have kept."""
+
         def kept(row: int) -> tuple[Array, Array, float]:
+            """Return a row's stored columns and values, and the score of the last."""
             columns, values = (
                 arrays[name].read(Box(range(row, row + 1), range(self.k)))[0]
                 for name in ("indices", "values")
@@ -151,7 +155,9 @@ class TopKForm(Form):
 
         sample = sample_rows(claim, memory)
         if not is_thorough and len(sample.rows):
-            sample = sample_around(claim, int(sample.rows[0]), int(kept(sample.rows[0])[0][0]))
+            row = int(sample.rows[0])
+            best_columns, _, _ = kept(row)
+            sample = sample_around(claim, row, int(best_columns[0]))
         check_selection(claim, sample, map(kept, sample.rows), scores_of, self.destination.name, memory)
 
 
@@ -194,7 +200,7 @@ class TopKNeeds(SelectionNeeds):
         candidates = rows * columns * min(1, candidates_per_row / width) * (2 if self._ranks_columns else 1)
         each = lane.traits.candidate_seconds * (_RESCORING_COST if self.needs_vectors else 1)
 
-        # A row's ranking is sorted again for each download that has candidates for it. A column's come in many.
+        # A ranking is sorted again for each download that has candidates for it. A column has many such.
         sorts = min(candidates, rows)
         if self._ranks_columns:
             downloads = math.ceil(candidates / 2 / Capacity.of(rows, columns).downloaded)
@@ -216,7 +222,7 @@ class TopKWriter(RowBandWriter[Ranking]):
         return Ranking(rows, self._form.k, self._form.order)
 
     def final_arrays(self, state: Ranking) -> dict[str, Array]:
-        state.complete(self._form.self_column)
+        state.fill_with_nans(self._form.self_column)
         return {"indices": state.columns, "values": state.values}
 
     def side_input(self, box: Box) -> Array:

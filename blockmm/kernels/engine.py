@@ -1,4 +1,7 @@
-"""One product of two panels, on whatever units a lane's device has."""
+"""The engine that multiplies two matrices on a device, with whatever units and libraries that has.
+
+Strassen's method and emulated float64 are engines too, which wrap this one.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -22,53 +25,65 @@ _DEPTH_EDGE = 8  # reading and writing a tile costs as much as this much more de
 
 
 def product_seconds(rows: int, depth: int, columns: int, rate: float, lane: Processor) -> float:
+    """Predict the time of one product at a peak `rate`, of which thin products fall short."""
     edge = lane.traits.edge
     return 2 * (rows + edge) * (depth + _DEPTH_EDGE) * (columns + edge) / rate
 
 
 class Hooks(NamedTuple):
-    """What a lane does for its engine."""
+    """The calls by which an engine reports to its lane."""
 
     before_product: Callable[[], None] = lambda: None  # raises if the run has stopped
-    tally: Callable[[str], None] = lambda figure: None
+    tally: Callable[[str], None] = lambda figure: None  # adds one to a count in the run's statistics
 
 
 NO_HOOKS = Hooks()  # for an engine that is only asked what it needs
 
 
 class Engine:
-    """`unit` is "float32" or "float64" for IEEE arithmetic, or one of `REDUCED_UNITS`."""
+    """Multiplies by library calls on one kind of arithmetic unit.
+
+    `unit` is "float32" or "float64" for IEEE arithmetic, or one of `REDUCED_UNITS`. A device that lacks a
+    reduced unit multiplies the rounded operands in float32, so that it gives the same answers.
+    """
 
     def __init__(self, lane: Processor, unit: str, hooks: Hooks = NO_HOOKS, is_complex: bool = False) -> None:
-        self.lane, self.unit, self.hooks = lane, unit, hooks
-        self.piece = lane.traits.piece
+        self.lane = lane
+        self.unit = unit
+        self.hooks = hooks
+        self.piece = lane.traits.piece  # the side of the squares in which work that needs temporaries goes
         self._real_products = 4 if is_complex else 1
         self._gemm = LIBRARIES[lane.library]
 
     def scratch_bytes(self, rows: int, depth: int, columns: int) -> int:
+        """Return the most that `multiply` takes from its scratch memory."""
         lane = self.lane
         if self.unit == "float32" and columns <= lane.max_thin_columns:
             return onednn.temporary_bytes(rows, depth, columns)
         if self.unit not in REDUCED_UNITS or (self.unit in lane.rates and lane.traits.sums_halves):
             return 0
-        panels = 4 * depth * (min(rows, self.piece) + min(columns, self.piece))
-        return 2 * panels + 6 * piece_entries(rows, columns, lane) + 4 * ALIGNMENT
+        # Pieces of both panels are widened to float32, or a piece's product is held in 16 and in 32 bits.
+        widened_bytes = 4 * depth * (min(rows, self.piece) + min(columns, self.piece))
+        return 2 * widened_bytes + 6 * piece_entries(rows, columns, lane) + 4 * ALIGNMENT
 
     def seconds(self, rows: int, depth: int, columns: int) -> float:
-        return self._real_products * product_seconds(
-            rows, depth, columns, self.lane.rate(self.unit), self.lane
-        )
+        """Predict the time of `multiply`."""
+        rate = self.lane.rate(self.unit)
+        return self._real_products * product_seconds(rows, depth, columns, rate, self.lane)
 
     def burst(self) -> AbstractContextManager[None]:
-        """A CPU's calls do the work themselves, so they must overlap."""
+        """Let a GPU's lane queue many calls undisturbed. A CPU's calls do the work, so they must overlap."""
         return nullcontext() if self.lane.traits.is_synchronous else burst()
 
     def interleaving(self) -> AbstractContextManager[object]:
-        """Around work that alternates between products and passes over memory, and reads nothing back."""
+        """Enclose work that alternates between products and passes over memory, and reads nothing back.
+
+        On a CPU, this keeps torch's threads from competing with those of the library that multiplies.
+        """
         if not self.lane.traits.is_synchronous:
             return burst()
-        is_torchs = self.unit == "bf16" and self.unit in self.lane.rates
-        return threads_between_products("torch" if is_torchs else self.lane.library)
+        torch_multiplies = self.unit == "bf16" and self.unit in self.lane.rates
+        return threads_between_products("torch" if torch_multiplies else self.lane.library)
 
     def multiply(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena) -> None:
         """Set `out` to `a @ b`, or add that to it."""
@@ -76,6 +91,7 @@ class Engine:
             self._multiply_once(part, left, right, accumulate or continues_sum, scratch.rest())
 
     def _multiply_once(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena) -> None:
+        """Multiply matrices that are small enough for a single call into a library."""
         self.hooks.before_product()
         if self.unit not in REDUCED_UNITS:
             self._library_for(a, b, scratch)(out, a, b, accumulate)
@@ -91,7 +107,8 @@ class Engine:
 
     def _library_for(self, a: Tensor, b: Tensor, scratch: Arena) -> Gemm:
         """Choose the fastest call for a product in full precision."""
-        (rows, depth), columns = a.shape, b.shape[1]
+        rows, depth = a.shape
+        columns = b.shape[1]
         if self.lane.traits.shares_host_memory and 1 in (rows, columns):
             return numpy_gemv
         if a.dtype == torch.float32 and onednn.is_thin(rows, depth, columns, self.lane.max_thin_columns):
@@ -104,6 +121,7 @@ class Engine:
         return self._gemm
 
     def _widen_each_piece(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena) -> None:
+        """Stand in for a reduced unit that the device lacks, by multiplying in float32."""
         for columns in bands(out.shape[1], self.piece):
             space = scratch.rest()
             wide_b = self._widen(b[:, columns], space)
@@ -112,6 +130,7 @@ class Engine:
                 self._gemm(out[rows, columns], self._widen(a[rows], space.rest()), wide_b, accumulate)
 
     def _widen(self, panel: Tensor, scratch: Arena) -> Tensor:
+        """Copy a panel into float32. For tf32, round it as tensor cores would."""
         wide = scratch.take_like(panel, torch.float32).copy_(panel)
         if self.unit == "tf32":
             # Round to ten bits. The carry could turn a NaN into a number, so NaNs are put back.
@@ -123,13 +142,14 @@ class Engine:
     def _round_each_product(
         self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena
     ) -> None:
-        """A CPU's bf16 instructions, which torch offers only with a bf16 result."""
+        """Use a CPU's bf16 instructions, which torch offers only with a bf16 result."""
         for columns in bands(out.shape[1], self.piece):
             space = scratch.rest()
             dense_b = space.take_like(b[:, columns]).copy_(b[:, columns])
             for rows in bands(out.shape[0], self.piece):
                 self.hooks.before_product()
-                part, temporaries = out[rows, columns], space.rest()
+                part = out[rows, columns]
+                temporaries = space.rest()
                 product = torch.mm(a[rows], dense_b, out=temporaries.take(part.shape, a.dtype))
                 if accumulate:
                     part.add_(temporaries.take(part.shape, out.dtype).copy_(product))

@@ -40,7 +40,7 @@ class PanelTransform(ABC):
 
     @abstractmethod
     def of_lines(self, lines: slice) -> tuple[Self, slice]:
-        """Return the transform of some of the panel's lines, and the columns of `parameters` that it needs."""
+        """Return the transform of some of the panel's lines, and the columns of `parameters` for it."""
 
     @abstractmethod
     def apply(self, stored: Array, into: Array) -> None:

@@ -51,7 +51,7 @@ class Rescoring(ABC):
 
 
 class DenseRescoring(Rescoring):
-    """The rescoring of a metric whose entries are never values themselves, so that a dense result needs it."""
+    """The rescoring of a metric whose entries are never values, which a dense result needs too."""
 
     @abstractmethod
     def estimates(self, entries: Tensor) -> Tensor:

@@ -74,7 +74,7 @@ class DistanceRescoring(DenseRescoring):
     """Computes distances from the differences of two vectors, which cannot cancel."""
 
     def entry_cutoffs(self, cutoffs: Tensor, entry_dtype: torch.dtype) -> Tensor:
-        # A cutoff is minus a distance. It was rounded to the values' type, and is now rounded to the entries'.
+        # A cutoff is minus a distance. It was rounded to the values' type, and now is to the entries'.
         coarser = max(map(torch.finfo, (entry_dtype, torch_dtype(self.dtype))), key=lambda limits: limits.eps)
         half_squares = cutoffs.double().square().mul_(0.5 + 8 * coarser.eps).add_(coarser.tiny / coarser.eps)
         return half_squares.neg_().to(entry_dtype).masked_fill_(cutoffs > 0, math.inf)

@@ -62,7 +62,7 @@ class Lifting(PanelTransform):
 
 @dataclass(frozen=True)
 class DistanceKernel(Prologue):
-    """Centres and lifts whole vectors, so that the product beneath gives minus half their squared distances."""
+    """Centres and lifts whole vectors, so that their product gives minus half their squared distances."""
 
     stored: tuple[DType, DType]  # the types of A and B
     # Whether each entry is raised by its bound on rounding, so that no pair seems farther than it is.
