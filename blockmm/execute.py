@@ -1,24 +1,22 @@
-"""The one driver: refuse what cannot work, resume what was begun, compute, check, publish."""
+"""Drives a product from start to end: refuse what cannot work, resume, compute, check and publish."""
 
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from functools import partial
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from blockmm import resume
+import numpy as np
+
 from blockmm.errors import (
-    BlockmmError,
     BudgetError,
     InputError,
     NoDeviceStartedError,
-    ResultExistsError,
     StorageError,
     VerificationError,
     log,
     quoted,
 )
+from blockmm.formats.opening import open_matrix
 from blockmm.forms.base import Writer, WriterSetup
 from blockmm.matrix.described import DescribedSource
 from blockmm.matrix.labels import Labels, encoded, require_aligned
@@ -26,86 +24,81 @@ from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.queries import locations_of, patterns_of
 from blockmm.options import Options
 from blockmm.planning.plan import Plan
-from blockmm.product import JobKey, Product, job_key_digest
+from blockmm.product import Product
 from blockmm.results.base import Outcome
 from blockmm.results.opening import open_result
 from blockmm.results.stats import Stats, write_trace
-from blockmm.resume import Stored
+from blockmm.resume import ProductJob
 from blockmm.runtime.base import Runtime
 from blockmm.runtime.progress import reporting
 from blockmm.runtime.strategy import choose_plan
 from blockmm.runtime.tiles.remainder import Remainder
 from blockmm.runtime.timeline import Timeline
-from blockmm.store.destination import Written
-from blockmm.store.journal import Checkpoint, History, Journal, parse_journal
+from blockmm.store.destination import WHOLE, Written
+from blockmm.store.journal import Checkpoint, History
 from blockmm.store.manifest import ManifestEntry
 from blockmm.store.result_store import Provenance, ResultStore
+from blockmm.store.writer import ResultWriter, Stored
 from blockmm.util.geometry import Box, Tile
 from blockmm.util.units import format_bytes
 from blockmm.verification.claim import Claim
 
 
-class _Done(NamedTuple):
-    plan: Plan
-    arrays: dict[str, Any]
-    tiles_resumed: int
-
-
-class _WorkLostError(StorageError):
-    """Files of this very run were missing or damaged when it was to be published."""
-
-
 def execute(product: Product, runtime: Runtime, options: Options) -> Any:
-    """The result, of the type that the product's form gives it."""
-    started, timeline = time.perf_counter(), Timeline(keep_spans=options.trace is not None)
-    result_store, job_key = product.form.destination.result_store, product.job_key()
-    require_unrelated(result_store, [m for m in product.operands.values() if m.origin is None], options)
+    """Compute a product, or find it complete, and return the kind of result that its form gives."""
+    start_time = time.perf_counter()
+    timeline = Timeline(keep_spans=options.trace is not None)
+    job = ProductJob(product)
+    # An operand with an origin is a chain's intermediate, which rightly lies among the unfinished work.
+    inputs = [matrix for matrix in product.operands.values() if matrix.origin is None]
+    require_unrelated(job.result_store, inputs, options)
     if options.addend and "addend" in product.operands:
-        _notice_misaligned_addend(product, options.addend)
-    stored = Stored.ABSENT if options.overwrite else resume.find_result(product, job_key)
+        _warn_of_misaligned_addend(product, options.addend)
     try:
-        done = _confirm(product, runtime, options, timeline) if stored is Stored.INTACT else None
-        if done is None:
-            if stored is not Stored.ABSENT:
-                product.form.destination.require_repairable()
-                log.warning("%s is damaged, and is computed again", product.form.destination.name)
-            done = _run_to_the_end(
-                product, job_key, runtime, options, timeline, options.overwrite or stored is not Stored.ABSENT
-            )
+        done = _Run(product, job, runtime, options, timeline).reuse_or_compute()
     except BaseException:
         if options.trace and timeline.tally.counts["work"]:
             write_trace(options.trace, timeline.tally)
         raise
     if options.trace:
         write_trace(options.trace, timeline.tally)
-    stats = Stats.of(timeline.tally, time.perf_counter() - started, done.tiles_resumed, done.plan.advice)
-    provenance = product.provenance(job_key, done.plan.step_depth)
-    return product.form.result(
-        Outcome(
-            done.plan, stats, result_store.location if result_store else None, provenance, product.labels
-        ),
-        done.arrays,
-    )
+    stats = Stats.of(timeline.tally, time.perf_counter() - start_time, done.tiles_resumed, done.plan.advice)
+    location = job.result_store.location if job.result_store else None
+    provenance = product.provenance(job.key, done.plan.step_depth)
+    return product.form.result(Outcome(done.plan, stats, location, provenance, product.labels), done.arrays)
+
+
+def execute_step(product: Product, runtime: Runtime, options: Options) -> Any:
+    """Execute a product that is one step of a larger job, and is stored among that job's unfinished work.
+
+    Here `overwrite` discards only what is damaged or what another job left. This step's own result is
+    finished work, and is kept.
+    """
+    result_store = product.form.destination.result_store
+    if options.overwrite and result_store and result_store.provenance():
+        if ResultWriter(ProductJob(product), overwrite=False).inspect() is Stored.INTACT:
+            options = replace(options, overwrite=False)
+        else:
+            # An object store replaces no result, but nobody has been given this one.
+            result_store.remove()
+    return execute(product, runtime, options)
 
 
 def require_unrelated(result_store: ResultStore | None, operands: list[Matrix], options: Options) -> None:
-    """Neither the result nor the trace may land on or in anything else that the call uses."""
+    """Refuse a result or a trace that would be written over or into anything else that the call uses."""
     locations = [location for matrix in operands for location in locations_of(matrix.view)]
     if result_store:
-        result_store.require_unrelated(
-            locations, [pattern for matrix in operands for pattern in patterns_of(matrix.view)]
-        )
-    taken = [
-        *locations,
-        *([result_store.location, f"{result_store.location}.partial"] if result_store else []),
-    ]
-    if options.trace and any(options.trace.is_relative_to(os.path.realpath(location)) for location in taken):
+        patterns = [pattern for matrix in operands for pattern in patterns_of(matrix.view)]
+        result_store.require_unrelated(locations, patterns)
+        locations += [result_store.location, f"{result_store.location}.partial"]
+    trace = options.trace
+    if trace and any(trace.is_relative_to(os.path.realpath(location)) for location in locations):
         raise InputError(
-            f"the trace {quoted(options.trace)} would be written over or into a matrix: choose another name"
+            f"the trace {quoted(trace)} would be written over or into a matrix: choose another name"
         )
 
 
-def _notice_misaligned_addend(product: Product, addend: Matrix) -> None:
+def _warn_of_misaligned_addend(product: Product, addend: Matrix) -> None:
     is_column = addend.is_vector and product.form.sums.shape.kept[0]
     sides = addend.labels[::-1] if is_column else addend.labels
     for ours, theirs, what in zip(product.labels, sides, ("A's rows", "B's columns"), strict=True):
@@ -115,182 +108,223 @@ def _notice_misaligned_addend(product: Product, addend: Matrix) -> None:
             log.warning("the addend is added by position, but %s", error)
 
 
-def _confirm(product: Product, runtime: Runtime, options: Options, timeline: Timeline) -> _Done | None:
-    """The result that is stored already, unless some of its entries prove to be wrong."""
-    destination, result_store = product.form.destination, product.form.destination.result_store
-    assert result_store
-    chosen, plan = choose_plan(product, runtime, History(), options.verify)
-    # A chain's last product, whose operands are gone, can only be described.
-    # Nor is text parsed again, only to look at a few entries, if it does not fit in memory.
-    is_spilled = (
-        chosen.held_bytes(plan.host_budget) < product.held_bytes(plan.host_budget) and not options.verify
-    )
-    if not is_spilled and not any(isinstance(source, DescribedSource) for source in product.sources):
-        longest_sum = (result_store.provenance() or {}).get("longest_sum", len(product.region.depth))
+class _Done(NamedTuple):
+    """A published result, and how it came about."""
+
+    plan: Plan
+    arrays: dict[str, Any]
+    tiles_resumed: int
+
+
+class _WorkLostError(StorageError):
+    """Files of this very run were missing or damaged when it was to be published."""
+
+
+class _Run:
+    """One call's work on one product, over however many attempts that takes."""
+
+    def __init__(
+        self, product: Product, job: ProductJob, runtime: Runtime, options: Options, timeline: Timeline
+    ) -> None:
+        self._product = product
+        self._job = job
+        self._runtime = runtime
+        self._options = options
+        self._timeline = timeline
+        self._destination = product.form.destination
+        self._result_writer = ResultWriter(job, options.overwrite)
+
+    def reuse_or_compute(self) -> _Done:
+        if self._result_writer.inspect() is Stored.INTACT:
+            chosen, plan = choose_plan(self._product, self._runtime, History(), self._options.verify)
+            if not self._can_check_entries(chosen, plan) or self._has_right_entries():
+                self._result_writer.keep_published()
+                self._warn_of_changed_labels()
+                return _Done(plan, self._destination.open({}), plan.tile_count)
+        return self._compute_with_retries()
+
+    def _can_check_entries(self, chosen: Product, plan: Plan) -> bool:
+        """Tell whether the operands are at hand to recompute some entries of the published result."""
+        # The operands of a chain's last product are gone, and can only be described.
+        if any(isinstance(source, DescribedSource) for source in self._product.sources):
+            return False
+        # Text that does not fit in memory is not parsed again only for a spot check.
+        is_spilled = chosen.held_bytes(plan.host_budget) < self._product.held_bytes(plan.host_budget)
+        return self._options.verify or not is_spilled
+
+    def _has_right_entries(self) -> bool:
+        """Spot check the published result. With `verify`, check all of it, and raise if it is wrong."""
+        assert self._job.result_store
+        provenance = self._job.result_store.provenance() or {}
+        longest_sum = provenance.get("longest_sum", len(self._product.region.depth))
         try:
-            runtime.call(_check_published, runtime.prepare(product, timeline), longest_sum, options.verify)
+            prepared = self._runtime.prepare(self._product, self._timeline)
+            self._runtime.call(_check_published, prepared, longest_sum, self._options.verify)
         except VerificationError:
-            if options.verify:
+            if self._options.verify:
                 raise
-            return None
-    log.warning("%s is already complete, from the same inputs and options", result_store.name)
-    # A zarr array's coordinates lie beside it, and are no part of its fingerprint.
-    if (labels := encoded(product.labels)) and encoded(open_result(result_store.location).labels) != labels:
-        log.warning(
-            "%s was stored without the labels that its inputs have now: "
-            "pass overwrite (--overwrite) to store them",
-            result_store.name,
-        )
-    result_store.tidy()
-    return _Done(plan, destination.open({}), plan.tile_count)
+            return False
+        return True
 
+    def _warn_of_changed_labels(self) -> None:
+        # A zarr array's coordinates lie beside it, and are no part of its fingerprint.
+        result_store = self._job.result_store
+        assert result_store
+        labels = encoded(self._product.labels)
+        if labels and encoded(open_result(result_store.location).labels) != labels:
+            log.warning(
+                "%s was stored without the labels that its inputs have now: "
+                "pass overwrite (--overwrite) to store them",
+                result_store.name,
+            )
 
-def _check_published(budget: int, product: Product, longest_sum: int, is_thorough: bool) -> None:
-    claim = product.claim(1)
-    claim = claim._replace(rounding=claim.rounding._replace(longest_sum=longest_sum))
-    product.form.check(
-        resume.published_matrices(product), claim, budget - product.held_bytes(budget), is_thorough
-    )
+    def _compute_with_retries(self) -> _Done:
+        """Try again if no GPU started, and once if files were lost during the run."""
+        has_lost_work = False
+        while True:
+            try:
+                return self._attempt()
+            except NoDeviceStartedError:
+                pass  # The runtime leaves those GPUs out from here on. There may be others, or the CPU.
+            except _WorkLostError as error:
+                if has_lost_work:
+                    raise
+                has_lost_work = True
+                log.warning("%s; computing that part again", error)
 
+    def _attempt(self) -> _Done:
+        """Plan, compute and publish whatever earlier runs have left undone."""
+        history = self._result_writer.resume()
+        tiles_resumed = len(history.finished) + history.summed_tiles
+        if history.has_work:
+            log.warning("resuming %s: %s tiles are done", self._destination.name, f"{tiles_resumed:,}")
+        product, plan = choose_plan(self._product, self._runtime, history, self._options.verify)
+        _require_room(product, plan, history)
+        if plan.advice:
+            log.warning("%s", plan.advice)
 
-def _run_to_the_end(
-    product: Product, job_key: JobKey, runtime: Runtime, options: Options, timeline: Timeline, replaces: bool
-) -> _Done:
-    has_lost_work = False
-    while True:
-        try:
-            return _run(product, job_key, runtime, options, timeline, replaces)
-        except NoDeviceStartedError:
-            pass  # The runtime now leaves those cards out. There may be others, or the CPU.
-        except _WorkLostError as error:
-            if has_lost_work:
-                raise
-            has_lost_work = True
-            log.warning("%s; computing that part again", error)
+        with self._result_writer.claim(), self._result_writer.checkpoint() as checkpoint:
+            prepared = self._runtime.prepare(product, self._timeline)
+            is_shared = not self._runtime.shares_callers_memory
+            writer = prepared.writer(
+                WriterSetup(plan.chunks, plan.host_budget, plan.affords_checksums, is_shared)
+            )
+            checkpoint.begin(
+                self._job.key, self._runtime.settings(product), plan.tiling, product.is_triangular
+            )
+            self._compute_tiles(prepared, plan, writer, checkpoint)
+            self._check_and_finalize(prepared, plan, writer, checkpoint)
+            self._result_writer.publish()
+        return _Done(plan, self._destination.open(writer.arrays), tiles_resumed)
 
-
-def _run(
-    product: Product, job_key: JobKey, runtime: Runtime, options: Options, timeline: Timeline, replaces: bool
-) -> _Done:
-    destination, result_store = product.form.destination, product.form.destination.result_store
-    if result_store:
-        result_store.require_replaceable(replaces)
-    journal = result_store.journal.read() if result_store else b""
-    history = resume.unfinished_work(journal, job_key, destination.name, options.overwrite)
-    lost = resume.audit(history, product) if history.has_work else []
-    resumed = len(history.finished) + history.summed_tiles
-    if history.has_work:
-        log.warning("resuming %s: %s tiles are done", destination.name, f"{resumed:,}")
-    else:
-        history = History()
-    product, plan = choose_plan(product, runtime, history, options.verify)
-    _require_room(product, plan, history)
-    if plan.advice:
-        log.warning("%s", plan.advice)
-
-    with (
-        locked(product, result_store, journal, history, job_key)
-        if result_store
-        else nullcontext(Checkpoint(history)) as checkpoint
-    ):
-        prepared = runtime.prepare(product, timeline)
-        layout = WriterSetup(
-            plan.chunks, plan.host_budget, plan.affords_checksums, not runtime.shares_callers_memory
-        )
-        writer = prepared.writer(layout)
-        checkpoint.begin(job_key, runtime.settings(product), plan.tiling, product.is_triangular)
-        for box in lost:
-            checkpoint.record_wrong(box)
-        with reporting(options.progress, *_total_and_done(product, plan, history)) as report:
+    def _compute_tiles(self, product: Product, plan: Plan, writer: Writer, checkpoint: Checkpoint) -> None:
+        counts = self._timeline.tally.counts
+        total, done = _total_and_finished_work(product, plan, checkpoint.history)
+        with reporting(self._options.progress, total, done) as report:
 
             def heartbeat() -> None:
                 checkpoint.flush()
-                report(timeline.tally.counts["work"])
+                report(self._timeline.tally.counts["work"])
 
-            runtime.compute(prepared, plan, writer, checkpoint, timeline, heartbeat)
+            self._runtime.compute(product, plan, writer, checkpoint, self._timeline, heartbeat)
         checkpoint.flush(at_any_cost=True)
-        if timeline.tally.counts["tiles_after_nan"]:
-            for notice in runtime.call(_nan_notices, prepared):
+        if counts["tiles_after_nan"]:
+            for notice in self._runtime.call(_nan_notices, product):
                 log.warning("%s", notice)
-        if not result_store:
-            resume.require_same_inputs(product, job_key)
-        manifest = _manifest(product, checkpoint)
-        claim = prepared.claim(plan.step_depth) if options.verify else None
+
+    def _check_and_finalize(
+        self, product: Product, plan: Plan, writer: Writer, checkpoint: Checkpoint
+    ) -> None:
+        if self._job.result_store is None:
+            # A journal checks the inputs whenever it is flushed, but a result in memory has none.
+            self._job.require_same_inputs()
+        manifest = self._checked_manifest(checkpoint)
+        claim = product.claim(plan.step_depth) if self._options.verify else None
+        provenance = product.provenance(self._job.key, plan.step_depth)
         try:
-            runtime.call(
-                _finalize, prepared, writer, claim, product.provenance(job_key, plan.step_depth), manifest
-            )
+            self._runtime.call(_finalize, product, writer, claim, provenance, manifest)
         except VerificationError as error:
-            _record_wrong(error, product, checkpoint)
+            _record_wrong_entries(error, product, checkpoint)
             raise
-        if result_store:
-            result_store.publish(replaces)
-    return _Done(plan, destination.open(writer.arrays), resumed)
+
+    def _checked_manifest(self, checkpoint: Checkpoint) -> list[ManifestEntry]:
+        """Return the manifest of all finished work, once its files have been seen to be still there."""
+        manifests = checkpoint.history.manifests | dict(checkpoint.finished)
+        lost = self._destination.damaged_boxes(manifests, is_thorough=False)
+        for box in lost:
+            checkpoint.record_wrong(box)
+        if lost:
+            raise _WorkLostError(
+                f"the files of C{lost[0]} in {self._destination.name} were lost or changed during the run"
+            )
+        return [entry for manifest in manifests.values() for entry in manifest]
 
 
-@contextmanager
-def locked(
-    product: Product, result_store: ResultStore, journal: bytes, history: History, job_key: JobKey
-) -> Iterator[Checkpoint]:
-    """After an error, say how to go on; and leave nothing behind where nothing was achieved."""
-    with result_store.claimed():
-        if result_store.journal.read() != journal:
-            raise ResultExistsError(f"another run was writing {result_store.name} a moment ago: try again")
-        checkpoint = Journal(history, result_store, partial(resume.require_same_inputs, product, job_key))
-        try:
-            if not history.has_work:
-                result_store.discard_work()
-            # Scratch files that no record vouches for are left over from tiles that were not finished.
-            vouched = [
-                history.sums,
-                *(manifest_entry for files in history.finished.values() for manifest_entry in files or ()),
-            ]
-            for name in {*result_store.scratch.names()} - {
-                manifest_entry.name for manifest_entry in vouched if manifest_entry
-            }:
-                result_store.scratch.remove(name)
-            yield checkpoint
-        except BaseException as error:
-            with suppress(BlockmmError):
-                checkpoint.flush(at_any_cost=True)
-            try:
-                if (
-                    job_key_digest(job_key)
-                    and parse_journal(result_store.journal.read(), result_store.name).has_work
-                ):
-                    error.add_note(
-                        f"Finished work is kept beside {result_store.name}: "
-                        "run the same command again to go on."
-                    )
-                else:
-                    result_store.discard_work()
-            except BlockmmError as cause:
-                error.add_note(f"What was written could not be cleared away: {cause}")
-            raise
+def _total_and_finished_work(product: Product, plan: Plan, history: History) -> tuple[int, int]:
+    """Return the multiply-adds of the whole product, and how many of them earlier runs have done."""
+    problem = plan.problem
+    unfinished = Remainder(history.finished).of(product.region.box)
+    work_left = sum(problem.work(Tile(*box, problem.region.depth)) for box in unfinished)
+    total = problem.work(product.region)
+    return total, total - work_left
+
+
+def _require_room(product: Product, plan: Plan, history: History) -> None:
+    """Refuse if the disk cannot hold the part of the result that is still to be written."""
+    result_store = product.form.destination.result_store
+    free_bytes = result_store.free_bytes() if result_store else None
+    if result_store is None or free_bytes is None:
+        return
+    total, done = _total_and_finished_work(product, plan, history)
+    # Saved sums are work done, but take none of the result's room.
+    share_left = 1 if history.summed_depth else 1 - done / max(1, total)
+    if product.needs.stored_bytes(plan.chunks) * share_left > free_bytes:
+        raise BudgetError(
+            f"the result is {format_bytes(plan.bytes_written)}, and the disk of {result_store.name} has "
+            f"{format_bytes(free_bytes)} free: make room, choose another disk, or keep less with topk and "
+            "threshold"
+        )
+
+
+def _record_wrong_entries(error: VerificationError, product: Product, checkpoint: Checkpoint) -> None:
+    """Have the next run compute the part that failed verification again."""
+
+    def span(wrong_lines: Any, all_lines: range) -> range:
+        return range(min(wrong_lines), max(wrong_lines) + 1) if wrong_lines else all_lines
+
+    wrong = Box(span(error.rows, product.region.rows), span(error.columns, product.region.columns))
+    for box in {wrong, wrong.T} if product.is_triangular else {wrong}:
+        checkpoint.record_wrong(box)
+
+
+# The functions below go through `Runtime.call`, so that they run where the data is, which may be on a
+# cluster's worker. The runtime gives each the host budget there as its first argument.
+
+
+def _check_published(budget: int, product: Product, longest_sum: int, is_thorough: bool) -> None:
+    """Raise a `VerificationError` if the published result disagrees with the operands."""
+    claim = product.claim(1)
+    claim = claim._replace(rounding=claim.rounding._replace(longest_sum=longest_sum))
+    matrices = {}
+    for name, array in product.form.destination.open({}).items():
+        matrix = open_matrix(array if array.ndim else np.reshape(array[...], 1))
+        is_column = product.form.sums.shape.kept[0] or name != WHOLE
+        matrices[name] = matrix.two_dimensional(as_column=is_column)
+    product.form.check(matrices, claim, budget - product.held_bytes(budget), is_thorough)
 
 
 def _nan_notices(budget: int, product: Product) -> list[str]:
-    lines = {"rows": product.a} if product.is_symmetric else {"rows": product.a, "columns": product.b.T}
-    return [
-        f"{count:,} of the {matrix.sides[0]:,} {side} of {matrix.name} hold NaN, so their entries "
-        "are NaN and lose to every number: standardize(missing=np.nan) would count each NaN as the mean"
-        for side, matrix in lines.items()
-        if (count := matrix.count_nan_rows(budget - product.held_bytes(budget)))
-    ]
-
-
-def _manifest(product: Product, checkpoint: Checkpoint) -> list[ManifestEntry]:
-    """Those of all finished work, once its files have been seen to be still there."""
-    finished = {box: files or [] for box, files in checkpoint.history.finished.items()} | dict(
-        checkpoint.finished
-    )
-    if lost := resume.lost_boxes(product.form.destination, finished, is_thorough=False):
-        for box in lost:
-            checkpoint.record_wrong(box)
-        raise _WorkLostError(
-            f"the files of C{lost[0]} in {product.form.destination.name} were lost or changed during the run"
-        )
-    return [manifest_entry for files in finished.values() for manifest_entry in files]
+    """Return a notice for each operand that holds NaN, which a selection passes over."""
+    operands = {"rows": product.a} if product.is_symmetric else {"rows": product.a, "columns": product.b.T}
+    notices = []
+    for side, matrix in operands.items():
+        if count := matrix.count_nan_rows(budget - product.held_bytes(budget)):
+            notices.append(
+                f"{count:,} of the {matrix.sides[0]:,} {side} of {matrix.name} hold NaN, so their entries "
+                "are NaN and lose to every number: "
+                "standardize(missing=np.nan) would count each NaN as the mean"
+            )
+    return notices
 
 
 def _finalize(
@@ -301,40 +335,12 @@ def _finalize(
     provenance: Provenance,
     manifest: list[ManifestEntry],
 ) -> None:
-    manifest, destination = manifest + writer.assemble(), product.form.destination
+    """Bring the result into its final form, verify it against `claim` if given, and write its metadata."""
+    destination = product.form.destination
+    manifest = manifest + writer.assemble()
     if claim:
-        arrays = {
+        matrices = {
             name: Matrix(Written(destination, array.spec, array)) for name, array in writer.arrays.items()
         }
-        product.form.check(arrays, claim, budget - product.held_bytes(budget), is_thorough=True)
+        product.form.check(matrices, claim, budget - product.held_bytes(budget), is_thorough=True)
     destination.finalize(writer.arrays, provenance, manifest, product.labels)
-
-
-def _total_and_done(product: Product, plan: Plan, history: History) -> tuple[int, int]:
-    """In multiply-adds."""
-    problem = plan.problem
-    left = (Tile(*box, problem.region.depth) for box in Remainder(history.finished).of(product.region.box))
-    total = problem.work(product.region)
-    return total, total - sum(map(problem.work, left))
-
-
-def _require_room(product: Product, plan: Plan, history: History) -> None:
-    result_store = product.form.destination.result_store
-    if result_store is None or (free := result_store.free_bytes()) is None:
-        return
-    total, done = _total_and_done(product, plan, history)
-    # Saved sums are work done, but take none of the result's room.
-    left = 1 if history.summed_depth else 1 - done / max(1, total)
-    if product.needs.stored_bytes(plan.chunks) * left > free:
-        raise BudgetError(
-            f"the result is {format_bytes(plan.bytes_written)}, and the disk of {result_store.name} has "
-            f"{format_bytes(free)} free: make room, choose another disk, or keep less with topk and threshold"
-        )
-
-
-def _record_wrong(error: VerificationError, product: Product, checkpoint: Checkpoint) -> None:
-    """Have the next run compute the damaged part again."""
-    lines = zip((error.rows, error.columns), product.region.box, strict=True)
-    wrong = Box(*(range(min(bad), max(bad) + 1) if bad else side for bad, side in lines))
-    for box in {wrong, wrong.T} if product.is_triangular else {wrong}:
-        checkpoint.record_wrong(box)

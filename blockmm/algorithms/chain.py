@@ -1,15 +1,15 @@
 """A product of several matrices, in the order with the least arithmetic."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import compress, pairwise
+from pathlib import Path
 from typing import Any
 
-from blockmm import resume
 from blockmm.errors import BudgetError, InputError
-from blockmm.execute import execute, require_unrelated
+from blockmm.execute import execute, execute_step, require_unrelated
 from blockmm.formats.opening import open_matrix
 from blockmm.formats.request import Request
 from blockmm.forms.dense import DenseForm
@@ -21,12 +21,17 @@ from blockmm.planning.plan import Plan
 from blockmm.product import Product, job_key_digest
 from blockmm.results.dense import Result
 from blockmm.results.stats import Stats, write_trace
-from blockmm.resume import Stored
+from blockmm.resume import ProductJob
 from blockmm.runtime.base import Runtime
+from blockmm.store.old_formats import ChainIntermediates, without_result_shape
 from blockmm.store.opening import open_destination, result_store_at
-from blockmm.store.result_store import ResultStore
+from blockmm.store.writer import ResultWriter, Stored
 from blockmm.util.dtypes import FLOAT64, product_dtype, widened
 from blockmm.util.units import format_bytes, format_shape
+
+# The options that apply to every product of a chain. The others apply only to the last.
+_STEP_OPTIONS = ("tile", "precision", "strassen", "verify", "progress", "trace")
+_BUDGET_PER_INTERMEDIATE_BYTE = 3  # so intermediates in memory take a third of the budget at most
 
 # A factor's position, or the two products that are multiplied last.
 Tree = int | tuple["Tree", "Tree"]
@@ -90,117 +95,112 @@ class Chain:
             self._dtype = FLOAT64
         self._plans: list[Plan] = []
         self._stats: list[Stats] = []
-        self._version_1_stores: list[ResultStore] = []
-        # Version 1 fingerprinted an intermediate by where it was kept too, and work that it began stays so.
-        self._follows_version_1 = True
+        self._old_intermediates = ChainIntermediates(self._result_store, result_store_at)
 
     def run(self) -> Result:
-        assert not isinstance(self._tree, int)
-        result_store, options = self._result_store, self._options
-        require_unrelated(result_store, self._factors, options)
-        # The last product is described first, so that it can be refused, or found done, before any work.
-        last = self._described()
-        if not (result_store and (self._version_1_stores or resume.has_begun(result_store, last.job_key()))):
-            self._follows_version_1 = False
-            last = self._described()
-        job_key = last.job_key()
-        stored = Stored.ABSENT if options.overwrite else resume.find_result(last, job_key)
-        if stored is Stored.INTACT and not options.verify:
-            result = self._execute(last, options)
+        """Compute the chain, or find it complete."""
+        require_unrelated(self._result_store, self._factors, self._options)
+        # The last product is described first, so that it can be refused, or found complete, before any work.
+        described = self._describe_last_product()
+        self._old_intermediates.settle(lambda: ProductJob(described).has_begun())
+        if not self._old_intermediates.fingerprints_include_storage:
+            described = self._describe_last_product()
+
+        result_writer = ResultWriter(ProductJob(described), self._options.overwrite)
+        is_complete = result_writer.inspect() is Stored.INTACT
+        if is_complete and not self._options.verify:
+            result = self._execute_last(described)
         else:
-            if stored is Stored.DAMAGED:
-                self._destination.require_repairable()
-            if result_store and stored is not Stored.INTACT:
-                result_store.require_replaceable(options.overwrite or stored is Stored.DAMAGED)
-                resume.unfinished_work(
-                    result_store.journal.read(), job_key, result_store.name, options.overwrite
-                )
-            with result_store.claimed() if result_store else nullcontext():
-                try:
-                    result = self._execute(self._last(*map(self._intermediate, self._tree)), options)
-                finally:
-                    if result_store and not job_key_digest(job_key):
-                        result_store.discard_inner()
-        for each in self._version_1_stores:
-            each.remove()
+            if not is_complete:
+                result_writer.require_writable()
+            with result_writer.claim(has_steps=True), ExitStack() as reservations:
+                result = self._execute_last(self._last_product(reservations, is_described=False))
+        self._old_intermediates.remove()
+
         stats = Stats.total(self._stats)
-        if options.trace:
-            write_trace(options.trace, stats._tally)
+        if self._options.trace:
+            write_trace(self._options.trace, stats._tally)
         return replace(result, plan=ChainPlan(spell(self._tree), tuple(self._plans)), stats=stats)
 
-    def _described(self) -> Product:
+    def _describe_last_product(self) -> Product:
+        with ExitStack() as reservations:
+            return self._last_product(reservations, is_described=True)
+
+    def _last_product(self, reservations: ExitStack, is_described: bool) -> Product:
+        """Return the product that gives the result, after computing its operands or only describing them.
+
+        The memory of intermediates that are not stored stays reserved until `reservations` is closed.
+        """
         assert not isinstance(self._tree, int)
-        last = self._last(*(self._intermediate(branch, is_described=True) for branch in self._tree))
-        self._runtime.budget.reserved_bytes = 0
-        return last
+        left, right = (self._intermediate(branch, reservations, is_described) for branch in self._tree)
+        form = partial(DenseForm.of, options=self._options)
+        return Product.of(left, right, self._destination, self._options, form)
 
-    def _last(self, left: Matrix, right: Matrix) -> Product:
-        return Product.of(
-            left, right, self._destination, self._options, partial(DenseForm.of, options=self._options)
-        )
-
-    def _execute(self, product: Product, options: Options) -> Result:
-        result: Result = execute(product, self._runtime, options)
+    def _execute_last(self, product: Product) -> Result:
+        result: Result = execute(product, self._runtime, self._options)
         self._plans.append(result.plan)
-        # An intermediate that was complete is no tile of this run's, resumed or not.
-        if result.stats.tiles_computed or product.form.destination is self._destination:
+        self._stats.append(result.stats)
+        return result
+
+    def _execute_step(self, product: Product, options: Options) -> Result:
+        result: Result = execute_step(
+            product, self._runtime, replace(options, overwrite=self._options.overwrite)
+        )
+        self._plans.append(result.plan)
+        # The tiles of an intermediate that was complete count neither as computed nor as resumed.
+        if result.stats.tiles_computed:
             self._stats.append(result.stats)
         return result
 
-    def _intermediate(self, tree: Tree, is_described: bool = False) -> Matrix:
+    def _intermediate(self, tree: Tree, reservations: ExitStack, is_described: bool) -> Matrix:
+        """Return the product of the factors in `tree`, or with `is_described` a stand-in without values."""
         if isinstance(tree, int):
             return self._factors[tree]
-        runtime, shared = self._runtime, ("tile", "precision", "strassen", "verify", "progress", "trace")
-        options = Options(dtype=self._dtype, **{name: getattr(self._options, name) for name in shared})
-        left, right = (self._intermediate(branch, is_described) for branch in tree)
+        left, right = (self._intermediate(branch, reservations, is_described) for branch in tree)
+        options = Options(dtype=self._dtype, **{name: getattr(self._options, name) for name in _STEP_OPTIONS})
         product = Product.of(left, right, None, options, DenseForm)
-        shape, digest = product.form.sums.shape, job_key_digest(product.job_key(), version=1)
-        nbytes, earlier_store = product.needs.result_bytes(*shape.sides), self._version_1_store(tree)
-        is_stored = (
-            not runtime.shares_callers_memory
-            or runtime.budget.reserved_bytes + nbytes > runtime.budget.total_bytes // 3
-        )
-        if is_stored:
-            if self._result_store is None:
-                raise BudgetError(
-                    f"{spell(tree)} is {format_bytes(nbytes)}, too much to hold in memory: give an out path"
-                )
-            location = (
-                earlier_store.location
-                if earlier_store
-                else self._result_store.inner(_label(tree), is_lasting=True)
-            )
+        origin = _origin_of(product)
+        shape = product.form.sums.shape
+        nbytes = product.needs.result_bytes(*shape.sides)
+        location = self._location_of(tree, nbytes)
+        if location:
             product = Product.of(left, right, location, options, DenseForm)
-            if self._follows_version_1:
-                digest = job_key_digest(product.job_key(), version=1)
+            if self._old_intermediates.fingerprints_include_storage:
+                origin = _origin_of(product)
+
         if is_described:
             matrix = Matrix.stored(
                 "", shape.shape, "C", lambda sides: DescribedSource(spell(tree), sides, self._dtype)
             )
-        elif is_stored:
+        elif location:
             from blockmm.formats.zarr import open_location
 
-            is_ours = resume.find_result(product, product.job_key()) is not Stored.ABSENT
-            self._execute(product, replace(options, overwrite=self._options.overwrite and not is_ours))
+            self._execute_step(product, options)
             matrix = open_location(location, Request())
         else:
-            matrix = open_matrix(self._execute(product, options))
-        if not is_stored:
-            runtime.budget.reserved_bytes += nbytes
-        # Fingerprint an intermediate by its inputs, so that the next product resumes after it is recomputed.
-        return replace(matrix, origin=digest or "").labelled(*compress(product.labels, shape.kept))
+            matrix = open_matrix(self._execute_step(product, options))
+        if not location:
+            reservations.enter_context(self._runtime.budget.reserve(nbytes))
+        return replace(matrix, origin=origin).labelled(*compress(product.labels, shape.kept))
 
-    def _version_1_store(self, tree: Tree) -> ResultStore | None:
-        """Version 1 kept an intermediate beside the result. If that work is there, it goes on there."""
-        if self._result_store is None:
+    def _location_of(self, tree: Tree, nbytes: int) -> Path | str | None:
+        """Return where an intermediate of this size is stored, or None if it stays in memory."""
+        label = spell(tree).replace(" ", "")
+        old_store = self._old_intermediates.find(label)
+        budget = self._runtime.budget
+        fits = budget.reserved_bytes + nbytes <= budget.total_bytes // _BUDGET_PER_INTERMEDIATE_BYTE
+        if fits and self._runtime.shares_callers_memory:
             return None
-        with suppress(InputError):
-            result_store = result_store_at(f"{self._result_store.location}.partial-{_label(tree)}")
-            if result_store.provenance() or result_store.journal.read():
-                self._version_1_stores.append(result_store)
-                return result_store
-        return None
+        if self._result_store is None:
+            raise BudgetError(
+                f"{spell(tree)} is {format_bytes(nbytes)}, too much to hold in memory: give an out path"
+            )
+        return old_store.location if old_store else self._result_store.inner(label, is_lasting=True)
 
 
-def _label(tree: Tree) -> str:
-    return spell(tree).replace(" ", "")
+def _origin_of(intermediate: Product) -> str:
+    """Fingerprint an intermediate by its inputs, so that the next product resumes after it is recomputed.
+
+    The fingerprint is empty if an input is in memory. It leaves out the shape in every stored format.
+    """
+    return job_key_digest(without_result_shape(intermediate.job_key())) or ""

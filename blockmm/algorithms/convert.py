@@ -2,97 +2,131 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from blockmm import __version__
-from blockmm.errors import BudgetError, ResultExistsError, StorageError
+from blockmm.errors import BudgetError, StorageError
+from blockmm.execute import require_unrelated
 from blockmm.forms.dense import chunks_of
 from blockmm.matrix.matrix import Matrix
-from blockmm.matrix.queries import is_sequential, locations_of, patterns_of, prepare_sources
+from blockmm.matrix.queries import is_sequential, prepare_sources
 from blockmm.options import Options
 from blockmm.product import RESULT_VERSION
 from blockmm.runtime.hardware.discovery import Hardware
 from blockmm.runtime.progress import reporting
 from blockmm.store.destination import WHOLE, ArraySpec
 from blockmm.store.opening import open_destination
+from blockmm.store.result_store import Provenance, ResultStore
+from blockmm.store.writer import Job, ResultWriter, Stored
 from blockmm.util.dtypes import FLOAT32, Array, DType, is_bfloat16, widened
 from blockmm.util.geometry import Box, ResultShape, cut_on_grid, within
 from blockmm.util.units import format_bytes
 
-_CHUNK_BYTES, _CHUNKS_IN_BUDGET = 32_000_000, 16
+_MAX_CHUNK_BYTES = 32_000_000
+_MIN_CHUNKS_IN_BUDGET = 16
+
+
+class _ConversionJob(Job):
+    """A conversion, which records no job key. So it neither resumes nor recognises its own result."""
+
+    is_resumable = False
+
+    def __init__(self, matrix: Matrix, result_store: ResultStore) -> None:
+        self.result_store = result_store
+        self._matrix = matrix
+        self._fingerprint = matrix.fingerprint()
+
+    def inspect(self, provenance: Provenance) -> Stored:
+        return Stored.ABSENT
+
+    def conflict_with(self, begun: dict[str, Any] | None) -> str:
+        return "pass --overwrite to discard it"
+
+    def require_same_inputs(self) -> None:
+        if self._matrix.fingerprint() != self._fingerprint:
+            raise StorageError(f"{self._matrix.view.name} was changed while it was converted")
 
 
 def convert(matrix: Matrix, out: str, options: Options) -> None:
-    """It appears only when it is whole. An interrupted conversion starts again."""
-    destination, source = open_destination(out, options), matrix.view
-    result_store, budget = destination.result_store, Hardware(options).host_budget
+    """Store a matrix at `out`, where it appears only when it is whole. An interrupted run starts again."""
+    destination = open_destination(out, options)
+    result_store = destination.result_store
     assert result_store
-    result_store.require_unrelated(locations_of(source), patterns_of(source))
-    result_store.require_replaceable(options.overwrite)
-    shape, dtype = (
-        ResultShape(matrix.sides, (not matrix.is_vector, True)),
-        FLOAT32 if is_bfloat16(matrix.dtype) else matrix.dtype,
-    )
-    entries = max(1, min(_CHUNK_BYTES, budget // _CHUNKS_IN_BUDGET) // dtype.itemsize)
-    # What streams is taken in whole rows, and what is stored by column in squares.
-    is_streamed = is_sequential(source) and not matrix.transposed
-    width = max(
-        1,
-        min(
-            matrix.sides[1],
-            math.isqrt(entries) if matrix.transposed else matrix.sides[1] if is_streamed else entries,
-        ),
-    )
-    chunks = (
-        chunks_of(options.chunks, shape)
-        if options.chunks
-        else (max(1, min(matrix.sides[0], entries // width)), width)
-    )
-    destination.require_fits(spec := ArraySpec(shape, dtype, chunks))
-    if (free := result_store.free_bytes()) is not None and free < (
-        nbytes := math.prod(matrix.sides) * dtype.itemsize
+    budget = Hardware(options).host_budget
+    require_unrelated(result_store, [matrix], options)
+    job = _ConversionJob(matrix, result_store)
+    result_writer = ResultWriter(job, options.overwrite)
+    result_writer.require_writable()
+
+    shape = ResultShape(matrix.sides, (not matrix.is_vector, True))
+    dtype = FLOAT32 if is_bfloat16(matrix.dtype) else matrix.dtype
+    max_entries = max(1, min(_MAX_CHUNK_BYTES, budget // _MIN_CHUNKS_IN_BUDGET) // dtype.itemsize)
+    chunks = chunks_of(options.chunks, shape) if options.chunks else _default_chunks(matrix, max_entries)
+    spec = ArraySpec(shape, dtype, chunks)
+    destination.require_fits(spec)
+    _require_room(result_store, math.prod(matrix.sides) * dtype.itemsize)
+
+    with (
+        result_writer.claim(),
+        result_writer.checkpoint() as checkpoint,
+        reporting(options.progress, math.prod(matrix.sides), 0) as report,
     ):
+        checkpoint.begin_conversion()
+        if _is_streamed(matrix):
+            parts = _bands(matrix, chunks[0], max_entries, dtype)
+        else:
+            prepare_sources([matrix.view], budget)
+            parts = ((box, matrix.read(box)) for box in Box.of(matrix.sides).cut_on_grid(chunks))
+        array = destination.create(WHOLE, spec)
+        manifest = []
+        entries_done = 0
+        for box, values in parts:
+            manifest += array.write(box, values)
+            entries_done += box.area
+            report(entries_done)
+        job.require_same_inputs()
+        destination.finalize({WHOLE: array}, _provenance(spec), manifest, matrix.labels)
+        result_writer.publish()
+
+
+def _is_streamed(matrix: Matrix) -> bool:
+    """Tell whether a matrix is best read once from top to bottom, as text is."""
+    return is_sequential(matrix.view) and not matrix.transposed
+
+
+def _default_chunks(matrix: Matrix, max_entries: int) -> tuple[int, int]:
+    """Choose chunks that suit how the matrix is read: squares if it is stored by column, or else rows."""
+    rows, columns = matrix.sides
+    if _is_streamed(matrix):
+        max_width = columns
+    elif matrix.transposed:
+        max_width = math.isqrt(max_entries)
+    else:
+        max_width = max_entries
+    width = max(1, min(columns, max_width))
+    height = max(1, min(rows, max_entries // width))
+    return height, width
+
+
+def _require_room(result_store: ResultStore, nbytes: int) -> None:
+    free_bytes = result_store.free_bytes()
+    if free_bytes is not None and free_bytes < nbytes:
         raise BudgetError(
             f"it takes {format_bytes(nbytes)}, and the disk of {result_store.name} "
-            f"has {format_bytes(free)} free"
+            f"has {format_bytes(free_bytes)} free"
         )
-    if result_store.journal.read() and not options.overwrite:
-        raise ResultExistsError(
-            f"{result_store.name} has unfinished work from another job: pass --overwrite to discard it"
-        )
-    before = matrix.fingerprint()
-    with result_store.claimed(), reporting(options.progress, math.prod(matrix.sides), 0) as report:
-        try:
-            result_store.discard_work()
-            if not is_streamed:
-                prepare_sources([source], budget)
-            array, manifest, done = destination.create(WHOLE, spec), [], 0
-            boxes = Box.of(matrix.sides).cut_on_grid(chunks)
-            for box, values in (
-                _bands(matrix, chunks[0], entries, dtype)
-                if is_streamed
-                else ((box, matrix.read(box)) for box in boxes)
-            ):
-                manifest += array.write(box, values)
-                report(done := done + box.area)
-            if matrix.fingerprint() != before:
-                raise StorageError(f"{source.name} was changed while it was converted")
-            made = {
-                "version": RESULT_VERSION,
-                "made_by": f"blockmm {__version__}",
-                "summed_in": widened(dtype).name,
-            }
-            destination.finalize(
-                {WHOLE: array},
-                made | {"converted": True, "sides": list(shape.sides)},
-                manifest,
-                matrix.labels,
-            )
-            result_store.publish(options.overwrite)
-        finally:
-            if not isinstance(result_store.location, str):
-                result_store.discard_work()
+
+
+def _provenance(spec: ArraySpec) -> Provenance:
+    return {
+        "version": RESULT_VERSION,
+        "made_by": f"blockmm {__version__}",
+        "summed_in": widened(spec.dtype).name,
+        "converted": True,
+        "sides": list(spec.shape.sides),
+    }
 
 
 def _bands(matrix: Matrix, height: int, entries: int, dtype: DType) -> Iterator[tuple[Box, Array]]:

@@ -4,18 +4,17 @@ import math
 import numbers
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import numpy as np
 
-from blockmm import resume
 from blockmm.algorithms.accuracy import Accuracy
 from blockmm.algorithms.factors import FactorWriter
 from blockmm.algorithms.krylov import Eigenpairs, Subspace
 from blockmm.algorithms.pass_setup import open_passes, require_finite
 from blockmm.errors import BudgetError, InputError, RangeError, log
-from blockmm.execute import execute, locked, require_unrelated
+from blockmm.execute import execute_step, require_unrelated
 from blockmm.formats.decoded import spilling
 from blockmm.forms.dense import DenseForm
 from blockmm.matrix.matrix import Matrix
@@ -26,7 +25,7 @@ from blockmm.product import Product
 from blockmm.results.base import Outcome
 from blockmm.results.factors import Factors
 from blockmm.results.stats import Stats
-from blockmm.resume import Stored
+from blockmm.resume import ProductJob
 from blockmm.runtime.base import Runtime
 from blockmm.runtime.progress import reporting
 from blockmm.runtime.strategy import choose_plan
@@ -34,6 +33,7 @@ from blockmm.runtime.timeline import Timeline
 from blockmm.store.journal import Checkpoint, History
 from blockmm.store.opening import open_destination
 from blockmm.store.result_store import Provenance, ResultStore
+from blockmm.store.writer import ResultWriter, Stored
 from blockmm.util.dtypes import FLOAT64, Array, double_of
 from blockmm.util.tuning import TUNING
 from blockmm.util.units import format_bytes, format_shape
@@ -74,8 +74,7 @@ class Svd:
         self._timeline, self._passes_made = Timeline(), 0
         self._product = self._gram_product(matrix, self._destination)
         self._asked = {"k": self._k, "tol": self._accuracy.tolerance, "seed": self._seed}
-        self._job_key = self._product.job_key()
-        self._job_key["options"] |= self._asked
+        self._job = ProductJob(self._product, self._asked)
 
     def _gram_product(self, side: Matrix, out: object) -> Product:
         options = Options(precision=self._options.precision, dtype=self._dtype)
@@ -83,16 +82,12 @@ class Svd:
 
     def run(self) -> Factors:
         started, result_store, options = time.perf_counter(), self._destination.result_store, self._options
-        stored = Stored.ABSENT if options.overwrite else resume.find_result(self._product, self._job_key)
-        if result_store and stored is Stored.INTACT:
-            log.warning("%s is already complete, from the same input and options", result_store.name)
-            result_store.tidy()
+        result_writer = ResultWriter(self._job, options.overwrite)
+        if result_store and result_writer.inspect() is Stored.INTACT:
+            result_writer.keep_published("input")
             plan, provenance, arrays = None, result_store.provenance() or {}, self._destination.open({})
         else:
-            if stored is Stored.DAMAGED:
-                self._destination.require_repairable()
-                log.warning("%s is damaged, and is computed again", self._destination.name)
-            plan, provenance, arrays = self._compute(options.overwrite or stored is Stored.DAMAGED)
+            plan, provenance, arrays = self._compute(result_writer)
         values, residuals = np.asarray(arrays["s"]), np.asarray(arrays["residuals"])
         self._accuracy.say_what_is_doubtful(values, residuals, provenance["passes"])
         stats = Stats.of(self._timeline.tally, time.perf_counter() - started, 0)
@@ -110,37 +105,31 @@ class Svd:
             passes=provenance["passes"],
         )
 
-    def _compute(self, replaces: bool) -> tuple[SvdPlan, Provenance, dict[str, Any]]:
-        destination, result_store = self._destination, self._destination.result_store
-        if result_store:
-            result_store.require_replaceable(replaces)
-            self._require_room(result_store)
-        journal = result_store.journal.read() if result_store else b""
-        history = resume.unfinished_work(journal, self._job_key, destination.name, self._options.overwrite)
-        if history.has_work:
-            resume.audit(history, self._product)
+    def _compute(self, result_writer: ResultWriter) -> tuple[SvdPlan, Provenance, dict[str, Any]]:
+        destination = self._destination
+        history = result_writer.resume()
+        if destination.result_store:
+            self._require_room(destination.result_store)
         plan = self._plan(history)
         with ExitStack() as stack:
             stack.callback(lambda: self._passes.close())
-            checkpoint = Checkpoint(history)
-            if result_store:
-                checkpoint = stack.enter_context(
-                    locked(self._product, result_store, journal, history, self._job_key)
-                )
-                destination.begin()
-            checkpoint.begin_passes(self._job_key, self._is_transposed)
+            stack.enter_context(result_writer.claim(has_steps=True))
+            checkpoint = stack.enter_context(result_writer.checkpoint())
+            destination.begin()
+            checkpoint.begin_passes(self._job.key, self._is_transposed)
             self._report = stack.enter_context(reporting(self._options.progress, self._work_left(plan), 0))
-            pairs = self._by_krylov(plan, checkpoint)
+            with self._reserve_memory():
+                pairs = self._by_krylov(plan, checkpoint)
             if pairs is None:
                 pairs = self._by_gram()
-            writer = self._write(pairs)
-            resume.require_same_inputs(self._product, self._job_key)
+            with self._reserve_memory():
+                writer = self._write(pairs)
+            self._job.require_same_inputs()
             provenance = (
-                self._product.provenance(self._job_key, 1) | self._asked | {"passes": self._passes_made}
+                self._product.provenance(self._job.key, 1) | self._asked | {"passes": self._passes_made}
             )
             destination.finalize(writer.arrays, provenance, writer.manifest, self._matrix.labels)
-            if result_store:
-                result_store.publish(replaces)
+            result_writer.publish()
         return plan, provenance, destination.open(writer.arrays)
 
     def _require_room(self, result_store: ResultStore) -> None:
@@ -168,31 +157,38 @@ class Svd:
     def _eigenproblem(self, length: int) -> Eigenproblem:
         return Eigenproblem(length, self._k, self._accuracy.tolerance, double_of(self._dtype).itemsize)
 
-    def _open_passes(self, *, may_turn: bool = False, keeps: bool = True) -> None:
-        runtime, (height, length) = self._runtime, self._side.sides
+    def _reserve_memory(self) -> AbstractContextManager[None]:
+        """Set aside what the solver and the factors need, so that the passes take only the rest."""
+        budget = self._runtime.budget
+        height, length = self._side.sides
         factors = self._destination.held_bytes((2 * height + length) * self._k * self._dtype.itemsize)
-        solver = self._eigenproblem(length).solver_bytes(runtime.budget.total_bytes)
+        solver = self._eigenproblem(length).solver_bytes(budget.total_bytes)
         # An eighth is for a stretch of the long vectors.
-        runtime.budget.reserved_bytes = factors + solver + runtime.budget.total_bytes // 8
-        if 8 * runtime.budget.reserved_bytes > 7 * runtime.budget.total_bytes:
+        needed = factors + solver + budget.total_bytes // 8
+        if 8 * needed > 7 * budget.total_bytes:
             least = format_bytes(2 * (factors + solver), at_least=True)
-            remedy = ", or an out path for the factors" if 2 * factors > runtime.budget.reserved_bytes else ""
+            remedy = ", or an out path for the factors" if 2 * factors > needed else ""
             raise BudgetError(
-                f"host_memory is {format_bytes(runtime.budget.total_bytes)}, which is too small for "
+                f"host_memory is {format_bytes(budget.total_bytes)}, which is too small for "
                 f"k = {self._k:,}: give {least} or more{remedy}"
             )
-        could_turn = 2 * self._eigenproblem(height).solver_bytes(0) < runtime.budget.total_bytes
-        self._passes, is_turned = open_passes(
-            self._side,
-            runtime,
-            self._options,
-            self._timeline,
-            dtype=self._dtype,
-            columns=self._k,
-            keeps=keeps,
-            destination=self._destination,
-            may_turn=may_turn and could_turn,
-        )
+        return budget.reserve(needed)
+
+    def _open_passes(self, *, may_turn: bool = False, keeps: bool = True) -> None:
+        height = self._side.sides[0]
+        could_turn = 2 * self._eigenproblem(height).solver_bytes(0) < self._runtime.budget.total_bytes
+        with self._reserve_memory():
+            self._passes, is_turned = open_passes(
+                self._side,
+                self._runtime,
+                self._options,
+                self._timeline,
+                dtype=self._dtype,
+                columns=self._k,
+                keeps=keeps,
+                destination=self._destination,
+                may_turn=may_turn and could_turn,
+            )
         if is_turned:
             self._is_transposed = not self._is_transposed
             self._open_passes(keeps=keeps)
@@ -203,13 +199,10 @@ class Svd:
         has_room = self._eigenproblem(self._side.sides[1]).gram_bytes < runtime.budget.total_bytes
         if self._dtype.kind == "c" or not has_room or not (is_stored or runtime.shares_callers_memory):
             return math.inf
-        held, runtime.budget.reserved_bytes = runtime.budget.reserved_bytes, 0
         try:
             return choose_plan(self._gram_of_side(), runtime, History(), False)[1].seconds
         except BudgetError:
             return math.inf
-        finally:
-            runtime.budget.reserved_bytes = held
 
     def _gram_of_side(self) -> Product:
         result_store = self._destination.result_store
@@ -264,15 +257,13 @@ class Svd:
         from scipy.linalg import eigh
 
         self._passes.close()
-        self._runtime.budget.reserved_bytes, product = 0, self._gram_of_side()
         done, length = self._timeline.tally.counts["work"], self._side.sides[1]
         after = math.prod(self._side.sides) * self._k
-        is_ours = resume.find_result(product, product.job_key()) is not Stored.ABSENT
         options = Options(
-            overwrite=not is_ours,
+            overwrite=True,
             progress=lambda now: self._report(done + now.done, done + now.total + after),
         )
-        result = execute(product, self._runtime, options)
+        result = execute_step(self._gram_of_side(), self._runtime, options)
         self._timeline.tally.absorb(result.stats._tally)
         gram = self._finite(np.asarray(result, FLOAT64))
         del result

@@ -9,65 +9,70 @@ from typing import Any
 
 import numpy as np
 
-from blockmm import resume
-from blockmm.errors import InputError, log, storage_errors
-from blockmm.execute import execute, require_unrelated
+from blockmm.errors import InputError, storage_errors
+from blockmm.execute import execute_step, require_unrelated
 from blockmm.formats.raw import file_fingerprint
 from blockmm.matrix.labels import outline
 from blockmm.options import Options
-from blockmm.product import Product, job_key_digest
+from blockmm.product import Product
 from blockmm.results.selections import Selected, TopK
 from blockmm.results.stats import Stats, Tally
 from blockmm.results.tables import read_table, require_writable, write_table
+from blockmm.resume import ProductJob
 from blockmm.runtime.base import Runtime
 from blockmm.store.folder import Folder
 from blockmm.store.npy import attach_provenance
 from blockmm.store.opening import refuse_zarr_options, result_store_at
+from blockmm.store.result_store import Provenance
+from blockmm.store.writer import ResultWriter, Stored
 from blockmm.util import system
 from blockmm.util.dtypes import Array
 
 _BYTES_PER_ENTRY = 2000  # of the budget, so that a part and its text take a small share
 
 
+class _TableJob(ProductJob):
+    """A selection whose result is a table, while its product goes among the table's unfinished work."""
+
+    result_store: Folder
+
+    def __init__(self, product: Product, table: Folder) -> None:
+        super().__init__(product)
+        self.result_store = table
+
+    def inspect(self, provenance: Provenance) -> Stored:
+        """Take a table that was edited for the user's own file, which only `overwrite` replaces."""
+        is_unchanged = provenance.get("stored") == file_fingerprint(self.result_store.location)
+        return Stored.INTACT if self.has_made(provenance) and is_unchanged else Stored.ABSENT
+
+
 def tabulate(product_at: Callable[[Path], Product], out: Any, runtime: Runtime, options: Options) -> Selected:
-    result_store = result_store_at(out)
-    if not isinstance(result_store, Folder):
-        raise InputError(f"{result_store.name} is on an object store, where only zarr is written")
+    """Compute a selection and write it to the table `out`. `product_at` makes the product for a zarr path."""
+    table = result_store_at(out)
+    if not isinstance(table, Folder):
+        raise InputError(f"{table.name} is on an object store, where only zarr is written")
     refuse_zarr_options(options, "a table")
-    require_writable(result_store.name, ending := Path(out).suffix.lower())
-    product = product_at(result_store.inner("selection", is_lasting=True))
-    require_unrelated(result_store, [*product.operands.values()], options)
-    made, digest = result_store.provenance() or {}, job_key_digest(product.job_key())
-    is_complete = (
-        digest
-        and made.get("recipe") == digest
-        and made.get("stored") == file_fingerprint(result_store.location)
-    )
-    if is_complete and not options.overwrite and not options.verify:
-        log.warning("%s is already complete, from the same inputs and options", result_store.name)
-        result_store.tidy()
-        return replace(
-            read_table(result_store.location, made), labels=product.labels, stats=Stats.of(Tally(), 0, 0)
-        )
-    replaces = bool(options.overwrite or is_complete)
-    result_store.require_replaceable(replaces)
-    with result_store.claimed():
-        try:
-            is_ours = resume.find_result(product, product.job_key()) is not resume.Stored.ABSENT
-            result = execute(product, runtime, replace(options, overwrite=options.overwrite and not is_ours))
-            with storage_errors(f"write to {result_store.name}"):
-                result = _written(
-                    result, result_store, ending, max(64, runtime.budget.total_bytes // _BYTES_PER_ENTRY)
-                )
-                attach_provenance(
-                    result_store.work, result.provenance | {"labels": {"sides": outline(result.labels)}}
-                )
-            result_store.publish(replaces)
-        finally:
-            result_store.work.unlink(missing_ok=True)
-            if not digest:
-                result_store.discard_inner()
-    return replace(result, location=result_store.location)
+    ending = Path(out).suffix.lower()
+    require_writable(table.name, ending)
+    product = product_at(table.inner("selection", is_lasting=True))
+    require_unrelated(table, list(product.operands.values()), options)
+
+    result_writer = ResultWriter(_TableJob(product, table), options.overwrite)
+    # Only the zarr group can be verified, so `verify` computes a complete table again.
+    if result_writer.inspect() is Stored.INTACT and not options.verify:
+        result_writer.keep_published()
+        stored = read_table(table.location, table.provenance() or {})
+        return replace(stored, labels=product.labels, stats=Stats.of(Tally(), 0, 0))
+
+    result_writer.require_writable()
+    with result_writer.claim(has_steps=True), result_writer.checkpoint():
+        result = execute_step(product, runtime, options)
+        part_entries = max(64, runtime.budget.total_bytes // _BYTES_PER_ENTRY)
+        with storage_errors(f"write to {table.name}"):
+            result = _written(result, table, ending, part_entries)
+            attach_provenance(table.work, result.provenance | {"labels": {"sides": outline(result.labels)}})
+        result_writer.publish()
+    return replace(result, location=table.location)
 
 
 def _written(result: Selected, result_store: Folder, ending: str, entries: int) -> Selected:

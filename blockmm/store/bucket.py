@@ -180,7 +180,7 @@ class Bucket(ResultStore):
     def inner(self, label: str, *, is_lasting: bool) -> str:
         return self._within(f"{'steps' if is_lasting else 'incoming'}/{label}").url
 
-    def discard_inner(self) -> None:
+    def discard_steps(self) -> None:
         self._within("steps").clear()
 
     def discard_work(self) -> None:

@@ -8,7 +8,7 @@ from blockmm.errors import InputError, ResultExistsError
 from blockmm.matrix.labels import Sides
 from blockmm.matrix.source import Source
 from blockmm.planning.layout import StorageLayout
-from blockmm.store.manifest import ManifestEntry, look_again
+from blockmm.store.manifest import ManifestEntry, current_entries
 from blockmm.store.result_store import Files, Provenance, ResultStore
 from blockmm.util.dtypes import Array, DType
 from blockmm.util.geometry import Box, ResultShape
@@ -90,14 +90,19 @@ class Destination(ABC):
         return self.result_store.result if self.result_store else self.scratch
 
     def damaged(self, manifest: Iterable[ManifestEntry], is_thorough: bool) -> set[ManifestEntry]:
-        found: set[ManifestEntry] = set()
+        """Return the entries whose files are missing or have changed. A thorough check reads all bytes."""
         distinct = set(manifest)
+        damaged: set[ManifestEntry] = set()
         for files, is_scratch in ((self.written, False), (self.scratch, True)):
-            own = [manifest_entry for manifest_entry in distinct if manifest_entry.is_scratch == is_scratch]
-            found |= {
-                old for old, new in zip(own, look_again(files, own, is_thorough), strict=True) if old != new
-            }
-        return found
+            recorded = [entry for entry in distinct if entry.is_scratch == is_scratch]
+            current = current_entries(files, recorded, is_thorough)
+            damaged |= {old for old, new in zip(recorded, current, strict=True) if old != new}
+        return damaged
+
+    def damaged_boxes(self, manifests: dict[Box, list[ManifestEntry]], is_thorough: bool) -> list[Box]:
+        """Return the finished rectangles of which any file is missing or has changed."""
+        damaged = self.damaged((entry for manifest in manifests.values() for entry in manifest), is_thorough)
+        return [box for box, manifest in manifests.items() if damaged and not damaged.isdisjoint(manifest)]
 
     def expected(self, name: str, spec: ArraySpec, box: Box) -> list[ManifestEntry]:
         """What can be said of a finished box for which no receipts were kept."""

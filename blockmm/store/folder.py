@@ -16,6 +16,7 @@ import numpy as np
 import psutil
 
 from blockmm.errors import BlockmmError, InputError, ResultExistsError, path_errors, quoted, storage_errors
+from blockmm.store import old_formats
 from blockmm.store.result_store import (
     LABELS_FILE,
     TABLE_ENDINGS,
@@ -31,7 +32,6 @@ from blockmm.util import system
 from blockmm.util.dtypes import Array
 
 _OUR_NAMES = {"lock", "journal", "result", "aside", "incoming", "replaced", "steps"}
-_VERSION_1_ARRAYS = {"indices", "values", "rows", "columns"}
 
 
 @dataclass(frozen=True)
@@ -168,7 +168,7 @@ class Folder(ResultStore):
         if is_array:
             return all(map(is_chunk, names))
         made = self.provenance()
-        return made is not None and names <= {*made.get("arrays", _VERSION_1_ARRAYS)}
+        return made is not None and names <= {*made.get("arrays", old_formats.GROUP_MEMBERS)}
 
     def provenance(self) -> Provenance | None:
         if self.location.is_file():
@@ -244,7 +244,7 @@ class Folder(ResultStore):
     def inner(self, label: str, *, is_lasting: bool) -> Path:
         return self.partial / ("steps" if is_lasting else "incoming") / label
 
-    def discard_inner(self) -> None:
+    def discard_steps(self) -> None:
         shutil.rmtree(self.partial / "steps", ignore_errors=True)
 
     def discard_work(self) -> None:
@@ -268,7 +268,7 @@ class Folder(ResultStore):
             finally:
                 self._put_back_the_old_result()
             system.sync_folder(self.location.parent)
-        self.discard_inner()
+        self.discard_steps()
 
     def remove(self) -> None:
         for path in (self.location, self.partial):
@@ -277,7 +277,7 @@ class Folder(ResultStore):
     def tidy(self) -> None:
         if not self.work.exists() and self._is_partial_ours():
             with suppress(BlockmmError), self.claimed():
-                self.discard_inner()
+                self.discard_steps()
 
 
 def _entries(folder: Path) -> set[str]:

@@ -1,42 +1,90 @@
-"""What was written, so that it need not be believed when it is next needed."""
+"""Describes each file that a run writes, so that a later run can check the file instead of trusting it."""
 
 import hashlib
 import zlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 from blockmm.errors import StorageError
 from blockmm.store.result_store import Files
 from blockmm.util.dtypes import Array
 
-_SAMPLE_BYTES = 4096
-_SAMPLED_WHOLE, _ALWAYS_CHECKSUMMED = 1 << 16, 1 << 20  # either costs less than the file's flush
+_PAGE_BYTES = 4096
+# Up to these sizes, sampling all of a file and checksumming it each cost less than flushing it.
+_MAX_BYTES_SAMPLED_WHOLE = 1 << 16
+_MAX_BYTES_ALWAYS_CHECKSUMMED = 1 << 20
+_BYTES_PER_READ = 1 << 20
 _READS_AT_ONCE = 8
 
 
 class ManifestEntry(NamedTuple):
-    """None stands for what was not recorded."""
+    """The name, size and checksums of one written file. None stands for what was not recorded."""
 
     name: str
-    is_scratch: bool
+    is_scratch: bool  # whether it is a scratch file, and so no part of the result
     size: int | None = None
-    sample: int | None = None  # the CRC-32 of its first, middle and last page
-    checksum: int | None = None  # that of all of it
+    sample: int | None = None  # the CRC-32 of the first, middle and last page
+    checksum: int | None = None  # the CRC-32 of the whole file
 
     @property
     def detail(self) -> int:
-        """How many of the size, the sample and the checksum it has, which come in that order."""
-        return 3 - self[2:].count(None)
+        """How many of the size, the sample and the checksum were recorded. Each implies those before it."""
+        return sum(fact is not None for fact in (self.size, self.sample, self.checksum))
 
     def reduced_to(self, detail: int) -> "ManifestEntry":
+        """Return this entry with only the first `detail` of its size, sample and checksum."""
         return ManifestEntry(self.name, self.is_scratch, *(self.size, self.sample, self.checksum)[:detail])
 
 
-def _sampled(size: int) -> list[slice]:
-    if size <= _SAMPLED_WHOLE:
+def manifest_entry_for(name: str, data: Array, checksum: bool, is_scratch: bool = False) -> ManifestEntry:
+    """Describe a file with the bytes `data`. A small file gets a full checksum even if none is asked for."""
+    sample = _crc(data[part] for part in _sampled_parts(len(data)))
+    whole = _crc([data]) if checksum or len(data) <= _MAX_BYTES_ALWAYS_CHECKSUMMED else None
+    return ManifestEntry(name, is_scratch, len(data), sample, whole)
+
+
+def current_entries(
+    files: Files, manifest: list[ManifestEntry], is_thorough: bool
+) -> list[ManifestEntry | None]:
+    """Describe each file of `manifest` as it is now, in the same detail, or give None if it is gone.
+
+    Only a thorough check reads whole files. Otherwise each entry keeps its recorded checksum.
+    """
+    if not manifest:
+        return []
+    sizes = files.sizes([entry.name for entry in manifest])
+    with ThreadPoolExecutor(_READS_AT_ONCE, "blockmm check") as threads:
+        return list(threads.map(partial(_current_entry, files, sizes, is_thorough), manifest))
+
+
+def _current_entry(
+    files: Files, sizes: dict[str, int], is_thorough: bool, recorded: ManifestEntry
+) -> ManifestEntry | None:
+    size = sizes.get(recorded.name)
+    if size is None:
+        return None
+    current = recorded._replace(size=size) if recorded.size else recorded
+    try:
+        if recorded.sample is not None:
+            pages = (files.read(recorded.name, part) for part in _sampled_parts(size))
+            current = current._replace(sample=_crc(pages))
+        if recorded.checksum is not None and is_thorough:
+            parts = (slice(start, start + _BYTES_PER_READ) for start in range(0, size, _BYTES_PER_READ))
+            current = current._replace(checksum=_crc(files.read(recorded.name, part) for part in parts))
+    except StorageError as error:
+        # Any other failure says nothing about the file, and must not cost the work in it.
+        if isinstance(error.__cause__, FileNotFoundError):
+            return None
+        raise
+    return current
+
+
+def _sampled_parts(size: int) -> list[slice]:
+    if size <= _MAX_BYTES_SAMPLED_WHOLE:
         return [slice(0, size)]
-    return [slice(start, start + _SAMPLE_BYTES) for start in (0, size // 2, size - _SAMPLE_BYTES)]
+    return [slice(start, start + _PAGE_BYTES) for start in (0, size // 2, size - _PAGE_BYTES)]
 
 
 def _crc(parts: Iterable[Array]) -> int:
@@ -46,39 +94,13 @@ def _crc(parts: Iterable[Array]) -> int:
     return value
 
 
-def manifest_entry_for(name: str, data: Array, checksum: bool, is_scratch: bool = False) -> ManifestEntry:
-    whole = _crc([data]) if checksum or len(data) <= _ALWAYS_CHECKSUMMED else None
-    return ManifestEntry(name, is_scratch, len(data), _crc(data[part] for part in _sampled(len(data))), whole)
+def manifest_digest(manifest: Iterable[ManifestEntry | None]) -> str:
+    """Hash a manifest, whatever its order. Results store this digest, so the hashed text must not change."""
+    texts = sorted(map(_digest_text, manifest))
+    return hashlib.sha256(f"[{', '.join(map(repr, texts))}]".encode()).hexdigest()
 
 
-def look_again(files: Files, manifest: list[ManifestEntry], is_thorough: bool) -> list[ManifestEntry | None]:
-    """Each receipt as its file would give it now, or None if that is gone. Only `is_thorough` reads all."""
-    sizes = files.sizes([manifest_entry.name for manifest_entry in manifest]) if manifest else {}
-
-    def look(manifest_entry: ManifestEntry) -> ManifestEntry | None:
-        name, is_scratch, recorded_size, sample, checksum = manifest_entry
-        if (size := sizes.get(name)) is None:
-            return None
-        try:
-            if sample is not None:
-                sample = _crc(files.read(name, part) for part in _sampled(size))
-            if checksum is not None and is_thorough:
-                stretches = (
-                    slice(start, start + _ALWAYS_CHECKSUMMED) for start in range(0, size, _ALWAYS_CHECKSUMMED)
-                )
-                checksum = _crc(files.read(name, part) for part in stretches)
-        except StorageError as error:
-            # Any other failure says nothing about the file, and must not cost the work in it.
-            if isinstance(error.__cause__, FileNotFoundError):
-                return None
-            raise
-        return ManifestEntry(name, is_scratch, recorded_size and size, sample, checksum)
-
-    with ThreadPoolExecutor(_READS_AT_ONCE, "blockmm check") as threads:
-        return list(threads.map(look, manifest))
-
-
-def summary(manifest: Iterable[ManifestEntry | None]) -> str:
-    return hashlib.sha256(
-        repr(sorted(repr(manifest_entry and tuple(manifest_entry)) for manifest_entry in manifest)).encode()
-    ).hexdigest()
+def _digest_text(entry: ManifestEntry | None) -> str:
+    if entry is None:
+        return "None"
+    return f"({entry.name!r}, {entry.is_scratch}, {entry.size}, {entry.sample}, {entry.checksum})"

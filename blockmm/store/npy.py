@@ -167,9 +167,7 @@ class NpyDestination(Destination):
         attach_provenance(self.result_store.work, provenance)
 
     def is_intact(self, provenance: Provenance) -> bool:
-        return "stored" not in provenance or provenance["stored"] == file_fingerprint(
-            self.result_store.location
-        )
+        return bool(provenance["stored"] == file_fingerprint(self.result_store.location))
 
     def open(self, arrays: dict[str, StoredArray]) -> dict[str, Any]:
         return {WHOLE: np.load(self.result_store.location, mmap_mode="r")}

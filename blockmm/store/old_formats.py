@@ -1,54 +1,160 @@
-"""Unfinished work of format version 1, which kept no receipts. Names and sizes can still be checked."""
+"""Lets results and unfinished work of format version 1 be recognised, checked and resumed.
 
+Version 1 differs from the current format in these ways:
+
+- Its job keys leave out the result's shape.
+- Its journals name some fields differently, and have no manifests. Only names and sizes can be checked.
+- Its results have no digest of their chunks, and its groups do not list their arrays.
+- Its chains keep each intermediate beside the result, and make that location part of its fingerprint.
+"""
+
+import math
+import posixpath
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
+from blockmm.errors import InputError
 from blockmm.store.destination import WHOLE, ArraySpec, Destination
-from blockmm.store.journal import History, sum_key
 from blockmm.store.manifest import ManifestEntry
-from blockmm.util.dtypes import INT64
+from blockmm.store.result_store import Provenance, ResultStore, is_chunk
+from blockmm.util.dtypes import INT64, DType
 from blockmm.util.geometry import Box, ResultShape
 
-
-def add_manifest(history: History, destination: Destination, shape: ResultShape) -> None:
-    assert history.job_key
-    if history.summed_depth and not history.sums:
-        nbytes = Box.of(shape.sides).area * np.dtype(history.job_key["options"]["summed_in"]).itemsize
-        history.sums = ManifestEntry(sum_key(history.summed_depth), True, nbytes)
-    if None in history.finished.values():
-        expected = _expectation(history, destination, shape)
-        history.finished = {
-            box: expected(box) if own is None else own for box, own in history.finished.items()
-        }
+# The arrays that a group may hold if it does not list them.
+GROUP_MEMBERS = frozenset({"indices", "values", "rows", "columns"})
+_LANE_FIELDS = ("rows", "depth", "columns", "strip_rows", "accumulators", "stationary")
 
 
-def _expectation(
-    history: History, destination: Destination, shape: ResultShape
-) -> Callable[[Box], list[ManifestEntry]]:
-    assert history.job_key
-    assert history.chunks
-    options = history.job_key["options"]
-    dtype = np.dtype(options["dtype"])
+def without_result_shape(job_key: dict[str, Any]) -> dict[str, Any]:
+    """Return a job key as version 1 wrote it."""
+    return {name: part for name, part in job_key.items() if name != "result"}
+
+
+def job_key_as_in_result(job_key: dict[str, Any], provenance: Provenance) -> dict[str, Any]:
+    """Return `job_key` as the version that published a result would have written it."""
+    return without_result_shape(job_key) if provenance.get("version") == 1 else job_key
+
+
+def job_key_as_in_journal(job_key: dict[str, Any], begun: dict[str, Any]) -> dict[str, Any]:
+    """Return `job_key` as the version that journaled the key `begun` would have written it."""
+    return job_key if "result" in begun else without_result_shape(job_key)
+
+
+def upgrade_record(fields: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields of a journal's record under their current names."""
+    if fields.get("version") != 1:
+        return fields
+    return fields | {
+        "lane": dict(zip(_LANE_FIELDS, fields["shape"], strict=False)),
+        "tile_depth": fields["span"],
+        "triangle": fields["recipe"]["options"]["triangle"],
+    }
+
+
+def lacks_digest(provenance: Provenance) -> bool:
+    """Tell whether a published result records nothing about its bytes."""
+    return "stored" not in provenance
+
+
+def has_every_chunk(destination: Destination) -> bool:
+    """Check a published result without a digest as far as possible, by the count and size of its chunks."""
+    if not destination.is_chunked:
+        return True
+    assert destination.result_store
+    files = destination.result_store.published
+    sizes = files.sizes([name for name in files.names() if is_chunk(name)])
+    is_compressed = bool(destination.options["compressor"])
+    for name, array in destination.open({}).items():
+        chunk_sizes = [size for key, size in sizes.items() if posixpath.dirname(key) == name]
+        full_size = math.prod(array.chunks) * array.dtype.itemsize
+        if len(chunk_sizes) != array.nchunks:
+            return False
+        if not is_compressed and any(size != full_size for size in chunk_sizes):
+            return False
+    return True
+
+
+def has_other_shape(provenance: Provenance, arrays: dict[str, Any], shape: ResultShape, dtype: DType) -> bool:
+    """Tell whether a published result is another job's despite its job key, which leaves out the shape."""
+    if provenance.get("version") != 1 or WHOLE not in arrays:
+        return False
+    return bool(arrays[WHOLE].shape != shape.shape or arrays[WHOLE].dtype != dtype)
+
+
+def expected_sums(name: str, options: dict[str, Any], shape: ResultShape) -> ManifestEntry:
+    """Return the manifest entry that the journal lacks for the saved sums in the scratch file `name`."""
+    nbytes = math.prod(shape.sides) * np.dtype(options["summed_in"]).itemsize
+    return ManifestEntry(name, is_scratch=True, size=nbytes)
+
+
+def expected_manifests(
+    boxes: list[Box],
+    options: dict[str, Any],
+    spec: ArraySpec,
+    is_triangular: bool,
+    destination: Destination,
+) -> dict[Box, list[ManifestEntry]]:
+    """Return the manifests that the journal lacks for finished rectangles of the product `spec`."""
     if "minimum" in options:
-        # Nothing says which segments there should be. Each must hold whole entries.
-        sizes = destination.scratch.sizes(
-            [name for name in destination.scratch.names() if name.startswith("found-")]
-        )
-        segments = [
-            ManifestEntry(name, True, max(1, size - size % (16 + dtype.itemsize)))
-            for name, size in sizes.items()
-        ]
-        return lambda box: segments
-    if k := options.get("k"):
-        ranks, chunks = ResultShape((shape.sides[0], k)), (history.chunks[0], k)
-        specs = {"indices": ArraySpec(ranks, INT64, chunks), "values": ArraySpec(ranks, dtype, chunks)}
-        return lambda box: [
-            r for name in specs for r in destination.expected(name, specs[name], Box(box.rows, range(k)))
-        ]
-    spec = ArraySpec(shape, dtype, history.chunks)
-    return lambda box: [
-        r
-        for part in ({box, box.T} if history.triangle else {box})
-        for r in destination.expected(WHOLE, spec, part)
+        return dict.fromkeys(boxes, _expected_threshold_files(spec.dtype, destination))
+    if "k" in options:
+        return {box: _expected_topk_files(box, options["k"], spec, destination) for box in boxes}
+    manifests = {}
+    for box in boxes:
+        parts = {box, box.T} if is_triangular else {box}
+        manifests[box] = [entry for part in parts for entry in destination.expected(WHOLE, spec, part)]
+    return manifests
+
+
+def _expected_threshold_files(dtype: DType, destination: Destination) -> list[ManifestEntry]:
+    """Expect each file of found entries to hold whole entries. Nothing says which files there should be."""
+    entry_bytes = 2 * INT64.itemsize + dtype.itemsize
+    scratch = destination.scratch
+    sizes = scratch.sizes([name for name in scratch.names() if name.startswith("found-")])
+    return [
+        ManifestEntry(name, is_scratch=True, size=max(1, size - size % entry_bytes))
+        for name, size in sizes.items()
     ]
+
+
+def _expected_topk_files(box: Box, k: int, spec: ArraySpec, destination: Destination) -> list[ManifestEntry]:
+    shape = ResultShape((spec.shape.sides[0], k))
+    chunks = (spec.chunks[0], k)
+    part = Box(box.rows, range(k))
+    indices = destination.expected("indices", ArraySpec(shape, INT64, chunks), part)
+    values = destination.expected("values", ArraySpec(shape, spec.dtype, chunks), part)
+    return indices + values
+
+
+class ChainIntermediates:
+    """The intermediates that version 1 left beside a chain's result, where their work goes on."""
+
+    def __init__(self, result_store: ResultStore | None, store_at: Callable[[str], ResultStore]) -> None:
+        self._result_store = result_store
+        self._store_at = store_at
+        self._found: dict[str, ResultStore] = {}
+        # Work that version 1 began goes on with its fingerprints, which depend on how an intermediate is
+        # stored. A chain assumes such work until it has called `settle`.
+        self.fingerprints_include_storage = True
+
+    def find(self, label: str) -> ResultStore | None:
+        """Return the store of the intermediate called `label`, if version 1 began or finished it."""
+        if self._result_store is None:
+            return None
+        with suppress(InputError):
+            store = self._store_at(f"{self._result_store.location}.partial-{label}")
+            if store.provenance() or store.journal.read():
+                self._found[label] = store
+        return self._found.get(label)
+
+    def settle(self, has_last_product_begun: Callable[[], bool]) -> None:
+        """Keep version 1's fingerprints only if an intermediate or the last product was begun with them."""
+        self.fingerprints_include_storage = bool(self._found) or has_last_product_begun()
+
+    def remove(self) -> None:
+        """Delete the intermediates, once the chain's result is published."""
+        for store in self._found.values():
+            store.remove()

@@ -81,7 +81,7 @@ class ResultStore(ABC):
         """A location among the unfinished work. It goes with the run, or if lasting, with the publishing."""
 
     @abstractmethod
-    def discard_inner(self) -> None: ...
+    def discard_steps(self) -> None: ...
 
     @abstractmethod
     def discard_work(self) -> None:

@@ -19,7 +19,7 @@ from blockmm.errors import InputError, ResultExistsError, storage_errors
 from blockmm.matrix.labels import Sides, encoded, outline
 from blockmm.store.destination import WHOLE, ArraySpec, Destination, StoredArray
 from blockmm.store.folder import Folder
-from blockmm.store.manifest import ManifestEntry, look_again, manifest_entry_for, summary
+from blockmm.store.manifest import ManifestEntry, current_entries, manifest_digest, manifest_entry_for
 from blockmm.store.result_store import LABELS_FILE, ZARR_DOCUMENTS, Provenance, ResultStore, is_chunk
 from blockmm.util import system
 from blockmm.util.dtypes import Array, DType
@@ -144,25 +144,15 @@ class ZarrDestination(Destination):
         names = files.names()
         if "labels" in provenance and provenance["labels"]["file"] not in names:
             return False
-        if "stored" not in provenance:
-            return self._has_every_chunk(files.sizes([*filter(is_chunk, names)]))
         detail = provenance["stored"]["detail"]
         asked = [ManifestEntry(name, False, 1, 1, 1).reduced_to(detail) for name in filter(is_chunk, names)]
         layouts = {
             name: bytes(files.read(name)) for name in names if posixpath.basename(name) in ZARR_DOCUMENTS
         }
         return bool(
-            _digest(look_again(files, asked, is_thorough=True), layouts) == provenance["stored"]["digest"]
+            _digest(current_entries(files, asked, is_thorough=True), layouts)
+            == provenance["stored"]["digest"]
         )
-
-    def _has_every_chunk(self, sizes: dict[str, int]) -> bool:
-        """All that can be asked of a result of version 1."""
-        for name, array in self.open({}).items():
-            own = [size for key, size in sizes.items() if posixpath.dirname(key) == name]
-            whole = math.prod(array.chunks) * array.dtype.itemsize
-            if len(own) != array.nchunks or not (self.compressor or {*own} <= {whole}):
-                return False
-        return True
 
     def require_repairable(self) -> None:
         if not isinstance(self.result_store, Folder):
@@ -297,4 +287,4 @@ def _digest(chunks: Iterable[ManifestEntry | None], documents: dict[str, bytes])
         with suppress(ValueError, TypeError):
             if "shape" in (fields := json.loads(document)) and not name.endswith(".zattrs"):
                 layouts.append([name, {key: fields[key] for key in _LAYOUT_FIELDS.split() if key in fields}])
-    return hashlib.sha256(json.dumps([summary(chunks), layouts], sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([manifest_digest(chunks), layouts], sort_keys=True).encode()).hexdigest()

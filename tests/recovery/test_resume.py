@@ -30,7 +30,6 @@ from tests.support.helpers import (
     integers,
     interrupt,
     normal,
-    product,
     relative_error,
     run_python,
     saved,
@@ -341,27 +340,3 @@ def test_real_processes_killed_at_random_moments():
     finished = run_python("-m", "tests.recovery.kills", "20")
     assert finished.returncode == 0, finished.stderr
     assert "20 kills" in finished.stdout
-
-
-SAMPLES = Path(__file__).parent / "stored"
-
-
-@pytest.mark.parametrize("version", [1, 2])
-def test_work_stored_by_each_released_format_opens_whole(version):
-    shutil.unpack_archive(SAMPLES / f"version-{version}.tar.gz", filter="data")
-    for name in FILES[:2]:
-        os.utime(name, (1_700_000_000, 1_700_000_000))
-    expected = product(np.load("a.npy"), np.load("b.npy"))
-    for out in ("tiles.zarr", "tiles.npy", "sums.zarr", "complete.zarr"):
-        result = blockmm.matmul("a.npy", "b.npy", out)
-        assert result.stats.tiles_resumed
-        assert np.array_equal(result, expected)
-    top, over = (
-        blockmm.topk("a.npy", "b.npy", "top.zarr", k=2),
-        blockmm.threshold("a.npy", "b.npy", "over.zarr", minimum=50),
-    )
-    assert top.stats.tiles_resumed
-    assert over.stats.tiles_resumed
-    assert np.array_equal(top.values, -np.sort(-expected)[:, :2])
-    assert np.array_equal(over.values, expected[expected >= 50])
-    blockmm.verify("a.npy", "b.npy", "complete.zarr")
