@@ -10,9 +10,10 @@ from hypothesis import HealthCheck, settings
 
 from blockmm.runtime.hardware.discovery import explain_running_on_cpu
 from tests.support.s3 import s3
+from tests.support.stores import bucket, place
 from virtual_cuda import AdversarialCuda, VirtualCard
 
-__all__ = ["s3"]
+__all__ = ["bucket", "place", "s3"]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -1,5 +1,10 @@
-"""A result on an object store. Nothing can be renamed there, so chunks go in place and metadata last."""
+"""Stores a result on an object store, so that it opens only once it is whole.
 
+Objects cannot be renamed, so chunks are written straight to `out`, and the metadata that lets them open is
+written last. The other unfinished work lies under `<out>.partial/`, with the same names as in a folder.
+"""
+
+import posixpath
 import re
 import time
 import uuid
@@ -36,7 +41,11 @@ from blockmm.util.dtypes import Array
 from blockmm.util.remote import filesystem
 
 _REQUESTS_AT_ONCE = 16
-_OUR_KEY = re.compile(r"journal/\d{20}-[0-9a-f]{8}|aside/(sum|range|found)-[-0-9a-f]+|(steps|incoming)/.+")
+# zarr opens a result as soon as one of these is at its root.
+_OPENING_DOCUMENTS = {"zarr.json", ".zarray", ".zgroup"}
+# Keys within `<out>.partial/`.
+_RECORD_KEY = re.compile(r"journal/\d{20}-[0-9a-f]{8}")
+_USUAL_WORK_KEY = re.compile(r"aside/[a-z]+-[-0-9a-f]+|(steps|incoming)/.+")
 
 
 @dataclass(frozen=True)
@@ -46,56 +55,59 @@ class _Objects(Files):
     url: str
 
     @contextmanager
-    def _at(self, action: str) -> Iterator[tuple[Any, str]]:
+    def _connected(self, action: str) -> Iterator[tuple[Any, str]]:
+        """Give the fsspec file system and this URL's path in it. Errors read "cannot <action> <url>"."""
         with storage_errors(f"{action} {quoted(self.url)}"):
             yield filesystem(self.url)
 
     def write(self, key: str, data: Array) -> None:
-        with self._at("write to") as (files, root):
+        with self._connected("write to") as (files, root):
             files.pipe_file(f"{root}/{key}", data.tobytes())
 
     def read(self, key: str, part: slice = slice(None)) -> Array:
-        with self._at("read") as (files, root):
-            return np.frombuffer(
-                bytearray(files.cat_file(f"{root}/{key}", start=part.start, end=part.stop)), np.uint8
-            )
+        with self._connected("read") as (files, root):
+            content = files.cat_file(f"{root}/{key}", start=part.start, end=part.stop)
+            return np.frombuffer(bytearray(content), np.uint8)
 
     def sizes(self, keys: list[str]) -> dict[str, int]:
-        listed = self._listed()
-        return {key: listed[key] for key in keys if key in listed}
+        all_sizes = self._all_sizes()
+        return {key: all_sizes[key] for key in keys if key in all_sizes}
 
     def has(self, key: str) -> bool:
-        with self._at("read") as (files, root):
+        with self._connected("read") as (files, root):
             return bool(files.isfile(f"{root}/{key}"))
 
     def names(self) -> list[str]:
-        return sorted(self._listed())
+        return sorted(self._all_sizes())
 
-    def _listed(self) -> dict[str, int]:
-        with self._at("list") as (files, root), suppress(FileNotFoundError):
-            found = files.find(root + "/", detail=True)
-            sizes = {path[len(root) + 1 :]: facts["size"] for path, facts in found.items()}
-            # A console's "folder" is an empty object whose name ends in a slash.
-            return {
-                key: size
-                for key, size in sizes.items()
-                if (name := key.rpartition("/")[2]) and not system.is_litter(name)
-            }
-        return {}
+    def _all_sizes(self) -> dict[str, int]:
+        sizes = {}
+        with self._connected("list") as (files, root), suppress(FileNotFoundError):
+            for path, details in files.find(root + "/", detail=True).items():
+                key = path[len(root) + 1 :]
+                # A web console makes a "folder" as an empty object whose key ends in a slash.
+                name = posixpath.basename(key)
+                if name and not system.is_litter(name):
+                    sizes[key] = details["size"]
+        return sizes
 
     def remove(self, key: str) -> None:
-        # One by one: fsspec's bulk calls take brackets in a name for a pattern, and s3fs's hides refusals.
-        with self._at("clear") as (files, root):
+        with self._connected("clear") as (files, root):
             files.rm_file(f"{root}/{key}")
 
-    def clear(self) -> None:
+    def remove_all(self, keys: Iterable[str]) -> None:
+        # Each gets its own request: fsspec's bulk calls take brackets in a name for a pattern, and those of
+        # s3fs hide refusals.
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
-            list(threads.map(self.remove, self.names()))
+            list(threads.map(self.remove, keys))
+
+    def clear(self) -> None:
+        self.remove_all(self.names())
 
 
 @dataclass(frozen=True)
-class _ObjectLog(Log):
-    """One object a record, named so that they sort by time."""
+class _JournalObjects(Log):
+    """The journal as one object for each append. Their names sort by time."""
 
     records: _Objects
 
@@ -104,103 +116,124 @@ class _ObjectLog(Log):
             return b"".join(map(bytes, threads.map(self.records.read, self.records.names())))
 
     def append(self, record: bytes) -> None:
-        self.records.write(f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}", np.frombuffer(record, np.uint8))
+        key = f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}"
+        self.records.write(key, np.frombuffer(record, np.uint8))
 
 
 class Bucket(ResultStore):
+    """A result store under a URL. It has no lock, and never replaces a published result."""
+
     location: str
     result: _Objects
+    published: _Objects
     scratch: _Objects
 
     def __init__(self, url: str) -> None:
         self.name = quoted(url)
         self.location = url.rstrip("/")
-        self._is_root = "/" not in filesystem(url)[1].strip("/") and not url.startswith("memory:")
+        _, path = filesystem(url)
+        self._is_whole_bucket = "/" not in path.strip("/") and not url.startswith("memory:")
         self.result = self.published = _Objects(self.location)
         self._partial = _Objects(f"{self.location}.partial")
-        self.scratch, self._records = self._within("aside"), self._within("journal")
-        self.journal = _ObjectLog(self._records)
+        self.scratch = self._within_partial("aside")
+        self._records = self._within_partial("journal")
+        self.journal = _JournalObjects(self._records)
 
-    def _within(self, folder: str) -> _Objects:
+    def _within_partial(self, folder: str) -> _Objects:
         return _Objects(f"{self._partial.url}/{folder}")
 
     def require_unrelated(self, inputs: Iterable[Path | str], patterns: Iterable[str] = ()) -> None:
-        if self._is_root:
+        if self._is_whole_bucket:
             raise InputError(
                 f"{self.name} is a whole bucket, with no room beside it for a journal: name a path within it"
             )
-        for url in (url.rstrip("/") + "/" for url in inputs if isinstance(url, str)):
-            if any(
-                url.startswith(ours) or ours.startswith(url)
-                for ours in (self.location + "/", self._partial.url + "/")
-            ):
+        own_urls = (self.location + "/", self._partial.url + "/")
+        input_urls = [location.rstrip("/") + "/" for location in inputs if isinstance(location, str)]
+        for url in input_urls:
+            if any(url.startswith(own) or own.startswith(url) for own in own_urls):
                 raise InputError(
                     f"{self.name} is the input {quoted(url)}, holds it or lies within it: choose another out"
                 )
 
     def require_replaceable(self, overwrite: bool) -> None:
-        if overwrite:
-            raise InputError(
-                f"overwrite cannot keep the old result safe on an object store: delete {self.name} and its "
-                ".partial yourself, or choose another out"
-            )
-        if not self._is_partial_ours():
+        keys = self.published.names()
+        if keys and not self._is_unfinished_result(keys):
+            if overwrite:
+                raise InputError(
+                    f"overwrite cannot keep the old result safe on an object store: delete {self.name} and "
+                    "its .partial yourself, or choose another out"
+                )
+            raise ResultExistsError(f"{self.name} already exists: delete it, or choose another out")
+        if not _is_our_work(self._partial.names()):
             raise ResultExistsError(
                 f"{quoted(self._partial.url)} is in the way, and is not blockmm's: move it"
             )
-        names = self.result.names()
-        is_unfinished = all(
-            is_chunk(name) or name.rpartition("/")[2] in (*ZARR_DOCUMENTS, LABELS_FILE) for name in names
-        )
-        if names and not (
-            is_unfinished and self._records.names() and not {"zarr.json", ".zarray", ".zgroup"} & {*names}
-        ):
-            raise ResultExistsError(f"{self.name} already exists: delete it, or choose another out")
 
-    def _is_partial_ours(self) -> bool:
-        return all(map(_OUR_KEY.fullmatch, self._partial.names()))
+    def _is_unfinished_result(self, keys: list[str]) -> bool:
+        """Tell whether the objects at `out` are part of a result that a run began and never published."""
+        metadata_names = (*ZARR_DOCUMENTS, LABELS_FILE)
+        is_zarr = all(is_chunk(key) or posixpath.basename(key) in metadata_names for key in keys)
+        return is_zarr and _OPENING_DOCUMENTS.isdisjoint(keys) and bool(self._records.names())
 
     def provenance(self) -> Provenance | None:
-        names = list(filter(self.result.has, ZARR_DOCUMENTS))
-        is_published = bool({*names} - {".zattrs"})
-        return zarr_provenance(bytes(self.result.read(name)) for name in names) if is_published else None
+        names = [name for name in ZARR_DOCUMENTS if self.published.has(name)]
+        if _OPENING_DOCUMENTS.isdisjoint(names):
+            return None
+        return zarr_provenance(bytes(self.published.read(name)) for name in names)
 
     def free_bytes(self) -> None:
         return None
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """An object store has no lock that dies with its holder."""
+        """Only remove the temporary files afterwards: an object store has no lock that dies with its run."""
         try:
             yield
         finally:
             with suppress(BlockmmError):
-                self._within("incoming").clear()
+                self._within_partial("incoming").clear()
 
     def inner(self, label: str, *, is_lasting: bool) -> str:
-        return self._within(f"{'steps' if is_lasting else 'incoming'}/{label}").url
+        return self._within_partial(f"{'steps' if is_lasting else 'incoming'}/{label}").url
 
     def discard_steps(self) -> None:
-        self._within("steps").clear()
+        self._within_partial("steps").clear()
 
     def discard_work(self) -> None:
         if self.provenance() is None:
             self.result.clear()
         self.scratch.clear()
-        # The journal goes last, since it is what marks the chunks as ours.
+        # The journal goes last, since it is what marks the other objects as blockmm's.
         self._records.clear()
 
     def publish(self, overwrite: bool) -> None:
+        """Only tidy up, since writing its metadata has published the result already."""
         self.tidy()
 
     def remove(self) -> None:
-        self.result.clear()
+        self.published.clear()
         self.tidy()
 
     def tidy(self) -> None:
-        """The result is whole by now, so what cannot be removed is only worth a notice."""
         try:
-            if self._is_partial_ours():
-                self._partial.clear()
+            keys = self._partial.names()
+            if _is_our_work(keys):
+                # The journal goes last, as in `discard_work`.
+                self._partial.remove_all(key for key in keys if not _RECORD_KEY.fullmatch(key))
+                self._partial.remove_all(key for key in keys if _RECORD_KEY.fullmatch(key))
         except StorageError as error:
+            # The result is whole by now, so what cannot be removed is only worth a notice.
             log.warning("%s", error)
+
+
+def _is_our_work(keys: list[str]) -> bool:
+    """Tell whether blockmm wrote all these objects within `<out>.partial/`.
+
+    Beside a journal, a scratch file may have any name, since each form names its own. A cluster's worker may
+    still write one after the journal is gone, and then only the usual kind of name shows whose it is.
+    """
+    other_keys = [key for key in keys if not _RECORD_KEY.fullmatch(key)]
+    has_journal = len(other_keys) < len(keys)
+    return all(
+        _USUAL_WORK_KEY.fullmatch(key) or (has_journal and key.startswith("aside/")) for key in other_keys
+    )

@@ -12,6 +12,7 @@ from blockmm.forms.needs import Needs
 from blockmm.options import Options
 from blockmm.product import Product
 from blockmm.runtime.hardware import self_test
+from blockmm.store.result_store import is_chunk
 from blockmm.store.zarr import ZarrDestination
 from tests.support.forms import FORMS
 from tests.support.helpers import integers, interrupt, product, saved, saved_pair
@@ -61,18 +62,42 @@ def test_a_lane_may_be_lost_between_any_two_strips(form, virtual, monkeypatch):
         assert cuda.cards[0].failure or downloads > 2
 
 
-@pytest.mark.parametrize("second_tile", [TILE, (50, 50, 70)])
-def test_it_resumes_and_is_then_complete(form, second_tile):
-    expected = saved_pair(128, 30, 100)
-    interrupt(lambda: form.run("a.npy", "b.npy", "c.zarr", tile=TILE), after=2)
-    assert not Path("c.zarr").exists()
-    result = form.run("a.npy", "b.npy", "c.zarr", tile=second_tile)
-    assert result.stats.tiles_resumed == 2
+@pytest.mark.parametrize("is_interrupted", [False, True], ids=["whole", "interrupted"])
+@pytest.mark.parametrize("is_symmetric", [False, True], ids=["general", "symmetric"])
+def test_it_is_stored_whole_with_nothing_left_over(form, place, is_symmetric, is_interrupted):
+    a = integers((96, 16), 1)
+    b = a if is_symmetric else integers((70, 16), 2)
+    operands = saved("a", a), "a.npy" if is_symmetric else saved("b", b)
+    expected = product(a, b.T)
+    out = place / "c.zarr"
+
+    def run():
+        return form.run(*operands, out, transpose_b=True, tile=TILE)
+
+    if is_interrupted:
+        interrupt(run, after=2)
+        with pytest.raises(blockmm.BlockmmError, match="unfinished"):
+            blockmm.open_matrix(out)
+    result = run()
+    assert result.stats.tiles_resumed == (2 if is_interrupted else 0)
     form.check(result, expected)
-    again = form.run("a.npy", "b.npy", "c.zarr")
+    assert place.entries() == ["c.zarr"]
+    assert all(is_chunk(key) or key.endswith("/zarr.json") for key in place.files())
+
+    again = run()
     assert again.stats.tiles_computed == 0
     form.check(again, expected)
-    form.check(form.run("a.npy", "b.npy", "c.zarr", overwrite=True), expected)
+
+
+def test_it_resumes_with_other_tiles_and_can_be_overwritten(form):
+    expected = saved_pair(128, 30, 100)
+    interrupt(lambda: form.run("a.npy", "b.npy", "c.zarr", tile=TILE), after=2)
+    result = form.run("a.npy", "b.npy", "c.zarr", tile=(50, 50, 70))
+    assert result.stats.tiles_resumed == 2
+    form.check(result, expected)
+    replaced = form.run("a.npy", "b.npy", "c.zarr", overwrite=True)
+    assert replaced.stats.tiles_computed
+    form.check(replaced, expected)
 
 
 def test_it_verifies_or_says_at_once_that_it_cannot(form):
