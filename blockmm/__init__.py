@@ -25,14 +25,16 @@ __all__ = [
     "topk",
     "verify",
 ]
+# These functions are taken from their own modules, since importing `blockmm.api` imports torch.
 _WITHOUT_TORCH = {"open_matrix": "blockmm.formats.opening", "open_result": "blockmm.results.opening"}
 
 
 def __getattr__(name: str) -> Any:
-    """Importing torch takes seconds, which `--help` should not."""
+    """Import a public function on first use, so that `--help` does not wait seconds for torch."""
     if name not in __all__:
         raise AttributeError(f"module 'blockmm' has no attribute {name!r}")
-    return getattr(importlib.import_module(_WITHOUT_TORCH.get(name, "blockmm.api")), name)
+    module = importlib.import_module(_WITHOUT_TORCH.get(name, "blockmm.api"))
+    return getattr(module, name)
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,8 @@
-"""Errors and notices. A message names the thing, the cause and the remedy."""
+"""Define blockmm's errors and its logger, and translate other libraries' errors into ours.
+
+A message names the thing, the cause and the remedy. Each error also derives from the built-in exception
+that fits it, so that a caller can catch either.
+"""
 
 import importlib
 import logging
@@ -15,7 +19,7 @@ class BlockmmError(Exception):
 
 
 class RefusalError(BlockmmError):
-    """Raised before any work, with nothing created or changed."""
+    """A call is refused before any work, with nothing created or changed."""
 
 
 class InputError(RefusalError, ValueError):
@@ -39,11 +43,16 @@ class BudgetError(RefusalError, ValueError):
 
 
 class HostBudgetError(BudgetError):
-    """host_memory leaves less than `buffer_bytes` for buffers. The driver adds the rest, and words it."""
+    """host_memory leaves less than the `buffer_bytes` that the buffers need.
+
+    The planner raises this, and knows only of buffers. Its caller adds the run's other needs, and tells the
+    user which budget would work.
+    """
 
     def __init__(self, buffer_bytes: int, hint: str = "") -> None:
         super().__init__(buffer_bytes, hint)
-        self.buffer_bytes, self.hint = buffer_bytes, hint
+        self.buffer_bytes = buffer_bytes
+        self.hint = hint
 
     def __str__(self) -> str:
         return f"host_memory is too small{self.hint}: buffers alone need {self.buffer_bytes:,} bytes"
@@ -62,7 +71,7 @@ class WrongTileError(DeviceError):
 
 
 class LaneFault(DeviceError):
-    """A device's own failure, so that other devices might do its work."""
+    """One lane's device has failed for a reason of its own, so other lanes might take over its work."""
 
 
 class LaneOutOfMemory(LaneFault):
@@ -103,7 +112,7 @@ class VerificationError(BlockmmError, ArithmeticError):
 
 
 def quoted(text: str | os.PathLike[str]) -> str:
-    """A user's text for a message, with control characters escaped so that they cannot drive a terminal."""
+    """Quote a user's text for a message, escaping control characters so that they cannot drive a terminal."""
     return repr(os.fspath(text))
 
 
@@ -128,12 +137,12 @@ def path_errors(path: object, option: str) -> Iterator[None]:
         raise
     except (OSError, RuntimeError, TypeError, ValueError) as error:
         shown = quoted(path) if isinstance(path, str | os.PathLike) else repr(path)
-        raise InputError(
-            f"{option} cannot be {shown}: {getattr(error, 'strerror', None) or error}"
-        ) from error
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"{option} cannot be {shown}: {cause}") from error
 
 
 def optional_package(module: str, *, purpose: str, install: str) -> ModuleType:
+    """Import `module`, or say that `purpose` needs it and that `pip install <install>` provides it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""Which types are accepted, and which type a product has."""
+"""Decide which element types can be multiplied, and which type their product has."""
 
 from typing import Any
 
@@ -15,11 +15,11 @@ FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 INT64: DType = np.dtype(np.int64)
 
-_INEXACT = {"float16", "bfloat16", "float32", "float64", "complex64", "complex128"}
+_FLOATING_POINT_NAMES = {"float16", "bfloat16", "float32", "float64", "complex64", "complex128"}
 
 
 def bfloat16() -> DType:
-    """Imported only on demand, since ml_dtypes 0.7 takes 0.6 s over that."""
+    """Return the bfloat16 type. Its package is imported only now, since ml_dtypes 0.7 takes 0.6 s to load."""
     import ml_dtypes
 
     dtype: DType = np.dtype(ml_dtypes.bfloat16)
@@ -31,11 +31,12 @@ def is_bfloat16(dtype: DType | None) -> bool:
 
 
 def is_half(dtype: DType) -> bool:
+    """Tell whether `dtype` is one of the two 16-bit float types."""
     return dtype == FLOAT16 or is_bfloat16(dtype)
 
 
 def as_dtype(description: object) -> DType:
-    """A NumPy type from a name, a NumPy type or a torch type. Its byte order is kept."""
+    """Return the NumPy type for a name, a NumPy type or a torch type, keeping its byte order."""
     if type(description).__module__ == "torch":
         description = str(description).removeprefix("torch.")
     if isinstance(description, str) and description == "bfloat16":
@@ -48,13 +49,17 @@ def as_dtype(description: object) -> DType:
 
 
 def is_exact(dtype: DType) -> bool:
+    """Tell whether `dtype` is a bool or an integer type, whose products have no rounding error."""
     return dtype.kind in "biu"
 
 
 def native_numeric(dtype: DType, holder: str) -> DType:
-    """`dtype` in this machine's byte order, if it can be multiplied."""
-    if is_exact(dtype) or dtype.name in _INEXACT:
-        # By name, since np.longlong equals int64 but is another class, which zarr does not know.
+    """Return `dtype` in this machine's byte order, or raise `InputError` if it cannot be multiplied.
+
+    `holder` names the matrix or the option that has this type, for the message.
+    """
+    if is_exact(dtype) or dtype.name in _FLOATING_POINT_NAMES:
+        # Look it up by name, since np.longlong equals int64 but is another class, which zarr does not know.
         return np.dtype(dtype.name)
     if dtype.hasobject:
         remedy = "those are pickled Python objects, which are never loaded; convert with .astype('float32')"
@@ -70,28 +75,43 @@ def native_numeric(dtype: DType, holder: str) -> DType:
 
 
 def widened(dtype: DType) -> DType:
-    """The type that sums of `dtype` are kept in."""
-    return INT64 if is_exact(dtype) else FLOAT32 if is_half(dtype) else dtype
+    """Return the type in which sums of `dtype` are accumulated."""
+    if is_exact(dtype):
+        return INT64
+    return FLOAT32 if is_half(dtype) else dtype
 
 
 def product_dtype(*dtypes: DType) -> DType:
-    """NumPy's promotion, except that halves give float32, and integers give int64."""
+    """Promote types as NumPy does, except that 16-bit floats give float32 and integers give int64."""
     if all(is_exact(dtype) for dtype in dtypes):
         return INT64
     return np.result_type(*(FLOAT32 if is_half(dtype) else dtype for dtype in dtypes))
 
 
 def has_dense_rows(array: Array) -> bool:
-    """Whether torch and BLAS can take a matrix where it lies."""
+    """Tell whether torch and BLAS can use a matrix without a copy.
+
+    They need aligned entries in native byte order, and contiguous rows. There may be gaps between the rows.
+    """
     if array.ndim != 2 or not array.dtype.isnative or array.ctypes.data % array.itemsize:
         return False
-    pitch, step = array.strides
-    return step == array.itemsize and pitch % step == 0 and pitch >= step * array.shape[1]
+    row_stride, column_stride = array.strides
+    return (
+        column_stride == array.itemsize
+        and row_stride % column_stride == 0
+        and row_stride >= column_stride * array.shape[1]
+    )
 
 
 def double_of(dtype: DType) -> DType:
+    """Return the double-precision type that can hold `dtype`: complex128 or float64."""
     return np.dtype(np.complex128) if dtype.kind == "c" else FLOAT64
 
 
 def unit_roundoff(dtype: DType) -> float:
-    return 0.0 if is_exact(dtype) else 2.0**-8 if is_bfloat16(dtype) else float(np.finfo(dtype).eps) / 2
+    """Return the largest relative error of rounding a number to `dtype`, which is 0 for integers."""
+    if is_exact(dtype):
+        return 0.0
+    if is_bfloat16(dtype):
+        return 2.0**-8
+    return float(np.finfo(dtype).eps) / 2

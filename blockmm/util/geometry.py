@@ -1,4 +1,7 @@
-"""Ranges, rectangles and tiles."""
+"""Cut and intersect the ranges, rectangles and tiles in which a product C = A @ B is worked on.
+
+Every range here has a step of 1.
+"""
 
 import math
 from collections.abc import Iterator
@@ -6,7 +9,7 @@ from functools import lru_cache
 from typing import Literal, NamedTuple, TypeVar
 
 T = TypeVar("T")
-Side = Literal["a", "b"]
+Side = Literal["a", "b"]  # which operand: the left or the right
 SIDES: tuple[Side, Side] = ("a", "b")
 
 
@@ -20,31 +23,35 @@ def round_up(amount: int, unit: int) -> int:
 
 @lru_cache(maxsize=4096)
 def nearest_divisor(number: int, wanted: int) -> int:
+    """Return the divisor of `number` whose ratio to `wanted` is closest to 1."""
     small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
     divisors = [*small, *(number // divisor for divisor in small)]
     return min(divisors, key=lambda divisor: abs(math.log(divisor / wanted)))
 
 
 def cut(whole: range, size: int) -> Iterator[range]:
-    """Consecutive parts of `size`, counted from the start of `whole`."""
+    """Cut `whole` into consecutive parts of `size`, from its start. The last part may be shorter."""
     for start in range(whole.start, whole.stop, size):
         yield range(start, min(start + size, whole.stop))
 
 
 def cut_on_grid(whole: range, size: int, origin: int = 0) -> Iterator[range]:
-    """The parts into which grid lines `size` apart, one of them at `origin`, divide `whole`."""
-    first = whole.start - (whole.start - origin) % size
-    for part in cut(range(first, whole.stop), size) if whole else ():
-        yield overlap(part, whole)
+    """Cut `whole` at grid lines that are `size` apart, one of which is at `origin`."""
+    if not whole:
+        return
+    first_grid_line = whole.start - (whole.start - origin) % size
+    for cell in cut(range(first_grid_line, whole.stop), size):
+        yield overlap(cell, whole)
 
 
 def overlap(first: range, second: range) -> range:
+    """Return the intersection of two ranges, which may be empty."""
     start = max(first.start, second.start)
     return range(start, max(start, min(first.stop, second.stop)))
 
 
 def within(part: range, whole: range) -> slice:
-    """Where `part` lies in an array that holds `whole`."""
+    """Return the slice that selects `part` from an array that holds the positions `whole`."""
     return slice(part.start - whole.start, part.stop - whole.start)
 
 
@@ -56,6 +63,7 @@ class Box(NamedTuple):
 
     @classmethod
     def of(cls, shape: tuple[int, int]) -> "Box":
+        """Return the box that covers a whole matrix of this shape."""
         return cls(range(shape[0]), range(shape[1]))
 
     @property
@@ -70,12 +78,19 @@ class Box(NamedTuple):
     def upper_area(self) -> int:
         """The number of entries on or above the matrix's diagonal."""
 
-        def corner(row: int, column: int) -> int:
-            side = min(row, column)
-            return side * column - side * (side - 1) // 2
+        def count_before(row: int, column: int) -> int:
+            """Count the entries of [:row, :column] that are on or above the diagonal."""
+            diagonal = min(row, column)
+            return diagonal * column - diagonal * (diagonal - 1) // 2
 
-        top, bottom, left, right = self.rows.start, self.rows.stop, self.columns.start, self.columns.stop
-        return corner(bottom, right) - corner(top, right) - corner(bottom, left) + corner(top, left)
+        top, bottom = self.rows.start, self.rows.stop
+        left, right = self.columns.start, self.columns.stop
+        return (
+            count_before(bottom, right)
+            - count_before(top, right)
+            - count_before(bottom, left)
+            + count_before(top, left)
+        )
 
     @property
     def slices(self) -> tuple[slice, slice]:
@@ -86,35 +101,35 @@ class Box(NamedTuple):
         return Box(self.columns, self.rows)
 
     def within(self, whole: "Box") -> tuple[slice, slice]:
+        """Return the slices that select this box from an array that holds the box `whole`."""
         return within(self.rows, whole.rows), within(self.columns, whole.columns)
 
     def overlap(self, other: "Box") -> "Box":
         return Box(overlap(self.rows, other.rows), overlap(self.columns, other.columns))
 
     def cut_on_grid(self, shape: tuple[int, int]) -> Iterator["Box"]:
+        """Cut this box along a grid of cells of `shape`, which starts at the matrix's first entry."""
         for rows in cut_on_grid(self.rows, shape[0]):
             for columns in cut_on_grid(self.columns, shape[1]):
                 yield Box(rows, columns)
 
     def without(self, other: "Box") -> list["Box"]:
-        """Disjoint rectangles that cover what `other` leaves of this one."""
+        """Return up to four disjoint boxes that cover the part of this one that is outside `other`."""
         hole = self.overlap(other)
         if not hole.area:
             return [self]
-        around = (
-            Box(range(self.rows.start, hole.rows.start), self.columns),
-            Box(hole.rows, range(self.columns.start, hole.columns.start)),
-            Box(hole.rows, range(hole.columns.stop, self.columns.stop)),
-            Box(range(hole.rows.stop, self.rows.stop), self.columns),
-        )
-        return [part for part in around if part.area]
+        above = Box(range(self.rows.start, hole.rows.start), self.columns)
+        left = Box(hole.rows, range(self.columns.start, hole.columns.start))
+        right = Box(hole.rows, range(hole.columns.stop, self.columns.stop))
+        below = Box(range(hole.rows.stop, self.rows.stop), self.columns)
+        return [part for part in (above, left, right, below) if part.area]
 
     def __str__(self) -> str:
         return f"[{self.rows.start}:{self.rows.stop}, {self.columns.start}:{self.columns.stop}]"
 
 
 class Tile(NamedTuple):
-    """A rectangle of C, summed over a range of k."""
+    """A unit of work: a rectangle of C, summed over the range `depth` of the inner dimension k."""
 
     rows: range
     columns: range
@@ -125,7 +140,7 @@ class Tile(NamedTuple):
         return Box(self.rows, self.columns)
 
     def lines(self, side: Side) -> range:
-        """The rows of A, or the columns of B, that it needs."""
+        """Return the rows of A, or the columns of B, that this tile needs."""
         return self.rows if side == "a" else self.columns
 
     def __str__(self) -> str:
@@ -133,12 +148,16 @@ class Tile(NamedTuple):
 
 
 class ResultShape(NamedTuple):
-    """The sides of a matrix, and which of them its array keeps: a vector operand's side is dropped."""
+    """A result's numbers of rows and columns, and which of those two axes its array has.
+
+    As in NumPy, the product of a matrix and a vector has one axis, and that of two vectors has none.
+    """
 
     sides: tuple[int, int]
     kept: tuple[bool, bool] = (True, True)
 
     def squeeze(self, pair: tuple[T, T]) -> tuple[T, ...]:
+        """Given a value for the rows and one for the columns, return those of the axes that are kept."""
         return tuple(item for item, is_kept in zip(pair, self.kept, strict=True) if is_kept)
 
     @property

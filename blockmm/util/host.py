@@ -1,4 +1,8 @@
-"""The memory and cores that this process may really use."""
+"""Find how much memory and how many cores this process may really use.
+
+The machine's totals mislead in a container or a batch job, so cgroups, Slurm and ulimits are consulted too.
+`root` stands for "/" in the paths of /proc and /sys, so that tests can supply those files.
+"""
 
 import math
 import os
@@ -17,7 +21,45 @@ _UNLIMITED = 1 << 62
 _MIN_SHARE_WITHOUT_CONTENTION = 0.85
 
 
-def _fields(folder: Path, name: str) -> list[str]:
+def usable_memory(root: Path = _ROOT) -> int:
+    """Return the bytes that could be allocated now.
+
+    The page cache counts as free, since it can be evicted.
+    """
+    free_bytes = [psutil.virtual_memory().available]
+    for group in _cgroups(root, "memory"):
+        limit = _cgroup_memory_limit(group)
+        if limit < _UNLIMITED:
+            free_bytes.append(limit - _cgroup_unevictable_bytes(group))
+    granted_mib = _slurm_number("SLURM_MEM_PER_NODE")
+    if not granted_mib:
+        granted_mib = _slurm_number("SLURM_MEM_PER_CPU") * (_slurm_cores() or 1)
+    if granted_mib:
+        free_bytes.append(granted_mib * _MIB - psutil.Process().memory_info().rss)
+    return max(0, min(free_bytes + _bytes_left_by_ulimits()))
+
+
+def usable_cores(root: Path = _ROOT) -> int:
+    """Return the number of cores that the affinity mask, Slurm and the cgroups' CPU quotas all allow."""
+    counts = [system.allowed_cores(), _slurm_cores()]
+    for group in _cgroups(root, "cpu"):
+        words = _read_words(group, "cpu.max")
+        if not words:  # cgroups version 1
+            words = _read_words(group, "cpu.cfs_quota_us") + _read_words(group, "cpu.cfs_period_us")
+        # A group without a quota says "max" or "-1".
+        if len(words) == 2 and words[0].isdigit():
+            quota, period = map(int, words)
+            counts.append(math.ceil(quota / period))
+    return min(count for count in counts if count)
+
+
+def had_cores(cpu_seconds: float, core_seconds: float) -> bool:
+    """Tell whether threads that wanted to run for `core_seconds` did so, or had to share their cores."""
+    return cpu_seconds >= _MIN_SHARE_WITHOUT_CONTENTION * core_seconds
+
+
+def _read_words(folder: Path, name: str) -> list[str]:
+    """Return the words in a file, or none if it cannot be read."""
     try:
         with FileIO(f"{folder}/{name}") as file:
             return os.fsdecode(file.read()).split()
@@ -26,73 +68,70 @@ def _fields(folder: Path, name: str) -> list[str]:
 
 
 def _cgroups(root: Path, controller: str) -> list[Path]:
-    lines = tuple(_fields(root, "proc/self/cgroup"))
-    return _limiting_groups(root, controller, lines)
+    """Return the folders of the cgroups that can limit this process's "memory" or "cpu"."""
+    # The process may be moved to another group, so its memberships are read anew each time.
+    memberships = tuple(_read_words(root, "proc/self/cgroup"))
+    return _groups_with_controller(root, controller, memberships)
 
 
 @cache
-def _limiting_groups(root: Path, controller: str, lines: tuple[str, ...]) -> list[Path]:
-    groups = (group for line in lines for group in _groups_of(root, controller, line))
+def _groups_with_controller(root: Path, controller: str, memberships: tuple[str, ...]) -> list[Path]:
+    groups = (group for line in memberships for group in _group_and_ancestors(root, controller, line))
     return [group for group in groups if any(group.glob(f"{controller}.*"))]
 
 
-def _groups_of(root: Path, controller: str, line: str) -> list[Path]:
-    """This process's cgroup and every ancestor, in versions 1 and 2: a limit on any of them binds."""
-    _, controllers, group = [*line.split(":", 2), "", ""][:3]
+def _group_and_ancestors(root: Path, controller: str, membership: str) -> list[Path]:
+    """Return the folder of a cgroup and of each ancestor, since a limit on any of them binds.
+
+    `membership` is a line of /proc/self/cgroup: "5:memory:/job" in version 1, or "0::/job" in version 2.
+    """
+    _, _, rest = membership.partition(":")
+    controllers, _, group_name = rest.partition(":")
     if controllers and controller not in controllers.split(","):
         return []
-    mount, relative = root / "sys/fs/cgroup" / controllers, Path(group.lstrip("/"))
-    return [mount / part for part in (relative, *relative.parents) if (mount / part).is_dir()]
+    mount = root / "sys/fs/cgroup" / controllers
+    group = Path(group_name.lstrip("/"))
+    return [mount / folder for folder in (group, *group.parents) if (mount / folder).is_dir()]
 
 
-def _slurm(name: str) -> int:
-    value = os.environ.get(name, "")
+def _cgroup_memory_limit(group: Path) -> int:
+    names = "memory.max", "memory.high", "memory.limit_in_bytes"  # the last is version 1's
+    limits = [int(word) for name in names for word in _read_words(group, name) if word.isdigit()]
+    return min(limits, default=_UNLIMITED)
+
+
+def _cgroup_unevictable_bytes(group: Path) -> int:
+    """Return the memory that a cgroup uses, not counting its cached files."""
+    words = _read_words(group, "memory.stat")
+    statistics = dict(zip(words[::2], words[1::2], strict=False))
+    # The names that begin with "total" are version 1's.
+    private = int(statistics.get("anon") or statistics.get("total_rss") or 0)
+    shared = int(statistics.get("shmem") or statistics.get("total_shmem") or 0)
+    return private + shared
+
+
+def _slurm_number(variable: str) -> int:
+    """Return the number in an environment variable, or 0 if it has none."""
+    value = os.environ.get(variable, "")
     return int(value) if value.isascii() and value.isdigit() else 0
 
 
-def usable_memory(root: Path = _ROOT) -> int:
-    """The bytes that could be taken now. Cached files count as free, since they are given up."""
-    free = [psutil.virtual_memory().available]
-    for group in _cgroups(root, "memory"):
-        names = "memory.max", "memory.high", "memory.limit_in_bytes"
-        limits = [int(field) for name in names for field in _fields(group, name) if field.isdigit()]
-        if (limit := min(limits, default=_UNLIMITED)) < _UNLIMITED:
-            fields = _fields(group, "memory.stat")
-            statistics = dict(zip(fields[::2], fields[1::2], strict=False))
-            taken = int(statistics.get("anon") or statistics.get("total_rss") or 0)
-            free.append(limit - taken - int(statistics.get("shmem") or statistics.get("total_shmem") or 0))
-    cpus = _slurm("SLURM_CPUS_PER_TASK") or _slurm("SLURM_CPUS_ON_NODE") or 1
-    if granted := _slurm("SLURM_MEM_PER_NODE") or _slurm("SLURM_MEM_PER_CPU") * cpus:
-        free.append(granted * _MIB - psutil.Process().memory_info().rss)
-    return max(0, min(free + _left_by_ulimits()))
+def _slurm_cores() -> int:
+    return _slurm_number("SLURM_CPUS_PER_TASK") or _slurm_number("SLURM_CPUS_ON_NODE")
 
 
-def _left_by_ulimits() -> list[int]:
+def _bytes_left_by_ulimits() -> list[int]:
+    """Return what buffers may take under each of `ulimit -v` and `ulimit -d` that is set."""
     if sys.platform != "linux":
         return []
     import resource
 
-    limits = {"vms": resource.RLIMIT_AS, "data": resource.RLIMIT_DATA}
-    left = [
-        limit - getattr(psutil.Process().memory_info(), taken)
-        for taken, kind in limits.items()
-        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY
-    ]
-    # They count addresses that are never touched: each thread's stack and heap, and BLAS's buffers.
-    return [nbytes // 3 for nbytes in left]
-
-
-def usable_cores(root: Path = _ROOT) -> int:
-    counts = [system.allowed_cores(), _slurm("SLURM_CPUS_PER_TASK") or _slurm("SLURM_CPUS_ON_NODE")]
-    for group in _cgroups(root, "cpu"):
-        quota = _fields(group, "cpu.max") or _fields(group, "cpu.cfs_quota_us") + _fields(
-            group, "cpu.cfs_period_us"
-        )
-        if len(quota) == 2 and quota[0].isdigit():
-            counts.append(math.ceil(int(quota[0]) / int(quota[1])))
-    return min(count for count in counts if count)
-
-
-def had_cores(cpu_seconds: float, core_seconds: float) -> bool:
-    """Tell whether threads that wanted to run for `core_seconds` did so, or had to share their cores."""
-    return cpu_seconds >= _MIN_SHARE_WITHOUT_CONTENTION * core_seconds
+    bytes_left = []
+    for kind, usage_name in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
+        soft_limit, _ = resource.getrlimit(kind)
+        if soft_limit != resource.RLIM_INFINITY:
+            unused = soft_limit - getattr(psutil.Process().memory_info(), usage_name)
+            # These limits also count addresses that are never touched: each thread's stack and heap, and
+            # BLAS's buffers. Two thirds are left for those.
+            bytes_left.append(unused // 3)
+    return bytes_left

@@ -1,4 +1,7 @@
-"""Object stores, by URL. Credentials and endpoints come from the environment."""
+"""Recognise URLs, and open the object stores that they name.
+
+Credentials and endpoints come from the environment.
+"""
 
 import re
 from typing import Any
@@ -7,7 +10,7 @@ from blockmm.errors import InputError, MissingPackageError, quoted
 
 # A scheme has two letters or more, so that a Windows drive is not one.
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://(.*)", re.DOTALL)
-_PACKAGES = {
+_PACKAGE_FOR_SCHEME = {
     "s3": "'blockmm[s3]'",
     "s3a": "'blockmm[s3]'",
     "gs": "gcsfs",
@@ -24,6 +27,7 @@ def is_url(text: object) -> bool:
 
 
 def without_file_scheme(text: str) -> str:
+    """Turn a file:// URL into a local path, and return any other text unchanged."""
     if not text.lower().startswith("file://"):
         return text
     from urllib.request import url2pathname
@@ -32,7 +36,7 @@ def without_file_scheme(text: str) -> str:
 
 
 def filesystem(url: str) -> tuple[Any, str]:
-    """A synchronous fsspec file system that caches no listings, and the URL's path within it."""
+    """Return a synchronous fsspec file system that caches no listings, and the URL's path within it."""
     import fsspec
 
     scheme, _, rest = url.partition("://")
@@ -40,7 +44,7 @@ def filesystem(url: str) -> tuple[Any, str]:
     try:
         fsspec.get_filesystem_class(scheme)
     except ImportError as error:
-        remedy = f"pip install {_PACKAGES[scheme]}" if scheme in _PACKAGES else str(error)
+        remedy = f"pip install {_PACKAGE_FOR_SCHEME[scheme]}" if scheme in _PACKAGE_FOR_SCHEME else str(error)
         raise MissingPackageError(f"{quoted(url)} needs a package for {scheme}:// URLs: {remedy}") from error
     except ValueError as error:
         raise InputError(f"{quoted(url)} has an unknown scheme: use one such as s3:// or gs://") from error

@@ -1,4 +1,8 @@
-"""Operating-system calls that not every platform or file system has, each with a fallback."""
+"""Wrap the operating-system calls that not every platform or file system has, each with a fallback.
+
+Direct I/O moves data between the disk and our buffers without a copy through the page cache, and so leaves
+the cores to the product. It needs addresses, file offsets and lengths that are multiples of `PAGE`.
+"""
 
 import ctypes
 import errno
@@ -17,11 +21,11 @@ from blockmm.errors import OutOfMemoryError
 from blockmm.util.dtypes import Array, DType
 
 PAGE = 4096
-_LEAST_DIRECT_BYTES = 1 << 20
+_MIN_DIRECT_IO_BYTES = 1 << 20
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
-_NOTE = "user.blockmm"
+_NOTE_ATTRIBUTE = "user.blockmm"
 _RWF_NOWAIT = 8
-# Called directly, since conda-forge's Python is built without it.
+# preadv2 is called through ctypes, since conda-forge's Python is built without it.
 _preadv2 = getattr(ctypes.CDLL(None, use_errno=True), "preadv2", None) if sys.platform == "linux" else None
 _LITTER = re.compile(
     r"\.DS_Store|\._.*|\.nfs[0-9a-f]+|\.fuse_hidden.*|\.directory|Thumbs\.db|desktop\.ini", re.I
@@ -29,16 +33,21 @@ _LITTER = re.compile(
 
 
 def allocate(nbytes: int) -> Array:
-    """Zeroed, page-aligned bytes that return to the system when dropped, which malloc does not promise."""
-    return _map(nbytes, "MADV_HUGEPAGE")
+    """Allocate zeroed, page-aligned bytes. Unlike malloc's, they always go back to the system when freed."""
+    return _map_anonymous(nbytes, "MADV_HUGEPAGE")
 
 
 def allocate_for_reading(nbytes: int) -> Array:
-    """As `allocate`, with room for `in_step_with`. A fork could otherwise divert a direct read's data."""
-    return _map(nbytes + PAGE * (nbytes >= _LEAST_DIRECT_BYTES), "MADV_HUGEPAGE", "MADV_DONTFORK")
+    """Allocate as `allocate` does, but for direct reads. A large buffer gets a spare page for `in_step_with`.
+
+    The memory is kept from forked children, since copy-on-write could otherwise divert a direct read's data.
+    """
+    spare_bytes = PAGE if nbytes >= _MIN_DIRECT_IO_BYTES else 0
+    return _map_anonymous(nbytes + spare_bytes, "MADV_HUGEPAGE", "MADV_DONTFORK")
 
 
-def _map(nbytes: int, *advice: str) -> Array:
+def _map_anonymous(nbytes: int, *advice: str) -> Array:
+    """Map new memory, and apply those of the named `madvise` options that this platform has."""
     flags = {"flags": mmap.MAP_PRIVATE | _MAP_NORESERVE} if hasattr(mmap, "MAP_PRIVATE") else {}
     try:
         pages = mmap.mmap(-1, max(nbytes, 1), **flags)
@@ -51,12 +60,14 @@ def _map(nbytes: int, *advice: str) -> Array:
 
 
 def in_step_with(memory: Array, file_offset: int) -> Array:
-    """`memory` from where its pages line up with a file's, so that `read_run` can read directly."""
-    return memory[file_offset % PAGE :] if len(memory) >= _LEAST_DIRECT_BYTES + PAGE else memory
+    """Skip the start of `memory` so that its pages line up with a file's, as direct reads need."""
+    if len(memory) < _MIN_DIRECT_IO_BYTES + PAGE:
+        return memory
+    return memory[file_offset % PAGE :]
 
 
 def shaped(memory: Array, shape: tuple[int, int], dtype: DType) -> Array:
-    """The first bytes of `memory` as a matrix."""
+    """View the first bytes of `memory` as a matrix."""
     return memory[: shape[0] * shape[1] * dtype.itemsize].view(dtype).reshape(shape)
 
 
@@ -65,7 +76,8 @@ def allocate_matrix(shape: tuple[int, int], dtype: DType) -> Array:
 
 
 def read_at(file: FileIO, offset: int, into: Array) -> None:
-    """Fill the bytes `into`. One call may return fewer than asked, and never returns over 2 GiB."""
+    """Fill the byte array `into` from the file, starting at `offset`."""
+    # One system call may read fewer bytes than asked, and never reads over 2 GiB.
     while len(into):
         if hasattr(os, "preadv"):
             count = os.preadv(file.fileno(), [into.data], offset)
@@ -74,36 +86,43 @@ def read_at(file: FileIO, offset: int, into: Array) -> None:
             count = file.readinto(into.data) or 0
         if not count:
             raise OSError(errno.EIO, "the file ends early")
-        offset, into = offset + count, into[count:]
+        offset += count
+        into = into[count:]
 
 
 def read_run(path: Path, file: FileIO, offset: int, into: Array) -> None:
-    """As `read_at`. A long run that is not cached comes straight from the disk, which takes no core."""
-    first = -offset % PAGE
-    last = first + (len(into) - first) // PAGE * PAGE
-    is_worthwhile = len(into) >= _LEAST_DIRECT_BYTES and (into.ctypes.data + first) % PAGE == 0
-    if is_worthwhile and is_cached(file, offset + len(into) // 2) is False:
-        # Whatever went wrong, the plain read below either mends it or reports it.
-        with suppress(OSError), open_direct(path, "r") as uncached:
-            if os.path.sameopenfile(file.fileno(), uncached.fileno()):
-                read_at(uncached, offset + first, into[first:last])
-                read_at(file, offset, into[:first])
-                offset, into = offset + last, into[last:]
+    """Read a contiguous run of bytes as `read_at` does, but by direct I/O if it is long and not cached."""
+    # into[pages_start:pages_stop] receives the whole pages of the file that lie within the run.
+    pages_start = -offset % PAGE
+    pages_stop = pages_start + (len(into) - pages_start) // PAGE * PAGE
+    is_long_and_aligned = len(into) >= _MIN_DIRECT_IO_BYTES and (into.ctypes.data + pages_start) % PAGE == 0
+    if is_long_and_aligned and is_cached(file, offset + len(into) // 2) is False:
+        # If anything goes wrong here, the ordinary read below either succeeds or reports it.
+        with suppress(OSError), open_direct(path, "r") as direct_file:
+            # The path may name another file by now.
+            if os.path.sameopenfile(file.fileno(), direct_file.fileno()):
+                read_at(direct_file, offset + pages_start, into[pages_start:pages_stop])
+                read_at(file, offset, into[:pages_start])
+                offset += pages_stop
+                into = into[pages_stop:]
     read_at(file, offset, into)
 
 
 def is_cached(file: FileIO, offset: int) -> bool | None:
-    """Asking fetches that one page. So a run that is wanted again goes through the cache, and stays there.
+    """Tell whether the page at `offset` is in the page cache, or return None if the system cannot say.
 
-    Only local file systems on Linux answer, and those are the ones on which direct reads and mapping pay.
+    Asking fetches that one page. So a run that is read a second time counts as cached, goes through the
+    cache, and stays there. Only local file systems on Linux answer, and those are the ones on which direct
+    reads and mapping pay.
     """
     if _preadv2 is None:
         return None
     blocks_before = _blocks_read_by_thread()
     byte = ctypes.create_string_buffer(1)
-    vector = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
-    if _preadv2(file.fileno(), vector, 1, ctypes.c_int64(offset), _RWF_NOWAIT) >= 0:
-        # A quick disk may deliver the page before the call has given up on it.
+    iovec = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
+    # With RWF_NOWAIT the read fails with EAGAIN instead of waiting for the disk.
+    if _preadv2(file.fileno(), iovec, 1, ctypes.c_int64(offset), _RWF_NOWAIT) >= 0:
+        # A quick disk may have delivered the page before the call gave up on it, so check for a disk read.
         return _blocks_read_by_thread() == blocks_before
     return False if ctypes.get_errno() == errno.EAGAIN else None
 
@@ -115,20 +134,22 @@ def _blocks_read_by_thread() -> int:
 
 
 def write_at(file: FileIO, offset: int, data: Array) -> None:
+    """Write all of the byte array `data` at `offset`, however many system calls that takes."""
     file.seek(offset)
     while len(data):
-        data = data[file.write(data.data) :]
+        count = file.write(data.data)
+        data = data[count:]
 
 
 def open_direct(path: Path, mode: str) -> FileIO:
-    """Open for transfers that bypass the page cache. Addresses, offsets and lengths must be whole pages."""
+    """Open a file for direct I/O, or raise `OSError` if the platform or the file system has none."""
     if not hasattr(os, "O_DIRECT"):
         raise OSError(errno.EINVAL, "no direct I/O on this platform")
     return FileIO(path, mode, opener=lambda name, flags: os.open(name, flags | os.O_DIRECT, 0o666))
 
 
 def flush(descriptor: int) -> None:
-    """Onto the disk itself. On macOS, fsync alone leaves the data in the drive's cache."""
+    """Flush a file onto the disk itself. On macOS, fsync alone leaves the data in the drive's cache."""
     with suppress(ImportError, AttributeError, OSError):
         import fcntl
 
@@ -138,22 +159,23 @@ def flush(descriptor: int) -> None:
 
 
 def write_durably(path: Path, data: Array) -> None:
-    """Create a file of the bytes `data` and flush it.
+    """Create a file that holds the byte array `data`, and flush it.
 
-    Whole pages go straight to the disk where that is allowed: a copy into the page cache takes cores
+    Whole pages are written by direct I/O where that is allowed: a copy into the page cache takes cores
     from the product, and must be flushed anyway.
     """
-    direct = 0
+    bytes_written = 0
     with FileIO(path, "w") as file:
-        if len(data) >= _LEAST_DIRECT_BYTES and data.ctypes.data % PAGE == 0:
+        if len(data) >= _MIN_DIRECT_IO_BYTES and data.ctypes.data % PAGE == 0:
+            whole_pages = data[: len(data) // PAGE * PAGE]
             try:
-                with open_direct(path, "r+") as uncached:
-                    write_at(uncached, 0, data[: len(data) // PAGE * PAGE])
-                direct = len(data) // PAGE * PAGE
+                with open_direct(path, "r+") as direct_file:
+                    write_at(direct_file, 0, whole_pages)
+                bytes_written = len(whole_pages)
             except OSError as error:
-                if error.errno != errno.EINVAL:
+                if error.errno != errno.EINVAL:  # EINVAL means that there is no direct I/O here
                     raise
-        write_at(file, direct, data[direct:])
+        write_at(file, bytes_written, data[bytes_written:])
         flush(file.fileno())
 
 
@@ -173,7 +195,7 @@ def sync_folder(path: Path) -> None:
 
 @contextmanager
 def locked(file: FileIO, *, wait: bool) -> Iterator[bool]:
-    """Hold a file's lock, which dies with its process. Gives False where the file system has no locks.
+    """Hold a file's lock, which dies with its process. Yield False where the file system has no locks.
 
     Without `wait`, raises `BlockingIOError` if another holder has it.
     """
@@ -191,33 +213,36 @@ def locked(file: FileIO, *, wait: bool) -> Iterator[bool]:
         yield has_lock
     finally:
         if has_lock:
-            # Closing would not release it if a fork has inherited the file.
+            # Closing the file would not release the lock if a forked child has inherited it.
             fcntl.flock(file, fcntl.LOCK_UN)
 
 
 def file_identity(path: Path) -> Hashable:
-    """Equal for two names of one file. Some network drives give every file the same number."""
+    """Return a key that is equal for two names of one file."""
     status = path.stat()
+    # The inode is not enough, since some network drives give every file the same number.
     return status.st_dev, status.st_ino or path.resolve(), status.st_size, status.st_ctime_ns
 
 
 def is_litter(name: str) -> bool:
-    """Whether file managers or network file systems leave files of this name behind."""
+    """Tell whether file managers or network file systems leave files of this name behind."""
     return _LITTER.fullmatch(name) is not None
 
 
 def attach_note(path: Path, note: bytes) -> None:
-    """Keep a few bytes beside a file's content, where the file system has extended attributes."""
+    """Store a few bytes in an extended attribute of the file, if its file system has those."""
     with suppress(AttributeError, OSError):
-        os.setxattr(path, _NOTE, note)
+        os.setxattr(path, _NOTE_ATTRIBUTE, note)
 
 
 def attached_note(path: Path) -> bytes | None:
+    """Return what `attach_note` stored, or None."""
     try:
-        return os.getxattr(path, _NOTE)
+        return os.getxattr(path, _NOTE_ATTRIBUTE)
     except (AttributeError, OSError):
         return None
 
 
 def allowed_cores() -> int:
+    """Count the cores in this process's affinity mask, or all cores on a platform that has no such mask."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

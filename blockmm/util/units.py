@@ -1,4 +1,4 @@
-"""Sizes and durations, as people write and read them."""
+"""Parse and format sizes and durations as people write them."""
 
 import math
 import re
@@ -6,21 +6,17 @@ from numbers import Integral
 
 from blockmm.errors import InputError
 
-Budget = int | float | str
+Budget = int | float | str  # bytes, a share of the whole, or text such as "8GB"
 
 _PREFIXES = ("", "k", "m", "g", "t", "p")
+# Each unit's name, its length in seconds, and the duration at which the next unit takes over.
+_TIME_UNITS = (("ms", 1e-3, 1), ("s", 1, 120), ("min", 60, 7200), ("h", 3600, 172_800))
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgtp])(i?))?(b?)")
 
 
 def parse_budget(value: Budget, option: str) -> int | float:
-    """Bytes as an int, or a share of the whole as a float."""
-    amount: object = value
-    if isinstance(value, str) and (match := _SIZE.fullmatch(value.strip().lower())):
-        number, prefix, binary, suffix = match.groups()
-        if (prefix or suffix or "." not in number) and len(number) < 30:
-            amount = round(float(number) * (1024 if binary else 1000) ** _PREFIXES.index(prefix or ""))
-        else:
-            amount = float(number)
+    """Return a number of bytes as an int, or a share of the whole as a float. `option` is for the message."""
+    amount = _parse_size(value) if isinstance(value, str) else value
     if isinstance(amount, float) and 0 < amount <= 1:
         return amount
     if isinstance(amount, Integral) and not isinstance(amount, bool) and int(amount) > 0:
@@ -30,20 +26,36 @@ def parse_budget(value: Budget, option: str) -> int | float:
     )
 
 
+def _parse_size(text: str) -> int | float | None:
+    """Return the bytes in "8GB" or "4096" as an int, a bare "0.3" as a float, and otherwise None."""
+    match = _SIZE.fullmatch(text.strip().lower())
+    if not match:
+        return None
+    number, prefix, is_binary, suffix = match.groups()
+    is_bare_decimal = "." in number and not prefix and not suffix
+    # A very long number could overflow on its way to an int. As a float it is refused by the caller.
+    if is_bare_decimal or len(number) >= 30:
+        return float(number)
+    base = 1024 if is_binary else 1000
+    unit: int = base ** _PREFIXES.index(prefix or "")
+    return round(float(number) * unit)
+
+
 def budget_bytes(budget: int | float | None, whole: int) -> int:
+    """Return the bytes that a parsed budget allows, where a share is of `whole` and None means all of it."""
     if budget is None:
         return whole
     return int(budget * whole) if isinstance(budget, float) else budget
 
 
 def round_up_bytes(count: float) -> int:
-    """To three significant digits."""
+    """Round a number of bytes up to three significant digits."""
     unit: int = 10 ** max(0, int(math.log10(max(1, count))) - 2)
     return math.ceil(count / unit) * unit
 
 
 def format_bytes(count: float, *, at_least: bool = False) -> str:
-    """Three significant digits; `at_least` rounds up, so that the text can be passed back as a budget."""
+    """Show a size to three digits. `at_least` rounds up, so that the text can be passed back as a budget."""
     if at_least:
         count = round_up_bytes(count)
     for name in ("B", "kB", "MB", "GB", "TB", "PB"):
@@ -54,9 +66,11 @@ def format_bytes(count: float, *, at_least: bool = False) -> str:
 
 
 def format_seconds(seconds: float) -> str:
-    for name, length, limit in (("ms", 1e-3, 1), ("s", 1, 120), ("min", 60, 7200), ("h", 3600, 172_800)):
-        if seconds < limit * 0.9995:
-            return f"{seconds / length:.3g} {name}"
+    """Show a duration to three digits, in the unit that suits it."""
+    for name, unit_seconds, used_below in _TIME_UNITS:
+        # The margin keeps a value that rounds up to the limit from being shown as "1e+03 ms".
+        if seconds < used_below * 0.9995:
+            return f"{seconds / unit_seconds:.3g} {name}"
     return f"{seconds / 86_400:,.1f} days"
 
 
