@@ -1,4 +1,8 @@
-"""What a lane needs of a device. Every wait follows from who used a buffer last, and is decided here."""
+"""Define what a lane needs of a device: buffers, and streams on which to queue work.
+
+A lane is one pipeline of uploads, products and downloads on one device. No wait between those is placed by
+hand. Each buffer remembers the last work that was queued on it, and later work on it waits for that.
+"""
 
 import threading
 from abc import ABC, abstractmethod
@@ -10,23 +14,25 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-# Told a stage's name, and its start and end on the clock of `time.perf_counter`.
+# Is called after each piece of work with its stage's name, and its start and end by `time.perf_counter`.
 SpanListener = Callable[[str, float, float], None]
 
 _this_thread = threading.local()  # its `stream` is the one that it last entered with `Stream.using`
 
 
 class Event(Protocol):
+    """A point in a stream's queue, for which the host can wait."""
+
     def synchronize(self) -> None: ...
 
 
 @dataclass
 class Use:
-    """Work on a stream, which has ended once `ended` has happened."""
+    """A piece of work that was queued on a stream. The event `ended` follows it in the queue."""
 
     stream: "Stream"
     ended: Event
-    is_over: bool = False
+    is_over: bool = False  # the host has waited for `ended`, so nobody needs to again
 
 
 class Buffer:
@@ -37,7 +43,7 @@ class Buffer:
         self.last_use: Use | None = None
 
     def for_host(self) -> Tensor:
-        """The memory, once the host may read or overwrite it."""
+        """Wait until the host may read or overwrite the memory, and return it."""
         if (use := self.last_use) and not use.is_over:
             with use.stream.own_faults():
                 use.ended.synchronize()
@@ -46,9 +52,12 @@ class Buffer:
 
 
 class Stream(ABC):
+    """A queue of work that a device runs in order, and perhaps at the same time as its other streams."""
+
     @contextmanager
     def using(self, *buffers: Buffer) -> Iterator[None]:
         """Queue the enclosed work on this stream, after all earlier work on `buffers`."""
+        # Several buffers may share their last use, which needs only one wait.
         earlier = {id(use): use for buffer in buffers if (use := buffer.last_use)}
         with self.own_faults():
             for use in earlier.values():
@@ -69,11 +78,15 @@ class Stream(ABC):
         return values.tolist()
 
     def own_faults(self) -> AbstractContextManager[None]:
-        """Turns the device's errors into a `LaneFault`. Nothing outside this is blamed on the device."""
+        """Turn the device's errors in the enclosed calls into a `LaneFault`.
+
+        No other error is blamed on it.
+        """
         return nullcontext()
 
     @abstractmethod
-    def _wait_for(self, event: Event) -> None: ...
+    def _wait_for(self, event: Event) -> None:
+        """Make this stream's later work wait for an event of another stream."""
 
     @abstractmethod
     def _begin(self) -> None:
@@ -81,7 +94,7 @@ class Stream(ABC):
 
     @abstractmethod
     def _end(self) -> Event:
-        """An event, already recorded, that follows the work since `_begin`."""
+        """Record and return an event that follows the work queued since `_begin`."""
 
 
 def read_back(*scalars: Tensor) -> list[Any]:
@@ -104,20 +117,28 @@ def true_positions(mask: Tensor) -> Tensor:
 
 
 class Device(ABC):
-    """One lane's hold on a device. The lane calls `start`, and each further thread `attach`."""
+    """One lane's streams and buffers on a GPU or on the CPU.
+
+    The lane calls `start` on its own thread, allocates all of its buffers, and finally calls `release`. Any
+    other thread of the lane calls `attach` first. Uploads, products and downloads each have a stream, so that
+    they can overlap.
+    """
 
     upload: Stream
     compute: Stream
     download: Stream
 
     def start(self) -> None:
+        """Make the streams ready, and attach the calling thread."""
         self.attach()
 
     @abstractmethod
-    def attach(self) -> None: ...
+    def attach(self) -> None:
+        """Prepare the calling thread to use this device."""
 
     @abstractmethod
-    def allocate(self, nbytes: int) -> Buffer: ...
+    def allocate(self, nbytes: int) -> Buffer:
+        """Allocate device memory, which lasts until `release`."""
 
     @abstractmethod
     def reserve(self, scratch_bytes: int, headroom_bytes: int) -> None:
@@ -129,7 +150,7 @@ class Device(ABC):
 
     @abstractmethod
     def allocate_on_host(self, nbytes: int) -> Buffer:
-        """Memory that transfers can use without holding up the host."""
+        """Allocate host memory that transfers can use without blocking the host. For a GPU it is pinned."""
 
     @abstractmethod
     def release(self) -> None:

@@ -1,7 +1,7 @@
-"""Lanes on cards queue long runs of calls one lane at a time.
+"""Let GPU lanes take turns at queueing a burst: a long run of short calls into torch.
 
-Each call into torch gives up Python's lock. Threads that all make short calls hand it round at every one,
-which costs as much again as the calls.
+Each call into torch releases Python's global lock. Threads that all make short calls hand that lock round
+at every call, which costs as much again as the calls themselves.
 """
 
 import threading
@@ -11,28 +11,33 @@ from contextlib import contextmanager
 
 from blockmm.util.tuning import TUNING
 
-_freed = threading.Condition()
-_holder: int | None = None
-_lease_ends = 0.0
+_burst_ended = threading.Condition()
+_bursting_thread: int | None = None
+_lease_ends = 0.0  # on the clock of `time.monotonic`
 
 
 @contextmanager
 def burst() -> Iterator[None]:
-    """Around many calls to a card, none of which waits for it. Bursts do not nest."""
-    global _holder, _lease_ends
-    with _freed:
-        while _holder is not None and (left := _lease_ends - time.monotonic()) > 0:
-            _freed.wait(left)
-        _holder, _lease_ends = threading.get_ident(), time.monotonic() + TUNING.burst_lease_seconds
+    """Make the enclosed calls to a GPU while other threads' bursts wait. Bursts do not nest.
+
+    None of the calls should wait for the GPU. If one blocks anyway, the thread loses its turn when its lease
+    ends, so that a GPU that hangs cannot stop the others.
+    """
+    global _bursting_thread, _lease_ends
+    with _burst_ended:
+        while _bursting_thread is not None and (seconds_left := _lease_ends - time.monotonic()) > 0:
+            _burst_ended.wait(seconds_left)
+        _bursting_thread = threading.get_ident()
+        _lease_ends = time.monotonic() + TUNING.burst_lease_seconds
     try:
         yield
     finally:
-        with _freed:
+        with _burst_ended:
             if is_in_burst():
-                _holder = None
-                _freed.notify()
+                _bursting_thread = None
+                _burst_ended.notify()
 
 
 def is_in_burst() -> bool:
-    """Whether this thread has the turn."""
-    return _holder == threading.get_ident()
+    """Tell whether this thread is in a burst, and has not lost its turn."""
+    return _bursting_thread == threading.get_ident()

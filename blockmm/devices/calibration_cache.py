@@ -1,4 +1,8 @@
-"""What has been measured of processors, cards and storage, kept between processes in one file."""
+"""Keep what has been measured of the hardware in one file, so that later processes need not measure it again.
+
+The file maps the name of each part (a processor, a GPU or a disk) to its facts. It is only a cache, so one
+that is damaged or cannot be written never fails a run.
+"""
 
 import json
 import os
@@ -13,11 +17,11 @@ import platformdirs
 
 from blockmm.errors import log, quoted
 
-Facts = dict[str, Any]  # numbers by their names; a name that ends in "library" has a word
+Facts = dict[str, Any]  # numbers by name, except that a name that ends in "library" has a string
 
-_MOST_PARTS = 256  # those that were measured longest ago are dropped
+_MAX_PARTS = 256  # beyond this, those that were measured longest ago are dropped
 _MAX_FIGURE = 1e20  # far above any rate, and any date in seconds
-_writing = threading.Lock()
+_write_lock = threading.Lock()
 
 
 @cache
@@ -52,7 +56,7 @@ def _is_plausible(name: str, fact: object) -> bool:
 
 @cache
 def _known(path: Path) -> dict[str, Facts]:
-    """Return this process's own copy of the record, which serves it even where the file cannot be written."""
+    """Return this process's own copy of the cache, which serves it even where the file cannot be written."""
     try:
         return _read(path)
     except ValueError as error:
@@ -61,21 +65,25 @@ def _known(path: Path) -> dict[str, Facts]:
 
 
 def recall(part: str) -> Facts:
+    """Return what is known of a part, which may be nothing."""
     return _known(_path()).get(part, {})
 
 
 def remember(part: str, facts: Facts) -> None:
     """Add to what is known of a part. A fact that is None is forgotten."""
     path = _path()
-    with _writing:
+    with _write_lock:
         facts = {name: fact for name, fact in (recall(part) | facts).items() if fact is not None}
         _known(path)[part] = facts
-        # Other processes may have written since. If two write at once, one's news is lost, and found again.
-        others = []
+        # Other processes may have written since we read the file. If two write at once, the facts of one
+        # are lost, and will be measured again.
+        other_parts = []
         with suppress(ValueError):
-            others = [(name, known) for name, known in _read(path).items() if name != part]
+            other_parts = [(name, known) for name, known in _read(path).items() if name != part]
+        # The file lists the parts from the oldest measurement to the newest.
+        newest_parts = [*other_parts, (part, facts)][-_MAX_PARTS:]
         with suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-                json.dump(dict([*others[1 - _MOST_PARTS :], (part, facts)]), file, indent=1)
+                json.dump(dict(newest_parts), file, indent=1)
             os.replace(file.name, path)

@@ -1,8 +1,12 @@
-"""Which cards there are and how busy, found through NVML so that no context is left on any."""
+"""List the GPUs, with what each can do and how busy it is.
+
+Their state comes from NVML, since asking CUDA would leave a context, and its memory, on every GPU.
+"""
 
 import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import pynvml
 
@@ -12,24 +16,27 @@ from blockmm.util.units import format_bytes
 
 _NEARLY_FULL_BYTES = 200_000_000
 _TF32_OVERRIDE = "NVIDIA_TF32_OVERRIDE"
-_IDLE_LOAD = 10
-_IDLE_MEMORY_SHARE = 0.2
+_MAX_IDLE_LOAD_PERCENT = 10
+_MAX_IDLE_MEMORY_SHARE = 0.2
+_DEFAULT_LINK_RATE = 12e9  # bytes a second
 
 
 @dataclass(frozen=True)
 class Card:
-    name: str  # torch's
+    """One GPU: its fixed properties, and its state when `find_cards` looked."""
+
+    name: str  # as torch calls it, such as "cuda:0"
     model: str
     uuid: str
-    capability: tuple[int, int]
+    capability: tuple[int, int]  # CUDA's compute capability
     multiprocessors: int
     total_memory: int
-    has_context: bool  # of this process
+    has_context: bool  # whether this process has a CUDA context on it
     has_kernels: bool  # whether this build of torch has code that runs on it
-    free_memory: int  # with what torch has cached in this process
-    smi_index: int | None = None
+    free_memory: int  # including what torch has cached in this process
+    smi_index: int | None = None  # its number in nvidia-smi, which may differ from torch's
     load: int | None = None  # per cent
-    is_held: bool = False  # exclusively, by another process
+    is_held: bool = False  # whether another process holds it exclusively
 
     @property
     def obstacle(self) -> str | None:
@@ -48,43 +55,67 @@ class Card:
 
     @property
     def is_busy(self) -> bool:
-        return (self.load or 0) > _IDLE_LOAD
+        return (self.load or 0) > _MAX_IDLE_LOAD_PERCENT
 
     @property
     def is_idle(self) -> bool:
-        taken = 1 - self.free_memory / self.total_memory
-        return self.is_usable and not self.is_busy and taken <= _IDLE_MEMORY_SHARE
+        """Whether nobody else seems to use this GPU, so that a run may take it without being told to."""
+        used_share = 1 - self.free_memory / self.total_memory
+        return self.is_usable and not self.is_busy and used_share <= _MAX_IDLE_MEMORY_SHARE
 
     @property
     def reduced_units(self) -> tuple[str, ...]:
-        """By capability: `is_bf16_supported` would count emulation."""
+        """The reduced precisions for which this GPU has tensor cores."""
+        # The capability decides, since torch's `is_bf16_supported` also counts slow emulation.
+        if self.capability < (7, 0):
+            return ()
         if self.capability < (8, 0):
-            return ("fp16",) if self.capability >= (7, 0) else ()
-        return ("bf16", "fp16") if os.environ.get(_TF32_OVERRIDE) == "0" else ("tf32", "bf16", "fp16")
+            return ("fp16",)
+        if os.environ.get(_TF32_OVERRIDE) == "0":
+            return ("bf16", "fp16")
+        return ("tf32", "bf16", "fp16")
 
     @property
     def forces_tf32(self) -> bool:
-        """The variable acts beneath torch, and a small trial product need not reveal it."""
+        """Whether the environment makes cuBLAS use TF32 for float32 products.
+
+        The variable acts beneath torch, and the small product of a self-test need not reveal it.
+        """
         return self.capability >= (8, 0) and os.environ.get(_TF32_OVERRIDE, "") not in ("", "0")
 
     @property
     def rates(self) -> dict[str, float]:
-        """From the vendor's where known, and otherwise from the number of multiprocessors."""
-        single = self.multiprocessors * (0.43e12 if self.capability >= (8, 6) else 0.19e12)
-        double = single / (2 if self.capability[1] == 0 and self.capability[0] < 12 else 48)
-        rates = {"float32": single, "float64": double, "tf32": single, "bf16": 2 * single, "fp16": 2 * single}
-        rates["int8"] = 8 * single
-        rates = CARDS[known].rates if (known := known_card(self.model)) else attainable(rates)
-        units = "float32", "float64", *self.reduced_units, *(["int8"] if self.capability >= (7, 5) else [])
-        return {unit: rates[unit] for unit in units if unit in rates}
+        """The operations a second to expect in each precision that this GPU supports."""
+        known_model = known_card(self.model)
+        rates = CARDS[known_model].rates if known_model else attainable(self._estimate_peak_rates())
+        supported = ["float32", "float64", *self.reduced_units]
+        if self.capability >= (7, 5):
+            supported.append("int8")
+        return {unit: rates[unit] for unit in supported if unit in rates}
+
+    def _estimate_peak_rates(self) -> dict[str, float]:
+        """Estimate the rates of a model whose vendor figures we lack, from its number of multiprocessors."""
+        major, minor = self.capability
+        float32 = self.multiprocessors * (0.43e12 if self.capability >= (8, 6) else 0.19e12)
+        is_data_centre_model = minor == 0 and major < 12
+        return {
+            "float32": float32,
+            "float64": float32 / (2 if is_data_centre_model else 48),
+            "tf32": float32,
+            "bf16": 2 * float32,
+            "fp16": 2 * float32,
+            "int8": 8 * float32,
+        }
 
     @property
     def link_rate(self) -> float:
-        return CARDS[known].link_rate if (known := known_card(self.model)) else 12e9
+        """The bytes a second to expect between the host and this GPU."""
+        known_model = known_card(self.model)
+        return CARDS[known_model].link_rate if known_model else _DEFAULT_LINK_RATE
 
 
 def find_cards() -> list[Card]:
-    """The visible cards in torch's order. Without NVML, each counts as empty and idle."""
+    """Return the visible GPUs in torch's order. Without NVML, each counts as empty and idle."""
     cards = [Card(**card._asdict(), free_memory=card.total_memory) for card in cuda.visible_cards()]
     if cards:
         with suppress(pynvml.NVMLError), nvml.session():
@@ -92,25 +123,40 @@ def find_cards() -> list[Card]:
     return cards
 
 
+def _nvml_handle(card: Card) -> Any:
+    """Return NVML's handle for a whole GPU or a MIG slice, or None if it has none."""
+    # The UUID is used since NVML numbers GPUs differently from CUDA, and ignores CUDA_VISIBLE_DEVICES.
+    for prefix in ("GPU", "MIG"):
+        if handle := nvml.ask(pynvml.nvmlDeviceGetHandleByUUID, f"{prefix}-{card.uuid}"):
+            return handle
+    return None
+
+
 def _with_state(card: Card) -> Card:
-    # NVML numbers cards differently from CUDA, and knows nothing of CUDA_VISIBLE_DEVICES.
-    handles = (nvml.ask(pynvml.nvmlDeviceGetHandleByUUID, f"{kind}-{card.uuid}") for kind in ("GPU", "MIG"))
-    if (handle := next(filter(None, handles), None)) is None:
+    """Return `card` with its free memory, load and availability, as far as NVML reports them."""
+    handle = _nvml_handle(card)
+    if handle is None:
         return card
-    memory = nvml.ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
-    use = nvml.ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
+
+    free_memory = card.free_memory
+    if memory := nvml.ask(pynvml.nvmlDeviceGetMemoryInfo, handle):
+        cached_by_torch = cuda.cached_bytes(card.name) if card.has_context else 0
+        free_memory = min(card.total_memory, memory.free + cached_by_torch)
+
+    # Processes are counted, not matched with our id, since in a container NVML gives the host's ids.
+    process_count = len(nvml.ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ())
+    utilisation = nvml.ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    load = utilisation.gpu if utilisation else None
+    if card.has_context and process_count == 1:
+        load = 0  # any load is our own, left over from the previous call
+
     mode = nvml.ask(pynvml.nvmlDeviceGetComputeMode, handle)
-    cached = cuda.cached_bytes(card.name) if card.has_context else 0
-    # Counted and not matched: in a container, NVML gives the host's process numbers.
-    users = len(nvml.ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ())
-    is_ours_alone = card.has_context and users == 1
     is_exclusive = mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+    is_taken = is_exclusive and process_count > 0 and not card.has_context
     return replace(
         card,
-        free_memory=min(card.total_memory, memory.free + cached) if memory else card.free_memory,
+        free_memory=free_memory,
         smi_index=nvml.ask(pynvml.nvmlDeviceGetIndex, handle),
-        # A load that is ours alone is left over from the previous call.
-        load=0 if is_ours_alone else use.gpu if use else None,
-        is_held=mode == pynvml.NVML_COMPUTEMODE_PROHIBITED
-        or (is_exclusive and users > 0 and not card.has_context),
+        load=load,
+        is_held=is_taken or mode == pynvml.NVML_COMPUTEMODE_PROHIBITED,
     )

@@ -1,4 +1,4 @@
-"""The CPU as a device: work is done by the time that it has been queued."""
+"""Present the CPU as a device. Its work runs as it is queued, so nothing ever has to wait."""
 
 import time
 
@@ -8,12 +8,14 @@ from blockmm.devices.base import Buffer, Device, Event, SpanListener, Stream
 from blockmm.util import system
 
 
-class _Past:
+class _CompletedEvent:
     def synchronize(self) -> None:
         pass
 
 
-class _Immediate(Stream):
+class _SynchronousStream(Stream):
+    """A stream that only times its work, which the calling thread does at once."""
+
     def __init__(self, stage: str, listener: SpanListener) -> None:
         self._stage = stage
         self._listener = listener
@@ -27,23 +29,24 @@ class _Immediate(Stream):
 
     def _end(self) -> Event:
         self._listener(self._stage, self._start, time.perf_counter())
-        return _Past()
+        return _CompletedEvent()
 
 
 class CpuDevice(Device):
     def __init__(self, listener: SpanListener) -> None:
-        self.upload, self.compute, self.download = (
-            _Immediate(stage, listener) for stage in ("upload", "multiply", "download")
-        )
+        self.upload = _SynchronousStream("upload", listener)
+        self.compute = _SynchronousStream("multiply", listener)
+        self.download = _SynchronousStream("download", listener)
         self._buffers: list[Buffer] = []
 
     def attach(self) -> None:
-        # Asking applies the run's thread count to this thread. Until then MKL would take every core.
+        # This query makes torch apply the run's thread count to this thread. Otherwise MKL takes every core.
         torch.get_num_threads()
 
     def allocate(self, nbytes: int) -> Buffer:
-        self._buffers.append(Buffer(torch.from_numpy(system.allocate(nbytes))))
-        return self._buffers[-1]
+        buffer = Buffer(torch.from_numpy(system.allocate(nbytes)))
+        self._buffers.append(buffer)
+        return buffer
 
     allocate_on_host = allocate
 

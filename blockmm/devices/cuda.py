@@ -1,4 +1,7 @@
-"""CUDA cards. Nothing else calls `torch.cuda`, names a CUDA device or pins memory."""
+"""Implement `Device` for NVIDIA GPUs.
+
+No other module calls `torch.cuda`, names a CUDA device or pins memory.
+"""
 
 import re
 import time
@@ -17,11 +20,12 @@ from blockmm.devices.base import Buffer, Device, Event, SpanListener, Stream
 from blockmm.errors import BlockmmError, DeviceError, LaneFault, LaneOutOfMemory, log
 from blockmm.util import system
 
-_PORTABLE = 1
-# A selection runs on the download stream. With equal priority it would wait for the next tile's product.
+_PORTABLE = 1  # cudaHostRegisterPortable: the memory counts as pinned for every GPU
+# A lower number is a higher priority. topk and threshold select their entries on the download stream, and
+# with equal priority they would wait for the next tile's product.
 _PRIORITIES = {"upload": 0, "multiply": 0, "download": -1}
-# After one of these, no card works in this process.
-_FATAL = (
+# After one of these, no GPU works in this process.
+_FATAL_ERRORS = (
     "illegal memory access",
     "illegal instruction",
     "misaligned address",
@@ -42,13 +46,15 @@ _pinned_for_good: list[Tensor] = []
 
 
 class CardProperties(NamedTuple):
-    name: str  # torch's
+    """What torch can tell of a GPU without creating a context on it."""
+
+    name: str  # as torch calls it, such as "cuda:0"
     model: str
     uuid: str
     total_memory: int
     capability: tuple[int, int]
     multiprocessors: int
-    has_context: bool  # of this process
+    has_context: bool  # whether this process has a CUDA context on it
     has_kernels: bool  # whether this build of torch has code that runs on it
 
 
@@ -111,7 +117,7 @@ def card_name(index: int) -> str:
 
 
 def card_index(name: str) -> int | None:
-    """The number in "3" or "cuda:3"; "cuda" alone is the first card."""
+    """Return the index in "3" or "cuda:3", 0 for "cuda" alone, and None for any other name."""
     digits = "0" if name == "cuda" else name.removeprefix("cuda:")
     # A longer run of digits is the start of a UUID.
     return int(digits) if digits.isascii() and digits.isdigit() and len(digits) <= 4 else None
@@ -120,8 +126,9 @@ def card_index(name: str) -> int | None:
 def wait_for_current_stream(tensor: Tensor) -> None:
     """Wait for the work that this thread has queued on a tensor's device, since lanes use other streams."""
     if tensor.device.type == "cuda":
-        _new_event(torch.cuda.current_stream(tensor.device)).synchronize()
+        _record_event(torch.cuda.current_stream(tensor.device)).synchronize()
     else:
+        # On any other kind of device, copying one entry to the host waits for the queued work.
         tensor[(slice(1),) * tensor.ndim].cpu()
 
 
@@ -131,28 +138,31 @@ def _first_line(error: BaseException) -> str:
 
 @contextmanager
 def _faults_of(device: torch.device) -> Iterator[None]:
+    """Turn torch's errors into a `LaneFault`, or into a `DeviceError` if no GPU can work after them."""
     try:
         yield
     except BlockmmError:
         raise
     except RuntimeError as error:
         cause = _first_line(error)
-        if any(sign in cause for sign in _FATAL):
+        if any(sign in cause for sign in _FATAL_ERRORS):
             raise DeviceError(
                 f"{device} failed ({cause}), and CUDA is dead until this process ends"
             ) from error
         if "no kernel image" in cause:
             cause = NO_KERNELS
-        raise (LaneOutOfMemory if isinstance(error, torch.OutOfMemoryError) else LaneFault)(cause) from error
+        if isinstance(error, torch.OutOfMemoryError):
+            raise LaneOutOfMemory(cause) from error
+        raise LaneFault(cause) from error
 
 
 @cache
-def _lasting_stream(device: torch.device, lane: Hashable, stage: str) -> Any:
-    """One for the life of the process, since cuBLAS never frees the workspace that it keeps for a stream."""
+def _persistent_stream(device: torch.device, lane: Hashable, stage: str) -> Any:
+    """Reuse a lane's streams in every run, since cuBLAS never frees the workspace that it keeps for each."""
     return torch.cuda.Stream(device, priority=_PRIORITIES[stage])
 
 
-def _new_event(stream: Any) -> Any:
+def _record_event(stream: Any) -> Any:
     # A blocking event sleeps where the default would spin a core.
     event = torch.cuda.Event(enable_timing=True, blocking=True)
     event.record(stream)
@@ -160,6 +170,8 @@ def _new_event(stream: Any) -> Any:
 
 
 class _CudaStream(Stream):
+    """A CUDA stream that times each piece of its work by events, and reports it once it has ended."""
+
     def __init__(
         self,
         device: torch.device,
@@ -171,20 +183,21 @@ class _CudaStream(Stream):
         self._device = device
         self._allocate_on_host = allocate_on_host
         self._read_back_buffer: Buffer | None = None
-        self._stream = _lasting_stream(device, lane, stage)
+        self._stream = _persistent_stream(device, lane, stage)
         self._stage = stage
         self._listener = listener
-        self._origin = _new_event(self._stream)
+        # Events tell only the time between them. This pair ties them to the host's clock.
+        self._origin = _record_event(self._stream)
         self._origin_time = time.perf_counter()
         self._started = self._origin
-        self._unreported: deque[tuple[Any, Any]] = deque()
+        self._unreported: deque[tuple[Any, Any]] = deque()  # the events before and after each piece of work
 
     def read_back(self, values: Tensor) -> list[Any]:
         if self._read_back_buffer is None:
             self._read_back_buffer = self._allocate_on_host(_READ_BACK_BYTES)
         on_host = self._read_back_buffer.memory[: values.nbytes].view(values.dtype)
         on_host.copy_(values, non_blocking=True)
-        _new_event(self._stream).synchronize()
+        _record_event(self._stream).synchronize()
         return list(on_host.numpy().tolist())
 
     def own_faults(self) -> AbstractContextManager[None]:
@@ -194,17 +207,18 @@ class _CudaStream(Stream):
         self._stream.wait_event(event)
 
     def _begin(self) -> None:
-        # Not `with torch.cuda.stream`: leaving that would switch this thread back to card 0.
+        # Not `with torch.cuda.stream`: leaving that would switch this thread back to GPU 0.
         torch.cuda.set_stream(self._stream)
-        self._started = _new_event(self._stream)
+        self._started = _record_event(self._stream)
 
     def _end(self) -> Event:
-        ended: Event = _new_event(self._stream)
+        ended: Event = _record_event(self._stream)
         self._unreported.append((self._started, ended))
         self._report_spans()
         return ended
 
     def _report_spans(self) -> None:
+        """Tell the listener the times of the work that has ended, without waiting for the rest."""
         while self._unreported and self._unreported[0][1].query():
             started, ended = self._unreported.popleft()
             start = self._origin_time + self._origin.elapsed_time(started) / 1000
@@ -213,11 +227,13 @@ class _CudaStream(Stream):
     def drain(self) -> None:
         """Wait for all queued work, before the device frees its buffers."""
         self._read_back_buffer = None
-        _new_event(self._stream).synchronize()
+        _record_event(self._stream).synchronize()
         self._report_spans()
 
 
 class CudaDevice(Device):
+    """One lane's three streams on a GPU, with the device memory and pinned host memory that it has taken."""
+
     def __init__(self, name: str, lane: Hashable, listener: SpanListener) -> None:
         self._device = torch.device(name)
         self._lane = lane
@@ -232,7 +248,8 @@ class CudaDevice(Device):
             if cached_bytes(str(self._device)):
                 # The plan counts on this memory, but cuBLAS and CUDA cannot take it from torch's cache.
                 torch.cuda.empty_cache()
-            # An operation makes the context without Python's lock. set_device would stop every reader.
+            # An operation creates the context without holding Python's global lock. `set_device` would
+            # hold it meanwhile, and so stop every reader thread.
             torch.empty(1, device=self._device)
             self.attach()
             self._streams = [
@@ -253,7 +270,7 @@ class CudaDevice(Device):
             buffer = Buffer(torch.empty(nbytes, dtype=torch.uint8, device=self._device))
             self._buffers.append(buffer)
             # The allocator may hand over memory on which that stream still has work queued.
-            _new_event(stream).synchronize()
+            _record_event(stream).synchronize()
         return buffer
 
     def reserve(self, scratch_bytes: int, headroom_bytes: int) -> None:
@@ -274,38 +291,42 @@ class CudaDevice(Device):
             raise LaneOutOfMemory("it has no memory left for the workspace of cuBLAS")
 
     def allocate_on_host(self, nbytes: int) -> Buffer:
-        """Pinned at its exact size: `pin_memory` would round up to a power of two, and keep it for good."""
-        # Touched first, since the driver would fault the pages in under a lock that all cards share.
+        """Pin exactly `nbytes`. torch's `pin_memory` would round up to a power of two, and never unpin."""
+        # Zeroing touches the pages. The driver would otherwise fault them in under a lock that all GPUs
+        # share.
         buffer = Buffer(torch.from_numpy(system.allocate(nbytes)).zero_())
         self._buffers.append(buffer)
         if self._can_pin:
-            # A failure would surface again in the next call on the same thread, so a spare one takes it.
-            with ThreadPoolExecutor(1) as spare:
-                self._can_pin = spare.submit(self._pin, buffer.memory).result()
+            # CUDA reports a failure to pin again in the thread's next call, so pin on a throw-away thread.
+            with ThreadPoolExecutor(1) as pool:
+                self._can_pin = pool.submit(self._pin, buffer.memory).result()
             if not self._can_pin:
                 log.warning("%s: host memory cannot be pinned, so transfers will be slower", self._device)
         return buffer
 
     def _pin(self, memory: Tensor) -> bool:
+        """Pin host memory, and tell whether that succeeded."""
         self.attach()
-        if int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, _PORTABLE)):
+        error_code = int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, _PORTABLE))
+        if error_code:
             return False
         self._pinned.append(memory)
         return True
 
     def release(self) -> None:
-        # A card that has failed raises at every call, and still must give up what it holds.
+        # A GPU that has failed raises at every call, and still must give up what it holds.
         for stream in self._streams:
             with suppress(RuntimeError):
                 stream.drain()
         while self._pinned:
             memory = self._pinned.pop()
-            if int(torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())):
+            error_code = int(torch.cuda.cudart().cudaHostUnregister(memory.data_ptr()))
+            if error_code:
                 _pinned_for_good.append(memory)
         while self._buffers:
             buffer = self._buffers.pop()
             if buffer.memory.device == self._device:
-                # Views may live on in the traceback of an error that the caller keeps.
+                # Free the storage itself, since views of it may live on in the traceback of an error.
                 buffer.memory.untyped_storage().resize_(0)
             del buffer.memory
         with suppress(RuntimeError):

@@ -1,36 +1,41 @@
-"""Read the `devices` option."""
+"""Resolve the names in the `devices` option to GPUs and the CPU."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from blockmm.devices import cuda
 from blockmm.devices.cards import Card
 from blockmm.devices.diagnosis import why_no_cards
 from blockmm.errors import InputError, quoted
 
+_MIN_UUID_PREFIX_LENGTH = 8
+
 
 def named_devices(names: Sequence[str], cards: list[Card]) -> list[Card | None]:
-    """A card for each lane, and then None for each on the CPU, so that "0,cpu" and "cpu,0" plan alike."""
-    return sorted((device for name in names for device in _resolve(name, cards)), key=lambda card: not card)
+    """Return a device for each lane: one of the visible `cards`, or None for the CPU.
+
+    The GPUs come first, so that "0,cpu" and "cpu,0" get the same plan.
+    """
+    gpus = [cards[index] for name in names if name != "cpu" for index in _gpu_indices(name, cards)]
+    cpus = [None for name in names if name == "cpu"]
+    return [*gpus, *cpus]
 
 
-def _resolve(name: str, cards: list[Card]) -> Iterator[Card | None]:
-    if name == "cpu":
-        yield None
-        return
-    numbers: Sequence[int] = ()
+def _gpu_indices(name: str, cards: list[Card]) -> Sequence[int]:
+    """Return the indices of the GPUs that `name` stands for, or raise `InputError` if any is not visible."""
+    indices: Sequence[int] = ()
     if name == "all":
-        numbers = range(len(cards))
+        indices = range(len(cards))
     elif span := re.fullmatch(r"([0-9]{1,4})-([0-9]{1,4})", name):
-        numbers = range(int(span[1]), int(span[2]) + 1)
-    elif (number := cuda.card_index(name)) is not None:
-        numbers = [number]
-    elif len(uuid := name.removeprefix("GPU-").removeprefix("MIG-")) >= 8:
-        numbers = [index for index, card in enumerate(cards) if card.uuid.startswith(uuid)]
-    if not numbers or numbers[-1] >= len(cards):
+        indices = range(int(span[1]), int(span[2]) + 1)
+    elif (index := cuda.card_index(name)) is not None:
+        indices = [index]
+    elif len(uuid_prefix := name.removeprefix("GPU-").removeprefix("MIG-")) >= _MIN_UUID_PREFIX_LENGTH:
+        indices = [index for index, card in enumerate(cards) if card.uuid.startswith(uuid_prefix)]
+    if not indices or indices[-1] >= len(cards):
         known = f"the visible cards are 0-{len(cards) - 1}" if cards else why_no_cards()
         raise InputError(
             f"unknown device {quoted(name)}: {known}. "
             "Devices are written 'cpu', 'all', '0,3', '0-9' or as a UUID"
         )
-    yield from (cards[number] for number in numbers)
+    return indices

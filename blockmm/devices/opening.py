@@ -1,4 +1,4 @@
-"""The back end for a lane."""
+"""Choose the implementation of `Device` for a processor in a plan."""
 
 from blockmm.devices.base import Device, SpanListener
 from blockmm.devices.cpu import CpuDevice
@@ -7,6 +7,7 @@ from blockmm.planning.machine import CPU, Processor
 
 
 def open_device(processor: Processor, lane: str, listener: SpanListener) -> Device:
+    """Return a device that is not started yet. The name `lane` keeps apart lanes that share a GPU."""
     if processor.traits == CPU:
         return CpuDevice(listener)
     return CudaDevice(processor.name, (processor.uuid, lane), listener)
