@@ -1,4 +1,9 @@
-"""The public functions. Each parses its options, says what is wanted as a `Product`, and executes that."""
+"""Define the public functions.
+
+Each checks its keywords by passing `locals()` to `Options.parse`. `matmul`, `topk` and `threshold` then
+describe the job as a `Product` and execute it. They differ only in the product's form, which decides what is
+kept of the result. The others hand over to a module in algorithms/.
+"""
 
 import difflib
 import inspect
@@ -50,31 +55,37 @@ R = TypeVar("R")
 
 def _public(function: Callable[P, R]) -> Callable[P, R]:
     """Add its options' help to a function's docstring, and suggest a keyword in place of a misspelt one."""
-    name, known = function.__name__, inspect.signature(function).parameters
+    name = function.__name__
+    parameters = inspect.signature(function).parameters
 
     @wraps(function)
     def call(*arguments: P.args, **keywords: P.kwargs) -> R:
-        for keyword in keywords.keys() - known.keys():
-            hint = "".join(
-                f". Did you mean {close!r}?" for close in difflib.get_close_matches(keyword, known, 1)
-            )
-            raise TypeError(f"{name}() got an unexpected keyword argument {keyword!r}{hint}")
+        if unknown := [keyword for keyword in keywords if keyword not in parameters]:
+            similar = difflib.get_close_matches(unknown[0], parameters, n=1)
+            hint = f". Did you mean {similar[0]!r}?" if similar else ""
+            raise TypeError(f"{name}() got an unexpected keyword argument {unknown[0]!r}{hint}")
         return function(*arguments, **keywords)
 
-    lines = (f"    {option}: {declared.help}" for option, declared in options_of(name).items())
-    call.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Options:", *lines])
+    option_lines = (f"    {option}: {declared.help}" for option, declared in options_of(name).items())
+    call.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Options:", *option_lines])
     return call
 
 
 def open_runtime(options: Options, machine: str | None = None) -> AbstractContextManager[Runtime]:
+    """Open the runtime that the options ask for: a Dask cluster, or else this machine.
+
+    `machine` names an imaginary machine to plan for, such as "10xRTX3080".
+    """
     if options.client is None:
-        return nullcontext(LocalRuntime(Hardware(options, describe_machine(machine) if machine else None)))
+        imaginary = describe_machine(machine) if machine else None
+        return nullcontext(LocalRuntime(Hardware(options, imaginary)))
     from blockmm.cluster.runtime import connected
 
     return connected(options)
 
 
 def _select(a: object, b: object, out: object, options: Options, form: Callable[..., Form]) -> Any:
+    """Run `topk` or `threshold`, whose result may also be written as a table."""
     if not is_table(out):
         return _run(a, b, out, options, form)
     with open_runtime(options) as runtime:
@@ -82,6 +93,7 @@ def _select(a: object, b: object, out: object, options: Options, form: Callable[
 
 
 def _run(a: object, b: object, out: object, options: Options, form: Callable[..., Form]) -> Any:
+    """Open the operands and compute their product. `form` makes the product's `Form` once they are open."""
     product = Product.of(a, b, out, options, form)
     with open_runtime(options) as runtime:
         return execute(product, runtime, options)
@@ -155,18 +167,15 @@ def topk(
     trace: Location | None = None,
     progress: ProgressOption = None,
 ) -> TopK:
-    """The `k` largest entries of each row of `a @ b`, sorted, and their columns; of distances, the least.
+    """Find the `k` largest entries of each row of `a @ b`, sorted, and their columns.
 
-    `exclude_self` never chooses the diagonal or, for a slice of the corpus, the query itself. `absolute`
-    compares magnitudes. `out` is the path or URL of a zarr group, a .csv, .tsv or .parquet file, or None.
+    With `metric="euclidean"` it finds the smallest distances instead. `exclude_self` never chooses the
+    diagonal or, if `a` is a slice of the corpus, the query itself. `absolute` compares magnitudes. `out` is
+    the path or URL of a zarr group, a .csv, .tsv or .parquet file, or None.
     """
-    result: TopK = _select(
-        a,
-        b,
-        out,
-        Options.parse(locals()),
-        partial(TopKForm.of, k=k, exclude_self=exclude_self, absolute=absolute),
-    )
+    options = Options.parse(locals())
+    form = partial(TopKForm.of, k=k, exclude_self=exclude_self, absolute=absolute)
+    result: TopK = _select(a, b, out, options, form)
     return result
 
 
@@ -199,19 +208,14 @@ def threshold(
     trace: Location | None = None,
     progress: ProgressOption = None,
 ) -> Entries:
-    """The entries of `a @ b` that reach `minimum`; or the distances of `maximum` at most.
+    """Find the entries of `a @ b` that are at least `minimum`, or the distances that are at most `maximum`.
 
     `absolute` compares magnitudes, and `upper` keeps only entries above the diagonal. `out` is as in
     `topk`.
     """
     options = Options.parse(locals())
-    result: Entries = _select(
-        a,
-        b,
-        out,
-        options,
-        partial(ThresholdForm.of, minimum=minimum, maximum=maximum, absolute=absolute, upper=upper),
-    )
+    form = partial(ThresholdForm.of, minimum=minimum, maximum=maximum, absolute=absolute, upper=upper)
+    result: Entries = _select(a, b, out, options, form)
     return result
 
 
@@ -240,7 +244,7 @@ def chain(
     trace: Location | None = None,
     progress: ProgressOption = None,
 ) -> Result:
-    """The product of `matrices`, in the order that takes the least arithmetic. `out` is as in `matmul`."""
+    """Multiply `matrices` in the order that takes the least arithmetic. `out` is as in `matmul`."""
     options = Options.parse(locals())
     if not isinstance(matrices, list | tuple) or len(matrices) < 2:
         raise InputError("chain takes a list of two or more matrices")
@@ -259,10 +263,10 @@ def operator(
     storage_rate: Budget | None = None,
     precision: str = "full",
 ) -> "Operator":
-    """`x` as a `scipy.sparse.linalg.LinearOperator`, which keeps as much of it as the budgets allow.
+    """Wrap `x` as a `scipy.sparse.linalg.LinearOperator`, which caches as much of it as the budgets allow.
 
     `x` is whatever `open_matrix` takes. `gram(v)` gives Aᴴ (A v) in one read of A. Use it in a `with`
-    block, or `close` it, to free its memory and its cards.
+    block, or `close` it, to free its memory and its GPUs.
     """
     options = Options.parse(locals())
     from blockmm.algorithms.operator import Operator
@@ -290,12 +294,13 @@ def svd(
     overwrite: bool = False,
     progress: ProgressOption = None,
 ) -> Factors:
-    """The `k` largest singular values of `x` and their vectors: `x ≈ u * s @ vt`.
+    """Find the `k` largest singular values of `x` and their vectors: `x ≈ u * s @ vt`.
 
     It stops when each residual is under `tol` times its value; the default makes the values right to about
     rounding. `seed` fixes the starting block. `out` is the path or URL of a zarr group, or None.
     """
-    options, matrix = Options.parse(locals()), open_two_dimensional(x)
+    options = Options.parse(locals())
+    matrix = open_two_dimensional(x)
     with open_runtime(options) as runtime:
         return Svd(matrix, out, k, tol, seed, runtime, options).run()
 
@@ -336,41 +341,59 @@ def plan(
     trace: Location | None = None,
     progress: ProgressOption = None,
 ) -> Plan:
-    """What `matmul` would do. Only headers are read, and a sample of a large input, to time its storage.
+    """Return the plan that `matmul` would follow, without computing anything.
 
-    Given `k` it plans `topk`, and given `minimum` or `maximum`, `threshold`; with their `exclude_self`,
-    `absolute` and `upper`.
+    Only headers are read, and a sample of a large input to time its storage. Given `k`, this plans `topk`
+    instead, and given `minimum` or `maximum` it plans `threshold`. Those take `exclude_self`, `absolute` and
+    `upper` as usual.
+
     An operand may be a description such as "70711x70711:float32", and `machine` one such as "10xRTX3080".
     Without `out`, the plan is for a zarr result.
     """
     options = Options.parse(locals())
-    has_bound = minimum is not None or maximum is not None
-    if k is not None and has_bound:
+    is_topk = k is not None
+    is_threshold = minimum is not None or maximum is not None
+    is_selection = is_topk or is_threshold
+    if is_topk and is_threshold:
         raise InputError("k plans topk and minimum plans threshold: give one of them")
     if machine and (options.devices or options.client):
         raise InputError("machine stands in for the devices and the cluster: leave those out")
-    form: Callable[..., Form] = partial(DenseForm.of, options=options)
-    if k is not None:
-        form = partial(TopKForm.of, k=k, exclude_self=exclude_self, absolute=absolute)
-    elif has_bound:
-        form = partial(ThresholdForm.of, minimum=minimum, maximum=maximum, absolute=absolute, upper=upper)
-    for name in options_of("plan").keys() - options_of("topk").keys():
-        if (k is not None or has_bound) and getattr(options, name) != getattr(Options, name):
-            raise InputError(f"{name} is for matmul, and k or minimum plans a selection: leave it out")
-    unused = {"exclude_self": exclude_self and k is None, "trace": trace}
-    for name, is_unused in (
-        unused | {"absolute": absolute and k is None and not has_bound, "upper": upper and not has_bound}
-    ).items():
-        if is_unused:
+    if is_selection:
+        _refuse_dense_options(options)
+    is_ignored = {
+        "exclude_self": exclude_self and not is_topk,
+        "trace": bool(trace),
+        "absolute": absolute and not is_selection,
+        "upper": upper and not is_threshold,
+    }
+    for name in is_ignored:
+        if is_ignored[name]:
             log.warning("%s does not apply to this plan, and is ignored", name)
-    is_zarr = out is None or (is_table(out) and (k is not None or has_bound))
-    product = Product.of(described(a), described(b), "result.zarr" if is_zarr else out, options, form)
+
+    form: Callable[..., Form]
+    if is_topk:
+        form = partial(TopKForm.of, k=k, exclude_self=exclude_self, absolute=absolute)
+    elif is_threshold:
+        form = partial(ThresholdForm.of, minimum=minimum, maximum=maximum, absolute=absolute, upper=upper)
+    else:
+        form = partial(DenseForm.of, options=options)
+    # A table is made from a zarr result, so that is what gets planned.
+    if out is None or (is_selection and is_table(out)):
+        out = "result.zarr"
+    product = Product.of(described(a), described(b), out, options, form)
     with open_runtime(options, machine) as runtime:
         _, decided = choose_plan(product, runtime, History(), options.verify)
     if isinstance(decided, LocalPlan) and log.isEnabledFor(logging.INFO):
         for rival in runners_up(decided):
             log.info("runner-up: %s", rival)
     return decided
+
+
+def _refuse_dense_options(options: Options) -> None:
+    """Raise `InputError` if an option is set that `matmul` takes and the selections do not."""
+    for name in options_of("plan").keys() - options_of("topk").keys():
+        if getattr(options, name) != getattr(Options, name):
+            raise InputError(f"{name} is for matmul, and k or minimum plans a selection: leave it out")
 
 
 @_public
@@ -391,10 +414,11 @@ def verify(
 ) -> Verification:
     """Check in O(n²) that `c` is the product of `a` and `b`, or raise `VerificationError`.
 
-    A result of blockmm's says how it was made. For another tool's, give `precision` and `strassen` if
-    it was not computed in full.
+    A result that blockmm wrote records the options that it was made with. For another tool's result, give
+    `precision` and `strassen` unless it is a classical product in full precision.
     """
-    given, made = dict(locals()), provenance_of(c)
-    options = options_for(made, given)
+    arguments = dict(locals())
+    provenance = provenance_of(c)
+    options = options_for(provenance, arguments)
     with open_runtime(options) as runtime:
-        return verify_result(a, b, c, made, runtime, options)
+        return verify_result(a, b, c, provenance, runtime, options)

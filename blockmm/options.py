@@ -1,6 +1,7 @@
-"""Every keyword option, declared once: its default, its parser, its help and the functions that take it.
+"""Declare each keyword option once: its default, its parser, its help and the functions that take it.
 
-The signatures in api.py name them, and the command line's flags are made from these declarations.
+The public functions in api.py name these options in their signatures, and call `Options.parse` to check
+them. The command line's flags and the functions' docstrings are generated from the same declarations.
 """
 
 import numbers
@@ -20,35 +21,47 @@ from blockmm.matrix.matrix import Matrix
 from blockmm.util.dtypes import DType, as_dtype, is_bfloat16, native_numeric
 from blockmm.util.units import parse_budget
 
-_SLOWEST_STORAGE = 1000
+_MIN_STORAGE_RATE = 1000  # bytes a second
 
-Parser = Callable[[Any, str], Any]  # is given a value and its option's name
+# A parser is given an option's value and its name. It returns the value in its one internal form, or raises
+# `InputError`.
+Parser = Callable[[Any, str], Any]
 
 
 class Declaration(NamedTuple):
-    heading: str
-    placeholder: str  # on the command line; "" for a switch
+    """What the public functions and the command line must know of one option."""
+
+    heading: str  # the section of --help that lists it
+    placeholder: str  # stands for its value in --help; "" for a switch, which takes no value
     help: str
     parse: Parser
-    from_text: Callable[[str], object]
-    functions: tuple[str, ...]
+    from_text: Callable[[str], object]  # turns a flag's text into a value for `parse`
+    functions: tuple[str, ...]  # the public functions that take it
+
+
+def accept_as_given(value: Any, name: str) -> Any:
+    """Return the value unchecked, for an option that is checked where it is used."""
+    return value
 
 
 def _one_of(*choices: object) -> Parser:
+    """Return a parser that accepts only these values."""
+
     def parse(value: Any, name: str) -> object:
         if not isinstance(value, str | numbers.Real) or value not in choices:
             *others, last = map(repr, choices)
             raise InputError(f"{name} is {value!r}: give {', '.join(others)} or {last}")
-        return choices[choices.index(value)]
+        return choices[choices.index(value)]  # so that 2.0 or np.int64(2) becomes 2
 
     return parse
 
 
-def _switch(value: Any, name: str) -> bool:
+def _parse_switch(value: Any, name: str) -> bool:
     return bool(value)
 
 
-def _devices(value: Any, name: str) -> tuple[str, ...]:
+def _parse_devices(value: Any, name: str) -> tuple[str, ...]:
+    """Split the option into single names. Whether those devices exist is checked when the run starts."""
     if isinstance(value, int):
         raise InputError(
             f"devices={value} could be a count or a card: write '{value}' for that card, or '0-3' for four"
@@ -59,33 +72,41 @@ def _devices(value: Any, name: str) -> tuple[str, ...]:
     return tuple(device.strip() for part in parts for device in str(part).split(","))
 
 
-def _rate(value: Any, name: str) -> float:
+def _parse_rate(value: Any, name: str) -> float:
+    """Return the bytes a second in a number, or in text such as "200MB" or "200MB/s"."""
     with suppress(InputError, OverflowError, ValueError):
         size = value.removesuffix("/s") if isinstance(value, str) else value
-        rate = parse_budget(round(size) if isinstance(size, float) else size, name)
-        if rate >= _SLOWEST_STORAGE:
+        if isinstance(size, float):
+            size = round(size)  # `parse_budget` would take a float for a share
+        rate = parse_budget(size, name)
+        if rate >= _MIN_STORAGE_RATE:
             return float(rate)
     raise InputError(
         f"{name} is {value!r:.40}: give the bytes in a second, such as '200MB', and 1 kB or more"
     )
 
 
-def _sides(value: Any, name: str) -> tuple[int, ...]:
+def _parse_sides(value: Any, name: str) -> tuple[int, ...]:
+    """Return the positive lengths of a tile's or a chunk's sides."""
     try:
         sides = tuple(map(operator.index, value))
     except TypeError:
-        sides = (0,)
+        sides = (0,)  # which is refused below
     if any(side < 1 for side in sides) or (name == "tile" and len(sides) != 3):
         meaning = "(rows, depth, columns)" if name == "tile" else "one for each side"
         raise InputError(f"{name} is {value!r}: give positive ints, {meaning}")
     return sides
 
 
-def _chunks(value: Any, name: str) -> int | tuple[int, ...]:
-    return _sides([value], name)[0] if isinstance(value, numbers.Integral) else _sides(value, name)
+def _parse_chunks(value: Any, name: str) -> int | tuple[int, ...]:
+    """Return one length for all sides, or a length for each."""
+    if isinstance(value, numbers.Integral):
+        return _parse_sides([value], name)[0]
+    return _parse_sides(value, name)
 
 
 def parse_dtype(value: Any, name: str = "dtype") -> DType:
+    """Return the NumPy type that `value` names, if a result can have it."""
     dtype = native_numeric(as_dtype(value), name)
     if is_bfloat16(dtype) or dtype.kind == "b":
         raise InputError(
@@ -94,19 +115,27 @@ def parse_dtype(value: Any, name: str = "dtype") -> DType:
     return dtype
 
 
-def _factor(value: Any, name: str) -> complex:
-    """As the plainest Python number that equals it."""
+def _parse_factor(value: Any, name: str) -> complex:
+    """Return `alpha` or `beta` as the simplest Python number that equals it: an int, a float or a complex."""
     number = complex(np.nan)
-    with suppress(OverflowError):
-        number = complex(value) if isinstance(value, numbers.Number | np.bool_) else number  # type: ignore[arg-type]
+    if isinstance(value, numbers.Number | np.bool_):
+        with suppress(OverflowError):
+            number = complex(value)  # type: ignore[arg-type]
     if not np.isfinite(number):
         raise InputError(f"{name} is {value!r:.40}: give a finite number")
     if number.imag:
         return number
-    return int(value.real) if number.real.is_integer() and abs(number.real) < 2**63 else number.real
+    if number.real.is_integer() and abs(number.real) < 2**63:
+        return int(value.real)  # from `value`, since a float cannot hold every large integer
+    return number.real
 
 
-def _trace(value: Any, name: str) -> Path | None:
+def _parse_addend(value: Any, name: str) -> Matrix:
+    return open_matrix(value)
+
+
+def _parse_trace(value: Any, name: str) -> Path | None:
+    """Return the trace's absolute path, if it can be written without replacing anything but a trace."""
     if not value:
         return None
     with path_errors(value, "trace"):
@@ -115,16 +144,20 @@ def _trace(value: Any, name: str) -> Path | None:
             raise InputError(
                 f"the trace cannot be written to {quoted(trace)}: name a file in a folder that exists"
             )
-        if trace.is_file() and trace.stat().st_size:
-            with trace.open("rb") as file:
-                if not file.read(16).startswith(b'{"traceEvents"'):
-                    raise InputError(
-                        f"the trace would replace {quoted(trace)}, which is not a trace: choose another name"
-                    )
+        if trace.is_file() and trace.stat().st_size and not _is_trace(trace):
+            raise InputError(
+                f"the trace would replace {quoted(trace)}, which is not a trace: choose another name"
+            )
     return trace
 
 
+def _is_trace(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(16).startswith(b'{"traceEvents"')
+
+
 def ints_from_text(text: str) -> tuple[int, ...]:
+    """Return the numbers in text such as "3,4", "3x4" or "(3, 4)"."""
     return tuple(int(part) for part in re.split(r"[,x×]", text.strip("() ,")))
 
 
@@ -137,118 +170,212 @@ def _number_from_text(text: str) -> complex:
     return int(text) if re.fullmatch(r"[+-]?\d+", text) else complex(text)
 
 
-_DENSE, _SELECTING = ("matmul", "plan", "chain"), ("topk", "threshold")
-_RUNS = (*_DENSE, *_SELECTING)
-_STORING = (*_RUNS, "svd")
+# The groups of public functions that take an option.
+_DENSE = ("matmul", "plan", "chain")
+_SELECTING = ("topk", "threshold")
+_PRODUCTS = (*_DENSE, *_SELECTING)
+_STORING = (*_PRODUCTS, "svd")
 _COMPUTING = (*_STORING, "operator")
-_PAIRS, _SCALED = ("matmul", "plan", "verify", *_SELECTING), (*_DENSE, "verify")
+_TWO_OPERANDS = ("matmul", "plan", "verify", *_SELECTING)
+_SCALED = (*_DENSE, "verify")
 
 
-def _under(heading: str) -> Callable[..., Any]:
-    def declare(
-        default: object,
-        placeholder: str,
-        help: str,
-        parse: Parser = lambda value, name: value,
-        from_text: Callable[[str], object] = str,
-        of: tuple[str, ...] = _RUNS,
-    ) -> Any:
-        return field(
-            default=default, metadata={"": Declaration(heading, placeholder, help, parse, from_text, of)}
-        )
-
-    return declare
-
-
-_resource, _number, _result, _output = map(_under, ("Resources", "Numbers", "Result", "Output"))
+def _option(
+    heading: str,
+    help: str,
+    *,
+    functions: tuple[str, ...],
+    default: object = None,
+    placeholder: str = "",
+    parse: Parser = accept_as_given,
+    from_text: Callable[[str], object] = str,
+) -> Any:
+    """Return a field of `Options` that carries its `Declaration`."""
+    declaration = Declaration(heading, placeholder, help, parse, from_text, functions)
+    return field(default=default, metadata={"declaration": declaration})
 
 
 @dataclass(frozen=True)
 class Options:
-    devices: tuple[str, ...] | None = _resource(
-        None,
-        "LIST",
+    """The checked keyword options of one call. Those that its function does not take have their defaults."""
+
+    devices: tuple[str, ...] | None = _option(
+        "Resources",
         "cpu, all, 0,3, 0-9 or UUIDs. Default: the idle GPUs, or else the CPU.",
-        _devices,
-        of=_COMPUTING,
+        functions=_COMPUTING,
+        placeholder="LIST",
+        parse=_parse_devices,
     )
-    device_memory: int | float | None = _resource(
-        None,
-        "SIZE",
+    device_memory: int | float | None = _option(
+        "Resources",
         "For each lane: 8GB, 512MiB, or a share of the card such as 0.3.",
-        parse_budget,
-        of=_COMPUTING,
+        functions=_COMPUTING,
+        placeholder="SIZE",
+        parse=parse_budget,
     )
-    host_memory: int | float | None = _resource(
-        None,
-        "SIZE",
+    host_memory: int | float | None = _option(
+        "Resources",
         "For all of blockmm's buffers in RAM. Default: 60% of what is free.",
-        parse_budget,
-        of=(*_COMPUTING, "verify"),
+        functions=(*_COMPUTING, "verify"),
+        placeholder="SIZE",
+        parse=parse_budget,
     )
-    storage_rate: float | None = _resource(
-        None,
-        "SIZE",
+    storage_rate: float | None = _option(
+        "Resources",
         "What the storage reads or writes in a second, such as 200MB. Default: measured.",
-        _rate,
-        of=_COMPUTING,
+        functions=_COMPUTING,
+        placeholder="SIZE",
+        parse=_parse_rate,
     )
-    tile: tuple[int, int, int] | None = _resource(
-        None, "ROWS,DEPTH,COLUMNS", "Force a tiling.", _sides, ints_from_text
+    tile: tuple[int, int, int] | None = _option(
+        "Resources",
+        "Force a tiling.",
+        functions=_PRODUCTS,
+        placeholder="ROWS,DEPTH,COLUMNS",
+        parse=_parse_sides,
+        from_text=ints_from_text,
     )
-    client: Any = _resource(
-        None, "ADDRESS", "Run on the Dask cluster with this client or scheduler.", of=_STORING
+    client: Any = _option(
+        "Resources",
+        "Run on the Dask cluster with this client or scheduler.",
+        functions=_STORING,
+        placeholder="ADDRESS",
     )
 
-    transpose_a: bool = _number(False, "", "Use A's transpose.", _switch, of=_PAIRS)
-    transpose_b: bool = _number(False, "", "Use B's transpose.", _switch, of=_PAIRS)
-    precision: str = _number(
-        "full",
-        "MODE",
+    transpose_a: bool = _option(
+        "Numbers",
+        "Use A's transpose.",
+        functions=_TWO_OPERANDS,
+        default=False,
+        parse=_parse_switch,
+    )
+    transpose_b: bool = _option(
+        "Numbers",
+        "Use B's transpose.",
+        functions=_TWO_OPERANDS,
+        default=False,
+        parse=_parse_switch,
+    )
+    precision: str = _option(
+        "Numbers",
         "full (the default), tf32, bf16, fp16, or fp64-emulated for float64 from int8 units.",
-        _one_of("full", "tf32", "bf16", "fp16", "fp64-emulated"),
-        of=(*_COMPUTING, "verify"),
+        functions=(*_COMPUTING, "verify"),
+        default="full",
+        placeholder="MODE",
+        parse=_one_of("full", "tf32", "bf16", "fp16", "fp64-emulated"),
     )
-    strassen: int = _number(
-        0, "LEVELS", "0 (the default), 1 or 2 levels of Strassen.", _one_of(0, 1, 2), int, (*_RUNS, "verify")
+    strassen: int = _option(
+        "Numbers",
+        "0 (the default), 1 or 2 levels of Strassen.",
+        functions=(*_PRODUCTS, "verify"),
+        default=0,
+        placeholder="LEVELS",
+        parse=_one_of(0, 1, 2),
+        from_text=int,
     )
-    dtype: DType | None = _number(None, "TYPE", "The result's type.", parse_dtype, of=_STORING)
-    metric: str = _number(
-        "dot",
-        "NAME",
+    dtype: DType | None = _option(
+        "Numbers",
+        "The result's type.",
+        functions=_STORING,
+        placeholder="TYPE",
+        parse=parse_dtype,
+    )
+    metric: str = _option(
+        "Numbers",
         "dot (the default), cosine, correlation or euclidean.",
-        _one_of("dot", "cosine", "correlation", "euclidean"),
-        of=_PAIRS,
+        functions=_TWO_OPERANDS,
+        default="dot",
+        placeholder="NAME",
+        parse=_one_of("dot", "cosine", "correlation", "euclidean"),
     )
-    alpha: complex = _number(1, "NUMBER", "Scale the product.", _factor, _number_from_text, _SCALED)
-    beta: complex = _number(1, "NUMBER", "Scale the addend.", _factor, _number_from_text, _SCALED)
-    addend: Matrix | None = _number(
-        None, "MATRIX", "Add this matrix to the product.", lambda value, name: open_matrix(value), of=_SCALED
+    alpha: complex = _option(
+        "Numbers",
+        "Scale the product.",
+        functions=_SCALED,
+        default=1,
+        placeholder="NUMBER",
+        parse=_parse_factor,
+        from_text=_number_from_text,
+    )
+    beta: complex = _option(
+        "Numbers",
+        "Scale the addend.",
+        functions=_SCALED,
+        default=1,
+        placeholder="NUMBER",
+        parse=_parse_factor,
+        from_text=_number_from_text,
+    )
+    addend: Matrix | None = _option(
+        "Numbers",
+        "Add this matrix to the product.",
+        functions=_SCALED,
+        placeholder="MATRIX",
+        parse=_parse_addend,
     )
 
-    chunks: int | tuple[int, ...] | None = _result(
-        None, "ROWS,COLUMNS", "Chunks of a zarr result.", _chunks, _chunks_from_text, _DENSE
+    chunks: int | tuple[int, ...] | None = _option(
+        "Result",
+        "Chunks of a zarr result.",
+        functions=_DENSE,
+        placeholder="ROWS,COLUMNS",
+        parse=_parse_chunks,
+        from_text=_chunks_from_text,
     )
-    compressor: Any = _result(None, "NAME", "zstd, blosc, gzip or a zarr codec. Default: none.", of=_STORING)
-    zarr_format: int = _result(3, "2|3", "Default: 3.", _one_of(2, 3), int, _STORING)
-    overwrite: bool = _result(
-        False, "", "Replace an existing array, once the new one is complete.", _switch, of=_STORING
+    compressor: Any = _option(
+        "Result",
+        "zstd, blosc, gzip or a zarr codec. Default: none.",
+        functions=_STORING,
+        placeholder="NAME",
     )
-    verify: bool = _result(False, "", "Check the result against the inputs before publishing it.", _switch)
-    trace: Path | None = _result(None, "FILE", "Write a timeline that Perfetto opens.", _trace)
-    progress: bool | Callable[[Any], object] | None = _output(
-        None, "", "Show progress on stderr.", of=_STORING
+    zarr_format: int = _option(
+        "Result",
+        "Default: 3.",
+        functions=_STORING,
+        default=3,
+        placeholder="2|3",
+        parse=_one_of(2, 3),
+        from_text=int,
+    )
+    overwrite: bool = _option(
+        "Result",
+        "Replace an existing array, once the new one is complete.",
+        functions=_STORING,
+        default=False,
+        parse=_parse_switch,
+    )
+    verify: bool = _option(
+        "Result",
+        "Check the result against the inputs before publishing it.",
+        functions=_PRODUCTS,
+        default=False,
+        parse=_parse_switch,
+    )
+    trace: Path | None = _option(
+        "Result",
+        "Write a timeline that Perfetto opens.",
+        functions=_PRODUCTS,
+        placeholder="FILE",
+        parse=_parse_trace,
+    )
+    progress: bool | Callable[[Any], object] | None = _option(
+        "Output",
+        "Show progress on stderr.",
+        functions=_STORING,
     )
 
     @classmethod
     def parse(cls, arguments: Mapping[str, Any]) -> "Options":
-        """From those of a call's arguments that are options. None stands for the default."""
+        """Check those of a call's arguments that are options, and ignore the rest. None means the default."""
         given = {name: value for name in DECLARATIONS if (value := arguments.get(name)) is not None}
         return cls(**{name: DECLARATIONS[name].parse(value, name) for name, value in given.items()})
 
 
-DECLARATIONS: dict[str, Declaration] = {option.name: option.metadata[""] for option in fields(Options)}
+DECLARATIONS: dict[str, Declaration] = {
+    option.name: option.metadata["declaration"] for option in fields(Options)
+}
 
 
 def options_of(function: str) -> dict[str, Declaration]:
+    """Return the options that the public function of this name takes."""
     return {name: declared for name, declared in DECLARATIONS.items() if function in declared.functions}
