@@ -1,4 +1,4 @@
-"""The command line."""
+"""Provide the `blockmm` command."""
 
 import atexit
 import gc

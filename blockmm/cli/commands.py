@@ -1,4 +1,8 @@
-"""The commands. Each mirrors a public function."""
+"""Define the subcommands of `blockmm`, most of which call the public function of the same name.
+
+A command's docstring is its --help. Figures go to stdout, and everything else to stderr. Modules that need
+torch are imported only inside the commands, so that --help and `info` answer at once.
+"""
 
 import json
 from collections.abc import Callable, Mapping
@@ -9,11 +13,11 @@ import click
 
 import blockmm
 from blockmm.cli.exits import say
-from blockmm.cli.flags import INPUTS, Command, input_flags
+from blockmm.cli.flags import OPERAND_FLAGS, Command, operand_flags
 from blockmm.errors import InputError
 from blockmm.options import DECLARATIONS, Declaration, Options, options_of
 
-Given = dict[str, Any]
+FlagValues = dict[str, Any]  # the flags that were given, by the names of the corresponding keywords
 
 _EXAMPLES = {
     "matmul": "a.npy b.npy c.zarr --devices 0-9 --host-memory 32GB",
@@ -47,56 +51,81 @@ def app() -> None:
 def _command(
     flags: Mapping[str, Declaration], *arguments: str, is_quick: bool = False
 ) -> Callable[[Any], click.Command]:
+    """Return a decorator that adds a function to `app`, with these flags and positional arguments."""
+
     def register(function: Any) -> click.Command:
-        params, example = [click.Argument([name]) for name in arguments], _EXAMPLES[function.__name__]
-        epilog = f"\b\nExample:\n  blockmm {function.__name__} {example}"
-        command: click.Command = app.command(
-            cls=Command, flags=flags, params=params, epilog=epilog, is_quick=is_quick
-        )(function)
+        name = function.__name__
+        # "\b" keeps click from rewrapping the paragraph.
+        epilog = f"\b\nExample:\n  blockmm {name} {_EXAMPLES[name]}"
+        params = [click.Argument([argument]) for argument in arguments]
+        add_to_app = app.command(cls=Command, flags=flags, params=params, epilog=epilog, is_quick=is_quick)
+        command: click.Command = add_to_app(function)
         return command
 
     return register
 
 
-def _operand(side: str, source: str, options: Given) -> object:
-    """Takes the flags that describe it out of `options`."""
-    layout = {name[2:]: options.pop(name) for name in input_flags(side) if name in options}
-    is_standardised, missing = layout.pop("standardize"), layout.pop("missing", None)
-    if is_standardised:
-        return blockmm.open_matrix(source, **layout).standardize(missing=missing)
+def _declared(*names: str) -> dict[str, Declaration]:
+    return {name: DECLARATIONS[name] for name in names}
+
+
+def _pop_operand_flags(side: str, options: FlagValues) -> FlagValues:
+    """Remove the flags that describe one operand from `options`, and return them without their prefix."""
+    given = [name for name in operand_flags(side) if name in options]
+    return {name.removeprefix(f"{side}_"): options.pop(name) for name in given}
+
+
+def _operand(side: str, path: str, options: FlagValues) -> object:
+    """Return operand "a" or "b" as its flags describe it, and remove those flags from `options`."""
+    keywords = _pop_operand_flags(side, options)
+    is_standardized = keywords.pop("standardize")
+    missing = keywords.pop("missing", None)
+    if is_standardized:
+        return blockmm.open_matrix(path, **keywords).standardize(missing=missing)
     if missing is not None:
         raise InputError(f"--{side}-missing goes with --{side}-standardize: give both")
-    return blockmm.open_matrix(source, **layout) if layout else source
+    return blockmm.open_matrix(path, **keywords) if keywords else path
 
 
-def _operands(a: str, b: str, options: Given) -> tuple[object, object]:
+def _operands(a: str, b: str, options: FlagValues) -> tuple[object, object]:
+    """Return both operands, and leave in `options` only the keywords of the public function."""
     return _operand("a", a, options), _operand("b", b, options)
 
 
-def _print(value: object, figures: dict[str, Any], as_json: bool) -> None:
-    print(json.dumps(figures, indent=2) if as_json else value)
+def _print_json(figures: dict[str, Any]) -> None:
+    print(json.dumps(figures, indent=2))
+
+
+def _print(readable: object, figures: dict[str, Any], as_json: bool) -> None:
+    """Print the same facts either for a person or as JSON."""
+    if as_json:
+        _print_json(figures)
+    else:
+        print(readable)
 
 
 def _summarise(result: Any, as_json: bool) -> None:
+    """Describe a result and its run on stderr, and print the run's figures if JSON was asked for."""
     say(f"{repr(result).strip('<>')}\n{result.stats!r}")
     if as_json:
-        _print(None, result.stats.as_dict(), as_json)
+        _print_json(result.stats.as_dict())
 
 
-@_command(options_of("matmul") | INPUTS, "a", "b", "out")
-def matmul(a: str, b: str, out: str, options: Given, as_json: bool) -> None:
+@_command(options_of("matmul") | OPERAND_FLAGS, "a", "b", "out")
+def matmul(a: str, b: str, out: str, options: FlagValues, as_json: bool) -> None:
     """Compute A @ B. Run it again to go on after an interruption."""
-    _summarise(blockmm.matmul(*_operands(a, b, options), out, **options), as_json)
+    left, right = _operands(a, b, options)
+    _summarise(blockmm.matmul(left, right, out, **options), as_json)
 
 
-_PLANNED = {
+_PLAN_FLAGS = {
     name: declared
     for name, declared in options_of("plan").items()
     if name not in ("overwrite", "verify", "progress", "trace")
 }
 
 
-@_command(_PLANNED | INPUTS, "a", "b")
+@_command(_PLAN_FLAGS | OPERAND_FLAGS, "a", "b")
 @click.argument("out", required=False)
 @click.option("--machine", metavar="NAME", help="Plan for one such as 10xRTX3080.")
 @click.option("-k", "--k", type=int, help="Plan topk.")
@@ -105,106 +134,106 @@ _PLANNED = {
 @_exclude_self
 @_absolute
 @_upper
-def plan(a: str, b: str, options: Given, as_json: bool, **own: Any) -> None:
+def plan(a: str, b: str, options: FlagValues, as_json: bool, **keywords: Any) -> None:
     """Show the tiling, memory, traffic and predicted time, without computing anything.
 
     A and B may also be descriptions, such as 70711x70711:float32.
     """
     left, right = _operands(a, b, options)
-    decided = blockmm.plan(left, right, **own, **options)
+    decided = blockmm.plan(left, right, **keywords, **options)
     _print(decided, decided.as_dict(), as_json)
 
 
-@_command(options_of("verify") | INPUTS, "a", "b", "c")
-def verify(a: str, b: str, c: str, options: Given, as_json: bool) -> None:
+@_command(options_of("verify") | OPERAND_FLAGS, "a", "b", "c")
+def verify(a: str, b: str, c: str, options: FlagValues, as_json: bool) -> None:
     """Check that C is A @ B, at the cost of reading the files."""
-    report = blockmm.verify(*_operands(a, b, options), c, **options)
+    left, right = _operands(a, b, options)
+    report = blockmm.verify(left, right, c, **options)
     _print(report, asdict(report), as_json)
 
 
 @_command(options_of("chain"))
 @click.argument("matrices", nargs=-1, required=True, metavar="A B ...")
 @click.argument("out")
-def chain(matrices: tuple[str, ...], out: str, options: Given, as_json: bool) -> None:
+def chain(matrices: tuple[str, ...], out: str, options: FlagValues, as_json: bool) -> None:
     """Multiply several matrices in the cheapest order."""
     result = blockmm.chain(matrices, out, **options)
     say(f"Order: {result.plan.order}")
     _summarise(result, as_json)
 
 
-@_command(options_of("topk") | INPUTS, "a", "b", "out")
+@_command(options_of("topk") | OPERAND_FLAGS, "a", "b", "out")
 @click.option("-k", "--k", type=int, required=True, help="How many entries to keep of each row.")
 @_exclude_self
 @_absolute
-def topk(a: str, b: str, options: Given, as_json: bool, **own: Any) -> None:
+def topk(a: str, b: str, options: FlagValues, as_json: bool, **keywords: Any) -> None:
     """Keep the largest entries of each row of A @ B, or the least distances."""
     left, right = _operands(a, b, options)
-    _summarise(blockmm.topk(left, right, **own, **options), as_json)
+    _summarise(blockmm.topk(left, right, **keywords, **options), as_json)
 
 
-@_command(options_of("threshold") | INPUTS, "a", "b", "out")
+@_command(options_of("threshold") | OPERAND_FLAGS, "a", "b", "out")
 @click.option("--minimum", type=float, help="The least value to keep.")
 @click.option("--maximum", type=float, help="The greatest distance to keep, with --metric euclidean.")
 @_absolute
 @_upper
-def threshold(a: str, b: str, options: Given, as_json: bool, **own: Any) -> None:
+def threshold(a: str, b: str, options: FlagValues, as_json: bool, **keywords: Any) -> None:
     """Keep the entries of A @ B that reach a minimum, or the distances within a maximum."""
     left, right = _operands(a, b, options)
-    _summarise(blockmm.threshold(left, right, **own, **options), as_json)
+    _summarise(blockmm.threshold(left, right, **keywords, **options), as_json)
 
 
-@_command(options_of("svd") | input_flags("a"))
+@_command(options_of("svd") | operand_flags("a"))
 @click.argument("x", metavar="A")
 @click.argument("out")
 @click.option("-k", "--k", type=int, required=True, help="How many singular values to find.")
 @click.option("--tol", type=float, help="The residual to stop at, as a share of its value.")
 @click.option("--seed", type=int, default=0, help="Of the starting block. Default: 0.")
-def svd(x: str, options: Given, as_json: bool, **own: Any) -> None:
+def svd(x: str, options: FlagValues, as_json: bool, **keywords: Any) -> None:
     """Find the largest singular values and their vectors, as a zarr group. With --a-standardize it is PCA."""
-    factors = blockmm.svd(_operand("a", x, options), **own, **options)
+    matrix = _operand("a", x, options)
+    factors = blockmm.svd(matrix, **keywords, **options)
     _summarise(factors, as_json=False)
-    found = {"s": factors.s.tolist(), "residuals": factors.residuals.tolist(), "passes": factors.passes}
+    figures = {"s": factors.s.tolist(), "residuals": factors.residuals.tolist(), "passes": factors.passes}
     lines = (
         f"{value:<14.7g}± {residual:.1e}"
         for value, residual in zip(factors.s, factors.residuals, strict=True)
     )
-    _print("\n".join(lines), factors.stats.as_dict() | found, as_json)
+    _print("\n".join(lines), factors.stats.as_dict() | figures, as_json)
 
 
-_LAYOUT = {
-    name: declared
-    for name, declared in input_flags("a").items()
-    if name[2:] in ("shape", "dtype", "offset", "order")
-}
+_INFO_FLAGS = {name: OPERAND_FLAGS[name] for name in ("a_shape", "a_dtype", "a_offset", "a_order")}
 
 
-@_command(_LAYOUT, "path", is_quick=True)
-def info(path: str, options: Given, as_json: bool) -> None:
+@_command(_INFO_FLAGS, "path", is_quick=True)
+def info(path: str, options: FlagValues, as_json: bool) -> None:
     """Show an input, a result or an unfinished run."""
-    from blockmm.cli.info import describe, gather
+    from blockmm.cli.info import format_facts, gather_facts
     from blockmm.formats.opening import request_for
 
-    facts = gather(path, request_for(**{name[2:]: value for name, value in options.items()}))
-    _print(describe(facts), facts, as_json)
+    request = request_for(**_pop_operand_flags("a", options))
+    facts = gather_facts(path, request)
+    _print(format_facts(facts), facts, as_json)
 
 
-_CONVERTING = ("host_memory", "chunks", "compressor", "zarr_format", "overwrite", "progress")
+_CONVERT_FLAGS = _declared("host_memory", "chunks", "compressor", "zarr_format", "overwrite", "progress")
 
 
-@_command({name: DECLARATIONS[name] for name in _CONVERTING} | input_flags("a"), "source", "out")
-def convert(source: str, out: str, options: Given, as_json: bool) -> None:
+@_command(_CONVERT_FLAGS | operand_flags("a"), "source", "out")
+def convert(source: str, out: str, options: FlagValues, as_json: bool) -> None:
     """Store any matrix as a zarr array or a .npy file, with its labels."""
     from blockmm.algorithms.convert import convert
 
     matrix = blockmm.open_matrix(_operand("a", source, options))
     convert(matrix, out, Options.parse(options))
-    say(repr(result := blockmm.open_result(out)).strip("<>"))
+    result = blockmm.open_result(out)
+    say(repr(result).strip("<>"))
     if as_json:
-        _print(None, {"shape": result.shape, "dtype": result.dtype.name}, as_json)
+        _print_json({"shape": result.shape, "dtype": result.dtype.name})
 
 
 @_command({})
-def devices(options: Given, as_json: bool) -> None:
+def devices(options: FlagValues, as_json: bool) -> None:
     """List the GPUs, memory and cores that this process may use."""
     from blockmm.cli.inventory import describe_inventory, take_inventory
 
@@ -212,9 +241,9 @@ def devices(options: Given, as_json: bool) -> None:
     _print(describe_inventory(inventory), inventory, as_json)
 
 
-@_command({name: DECLARATIONS[name] for name in ("devices", "precision", "strassen", "progress")})
+@_command(_declared("devices", "precision", "strassen", "progress"))
 @click.option("--folder", metavar="PATH", default=".", help="Where the demo's 800 MB of files go.")
-def demo(folder: str, options: Given, as_json: bool) -> None:
+def demo(folder: str, options: FlagValues, as_json: bool) -> None:
     """Make inputs several times the memory budget, multiply them, check the result and clean up."""
     from blockmm.cli.demo import run_demo
 

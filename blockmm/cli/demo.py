@@ -1,4 +1,4 @@
-"""A product several times larger than its memory budget, from nothing to nothing."""
+"""Run `blockmm demo`: a product several times larger than its memory budget, on temporary files."""
 
 import tempfile
 from collections.abc import Callable
@@ -14,10 +14,14 @@ from blockmm.errors import storage_errors
 from blockmm.util.geometry import cut
 from blockmm.util.units import format_bytes
 
-_SIDE, _DEPTH, _BUDGET = 6144, 12_288, 150_000_000
+# A is _SIDE × _DEPTH, and B is _DEPTH × _SIDE.
+_SIDE = 6144
+_DEPTH = 12_288
+_BUDGET = 150_000_000  # bytes of host memory
 
 
 def _write_random(path: Path, shape: tuple[int, int], seed: int) -> None:
+    """Write a .npy file of random float32 values, a few rows at a time so as to use little memory."""
     random = np.random.default_rng(seed)
     with path.open("wb") as file:
         npy_format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
@@ -26,6 +30,10 @@ def _write_random(path: Path, shape: tuple[int, int], seed: int) -> None:
 
 
 def run_demo(parent: str, options: dict[str, Any], summarise: Callable[[Any], None]) -> None:
+    """Run the demo in a new folder inside `parent`.
+
+    `options` go to `matmul`, and its result to `summarise`.
+    """
     with storage_errors("make the demo's folder"):
         temporary = tempfile.TemporaryDirectory(prefix="blockmm-demo-", dir=parent)
     with temporary as folder:

@@ -1,4 +1,4 @@
-"""A command's flags, made from the options that its function takes."""
+"""Build a command's flags from the declarations of its options, and parse their text."""
 
 from collections.abc import Mapping
 from itertools import groupby
@@ -8,15 +8,18 @@ import click
 
 from blockmm.cli.exits import reporting_errors, say
 from blockmm.errors import InputError, quoted
-from blockmm.options import Declaration, ints_from_text
+from blockmm.options import Declaration, accept_as_given, ints_from_text
 
 
 def _flag(heading: str, placeholder: str, help: str, from_text: Any = str) -> Declaration:
-    return Declaration(heading, placeholder, help, lambda value, name: value, from_text, ())
+    """Declare a flag that only the command line has."""
+    return Declaration(heading, placeholder, help, accept_as_given, from_text, functions=())
 
 
-def input_flags(side: str) -> dict[str, Declaration]:
-    heading, name = "Inputs", side.upper()
+def operand_flags(side: str) -> dict[str, Declaration]:
+    """Declare the flags that say how to open operand "a" or "b", such as --a-shape."""
+    heading = "Inputs"
+    name = side.upper()
     return {
         f"{side}_shape": _flag(
             heading,
@@ -38,9 +41,9 @@ def input_flags(side: str) -> dict[str, Declaration]:
     }
 
 
-INPUTS = input_flags("a") | input_flags("b")
-_HEADINGS = ("Options", "Resources", "Numbers", "Result", "Inputs", "Output")
-_OUTPUT = {
+OPERAND_FLAGS = operand_flags("a") | operand_flags("b")
+_HEADINGS = ("Options", "Resources", "Numbers", "Result", "Inputs", "Output")  # in the order of --help
+_COMMON_FLAGS = {
     "json": _flag("Output", "", "Print figures as JSON on stdout."),
     "verbose": _flag("Output", "", "Log which device takes each tile, or which other plans were weighed."),
     "debug": _flag("Output", "", "Show the traceback of an error."),
@@ -48,48 +51,64 @@ _OUTPUT = {
 
 
 class Command(click.Command):
-    """Its function is given `options`, the flags that were set, and `as_json`."""
+    """A subcommand whose flags come from declarations, and whose errors end in a message and an exit code.
+
+    Besides its arguments, the command's function receives `options`, a dict of the declared flags that were
+    given, and `as_json`. A command that `is_quick` does not announce that it is starting.
+    """
 
     def __init__(
         self, *arguments: Any, flags: Mapping[str, Declaration], is_quick: bool, **settings: Any
     ) -> None:
         super().__init__(*arguments, **settings)
-        self._flags, self._is_quick = {**flags, **_OUTPUT}, is_quick
-        for name, declared in self._flags.items():
-            spelling = "--progress/--no-progress" if name == "progress" else _spelt(name)
-            kind: Any = {"metavar": declared.placeholder}
-            if not declared.placeholder:
-                kind = {"is_flag": True, "default": name == "progress"}
-            self.params.append(click.Option([spelling], help=declared.help, **kind))
+        self._flags = {**flags, **_COMMON_FLAGS}
+        self._is_quick = is_quick
+        self.params.extend(_click_option(name, declared) for name, declared in self._flags.items())
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        def heading(option: click.Parameter) -> str:
+        """List the flags in --help under their headings."""
+
+        def heading_of(option: click.Option) -> str:
             return self._flags[option.name].heading if option.name in self._flags else "Options"
 
         options = [param for param in self.get_params(ctx) if isinstance(param, click.Option)]
-        for title, group in groupby(
-            sorted(options, key=lambda each: _HEADINGS.index(heading(each))), heading
-        ):
-            with formatter.section(title):
+        options.sort(key=lambda option: _HEADINGS.index(heading_of(option)))
+        for heading, group in groupby(options, heading_of):
+            with formatter.section(heading):
                 formatter.write_dl([record for option in group if (record := option.get_help_record(ctx))])
 
     def invoke(self, ctx: click.Context) -> Any:
+        """Gather the declared flags into `options`, and call the command's function."""
         given = {name: ctx.params.pop(name) for name in self._flags}
-        with reporting_errors(given.pop("verbose"), given.pop("debug")):
+        verbose = given.pop("verbose")
+        debug = given.pop("debug")
+        with reporting_errors(verbose, debug):
             ctx.params["as_json"] = given.pop("json")
             ctx.params["options"] = {
-                name: self._parsed(name, text) for name, text in given.items() if text is not None
+                name: self._parse(name, value) for name, value in given.items() if value is not None
             }
             if given.get("progress", True) and not self._is_quick:
-                say(f"blockmm: starting {self.name}")  # importing torch takes seconds
+                # Importing torch takes seconds, during which the user would otherwise see nothing.
+                say(f"blockmm: starting {self.name}")
             return super().invoke(ctx)
 
-    def _parsed(self, name: str, text: Any) -> object:
+    def _parse(self, name: str, value: str | bool) -> object:
+        """Convert a flag's text to the type that its keyword takes. A switch is already a bool."""
+        if not isinstance(value, str):
+            return value
         try:
-            return self._flags[name].from_text(text) if isinstance(text, str) else text
+            return self._flags[name].from_text(value)
         except ValueError as error:
-            raise InputError(f"{_spelt(name)} cannot be {quoted(text)}: see --help") from error
+            raise InputError(f"{_flag_name(name)} cannot be {quoted(value)}: see --help") from error
 
 
-def _spelt(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def _click_option(name: str, declared: Declaration) -> click.Option:
+    if name == "progress":  # the only switch that is on by default
+        return click.Option(["--progress/--no-progress"], help=declared.help, is_flag=True, default=True)
+    if not declared.placeholder:
+        return click.Option([_flag_name(name)], help=declared.help, is_flag=True, default=False)
+    return click.Option([_flag_name(name)], help=declared.help, metavar=declared.placeholder)
+
+
+def _flag_name(option: str) -> str:
+    return "--" + option.replace("_", "-")

@@ -1,7 +1,12 @@
-"""What is at a path: an input, a result or an unfinished run. torch is not imported to tell."""
+"""Describe what is at a path, for `blockmm info`: an input, a result or an unfinished run.
+
+`gather_facts` returns what --json prints, and `format_facts` lays that out for a person. The command must
+answer at once, so it imports no torch and reads little beyond headers.
+"""
 
 import csv
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -16,18 +21,21 @@ from blockmm.formats.request import Request
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.queries import is_sequential, notes_of, resident_bytes, row_count_is_partial
 from blockmm.results.base import CORNER
-from blockmm.store.journal import parse_journal
+from blockmm.store.journal import History, parse_journal
 from blockmm.store.opening import is_table, result_store_at
-from blockmm.store.result_store import ResultStore
+from blockmm.store.result_store import Provenance, ResultStore
 from blockmm.util.geometry import Box
 from blockmm.util.units import format_bytes, format_shape
 
 Facts = dict[str, Any]
 
-_LISTED = 40
-_QUICK_BYTES = 64_000_000  # that may be decoded, for a corner or for labels
-_LONGEST_CELL = 16
-_UNSHOWN = {
+_MAX_ARRAYS_LISTED = 40
+_MAX_BYTES_TO_DECODE = 64_000_000  # in order to show a corner
+_MAX_LABELS_TO_READ = 300_000
+_MAX_CELL_LENGTH = 16
+_HEADING_WIDTH = 11
+# These entries of a result's provenance are bookkeeping, or are shown elsewhere.
+_HIDDEN_PROVENANCE = {
     "recipe",
     "stored",
     "inputs",
@@ -39,155 +47,238 @@ _UNSHOWN = {
     "triangle",
     "made_by",
 }
-_USUAL = {"precision": "full", "strassen": 0, "metric": "dot", "alpha": "1", "beta": "1"}
+_DEFAULT_OPTIONS = {"precision": "full", "strassen": 0, "metric": "dot", "alpha": "1", "beta": "1"}
 
 
-def gather(path: str, request: Request) -> Facts:
+def gather_facts(path: str, request: Request) -> Facts:
+    """Return the facts about `path`. It may have both a result and an unfinished run that will replace it."""
     facts: Facts = {"path": path}
+    bare_path = path.rstrip("/")
     result_store = None
     with suppress(InputError):
-        result_store = result_store_at(path.rstrip("/").removesuffix(".partial"))
-    if result_store and (progress := _unfinished(result_store)):
-        facts["unfinished"] = progress
-        if path.rstrip("/").endswith(".partial") or not (
-            result_store.provenance() or os.path.exists(result_store.location)
-        ):
+        result_store = result_store_at(bare_path.removesuffix(".partial"))
+    provenance = None
+    if result_store:
+        if unfinished := _unfinished_facts(result_store):
+            facts["unfinished"] = unfinished
+            if bare_path.endswith(".partial"):
+                return facts
+        provenance = result_store.provenance()
+        if unfinished and not provenance and not os.path.exists(result_store.location):
             return facts
-    if made := result_store and result_store.provenance():
-        facts["made_by"], facts["options"] = made.get("made_by"), _options(made)
+    if provenance:
+        facts["made_by"] = provenance.get("made_by")
+        facts["options"] = _notable_options(provenance)
         if is_table(path):
-            return facts | _table(Path(path), made)
-    listing: dict[str, tuple[int, ...]] = {}
+            return facts | _table_facts(Path(path), provenance)
+    return facts | _content_facts(path, request, is_result=bool(provenance))
+
+
+def _content_facts(path: str, request: Request, is_result: bool) -> Facts:
+    """Describe the matrix at `path`, and list the arrays if the file holds several."""
+    shapes: dict[str, tuple[int, ...]] = {}  # opening a container fills this in, even if it then fails
     try:
-        matrix = open_as_asked(path, replace(request, listing=listing))
+        matrix = open_as_asked(path, replace(request, listing=shapes))
     except InputError:
-        if not listing or request.key or not (os.path.exists(path) or made):
+        # A container with no obvious matrix is an error as an operand, but here its listing is the answer.
+        if not shapes or request.key or not (os.path.exists(path) or is_result):
             raise
-        # Of a result, the array that says most.
-        member = next((name for name in ("indices", "values", "u") if made and name in listing), None)
-        shown = {"shown": member} | _matrix(open_as_asked(path, Request(member))) if member else {}
-        return facts | {"arrays": listing} | shown
-    return facts | ({"arrays": listing} if listing else {}) | _matrix(matrix)
+        facts: Facts = {"arrays": shapes}
+        # Of a result with several arrays, show the most informative one.
+        member = next((name for name in ("indices", "values", "u") if name in shapes), None)
+        if is_result and member:
+            facts |= {"shown": member} | _matrix_facts(open_as_asked(path, Request(member)))
+        return facts
+    return ({"arrays": shapes} if shapes else {}) | _matrix_facts(matrix)
 
 
-def _options(made: Facts) -> Facts:
+def _notable_options(options: Facts) -> Facts:
+    """Return those of a run's recorded options that a user set to something other than the default."""
     return {
         name: value
-        for name, value in made.items()
-        if name not in _UNSHOWN and value not in (None, False) and value != _USUAL.get(name)
+        for name, value in options.items()
+        if name not in _HIDDEN_PROVENANCE
+        and value not in (None, False)
+        and value != _DEFAULT_OPTIONS.get(name)
     }
 
 
-def _unfinished(result_store: ResultStore) -> Facts | None:
+def _unfinished_facts(result_store: ResultStore) -> Facts | None:
+    """Describe how far an interrupted run has got, or return None if there is no such run."""
     history = parse_journal(result_store.journal.read(), result_store.name)
-    if not history.job_key:
-        steps = result_store.inner("", is_lasting=True)
-        inner = sorted(steps.iterdir()) if isinstance(steps, Path) and steps.is_dir() else []
-        runs = (_unfinished(result_store_at(str(each).removesuffix(".partial"))) for each in inner)
-        return next(filter(None, runs), {"steps_begun": len(inner)} if inner else None)
-    job_key, options = history.job_key, history.job_key["options"]
-    inputs = {name: job_key[name].get("shape") for name in ("A", "B") if job_key.get(name)}
-    facts: Facts = {"options": _options(options), "inputs": inputs}
-    if history.tiling is None:
+    job_key = history.job_key
+    if not job_key:
+        return _unfinished_step_facts(result_store)
+    shapes = {name: job_key[name].get("shape") for name in ("A", "B") if job_key.get(name)}
+    facts: Facts = {"options": _notable_options(job_key["options"]), "inputs": shapes}
+    if history.tiling is None:  # an SVD, which works in passes and not in tiles
         return facts | {"passes": history.summed_depth}
-    if all(inputs.get(name) for name in "AB"):
-        whole = Box.of(
-            (inputs["A"][0] if len(inputs["A"]) == 2 else 1, inputs["B"][-1] if len(inputs["B"]) == 2 else 1)
-        )
-        done, total = (
-            sum(box.upper_area if history.triangle else box.area for box in boxes)
-            for boxes in (history.finished, [whole])
-        )
-        facts["share"] = (done + (total - done) * history.summed_depth / max(1, inputs["A"][-1])) / max(
-            1, total
-        )
+    if shapes.get("A") and shapes.get("B"):
+        facts["share"] = _share_done(history, shapes["A"], shapes["B"])
     return facts | {"tiles": len(history.finished) + history.summed_tiles}
 
 
-def _table(path: Path, made: Facts) -> Facts:
-    facts = {"layout": f"a table of entries of a {format_shape(made['sides'])} product"}
-    if path.suffix.lower() == ".parquet":
+def _unfinished_step_facts(result_store: ResultStore) -> Facts | None:
+    """Describe a run that keeps each of its steps as a result of its own, as a chain does."""
+    folder = result_store.inner("", is_lasting=True)
+    steps = sorted(folder.iterdir()) if isinstance(folder, Path) and folder.is_dir() else []
+    for step in steps:
+        if facts := _unfinished_facts(result_store_at(str(step).removesuffix(".partial"))):
+            return facts
+    return {"steps_begun": len(steps)} if steps else None
+
+
+def _share_done(history: History, a_shape: list[int], b_shape: list[int]) -> float:
+    """Return the share of a product's multiply-adds that its journal records as done."""
+
+    def entries_to_compute(box: Box) -> int:
+        return box.upper_area if history.triangle else box.area
+
+    rows = a_shape[0] if len(a_shape) == 2 else 1
+    columns = b_shape[-1] if len(b_shape) == 2 else 1
+    total = entries_to_compute(Box.of((rows, columns)))
+    finished = sum(map(entries_to_compute, history.finished))
+    # Where the inner dimension is split, the other entries have been summed over a part of it.
+    partly_summed = (total - finished) * history.summed_depth / max(1, a_shape[-1])
+    return (finished + partly_summed) / max(1, total)
+
+
+def _table_facts(path: Path, provenance: Provenance) -> Facts:
+    """Describe a result of `topk` or `threshold` that is a table, with its header and its first lines."""
+    suffix = path.suffix.lower()
+    if suffix == ".parquet":
         import pyarrow.parquet
 
         with pyarrow.parquet.ParquetFile(path) as file:
             rows: list[Facts] = next((batch.to_pylist() for batch in file.iter_batches(CORNER)), [])
-            return facts | {"corner": [file.schema.names, *([*map(_cell, row.values())] for row in rows)]}
-    with path.open(encoding="utf-8", errors="backslashreplace", newline="") as file:
-        lines = csv.reader(file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
-        return facts | {"corner": [[*map(_cell, line)] for line in islice(lines, CORNER + 1)]}
-
-
-def _matrix(matrix: Matrix) -> Facts:
-    source, storage = matrix.source, matrix.view.layout
-    is_start = row_count_is_partial(source)
-    layout = f"in chunks of {format_shape(storage.chunk[:: -1 if matrix.transposed else 1])}"
-    if storage.medium != "chunks":
-        layout = ("by column" if matrix.transposed else "by row") + (
-            ", loaded whole" if resident_bytes(source) else ""
-        )
-    facts: Facts = {
-        "shape": [None, matrix.shape[1]] if is_start else list(matrix.axes or matrix.shape),
-        "dtype": matrix.dtype.name,
-        "bytes": None if is_start else matrix.view.nbytes,
-        "layout": layout
-        + (f", {len(shards):,} shards" if (shards := notes_of(source).get("shards")) else ""),
+            corner = [file.schema.names, *(_format_cells(row.values()) for row in rows)]
+    else:
+        with path.open(encoding="utf-8", errors="backslashreplace", newline="") as file:
+            lines = csv.reader(file, delimiter="\t" if suffix == ".tsv" else ",")
+            corner = [_format_cells(line) for line in islice(lines, CORNER + 1)]
+    return {
+        "layout": f"a table of entries of a {format_shape(provenance['sides'])} product",
+        "corner": corner,
     }
-    decoded = resident_bytes(source) or storage.chunk[0] * storage.chunk[1] * matrix.dtype.itemsize
-    if decoded > _QUICK_BYTES and not (is_sequential(source) and storage.medium == "chunks"):
-        return facts
+
+
+def _matrix_facts(matrix: Matrix) -> Facts:
+    """Return a matrix's shape, type, size and layout, and its first entries if those are cheap to read."""
+    # Only the head of a long text file is read, so its number of rows is unknown.
+    is_partial = row_count_is_partial(matrix.source)
+    facts: Facts = {
+        "shape": [None, matrix.shape[1]] if is_partial else list(matrix.axes or matrix.shape),
+        "dtype": matrix.dtype.name,
+        "bytes": None if is_partial else matrix.view.nbytes,
+        "layout": _describe_layout(matrix),
+    }
+    if _is_corner_cheap(matrix):
+        facts["corner"] = _corner(matrix)
+    return facts
+
+
+def _describe_layout(matrix: Matrix) -> str:
+    storage = matrix.view.layout
+    if storage.medium == "chunks":
+        text = f"in chunks of {format_shape(storage.chunk[::-1] if matrix.transposed else storage.chunk)}"
+    else:
+        text = "by column" if matrix.transposed else "by row"
+        if resident_bytes(matrix.source):
+            text += ", loaded whole"
+    if shards := notes_of(matrix.source).get("shards"):
+        text += f", {len(shards):,} shards"
+    return text
+
+
+def _is_corner_cheap(matrix: Matrix) -> bool:
+    """Tell whether the first entries can be read without decoding a large chunk or the whole file."""
+    storage = matrix.view.layout
+    if is_sequential(matrix.source) and storage.medium == "chunks":
+        return True  # a stream is decoded only as far as it is read
+    chunk_bytes = storage.chunk[0] * storage.chunk[1] * matrix.dtype.itemsize
+    return (resident_bytes(matrix.source) or chunk_bytes) <= _MAX_BYTES_TO_DECODE
+
+
+def _corner(matrix: Matrix) -> list[list[str]]:
+    """Return the first entries as rows of text, with any column labels above and row labels to the left."""
     box = Box.of(matrix.sides).overlap(Box.of((CORNER, CORNER)))
-    grid = [[*map(_cell, row)] for row in matrix.read(box)]
-    rows, columns = (
-        labels[:CORNER].values if side < 300_000 else None
-        for labels, side in zip(matrix.labels, matrix.sides, strict=True)
+    grid = [_format_cells(row) for row in matrix.read(box)]
+    row_labels, column_labels = (
+        labels[:CORNER].values if length < _MAX_LABELS_TO_READ else None
+        for labels, length in zip(matrix.labels, matrix.sides, strict=True)
     )
-    grid = grid if columns is None else [[*map(_cell, columns)], *grid]
-    if rows is not None:
-        names = [*([] if columns is None else [""]), *map(_cell, rows)]
-        grid = [[name, *row] for name, row in zip(names, grid, strict=True)]
-    return facts | {"corner": grid}
+    if row_labels is not None:
+        grid = [[label, *row] for label, row in zip(_format_cells(row_labels), grid, strict=True)]
+    if column_labels is not None:
+        above_row_labels = [] if row_labels is None else [""]
+        grid.insert(0, above_row_labels + _format_cells(column_labels))
+    return grid
 
 
-def _cell(value: Any) -> str:
-    if isinstance(value, float | complex | np.inexact) or type(value).__name__ == "bfloat16":
-        return f"{value if isinstance(value, complex | np.complexfloating) else float(value):.5g}"
-    text = str(value) if str(value).isprintable() else quoted(str(value))
-    return text if len(text) <= _LONGEST_CELL else text[: _LONGEST_CELL - 1] + "…"
+def _format_cells(values: Iterable[Any]) -> list[str]:
+    return [_format_cell(value) for value in values]
 
 
-def describe(facts: Facts) -> str:
-    def spelt(options: Facts) -> str:
-        return ", ".join(f"{_cell(name)} {_cell(value)}" for name, value in options.items())
+def _format_cell(value: Any) -> str:
+    """Show a number to five digits, or text that is shortened and safe to print on a terminal."""
+    if isinstance(value, complex | np.complexfloating):
+        return f"{value:.5g}"
+    if isinstance(value, float | np.floating) or type(value).__name__ == "bfloat16":
+        return f"{float(value):.5g}"
+    text = str(value)
+    if not text.isprintable():
+        text = quoted(text)
+    return text if len(text) <= _MAX_CELL_LENGTH else text[: _MAX_CELL_LENGTH - 1] + "…"
 
-    lines = {"path": quoted(facts["path"])}
-    if progress := facts.get("unfinished"):
-        how_far = [
-            f"{progress[name]:,} {name.replace('_', ' ')}"
-            for name in ("tiles", "passes", "steps_begun")
-            if name in progress
-        ]
-        share = f"{progress['share']:.0%} done, " if "share" in progress else ""
-        lines["unfinished"] = f"{share}{', '.join(how_far)}: run the same command again to go on"
-        lines["inputs"] = " and ".join(
-            format_shape(shape) for shape in progress.get("inputs", {}).values() if shape
-        )
-        lines["asked"] = spelt(progress.get("options", {}))
+
+def format_facts(facts: Facts) -> str:
+    """Lay out what `gather_facts` found, with a heading in the margin of each fact."""
+    sections = {"path": quoted(facts["path"])}
+    if unfinished := facts.get("unfinished"):
+        input_shapes = unfinished.get("inputs", {}).values()
+        sections["unfinished"] = f"{_format_progress(unfinished)}: run the same command again to go on"
+        sections["inputs"] = " and ".join(format_shape(shape) for shape in input_shapes if shape)
+        sections["asked"] = _format_options(unfinished.get("options", {}))
     if "made_by" in facts:
-        lines["made"] = f"by {_cell(facts['made_by'])}: {spelt(facts['options'])}"
-    arrays = [
-        f"{quoted(key)}  {format_shape(shape) or 'scalar'}" for key, shape in facts.get("arrays", {}).items()
-    ]
-    more = [f"and {len(arrays) - _LISTED:,} more"] if len(arrays) > _LISTED else []
-    lines |= {"arrays": "\n".join(arrays[:_LISTED] + more), "shown": facts.get("shown", "")}
+        sections["made"] = f"by {_format_cell(facts['made_by'])}: {_format_options(facts['options'])}"
+    sections["arrays"] = _format_listing(facts.get("arrays", {}))
+    sections["shown"] = facts.get("shown", "")
     if shape := facts.get("shape"):
-        lines["shape"] = (
-            format_shape(shape) if shape[0] is not None else f"{shape[1]:,} columns; the rows are not counted"
-        )
-        lines["type"] = facts["dtype"] + (f", {format_bytes(facts['bytes'])}" if facts["bytes"] else "")
-    grid = facts.get("corner", [])
-    widths = [max(map(len, column)) for column in zip(*grid, strict=False)]
-    lines["layout"] = facts.get("layout", "")
-    lines["corner"] = "\n".join("  ".join(map(str.rjust, row, widths)) for row in grid)
+        if shape[0] is None:
+            sections["shape"] = f"{shape[1]:,} columns; the rows are not counted"
+        else:
+            sections["shape"] = format_shape(shape)
+        sections["type"] = facts["dtype"] + (f", {format_bytes(facts['bytes'])}" if facts["bytes"] else "")
+    sections["layout"] = facts.get("layout", "")
+    sections["corner"] = _format_grid(facts.get("corner", []))
     return "\n".join(
-        f"{label:<11}" + text.replace("\n", "\n" + " " * 11) for label, text in lines.items() if text
+        heading.ljust(_HEADING_WIDTH) + text.replace("\n", "\n" + " " * _HEADING_WIDTH)
+        for heading, text in sections.items()
+        if text
     )
+
+
+def _format_progress(unfinished: Facts) -> str:
+    counts = [
+        f"{unfinished[name]:,} {name.replace('_', ' ')}"
+        for name in ("tiles", "passes", "steps_begun")
+        if name in unfinished
+    ]
+    share = f"{unfinished['share']:.0%} done, " if "share" in unfinished else ""
+    return share + ", ".join(counts)
+
+
+def _format_options(options: Facts) -> str:
+    return ", ".join(f"{_format_cell(name)} {_format_cell(value)}" for name, value in options.items())
+
+
+def _format_listing(shapes: dict[str, tuple[int, ...]]) -> str:
+    lines = [f"{quoted(key)}  {format_shape(shape) or 'scalar'}" for key, shape in shapes.items()]
+    if len(lines) > _MAX_ARRAYS_LISTED:
+        lines[_MAX_ARRAYS_LISTED:] = [f"and {len(lines) - _MAX_ARRAYS_LISTED:,} more"]
+    return "\n".join(lines)
+
+
+def _format_grid(grid: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*grid, strict=False)]
+    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in grid)

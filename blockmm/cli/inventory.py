@@ -1,4 +1,4 @@
-"""What `blockmm devices` shows."""
+"""List the GPUs, memory and cores that this process may use, for `blockmm devices`."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from blockmm.util.units import format_bytes
 
 
 def _state(card: Card) -> str:
+    """Say in one word whether a run could use this GPU."""
     if not card.has_kernels:
         return "unsupported"
     if not card.is_usable:
@@ -18,6 +19,7 @@ def _state(card: Card) -> str:
 
 
 def take_inventory() -> dict[str, Any]:
+    """Return the facts in the form that --json prints."""
     gpus = [
         {
             "name": card.name,
@@ -36,24 +38,30 @@ def take_inventory() -> dict[str, Any]:
 
 
 def describe_inventory(inventory: dict[str, Any]) -> str:
-    table = [["torch", "nvidia-smi", "model", "free", "total", "load", "state", "precisions"]]
-    for gpu in inventory["gpus"]:
-        memory = format_bytes(gpu["free_bytes"]), format_bytes(gpu["total_bytes"])
-        number, load = (
-            "?" if gpu[key] is None else f"{gpu[key]}{unit}"
-            for key, unit in (("nvidia_smi", ""), ("load", "%"))
+    """Format what `take_inventory` found for a person to read."""
+    gpus = inventory["gpus"]
+    lines = _gpu_table(gpus) if gpus else [f"No GPU: {why_no_cards()}."]
+    lines += [f"{gpu['name']} cannot be used: {NO_KERNELS}." for gpu in gpus if gpu["state"] == "unsupported"]
+    memory = format_bytes(inventory["host_bytes"])
+    lines.append(f"This process may use {memory} of RAM and {inventory['cores']} cores.")
+    return "\n".join(lines)
+
+
+def _gpu_table(gpus: list[dict[str, Any]]) -> list[str]:
+    """Return the lines of a table with a row for each GPU. What NVML did not report is shown as "?"."""
+    rows = [["torch", "nvidia-smi", "model", "free", "total", "load", "state", "precisions"]]
+    for gpu in gpus:
+        rows.append(
+            [
+                gpu["name"],
+                "?" if gpu["nvidia_smi"] is None else str(gpu["nvidia_smi"]),
+                gpu["model"],
+                format_bytes(gpu["free_bytes"]),
+                format_bytes(gpu["total_bytes"]),
+                "?" if gpu["load"] is None else f"{gpu['load']}%",
+                gpu["state"],
+                " ".join(gpu["precisions"]),
+            ]
         )
-        table.append(
-            [gpu["name"], number, gpu["model"], *memory, load, gpu["state"], " ".join(gpu["precisions"])]
-        )
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-    lines += [
-        f"{gpu['name']} cannot be used: {NO_KERNELS}."
-        for gpu in inventory["gpus"]
-        if gpu["state"] == "unsupported"
-    ]
-    if not inventory["gpus"]:
-        lines = [f"No GPU: {why_no_cards()}."]
-    memory_left = format_bytes(inventory["host_bytes"])
-    return "\n".join([*lines, f"This process may use {memory_left} of RAM and {inventory['cores']} cores."])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
