@@ -1,1 +1,1 @@
-"""What the public functions return. Nothing here needs torch."""
+"""Define what the public functions return. Nothing here needs torch."""

@@ -1,9 +1,9 @@
-"""What every result has. Printing one loads nothing."""
+"""Define what all kinds of result have in common, and the helpers with which they convert themselves."""
 
 import html
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -13,19 +13,25 @@ from blockmm.results.stats import Stats
 from blockmm.store.result_store import Provenance
 from blockmm.util.dtypes import Array
 
-CORNER = 6  # rows and columns that are shown
+CORNER = 6  # a preview shows this many rows and columns
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Outcome:
-    plan: Any  # this and `stats` are None for one that was reopened
+    """The base of every result: a dense product, a selection or an SVD.
+
+    A result may be far larger than memory, so its arrays stay on disk until they are indexed or converted.
+    Printing a result loads nothing.
+    """
+
+    plan: Any  # this and `stats` are None for a result that `open_result` reopened
     stats: Stats
-    location: Path | str | None
-    provenance: Provenance
-    labels: Sides
+    location: Path | str | None  # a path or a URL, or None for a result in memory
+    provenance: Provenance  # how it was made, as it is stored with the result
+    labels: Sides  # of the rows and of the columns
 
     def __post_init__(self) -> None:
-        # A new result's labels are read from its inputs, which may be rewritten or removed after the call.
+        # Load a new result's labels now. They come from its inputs, which may be rewritten or removed later.
         if self.stats is not None:
             _ = self.row_labels, self.column_labels
 
@@ -38,77 +44,102 @@ class Outcome:
         return self.labels[1].values
 
     def __bool__(self) -> bool:
+        """Count as true even if the result has a length of 0, or no length at all."""
         return True
 
     def corner(self) -> Any:
-        """Its first few entries, as a pandas frame."""
+        """Return the first few entries as a pandas frame."""
         raise NotImplementedError
 
     def _describe(self, content: str) -> str:
+        """Return a repr that has the class, `content` and the location."""
         return f"<{type(self).__name__} {content}, {quoted(self.location) if self.location else 'in memory'}>"
 
     def _repr_html_(self) -> str:
-        # The classes keep a notebook from reading labels as formulas.
+        # The CSS classes keep a notebook from rendering labels as formulas.
         table = self.corner().to_html(classes=["tex2jax_ignore", "mathjax_ignore"])
         return f'<p class="tex2jax_ignore mathjax_ignore">{html.escape(repr(self))}</p>{table}'
 
 
-def named(labels: Labels, positions: Array) -> Array:
-    """Their labels, or the positions themselves where there are none."""
+def labels_at(labels: Labels, positions: Array) -> Array:
+    """Return the labels at `positions`, or the positions themselves if there are no labels."""
     return positions if labels.values is None else labels.values[positions]
 
 
 def axis_names(labels: Sides) -> tuple[str, str]:
-    rows, columns = labels[0].name or "row", labels[1].name or "column"
+    """Return names for the row axis and the column axis, which xarray needs to be distinct."""
+    rows = labels[0].name or "row"
+    columns = labels[1].name or "column"
     return rows, f"{columns}_2" if rows == columns else columns
 
 
 def coordinates(labels: Sides, sides: tuple[int, ...] = (0, 1)) -> dict[str, Array]:
-    """As xarray takes them."""
-    found = {axis_names(labels)[side]: labels[side].values for side in sides}
-    return {name: values for name, values in found.items() if values is not None}
+    """Return the labels of the rows (side 0) and the columns (side 1) as xarray's coordinates."""
+    by_axis = {axis_names(labels)[side]: labels[side].values for side in sides}
+    return {name: values for name, values in by_axis.items() if values is not None}
 
 
-def lazily(array: Any) -> Any:
-    """A dask array, if it is stored."""
+def lazy_if_stored(array: Any) -> Any:
+    """Wrap a zarr array or a memmap in a dask array. An array that is in memory is returned as it is."""
     import dask.array
 
     if isinstance(array, np.memmap):
-        # dask would copy a memmap whole.
-        return dask.array.from_array(
-            _Uncopied(array), name=False, meta=np.empty((0,) * array.ndim, array.dtype)
-        )
+        empty = np.empty((0,) * array.ndim, array.dtype)
+        return dask.array.from_array(_NpySlicer(array), name=False, meta=empty)
     return array if isinstance(array, np.ndarray) else dask.array.from_zarr(array)
 
 
-class _Uncopied:
-    """A .npy file is mapped for each slice, so that it can go to a worker and does not stay resident."""
+class _NpySlicer:
+    """Stands in for the memmap of a .npy file, which dask would copy whole.
+
+    It maps the file anew for each slice. So it can be sent to a worker, and no pages stay resident.
+    """
 
     def __init__(self, mapped: np.memmap[Any, Any]) -> None:
-        self.shape, self.dtype, self.ndim = mapped.shape, mapped.dtype, mapped.ndim
-        self._file = mapped.filename or mapped
+        self.shape = mapped.shape
+        self.dtype = mapped.dtype
+        self.ndim = mapped.ndim
+        self._path_or_memmap = mapped.filename or mapped
 
     def __getitem__(self, key: Any) -> Array:
-        return np.array(
-            (self._file if isinstance(self._file, np.memmap) else np.load(self._file, mmap_mode="r"))[key]
-        )
+        if isinstance(self._path_or_memmap, np.memmap):
+            return np.array(self._path_or_memmap[key])
+        return np.array(np.load(self._path_or_memmap, mmap_mode="r")[key])
 
 
-def taken(array: Any, key: Any) -> Array:
-    """As NumPy indexes, also where zarr would not: backwards, or by a list of rows."""
+def is_integer(index: object) -> TypeGuard[int]:
+    return isinstance(index, int | np.integer)
+
+
+def index_like_numpy(array: Any, key: Any) -> Array:
+    """Index a NumPy or zarr array as NumPy does, even where zarr cannot: backwards, or by a list of rows."""
     if isinstance(array, np.ndarray):
         values: Array = array[key]
         return values
-    parts = key if isinstance(key, tuple) else (key,)
-    if not array.ndim or not parts or parts[0] is None or parts[0] is ... or np.ndim(parts[0]) > 1:
-        return taken(np.asarray(array[...]), key)
-    if all(
-        (isinstance(part, slice) and (part.step or 1) > 0) or isinstance(part, int | np.integer)
-        for part in parts
-    ):
-        return taken(np.asarray(array[key]), ())
-    rows, places = np.unique(np.arange(array.shape[0])[parts[0]], return_inverse=True)
-    first = (
-        slice(None, None, -1 if (parts[0].step or 1) < 0 else 1) if isinstance(parts[0], slice) else places
-    )
-    return taken(np.asarray(array.oindex[rows]), (first, *parts[1:]))
+    indices = key if isinstance(key, tuple) else (key,)
+    if not array.ndim or not indices or not _selects_rows(indices[0]):
+        return index_like_numpy(np.asarray(array[...]), key)
+    if all(_is_basic_for_zarr(index) for index in indices):
+        # Indexing with () turns a single entry into a scalar, as NumPy would give.
+        return index_like_numpy(np.asarray(array[key]), ())
+
+    # Read each wanted row once, in ascending order, and let NumPy do the rest in memory.
+    row_index, *other_indices = indices
+    wanted_rows = np.arange(array.shape[0])[row_index]
+    distinct_rows, places = np.unique(wanted_rows, return_inverse=True)
+    loaded = np.asarray(array.oindex[distinct_rows])
+    if isinstance(row_index, slice):
+        # A slice must stay one, since NumPy would pair an array of rows with an array of columns.
+        direction = -1 if (row_index.step or 1) < 0 else 1
+        return index_like_numpy(loaded, (slice(None, None, direction), *other_indices))
+    return index_like_numpy(loaded, (places, *other_indices))
+
+
+def _selects_rows(first_index: Any) -> bool:
+    """Tell whether the first index in a key simply selects rows, so that the others need not be loaded."""
+    return first_index is not None and first_index is not ... and np.ndim(first_index) <= 1
+
+
+def _is_basic_for_zarr(index: Any) -> bool:
+    """Tell whether an index is an integer or a forward slice, which zarr treats as NumPy does."""
+    return is_integer(index) or (isinstance(index, slice) and (index.step or 1) > 0)

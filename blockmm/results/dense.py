@@ -1,4 +1,4 @@
-"""A whole product."""
+"""Define the result of `matmul` and `chain`, and its conversions to other libraries' arrays."""
 
 import sys
 from dataclasses import dataclass
@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 
 from blockmm.formats.opening import open_matrix
-from blockmm.results.base import CORNER, Outcome, axis_names, coordinates, lazily, taken
+from blockmm.results.base import CORNER, Outcome, axis_names, coordinates, index_like_numpy, lazy_if_stored
 from blockmm.util.dtypes import Array, DType
 from blockmm.util.units import format_shape
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Result(Outcome):
-    array: Any  # a zarr array or a memmap, both lazy; or the array or tensor in memory
-    kept: tuple[bool, bool]  # which of the product's sides it has
+    """A product with all of its entries. It can be indexed, and passed to NumPy, like an array."""
+
+    array: Any  # a lazy zarr array or memmap, or the array or tensor in memory
+    kept: tuple[bool, bool]  # whether it has a row axis and a column axis; a vector operand drops one
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -28,48 +30,48 @@ class Result(Outcome):
 
     @property
     def _is_tensor(self) -> bool:
-        return isinstance(self.array, getattr(sys.modules.get("torch"), "Tensor", ()))
+        # There can be no tensor unless torch has been imported, and importing it takes seconds.
+        tensor_class = getattr(sys.modules.get("torch"), "Tensor", ())
+        return isinstance(self.array, tensor_class)
 
     def __len__(self) -> int:
         return len(self.array)
 
     def __getitem__(self, key: Any) -> Array:
-        return taken(np.asarray(self) if self._is_tensor else self.array, key)
+        return index_like_numpy(np.asarray(self) if self._is_tensor else self.array, key)
 
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
-        return np.array(self.array.cpu().numpy() if self._is_tensor else self.array[...], dtype, copy=copy)
+        values = self.array.cpu().numpy() if self._is_tensor else self.array[...]
+        return np.array(values, dtype, copy=copy)
 
     def to_torch(self) -> Any:
+        """Return the product as a tensor, loading it if it is stored."""
         import torch
 
-        return (
-            self.array
-            if self._is_tensor
-            else torch.from_numpy(np.require(np.asarray(self), requirements="W"))
-        )
+        if self._is_tensor:
+            return self.array
+        writable = np.require(np.asarray(self), requirements="W")
+        return torch.from_numpy(writable)
 
     def to_dask(self) -> Any:
+        """Return the product as a dask array, without loading it."""
         import dask.array
 
-        return (
-            dask.array.from_array(np.asarray(self), name=False)
-            if self.location is None
-            else lazily(self.array)
-        )
+        if self.location is None:
+            return dask.array.from_array(np.asarray(self), name=False)
+        return lazy_if_stored(self.array)
 
     def to_xarray(self) -> Any:
+        """Return the product as a DataArray with its labels, without loading it."""
         import xarray
 
         sides = tuple(compress((0, 1), self.kept))
-        values = np.asarray(self) if self.location is None else lazily(self.array)
-        return xarray.DataArray(
-            values,
-            coordinates(self.labels, sides),
-            [*compress(axis_names(self.labels), self.kept)],
-            name="values",
-        )
+        dimensions = list(compress(axis_names(self.labels), self.kept))
+        values = np.asarray(self) if self.location is None else lazy_if_stored(self.array)
+        return xarray.DataArray(values, coordinates(self.labels, sides), dimensions, name="values")
 
     def to_pandas(self) -> Any:
+        """Load the product into a DataFrame with its labels, or into a Series if it is a vector."""
         return self._frame(slice(None))
 
     def corner(self) -> Any:
@@ -78,15 +80,21 @@ class Result(Outcome):
         return pandas.DataFrame(self._frame(slice(CORNER)))
 
     def _frame(self, part: slice) -> Any:
+        """Return a DataFrame or a Series of the entries that `part` selects along each axis."""
         import pandas
 
-        indexes = [labels[part].values for labels in compress(self.labels, self.kept)]
-        values = self[(part,) * len(indexes)]
-        return (pandas.DataFrame if len(indexes) == 2 else pandas.Series)(values, *indexes)
+        axis_labels = [labels[part].values for labels in compress(self.labels, self.kept)]
+        values = self[(part,) * len(axis_labels)]
+        if len(axis_labels) == 2:
+            return pandas.DataFrame(values, *axis_labels)
+        return pandas.Series(values, *axis_labels)
 
     def as_operand(self) -> object:
-        if self.location is not None or not self.shape:
-            return self.location or self.array
+        """Return what `open_matrix` should open in place of this result, so that its labels carry over."""
+        if self.location is not None:
+            return self.location
+        if not self.shape:
+            return self.array
         return open_matrix(self.array).labelled(*compress(self.labels, self.kept))
 
     def __repr__(self) -> str:

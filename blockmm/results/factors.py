@@ -1,40 +1,44 @@
-"""Singular values and vectors."""
+"""Define the result of `svd`."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from blockmm.results.base import CORNER, Outcome, axis_names, coordinates, lazily
+from blockmm.results.base import CORNER, Outcome, axis_names, coordinates, lazy_if_stored
 from blockmm.util.dtypes import Array
 from blockmm.util.units import format_shape
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Factors(Outcome):
+    """The largest singular values of a matrix x and their vectors, so that `x ≈ u * s @ vt`."""
+
     u: Any  # this and `vt` are lazy zarr arrays if they are stored
     s: Array
     vt: Any
-    residuals: Array
-    passes: int
+    residuals: Array  # for each value, how far it and its vectors are from being exact
+    passes: int  # how many times the solver went through the matrix
 
     def to_xarray(self) -> Any:
+        """Return a Dataset of `u`, `vt`, `s` and `residuals`, without loading the vectors."""
         import xarray
 
         rows, columns = axis_names(self.labels)
-        members = {
-            "u": ((rows, "component"), lazily(self.u)),
-            "vt": (("component", columns), lazily(self.vt)),
+        vectors = {
+            "u": ((rows, "component"), lazy_if_stored(self.u)),
+            "vt": (("component", columns), lazy_if_stored(self.vt)),
         }
-        numbers = {"s": ("component", self.s), "residuals": ("component", self.residuals)}
-        return xarray.Dataset(members | numbers, coordinates(self.labels))
+        values = {"s": ("component", self.s), "residuals": ("component", self.residuals)}
+        return xarray.Dataset(vectors | values, coordinates(self.labels))
 
     def to_pandas(self) -> Any:
-        """Each row's scores, `u * s`."""
+        """Return a DataFrame of each row's scores, `u * s`."""
         return self._scores(slice(None))
 
     def corner(self) -> Any:
         return self._scores(slice(CORNER))
 
     def _scores(self, part: slice) -> Any:
+        """Return the scores of the rows and the components that `part` selects."""
         import pandas
 
         return pandas.DataFrame(self.u[part, part] * self.s[part], self.labels[0][part].values)

@@ -1,4 +1,4 @@
-"""Reopen what a run stored."""
+"""Reopen a stored result as the kind of object that its run returned."""
 
 import os
 from pathlib import Path
@@ -22,62 +22,74 @@ from blockmm.store.zarr import members_of
 
 
 def open_result(path: str | os.PathLike[str]) -> Any:
-    """The result that a product, a selection or `svd` stored there. It has no plan or stats."""
+    """Open the result that a product, a selection or `svd` stored at `path`. It has no plan or stats."""
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"path is {path!r:.60}: give the path or URL that was a run's out")
     result_store = result_store_at(path)
     location = result_store.location
     with opening_errors(result_store.name):
-        made = result_store.provenance()
+        provenance = result_store.provenance()
         if isinstance(location, Path) and location.is_file():
-            is_ours = made is not None and made.get("stored") in (None, file_fingerprint(location))
+            # If another program has rewritten the file, its provenance no longer describes it.
+            if provenance and provenance.get("stored") not in (None, file_fingerprint(location)):
+                provenance = None
             if location.suffix.lower() == ".npy":
-                return _npy_result(location, made if made and is_ours else {})
-            if made and is_ours and is_table(location):
-                return read_table(location, made)
-        elif made:
-            return _zarr_result(location, made)
-        if not os.path.exists(location) and not made:
-            open_matrix(location)  # which says that it is missing, or unfinished
+                return _npy_result(location, provenance or {})
+            if provenance and is_table(location):
+                return read_table(location, provenance)
+        elif provenance:
+            return _zarr_result(location, provenance)
+        if not os.path.exists(location) and not provenance:
+            open_matrix(location)  # raises the error that says whether it is missing or unfinished
     raise InputError(f"{result_store.name} is not a result as blockmm wrote it: open_matrix opens any matrix")
 
 
-def _kept(array: Any, made: dict[str, Any]) -> tuple[bool, bool]:
+def _kept_axes(array: Any, provenance: dict[str, Any]) -> tuple[bool, bool]:
+    """Tell whether a stored product has its row axis, and whether it has its column axis."""
     if array.ndim != 1:
         return bool(array.ndim), bool(array.ndim)
-    is_row = made.get("sides", array.shape)[0] != array.shape[0]
+    is_row = provenance.get("sides", array.shape)[0] != array.shape[0]
     return not is_row, is_row
 
 
-def _npy_result(path: Path, made: dict[str, Any]) -> Result:
-    """A file system may not have kept how it was made."""
+def _npy_result(path: Path, provenance: dict[str, Any]) -> Result:
+    """Open a .npy result.
+
+    `provenance` may be empty, since not every file system can store it with the file.
+    """
     array = np.load(path, mmap_mode="r")
-    labels, kept = open_matrix(path).labels if array.ndim else (Labels(), Labels()), _kept(array, made)
-    none: Any = None
-    return Result(none, none, path, made, labels[::-1] if kept == (True, False) else labels, array, kept)
+    kept = _kept_axes(array, provenance)
+    labels = open_matrix(path).labels if array.ndim else (Labels(), Labels())
+    if kept == (True, False):
+        labels = labels[::-1]  # `open_matrix` takes a vector for a row, but this one is a column
+    no_stats: Any = None
+    return Result(
+        plan=None, stats=no_stats, location=path, provenance=provenance, labels=labels, array=array, kept=kept
+    )
 
 
-def _zarr_result(location: Path | str, made: dict[str, Any]) -> Outcome:
+def _zarr_result(location: Path | str, provenance: dict[str, Any]) -> Outcome:
+    """Open a zarr result. The names of its arrays tell which kind it is."""
     import zarr
 
     from blockmm.formats.zarr import open_store, stored_labels
 
     arrays = members_of(zarr.open(open_store(location), mode="r"))
-    common: dict[str, Any] = {"plan": None, "stats": None, "location": location, "provenance": made}
-    common["labels"] = stored_labels(made, location)
+    common: dict[str, Any] = {"plan": None, "stats": None, "location": location, "provenance": provenance}
+    common["labels"] = stored_labels(provenance, location)
     if WHOLE in arrays:
-        return Result(**common, array=arrays[WHOLE], kept=_kept(arrays[WHOLE], made))
+        return Result(**common, array=arrays[WHOLE], kept=_kept_axes(arrays[WHOLE], provenance))
     if "u" in arrays:
         arrays |= {name: np.asarray(arrays[name]) for name in ("s", "residuals")}
-        return Factors(**common, **arrays, passes=made["passes"])
+        return Factors(**common, **arrays, passes=provenance["passes"])
     if "indices" in arrays:
-        rows, columns = made.get("sides") or (len(arrays["indices"]), _extent(arrays["indices"]))
+        rows, columns = provenance.get("sides") or (len(arrays["indices"]), _min_length(arrays["indices"]))
         return TopK(**common, **arrays, shape=(rows, columns))
-    rows, columns = made.get("sides") or (_extent(arrays["rows"]), _extent(arrays["columns"]))
+    rows, columns = provenance.get("sides") or (_min_length(arrays["rows"]), _min_length(arrays["columns"]))
     return Entries(**common, **arrays, shape=(rows, columns))
 
 
-def _extent(positions: Any) -> int:
-    """The least that a side can be, for a result that did not record it."""
+def _min_length(positions: Any) -> int:
+    """Return the shortest axis that has all of `positions`, for a result that did not record its shape."""
     blocks = (positions.blocks[index] for index in range(positions.cdata_shape[0]))
     return max((int(block.max(initial=-1)) + 1 for block in blocks), default=0)

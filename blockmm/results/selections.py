@@ -1,4 +1,7 @@
-"""Neighbours and edges. Both are lists of entries, which is how they become tables."""
+"""Define the results of `topk` and `threshold`, which keep only selected entries of a product.
+
+Both can list their entries as (row, column, value), which is how they become DataFrames and table files.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -8,7 +11,16 @@ from typing import Any, Self
 import numpy as np
 
 from blockmm.matrix.labels import Labels
-from blockmm.results.base import CORNER, Outcome, axis_names, coordinates, lazily, named, taken
+from blockmm.results.base import (
+    CORNER,
+    Outcome,
+    axis_names,
+    coordinates,
+    index_like_numpy,
+    is_integer,
+    labels_at,
+    lazy_if_stored,
+)
 from blockmm.util.dtypes import Array
 from blockmm.util.geometry import cut
 from blockmm.util.units import format_shape
@@ -18,64 +30,75 @@ _ENTRIES_AT_ONCE = 1 << 20
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Selected(Outcome, ABC):
+    """The base of both selections. Its length is that of `values`: rows for `TopK`, entries for `Entries`."""
+
     shape: tuple[int, int]  # of the whole product
     values: Any
 
     @abstractmethod
-    def listed(self, part: slice) -> dict[str, Array]:
-        """Some of its `len`: "row", "column" and "value" for each entry, and perhaps more."""
+    def list_entries(self, part: slice) -> dict[str, Array]:
+        """Return the entries in `values[part]` as the arrays "row", "column", "value" and perhaps more."""
 
     def __len__(self) -> int:
         return len(self.values)
 
     def parts(self, entries: int = _ENTRIES_AT_ONCE) -> Iterator[dict[str, Array]]:
-        """All that is `listed`, in at least one part."""
-        step = max(1, entries // int(np.prod(self.values.shape[1:])))
-        return (self.listed(slice(part.start, part.stop)) for part in cut(range(max(1, len(self))), step))
+        """List all entries in parts of about `entries`. An empty result gives one empty part."""
+        entries_per_item = int(np.prod(self.values.shape[1:]))
+        items_per_part = max(1, entries // entries_per_item)
+        for part in cut(range(max(1, len(self))), items_per_part):
+            yield self.list_entries(slice(part.start, part.stop))
 
-    def with_labels(self, listed: dict[str, Array]) -> dict[str, Array]:
-        return listed | {
-            side: named(labels, listed[side])
-            for side, labels in zip(("row", "column"), self.labels, strict=True)
+    def with_labels(self, entries: dict[str, Array]) -> dict[str, Array]:
+        """Replace the row and column numbers in listed entries with their labels, where there are any."""
+        row_labels, column_labels = self.labels
+        return entries | {
+            "row": labels_at(row_labels, entries["row"]),
+            "column": labels_at(column_labels, entries["column"]),
         }
 
     def to_pandas(self) -> Any:
+        """Load the entries into a DataFrame, with a line for each."""
         return self._frame(slice(None))
 
     def _frame(self, part: slice) -> Any:
         import pandas
 
-        return pandas.DataFrame(self.with_labels(self.listed(part)))
+        return pandas.DataFrame(self.with_labels(self.list_entries(part)))
 
     def corner(self) -> Any:
         return self._frame(slice(CORNER))[: 2 * CORNER]
 
 
-def _part_of(labels: Labels, length: int, key: Any) -> Labels:
-    """Lines that had no labels keep their old numbers as labels."""
-    return Labels.of(named(labels, np.arange(length)[key]), labels.dimension)
+def _select_labels(labels: Labels, length: int, key: Any) -> Labels:
+    """Return the labels that `key` selects from an axis. If it has none, the old positions become labels."""
+    return Labels.of(labels_at(labels, np.arange(length)[key]), labels.dimension)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class TopK(Selected):
-    indices: Any
+    """The best k entries of each row, best first.
 
-    def listed(self, part: slice) -> dict[str, Array]:
-        indices, values = self.indices[part], self.values[part]
+    `values` and `indices` have k columns, one for each rank.
+    """
+
+    indices: Any  # each entry's column in the product
+
+    def list_entries(self, part: slice) -> dict[str, Array]:
+        indices = self.indices[part]
+        values = self.values[part]
         rows, ranks = np.indices(indices.shape).reshape(2, -1)
-        first = range(len(self))[part].start
-        return {"row": rows + first, "column": indices.ravel(), "value": values.ravel(), "rank": ranks}
+        first_row = range(len(self))[part].start
+        return {"row": rows + first_row, "column": indices.ravel(), "value": values.ravel(), "rank": ranks}
 
     def __getitem__(self, key: Any) -> Self:
-        """Some rows, and perhaps some ranks, in memory."""
-        rows, ranks = (
-            [part] if isinstance(part, int | np.integer) else part
-            for part in (key if isinstance(key, tuple) else (key, slice(None)))
-        )
-        indices, values = (
-            taken(taken(array, rows), np.s_[:, ranks]) for array in (self.indices, self.values)
-        )
-        labels = _part_of(self.labels[0], len(self), rows), self.labels[1]
+        """Load `[rows]` or `[rows, ranks]` into a new result. An integer keeps its axis, as a list of one."""
+        if not isinstance(key, tuple):
+            key = (key, slice(None))
+        rows, ranks = ([index] if is_integer(index) else index for index in key)
+        indices = index_like_numpy(self.indices, rows)[:, ranks]
+        values = index_like_numpy(self.values, rows)[:, ranks]
+        labels = _select_labels(self.labels[0], len(self), rows), self.labels[1]
         return replace(
             self,
             location=None,
@@ -86,21 +109,30 @@ class TopK(Selected):
         )
 
     def to_scipy(self) -> Any:
-        """The graph of neighbours, nearest first. A cosine or a correlation becomes a distance, 1 − value."""
+        """Return the graph of neighbours as a sparse array, with each row's nearest first.
+
+        A cosine or a correlation becomes a distance, 1 − value.
+        """
         from scipy import sparse
 
-        indices, values = self.indices[...], self.values[...]
+        indices = self.indices[...]
+        values = self.values[...]
         if self.provenance["metric"] in ("cosine", "correlation"):
             values = 1 - (np.abs(values) if self.provenance.get("absolute") else values)
-        index = np.int32 if max(indices.size, *self.shape) < 2**31 else np.int64
-        starts = np.arange(len(indices) + 1, dtype=index) * indices.shape[1]
-        return sparse.csr_array((values.flatten(), indices.astype(index).ravel(), starts), shape=self.shape)
+        index_dtype = np.int32 if max(indices.size, *self.shape) < 2**31 else np.int64
+        row_starts = np.arange(len(indices) + 1, dtype=index_dtype) * indices.shape[1]
+        columns = indices.astype(index_dtype).ravel()
+        return sparse.csr_array((values.flatten(), columns, row_starts), shape=self.shape)
 
     def to_xarray(self) -> Any:
+        """Return a Dataset of `indices` and `values`, without loading them."""
         import xarray
 
         axes = axis_names(self.labels)[0], "rank"
-        members = {"indices": (axes, lazily(self.indices)), "values": (axes, lazily(self.values))}
+        members = {
+            "indices": (axes, lazy_if_stored(self.indices)),
+            "values": (axes, lazy_if_stored(self.values)),
+        }
         return xarray.Dataset(members, coordinates(self.labels))
 
     def __repr__(self) -> str:
@@ -109,51 +141,69 @@ class TopK(Selected):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Entries(Selected):
+    """The entries that passed a threshold. `rows`, `columns` and `values` are vectors of equal length."""
+
     rows: Any
     columns: Any
 
-    def listed(self, part: slice) -> dict[str, Array]:
+    def list_entries(self, part: slice) -> dict[str, Array]:
         return {"row": self.rows[part], "column": self.columns[part], "value": self.values[part]}
 
     def __getitem__(self, key: Any) -> Self:
-        """Some of the entries; or, by two slices, those within a rectangle. They are in memory."""
-        if not isinstance(key, tuple):
-            key = [key] if isinstance(key, int | np.integer) else key
-            rows, columns, values = (taken(array, key) for array in (self.rows, self.columns, self.values))
-            return replace(self, location=None, rows=rows, columns=columns, values=values)
-        key = [slice(part, part + 1 or None) if isinstance(part, int | np.integer) else part for part in key]
-        down, across = (range(side)[part] for side, part in zip(self.shape, key, strict=True))
-        if (down.step, across.step) != (1, 1):
+        """Load some entries into a new result: by their places in the list, or by two slices."""
+        if isinstance(key, tuple):
+            # `or None` makes the index -1 into the slice [-1:], where [-1:0] would be empty.
+            slices = [slice(index, index + 1 or None) if is_integer(index) else index for index in key]
+            return self._within(slices)
+        if is_integer(key):
+            key = [key]
+        return replace(
+            self,
+            location=None,
+            rows=index_like_numpy(self.rows, key),
+            columns=index_like_numpy(self.columns, key),
+            values=index_like_numpy(self.values, key),
+        )
+
+    def _within(self, slices: list[slice]) -> Self:
+        """Return the entries within a rectangle of the product, numbered from that rectangle's corner."""
+        row_range, column_range = (range(side)[part] for side, part in zip(self.shape, slices, strict=True))
+        if row_range.step != 1 or column_range.step != 1:
             raise IndexError("a rectangle of entries takes slices with a step of 1")
         found = []
         for part in self.parts():
-            rows, columns = part["row"] - down.start, part["column"] - across.start
-            is_within = (rows >= 0) & (rows < len(down)) & (columns >= 0) & (columns < len(across))
+            rows = part["row"] - row_range.start
+            columns = part["column"] - column_range.start
+            is_within = (rows >= 0) & (rows < len(row_range)) & (columns >= 0) & (columns < len(column_range))
             found.append((rows[is_within], columns[is_within], part["value"][is_within]))
         rows, columns, values = map(np.concatenate, zip(*found, strict=True))
         labels = (
-            _part_of(self.labels[0], self.shape[0], key[0]),
-            _part_of(self.labels[1], self.shape[1], key[1]),
+            _select_labels(self.labels[0], self.shape[0], slices[0]),
+            _select_labels(self.labels[1], self.shape[1], slices[1]),
         )
         return replace(
             self,
             location=None,
             labels=labels,
-            shape=(len(down), len(across)),
+            shape=(len(row_range), len(column_range)),
             rows=rows,
             columns=columns,
             values=values,
         )
 
     def to_scipy(self) -> Any:
+        """Load the entries into a sparse array of the product's shape."""
         from scipy import sparse
 
         return sparse.csr_array((self.values[...], (self.rows[...], self.columns[...])), shape=self.shape)
 
     def to_xarray(self) -> Any:
+        """Return a Dataset of `rows`, `columns` and `values`, without loading them."""
         import xarray
 
-        members = {name: ("entry", lazily(getattr(self, name))) for name in ("rows", "columns", "values")}
+        members = {
+            name: ("entry", lazy_if_stored(getattr(self, name))) for name in ("rows", "columns", "values")
+        }
         return xarray.Dataset(members, coordinates(self.labels))
 
     def __repr__(self) -> str:

@@ -1,4 +1,7 @@
-"""What a run did, in figures, in words and as a timeline."""
+"""Report what a run did: as figures, as a summary in words, and as a timeline.
+
+A run collects raw figures in a `Tally`. When it ends, they become the `Stats` that the user sees.
+"""
 
 import json
 from collections import Counter, defaultdict
@@ -12,7 +15,8 @@ from blockmm.errors import StorageError, log, quoted, storage_errors
 from blockmm.planning.cost import limiting_stage
 from blockmm.util.units import format_bytes, format_seconds
 
-_WORTH_ADVICE_SECONDS = 10
+_MIN_SECONDS_FOR_ADVICE = 10
+# What would speed up a run, by the stage that limited it.
 _REMEDIES = {
     "read": "a faster disk would help, and so would more host_memory if the inputs were read more than once",
     "write": "a faster disk would help, and so would keeping less with topk or threshold",
@@ -24,7 +28,9 @@ _REMEDIES = {
 
 
 class Span(NamedTuple):
-    track: str
+    """One piece of work in the timeline."""
+
+    track: str  # the row of the timeline on which it is drawn
     stage: str
     start: float  # seconds since the epoch, so that machines can be laid side by side
     seconds: float
@@ -34,15 +40,16 @@ class Span(NamedTuple):
 class Tally:
     """Figures that add up across lanes, runs and machines."""
 
-    # Bytes, tiles and steps.
+    # Numbers of bytes, tiles and steps, named as in `Stats`, and "work", the number of multiply-adds.
     counts: Counter[str] = field(default_factory=Counter)
     # The time for which each stage had anything in progress, by lane; "" is the host.
     busy: dict[str, dict[str, float]] = field(default_factory=lambda: defaultdict(dict))
-    # The same for the work that each lane has done, at the rates in the plan. Only a runtime learns from it.
+    # The time that the same work would have taken at the plan's rates. The runtime compares this with `busy`
+    # to correct those rates.
     modelled: dict[str, dict[str, float]] = field(
         default_factory=lambda: defaultdict(partial(defaultdict, float))
     )
-    disk_seconds: float = 0.0  # for which anything was being read or written
+    disk_seconds: float = 0.0  # the time for which anything was being read or written
     tiles_by_lane: Counter[str] = field(default_factory=Counter)
     sampled_error: float = 0.0
     spans: list[Span] = field(default_factory=list)
@@ -51,10 +58,14 @@ class Tally:
         self.busy[lane][stage] = self.busy[lane].get(stage, 0.0) + seconds
 
     def host_figures(self) -> Counter[str]:
-        """The counts, and the seconds of "read", of "write" and of either, as "disk"."""
+        """Return the counts along with the host's seconds in "read", in "write", and in either ("disk")."""
         return self.counts + Counter(self.busy.get("", {}) | {"disk": self.disk_seconds})
 
     def absorb(self, other: "Tally", prefix: str = "") -> None:
+        """Add another tally's figures to this one.
+
+        `prefix` goes before its lanes' names, to tell machines apart.
+        """
         self.counts.update(other.counts)
         self.tiles_by_lane.update({prefix + lane: count for lane, count in other.tiles_by_lane.items()})
         for lane, stages in other.busy.items():
@@ -66,6 +77,8 @@ class Tally:
 
 @dataclass(frozen=True, repr=False)
 class Stats:
+    """The measured figures of a finished run. Its repr is a summary for a person to read."""
+
     seconds: float
     bytes_read: int
     bytes_uploaded: int
@@ -85,36 +98,44 @@ class Stats:
 
     @classmethod
     def of(cls, tally: Tally, seconds: float, tiles_resumed: int, advice: str = "") -> "Stats":
-        names = {stage for stages in tally.busy.values() for stage in stages}
-        busy = {
-            name: fmean(stages[name] for stages in tally.busy.values() if name in stages) for name in names
+        """Summarise the tally of a run that took `seconds`."""
+        stages = {stage for busy in tally.busy.values() for stage in busy}
+        mean_busy = {
+            stage: fmean(busy[stage] for busy in tally.busy.values() if stage in busy) for stage in stages
         }
-        counted = "bytes_read bytes_uploaded bytes_written tiles_computed strassen_steps classical_steps"
-        counted += " emulated_pieces native_pieces"
+        devices = {
+            lane: {"tiles": tiles, **{f"{stage}_seconds": time for stage, time in tally.busy[lane].items()}}
+            for lane, tiles in sorted(tally.tiles_by_lane.items())
+        }
+        counts = tally.counts
         return cls(
             seconds=seconds,
+            bytes_read=counts["bytes_read"],
+            bytes_uploaded=counts["bytes_uploaded"],
+            bytes_written=counts["bytes_written"],
+            tiles_computed=counts["tiles_computed"],
             tiles_resumed=tiles_resumed,
+            strassen_steps=counts["strassen_steps"],
+            classical_steps=counts["classical_steps"],
+            emulated_pieces=counts["emulated_pieces"],
+            native_pieces=counts["native_pieces"],
             sampled_error=tally.sampled_error,
-            limited_by=limiting_stage({"read": 0, "write": 0} | busy),
-            devices={
-                lane: {
-                    "tiles": tiles,
-                    **{f"{stage}_seconds": time for stage, time in tally.busy[lane].items()},
-                }
-                for lane, tiles in sorted(tally.tiles_by_lane.items())
-            },
+            limited_by=limiting_stage({"read": 0, "write": 0} | mean_busy),
+            devices=devices,
             _tally=tally,
             _advice=advice,
-            **{name: tally.counts[name] for name in counted.split()},
         )
 
     @classmethod
     def total(cls, parts: list["Stats"]) -> "Stats":
+        """Add up the figures of consecutive runs, such as the products of a chain."""
         tally = Tally()
         for part in parts:
             tally.absorb(part._tally)
-        seconds, resumed = sum(part.seconds for part in parts), sum(part.tiles_resumed for part in parts)
-        return cls.of(tally, seconds, resumed, next((part._advice for part in parts if part._advice), ""))
+        seconds = sum(part.seconds for part in parts)
+        tiles_resumed = sum(part.tiles_resumed for part in parts)
+        first_advice = next((part._advice for part in parts if part._advice), "")
+        return cls.of(tally, seconds, tiles_resumed, first_advice)
 
     def as_dict(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
@@ -122,28 +143,37 @@ class Stats:
     def __repr__(self) -> str:
         if not self.tiles_computed:
             return "Nothing was left to compute."
-        resumed = f" ({self.tiles_resumed:,} more were resumed)" if self.tiles_resumed else ""
-        uploaded = f", uploaded {format_bytes(self.bytes_uploaded)}" if self.bytes_uploaded else ""
+        lines = [self._describe_work(), self._describe_traffic()]
+        if self._advice or self.seconds >= _MIN_SECONDS_FOR_ADVICE:
+            lines.append(f"Limited by {self.limited_by}: {self._advice or _REMEDIES[self.limited_by]}.")
+        return "\n".join(lines)
+
+    def _describe_work(self) -> str:
+        tiles = f"{self.tiles_computed:,} tile{'s' if self.tiles_computed > 1 else ''}"
+        if self.tiles_resumed:
+            tiles += f" ({self.tiles_resumed:,} more were resumed)"
         lanes = next(iter(self.devices)) if len(self.devices) == 1 else f"{len(self.devices)} lanes"
-        rate = 2 * self._tally.counts["work"] / self.seconds / 1e9
-        tiles = f"{self.tiles_computed:,} tile{'s' if self.tiles_computed > 1 else ''}{resumed}"
-        steps = ""
+        gflops = 2 * self._tally.counts["work"] / self.seconds / 1e9
+        text = f"Computed {tiles} on {lanes} in {format_seconds(self.seconds)}, at {gflops:,.1f} GFLOP/s."
         if self.strassen_steps:
-            steps = f" {self.strassen_steps:,} steps were Strassen's, and {self.classical_steps:,} classical."
+            text += f" {self.strassen_steps:,} steps were Strassen's, and {self.classical_steps:,} classical."
         if self.emulated_pieces or self.native_pieces:
-            steps += f" {self.emulated_pieces:,} pieces were emulated, and {self.native_pieces:,} native."
-        advice = f"\nLimited by {self.limited_by}: {self._advice or _REMEDIES[self.limited_by]}."
+            text += f" {self.emulated_pieces:,} pieces were emulated, and {self.native_pieces:,} native."
+        return text
+
+    def _describe_traffic(self) -> str:
+        uploaded = f", uploaded {format_bytes(self.bytes_uploaded)}" if self.bytes_uploaded else ""
         return (
-            f"Computed {tiles} on {lanes} in {format_seconds(self.seconds)}, at {rate:,.1f} GFLOP/s.{steps}\n"
             f"Read {format_bytes(self.bytes_read)}{uploaded}, wrote {format_bytes(self.bytes_written)}. "
             f"Largest sampled error: {self.sampled_error:.1e}."
-        ) + (advice if self._advice or self.seconds >= _WORTH_ADVICE_SECONDS else "")
+        )
 
 
 def write_trace(path: Path, tally: Tally) -> None:
-    """In Chrome's trace format, which Perfetto opens. Failing to write it costs the run nothing."""
+    """Write the timeline in Chrome's trace format, which Perfetto opens. A failure is only a warning."""
     tracks = {name: number for number, name in enumerate(sorted({span.track for span in tally.spans}), 1)}
     origin = min((span.start for span in tally.spans), default=0.0)
+    # An "M" event names a track, and an "X" event is a span, with its times in microseconds.
     events: list[dict[str, Any]] = [
         {"ph": "M", "name": "thread_name", "pid": 1, "tid": number, "args": {"name": name}}
         for name, number in tracks.items()

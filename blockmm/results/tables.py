@@ -1,4 +1,8 @@
-"""A selection as a .csv, .tsv or .parquet file, with a line for each entry."""
+"""Write and read a selection as a .csv, .tsv or .parquet file, with a line for each entry.
+
+A spreadsheet that opens a text table runs some labels as formulas, and turns others into dates or numbers.
+Such labels are written after an apostrophe, which is removed again on reading.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -15,7 +19,7 @@ from blockmm.store.result_store import Provenance
 from blockmm.util.dtypes import Array
 
 _SIDES = "row", "column"
-_GUARD = "'"
+_ESCAPE = "'"
 _MONTH = "|".join(
     [
         "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?",
@@ -24,28 +28,33 @@ _MONTH = "|".join(
 )
 _FORMULA = r"\s*[=+\-@].*|[\t\r].*"
 _DATE = rf"({_MONTH})[- ]?\d+|\d+[- ]?({_MONTH})|\d+[-/:]\d+([-/:]\d+)?"  # such as the gene SEPT1
-_REWRITTEN = r"0\d+|\d{16,}|[\d.]+e[+-]?\d+|\d*\.\d*0|true|false"
-# What a spreadsheet would not keep as it is, and what begins with the guard itself.
-_NOT_KEPT = re.compile(rf"(?is){_FORMULA}|{_DATE}|{_REWRITTEN}|{_GUARD}.*")
+# Leading or trailing zeros, numbers too long for a float, exponents and truth values.
+_REFORMATTED = r"0\d+|\d{16,}|[\d.]+e[+-]?\d+|\d*\.\d*0|true|false"
+# A label that begins with an apostrophe is escaped too, so that removing one on reading is always right.
+_NEEDS_ESCAPE = re.compile(rf"(?is){_FORMULA}|{_DATE}|{_REFORMATTED}|{_ESCAPE}.*")
 
 
 def require_writable(name: str, ending: str) -> None:
+    """Raise `MissingPackageError` before any work if a table with this file ending could not be written."""
     if ending == ".parquet":
         optional_package("pyarrow.parquet", purpose=f"writing {name}", install="'blockmm[arrow]'")
 
 
 def write_table(result: Selected, parts: Iterable[dict[str, Array]], path: Path, ending: str) -> None:
-    """Where there are labels, the lines' numbers follow in columns of their own."""
+    """Write `parts`, which list the entries of `result`, in the format of the file ending `ending`.
+
+    If the result has labels, "row" and "column" hold those, and "row_number" and "column_number" are added.
+    """
     import pandas
 
     is_labelled = any(labels.values is not None for labels in result.labels)
-    result = replace(result, labels=_as_written(result, is_text=ending != ".parquet"))
-    frames = (
-        pandas.DataFrame(
-            result.with_labels(part) | {f"{side}_number": part[side] for side in _SIDES if is_labelled}
-        )
-        for part in parts
-    )
+    result = replace(result, labels=_labels_to_write(result, escape=ending != ".parquet"))
+
+    def to_frame(part: dict[str, Array]) -> Any:
+        numbers = {f"{side}_number": part[side] for side in _SIDES} if is_labelled else {}
+        return pandas.DataFrame(result.with_labels(part) | numbers)
+
+    frames = map(to_frame, parts)
     if ending == ".parquet":
         _write_parquet(frames, path)
         return
@@ -58,22 +67,26 @@ def _separator(ending: str) -> str:
     return "\t" if ending == ".tsv" else ","
 
 
-def _as_written(result: Selected, is_text: bool) -> tuple[Labels, Labels]:
-    written, guarded = [], set[str]()
+def _labels_to_write(result: Selected, escape: bool) -> tuple[Labels, Labels]:
+    """Turn labels that are text or objects into strings. With `escape`, protect them from spreadsheets."""
+    written = []
+    escaped: set[str] = set()
     for labels in result.labels:
-        if labels.values is not None and labels.values.dtype.kind in "OUT":
-            texts = [*map(str, labels.values)]
-            guarded |= {*filter(_NOT_KEPT.fullmatch, texts)} if is_text else set()
-            labels = Labels.of(
-                np.array([_GUARD + text if text in guarded else text for text in texts], object)
-            )
+        if (
+            labels.values is not None and labels.values.dtype.kind in "OUT"
+        ):  # objects, or either kind of string
+            texts = [str(label) for label in labels.values]
+            if escape:
+                escaped.update(filter(_NEEDS_ESCAPE.fullmatch, texts))
+                texts = [_ESCAPE + text if text in escaped else text for text in texts]
+            labels = Labels.of(np.array(texts, object))
         written.append(labels)
-    if guarded:
+    if escaped:
         log.warning(
             "%s labels such as %s are written after an apostrophe, so that a spreadsheet keeps them as text; "
             "a .parquet file has them as they are",
-            f"{len(guarded):,}",
-            quoted(min(guarded)),
+            f"{len(escaped):,}",
+            quoted(min(escaped)),
         )
     return written[0], written[1]
 
@@ -88,27 +101,36 @@ def _write_parquet(frames: Iterator[Any], path: Path) -> None:
             writer.write_table(pyarrow.Table.from_pandas(frame, first.schema, preserve_index=False))
 
 
-def read_table(path: Path, made: Provenance) -> Selected:
-    """In memory. A line that is in no entry has lost its label."""
+def read_table(path: Path, provenance: Provenance) -> Selected:
+    """Load a table that `write_table` wrote. A row or a column that is in no entry gets the label None."""
     import pandas
 
-    if (ending := path.suffix.lower()) == ".parquet":
+    ending = path.suffix.lower()
+    if ending == ".parquet":
         frame = pandas.read_parquet(path)
     else:
-        # As text, since read_csv's own numbers lose digits in pandas before 3.1.
+        # Numbers are read as text, since read_csv's own parser loses digits in pandas before 3.1.
         frame = pandas.read_csv(path, sep=_separator(ending), dtype=str, na_filter=False)
-    positions = [frame.get(f"{side}_number", frame[side]).to_numpy().astype(np.int64) for side in _SIDES]
-    sides = []
-    for side, own, length, (name, is_labelled) in zip(
-        _SIDES, positions, made["sides"], made["labels"]["sides"], strict=True
-    ):
-        labels = np.full(length if is_labelled else 0, None, object)
-        if is_labelled:
-            labels[own] = frame[side] if ending == ".parquet" else frame[side].str.removeprefix(_GUARD)
-        sides.append(Labels.of(labels, name) if is_labelled else Labels(None, name))
-    common: dict[str, Any] = {"plan": None, "stats": None, "location": path, "provenance": made}
-    common |= {"labels": tuple(sides), "shape": tuple(made["sides"])}
-    values, (rows, columns) = frame["value"].to_numpy().astype(made["dtype"]), positions
-    if k := made.get("k"):
+    rows, columns = (frame.get(f"{side}_number", frame[side]).to_numpy().astype(np.int64) for side in _SIDES)
+    values = frame["value"].to_numpy().astype(provenance["dtype"])
+
+    def read_labels(axis: int, positions: Array) -> Labels:
+        name, is_labelled = provenance["labels"]["sides"][axis]
+        if not is_labelled:
+            return Labels(None, name)
+        written = frame[_SIDES[axis]]
+        labels = np.full(provenance["sides"][axis], None, object)
+        labels[positions] = written if ending == ".parquet" else written.str.removeprefix(_ESCAPE)
+        return Labels.of(labels, name)
+
+    common: dict[str, Any] = {
+        "plan": None,
+        "stats": None,
+        "location": path,
+        "provenance": provenance,
+        "labels": (read_labels(0, rows), read_labels(1, columns)),
+        "shape": tuple(provenance["sides"]),
+    }
+    if k := provenance.get("k"):
         return TopK(**common, values=values.reshape(-1, k), indices=columns.reshape(-1, k))
     return Entries(**common, values=values, rows=rows, columns=columns)
