@@ -3,7 +3,7 @@
 Strassen's method and emulated float64 are engines too, which wrap this one.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import NamedTuple
@@ -13,12 +13,11 @@ from torch import Tensor
 
 from blockmm.devices.bursts import burst
 from blockmm.kernels import onednn
+from blockmm.kernels.cutting import Call, with_aligned_rows, within_32_bit_offsets
 from blockmm.kernels.libraries import LIBRARIES, Gemm, numpy_gemv, threads_between_products
-from blockmm.kernels.tensors import Arena, bands, piece_entries, reach
+from blockmm.kernels.tensors import Arena, bands, piece_entries
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
-from blockmm.util.geometry import round_up
-from blockmm.util.tuning import TUNING
 
 REDUCED_UNITS = ("tf32", "bf16", "fp16")
 _DEPTH_EDGE = 8  # reading and writing a tile costs as much as this much more depth
@@ -87,8 +86,11 @@ class Engine:
 
     def multiply(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena) -> None:
         """Set `out` to `a @ b`, or add that to it."""
-        for part, left, right, continues_sum in _small_products(out, a, b, self.lane.traits.pitch):
-            self._multiply_once(part, left, right, accumulate or continues_sum, scratch.rest())
+        pitch = self.lane.traits.pitch
+        uses_tensor_cores = self.unit in REDUCED_UNITS and self.unit in self.lane.rates and pitch > 1
+        for part in within_32_bit_offsets(Call(out, a, b, accumulate), pitch):
+            for call in with_aligned_rows(part, pitch) if uses_tensor_cores else [part]:
+                self._multiply_once(*call, scratch.rest())
 
     def _multiply_once(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena) -> None:
         """Multiply matrices that are small enough for a single call into a library."""
@@ -155,29 +157,3 @@ class Engine:
                     part.add_(temporaries.take(part.shape, out.dtype).copy_(product))
                 else:
                     part.copy_(product)
-
-
-def _small_products(
-    out: Tensor, a: Tensor, b: Tensor, granule: int
-) -> Iterator[tuple[Tensor, Tensor, Tensor, bool]]:
-    """Halve a product until no matrix spans too many entries, from its first to its last.
-
-    Yields the parts of `out`, `a` and `b`, and whether an earlier product has already written that part of
-    `out`. Cuts fall on multiples of `granule` where they can, which keeps the parts' rows aligned.
-    """
-    matrices = ((out, "rows", "columns"), (a, "rows", "depth"), (b, "depth", "columns"))
-    matrix, *side_names = max(matrices, key=lambda named: reach(named[0].shape, named[0].stride()))
-    if reach(matrix.shape, matrix.stride()) <= TUNING.max_operand_entries:
-        yield out, a, b, False
-        return
-    axis = max(range(2), key=lambda axis: (matrix.shape[axis] - 1) * matrix.stride(axis))
-    length = matrix.shape[axis]
-    middle = round_up(length // 2, granule) if length > 2 * granule else length // 2
-    for half in (slice(0, middle), slice(middle, length)):
-        if side_names[axis] == "rows":
-            yield from _small_products(out[half], a[half], b, granule)
-        elif side_names[axis] == "columns":
-            yield from _small_products(out[:, half], a, b[:, half], granule)
-        else:
-            for part, left, right, continues_sum in _small_products(out, a[:, half], b[half], granule):
-                yield part, left, right, continues_sum or half.start > 0

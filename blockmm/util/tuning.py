@@ -29,6 +29,8 @@ class Tuning:
     max_download_buffer_bytes: int = 76_000_000
     # Libraries' kernels for larger matrices need 64-bit offsets. Those are little used, and so little tested.
     max_operand_entries: int = 2**31 - 1
+    # With a shorter side, further calls for a product's ragged edges would cost more than tensor cores gain.
+    min_side_to_align: int = 1024
     # A call may block in the driver, on a full queue or a GPU that hangs. It holds up other lanes this long.
     burst_lease_seconds: float = 0.05
     # A callback that has gone on for this long may be waiting for another thread's run, and so admits one.
