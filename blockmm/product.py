@@ -1,6 +1,5 @@
 """What was asked for. The planner's problem, the journal's job key and the provenance all derive from it."""
 
-import hashlib
 import json
 import math
 from collections.abc import Callable, Mapping
@@ -29,6 +28,7 @@ from blockmm.planning.coverage import ALL_OF_C, UPPER_TRIANGLE, Coverage
 from blockmm.planning.layout import Access
 from blockmm.planning.problem import Operand, Problem
 from blockmm.store.destination import Destination
+from blockmm.store.job_key import JobKey, job_key_digest
 from blockmm.store.journal import History
 from blockmm.store.memory import MemoryDestination
 from blockmm.store.opening import open_destination
@@ -40,7 +40,6 @@ from blockmm.util.units import format_shape
 from blockmm.verification.claim import Claim, Rounding, ScoreCheck
 
 RESULT_VERSION = 2
-JobKey = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -305,27 +304,3 @@ def open_operands(
 def reference_for(metric: str) -> ScoreCheck | None:
     """Return how the scores of the metric with this name are verified, unless they are plain products."""
     return METRICS[metric].check
-
-
-def job_key_digest(job_key: JobKey, version: int = RESULT_VERSION) -> str | None:
-    """Return the hash of a job key as a result of this version stores it, or None if an input has none."""
-    if None in job_key.values():
-        return None
-    parts = {name: part for name, part in job_key.items() if version > 1 or name != "result"}
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
-
-
-def differences(before: JobKey, now: JobKey) -> list[str]:
-    """Describe how two job keys differ. The list is empty only if work on one job serves the other."""
-    found = []
-    # Version 1 did not record the result's shape.
-    for part in sorted(before.keys() | (now.keys() - {"result"})):
-        old, new = before.get(part, {}), now.get(part, {})
-        if old is None or new is None:
-            found.append(f"{part} is or was in memory, where changes cannot be seen")
-        elif part in ("options", "result"):
-            keys = sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key))
-            found += [f"{key} was {old.get(key)!r} and is {new.get(key)!r}" for key in keys]
-        elif keys := sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key)):
-            found.append(f"{part} differs in {', '.join(keys)}")
-    return found

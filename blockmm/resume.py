@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from blockmm.errors import BlockmmError, StorageError, log
-from blockmm.product import JobKey, Product, differences, job_key_digest
+from blockmm.product import Product
 from blockmm.store import old_formats
 from blockmm.store.destination import ArraySpec
+from blockmm.store.job_key import JobKey, differences, job_key_digest
 from blockmm.store.journal import History, parse_journal, sum_key
 from blockmm.store.result_store import Provenance
 from blockmm.store.writer import Job, Stored

@@ -18,11 +18,12 @@ from blockmm.matrix.described import DescribedSource
 from blockmm.matrix.matrix import Matrix
 from blockmm.options import Options
 from blockmm.planning.plan import Plan
-from blockmm.product import Product, job_key_digest
+from blockmm.product import Product
 from blockmm.results.dense import Result
 from blockmm.results.stats import Stats, write_trace
 from blockmm.resume import ProductJob
 from blockmm.runtime.base import Runtime
+from blockmm.store.job_key import job_key_digest
 from blockmm.store.old_formats import ChainIntermediates, without_result_shape
 from blockmm.store.opening import open_destination, result_store_at
 from blockmm.store.writer import ResultWriter, Stored

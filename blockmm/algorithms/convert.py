@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from blockmm.product import RESULT_VERSION
 from blockmm.runtime.hardware.discovery import Hardware
 from blockmm.runtime.progress import reporting
 from blockmm.store.destination import WHOLE, ArraySpec
+from blockmm.store.job_key import JobKey
 from blockmm.store.opening import open_destination
 from blockmm.store.result_store import Provenance, ResultStore
 from blockmm.store.writer import Job, ResultWriter, Stored
@@ -41,7 +41,7 @@ class _ConversionJob(Job):
     def inspect(self, provenance: Provenance) -> Stored:
         return Stored.ABSENT
 
-    def conflict_with(self, begun: dict[str, Any] | None) -> str:
+    def conflict_with(self, begun: JobKey | None) -> str:
         return "pass --overwrite to discard it"
 
     def require_same_inputs(self) -> None:

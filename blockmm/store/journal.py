@@ -8,12 +8,13 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from blockmm.planning.schedules import Tiling
 from blockmm.store import records
+from blockmm.store.job_key import JobKey
 from blockmm.store.manifest import ManifestEntry, manifest_entry_for
 from blockmm.store.result_store import ResultStore
 from blockmm.util.dtypes import Array
@@ -36,7 +37,7 @@ class Finished(NamedTuple):
 class History:
     """What earlier runs achieved, according to their journal."""
 
-    job_key: dict[str, Any] | None = None  # the inputs and options that decide the result's bytes
+    job_key: JobKey | None = None  # the inputs and options that decide the result's bytes
     chunks: tuple[int, int] | None = None
     settings: str | None = None  # the devices and budgets that `tiling` was made for
     tiling: Tiling | None = None
@@ -113,11 +114,11 @@ class Checkpoint:
         self.history = history  # what earlier runs finished
         self.finished: list[Finished] = []  # what this run has finished
 
-    def begin(self, job_key: dict[str, Any], settings: str, tiling: Tiling, triangle: bool) -> None:
+    def begin(self, job_key: JobKey, settings: str, tiling: Tiling, triangle: bool) -> None:
         """Record the start of a product's run, also of one that resumes."""
         self._append(records.TilesBegun(job_key, settings, tiling, triangle))
 
-    def begin_passes(self, job_key: dict[str, Any], is_transposed: bool) -> None:
+    def begin_passes(self, job_key: JobKey, is_transposed: bool) -> None:
         """Record the start of an SVD's run, also of one that resumes."""
         self._append(records.PassesBegun(job_key, is_transposed))
 

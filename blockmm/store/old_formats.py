@@ -18,6 +18,7 @@ import numpy as np
 
 from blockmm.errors import InputError
 from blockmm.store.destination import WHOLE, ArraySpec, Destination
+from blockmm.store.job_key import JobKey
 from blockmm.store.manifest import ManifestEntry
 from blockmm.store.result_store import Provenance, ResultStore, is_chunk
 from blockmm.util.dtypes import INT64, DType
@@ -28,17 +29,17 @@ GROUP_MEMBERS = frozenset({"indices", "values", "rows", "columns"})
 _LANE_FIELDS = ("rows", "depth", "columns", "strip_rows", "accumulators", "stationary")
 
 
-def without_result_shape(job_key: dict[str, Any]) -> dict[str, Any]:
+def without_result_shape(job_key: JobKey) -> JobKey:
     """Return a job key as version 1 wrote it."""
     return {name: part for name, part in job_key.items() if name != "result"}
 
 
-def job_key_as_in_result(job_key: dict[str, Any], provenance: Provenance) -> dict[str, Any]:
+def job_key_as_in_result(job_key: JobKey, provenance: Provenance) -> JobKey:
     """Return `job_key` as the version that published a result would have written it."""
     return without_result_shape(job_key) if provenance.get("version") == 1 else job_key
 
 
-def job_key_as_in_journal(job_key: dict[str, Any], begun: dict[str, Any]) -> dict[str, Any]:
+def job_key_as_in_journal(job_key: JobKey, begun: JobKey) -> JobKey:
     """Return `job_key` as the version that journaled the key `begun` would have written it."""
     return job_key if "result" in begun else without_result_shape(job_key)
 

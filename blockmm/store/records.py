@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from blockmm.errors import ResultExistsError
 from blockmm.planning.schedules import LaneShape, Tiling
 from blockmm.store import old_formats
+from blockmm.store.job_key import JobKey
 from blockmm.store.manifest import ManifestEntry
 from blockmm.util.geometry import Box
 
@@ -20,7 +21,7 @@ VERSION = 2
 class TilesBegun(NamedTuple):
     """The start of a run that computes a product tile by tile."""
 
-    job_key: dict[str, Any]
+    job_key: JobKey
     settings: str  # the devices and budgets that `tiling` was made for
     tiling: Tiling
     is_triangular: bool
@@ -29,7 +30,7 @@ class TilesBegun(NamedTuple):
 class PassesBegun(NamedTuple):
     """The start of a run that computes an SVD."""
 
-    job_key: dict[str, Any]
+    job_key: JobKey
     is_transposed: bool
 
 

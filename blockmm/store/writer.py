@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from enum import Enum, auto
-from typing import Any
 
 from blockmm.errors import BlockmmError, ResultExistsError, log
+from blockmm.store.job_key import JobKey
 from blockmm.store.journal import Checkpoint, History, Journal, parse_journal
 from blockmm.store.result_store import Provenance, ResultStore
 from blockmm.util.geometry import Box
@@ -31,7 +31,7 @@ class Job(ABC):
         """Tell whether the published result with this provenance is this job's, and whether it is whole."""
 
     @abstractmethod
-    def conflict_with(self, begun: dict[str, Any] | None) -> str | None:
+    def conflict_with(self, begun: JobKey | None) -> str | None:
         """Tell the user why this job cannot resume work with the job key `begun`, or give None if it can."""
 
     @abstractmethod
