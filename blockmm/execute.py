@@ -34,7 +34,7 @@ from blockmm.runtime.progress import reporting
 from blockmm.runtime.strategy import choose_plan
 from blockmm.runtime.tiles.remainder import Remainder
 from blockmm.runtime.timeline import Timeline
-from blockmm.store.destination import WHOLE, Written
+from blockmm.store.destination import WHOLE, UnpublishedSource
 from blockmm.store.journal import Checkpoint, History
 from blockmm.store.manifest import ManifestEntry
 from blockmm.store.result_store import Provenance, ResultStore
@@ -340,7 +340,8 @@ def _finalize(
     manifest = manifest + writer.assemble()
     if claim:
         matrices = {
-            name: Matrix(Written(destination, array.spec, array)) for name, array in writer.arrays.items()
+            name: Matrix(UnpublishedSource(destination, array.spec, array))
+            for name, array in writer.arrays.items()
         }
         product.form.check(matrices, claim, budget - product.held_bytes(budget), is_thorough=True)
     destination.finalize(writer.arrays, provenance, manifest, product.labels)

@@ -1,1 +1,4 @@
-"""Operations that are made of products, and know nothing of lanes."""
+"""Builds larger operations, such as chains and the SVD, from products and passes.
+
+They ask a runtime for those, and know nothing of lanes or devices.
+"""

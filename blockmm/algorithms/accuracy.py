@@ -1,4 +1,4 @@
-"""What an SVD is asked to reach, what its arithmetic allows, and what is to be said of the outcome."""
+"""Decides in which type an SVD works, when it has converged, and which of its values deserve a warning."""
 
 import math
 import numbers
@@ -21,69 +21,89 @@ from blockmm.util.dtypes import (
     unit_roundoff,
 )
 
-_ROUNDINGS = 32  # that a pass may add up to
-_USUAL_OPERAND_ERROR = 1 / 8  # of the worst, since errors cancel
+# The rounding errors of one pass add up to at most about this many units of roundoff.
+_MAX_ROUNDINGS_PER_PASS = 32
+# Errors from rounding the operands mostly cancel, and leave this share of the worst case.
+_USUAL_SHARE_OF_OPERAND_ERROR = 1 / 8
 
 
 class Accuracy(NamedTuple):
+    """What an SVD is asked to reach, and what its arithmetic allows.
+
+    The two errors are those of one pass of Aᴴ A, as shares of the largest squared singular value.
+    """
+
     dtype: DType  # of the passes and the factors
-    tolerance: float
-    # The error of a pass, as a share of the largest square.
+    tolerance: float  # the residual to stop at, as a share of its value
     usual_error: float
     largest_error: float
 
     @classmethod
     def of(cls, stored: DType, tolerance: Any, options: Options) -> "Accuracy":
+        """Check the user's `tol` and options for a matrix of the type `stored`, and fill in the defaults."""
         if tolerance is not None and not (isinstance(tolerance, numbers.Real) and 0 < float(tolerance) < 1):
             raise InputError(f"tol is {tolerance!r}: give a number between 0 and 1")
         dtype = _working_type(stored, options)
-        rounding, operands = unit_roundoff(dtype), OPERAND_ERROR[options.precision]
+        rounding = unit_roundoff(dtype)
+        operand_error = OPERAND_ERROR[options.precision]
+        largest_error = _MAX_ROUNDINGS_PER_PASS * rounding + operand_error
         return cls(
-            dtype,
-            float(tolerance or math.sqrt(_ROUNDINGS * rounding + operands)),
-            rounding + _USUAL_OPERAND_ERROR * operands,
-            _ROUNDINGS * rounding + operands,
+            dtype=dtype,
+            # A value's error is about the square of its residual, so this default leaves only rounding.
+            tolerance=float(tolerance or math.sqrt(largest_error)),
+            usual_error=rounding + _USUAL_SHARE_OF_OPERAND_ERROR * operand_error,
+            largest_error=largest_error,
         )
 
-    def excess(self, pairs: Eigenpairs) -> float:
-        """The worst residual, over what is asked of it or what rounding allows."""
-        if (largest := pairs.values[0]) <= 0:
+    def worst_residual_ratio(self, pairs: Eigenpairs) -> float:
+        """Return the largest ratio of a residual to what is allowed for it. At 1 or less, all have converged.
+
+        A residual is allowed what the tolerance asks, or what rounding makes unavoidable if that is more.
+        """
+        largest = pairs.values[0]
+        if largest <= 0:
             return 0.0
         allowed = np.maximum(self.tolerance * pairs.values / largest, self.largest_error)
-        return float((np.linalg.norm(pairs.residuals / largest, axis=0) / allowed).max())
+        residual_norms = np.linalg.norm(pairs.residuals / largest, axis=0)
+        return float((residual_norms / allowed).max())
 
-    def say_what_is_doubtful(self, values: Array, residuals: Array, passes: int) -> None:
-        least, double = (
-            float(values[0]) * math.sqrt(self.largest_error / self.tolerance),
-            double_of(self.dtype),
-        )
-        if lost := int((values < least).sum()):
+    def warn_of_doubtful_values(self, values: Array, residuals: Array, passes: int) -> None:
+        """Warn of singular values that are too small for the arithmetic, and of those not yet converged."""
+        smallest_accurate = float(values[0]) * math.sqrt(self.largest_error / self.tolerance)
+        too_small_count = int((values < smallest_accurate).sum())
+        if too_small_count:
+            double = double_of(self.dtype)
             remedy = (
                 "" if self.dtype == double else f". With dtype='{double}' and full precision, more are kept"
             )
             notice = (
-                f"{lost} of the {len(values)} singular values are under {least:.3g}, where squaring has cost "
-                f"them digits: they are right only to within their residuals{remedy}"
+                f"{too_small_count} of the {len(values)} singular values are under {smallest_accurate:.3g}, "
+                f"where squaring has cost them digits: they are right only to within their residuals{remedy}"
             )
             log.warning("%s", notice)
-        # The last pass measures the values afresh, which adds its own rounding to a residual.
-        if (is_open := (values >= least) & (residuals > 2 * self.tolerance * values)).any():
+
+        # The last pass measures the values afresh, which adds its own rounding to a residual. Hence the 2.
+        is_unconverged = (values >= smallest_accurate) & (residuals > 2 * self.tolerance * values)
+        if is_unconverged.any():
+            worst = (residuals[is_unconverged] / values[is_unconverged]).max()
             notice = (
-                f"{is_open.sum()} of the {len(values)} singular values have not converged after {passes} "
-                f"passes: the worst residual is {(residuals[is_open] / values[is_open]).max():.1e} of its "
-                f"value, and tol is {self.tolerance:.1e}"
+                f"{is_unconverged.sum()} of the {len(values)} singular values have not converged after "
+                f"{passes} passes: the worst residual is {worst:.1e} of its value, and tol is "
+                f"{self.tolerance:.1e}"
             )
             log.warning("%s", notice)
 
 
 def _working_type(stored: DType, options: Options) -> DType:
-    natural = FLOAT64 if is_exact(stored) else product_dtype(stored)
+    """Return the type of the passes and the factors, or refuse a `dtype` that cannot serve."""
+    default = FLOAT64 if is_exact(stored) else product_dtype(stored)
     if options.precision != "full":
         summed = summed_in(options.precision)
         if options.dtype and options.dtype != summed:
             raise InputError(f"precision {options.precision!r} sums in {summed}: leave dtype out")
-        return natural if natural.kind == "c" else summed
-    asked = options.dtype or natural
-    if asked.kind != natural.kind or asked != product_dtype(asked, stored, FLOAT32):
-        raise InputError(f"dtype {asked} cannot hold the factors of {stored}: leave it out to get {natural}")
+        return default if default.kind == "c" else summed
+    asked = options.dtype or default
+    is_wide_enough = asked.kind == default.kind and asked == product_dtype(asked, stored, FLOAT32)
+    if not is_wide_enough:
+        raise InputError(f"dtype {asked} cannot hold the factors of {stored}: leave it out to get {default}")
     return asked

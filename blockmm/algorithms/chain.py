@@ -1,4 +1,4 @@
-"""A product of several matrices, in the order with the least arithmetic."""
+"""Multiplies several matrices, two at a time, in the order that takes the least arithmetic."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import compress, pairwise
 from pathlib import Path
+from string import ascii_uppercase
 from typing import Any
 
 from blockmm.errors import BudgetError, InputError
@@ -27,45 +28,53 @@ from blockmm.store.job_key import job_key_digest
 from blockmm.store.old_formats import ChainIntermediates, without_result_shape
 from blockmm.store.opening import open_destination, result_store_at
 from blockmm.store.writer import ResultWriter, Stored
-from blockmm.util.dtypes import FLOAT64, product_dtype, widened
+from blockmm.util.dtypes import FLOAT64, DType, product_dtype, widened
 from blockmm.util.units import format_bytes, format_shape
 
 # The options that apply to every product of a chain. The others apply only to the last.
 _STEP_OPTIONS = ("tile", "precision", "strassen", "verify", "progress", "trace")
-_BUDGET_PER_INTERMEDIATE_BYTE = 3  # so intermediates in memory take a third of the budget at most
+# Intermediates in memory may together take one part in so many of the host budget.
+_BUDGET_PARTS = 3
 
-# A factor's position, or the two products that are multiplied last.
+# An order of multiplication: either one factor's position, or the two subtrees that are multiplied last.
 Tree = int | tuple["Tree", "Tree"]
 
 
 def cheapest_order(sides: Sequence[int]) -> Tree:
-    """Factor i is `sides[i] × sides[i + 1]`. Ties go to working from the left."""
+    """Solve the matrix chain problem, where factor i is `sides[i] × sides[i + 1]`.
+
+    Among equally cheap orders, the one that works from the left wins.
+    """
 
     @cache
-    def best(first: int, last: int) -> tuple[int, Tree]:
+    def cheapest(first: int, last: int) -> tuple[int, Tree]:
+        """Return the multiply-adds and the order for the factors from `first` to `last`, both included."""
         if first == last:
             return 0, first
-        ways = []
+        candidates = []
         for split in reversed(range(first, last)):
-            (left_cost, left), (right_cost, right) = best(first, split), best(split + 1, last)
-            ways.append(
-                (left_cost + right_cost + sides[first] * sides[split + 1] * sides[last + 1], (left, right))
-            )
-        return min(ways, key=lambda way: way[0])
+            left_cost, left = cheapest(first, split)
+            right_cost, right = cheapest(split + 1, last)
+            own_cost = sides[first] * sides[split + 1] * sides[last + 1]
+            candidates.append((left_cost + right_cost + own_cost, (left, right)))
+        return min(candidates, key=lambda candidate: candidate[0])
 
-    return best(0, len(sides) - 2)[1]
+    _, order = cheapest(0, len(sides) - 2)
+    return order
 
 
-def spell(tree: Tree, outermost: bool = True) -> str:
-    """Such as "A (B C)"."""
+def format_order(tree: Tree, is_outermost: bool = True) -> str:
+    """Write an order with a letter for each factor, such as "A (B C)"."""
     if isinstance(tree, int):
-        return chr(ord("A") + tree) if tree < 26 else f"M{tree}"
-    text = " ".join(spell(branch, False) for branch in tree)
-    return text if outermost else f"({text})"
+        return ascii_uppercase[tree] if tree < len(ascii_uppercase) else f"M{tree}"
+    text = " ".join(format_order(branch, is_outermost=False) for branch in tree)
+    return text if is_outermost else f"({text})"
 
 
 @dataclass(frozen=True, repr=False)
 class ChainPlan:
+    """The order of a chain, and the plan of each of its products."""
+
     order: str
     steps: tuple[Plan, ...]
 
@@ -77,23 +86,21 @@ class ChainPlan:
 
 
 class Chain:
-    """One run, under the result's lock. Small intermediates stay in memory; others go into its .partial."""
+    """One call of `blockmm.chain`.
+
+    Each product but the last gives an intermediate. Small ones stay in memory, and the others are stored
+    among the result's unfinished work. The whole chain runs under the result's lock, and resumes as one job.
+    """
 
     def __init__(self, factors: list[Matrix], out: object, runtime: Runtime, options: Options) -> None:
-        for position, (left, right) in enumerate(pairwise(factors), 1):
-            if left.shape[-1] != right.shape[0] or (position > 1 and left.is_vector):
-                raise InputError(
-                    f"matrix {position} is {format_shape(left.shape)} and matrix {position + 1} is "
-                    f"{format_shape(right.shape)}: inner sides must match, and only an end may be a vector"
-                )
-        self._factors, self._runtime, self._options = factors, runtime, options
-        last = 1 if factors[-1].is_vector else factors[-1].sides[1]
-        self._tree = cheapest_order([factors[0].sides[0], *(factor.shape[0] for factor in factors[1:]), last])
+        _require_matching_sides(factors)
+        self._factors = factors
+        self._runtime = runtime
+        self._options = options
+        self._tree = cheapest_order(_sides_of(factors))
         self._destination = open_destination(out, options)
         self._result_store = self._destination.result_store
-        self._dtype = widened(options.dtype) if options.dtype else product_dtype(*(f.dtype for f in factors))
-        if options.precision == EMULATED and self._dtype.kind == "f":
-            self._dtype = FLOAT64
+        self._dtype = _intermediate_dtype(factors, options)
         self._plans: list[Plan] = []
         self._stats: list[Stats] = []
         self._old_intermediates = ChainIntermediates(self._result_store, result_store_at)
@@ -102,6 +109,7 @@ class Chain:
         """Compute the chain, or find it complete."""
         require_unrelated(self._result_store, self._factors, self._options)
         # The last product is described first, so that it can be refused, or found complete, before any work.
+        # Its job key depends on whether an older release began the chain, so it may be described twice.
         described = self._describe_last_product()
         self._old_intermediates.settle(lambda: ProductJob(described).has_begun())
         if not self._old_intermediates.fingerprints_include_storage:
@@ -121,7 +129,7 @@ class Chain:
         stats = Stats.total(self._stats)
         if self._options.trace:
             write_trace(self._options.trace, stats._tally)
-        return replace(result, plan=ChainPlan(spell(self._tree), tuple(self._plans)), stats=stats)
+        return replace(result, plan=ChainPlan(format_order(self._tree), tuple(self._plans)), stats=stats)
 
     def _describe_last_product(self) -> Product:
         with ExitStack() as reservations:
@@ -171,9 +179,10 @@ class Chain:
 
         if is_described:
             matrix = Matrix.stored(
-                "", shape.shape, "C", lambda sides: DescribedSource(spell(tree), sides, self._dtype)
+                "", shape.shape, "C", lambda sides: DescribedSource(format_order(tree), sides, self._dtype)
             )
         elif location:
+            # zarr is slow to import, and a chain in memory does not need it.
             from blockmm.formats.zarr import open_location
 
             self._execute_step(product, options)
@@ -186,17 +195,41 @@ class Chain:
 
     def _location_of(self, tree: Tree, nbytes: int) -> Path | str | None:
         """Return where an intermediate of this size is stored, or None if it stays in memory."""
-        label = spell(tree).replace(" ", "")
+        label = format_order(tree).replace(" ", "")
         old_store = self._old_intermediates.find(label)
         budget = self._runtime.budget
-        fits = budget.reserved_bytes + nbytes <= budget.total_bytes // _BUDGET_PER_INTERMEDIATE_BYTE
+        fits = budget.reserved_bytes + nbytes <= budget.total_bytes // _BUDGET_PARTS
         if fits and self._runtime.shares_callers_memory:
             return None
         if self._result_store is None:
             raise BudgetError(
-                f"{spell(tree)} is {format_bytes(nbytes)}, too much to hold in memory: give an out path"
+                f"{format_order(tree)} is {format_bytes(nbytes)}, too much to hold in memory: "
+                "give an out path"
             )
-        return old_store.location if old_store else self._result_store.inner(label, is_lasting=True)
+        return old_store.location if old_store else self._result_store.step_location(label)
+
+
+def _require_matching_sides(factors: list[Matrix]) -> None:
+    for position, (left, right) in enumerate(pairwise(factors), 1):
+        is_inner_vector = position > 1 and left.is_vector
+        if left.shape[-1] != right.shape[0] or is_inner_vector:
+            raise InputError(
+                f"matrix {position} is {format_shape(left.shape)} and matrix {position + 1} is "
+                f"{format_shape(right.shape)}: inner sides must match, and only an end may be a vector"
+            )
+
+
+def _sides_of(factors: list[Matrix]) -> list[int]:
+    """Return each factor's height, and then the last one's width. A vector at the end is a column."""
+    first, *others = factors
+    last_width = 1 if factors[-1].is_vector else factors[-1].sides[1]
+    return [first.sides[0], *(factor.shape[0] for factor in others), last_width]
+
+
+def _intermediate_dtype(factors: list[Matrix], options: Options) -> DType:
+    """Return the type of every intermediate, which is as wide as the sums of the last product."""
+    dtype = widened(options.dtype) if options.dtype else product_dtype(*(factor.dtype for factor in factors))
+    return FLOAT64 if options.precision == EMULATED and dtype.kind == "f" else dtype
 
 
 def _origin_of(intermediate: Product) -> str:

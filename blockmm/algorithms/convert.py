@@ -1,4 +1,4 @@
-"""Stream any operand to a zarr array or a .npy file."""
+"""Copies any matrix to a zarr array or a .npy file, a chunk at a time and within the host budget."""
 
 import math
 from collections.abc import Iterator
@@ -129,12 +129,17 @@ def _provenance(spec: ArraySpec) -> Provenance:
     }
 
 
-def _bands(matrix: Matrix, height: int, entries: int, dtype: DType) -> Iterator[tuple[Box, Array]]:
-    """Of whole chunks, from a scan whose parts are of any height."""
-    band = np.empty((height, matrix.sides[1]), dtype)
-    for box, values in matrix.scan(entries):
+def _bands(matrix: Matrix, height: int, max_entries: int, dtype: DType) -> Iterator[tuple[Box, Array]]:
+    """Read a matrix from top to bottom, and yield it in bands of `height` rows, which hold whole chunks.
+
+    The parts in which it is read may have any height. Each band is valid only until the next is asked for.
+    """
+    row_count, column_count = matrix.sides
+    band = np.empty((height, column_count), dtype)
+    for box, values in matrix.scan(max_entries):
         for rows in cut_on_grid(box.rows, height):
             top = rows.start - rows.start % height
             band[rows.start - top : rows.stop - top] = values[within(rows, box.rows)]
-            if rows.stop in (top + height, matrix.sides[0]):
+            is_band_complete = rows.stop in (top + height, row_count)
+            if is_band_complete:
                 yield Box(range(top, rows.stop), box.columns), band[: rows.stop - top]

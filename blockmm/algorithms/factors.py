@@ -1,7 +1,7 @@
-"""From eigenvectors V of Aᴴ A to stored singular triplets, with a long side that need not fit in memory.
+"""Turns eigenvectors V of Aᴴ A into stored singular triplets, even if A's long side does not fit in memory.
 
-A V is factored as Q R stretch by stretch, and R by a small SVD. So the values are measured without squaring,
-and the long vectors are orthonormal whatever the rank.
+A V is factored as Q R, a segment of rows at a time, and R by a small SVD. So the singular values are measured
+without squaring, and the long vectors are orthonormal whatever the rank.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,86 +14,134 @@ from blockmm.store.manifest import ManifestEntry
 from blockmm.util.dtypes import Array, DType
 from blockmm.util.geometry import Box, ResultShape, cut
 
+# Gives some rows of A times a block of vectors.
+Multiply = Callable[[Array, range], Array]
+
 
 class FactorWriter:
-    """Of the matrix that the passes ran over, or with `is_transposed` of its transpose."""
+    """Computes and stores the arrays `u`, `s`, `vt` and `residuals` of an SVD.
+
+    Here A is the matrix that the passes ran over. Its right singular vectors are in memory, and are called
+    the short ones. Its left ones are called long, and are handled in segments of rows. With `is_transposed`,
+    A is the transpose of the user's matrix, so that the long vectors are stored as `vt` instead of `u`.
+    """
 
     def __init__(
-        self, destination: Destination, height: int, stretch: int, dtype: DType, is_transposed: bool
+        self, destination: Destination, height: int, segment_rows: int, dtype: DType, is_transposed: bool
     ) -> None:
-        self._destination, self._dtype, self._is_transposed = destination, dtype, is_transposed
-        self._stretches = list(cut(range(height), stretch))
+        self._destination = destination
+        self._height = height
+        self._segments = list(cut(range(height), segment_rows))
+        self._dtype = dtype
+        self._is_transposed = is_transposed
         self.arrays: dict[str, StoredArray] = {}
         self.manifest: list[ManifestEntry] = []
 
-    def write(self, pairs: Eigenpairs, times: Callable[[Array, range], Array], noise: float) -> Array:
-        """Returns the singular values. `noise` is a pass's error, as a share of s₁²."""
-        left, values, right = np.linalg.svd(self._triangle(pairs.vectors, times))
-        vectors, images = pairs.vectors @ right.conj().T, pairs.images @ right.conj().T
-        # In units of the largest value, so that no square of a square is formed.
-        unit = values[0] or 1.0
-        errors = np.linalg.norm(images / unit / unit - vectors * (values / unit) ** 2, axis=0)
-        errors = np.maximum(errors, noise if values[0] else 0.0)
-        # A true value is within both r / s and √r of s.
-        residuals = unit * errors / np.maximum(values / unit, np.sqrt(errors)).clip(np.finfo(float).tiny)
+    def write(self, pairs: Eigenpairs, multiply: Multiply, pass_error: float) -> Array:
+        """Store all four arrays, and return the singular values.
 
+        `pass_error` is the rounding error of a pass, as a share of the largest squared singular value.
+        """
+        left, values, right = np.linalg.svd(self._factor_as_qr(pairs.vectors, multiply))
+        short_vectors = pairs.vectors @ right.conj().T
+        images = pairs.images @ right.conj().T
+        residuals = _residuals(values, short_vectors, images, pass_error)
+
+        # Signs are arbitrary, so they are fixed by making the largest entry in each row of `vt` positive.
         if self._is_transposed:
-            phases = _phases(np.stack([_peaks(rows) for _, rows in self._long_rows(left)]))
+            phases = _phases(np.stack([_peaks(part) for _, part in self._q_times(left)]))
         else:
-            phases = _phases(vectors)
+            phases = _phases(short_vectors)
+
         short_name, long_name = ("u", "vt") if self._is_transposed else ("vt", "u")
-        self._create(short_name, len(vectors), len(vectors), len(values))
-        self._put(short_name, range(len(vectors)), (vectors * phases).conj())
-        self._create(long_name, self._stretches[-1].stop, len(self._stretches[0]), len(values))
-        for rows, part in self._long_rows(left * phases):
-            self._put(long_name, rows, part)
-            self._destination.scratch.remove(_key(rows))
-        for name, numbers in (("s", values), ("residuals", residuals)):
-            shape, real = ResultShape((len(values), 1), (True, False)), np.finfo(self._dtype).dtype
-            spec = ArraySpec(shape, real, shape.sides, ("component", ""), checksums=True)
-            self.arrays[name] = self._destination.create(name, spec)
-            self.manifest += self.arrays[name].write(Box.of(shape.sides), numbers.astype(real)[:, None])
+        length, k = short_vectors.shape
+        self._create_vectors(short_name, length, length, k)
+        self._write_vectors(short_name, range(length), (short_vectors * phases).conj())
+        self._create_vectors(long_name, self._height, len(self._segments[0]), k)
+        for rows, part in self._q_times(left * phases):
+            self._write_vectors(long_name, rows, part)
+            self._destination.scratch.remove(_scratch_key(rows))
+        self._write_numbers("s", values)
+        self._write_numbers("residuals", residuals)
         return values
 
-    def _triangle(self, vectors: Array, times: Callable[[Array, range], Array]) -> Array:
-        block, triangle = vectors.astype(self._dtype), vectors[:0]
-        for rows in self._stretches:
-            orthonormal, triangle = np.linalg.qr(np.vstack([triangle, times(block, rows)]))
-            data = np.ascontiguousarray(orthonormal, self._dtype).reshape(-1).view(np.uint8)
-            self._destination.scratch.write(_key(rows), data)
-        return triangle
+    def _factor_as_qr(self, vectors: Array, multiply: Multiply) -> Array:
+        """Factor A times `vectors` as Q R in one pass. Return R, and leave Q in scratch files.
 
-    def _long_rows(self, mixture: Array) -> Iterator[tuple[range, Array]]:
-        """Q times `mixture`, from the last stretch to the first."""
-        for rows in reversed(self._stretches):
-            stored = self._destination.scratch.read(_key(rows)).view(self._dtype).reshape(-1, len(mixture))
-            mixed = stored @ mixture
-            mixture = mixed[: -len(rows)].copy()
-            yield rows, mixed[-len(rows) :]
+        Each segment is stacked under the R so far and factored again. So its file has rows for that R first,
+        which say how to combine the earlier segments, and then its own rows.
+        """
+        block = vectors.astype(self._dtype)
+        r = vectors[:0]
+        for rows in self._segments:
+            q, r = np.linalg.qr(np.vstack([r, multiply(block, rows)]))
+            data = np.ascontiguousarray(q, self._dtype).reshape(-1).view(np.uint8)
+            self._destination.scratch.write(_scratch_key(rows), data)
+        return r
 
-    def _create(self, name: str, length: int, chunk: int, k: int) -> None:
+    def _q_times(self, coefficients: Array) -> Iterator[tuple[range, Array]]:
+        """Yield the rows of Q times `coefficients`, from the last segment to the first."""
+        for rows in reversed(self._segments):
+            data = self._destination.scratch.read(_scratch_key(rows))
+            q = data.view(self._dtype).reshape(-1, len(coefficients))
+            product = q @ coefficients
+            # The first rows are the coefficients for the earlier segments.
+            coefficients = product[: -len(rows)].copy()
+            yield rows, product[-len(rows) :]
+
+    def _create_vectors(self, name: str, length: int, chunk_length: int, k: int) -> None:
+        """Create `u` with a vector in each column, or `vt` with one in each row."""
         if name == "u":
-            spec = ArraySpec(ResultShape((length, k)), self._dtype, (chunk, k), ("row", "component"))
+            spec = ArraySpec(ResultShape((length, k)), self._dtype, (chunk_length, k), ("row", "component"))
         else:
-            spec = ArraySpec(ResultShape((k, length)), self._dtype, (k, chunk), ("component", "column"))
+            spec = ArraySpec(
+                ResultShape((k, length)), self._dtype, (k, chunk_length), ("component", "column")
+            )
         self.arrays[name] = self._destination.create(name, spec._replace(checksums=True))
 
-    def _put(self, name: str, lines: range, vectors: Array) -> None:
-        box, values = Box(lines, range(vectors.shape[1])), vectors.astype(self._dtype)
-        self.manifest += self.arrays[name].write(*((box, values) if name == "u" else (box.T, values.T)))
+    def _write_vectors(self, name: str, entries: range, vectors: Array) -> None:
+        """Store some entries of all the vectors, which are given as columns."""
+        box = Box(entries, range(vectors.shape[1]))
+        values = vectors.astype(self._dtype)
+        if name == "u":
+            self.manifest += self.arrays[name].write(box, values)
+        else:
+            self.manifest += self.arrays[name].write(box.T, values.T)
+
+    def _write_numbers(self, name: str, numbers: Array) -> None:
+        """Store one real number for each component."""
+        shape = ResultShape((len(numbers), 1), (True, False))
+        real_dtype = np.finfo(self._dtype).dtype
+        spec = ArraySpec(shape, real_dtype, shape.sides, ("component", ""), checksums=True)
+        self.arrays[name] = self._destination.create(name, spec)
+        self.manifest += self.arrays[name].write(Box.of(shape.sides), numbers.astype(real_dtype)[:, None])
 
 
-def _key(rows: range) -> str:
+def _scratch_key(rows: range) -> str:
     return f"rows-{rows.start}"
 
 
+def _residuals(values: Array, vectors: Array, images: Array, pass_error: float) -> Array:
+    """Return a bound on the distance from each singular value to a true one."""
+    # Everything is in units of the largest value, so that no square of a square is formed.
+    unit = values[0] or 1.0
+    relative_values = values / unit
+    errors = np.linalg.norm(images / unit / unit - vectors * relative_values**2, axis=0)
+    errors = np.maximum(errors, pass_error if values[0] else 0.0)
+    # If s² has the residual r, then a true singular value lies within both r / s and √r of s.
+    divisors = np.maximum(relative_values, np.sqrt(errors)).clip(np.finfo(float).tiny)
+    residuals: Array = unit * errors / divisors
+    return residuals
+
+
 def _peaks(vectors: Array) -> Array:
+    """Return the entry of largest magnitude in each column."""
     peaks: Array = vectors[np.abs(vectors).argmax(0), np.arange(vectors.shape[1])]
     return peaks
 
 
 def _phases(vectors: Array) -> Array:
-    """The factors that make each column's largest entry real and positive."""
+    """Return the factors that make each column's largest entry real and positive."""
     peaks = _peaks(vectors)
     phases: Array = np.abs(peaks) / peaks
     return phases

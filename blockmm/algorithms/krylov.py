@@ -1,4 +1,7 @@
-"""The leading eigenpairs of Aᴴ A by block Lanczos, fully orthogonalised and with thick restarts."""
+"""Finds the leading eigenpairs of Aᴴ A by block Lanczos, with full reorthogonalisation and thick restarts.
+
+This is only the small dense algebra. The caller multiplies each block by Aᴴ A, and decides when to stop.
+"""
 
 from typing import NamedTuple
 
@@ -6,16 +9,20 @@ import numpy as np
 
 from blockmm.util.dtypes import Array
 
-_NUDGE = 1e-10  # of a residual, so that a block has full rank even where the matrix has not
+# Noise of this relative size is added to residuals, so that a block has full rank even if the matrix has not.
+_NOISE = 1e-10
 
 
 class Eigenpairs(NamedTuple):
+    """Approximate eigenvalues and eigenvectors of Aᴴ A."""
+
     values: Array  # descending
-    vectors: Array
+    vectors: Array  # one in each column
     images: Array  # Aᴴ A times the vectors
 
     @property
     def residuals(self) -> Array:
+        """Aᴴ A v − λ v for each pair, which is zero for an exact one."""
         residuals: Array = self.images - self.vectors * self.values
         return residuals
 
@@ -24,42 +31,65 @@ class Eigenpairs(NamedTuple):
 
 
 class Subspace:
-    """An orthonormal basis and its images, in double precision. `state` is all that a resumed run needs."""
+    """An orthonormal basis of the Krylov space so far, and its images under Aᴴ A, in double precision.
 
-    def __init__(self, state: Array, block: int, largest: int) -> None:
-        """`state` is 2 × length × dimension."""
-        self.state, self._block, self._largest = state, block, largest
+    Each iteration takes `next_block`, multiplies it by Aᴴ A, and hands both to `extend`. `ritz_pairs` then
+    gives the best approximations within the space. `state` stacks the basis on its images, so that its shape
+    is 2 × vector length × number of vectors. It is all that a resumed run needs.
+    """
+
+    def __init__(self, state: Array, block_size: int, max_vectors: int) -> None:
+        self.state = state
+        self._block_size = block_size
+        self._max_vectors = max_vectors
 
     @property
-    def is_everything(self) -> bool:
-        return bool(self.state.shape[2] == self.state.shape[1])
+    def spans_everything(self) -> bool:
+        """Whether the basis is complete, so that the Ritz pairs are exact."""
+        _, length, vector_count = self.state.shape
+        return bool(vector_count == length)
 
-    def _rotation(self, count: int) -> tuple[Array, Array]:
+    def ritz_pairs(self) -> Eigenpairs:
+        """Return a block of the leading eigenpairs, as well as this space can approximate them."""
+        values, rotation = self._leading_projected_pairs(self._block_size)
+        vectors, images = self.state @ rotation
+        return Eigenpairs(values, vectors, images)
+
+    def _leading_projected_pairs(self, count: int) -> tuple[Array, Array]:
+        """Return the largest eigenvalues of Aᴴ A projected on the basis, and their vectors in that basis."""
         basis, images = self.state
         projected = basis.conj().T @ images
+        # Rounding leaves it slightly unsymmetric. Halving before adding cannot overflow.
         values, vectors = np.linalg.eigh(projected / 2 + projected.conj().T / 2)
         return values[::-1][:count], np.ascontiguousarray(vectors[:, ::-1][:, :count])
 
-    def ritz_pairs(self) -> Eigenpairs:
-        values, rotation = self._rotation(self._block)
-        return Eigenpairs(values, *(self.state @ rotation))
-
     def next_block(self, pairs: Eigenpairs | None, random: np.random.Generator) -> Array:
-        """The residuals span the next Lanczos block."""
-        _, length, dimension = self.state.shape
-        if min(length, dimension + self._block) > self._largest:
-            self.state = self.state @ self._rotation(self._largest - 2 * self._block)[1]
+        """Return new orthonormal vectors: random ones at first, and then those of the residuals of `pairs`.
+
+        The residuals span the next Lanczos block.
+        """
+        self._restart_if_full()
         basis = self.state[0]
-        block = random.standard_normal((length, min(self._block, length - basis.shape[1]))).astype(
-            basis.dtype
-        )
+        length, vector_count = basis.shape
+        width = min(self._block_size, length - vector_count)
+        block = random.standard_normal((length, width)).astype(basis.dtype)
         if pairs:
-            residuals = pairs.residuals[:, : block.shape[1]]
+            residuals = pairs.residuals[:, :width]
             peaks = np.abs(residuals).max(0)
-            block[:, : len(peaks)] = _NUDGE * block[:, : len(peaks)] + residuals / np.where(peaks, peaks, 1)
+            count = len(peaks)
+            block[:, :count] = _NOISE * block[:, :count] + residuals / np.where(peaks, peaks, 1)
+        # Orthogonalising twice removes what rounding leaves of the first time.
         for _ in range(2):
             block = np.linalg.qr(block - basis @ (basis.conj().T @ block)).Q
         return block
 
+    def _restart_if_full(self) -> None:
+        """If another block would not fit, keep only the leading Ritz vectors, with room for two blocks."""
+        _, length, vector_count = self.state.shape
+        if min(length, vector_count + self._block_size) > self._max_vectors:
+            _, rotation = self._leading_projected_pairs(self._max_vectors - 2 * self._block_size)
+            self.state = self.state @ rotation
+
     def extend(self, block: Array, images: Array) -> None:
+        """Add the vectors from `next_block` to the basis, with their images under Aᴴ A."""
         self.state = np.concatenate([self.state, np.stack([block, images])], axis=2)

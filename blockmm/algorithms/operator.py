@@ -1,4 +1,4 @@
-"""A matrix as one of scipy's linear operators."""
+"""Presents a matrix of any size as a scipy `LinearOperator`, so that iterative solvers can use it."""
 
 import time
 from dataclasses import dataclass
@@ -25,49 +25,62 @@ from blockmm.util.units import format_shape
 
 
 @dataclass
-class _Shared:
-    """By an operator and its transposes."""
+class _SharedState:
+    """What an operator shares with its transpose and its adjoint."""
 
     matrix: Matrix
     passes: LocalPasses
+    are_passes_transposed: bool  # whether they run over the matrix's transpose
     timeline: Timeline
     dtype: DType
-    seconds: float = 0.0
-    is_finite: bool = False  # known to be
+    seconds: float = 0.0  # spent in products so far
+    is_known_finite: bool = False  # whether the matrix has been searched for NaN, and has none
 
 
 class Operator(LinearOperator):  # type: ignore[misc]
-    """`gram`, `stats` and `close` are public, beside what every `LinearOperator` has."""
+    """A matrix that is multiplied by vectors in passes, and of which as much is kept as the budgets allow.
 
-    def __init__(self, shared: _Shared, transposes: tuple[bool, bool], is_conjugate: bool = False) -> None:
-        """`transposes`: whether it is the transpose of the matrix, and of what the passes run over."""
-        self._shared, self._transposes, self._is_conjugate = shared, transposes, is_conjugate
-        super().__init__(shared.dtype, (shared.matrix.T if transposes[0] else shared.matrix).sides)
+    It has what every `LinearOperator` has, and also `gram`, `stats` and `close`. Its `T` and `H` are views
+    that use the same passes, and so the same memory. A product with a tensor gives a tensor.
+    """
+
+    def __init__(self, shared: _SharedState, is_transposed: bool = False, is_conjugate: bool = False) -> None:
+        self._shared = shared
+        self._is_transposed = is_transposed
+        self._is_conjugate = is_conjugate
+        matrix = shared.matrix.T if is_transposed else shared.matrix
+        super().__init__(shared.dtype, matrix.sides)
 
     @classmethod
     def of(cls, matrix: Matrix, runtime: Runtime, options: Options) -> Self:
+        """Plan the passes over a matrix. Nothing is read or allocated until the first product."""
         timeline = Timeline()
-        passes, is_turned = open_passes(matrix, runtime, options, timeline)
+        passes, are_passes_transposed = open_passes(matrix, runtime, options, timeline)
         assert isinstance(passes, LocalPasses)
-        dtype = FLOAT64 if is_exact(matrix.dtype) else product_dtype(matrix.dtype)
-        shared = _Shared(
-            matrix, passes, timeline, dtype if options.precision == "full" else summed_in(options.precision)
-        )
-        return cls(shared, (False, is_turned))
+        if options.precision != "full":
+            dtype = summed_in(options.precision)
+        else:
+            dtype = FLOAT64 if is_exact(matrix.dtype) else product_dtype(matrix.dtype)
+        return cls(_SharedState(matrix, passes, are_passes_transposed, timeline, dtype))
+
+    @property
+    def _runs_backward(self) -> bool:
+        """Whether this operator is the transpose of what the passes run over."""
+        return self._is_transposed != self._shared.are_passes_transposed
 
     def gram(self, v: Any) -> Any:
-        """Aᴴ (A v), in one read of A."""
-        if self._transposes[1]:
+        """Return Aᴴ (A v). That takes one read of A if the passes run over its rows, and else two."""
+        if self._runs_backward:
             return self.H.matmat(self.matmat(v))
         return self._apply("gram", v)
 
     @property
     def stats(self) -> Stats:
-        """The sum over its products so far."""
+        """The figures of all its products so far, added up."""
         return Stats.total([Stats.of(self._shared.timeline.tally, self._shared.seconds, 0)])
 
     def close(self) -> None:
-        """Free its memory, its cards and its threads, and those of its transposes."""
+        """Free its memory, its GPUs and its threads, which its transposes share."""
         self._shared.passes.close()
 
     def __enter__(self) -> Self:
@@ -77,21 +90,26 @@ class Operator(LinearOperator):  # type: ignore[misc]
         self.close()
 
     def as_operand(self) -> Matrix:
+        """Return it as a matrix for `matmul` and the like, which reads what is kept from memory."""
         if self._is_conjugate and self.dtype.kind == "c":
             raise InputError("the conjugate of an operator is no operand: multiply by it with @")
         matrix = self._shared.passes.as_matrix()
-        return matrix.T if self._transposes[1] else matrix
+        return matrix.T if self._runs_backward else matrix
 
     def matmat(self, v: Any) -> Any:
-        return self._apply("backward" if self._transposes[1] else "forward", v)
+        """Return A v, for a vector or a block of vectors."""
+        return self._apply("backward" if self._runs_backward else "forward", v)
 
     def rmatmat(self, v: Any) -> Any:
+        """Return Aᴴ v, for a vector or a block of vectors."""
         return self.H.matmat(v)
 
+    # scipy's own public methods are replaced too, since they would turn a tensor into an array.
     matvec = _matvec = _matmat = matmat
     rmatvec = _rmatvec = _rmatmat = rmatmat
 
     def dot(self, v: Any) -> Any:
+        """Return A v. With another operator or a scalar, scipy makes a lazy product."""
         return super().dot(v) if isinstance(v, LinearOperator) or np.isscalar(v) else self.matmat(v)
 
     def __rmatmul__(self, v: Any) -> Any:
@@ -99,44 +117,57 @@ class Operator(LinearOperator):  # type: ignore[misc]
         return self.T.matmat(v.T).T if v.ndim == 2 else self.T.matmat(v)
 
     def _transpose(self) -> Self:
-        return type(self)(
-            self._shared, (not self._transposes[0], not self._transposes[1]), self._is_conjugate
-        )
+        return type(self)(self._shared, not self._is_transposed, self._is_conjugate)
 
     def _adjoint(self) -> Self:
-        return type(self)(self._shared, self.T._transposes, not self._is_conjugate)
+        return type(self)(self._shared, not self._is_transposed, not self._is_conjugate)
 
     def _apply(self, direction: Direction, v: Any) -> Any:
-        shared, start = self._shared, time.perf_counter()
+        """Multiply what the user gave in one pass, and return the product in the same kind of object."""
+        start_time = time.perf_counter()
         values = _as_array(v)
         if values.ndim not in (1, 2) or len(values) != self.shape[1]:
             raise InputError(
                 f"the operator is {format_shape(self.shape)} and its operand {format_shape(values.shape)}: "
                 f"give a vector of {self.shape[1]:,} entries, or a block of such vectors"
             )
-        dtype = product_dtype(shared.matrix.dtype, values.dtype)
-        block = values if values.ndim == 2 else values[:, None]
+        is_vector = values.ndim == 1
+        dtype = product_dtype(self._shared.matrix.dtype, values.dtype)
+        block = values[:, None] if is_vector else values
         block = np.ascontiguousarray(block, FLOAT64 if is_exact(dtype) else dtype)
-        if block.dtype.kind == "c" and shared.dtype.kind != "c":
-            # The real and imaginary parts are columns of their own.
-            parts = shared.passes.run(direction, block.view(block.real.dtype))
-            result = parts.view(np.result_type(parts, np.complex64))
-        elif block.dtype.kind == "c" and self._is_conjugate:
-            result = shared.passes.run(direction, block.conj()).conj()
-        else:
-            result = shared.passes.run(direction, block)
-        if not shared.is_finite and not np.isfinite(result).all() and np.isfinite(block).all():
-            require_finite(shared.matrix)
-            shared.is_finite = True
-        shared.seconds += time.perf_counter() - start
-        result = result if values.ndim == 2 else result[:, 0]
+        result = self._multiply(direction, block)
+        self._look_for_nan_if_suspect(block, result)
+        self._shared.seconds += time.perf_counter() - start_time
+        if is_vector:
+            result = result[:, 0]
         return torch.from_numpy(result).to(v.device) if isinstance(v, torch.Tensor) else result
+
+    def _multiply(self, direction: Direction, block: Array) -> Array:
+        passes = self._shared.passes
+        if block.dtype.kind != "c":
+            return passes.run(direction, block)
+        if self._shared.dtype.kind != "c":
+            # A real matrix multiplies the real and imaginary parts as columns of their own.
+            parts = passes.run(direction, block.view(block.real.dtype))
+            return parts.view(np.result_type(parts, np.complex64))
+        if self._is_conjugate:
+            return passes.run(direction, block.conj()).conj()
+        return passes.run(direction, block)
+
+    def _look_for_nan_if_suspect(self, block: Array, result: Array) -> None:
+        """Refuse a matrix with NaN or infinity, once finite vectors have given a product that is not."""
+        if self._shared.is_known_finite or np.isfinite(result).all() or not np.isfinite(block).all():
+            return
+        require_finite(self._shared.matrix)
+        # The product only overflowed, and the matrix need not be read for that again.
+        self._shared.is_known_finite = True
 
     def __repr__(self) -> str:
         return f"<Operator {format_shape(self.shape)} {self.dtype}, {self._shared.matrix.name}>"
 
 
 def _as_array(v: Any) -> Array:
+    """Return any operand as a NumPy array. A solver's own float arrays take the quick way."""
     if type(v) is np.ndarray and v.dtype.char in "fdFD":
         return v
     matrix = open_matrix(v)

@@ -1,4 +1,4 @@
-"""What the operator and the SVD share: which way a matrix is passed over, and finding its NaN."""
+"""Sets up the passes over a matrix that the operator and the SVD both use, and locates its NaN for them."""
 
 from contextlib import suppress
 from typing import NamedTuple
@@ -19,21 +19,26 @@ from blockmm.store.destination import Destination
 from blockmm.util.dtypes import FLOAT32, DType
 from blockmm.util.units import format_bytes
 
-_WORTH_TURNING, _WORTH_A_NOTICE = 2, 8  # times as slow
-_NARROWEST_TURNED_BLOCK = 128  # bytes in a row
-_SCANNED_ENTRIES = 1 << 18
+# A plan's slowdown is how many times longer its bands take to read than the storage's own order would.
+# Passes over the transpose cannot give Aᴴ A v in one read, so they must be this many times as quick.
+_MIN_SPEEDUP_TO_TRANSPOSE = 2
+_MIN_SLOWDOWN_TO_WARN = 8
+# Passes over the transpose must leave room for a block of vectors with this many bytes in a row.
+_MIN_BLOCK_ROW_BYTES_TO_TRANSPOSE = 128
+_ENTRIES_PER_SCAN = 1 << 18
 
 
 def open_two_dimensional(x: object) -> Matrix:
+    """Open an operand, and refuse it if it is a vector."""
     matrix = open_matrix(x)
     if matrix.is_vector:
         raise InputError(f"{matrix.name} is a vector: give a matrix")
     return matrix
 
 
-class Oriented(NamedTuple):
+class OrientedPasses(NamedTuple):
     passes: Passes
-    is_turned: bool  # whether they run over the transpose
+    is_transposed: bool  # whether they run over the matrix's transpose
 
 
 def open_passes(
@@ -46,13 +51,17 @@ def open_passes(
     columns: int = 1,
     keeps: bool = True,
     destination: Destination | None = None,
-    may_turn: bool = True,
-) -> Oriented:
-    """In bands of rows, unless the storage makes those so slow that two passes the other way are quicker."""
+    may_transpose: bool = True,
+) -> OrientedPasses:
+    """Plan passes over bands of a matrix's rows, or of its columns if its storage makes rows much slower.
 
-    def passes_over(side: Matrix) -> Passes:
-        block = Matrix(DescribedSource("the block", (side.sides[1], columns), dtype))
-        product = Product.of(side, block, destination, Options(precision=options.precision), DenseForm)
+    `dtype` and `columns` describe the blocks of vectors that will be multiplied. With `keeps`, as much of the
+    matrix as fits stays in memory between passes. A cluster stores what it must prepare beside `destination`.
+    """
+
+    def passes_over(oriented: Matrix) -> Passes:
+        block = Matrix(DescribedSource("the block", (oriented.sides[1], columns), dtype))
+        product = Product.of(oriented, block, destination, Options(precision=options.precision), DenseForm)
         try:
             return runtime.passes(product, timeline, keeps)
         except HostBudgetError as error:
@@ -62,30 +71,37 @@ def open_passes(
                 f"give {format_bytes(2 * least, at_least=True)} or more"
             ) from None
 
-    chosen = Oriented(passes_over(matrix), False)
-    if may_turn and chosen.passes.plan.slowdown > _WORTH_TURNING:
+    chosen = OrientedPasses(passes_over(matrix), is_transposed=False)
+    slowdown_by_rows = chosen.passes.plan.slowdown
+    if may_transpose and slowdown_by_rows > _MIN_SPEEDUP_TO_TRANSPOSE:
         with suppress(BudgetError):
-            plan = (turned := passes_over(matrix.T)).plan
-            is_quicker = _WORTH_TURNING * plan.slowdown < chosen.passes.plan.slowdown
-            if is_quicker and plan.block_bytes >= _NARROWEST_TURNED_BLOCK:
-                chosen = Oriented(turned, True)
-    if chosen.passes.plan.unkept_rows and (slowdown := chosen.passes.plan.slowdown) > _WORTH_A_NOTICE:
+            by_columns = passes_over(matrix.T)
+            is_quicker = _MIN_SPEEDUP_TO_TRANSPOSE * by_columns.plan.slowdown < slowdown_by_rows
+            if is_quicker and by_columns.plan.block_bytes >= _MIN_BLOCK_ROW_BYTES_TO_TRANSPOSE:
+                chosen = OrientedPasses(by_columns, is_transposed=True)
+
+    plan = chosen.passes.plan
+    if plan.unkept_rows and plan.slowdown > _MIN_SLOWDOWN_TO_WARN:
         log.warning(
             "%s is stored so that reading it in bands is about %d times as slow: more host_memory would help",
             matrix.name,
-            slowdown,
+            plan.slowdown,
         )
     return chosen
 
 
 def require_finite(matrix: Matrix) -> None:
-    """Reads the matrix, so it is for when a product has shown that something is amiss."""
+    """Refuse a matrix that holds NaN or infinity, and say where. NaN is allowed if it marks missing values.
+
+    This reads the whole matrix, so it is called only once a product has turned out not to be finite.
+    """
     missing = matrix.normalization.missing if matrix.normalization else None
-    skips_nan = missing is not None and np.isnan(missing)
-    for box, values in matrix.before_standardizing().scan(_SCANNED_ENTRIES):
-        for row, column in np.argwhere(np.isinf(values) if skips_nan else ~np.isfinite(values))[:1]:
-            value = values[row, column]
+    allows_nan = missing is not None and np.isnan(missing)
+    for box, values in matrix.before_standardizing().scan(_ENTRIES_PER_SCAN):
+        is_bad = np.isinf(values) if allows_nan else ~np.isfinite(values)
+        if is_bad.any():
+            row, column = np.argwhere(is_bad)[0]
             raise InputError(
-                f"{matrix.name} holds {value} at [{box.rows[row]}, {box.columns[column]}]: replace it, or "
-                "count it as its column's mean with standardize(missing=…) or --a-missing"
+                f"{matrix.name} holds {values[row, column]} at [{box.rows[row]}, {box.columns[column]}]: "
+                "replace it, or count it as its column's mean with standardize(missing=…) or --a-missing"
             )

@@ -1,4 +1,8 @@
-"""The leading singular triplets, by passes of Aᴴ A over a block, or by one Gram product."""
+"""Finds the leading singular values and vectors of a matrix that need not fit in memory.
+
+The eigenvectors of Aᴴ A come either from block Lanczos, with one pass over A for each block, or from one
+Gram product and LAPACK, whichever is predicted to be quicker. A last pass turns them into the factors.
+"""
 
 import math
 import numbers
@@ -27,21 +31,34 @@ from blockmm.results.factors import Factors
 from blockmm.results.stats import Stats
 from blockmm.resume import ProductJob
 from blockmm.runtime.base import Runtime
-from blockmm.runtime.progress import reporting
+from blockmm.runtime.progress import Progress, reporting
 from blockmm.runtime.strategy import choose_plan
 from blockmm.runtime.timeline import Timeline
 from blockmm.store.journal import Checkpoint, History
 from blockmm.store.opening import open_destination
-from blockmm.store.result_store import Provenance, ResultStore
+from blockmm.store.result_store import Provenance
 from blockmm.store.writer import ResultWriter, Stored
 from blockmm.util.dtypes import FLOAT64, Array, double_of
 from blockmm.util.tuning import TUNING
 from blockmm.util.units import format_bytes, format_shape
 
-_PATIENCE = 20  # passes without the worst residual falling by a tenth
+# Lanczos gives up if the worst residual has not fallen to this share of its best within so many passes.
+_IMPROVEMENT = 0.9
+_MAX_PASSES_WITHOUT_IMPROVEMENT = 20
+# It yields to the Gram product only once it has also taken this many times the passes that were expected.
+_OVERRUN_BEFORE_GRAM = 1.5
+# A segment of the long vectors gets one part in so many of the host budget.
+_BUDGET_PARTS = 8
 
 
 class Svd:
+    """One call of `blockmm.svd`.
+
+    The passes run over the matrix or over its transpose, which is called the oriented matrix. That is usually
+    the tall one of the two, so that the eigenvectors are short and fit in memory. With an `out`, the Lanczos
+    basis is saved after each pass, and a Gram product is stored as a step, so that either method resumes.
+    """
+
     def __init__(
         self,
         matrix: Matrix,
@@ -52,6 +69,7 @@ class Svd:
         runtime: Runtime,
         options: Options,
     ) -> None:
+        """Check the user's arguments. Nothing is read or written yet."""
         if not isinstance(k, numbers.Integral) or isinstance(k, bool) or not 1 <= int(k) <= min(matrix.sides):
             raise InputError(
                 f"k is {k!r}, and {matrix.name} is {format_shape(matrix.sides)}: "
@@ -59,127 +77,140 @@ class Svd:
             )
         if not isinstance(seed, numbers.Integral) or int(seed) < 0:
             raise InputError(f"seed is {seed!r}: give an int, 0 or more")
+        self._k = int(k)
+        self._seed = int(seed)
+        self._runtime = runtime
+        self._options = options
         self._accuracy = Accuracy.of(matrix.dtype, tolerance, options)
         self._dtype = self._accuracy.dtype
         if self._dtype == FLOAT64:
             matrix = matrix.in_float64()
-        self._matrix, self._k, self._seed = matrix, int(k), int(seed)
-        self._runtime, self._options = runtime, options
+
         self._destination = open_destination(out, options)
         self._destination.require_group()
-        require_unrelated(result_store := self._destination.result_store, [matrix], options)
-        if result_store and runtime.shares_callers_memory:
-            spill = spilling(result_store.inner("", is_lasting=False), runtime.budget.total_bytes)
-            self._matrix = matrix = matrix.with_source(spill(matrix.source))
-        self._timeline, self._passes_made = Timeline(), 0
-        self._product = self._gram_product(matrix, self._destination)
-        self._asked = {"k": self._k, "tol": self._accuracy.tolerance, "seed": self._seed}
-        self._job = ProductJob(self._product, self._asked)
+        self._result_store = self._destination.result_store
+        require_unrelated(self._result_store, [matrix], options)
+        if self._result_store and runtime.shares_callers_memory:
+            # Text that does not fit in memory is parsed once, into a temporary file.
+            spill = spilling(self._result_store.temporary_location(""), runtime.budget.total_bytes)
+            matrix = matrix.with_source(spill(matrix.source))
+        self._matrix = matrix
 
-    def _gram_product(self, side: Matrix, out: object) -> Product:
-        options = Options(precision=self._options.precision, dtype=self._dtype)
-        return Product.of(side.T, side, out, options, DenseForm)
+        # An SVD is identified by its Gram product and these arguments, whichever method computes it.
+        self._product = self._gram_product(matrix, self._destination)
+        self._arguments = {"k": self._k, "tol": self._accuracy.tolerance, "seed": self._seed}
+        self._job = ProductJob(self._product, self._arguments)
+        self._timeline = Timeline()
+        self._passes_made = 0
 
     def run(self) -> Factors:
-        started, result_store, options = time.perf_counter(), self._destination.result_store, self._options
-        result_writer = ResultWriter(self._job, options.overwrite)
-        if result_store and result_writer.inspect() is Stored.INTACT:
+        """Compute the factors, or find them complete."""
+        start_time = time.perf_counter()
+        result_writer = ResultWriter(self._job, self._options.overwrite)
+        if self._result_store and result_writer.inspect() is Stored.INTACT:
             result_writer.keep_published("input")
-            plan, provenance, arrays = None, result_store.provenance() or {}, self._destination.open({})
+            plan = None
+            provenance = self._result_store.provenance() or {}
+            arrays = self._destination.open({})
         else:
             plan, provenance, arrays = self._compute(result_writer)
-        values, residuals = np.asarray(arrays["s"]), np.asarray(arrays["residuals"])
-        self._accuracy.say_what_is_doubtful(values, residuals, provenance["passes"])
-        stats = Stats.of(self._timeline.tally, time.perf_counter() - started, 0)
-        outcome = vars(
-            Outcome(
-                plan, stats, result_store.location if result_store else None, provenance, self._matrix.labels
-            )
-        )
+
+        values = np.asarray(arrays["s"])
+        residuals = np.asarray(arrays["residuals"])
+        passes = provenance["passes"]
+        self._accuracy.warn_of_doubtful_values(values, residuals, passes)
+        stats = Stats.of(self._timeline.tally, time.perf_counter() - start_time, 0)
+        location = self._result_store.location if self._result_store else None
+        outcome = Outcome(plan, stats, location, provenance, self._matrix.labels)
         return Factors(
-            **outcome,
-            u=arrays["u"],
-            s=values,
-            vt=arrays["vt"],
-            residuals=residuals,
-            passes=provenance["passes"],
+            **vars(outcome), u=arrays["u"], s=values, vt=arrays["vt"], residuals=residuals, passes=passes
         )
 
     def _compute(self, result_writer: ResultWriter) -> tuple[SvdPlan, Provenance, dict[str, Any]]:
-        destination = self._destination
+        """Compute and publish whatever earlier runs have left undone."""
         history = result_writer.resume()
-        if destination.result_store:
-            self._require_room(destination.result_store)
+        self._require_room()
         plan = self._plan(history)
         with ExitStack() as stack:
+            # The lambda looks the passes up only at the end, since the Gram method replaces them.
             stack.callback(lambda: self._passes.close())
             stack.enter_context(result_writer.claim(has_steps=True))
             checkpoint = stack.enter_context(result_writer.checkpoint())
-            destination.begin()
+            self._destination.begin()
             checkpoint.begin_passes(self._job.key, self._is_transposed)
             self._report = stack.enter_context(reporting(self._options.progress, self._work_left(plan), 0))
-            with self._reserve_memory():
-                pairs = self._by_krylov(plan, checkpoint)
-            if pairs is None:
-                pairs = self._by_gram()
-            with self._reserve_memory():
-                writer = self._write(pairs)
-            self._job.require_same_inputs()
-            provenance = (
-                self._product.provenance(self._job.key, 1) | self._asked | {"passes": self._passes_made}
-            )
-            destination.finalize(writer.arrays, provenance, writer.manifest, self._matrix.labels)
-            result_writer.publish()
-        return plan, provenance, destination.open(writer.arrays)
 
-    def _require_room(self, result_store: ResultStore) -> None:
+            with self._reserve_memory():
+                pairs = self._eigenpairs_by_lanczos(plan, checkpoint)
+            if pairs is None:
+                pairs = self._eigenpairs_by_gram()
+            with self._reserve_memory():
+                factors = self._write_factors(pairs)
+
+            self._job.require_same_inputs()
+            provenance = self._product.provenance(self._job.key, 1)
+            provenance |= self._arguments | {"passes": self._passes_made}
+            self._destination.finalize(factors.arrays, provenance, factors.manifest, self._matrix.labels)
+            result_writer.publish()
+        return plan, provenance, self._destination.open(factors.arrays)
+
+    # Planning
+
+    def _require_room(self) -> None:
+        """Refuse if the disk cannot hold the factors."""
+        free_bytes = self._result_store.free_bytes() if self._result_store else None
         # The long vectors are stored twice for a while.
         nbytes = (sum(self._matrix.sides) + max(self._matrix.sides)) * self._k * self._dtype.itemsize
-        if (free := result_store.free_bytes()) is not None and nbytes > free:
+        if free_bytes is not None and nbytes > free_bytes:
             raise BudgetError(
-                f"the factors need {format_bytes(nbytes)}, and the disk of {result_store.name} has "
-                f"{format_bytes(free)} free: make room, choose another disk, or lower k"
+                f"the factors need {format_bytes(nbytes)}, and the disk of {self._destination.name} has "
+                f"{format_bytes(free_bytes)} free: make room, choose another disk, or lower k"
             )
 
     def _plan(self, history: History) -> SvdPlan:
-        """On the shorter side, unless the storage favours the other or an unfinished run has chosen."""
+        """Orient the matrix, open the passes over it, and choose the method.
+
+        The matrix is made tall, unless its storage favours the other way or an unfinished run has chosen.
+        """
         rows, columns = self._matrix.sides
         self._is_transposed = history.is_transposed if history.has_work else rows < columns
-        self._open_passes(may_turn=not history.has_work)
-        problem = self._eigenproblem(self._side.sides[1])
+        self._open_passes(may_transpose=not history.has_work)
+        problem = self._eigenproblem(self._oriented.sides[1])
         return problem.plan(self._passes.plan, self._runtime.budget.total_bytes, self._gram_seconds())
 
     @property
-    def _side(self) -> Matrix:
-        """What the passes run over."""
+    def _oriented(self) -> Matrix:
         return self._matrix.T if self._is_transposed else self._matrix
 
-    def _eigenproblem(self, length: int) -> Eigenproblem:
-        return Eigenproblem(length, self._k, self._accuracy.tolerance, double_of(self._dtype).itemsize)
+    def _eigenproblem(self, vector_length: int) -> Eigenproblem:
+        return Eigenproblem(vector_length, self._k, self._accuracy.tolerance, double_of(self._dtype).itemsize)
 
     def _reserve_memory(self) -> AbstractContextManager[None]:
         """Set aside what the solver and the factors need, so that the passes take only the rest."""
         budget = self._runtime.budget
-        height, length = self._side.sides
-        factors = self._destination.held_bytes((2 * height + length) * self._k * self._dtype.itemsize)
-        solver = self._eigenproblem(length).solver_bytes(budget.total_bytes)
-        # An eighth is for a stretch of the long vectors.
-        needed = factors + solver + budget.total_bytes // 8
-        if 8 * needed > 7 * budget.total_bytes:
-            least = format_bytes(2 * (factors + solver), at_least=True)
-            remedy = ", or an out path for the factors" if 2 * factors > needed else ""
+        height, width = self._oriented.sides
+        factor_bytes = self._destination.held_bytes((2 * height + width) * self._k * self._dtype.itemsize)
+        solver_bytes = self._eigenproblem(width).solver_bytes(budget.total_bytes)
+        segment_bytes = budget.total_bytes // _BUDGET_PARTS
+        needed = factor_bytes + solver_bytes + segment_bytes
+        # The passes must be left at least as much as a segment gets.
+        if _BUDGET_PARTS * (budget.total_bytes - needed) < budget.total_bytes:
+            enough = format_bytes(2 * (factor_bytes + solver_bytes), at_least=True)
+            remedy = ", or an out path for the factors" if 2 * factor_bytes > needed else ""
             raise BudgetError(
                 f"host_memory is {format_bytes(budget.total_bytes)}, which is too small for "
-                f"k = {self._k:,}: give {least} or more{remedy}"
+                f"k = {self._k:,}: give {enough} or more{remedy}"
             )
         return budget.reserve(needed)
 
-    def _open_passes(self, *, may_turn: bool = False, keeps: bool = True) -> None:
-        height = self._side.sides[0]
-        could_turn = 2 * self._eigenproblem(height).solver_bytes(0) < self._runtime.budget.total_bytes
+    def _open_passes(self, *, may_transpose: bool = False, keeps: bool = True) -> None:
+        """Plan passes over the oriented matrix. With `keeps`, they keep what fits of it for the next pass."""
+        height, _ = self._oriented.sides
+        least_bytes_if_transposed = self._eigenproblem(height).solver_bytes(0)
+        can_transpose = 2 * least_bytes_if_transposed < self._runtime.budget.total_bytes
         with self._reserve_memory():
-            self._passes, is_turned = open_passes(
-                self._side,
+            self._passes, prefers_transpose = open_passes(
+                self._oriented,
                 self._runtime,
                 self._options,
                 self._timeline,
@@ -187,123 +218,178 @@ class Svd:
                 columns=self._k,
                 keeps=keeps,
                 destination=self._destination,
-                may_turn=may_turn and could_turn,
+                may_transpose=may_transpose and can_transpose,
             )
-        if is_turned:
+        if prefers_transpose:
+            # The solver needs another amount of memory that way, so the passes are planned again.
             self._is_transposed = not self._is_transposed
             self._open_passes(keeps=keeps)
 
     def _gram_seconds(self) -> float:
-        """Products take no conjugates, and on a cluster they are stored."""
-        runtime, is_stored = self._runtime, self._destination.result_store is not None
-        has_room = self._eigenproblem(self._side.sides[1]).gram_bytes < runtime.budget.total_bytes
-        if self._dtype.kind == "c" or not has_room or not (is_stored or runtime.shares_callers_memory):
+        """Predict the time of the Gram product, which is infinite if it cannot be used."""
+        gram_bytes = self._eigenproblem(self._oriented.sides[1]).gram_bytes
+        if gram_bytes >= self._runtime.budget.total_bytes:
+            return math.inf
+        # A product cannot conjugate an operand.
+        if self._dtype.kind == "c":
+            return math.inf
+        # A cluster's workers need somewhere to store it.
+        if not self._result_store and not self._runtime.shares_callers_memory:
             return math.inf
         try:
-            return choose_plan(self._gram_of_side(), runtime, History(), False)[1].seconds
+            _, plan = choose_plan(self._gram_step(), self._runtime, History(), verify=False)
         except BudgetError:
             return math.inf
+        return plan.seconds
 
-    def _gram_of_side(self) -> Product:
-        result_store = self._destination.result_store
-        return self._gram_product(
-            self._side, result_store.inner("gram", is_lasting=True) if result_store else None
-        )
+    def _gram_product(self, matrix: Matrix, out: object) -> Product:
+        options = Options(precision=self._options.precision, dtype=self._dtype)
+        return Product.of(matrix.T, matrix, out, options, DenseForm)
+
+    def _gram_step(self) -> Product:
+        """Return the Gram product of the oriented matrix, stored as a step if the result is stored."""
+        location = self._result_store.step_location("gram") if self._result_store else None
+        return self._gram_product(self._oriented, location)
+
+    # Progress
 
     def _work_left(self, plan: SvdPlan) -> int:
-        """In multiply-adds, as far as can be told."""
-        passes = max(1, plan.krylov_passes - self._passes_made)
-        columns = self._side.sides[1] / 2 if plan.starts_with_gram else 2 * passes * plan.block
-        return round(math.prod(self._side.sides) * (columns + self._k))
+        """Estimate the multiply-adds that remain, those of the last pass included."""
+        height, width = self._oriented.sides
+        if plan.starts_with_gram:
+            work_per_entry = width / 2  # for one triangle
+        else:
+            passes_left = max(1, plan.krylov_passes - self._passes_made)
+            work_per_entry = 2 * passes_left * plan.block  # forwards and backwards
+        return round(height * width * (work_per_entry + self._k))
+
+    @property
+    def _work_of_last_pass(self) -> int:
+        return math.prod(self._oriented.sides) * self._k
 
     def _heartbeat(self, work_left: int) -> Callable[[], None]:
+        """Return a function that reports progress, given that `work_left` multiply-adds remain now."""
         counts = self._timeline.tally.counts
         total = counts["work"] + work_left
         return lambda: self._report(counts["work"], total)
 
-    def _by_krylov(self, plan: SvdPlan, checkpoint: Checkpoint) -> Eigenpairs | None:
-        """None if the Gram product is cheaper, or has proved to be."""
-        double, length, saved = double_of(self._dtype), self._side.sides[1], checkpoint.saved_sums()
-        state = (
-            np.empty((2, length, 0), double) if saved is None else saved.view(double).reshape(2, length, -1)
-        )
-        space, pairs = Subspace(state, plan.block, plan.basis), None
-        if saved is not None:
-            self._passes_made, pairs = checkpoint.history.summed_depth, space.ritz_pairs()
+    # Computing
+
+    def _eigenpairs_by_lanczos(self, plan: SvdPlan, checkpoint: Checkpoint) -> Eigenpairs | None:
+        """Iterate until the pairs converge or stall. Return None where the Gram product is the cheaper."""
+        space = self._starting_subspace(plan, checkpoint)
+        if checkpoint.history.summed_depth:
+            self._passes_made = checkpoint.history.summed_depth
             log.warning("resuming %s: %s passes are done", self._destination.name, self._passes_made)
         elif plan.starts_with_gram:
             return None
-        del state, saved
-        best, best_at = math.inf, self._passes_made
-        while True:
-            if pairs:
-                if (excess := self._accuracy.excess(pairs.leading(self._k))) < 0.9 * best:
-                    best, best_at = excess, self._passes_made
-                if excess <= 1 or space.is_everything:
-                    return pairs.leading(self._k)
-                if self._passes_made >= max(plan.passes_before_gram, 1.5 * plan.krylov_passes):
-                    return None
-                if self._passes_made >= min(TUNING.svd_max_passes, best_at + _PATIENCE):
-                    return pairs.leading(self._k)
-            block = space.next_block(pairs, np.random.default_rng([self._seed, self._passes_made]))
-            heartbeat = self._heartbeat(self._work_left(plan))
-            images = self._passes.run("gram", block.astype(self._dtype), heartbeat=heartbeat)
-            space.extend(block, self._finite(images))
-            self._passes_made += 1
-            checkpoint.save_sums(space.state, self._passes_made, 1)
-            pairs = space.ritz_pairs()
+        else:
+            self._extend(space, None, plan, checkpoint)
 
-    def _by_gram(self) -> Eigenpairs:
+        best_ratio = math.inf
+        passes_at_best = self._passes_made
+        max_passes_before_gram = max(plan.passes_before_gram, _OVERRUN_BEFORE_GRAM * plan.krylov_passes)
+        while True:
+            pairs = space.ritz_pairs()
+            wanted = pairs.leading(self._k)
+            ratio = self._accuracy.worst_residual_ratio(wanted)
+            if ratio < _IMPROVEMENT * best_ratio:
+                best_ratio = ratio
+                passes_at_best = self._passes_made
+            if ratio <= 1 or space.spans_everything:
+                return wanted
+            if self._passes_made >= max_passes_before_gram:
+                return None
+            has_stalled = self._passes_made >= passes_at_best + _MAX_PASSES_WITHOUT_IMPROVEMENT
+            if has_stalled or self._passes_made >= TUNING.svd_max_passes:
+                return wanted
+            self._extend(space, pairs, plan, checkpoint)
+
+    def _starting_subspace(self, plan: SvdPlan, checkpoint: Checkpoint) -> Subspace:
+        """Return the subspace that an earlier run saved, or else an empty one."""
+        double = double_of(self._dtype)
+        _, width = self._oriented.sides
+        saved = checkpoint.saved_sums()
+        state = np.empty((2, width, 0), double) if saved is None else saved.view(double).reshape(2, width, -1)
+        return Subspace(state, plan.block, plan.basis)
+
+    def _extend(
+        self, space: Subspace, pairs: Eigenpairs | None, plan: SvdPlan, checkpoint: Checkpoint
+    ) -> None:
+        """Add one block to the subspace, with one pass over the matrix, and save it."""
+        # Each pass has a generator of its own, so that a resumed run draws the same numbers.
+        random = np.random.default_rng([self._seed, self._passes_made])
+        block = space.next_block(pairs, random)
+        heartbeat = self._heartbeat(self._work_left(plan))
+        images = self._passes.run("gram", block.astype(self._dtype), heartbeat=heartbeat)
+        self._require_finite(images)
+        space.extend(block, images)
+        self._passes_made += 1
+        checkpoint.save_sums(space.state, self._passes_made, 1)
+
+    def _eigenpairs_by_gram(self) -> Eigenpairs:
+        """Compute all of Aᴴ A, and have LAPACK find its leading eigenpairs."""
         from scipy.linalg import eigh
 
+        # The product gets the whole budget, so the passes must let go of what they keep.
         self._passes.close()
-        done, length = self._timeline.tally.counts["work"], self._side.sides[1]
-        after = math.prod(self._side.sides) * self._k
-        options = Options(
-            overwrite=True,
-            progress=lambda now: self._report(done + now.done, done + now.total + after),
-        )
-        result = execute_step(self._gram_of_side(), self._runtime, options)
-        self._timeline.tally.absorb(result.stats._tally)
-        gram = self._finite(np.asarray(result, FLOAT64))
-        del result
-        values, vectors = eigh(gram, subset_by_index=(length - self._k, length - 1), check_finite=False)
+        gram = self._compute_gram()
+        self._require_finite(gram)
+        width = len(gram)
+        values, vectors = eigh(gram, subset_by_index=(width - self._k, width - 1), check_finite=False)
         self._passes_made += 1
+        # Only one pass remains, so there is no use in keeping any of the matrix.
         self._open_passes(keeps=False)
         return Eigenpairs(values[::-1], vectors[:, ::-1], gram @ vectors[:, ::-1])
 
-    def _finite(self, values: Array) -> Array:
-        if not np.isfinite(values).all():
-            require_finite(self._matrix)
-            raise self._out_of_range()
-        return values
+    def _compute_gram(self) -> Array:
+        work_before = self._timeline.tally.counts["work"]
 
-    def _out_of_range(self) -> RangeError:
+        def report(progress: Progress) -> None:
+            self._report(work_before + progress.done, work_before + progress.total + self._work_of_last_pass)
+
+        # A Gram product that another job left is of no use to anyone, so it is always overwritten.
+        result = execute_step(self._gram_step(), self._runtime, Options(overwrite=True, progress=report))
+        self._timeline.tally.absorb(result.stats._tally)
+        return np.asarray(result, FLOAT64)
+
+    def _write_factors(self, pairs: Eigenpairs) -> FactorWriter:
+        """Make the last pass, which measures the singular values and stores the factors."""
+        height, width = self._oriented.sides
+        writer = FactorWriter(
+            self._destination, height, self._segment_rows(), self._dtype, self._is_transposed
+        )
+        heartbeat = self._heartbeat(self._work_of_last_pass)
+
+        def multiply(block: Array, rows: range) -> Array:
+            product = self._passes.run("forward", block, rows, heartbeat)
+            self._require_finite(product)
+            return product
+
+        values = writer.write(pairs, multiply, self._accuracy.usual_error)
+        self._passes_made += 1
+        self._timeline.count("bytes_written", (height + width) * self._k * self._dtype.itemsize)
+        limits = np.finfo(self._dtype)
+        # Below this, squares that matter have underflowed.
+        if 0 < values[0] < math.sqrt(limits.tiny) / float(limits.eps):
+            raise self._range_error()
+        return writer
+
+    def _segment_rows(self) -> int:
+        """Return how many rows of the long vectors are handled, and stored as a chunk, at a time."""
+        entries_in_budget = self._runtime.budget.total_bytes // _BUDGET_PARTS // BLOCK_COPY_BYTES
+        entries_in_chunk = TUNING.svd_chunk_bytes // self._dtype.itemsize
+        max_rows = min(entries_in_budget, entries_in_chunk) // self._k
+        # A pass multiplies whole bands only.
+        band_rows = self._passes.plan.band_rows
+        return max(1, max_rows // band_rows) * band_rows
+
+    def _require_finite(self, products: Array) -> None:
+        """If a product is not finite, blame an entry of the matrix that is not, or else an overflow."""
+        if not np.isfinite(products).all():
+            require_finite(self._matrix)
+            raise self._range_error()
+
+    def _range_error(self) -> RangeError:
         remedy = "scale it" if self._dtype == double_of(self._dtype) else "scale it, or pass a wider dtype"
         return RangeError(f"the squares of {self._matrix.name} do not fit {self._dtype}: {remedy}")
-
-    def _write(self, pairs: Eigenpairs) -> FactorWriter:
-        band, k = self._passes.plan.band_rows, self._k
-        most = (
-            min(
-                self._runtime.budget.total_bytes // 8 // BLOCK_COPY_BYTES,
-                TUNING.svd_chunk_bytes // self._dtype.itemsize,
-            )
-            // k
-        )
-        stretch = most - most % band if most >= band else band
-        writer = FactorWriter(
-            self._destination, self._side.sides[0], stretch, self._dtype, self._is_transposed
-        )
-        heartbeat = self._heartbeat(math.prod(self._side.sides) * k)
-        values = writer.write(
-            pairs,
-            lambda block, rows: self._finite(self._passes.run("forward", block, rows, heartbeat)),
-            self._accuracy.usual_error,
-        )
-        self._passes_made += 1
-        self._timeline.count("bytes_written", sum(self._side.sides) * k * self._dtype.itemsize)
-        limits = np.finfo(self._dtype)
-        if 0 < values[0] < math.sqrt(limits.tiny) / float(limits.eps):
-            raise self._out_of_range()
-        return writer

@@ -1,15 +1,19 @@
-"""A selection whose out is a table. It is computed as a zarr group among the unfinished work first."""
+"""Writes the result of `topk` or `threshold` as a .csv, .tsv or .parquet table.
+
+The selection is first computed as a zarr group among the table's unfinished work, so that it resumes like any
+other. The table is then written from that, and published in its place.
+"""
 
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from blockmm.errors import InputError, storage_errors
+from blockmm.errors import storage_errors
 from blockmm.execute import execute_step, require_unrelated
 from blockmm.formats.raw import file_fingerprint
 from blockmm.matrix.labels import outline
@@ -22,13 +26,16 @@ from blockmm.resume import ProductJob
 from blockmm.runtime.base import Runtime
 from blockmm.store.folder import Folder
 from blockmm.store.npy import attach_provenance
-from blockmm.store.opening import refuse_zarr_options, result_store_at
+from blockmm.store.opening import refuse_zarr_options, require_folder, result_store_at
 from blockmm.store.result_store import Provenance
 from blockmm.store.writer import ResultWriter, Stored
 from blockmm.util import system
 from blockmm.util.dtypes import Array
 
-_BYTES_PER_ENTRY = 2000  # of the budget, so that a part and its text take a small share
+# A table is written in parts, with so much of the budget for each entry that a part's text is a small share.
+_BUDGET_BYTES_PER_ENTRY = 2000
+_MIN_PART_ENTRIES = 64
+_MAX_PART_ENTRIES = 1 << 20
 
 
 class _TableJob(ProductJob):
@@ -48,13 +55,11 @@ class _TableJob(ProductJob):
 
 def tabulate(product_at: Callable[[Path], Product], out: Any, runtime: Runtime, options: Options) -> Selected:
     """Compute a selection and write it to the table `out`. `product_at` makes the product for a zarr path."""
-    table = result_store_at(out)
-    if not isinstance(table, Folder):
-        raise InputError(f"{table.name} is on an object store, where only zarr is written")
+    table = require_folder(result_store_at(out))
     refuse_zarr_options(options, "a table")
     ending = Path(out).suffix.lower()
     require_writable(table.name, ending)
-    product = product_at(table.inner("selection", is_lasting=True))
+    product = product_at(table.step_location("selection"))
     require_unrelated(table, list(product.operands.values()), options)
 
     result_writer = ResultWriter(_TableJob(product, table), options.overwrite)
@@ -67,38 +72,47 @@ def tabulate(product_at: Callable[[Path], Product], out: Any, runtime: Runtime, 
     result_writer.require_writable()
     with result_writer.claim(has_steps=True), result_writer.checkpoint():
         result = execute_step(product, runtime, options)
-        part_entries = max(64, runtime.budget.total_bytes // _BYTES_PER_ENTRY)
         with storage_errors(f"write to {table.name}"):
-            result = _written(result, table, ending, part_entries)
-            attach_provenance(table.work, result.provenance | {"labels": {"sides": outline(result.labels)}})
+            result = _write_and_copy(result, table, ending, runtime.budget.total_bytes)
+            provenance = result.provenance | {"labels": {"sides": outline(result.labels)}}
+            attach_provenance(table.unpublished_path, provenance)
         result_writer.publish()
     return replace(result, location=table.location)
 
 
-def _written(result: Selected, result_store: Folder, ending: str, entries: int) -> Selected:
-    """The zarr group goes when the table is published, so the result keeps its arrays in nameless files."""
-    members = {"indices": "column"} if isinstance(result, TopK) else {"rows": "row", "columns": "column"}
-    members["values"] = "value"
-    with ExitStack() as held:
-        files = {
-            name: held.enter_context(tempfile.TemporaryFile(dir=result_store.location.parent))
-            for name in members
-        }
+def _write_and_copy(result: Selected, table: Folder, ending: str, budget: int) -> Selected:
+    """Write the unpublished table, and return the result with copies of its arrays.
 
-        def copied() -> Iterator[dict[str, Array]]:
-            for part in result.parts(min(entries, 1 << 20)):
-                for name, column in members.items():
-                    files[name].write(np.ascontiguousarray(part[column]).data)
+    The zarr group is removed when the table is published. So the arrays are copied on the way to files
+    without a name, which the system removes once the result is dropped.
+    """
+    # For each of the result's arrays, the column of the table that it gives.
+    if isinstance(result, TopK):
+        columns = {"indices": "column", "values": "value"}
+    else:
+        columns = {"rows": "row", "columns": "column", "values": "value"}
+    part_entries = min(max(_MIN_PART_ENTRIES, budget // _BUDGET_BYTES_PER_ENTRY), _MAX_PART_ENTRIES)
+
+    with ExitStack() as stack:
+        folder = table.location.parent
+        copies = {name: stack.enter_context(tempfile.TemporaryFile(dir=folder)) for name in columns}
+
+        def parts_being_copied() -> Iterator[dict[str, Array]]:
+            for part in result.parts(part_entries):
+                for name, column in columns.items():
+                    copies[name].write(np.ascontiguousarray(part[column]).data)
                 yield part
 
-        write_table(result, copied(), result_store.work, ending)
-        with result_store.work.open("rb") as file:
+        write_table(result, parts_being_copied(), table.unpublished_path, ending)
+        with table.unpublished_path.open("rb") as file:
             system.flush(file.fileno())
-        arrays: dict[str, Any] = {}
-        for name, copy in files.items():
-            copy.flush()
-            like = getattr(result, name)
-            arrays[name] = (
-                np.asarray(np.memmap(copy, like.dtype, "r", shape=like.shape)) if like.size else like[...]
-            )
+        arrays = {name: _mapped(copy, like=getattr(result, name)) for name, copy in copies.items()}
     return replace(result, **arrays)
+
+
+def _mapped(file: BinaryIO, like: Any) -> Any:
+    """Map a file as an array with the shape and type of `like`. The array outlives the file's closing."""
+    if not like.size:
+        return like[...]  # An empty file cannot be mapped.
+    file.flush()
+    return np.asarray(np.memmap(file, like.dtype, "r", shape=like.shape))

@@ -1,4 +1,4 @@
-"""Check a published result, or another tool's, against its inputs."""
+"""Checks a published product, blockmm's or another tool's, against its inputs."""
 
 import os
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ from blockmm.verification.freivalds import Verification, check_product
 
 
 def provenance_of(result: Any) -> Provenance:
-    """How blockmm made a result; empty if it did not."""
+    """Return how blockmm made a `Result`, a stored result or a zarr array, or nothing if it did not."""
     if isinstance(result, Result):
         return result.provenance
     if isinstance(result, str | os.PathLike):
@@ -28,36 +28,32 @@ def provenance_of(result: Any) -> Provenance:
     return dict(getattr(result, "attrs", {}).get("blockmm", {}))
 
 
-def options_for(made: Provenance, given: Mapping[str, Any]) -> Options:
-    """As recorded, except where the caller says otherwise."""
-    recorded = {name: made.get(name) for name in ("metric", "precision", "strassen")}
-    recorded |= {name: complex(made[name]) for name in ("alpha", "beta") if name in made}
+def options_for(provenance: Provenance, given: Mapping[str, Any]) -> Options:
+    """Return the options that a result was made with, except where the caller has given others."""
+    recorded = {name: provenance.get(name) for name in ("metric", "precision", "strassen")}
+    recorded |= {name: complex(provenance[name]) for name in ("alpha", "beta") if name in provenance}
     return Options.parse(recorded | {name: value for name, value in given.items() if value is not None})
 
 
 def verify_result(
-    a: object, b: object, c: object, made: Provenance, runtime: Runtime, options: Options
+    a: object, b: object, c: object, provenance: Provenance, runtime: Runtime, options: Options
 ) -> Verification:
+    """Check that `c` is the product of `a` and `b` within rounding, or raise a `VerificationError`."""
     left, right, shape, _ = open_operands(a, b, options, FLOAT64)
     result = as_result(open_matrix(c), shape, "C")
-    if made.get("addend") and options.addend is None:
+    if provenance.get("addend") and options.addend is None:
         raise InputError(f"{result.name} was made with an addend: give it here too")
-    summed = as_dtype(made["summed_in"]) if made else widened(result.dtype)
-    longest_sum = made.get("longest_sum", Rounding.assumed_sum(left.sides[1]))
-    rounding = Rounding(summed, options.precision, options.strassen, longest_sum)
-    claim = Claim(
-        left,
-        right,
-        rounding,
-        options.alpha,
-        options.beta,
-        addend_of(options, shape),
-        reference_for(options.metric),
-    )
-    sources = {
-        id(matrix.view): matrix.view for matrix in (left, right, result, claim.addend) if matrix
-    }.values()
-    prepare_sources(sources, runtime.budget.total_bytes)
-    return check_product(
-        claim, result, runtime.budget.total_bytes - sum(resident_bytes(source) for source in sources)
-    )
+
+    # Another tool's result does not say how it was summed, so the usual way is assumed.
+    summed_dtype = as_dtype(provenance["summed_in"]) if provenance else widened(result.dtype)
+    longest_sum = provenance.get("longest_sum", Rounding.assumed_sum(left.sides[1]))
+    rounding = Rounding(summed_dtype, options.precision, options.strassen, longest_sum)
+    addend = addend_of(options, shape)
+    claim = Claim(left, right, rounding, options.alpha, options.beta, addend, reference_for(options.metric))
+
+    # Two matrices may share a source, which is then prepared and counted once.
+    matrices = [matrix for matrix in (left, right, result, addend) if matrix]
+    sources = {id(matrix.view): matrix.view for matrix in matrices}.values()
+    budget = runtime.budget.total_bytes
+    prepare_sources(sources, budget)
+    return check_product(claim, result, budget - sum(resident_bytes(source) for source in sources))

@@ -120,7 +120,7 @@ def _unfinished_facts(result_store: ResultStore) -> Facts | None:
 
 def _unfinished_step_facts(result_store: ResultStore) -> Facts | None:
     """Describe a run that keeps each of its steps as a result of its own, as a chain does."""
-    folder = result_store.inner("", is_lasting=True)
+    folder = result_store.step_location("")
     steps = sorted(folder.iterdir()) if isinstance(folder, Path) and folder.is_dir() else []
     for step in steps:
         if facts := _unfinished_facts(result_store_at(str(step).removesuffix(".partial"))):

@@ -146,7 +146,7 @@ class ClusterRuntime(Runtime):
             if isinstance(source, DaskSource) and source.identity not in stored:
                 result_store = product.form.destination.result_store
                 assert result_store
-                location = result_store.inner(f"operand-{len(stored)}", is_lasting=False)
+                location = result_store.temporary_location(f"operand-{len(stored)}")
                 stored[source.identity] = store_dask(source, location, self._client)
             return stored.get(source.identity, source)
 

@@ -26,7 +26,7 @@ from blockmm.planning.machine import Processor
 from blockmm.planning.problem import Chunks
 from blockmm.results.base import Outcome
 from blockmm.results.dense import Result
-from blockmm.store.destination import WHOLE, ArraySpec, Destination, Written
+from blockmm.store.destination import WHOLE, ArraySpec, Destination, UnpublishedSource
 from blockmm.store.journal import Finished
 from blockmm.store.manifest import ManifestEntry
 from blockmm.util.arrays import largest_magnitude, require_int64
@@ -126,7 +126,9 @@ class DenseForm(Form):
         return is_symmetric
 
     def checking_bytes(self, claim: Claim, chunks: Chunks) -> int:
-        return least_memory(self._with_scaling(claim), Matrix(Written(self.destination, self.spec(chunks))))
+        return least_memory(
+            self._with_scaling(claim), Matrix(UnpublishedSource(self.destination, self.spec(chunks)))
+        )
 
     def check(self, arrays: dict[str, Matrix], claim: Claim, memory: int, is_thorough: bool) -> None:
         if not is_thorough:

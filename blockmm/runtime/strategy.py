@@ -27,7 +27,7 @@ from blockmm.util.units import format_bytes, format_seconds, round_up_bytes
 def choose_plan(product: Product, runtime: Runtime, history: History, verify: bool) -> tuple[Product, Plan]:
     if (result_store := product.form.destination.result_store) and isinstance(runtime, LocalRuntime):
         product = product.with_stored(
-            spilling(result_store.inner("", is_lasting=False), runtime.budget.total_bytes)
+            spilling(result_store.temporary_location(""), runtime.budget.total_bytes)
         )
     chosen, plan = _most_accurate(product, runtime, history, verify)
     if history.has_work or product.forced_tile:
@@ -122,7 +122,7 @@ def _quickest(product: Product, runtime: Runtime, history: History, verify: bool
         if (source := stored_source(product.streamed(side))).layout.medium == "chunks"
         and not resident_bytes(source)
     }
-    nbytes, folder = sum(source.nbytes for source in rates), result_store.inner("", is_lasting=False)
+    nbytes, folder = sum(source.nbytes for source in rates), result_store.temporary_location("")
     if (
         not rates
         or not isinstance(folder, Path)

@@ -124,7 +124,7 @@ class Bucket(ResultStore):
     """A result store under a URL. It has no lock, and never replaces a published result."""
 
     location: str
-    result: _Objects
+    unpublished: _Objects
     published: _Objects
     scratch: _Objects
 
@@ -133,7 +133,7 @@ class Bucket(ResultStore):
         self.location = url.rstrip("/")
         _, path = filesystem(url)
         self._is_whole_bucket = "/" not in path.strip("/") and not url.startswith("memory:")
-        self.result = self.published = _Objects(self.location)
+        self.unpublished = self.published = _Objects(self.location)
         self._partial = _Objects(f"{self.location}.partial")
         self.scratch = self._within_partial("aside")
         self._records = self._within_partial("journal")
@@ -193,15 +193,18 @@ class Bucket(ResultStore):
             with suppress(BlockmmError):
                 self._within_partial("incoming").clear()
 
-    def inner(self, label: str, *, is_lasting: bool) -> str:
-        return self._within_partial(f"{'steps' if is_lasting else 'incoming'}/{label}").url
+    def step_location(self, label: str) -> str:
+        return self._within_partial(f"steps/{label}").url
+
+    def temporary_location(self, label: str) -> str:
+        return self._within_partial(f"incoming/{label}").url
 
     def discard_steps(self) -> None:
         self._within_partial("steps").clear()
 
     def discard_work(self) -> None:
         if self.provenance() is None:
-            self.result.clear()
+            self.unpublished.clear()
         self.scratch.clear()
         # The journal goes last, since it is what marks the other objects as blockmm's.
         self._records.clear()

@@ -1,4 +1,15 @@
-"""A result on a file system: built under `<out>.partial`, and published by renaming."""
+"""Stores a result on a file system, so that a crash at any moment leaves `out` whole or absent.
+
+The result is built under `<out>.partial`, and published by renaming it. That folder holds:
+
+    lock       empty, and locked while a run lives
+    journal    the record of finished work
+    result     the unpublished result
+    aside/     scratch files
+    incoming/  files that are being written, and a run's temporary files
+    steps/     the results of a job's steps
+    replaced   the old result, while the new one takes its place
+"""
 
 import fnmatch
 import glob
@@ -31,15 +42,19 @@ from blockmm.store.result_store import (
 from blockmm.util import system
 from blockmm.util.dtypes import Array
 
-_OUR_NAMES = {"lock", "journal", "result", "aside", "incoming", "replaced", "steps"}
+_NAMES_IN_PARTIAL = {"lock", "journal", "result", "aside", "incoming", "replaced", "steps"}
+_NPY_MAGIC = b"\x93NUMPY"
 
 
 @dataclass(frozen=True)
 class _FolderFiles(Files):
+    """The files under one folder. Each is written in `incoming/` first, and renamed once it is durable."""
+
     root: Path
 
     def write(self, key: str, data: Array) -> None:
-        incoming, path = self.root.with_name("incoming") / uuid.uuid4().hex, self.root / key
+        incoming = self.root.with_name("incoming") / uuid.uuid4().hex
+        path = self.root / key
         with storage_errors(f"write to {quoted(self.root.parent)}"):
             try:
                 system.write_durably(incoming, data)
@@ -51,29 +66,30 @@ class _FolderFiles(Files):
 
     def read(self, key: str, part: slice = slice(None)) -> Array:
         start = part.start or 0
+        count = -1 if part.stop is None else part.stop - start
         with storage_errors(f"read {quoted(self.root / key)}"):
-            return np.fromfile(
-                self.root / key, np.uint8, -1 if part.stop is None else part.stop - start, offset=start
-            )
+            return np.fromfile(self.root / key, np.uint8, count, offset=start)
 
     def sizes(self, keys: list[str]) -> dict[str, int]:
         with storage_errors(f"read {quoted(self.root)}"):
             return {key: path.stat().st_size for key in keys if (path := self.root / key).is_file()}
 
     def names(self) -> list[str]:
-        found = (Path(folder, name) for folder, _, names in os.walk(self.root) for name in names)
-        return [path.relative_to(self.root).as_posix() for path in found if not system.is_litter(path.name)]
+        paths = (Path(folder, name) for folder, _, names in os.walk(self.root) for name in names)
+        return [path.relative_to(self.root).as_posix() for path in paths if not system.is_litter(path.name)]
 
     def remove(self, key: str) -> None:
         (self.root / key).unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)
-class _FileLog(Log):
+class _JournalFile(Log):
+    """The journal as one file, which lies beside the unpublished result."""
+
     path: Path
 
     def read(self) -> bytes:
-        # A journal speaks of the work beside it. With that published, it is void.
+        # The journal describes the unpublished result. Once that has been renamed to `out`, it is void.
         is_valid = self.path.with_name("result").exists() and self.path.exists()
         with storage_errors(f"read {quoted(self.path)}"):
             return self.path.read_bytes() if is_valid else b""
@@ -86,11 +102,14 @@ class _FileLog(Log):
                 file.flush()
                 system.flush(file.fileno())
             if is_new:
+                # The names of the journal and of `<out>.partial` must be durable too.
                 system.sync_folder(self.path.parent)
                 system.sync_folder(self.path.parent.parent)
 
 
 class Folder(ResultStore):
+    """A result store on a file system. The result itself may be a zarr folder or a single file."""
+
     location: Path
 
     def __init__(self, out: Path) -> None:
@@ -99,76 +118,85 @@ class Folder(ResultStore):
             self.location = out.expanduser().resolve()
             if not self.location.name:
                 raise InputError(f"{self.name} cannot hold a result: name a new file or folder")
-            self.partial = self.location.with_name(self.location.name + ".partial")
-            for path in (self.location, self.partial):
+            self._partial = self.location.with_name(self.location.name + ".partial")
+            # Looking both paths up now turns a name that is too long, or a loop of links, into a refusal.
+            for path in (self.location, self._partial):
                 with suppress(FileNotFoundError, NotADirectoryError):
                     path.stat()
-        self.work, self._replaced = self.partial / "result", self.partial / "replaced"
-        self.result, self.scratch = _FolderFiles(self.work), _FolderFiles(self.partial / "aside")
-        self.published, self.journal = _FolderFiles(self.location), _FileLog(self.partial / "journal")
+        self.unpublished_path = self._partial / "result"
+        self.unpublished = _FolderFiles(self.unpublished_path)
+        self.published = _FolderFiles(self.location)
+        self.scratch = _FolderFiles(self._partial / "aside")
+        self.journal = _JournalFile(self._partial / "journal")
+        self._replaced = self._partial / "replaced"
         self._is_claimed = False
 
     def require_unrelated(self, inputs: Iterable[Path | str], patterns: Iterable[str] = ()) -> None:
-        identity = self.location.exists() and system.file_identity(self.location)
-        for path in (path.resolve() for path in inputs if isinstance(path, Path)):
-            is_same_file = path.exists() and system.file_identity(path) == identity
-            for ours in (self.location, self.partial):
-                if is_same_file or path.is_relative_to(ours) or ours.is_relative_to(path):
-                    raise InputError(
-                        f"{self.name} is the input {quoted(path)}, holds it or lies within it: "
-                        "choose another out"
-                    )
+        own_identity = self.location.exists() and system.file_identity(self.location)
+        input_paths = [location.resolve() for location in inputs if isinstance(location, Path)]
+        for path in input_paths:
+            is_same_file = path.exists() and system.file_identity(path) == own_identity
+            is_nested = any(
+                path.is_relative_to(own) or own.is_relative_to(path) for own in (self.location, self._partial)
+            )
+            if is_same_file or is_nested:
+                raise InputError(
+                    f"{self.name} is the input {quoted(path)}, holds it or lies within it: choose another out"
+                )
         if any(_would_match(self.location, pattern) for pattern in patterns):
             raise InputError(
                 f"{self.name} would be taken for a further shard of an input: choose another out"
             )
 
     def require_replaceable(self, overwrite: bool) -> None:
-        parent, out = self._existing_parent(), self.location
+        out = self.location
+        parent = self._nearest_existing_parent()
         if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
             raise InputError(f"{self.name} cannot be created: {quoted(parent)} is not a writable folder")
-        if self.partial.exists() and not self._is_partial_ours():
-            raise ResultExistsError(f"{quoted(self.partial)} is in the way, and is not blockmm's: move it")
+        if self._partial.exists() and not self._is_partial_ours():
+            raise ResultExistsError(f"{quoted(self._partial)} is in the way, and is not blockmm's: move it")
         if out.exists() and str(out) in {mount.mountpoint for mount in psutil.disk_partitions(all=True)}:
             raise InputError(f"{self.name} is a mount point, which cannot be replaced: name a path within it")
         if out.is_dir() and not _entries(out):
             return
-        if out.exists() and not self._holds_only_an_array():
+        if out.exists() and not self._holds_only_a_result():
             raise ResultExistsError(
                 f"{self.name} holds something other than one array, which overwrite never replaces: "
                 "choose another out"
             )
-        if not overwrite and (out.exists() or self._is_between_renames):
+        if not overwrite and (out.exists() or self._is_between_renames()):
             raise ResultExistsError(f"{self.name} already exists: pass overwrite (--overwrite) to replace it")
 
-    @property
     def _is_between_renames(self) -> bool:
-        return self._replaced.exists() and self.work.exists() and not self.location.exists()
+        """Tell whether `publish` has moved the old result away, and not yet put the new one in its place."""
+        return self._replaced.exists() and self.unpublished_path.exists() and not self.location.exists()
 
     def _is_partial_ours(self) -> bool:
-        """The lock, which stays empty, is the first thing in it and the last to go."""
-        if not self.partial.is_dir() or not (names := _entries(self.partial)) <= _OUR_NAMES:
-            return False
-        lock, journal = self.partial / "lock", self.partial / "journal"
-        has_lock = lock.is_file() and not lock.stat().st_size
-        return not names or has_lock or (journal.is_file() and b'{"version":' in journal.read_bytes()[:32])
+        """Tell whether blockmm made `<out>.partial`, as opposed to a user who chose the same name.
 
-    def _holds_only_an_array(self) -> bool:
+        The empty lock file marks it, since that is the first thing to be created and the last to be removed.
+        """
+        if not self._partial.is_dir():
+            return False
+        names = _entries(self._partial)
+        if not names <= _NAMES_IN_PARTIAL:
+            return False
+        lock = self._partial / "lock"
+        if not names or (lock.is_file() and not lock.stat().st_size):
+            return True
+        journal = self._partial / "journal"
+        return journal.is_file() and b'{"version":' in journal.read_bytes()[:32]
+
+    def _holds_only_a_result(self) -> bool:
+        """Tell whether `out` is one array, one table or a group of blockmm's, with nothing else in it."""
         out = self.location
         if not out.is_dir():
-            with suppress(OSError):
-                if out.is_file():
-                    with out.open("rb") as file:
-                        return file.read(6) == b"\x93NUMPY" or out.suffix.lower() in TABLE_ENDINGS
-            return False
+            return _is_npy_or_table(out)
         names = _entries(out) - {*ZARR_DOCUMENTS, LABELS_FILE}
-        is_array = (out / ".zarray").exists()
-        with suppress(OSError, ValueError, AttributeError):
-            is_array = json.loads((out / "zarr.json").read_bytes()).get("node_type") == "array"
-        if is_array:
+        if _is_zarr_array(out):
             return all(map(is_chunk, names))
-        made = self.provenance()
-        return made is not None and names <= {*made.get("arrays", old_formats.GROUP_MEMBERS)}
+        provenance = self.provenance()
+        return provenance is not None and names <= set(provenance.get("arrays", old_formats.GROUP_MEMBERS))
 
     def provenance(self) -> Provenance | None:
         if self.location.is_file():
@@ -176,62 +204,57 @@ class Folder(ResultStore):
         paths = (self.location / name for name in ("zarr.json", ".zattrs"))
         return zarr_provenance(path.read_bytes() for path in paths if path.is_file())
 
-    def _existing_parent(self) -> Path:
+    def _nearest_existing_parent(self) -> Path:
         return next(parent for parent in self.location.parents if parent.exists())
 
     def free_bytes(self) -> int:
-        return shutil.disk_usage(self._existing_parent()).free
+        return shutil.disk_usage(self._nearest_existing_parent()).free
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
         if self._is_claimed:
             yield
             return
-        with self._lock():
-            with storage_errors(f"write to {quoted(self.partial)}"):
-                self._put_back_the_old_result()
-                _remove(self.partial / "incoming")
-                if not self.work.exists():
-                    self.discard_work()
-                for name in ("incoming", "aside"):
-                    (self.partial / name).mkdir(exist_ok=True)
+        with self._locked():
+            self._prepare_partial()
             self._is_claimed = True
             try:
                 yield
             finally:
                 self._is_claimed = False
-                self._clear_up()
+                self._clear_partial_unless_needed()
 
-    def _put_back_the_old_result(self) -> None:
-        if self._is_between_renames:
+    def _prepare_partial(self) -> None:
+        """Undo what a killed run left half done, and create the folders that a run writes to."""
+        with storage_errors(f"write to {quoted(self._partial)}"):
+            self._put_back_old_result()
+            _remove(self._partial / "incoming")
+            if not self.unpublished_path.exists():
+                self.discard_work()
+            for name in ("incoming", "aside"):
+                (self._partial / name).mkdir(exist_ok=True)
+
+    def _put_back_old_result(self) -> None:
+        if self._is_between_renames():
             self._replaced.rename(self.location)
 
-    def _clear_up(self) -> None:
-        steps = self.partial / "steps"
+    def _clear_partial_unless_needed(self) -> None:
+        """Remove the temporary files, and everything else too if there is no work to resume."""
+        steps = self._partial / "steps"
         with suppress(OSError):
-            _remove(self.partial / "incoming")
-            if not self.work.exists() and not (steps.exists() and _entries(steps)):
-                for path in sorted(self.partial.iterdir(), key=lambda path: path.name == "lock"):
-                    _remove(path)
+            _remove(self._partial / "incoming")
+            has_steps = steps.exists() and _entries(steps)
+            if has_steps or self.unpublished_path.exists():
+                return
+            # The lock goes last, since it marks the folder as blockmm's.
+            for path in sorted(self._partial.iterdir(), key=lambda path: path.name == "lock"):
+                _remove(path)
 
     @contextmanager
-    def _lock(self) -> Iterator[None]:
-        path = self.partial / "lock"
+    def _locked(self) -> Iterator[None]:
+        """Hold the lock in `<out>.partial`, and afterwards remove that folder if it is empty."""
         with ExitStack() as held:
-            while True:
-                with storage_errors(f"create {quoted(self.partial)}"):
-                    self.partial.mkdir(parents=True, exist_ok=True)
-                    lock = held.enter_context(FileIO(path, "a"))
-                try:
-                    held.enter_context(system.locked(lock, wait=False))
-                except BlockingIOError:
-                    raise ResultExistsError(
-                        f"another run is writing {self.name}: wait for it, or choose another out"
-                    ) from None
-                # The holder before us may have finished and removed the file that we locked.
-                with suppress(FileNotFoundError):
-                    if os.path.samestat(os.fstat(lock.fileno()), path.stat()):
-                        break
+            while not self._take_lock(held):
                 held.close()
             try:
                 yield
@@ -239,66 +262,115 @@ class Folder(ResultStore):
                 # NFS keeps a file while it is open, so the folder can go only after the lock is closed.
                 held.close()
                 with suppress(OSError):
-                    self.partial.rmdir()
+                    self._partial.rmdir()
 
-    def inner(self, label: str, *, is_lasting: bool) -> Path:
-        return self.partial / ("steps" if is_lasting else "incoming") / label
+    def _take_lock(self, held: ExitStack) -> bool:
+        """Lock the lock file until `held` is closed, and tell whether that file still has its name.
+
+        It has not if the previous holder finished and removed it meanwhile. Then the lock excludes nobody.
+        """
+        path = self._partial / "lock"
+        with storage_errors(f"create {quoted(self._partial)}"):
+            self._partial.mkdir(parents=True, exist_ok=True)
+            lock = held.enter_context(FileIO(path, "a"))
+        try:
+            held.enter_context(system.locked(lock, wait=False))
+        except BlockingIOError:
+            raise ResultExistsError(
+                f"another run is writing {self.name}: wait for it, or choose another out"
+            ) from None
+        try:
+            return os.path.samestat(os.fstat(lock.fileno()), path.stat())
+        except FileNotFoundError:
+            return False
+
+    def step_location(self, label: str) -> Path:
+        return self._partial / "steps" / label
+
+    def temporary_location(self, label: str) -> Path:
+        return self._partial / "incoming" / label
 
     def discard_steps(self) -> None:
-        shutil.rmtree(self.partial / "steps", ignore_errors=True)
+        shutil.rmtree(self._partial / "steps", ignore_errors=True)
 
     def discard_work(self) -> None:
-        with storage_errors(f"clear {quoted(self.partial)}"):
-            if (self.partial / "journal").exists():
-                (self.partial / "journal").unlink()
-                system.sync_folder(self.partial)
-            for path in (self.work, *(self.partial / "aside").glob("*")):
+        journal = self._partial / "journal"
+        with storage_errors(f"clear {quoted(self._partial)}"):
+            # The journal goes first, so that no record outlives its files.
+            if journal.exists():
+                journal.unlink()
+                system.sync_folder(self._partial)
+            for path in (self.unpublished_path, *(self._partial / "aside").glob("*")):
                 _remove(path)
 
     def publish(self, overwrite: bool) -> None:
-        """An old result is moved aside only now that the new one is whole, and deleted afterwards."""
-        # Hours may have passed, in which someone may have put something there.
+        """Rename the new result to `out`. An old one is moved away only now, and deleted with the claim."""
+        # Hours may have passed since the first check, in which someone may have put something at `out`.
         self.require_replaceable(overwrite)
         with storage_errors(f"publish {self.name}"):
             try:
                 if self.location.exists():
                     _remove(self._replaced)
                     self.location.rename(self._replaced)
-                self.work.rename(self.location)
+                self.unpublished_path.rename(self.location)
             finally:
-                self._put_back_the_old_result()
+                self._put_back_old_result()
             system.sync_folder(self.location.parent)
         self.discard_steps()
 
     def remove(self) -> None:
-        for path in (self.location, self.partial):
+        for path in (self.location, self._partial):
             shutil.rmtree(path, ignore_errors=True)
 
     def tidy(self) -> None:
-        if not self.work.exists() and self._is_partial_ours():
+        if not self.unpublished_path.exists() and self._is_partial_ours():
+            # Releasing the claim removes the rest. If another run holds it, that run tidies up.
             with suppress(BlockmmError), self.claimed():
                 self.discard_steps()
 
 
 def _entries(folder: Path) -> set[str]:
+    """Return the names in a folder, except those that file managers leave behind."""
     return {name for name in os.listdir(folder) if not system.is_litter(name)}
 
 
+def _is_npy_or_table(path: Path) -> bool:
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return file.read(len(_NPY_MAGIC)) == _NPY_MAGIC or path.suffix.lower() in TABLE_ENDINGS
+    except OSError:
+        return False
+
+
+def _is_zarr_array(folder: Path) -> bool:
+    try:
+        return bool(json.loads((folder / "zarr.json").read_bytes()).get("node_type") == "array")
+    except (OSError, ValueError, AttributeError):
+        return (folder / ".zarray").exists()
+
+
 def _would_match(path: Path, pattern: str) -> bool:
-    """Whether `glob` would find `path`, if that existed."""
+    """Tell whether a glob pattern would find `path`, if that existed."""
     if path.name.startswith("."):
         return False
     if "**" in pattern:
-        root, _, rest = pattern.partition("**")
-        is_beneath = any(map(path.is_relative_to, map(os.path.realpath, glob.glob(root))))
-        return is_beneath and fnmatch.fnmatchcase(path.name, os.path.basename(rest) or "*")
-    folders, name = os.path.split(pattern)
-    return fnmatch.fnmatchcase(path.name, name) and str(path.parent) in map(
-        os.path.realpath, glob.glob(folders)
-    )
+        root_pattern, _, rest = pattern.partition("**")
+        name_pattern = os.path.basename(rest) or "*"
+        is_in_folder = any(path.is_relative_to(root) for root in _real_matches(root_pattern))
+    else:
+        folder_pattern, name_pattern = os.path.split(pattern)
+        is_in_folder = str(path.parent) in _real_matches(folder_pattern)
+    return is_in_folder and fnmatch.fnmatchcase(path.name, name_pattern)
+
+
+def _real_matches(pattern: str) -> list[str]:
+    return [os.path.realpath(match) for match in glob.glob(pattern)]
 
 
 def _remove(path: Path) -> None:
+    """Remove a file or a whole folder, if it exists."""
     if path.is_dir():
         shutil.rmtree(path)
     else:

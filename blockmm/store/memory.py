@@ -1,4 +1,4 @@
-"""A result in memory: the caller's array or tensor, or else new arrays."""
+"""Holds a result in memory: in the caller's array or tensor, or else in new arrays."""
 
 from typing import Any
 
@@ -18,6 +18,8 @@ from blockmm.util.units import format_shape
 
 
 class _MemoryFiles(Files):
+    """The scratch files of a result in memory."""
+
     def __init__(self) -> None:
         self._files: dict[str, Array] = {}
 
@@ -38,26 +40,29 @@ class _MemoryFiles(Files):
 
 
 class MemoryArray(StoredArray):
+    """A result's array as a NumPy array or a torch tensor. It writes no files, and so has no manifest."""
+
     def __init__(self, spec: ArraySpec, values: Any) -> None:
         super().__init__(spec)
         self.values = values
 
-    def _part(self, box: Box) -> Any:
+    def _view_of(self, box: Box) -> Any:
+        # The ellipsis makes even a scalar result's one entry a view.
         return self.values[(*self.spec.shape.squeeze(box.slices), ...)]
 
     def write(self, box: Box, values: Array) -> list[ManifestEntry]:
         values = values.reshape(self.spec.shape.squeeze(box.shape))
         if isinstance(self.values, np.ndarray):
-            copy_into(self._part(box), values)
+            copy_into(self._view_of(box), values)
             return []
-        # A caller in inference mode may have made the tensor, and this is another thread.
+        # A tensor that was made in inference mode can be written only in that mode, which is set per thread.
         with torch.inference_mode(self.values.is_inference()), storage_errors("write to out"):
-            self._part(box).copy_(torch.from_numpy(values))
+            self._view_of(box).copy_(torch.from_numpy(values))
         return []
 
     def read(self, box: Box) -> Array:
-        part = self._part(box)
-        return np.asarray(part if isinstance(part, np.ndarray) else part.cpu()).reshape(box.shape)
+        view = self._view_of(box)
+        return np.asarray(view if isinstance(view, np.ndarray) else view.cpu()).reshape(box.shape)
 
     def trim(self, rows: int) -> None:
         super().trim(rows)
@@ -65,32 +70,46 @@ class MemoryArray(StoredArray):
 
 
 class MemoryDestination(Destination):
+    """Fills `target`, which is the caller's array or tensor, or makes new arrays if there is none."""
+
     name = "the result in memory"
     result_store = None
 
     def __init__(self, target: Any = None, dtype: DType | None = None) -> None:
-        self.target, self.dtype, self.scratch = target, dtype, _MemoryFiles()
-        self.is_deferred = False  # whether the target is filled only at the end, from a new array
+        self.target = target
+        self.dtype = dtype
+        self.scratch = _MemoryFiles()
+        # Set if an operand may read from the target. The result is then built in a new array, and copied
+        # into the target at the end.
+        self.is_deferred = False
         self.scratch_copies = 1 if isinstance(target, torch.Tensor) else 0
+
+    @property
+    def _makes_new_arrays(self) -> bool:
+        return self.target is None or self.is_deferred
 
     def require_group(self) -> None:
         if self.target is not None:
             super().require_group()
 
     def require_fits(self, spec: ArraySpec) -> None:
-        if self.target is not None and (shape := tuple(self.target.shape)) != spec.shape.shape:
+        if self.target is None:
+            return
+        shape = tuple(self.target.shape)
+        if shape != spec.shape.shape:
             raise InputError(
                 f"out is {format_shape(shape)}, and the product {format_shape(spec.shape.shape)}"
             )
 
     def held_bytes(self, nbytes: int) -> int:
-        return nbytes if self.target is None or self.is_deferred else 0
+        return nbytes if self._makes_new_arrays else 0
 
     def create(self, name: str, spec: ArraySpec) -> StoredArray:
         if isinstance(self.target, torch.Tensor):
+            # The caller may have queued work on the tensor, and the writers use other streams.
             wait_for_current_stream(self.target)
-        is_new = self.target is None or self.is_deferred
-        return MemoryArray(spec, np.empty(spec.shape.shape, spec.dtype) if is_new else self.target)
+        values = np.empty(spec.shape.shape, spec.dtype) if self._makes_new_arrays else self.target
+        return MemoryArray(spec, values)
 
     def finalize(
         self,
@@ -99,10 +118,14 @@ class MemoryDestination(Destination):
         manifest: list[ManifestEntry],
         labels: Sides,
     ) -> None:
+        """Free the scratch files. If the target is filled only now, it takes its place in `arrays`."""
         self.scratch = _MemoryFiles()
-        for name, array in arrays.items() if self.is_deferred else ():
-            arrays[name], whole = MemoryArray(array.spec, self.target), Box.of(array.spec.shape.sides)
-            arrays[name].write(whole, array.read(whole))
+        if not self.is_deferred:
+            return
+        for name, built in arrays.items():
+            whole = Box.of(built.spec.shape.sides)
+            arrays[name] = MemoryArray(built.spec, self.target)
+            arrays[name].write(whole, built.read(whole))
 
     def open(self, arrays: dict[str, Any]) -> dict[str, Any]:
         return {name: array.values for name, array in arrays.items()}

@@ -1,4 +1,8 @@
-"""A result as a .npy file. Its header stays blank until it is sealed, so that NumPy refuses it unfinished."""
+"""Stores a result as one .npy file.
+
+Threads and hosts write their rectangles straight into the file. Its header stays blank until the end, so
+that NumPy refuses to open it unfinished.
+"""
 
 import io
 import json
@@ -6,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from io import FileIO
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.lib import format as npy_format
@@ -31,109 +35,143 @@ def _header(spec: ArraySpec) -> bytes:
     return header.getvalue()
 
 
-def _key(spec: ArraySpec, box: Box) -> str:
-    """A box as the offset of its first run, and the number, length and spacing of its runs."""
-    item, width = spec.dtype.itemsize, spec.shape.sides[1]
-    start = len(_header(spec)) + (box.rows.start * width + box.columns.start) * item
-    if len(box.columns) == width:
-        return f"{start} 1 {box.area * item} 0"
-    return f"{start} {len(box.rows)} {len(box.columns) * item} {width * item}"
+class _Extent(NamedTuple):
+    """Where a rectangle lies in the file: in evenly spaced runs of bytes, one for each of its rows."""
+
+    offset: int  # of the first run
+    run_count: int
+    run_bytes: int
+    pitch: int  # from the start of one run to the start of the next
+
+    @classmethod
+    def of(cls, spec: ArraySpec, box: Box) -> Self:
+        item_bytes = spec.dtype.itemsize
+        width = spec.shape.sides[1]
+        offset = len(_header(spec)) + (box.rows.start * width + box.columns.start) * item_bytes
+        if len(box.columns) == width:
+            # Whole rows follow each other without a gap.
+            return cls(offset, 1, box.area * item_bytes, 0)
+        return cls(offset, len(box.rows), len(box.columns) * item_bytes, width * item_bytes)
+
+    @classmethod
+    def parse(cls, key: str) -> Self:
+        return cls(*map(int, key.split()))
+
+    @property
+    def key(self) -> str:
+        """The name under which journals list this extent, and so part of the stored format."""
+        return f"{self.offset} {self.run_count} {self.run_bytes} {self.pitch}"
+
+    @property
+    def nbytes(self) -> int:
+        return self.run_count * self.run_bytes
+
+    @property
+    def end(self) -> int:
+        return self.offset + (self.run_count - 1) * self.pitch + self.run_bytes
 
 
-class _Boxes(Files):
-    """The unfinished file, whose boxes stand for files."""
+class _ExtentFiles(Files):
+    """Presents each extent of the unpublished file as a file of its own, so that a manifest can check it."""
 
-    def __init__(self, result_store: Folder, is_shared: bool = False) -> None:
-        self._result_store, self._is_shared = result_store, is_shared
+    def __init__(self, folder: Folder, is_shared: bool = False) -> None:
+        self._folder = folder
+        self._is_shared = is_shared
 
     @contextmanager
-    def opened(self) -> Iterator[FileIO]:
+    def opened_for_writing(self) -> Iterator[FileIO]:
+        """Open the whole file, and make what was written durable afterwards."""
         # NFS extends each write to whole pages, so hosts take turns. Taking the lock also drops stale pages.
         with (
-            storage_errors(f"write to {self._result_store.name}"),
-            FileIO(self._result_store.work, "r+") as file,
+            storage_errors(f"write to {self._folder.name}"),
+            FileIO(self._folder.unpublished_path, "r+") as file,
             system.locked(file, wait=True) if self._is_shared else nullcontext(),
         ):
             yield file
             system.flush(file.fileno())
 
     def write(self, key: str, data: Array) -> None:
-        start, count, _, spacing = map(int, key.split())
-        with self.opened() as file:
-            for index, run in enumerate(data.reshape(count, -1)):
-                system.write_at(file, start + index * spacing, run)
+        extent = _Extent.parse(key)
+        with self.opened_for_writing() as file:
+            for index, run in enumerate(data.reshape(extent.run_count, -1)):
+                system.write_at(file, extent.offset + index * extent.pitch, run)
 
     def read(self, key: str, part: slice = slice(None)) -> Array:
-        start, count, length, spacing = map(int, key.split())
-        wanted = range(count * length)[part]
+        extent = _Extent.parse(key)
+        wanted = range(extent.nbytes)[part]
         data = np.empty(len(wanted), np.uint8)
-        with storage_errors(f"read {self._result_store.name}"), FileIO(self._result_store.work) as file:
-            for run in cut_on_grid(wanted, max(1, length)):
-                system.read_at(
-                    file,
-                    start + run.start // length * spacing + run.start % length,
-                    data[within(run, wanted)],
-                )
+        with storage_errors(f"read {self._folder.name}"), FileIO(self._folder.unpublished_path) as file:
+            for piece in cut_on_grid(wanted, max(1, extent.run_bytes)):
+                run, offset_in_run = divmod(piece.start, extent.run_bytes)
+                offset = extent.offset + run * extent.pitch + offset_in_run
+                system.read_at(file, offset, data[within(piece, wanted)])
         return data
 
     def sizes(self, keys: list[str]) -> dict[str, int]:
-        end = self._result_store.work.stat().st_size if self._result_store.work.is_file() else 0
-        boxes = {key: [*map(int, key.split())] for key in keys}
-        return {
-            key: count * length
-            for key, (start, count, length, spacing) in boxes.items()
-            if start + (count - 1) * spacing + length <= end
-        }
+        """Count an extent as missing if the file ends before it does."""
+        path = self._folder.unpublished_path
+        file_size = path.stat().st_size if path.is_file() else 0
+        extents = {key: _Extent.parse(key) for key in keys}
+        return {key: extent.nbytes for key, extent in extents.items() if extent.end <= file_size}
 
     def names(self) -> list[str]:
+        """Return nothing, since the file does not show which extents have been written."""
         return []
 
     def remove(self, key: str) -> None:
-        pass
+        """Do nothing, since an extent is simply written over."""
 
 
 class NpyArray(StoredArray):
-    def __init__(self, spec: ArraySpec, result_store: Folder) -> None:
+    """The one array of a .npy result. Creating it gives the file its full size."""
+
+    def __init__(self, spec: ArraySpec, folder: Folder) -> None:
         super().__init__(spec)
-        self.boxes = _Boxes(result_store, spec.is_shared)
+        self._extents = _ExtentFiles(folder, spec.is_shared)
         size = len(_header(spec)) + Box.of(spec.shape.sides).area * spec.dtype.itemsize
-        with storage_errors(f"write to {result_store.name}"), FileIO(result_store.work, "a") as file:
+        with storage_errors(f"write to {folder.name}"), FileIO(folder.unpublished_path, "a") as file:
             if file.tell() != size:
                 file.truncate(size)
-            with system.locked(file, wait=True) if spec.is_shared else nullcontext(True) as has_locks:
-                if not has_locks:
-                    log.warning(
-                        "%s is written by several workers without locks: on NFS, store it as zarr",
-                        result_store.name,
-                    )
+            if spec.is_shared and not _can_be_locked(file):
+                log.warning(
+                    "%s is written by several workers without locks: on NFS, store it as zarr", folder.name
+                )
 
     def write(self, box: Box, values: Array) -> list[ManifestEntry]:
-        key, data = (
-            _key(self.spec, box),
-            np.ascontiguousarray(values, self.spec.dtype).reshape(-1).view(np.uint8),
-        )
-        self.boxes.write(key, data)
+        key = _Extent.of(self.spec, box).key
+        data = np.ascontiguousarray(values, self.spec.dtype).reshape(-1).view(np.uint8)
+        self._extents.write(key, data)
         return [manifest_entry_for(key, data, self.spec.checksums)]
 
     def read(self, box: Box) -> Array:
-        return self.boxes.read(_key(self.spec, box)).view(self.spec.dtype).reshape(box.shape)
+        data = self._extents.read(_Extent.of(self.spec, box).key)
+        return data.view(self.spec.dtype).reshape(box.shape)
+
+
+def _can_be_locked(file: FileIO) -> bool:
+    with system.locked(file, wait=True) as has_lock:
+        return has_lock
 
 
 def attach_provenance(path: Path, provenance: Provenance) -> None:
-    # The note must be small, so it leaves out what the inputs noted. It belongs to the inode, and so
-    # outlives np.save onto the same name: the fingerprint tells.
-    note = {key: value for key, value in provenance.items() if key != "inputs"} | {
-        "stored": file_fingerprint(path)
-    }
+    """Record how a single file was made in an extended attribute, where the file system has those."""
+    # An attribute must be small, so it leaves out the notes on the inputs.
+    note = {key: value for key, value in provenance.items() if key != "inputs"}
+    # It belongs to the inode, and so outlives an np.save onto the same name. The fingerprint reveals that.
+    note["stored"] = file_fingerprint(path)
     system.attach_note(path, json.dumps({"blockmm": note}).encode())
 
 
 class NpyDestination(Destination):
+    """Lays a result's one array out as a .npy file. Labels follow the data, where NumPy ignores them."""
+
     result_store: Folder
     scratch_copies = 1
 
     def __init__(self, result_store: Folder) -> None:
-        self.name, self.result_store, self.scratch = result_store.name, result_store, result_store.scratch
+        self.name = result_store.name
+        self.result_store = result_store
+        self.scratch = result_store.scratch
 
     @property
     def options(self) -> dict[str, Any]:
@@ -143,11 +181,12 @@ class NpyDestination(Destination):
         return NpyArray(spec, self.result_store)
 
     @property
-    def written(self) -> Files:
-        return _Boxes(self.result_store)
+    def array_files(self) -> Files:
+        return _ExtentFiles(self.result_store)
 
-    def expected(self, name: str, spec: ArraySpec, box: Box) -> list[ManifestEntry]:
-        return [ManifestEntry(_key(spec, box), False, box.area * spec.dtype.itemsize)]
+    def expected_files(self, name: str, spec: ArraySpec, box: Box) -> list[ManifestEntry]:
+        extent = _Extent.of(spec, box)
+        return [ManifestEntry(extent.key, is_scratch=False, size=extent.nbytes)]
 
     def finalize(
         self,
@@ -157,14 +196,15 @@ class NpyDestination(Destination):
         labels: Sides,
     ) -> None:
         spec = arrays[WHOLE].spec
-        with _Boxes(self.result_store, spec.is_shared).opened() as file:
-            if content := encoded(labels):
-                note = json.dumps({"sides": outline(labels), "kept": spec.shape.kept}).encode()
-                trailer = np.frombuffer(LABELS_MARK + note + b"\n" + content, np.uint8)
-                system.write_at(file, file.seek(0, io.SEEK_END), trailer)
+        with _ExtentFiles(self.result_store, spec.is_shared).opened_for_writing() as file:
+            if encoded_labels := encoded(labels):
+                summary = json.dumps({"sides": outline(labels), "kept": spec.shape.kept}).encode()
+                trailer = np.frombuffer(LABELS_MARK + summary + b"\n" + encoded_labels, np.uint8)
+                end = file.seek(0, io.SEEK_END)
+                system.write_at(file, end, trailer)
                 file.seek(0)
             file.write(_header(spec))
-        attach_provenance(self.result_store.work, provenance)
+        attach_provenance(self.result_store.unpublished_path, provenance)
 
     def is_intact(self, provenance: Provenance) -> bool:
         return bool(provenance["stored"] == file_fingerprint(self.result_store.location))

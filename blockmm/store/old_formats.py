@@ -106,7 +106,7 @@ def expected_manifests(
     manifests = {}
     for box in boxes:
         parts = {box, box.T} if is_triangular else {box}
-        manifests[box] = [entry for part in parts for entry in destination.expected(WHOLE, spec, part)]
+        manifests[box] = [entry for part in parts for entry in destination.expected_files(WHOLE, spec, part)]
     return manifests
 
 
@@ -125,8 +125,8 @@ def _expected_topk_files(box: Box, k: int, spec: ArraySpec, destination: Destina
     shape = ResultShape((spec.shape.sides[0], k))
     chunks = (spec.chunks[0], k)
     part = Box(box.rows, range(k))
-    indices = destination.expected("indices", ArraySpec(shape, INT64, chunks), part)
-    values = destination.expected("values", ArraySpec(shape, spec.dtype, chunks), part)
+    indices = destination.expected_files("indices", ArraySpec(shape, INT64, chunks), part)
+    values = destination.expected_files("values", ArraySpec(shape, spec.dtype, chunks), part)
     return indices + values
 
 

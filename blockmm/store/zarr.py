@@ -1,7 +1,7 @@
-"""A result as a zarr array or group.
+"""Stores a result as a zarr array, or as a zarr group if it has several arrays.
 
-zarr makes the metadata and compresses. Chunks go to the place directly, since a store beneath zarr's own
-writing took a fifth longer.
+The zarr library only encodes the metadata and compresses chunks, both in memory. The bytes go to the result
+store from here, since letting zarr write through a store of ours took a fifth longer.
 """
 
 import hashlib
@@ -26,40 +26,52 @@ from blockmm.util.dtypes import Array, DType
 from blockmm.util.geometry import Box
 from blockmm.util.units import format_bytes
 
-_LARGEST_COMPRESSED_CHUNK = 2**31 - 64
-_SQUARE = 256
-# Of an array's metadata: those that decide how its chunks are read.
+_MAX_COMPRESSED_CHUNK_BYTES = 2**31 - 64
+# NumPy transposes several times faster in squares that stay in the cache.
+_TRANSPOSED_SQUARE = (256, 256)
+# The fields of an array's metadata that decide how its chunks are read.
 _LAYOUT_FIELDS = (
     "zarr_format node_type shape chunks chunk_grid chunk_key_encoding dimension_separator "
     "dtype data_type order codecs compressor filters"
 )
-# Fast settings: measured matrices barely shrink at any level.
+# These settings are the fast ones, since measured matrices barely shrink at any level.
 _COMPRESSORS: dict[str, dict[str, Any]] = {
     "zstd": {"level": 1},
     "gzip": {"level": 1},
     "blosc": {"cname": "lz4", "clevel": 5},
 }
 
+# Metadata files, such as "zarr.json", by their keys.
+_Documents = dict[str, bytes]
+
 
 class ZarrDestination(Destination):
+    """Lays a result's arrays out as zarr chunks, in a folder or a bucket."""
+
     result_store: ResultStore
     is_chunked = True
 
     def __init__(self, result_store: ResultStore, compressor: Any, zarr_format: int) -> None:
-        self.name, self.result_store, self.scratch = result_store.name, result_store, result_store.scratch
-        self.compressor, self.zarr_format = None if compressor == "none" else compressor, zarr_format
-        # One copy pads a chunk, zarr makes three to compress it, and an object store's client one more.
-        self.scratch_copies = (1 if self.compressor is None else 4) + (
-            0 if isinstance(result_store, Folder) else 1
-        )
+        self.name = result_store.name
+        self.result_store = result_store
+        self.scratch = result_store.scratch
+        self.compressor = None if compressor == "none" else compressor
+        self.zarr_format = zarr_format
+        self.scratch_copies = 1  # to pad a chunk
+        if not isinstance(result_store, Folder):
+            self.scratch_copies += 1  # in the object store's client
         if self.compressor is not None:
-            try:
-                self.in_memory({}, (1,), (1,), np.dtype(np.float32))[...] = 1
-            except (TypeError, ValueError, AttributeError, KeyError) as error:
-                raise InputError(
-                    f"compressor is {compressor!r}: give 'zstd', 'blosc', 'gzip' or a codec for zarr "
-                    f"format {zarr_format}"
-                ) from error
+            self.scratch_copies += 3  # in zarr, to compress it
+            self._require_working_compressor()
+
+    def _require_working_compressor(self) -> None:
+        try:
+            self.array_in_memory({}, (1,), (1,), np.dtype(np.float32))[...] = 1
+        except (TypeError, ValueError, AttributeError, KeyError) as error:
+            raise InputError(
+                f"compressor is {self.compressor!r}: give 'zstd', 'blosc', 'gzip' or a codec for zarr "
+                f"format {self.zarr_format}"
+            ) from error
 
     @property
     def options(self) -> dict[str, Any]:
@@ -67,23 +79,26 @@ class ZarrDestination(Destination):
         return {"format": "zarr", "zarr_format": self.zarr_format, "compressor": compressor}
 
     def require_group(self) -> None:
-        pass
+        """Accept, since a zarr group holds any number of arrays."""
 
     def require_fits(self, spec: ArraySpec) -> None:
         nbytes = math.prod(spec.chunks) * spec.dtype.itemsize
-        if self.compressor is not None and nbytes > _LARGEST_COMPRESSED_CHUNK:
+        if self.compressor is not None and nbytes > _MAX_COMPRESSED_CHUNK_BYTES:
             raise InputError(
                 f"a chunk of {format_bytes(nbytes)} cannot be compressed: keep chunks under 2 GiB"
             )
 
-    def begin(self, name: str = WHOLE) -> None:
-        if isinstance(self.result_store, Folder):
-            with storage_errors(f"write to {self.name}"):
-                (self.result_store.work / name).mkdir(parents=True, exist_ok=True)
+    def begin(self) -> None:
+        self._create_folder_for(WHOLE)
 
     def create(self, name: str, spec: ArraySpec) -> StoredArray:
-        self.begin(name)
+        self._create_folder_for(name)
         return ZarrArray(spec, self, name)
+
+    def _create_folder_for(self, name: str) -> None:
+        if isinstance(self.result_store, Folder):
+            with storage_errors(f"write to {self.name}"):
+                (self.result_store.unpublished_path / name).mkdir(parents=True, exist_ok=True)
 
     def finalize(
         self,
@@ -92,69 +107,78 @@ class ZarrDestination(Destination):
         manifest: list[ManifestEntry],
         labels: Sides,
     ) -> None:
+        files = self.result_store.unpublished
+        chunks = {entry.name: entry for entry in manifest if not entry.is_scratch}
+        # An earlier run may have written chunks that lie outside the final arrays.
+        for key in files.names():
+            if is_chunk(key) and key not in chunks:
+                files.remove(key)
+
+        documents: _Documents = {}
+        for name, array in arrays.items():
+            documents |= self._array_documents(name, array.spec, {})
+        # A later check needs no manifest: it describes every chunk in this much detail, and compares digests.
+        detail = min((entry.detail for entry in chunks.values()), default=0)
+        digest = _digest([entry.reduced_to(detail) for entry in chunks.values()], documents)
+        provenance = provenance | {"stored": {"detail": detail, "digest": digest}}
+
+        if encoded_labels := encoded(labels):
+            # They go into an array's folder, since zarr warns of an unknown file in a group's.
+            key = posixpath.join(min(arrays), LABELS_FILE)
+            files.write(key, np.frombuffer(encoded_labels, np.uint8))
+            provenance["labels"] = {"file": key, "sides": outline(labels)}
+
+        # The root's documents come last, since the result opens as soon as they exist.
+        if WHOLE in arrays:
+            documents |= self._array_documents(WHOLE, arrays[WHOLE].spec, {"blockmm": provenance})
+        else:
+            documents |= self._group_documents({"blockmm": provenance | {"arrays": list(arrays)}})
+        for key, content in documents.items():
+            files.write(key, np.frombuffer(content, np.uint8))
+
+    def _array_documents(self, name: str, spec: ArraySpec, attributes: dict[str, Any]) -> _Documents:
+        """Return an array's metadata files, in the order in which they are to be written."""
+        dimensions = spec.shape.squeeze(spec.dimensions)
+        # xarray needs the dimensions named, and each zarr format has its own way to do that.
+        if self.zarr_format == 3:
+            metadata = {"attributes": attributes, "dimension_names": dimensions}
+        else:
+            metadata = {"attributes": attributes | {"_ARRAY_DIMENSIONS": dimensions}}
+        store: dict[str, Any] = {}
+        self.array_in_memory(store, spec.shape.shape, spec.shape.squeeze(spec.chunks), spec.dtype, **metadata)
+        return _documents_in(store, name)
+
+    def _group_documents(self, attributes: dict[str, Any]) -> _Documents:
         import zarr
 
-        files, chunks = self.result_store.result, {r.name: r for r in manifest if not r.is_scratch}
-        for leftover in {*filter(is_chunk, files.names())} - chunks.keys():
-            files.remove(leftover)
-        detail = min((manifest_entry.detail for manifest_entry in chunks.values()), default=0)
-        documents = {name: self._documents(array.spec, {}) for name, array in arrays.items()}
-        layouts = {
-            posixpath.join(name, key): value for name, own in documents.items() for key, value in own.items()
-        }
-        digest = _digest([manifest_entry.reduced_to(detail) for manifest_entry in chunks.values()], layouts)
-        provenance = provenance | {"stored": {"detail": detail, "digest": digest}}
-        if content := encoded(labels):
-            # Within an array's folder, since zarr warns of a stranger in a group's.
-            key = posixpath.join(min(arrays), LABELS_FILE)
-            files.write(key, np.frombuffer(content, np.uint8))
-            provenance["labels"] = {"file": key, "sides": outline(labels)}
-        if WHOLE in arrays:
-            documents[WHOLE] = self._documents(arrays[WHOLE].spec, {"blockmm": provenance})
-        else:
-            store: dict[str, Any] = {}
-            attributes = {"blockmm": provenance | {"arrays": list(arrays)}}
-            zarr.create_group(store, zarr_format=self.zarr_format, attributes=attributes)  # type: ignore[arg-type]
-            documents[WHOLE] = {key: value.to_bytes() for key, value in store.items()}
-        for name, own in documents.items():
-            # The document that makes it open comes last.
-            for key in sorted(own, key=lambda key: key != ".zattrs"):
-                files.write(posixpath.join(name, key), np.frombuffer(own[key], np.uint8))
-
-    def _documents(self, spec: ArraySpec, attributes: dict[str, Any]) -> dict[str, bytes]:
-        shape, dimensions = spec.shape, spec.shape.squeeze(spec.dimensions)
-        # xarray needs the dimensions named, and each format has its own way.
-        if self.zarr_format == 3:
-            more = {"attributes": attributes, "dimension_names": dimensions}
-        else:
-            more = {"attributes": attributes | {"_ARRAY_DIMENSIONS": dimensions}}
         store: dict[str, Any] = {}
-        self.in_memory(store, shape.shape, shape.squeeze(spec.chunks), spec.dtype, **more)
-        return {key: value.to_bytes() for key, value in store.items()}
+        zarr.create_group(store, zarr_format=self.zarr_format, attributes=attributes)  # type: ignore[arg-type]
+        return _documents_in(store, WHOLE)
 
-    def expected(self, name: str, spec: ArraySpec, box: Box) -> list[ManifestEntry]:
-        array, size = ZarrArray(spec, self, name), math.prod(spec.chunks) * spec.dtype.itemsize
-        return [
-            ManifestEntry(array.key(chunk), False, None if self.compressor else size)
-            for chunk in box.cut_on_grid(spec.chunks)
-        ]
+    def expected_files(self, name: str, spec: ArraySpec, box: Box) -> list[ManifestEntry]:
+        array = ZarrArray(spec, self, name)
+        size = None if self.compressor else math.prod(spec.chunks) * spec.dtype.itemsize
+        keys = map(array.key, box.cut_on_grid(spec.chunks))
+        return [ManifestEntry(key, is_scratch=False, size=size) for key in keys]
 
     def is_intact(self, provenance: Provenance) -> bool:
         files = self.result_store.published
-        names = files.names()
-        if "labels" in provenance and provenance["labels"]["file"] not in names:
+        keys = files.names()
+        if "labels" in provenance and provenance["labels"]["file"] not in keys:
             return False
-        detail = provenance["stored"]["detail"]
-        asked = [ManifestEntry(name, False, 1, 1, 1).reduced_to(detail) for name in filter(is_chunk, names)]
-        layouts = {
-            name: bytes(files.read(name)) for name in names if posixpath.basename(name) in ZARR_DOCUMENTS
-        }
-        return bool(
-            _digest(current_entries(files, asked, is_thorough=True), layouts)
-            == provenance["stored"]["digest"]
-        )
+        recorded = provenance["stored"]
+        # These entries only say which facts to look up. Their values are placeholders.
+        wanted = [
+            ManifestEntry(key, is_scratch=False, size=1, sample=1, checksum=1).reduced_to(recorded["detail"])
+            for key in keys
+            if is_chunk(key)
+        ]
+        documents = {key: bytes(files.read(key)) for key in keys if posixpath.basename(key) in ZARR_DOCUMENTS}
+        digest = _digest(current_entries(files, wanted, is_thorough=True), documents)
+        return bool(digest == recorded["digest"])
 
     def require_repairable(self) -> None:
+        """Allow it in a folder, where the damaged result stays until the new one is whole."""
         if not isinstance(self.result_store, Folder):
             raise ResultExistsError(
                 f"{self.name} has lost or changed chunks since it was written: delete it, and run again"
@@ -166,25 +190,17 @@ class ZarrDestination(Destination):
         node = zarr.open(self.result_store.location, mode="r", zarr_format=self.zarr_format)  # type: ignore[arg-type]
         return members_of(node)
 
-    def in_memory(
+    def array_in_memory(
         self,
         store: dict[str, Any],
         shape: tuple[int, ...],
         chunks: tuple[int, ...],
         dtype: DType,
-        **more: Any,
+        **metadata: Any,
     ) -> Any:
-        """An array like ours, through which zarr encodes chunks and metadata."""
+        """Create a zarr array in the dict `store`, which encodes chunks and metadata as the result does."""
         import zarr
 
-        codec = self.compressor
-        if isinstance(codec, str):
-            settings = _COMPRESSORS[codec]
-            codec = (
-                {"id": codec, **settings}
-                if self.zarr_format == 2
-                else {"name": codec, "configuration": settings}
-            )
         return zarr.create_array(
             store,
             shape=shape,
@@ -192,16 +208,46 @@ class ZarrDestination(Destination):
             dtype=dtype,
             order="C" if self.zarr_format == 2 else None,
             fill_value=0 if self.zarr_format == 3 else None,
-            compressors=codec,
+            compressors=self._codec(),
             zarr_format=self.zarr_format,  # type: ignore[arg-type]
             chunk_key_encoding={"name": "default" if self.zarr_format == 3 else "v2", "separator": "."},
             config={"write_empty_chunks": True, "order": "C"},
-            **more,
+            **metadata,
         )
+
+    def _codec(self) -> Any:
+        """Return the compressor as this zarr format spells it."""
+        if not isinstance(self.compressor, str):
+            return self.compressor
+        settings = _COMPRESSORS[self.compressor]
+        if self.zarr_format == 2:
+            return {"id": self.compressor, **settings}
+        return {"name": self.compressor, "configuration": settings}
+
+
+def _documents_in(store: dict[str, Any], name: str) -> _Documents:
+    """Return the metadata that zarr wrote into a dict, under the keys of the array or group `name`."""
+    # In format 2 the attributes are a file of their own, which must precede the one that makes it open.
+    keys = sorted(store, key=lambda key: key != ".zattrs")
+    return {posixpath.join(name, key): store[key].to_bytes() for key in keys}
+
+
+def _digest(chunks: Iterable[ManifestEntry | None], documents: _Documents) -> str:
+    """Hash the chunks' manifest, and what the metadata says about reading them. Attributes may change."""
+    layouts = []
+    for key, document in sorted(documents.items()):
+        # A document that is not valid is left out, which changes the digest.
+        with suppress(ValueError, TypeError):
+            fields = json.loads(document)
+            if "shape" in fields and not key.endswith(".zattrs"):
+                layouts.append(
+                    [key, {name: fields[name] for name in _LAYOUT_FIELDS.split() if name in fields}]
+                )
+    return hashlib.sha256(json.dumps([manifest_digest(chunks), layouts], sort_keys=True).encode()).hexdigest()
 
 
 def members_of(node: Any) -> dict[str, Any]:
-    """The arrays of a stored result."""
+    """Return the arrays of an opened zarr array or group by name, each with a length."""
     from blockmm.store.sized import with_length
 
     arrays = dict(node.arrays()) if hasattr(node, "arrays") else {WHOLE: node}
@@ -209,34 +255,35 @@ def members_of(node: Any) -> dict[str, Any]:
 
 
 class ZarrArray(StoredArray):
+    """One array of a zarr result, as a file for each chunk."""
+
     def __init__(self, spec: ArraySpec, destination: ZarrDestination, name: str) -> None:
         super().__init__(spec)
-        self._destination, self._name, self._files = destination, name, destination.result_store.result
+        self._destination = destination
+        self._name = name
+        self._files = destination.result_store.unpublished
         self._this_thread = threading.local()
 
     def key(self, chunk: Box) -> str:
-        return posixpath.join(self._name, self._key(chunk))
+        """Return the key, within the result, of the chunk in which a rectangle starts."""
+        return posixpath.join(self._name, self._key_within_array(chunk))
 
-    def _key(self, chunk: Box) -> str:
-        index = (lines.start // side for lines, side in zip(chunk, self.spec.chunks, strict=True))
-        parts = [str(position) for position in self.spec.shape.squeeze((next(index), next(index)))]
-        return ".".join(["c", *parts] if self._destination.zarr_format == 3 else parts) or "0"
-
-    def _one_chunk(self, store: dict[str, Any]) -> Any:
-        sides = self.spec.shape.squeeze(self.spec.chunks)
-        return self._destination.in_memory(store, sides, sides, self.spec.dtype)
+    def _key_within_array(self, chunk: Box) -> str:
+        height, width = self.spec.chunks
+        index = self.spec.shape.squeeze((chunk.rows.start // height, chunk.columns.start // width))
+        parts = [str(position) for position in index]
+        if self._destination.zarr_format == 3:
+            return ".".join(["c", *parts])
+        return ".".join(parts) or "0"
 
     def write(self, box: Box, values: Array) -> list[ManifestEntry]:
-        dtype, chunks, manifest = self.spec.dtype, self.spec.chunks, []
-        for chunk in box.cut_on_grid(chunks):
+        manifest = []
+        for chunk in box.cut_on_grid(self.spec.chunks):
             data = values[chunk.within(box)]
-            if data.shape != chunks or data.dtype != dtype or not data.flags.c_contiguous:
+            if data.shape != self.spec.chunks or data.dtype != self.spec.dtype or not data.flags.c_contiguous:
                 data = self._padded(data)
             if self._destination.compressor is not None:
-                store: dict[str, Any] = {}
-                with storage_errors(f"compress a chunk of {self._destination.name}"):
-                    self._one_chunk(store)[...] = data.reshape(self.spec.shape.squeeze(chunks))
-                data = store[self._key(Box.of(chunks))].as_numpy_array()
+                data = self._compressed(data)
             data = data.reshape(-1).view(np.uint8)
             self._files.write(self.key(chunk), data)
             manifest.append(manifest_entry_for(self.key(chunk), data, self.spec.checksums))
@@ -251,10 +298,9 @@ class ZarrArray(StoredArray):
             self._this_thread.chunk = system.allocate_matrix(self.spec.chunks, self.spec.dtype)
         chunk: Array = self._this_thread.chunk
         rows, columns = values.shape
-        # NumPy transposes several times faster in squares that stay in the cache.
         is_transposed = values.strides[1] != values.itemsize and columns > 1
         for part in Box.of(values.shape).cut_on_grid(
-            (_SQUARE, _SQUARE) if is_transposed else (rows, columns)
+            _TRANSPOSED_SQUARE if is_transposed else (rows, columns)
         ):
             chunk[part.slices] = values[part.slices]
         chunk[:rows, columns:] = 0
@@ -262,29 +308,37 @@ class ZarrArray(StoredArray):
         return chunk
 
     def read(self, box: Box) -> Array:
-        dtype, chunks = self.spec.dtype, self.spec.chunks
-        values = np.empty(box.shape, dtype)
-        for part in box.cut_on_grid(chunks):
+        height, width = self.spec.chunks
+        values = np.empty(box.shape, self.spec.dtype)
+        for part in box.cut_on_grid(self.spec.chunks):
             data = self._files.read(self.key(part))
             with storage_errors(f"decode a chunk of {self._destination.name}"):
                 if self._destination.compressor is not None:
-                    from zarr.core.buffer.cpu import Buffer
-
-                    store: dict[str, Any] = {}
-                    array = self._one_chunk(store)
-                    store[self._key(Box.of(chunks))] = Buffer.from_array_like(data)
-                    data = np.asarray(array[...]).reshape(-1)
-                whole = data.view(dtype).reshape(chunks)
-            top, left = part.rows.start % chunks[0], part.columns.start % chunks[1]
-            values[part.within(box)] = whole[top : top + len(part.rows), left : left + len(part.columns)]
+                    data = self._decompressed(data)
+                chunk = data.view(self.spec.dtype).reshape(height, width)
+            top = part.rows.start % height
+            left = part.columns.start % width
+            values[part.within(box)] = chunk[top : top + len(part.rows), left : left + len(part.columns)]
         return values
 
+    def _compressed(self, chunk: Array) -> Array:
+        store: dict[str, Any] = {}
+        with storage_errors(f"compress a chunk of {self._destination.name}"):
+            array, key = self._array_of_one_chunk(store)
+            array[...] = chunk.reshape(array.shape)
+        data: Array = store[key].as_numpy_array()
+        return data
 
-def _digest(chunks: Iterable[ManifestEntry | None], documents: dict[str, bytes]) -> str:
-    """Of the chunks, and of what the arrays' metadata says about reading them. Attributes may change."""
-    layouts = []
-    for name, document in sorted(documents.items()):
-        with suppress(ValueError, TypeError):
-            if "shape" in (fields := json.loads(document)) and not name.endswith(".zattrs"):
-                layouts.append([name, {key: fields[key] for key in _LAYOUT_FIELDS.split() if key in fields}])
-    return hashlib.sha256(json.dumps([manifest_digest(chunks), layouts], sort_keys=True).encode()).hexdigest()
+    def _decompressed(self, data: Array) -> Array:
+        from zarr.core.buffer.cpu import Buffer
+
+        store: dict[str, Any] = {}
+        array, key = self._array_of_one_chunk(store)
+        store[key] = Buffer.from_array_like(data)
+        return np.asarray(array[...]).reshape(-1)
+
+    def _array_of_one_chunk(self, store: dict[str, Any]) -> tuple[Any, str]:
+        """Create in `store` an array that is a single chunk of this one. Return it, and that chunk's key."""
+        sides = self.spec.shape.squeeze(self.spec.chunks)
+        array = self._destination.array_in_memory(store, sides, sides, self.spec.dtype)
+        return array, self._key_within_array(Box.of(self.spec.chunks))

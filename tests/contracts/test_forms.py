@@ -37,7 +37,7 @@ def test_it_is_right_where_k_is_split(form):
 
 
 def test_in_memory_it_does_not_go_through_zarr(form, monkeypatch):
-    monkeypatch.delattr(ZarrDestination, "in_memory")
+    monkeypatch.delattr(ZarrDestination, "array_in_memory")
     expected = saved_pair(40, 20, 40)
     result = form.run("a.npy", "b.npy")
     assert all(type(array) is np.ndarray for array in form.found(result))
