@@ -9,9 +9,8 @@ import pytest
 import zarr
 
 import blockmm
-from blockmm.algorithms import svd as solver
 from blockmm.errors import RangeError
-from blockmm.planning import svd as choosing
+from blockmm.planning.svd import Eigenproblem, SvdPlan
 from blockmm.runtime.passes.local import LocalPasses
 from blockmm.util.tuning import TUNING
 from tests.support.helpers import (
@@ -36,6 +35,7 @@ def with_values(values, rows, columns, dtype=np.float32):
     return (basis(rows) * values @ basis(columns).conj().T).astype(dtype)
 
 
+PLAN = Eigenproblem.plan
 RANKS = np.arange(1, 151)
 TALL = with_values(RANKS**-0.5, 700, 150)
 MATRICES = {
@@ -54,9 +54,16 @@ MATRICES = {
 }
 
 
+def predict_gram_seconds(monkeypatch, seconds):
+    """Have the planner believe that the Gram product takes this long."""
+    monkeypatch.setattr(
+        Eigenproblem, "plan", lambda self, passes, budget, _: PLAN(self, passes, budget, seconds)
+    )
+
+
 @pytest.fixture
 def krylov(monkeypatch):
-    monkeypatch.setattr(solver.Svd, "_gram_seconds", lambda self: math.inf)
+    predict_gram_seconds(monkeypatch, math.inf)
     monkeypatch.setattr(TUNING, "svd_block_factors", (1,))
     monkeypatch.setattr(TUNING, "svd_max_blocks", 5)
 
@@ -70,7 +77,7 @@ def method(request, monkeypatch):
         request.getfixturevalue("krylov")
     else:
         can_be_had = property(lambda plan: plan.passes_before_gram < math.inf)
-        monkeypatch.setattr(choosing.SvdPlan, "starts_with_gram", can_be_had)
+        monkeypatch.setattr(SvdPlan, "starts_with_gram", can_be_had)
 
 
 def assert_agrees(factors, x, tolerance=None):
@@ -123,12 +130,15 @@ def test_a_seed_repeats_the_result_and_another_gives_the_same_signs(krylov):
 def test_the_cost_model_chooses_the_block_and_the_method():
     def plan(shape, k, **options):
         np.lib.format.open_memmap("x.npy", "w+", np.float32, shape)
+
+        def stop_with_plan(*arguments):
+            raise Interruption(PLAN(*arguments))
+
         with pytest.MonkeyPatch.context() as patch:
-            chosen = []
-            patch.setattr(solver.Svd, "_by_krylov", lambda self, plan, _: chosen.append(plan) or 1 / 0)
-            with pytest.raises(ZeroDivisionError):
+            patch.setattr(Eigenproblem, "plan", stop_with_plan)
+            with pytest.raises(Interruption) as stop:
                 blockmm.svd("x.npy", k=k, host_memory="3GB", **options)
-        return chosen[0]
+        return stop.value.args[0]
 
     assert plan((1_000_000, 64), 20).starts_with_gram
     fast, slow = (plan((200_000, 20_000), 20, storage_rate=rate) for rate in ("100GB", "100MB"))
@@ -138,9 +148,9 @@ def test_the_cost_model_chooses_the_block_and_the_method():
 
 def test_a_flat_spectrum_falls_back_on_the_gram_product(krylov, monkeypatch):
     monkeypatch.setattr(TUNING, "factorisation_rate", math.inf)
-    monkeypatch.setattr(choosing.Eigenproblem, "expected_passes", lambda *arguments: 2)
-    monkeypatch.setattr(solver.SvdPlan, "starts_with_gram", False)
-    monkeypatch.setattr(solver.Svd, "_gram_seconds", lambda self: 0)
+    monkeypatch.setattr(Eigenproblem, "expected_passes", lambda *arguments: 2)
+    monkeypatch.setattr(SvdPlan, "starts_with_gram", False)
+    predict_gram_seconds(monkeypatch, 0)
     factors = blockmm.svd(x := MATRICES["slowly decaying"], k=6)
     assert_agrees(factors, x)
     assert factors.passes == 3 + 1 + 1
@@ -262,10 +272,13 @@ def test_squares_beyond_the_type_are_an_error(method, scale):
 
 def test_a_killed_process_goes_on_from_its_last_pass(krylov, notices):
     killed = f"""
-import math, os, blockmm
-from blockmm.algorithms import svd
+import os, blockmm
+from blockmm.planning.svd import SvdPlan
 from blockmm.store.journal import Journal
-svd.Svd._gram_seconds, save = lambda self: math.inf, Journal.save_sums
+from blockmm.util.tuning import TUNING
+SvdPlan.starts_with_gram = False
+TUNING.svd_block_factors = (1,)
+save = Journal.save_sums
 Journal.save_sums = lambda *given: save(*given) or (given[2] == 2 and os.kill(os.getpid(), 9))
 blockmm.svd({saved("x", TALL)!r}, "f.zarr", k=6)
 """

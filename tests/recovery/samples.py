@@ -39,7 +39,7 @@ def save_inputs():
         "wide": whole_numbers(6, 2000, "i1"),
         "tall": whole_numbers(2000, 5, "i1"),
         # An SVD of complex numbers goes by passes, and never by the Gram product.
-        "z": (whole_numbers(120, 80, "f4") / np.arange(1, 81) * (1 + 1j)).astype("c8"),
+        "z": (whole_numbers(50, 40, "f4") / np.arange(1, 41) * (1 + 1j)).astype("c8"),
         # These repeat, so that their product takes little room in an archive.
         "p": np.tile(whole_numbers(7, 11, "f8"), (23, 19)),
         "q": np.tile(whole_numbers(11, 7, "f8"), (19, 23)),

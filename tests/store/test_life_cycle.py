@@ -75,6 +75,18 @@ def test_another_jobs_unfinished_work_is_kept_unless_overwritten(run, place):
     assert place.entries() == ["c.zarr"]
 
 
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_chain_keeps_its_stored_intermediate(place, overwrite):
+    factors = [integers((200, 200), seed) for seed in range(3)]
+    paths = [saved(name, factor) for name, factor in zip("abc", factors, strict=True)]
+    options = {"host_memory": "450kB", "tile": (100, 50, 100), "overwrite": overwrite}
+    interrupt(lambda: blockmm.chain(paths, place / "c.zarr", **options), after=4 + 1)
+    result = blockmm.chain(paths, place / "c.zarr", **options)
+    assert (result.stats.tiles_resumed, result.stats.tiles_computed) == (1, 3)
+    assert np.array_equal(result, np.linalg.multi_dot(factors))
+    assert place.entries() == ["c.zarr"]
+
+
 def test_a_step_that_another_job_left_is_replaced(place, monkeypatch):
     monkeypatch.setattr(SvdPlan, "starts_with_gram", True)
     out = place / "c.zarr"
