@@ -43,7 +43,7 @@ from blockmm.runtime.strategy import choose_plan
 from blockmm.store.journal import History
 from blockmm.store.opening import is_table
 from blockmm.util.units import Budget
-from blockmm.verification.freivalds import Verification
+from blockmm.verification.report import Verification
 
 if TYPE_CHECKING:
     from blockmm.algorithms.operator import Operator

@@ -16,7 +16,8 @@ from blockmm.store.opening import result_store_at
 from blockmm.store.result_store import Provenance
 from blockmm.util.dtypes import FLOAT64, as_dtype, widened
 from blockmm.verification.claim import Claim, Rounding
-from blockmm.verification.freivalds import Verification, check_product
+from blockmm.verification.freivalds import check_product
+from blockmm.verification.report import Verification
 
 
 def provenance_of(result: Any) -> Provenance:

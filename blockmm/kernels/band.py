@@ -1,4 +1,8 @@
-"""A band of whole rows times a thin block: forwards, backwards, or both while the band is at hand."""
+"""Multiply a band of whole rows of a matrix A by a thin block of vectors, as an operator's passes do.
+
+A pass may need the band's product, its transpose's, or one after the other. The band is converted or
+transformed only once for both, a few rows at a time.
+"""
 
 from typing import Literal
 
@@ -14,65 +18,92 @@ from blockmm.planning.pass_plan import workspace_bytes
 from blockmm.util.arrays import torch_dtype
 from blockmm.util.geometry import round_up
 
-# A V; Aᵀ W; and Aᵀ conj(A V), whose conjugate is Aᴴ A V.
+# "forward" is A V, and "backward" is Aᵀ W. "gram" is Aᵀ conj(A V), whose conjugate is Aᴴ A V.
 Direction = Literal["forward", "backward", "gram"]
+
+_MIN_NORMAL_FLOAT32 = 2.0**-126
 
 
 class BandProduct:
+    """One lane's products of bands in one direction, with any kernel."""
+
     def __init__(self, kernel: Kernel, lane: Processor, direction: Direction, hooks: Hooks) -> None:
-        self._kernel, self._lane, self._direction = kernel, lane, direction
+        self._kernel = kernel
+        self._lane = lane
+        self._direction = direction
         self._engine = kernel.engine(lane, hooks)
 
     def step(
         self,
         band: Panel,
         block: Tensor | None,
-        own: Tensor,
+        row_values: Tensor,
         sums: Tensor | None,
         accumulate: bool,
         workspace: Tensor,
     ) -> None:
-        """`own` is the band's product with `block`, or else is given. The transpose's goes into `sums`."""
-        kernel, engine, space = self._kernel, self._engine, Arena(workspace, self._lane.traits.pitch)
-        right = None if block is None else self._block_panel(block, space)
-        for rows in bands(len(own), self._rows_at_once(band, own.shape[1], workspace.shape[0])):
-            scratch, values = space.rest(), own[rows]
-            part = kernel.prepare(band.lines(rows), "a", self._lane, scratch, partner_lines=own.shape[1])
-            if right:
-                kernel.step(values, part, right, False, engine, scratch.rest())
-            if sums is None:
-                continue
-            if self._direction == "gram" and values.is_complex():
-                values = scratch.take_like(values).copy_(values).conj_physical_()
-            if part.line_scales is not None:
-                values = scratch.take_like(values).copy_(values).mul_(part.line_scales[:, None])
-            left = self._block_panel(values, scratch)
-            kernel.step(sums, part.T, left, accumulate or rows.start > 0, engine, scratch.rest())
+        """Multiply one band forwards if `block` is given, and then backwards if `sums` is.
 
-    def _block_panel(self, block: Tensor, scratch: Arena) -> Panel:
-        """Stage the columns of a block, which is on the device already in the type of the sums."""
+        `row_values` has a row for each row of the band. The forward product sets it to `band @ block`. The
+        backward product reads it, and sets `sums` to `band.T @ row_values`, or with `accumulate` adds that.
+        """
+        kernel = self._kernel
+        arena = Arena(workspace, self._lane.traits.pitch)
+        block_panel = None if block is None else self._columns_as_panel(block, arena)
+        band_rows, columns = row_values.shape
+        for rows in bands(band_rows, self._rows_at_once(band, columns, workspace.shape[0])):
+            scratch = arena.rest()
+            part = kernel.prepare(band.lines(rows), "a", self._lane, scratch, partner_lines=columns)
+            values = row_values[rows]
+            if block_panel:
+                kernel.step(values, part, block_panel, False, self._engine, scratch.rest())
+            if sums is not None:
+                self._multiply_backwards(sums, part, values, accumulate or rows.start > 0, scratch)
+
+    def _multiply_backwards(
+        self, sums: Tensor, rows: Panel, values: Tensor, accumulate: bool, scratch: Arena
+    ) -> None:
+        """Set `sums` to `rows.T @ values`, or add that to it. `values` is left as it is."""
+        if self._direction == "gram" and values.is_complex():
+            values = scratch.take_like(values).copy_(values).conj_physical_()
+        if rows.line_scales is not None:
+            # In the transpose, the rows' scales lie along k, so they are moved to the other operand.
+            values = scratch.take_like(values).copy_(values).mul_(rows.line_scales[:, None])
+        values_panel = self._columns_as_panel(values, scratch)
+        self._kernel.step(sums, rows.T, values_panel, accumulate, self._engine, scratch.rest())
+
+    def _columns_as_panel(self, block: Tensor, scratch: Arena) -> Panel:
+        """Scale and convert a block's columns as the host would stage them, but on the device.
+
+        The block is there already, in the type of the sums.
+        """
         scales = None
         if self._kernel.traits.scales_lines:
             scaled = scratch.take_like(block)
             scales = scratch.flat(block.shape[1], block.dtype)
-            reduce_rows(torch.amax, torch.abs(block, out=scaled).T, scales).clamp_(min=2.0**-126)
+            magnitudes = torch.abs(block, out=scaled)
+            reduce_rows(torch.amax, magnitudes.T, scales).clamp_(min=_MIN_NORMAL_FLOAT32)
             block = torch.div(block, scales, out=scaled)
         dtype = torch_dtype(self._kernel.arithmetic.panel_dtype)
         if block.dtype != dtype:
             block = scratch.take_like(block, dtype).copy_(block)
         return Panel(block.T, scales, PanelStatistics())
 
-    def _rows_at_once(self, band: Panel, columns: int, room: int) -> int:
-        kernel, lane, (rows, length) = self._kernel, self._lane, band.values.shape
-        widens = not band.statistics.transform and band.values.dtype != torch_dtype(
-            kernel.arithmetic.panel_dtype
+    def _rows_at_once(self, band: Panel, columns: int, free_bytes: int) -> int:
+        """Return how many of the band's rows can be prepared and multiplied within `free_bytes`."""
+        arithmetic = self._kernel.arithmetic
+        pitch = self._lane.traits.pitch
+        rows, length = band.values.shape
+        # A transform converts the band itself, and its kernel counts that copy.
+        is_converted = not band.statistics.transform and band.values.dtype != torch_dtype(
+            arithmetic.panel_dtype
         )
-        while (
-            rows > lane.traits.pitch
-            and workspace_bytes(
-                kernel, kernel.arithmetic.accumulator_bytes, widens, rows, length, columns, lane
+        while rows > pitch:
+            needed_bytes = workspace_bytes(
+                self._kernel, arithmetic.accumulator_bytes, is_converted, rows, length, columns, self._lane
             )
-            > room
-        ):
-            rows = round_up(rows * 2 // 3 if rows > 4 * lane.traits.pitch else rows // 2, lane.traits.pitch)
+            if needed_bytes <= free_bytes:
+                break
+            # Two thirds of a few pitches could round up to the same height again, so those are halved.
+            rows = round_up(rows * 2 // 3 if rows > 4 * pitch else rows // 2, pitch)
         return rows

@@ -14,7 +14,7 @@ from blockmm.kernels.base import Arithmetic, ErrorBound, Kernel
 from blockmm.kernels.emulation import Emulation
 from blockmm.kernels.engine import NO_HOOKS, REDUCED_UNITS, Engine, Hooks
 from blockmm.kernels.panels import Panel, PanelStatistics
-from blockmm.kernels.strassen import ERROR_GROWTH, SPREAD, Strassen
+from blockmm.kernels.strassen import ERROR_GROWTH_PER_LEVEL, MAX_PEAK_RATIO, Strassen
 from blockmm.kernels.tensors import Arena, bands, piece_entries
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
@@ -150,14 +150,14 @@ class FloatGemm(Kernel):
         levels = arithmetic.strassen_levels
         if not levels:
             return ErrorBound(self._classical_error(depth), self._underflow_error(depth))
-        # Strassen's error is that of its smallest products, and of the sums of panels that feed them.
+        # Strassen's error is that of its smallest products, and of the sums of panels that feed them. It is
+        # normwise, since a line is mixed with others, whose peaks may be `MAX_PEAK_RATIO` times its own.
         leaf_depth = ceil_div(depth, 2**levels)
         operand_error = max(unit_roundoff(arithmetic.panel_dtype), OPERAND_ERROR[arithmetic.precision])
         term_error = self._classical_error(leaf_depth + 6) + 6 * levels * operand_error
         leaf_error = leaf_depth * term_error + self._underflow_error(leaf_depth)
-        return ErrorBound(
-            4 * self._classical_error(depth), float(ERROR_GROWTH**levels * SPREAD**2 * leaf_error)
-        )
+        normwise = float(ERROR_GROWTH_PER_LEVEL**levels * MAX_PEAK_RATIO**2 * leaf_error)
+        return ErrorBound(4 * self._classical_error(depth), normwise)
 
     def _classical_error(self, depth: int) -> float:
         """Return the entrywise bound of an ordinary dot product."""
@@ -166,6 +166,7 @@ class FloatGemm(Kernel):
         per_sum = (6 if summed.kind == "c" else 2) * unit_roundoff(summed)
         # Both operands are rounded, and a CPU's bf16 units round the product too.
         rounding = 3 * OPERAND_ERROR[self.arithmetic.precision]
+        # n roundings of at most u each give (1 + u)ⁿ − 1 ≤ exp(n u) − 1. The limit keeps that finite.
         return math.expm1(min(700, (depth + 4) * per_sum + rounding))
 
     def _underflow_error(self, depth: int) -> float:
@@ -176,6 +177,7 @@ class FloatGemm(Kernel):
         arithmetic = self.arithmetic
 
         def compared(method: str, baseline_name: str, baseline: Arithmetic) -> str:
+            """Say whether a method is predicted to beat the same product without it."""
             sides = rows, depth, columns, lane
             speedup = float_gemm(baseline).step_seconds(*sides) / self.step_seconds(*sides)
             verdict = "should pay" if speedup > _MIN_WORTHWHILE_SPEEDUP else "should not pay"
@@ -202,11 +204,12 @@ class ScaledFp16(FloatGemm):
         return replace(plain, inspection_passes=scaling.LARGEST_PASSES, scales_lines=True)
 
     def _inspect_panel(self, panel: Tensor) -> PanelStatistics:
+        """Give every line a scale, unless a quick look shows that all of them suit fp16 as they are."""
         peak = scaling.largest(panel)
-        if peak <= _MAX_SAFE_FP16_PEAK and scaling.weakest_line(panel) >= _MIN_SAFE_FP16_PEAK:
+        if peak <= _MAX_SAFE_FP16_PEAK and scaling.lower_bound_on_peaks(panel) >= _MIN_SAFE_FP16_PEAK:
             return PanelStatistics(peaks=peak)
         self._require_in_range(panel)
-        scales = scaling.power_above(scaling.finite_peaks(panel)).clamp_(2.0**-126, 2.0**127)
+        scales = scaling.round_up_to_powers_of_two(scaling.finite_peaks(panel)).clamp_(2.0**-126, 2.0**127)
         return PanelStatistics(peaks=scales, line_scales=scales)
 
     def step(
@@ -217,13 +220,14 @@ class ScaledFp16(FloatGemm):
             return
         if not accumulate:
             tile.zero_()
+        # Each step has its own scales, so its product is scaled back before it joins the tile's sums.
         for rows in bands(tile.shape[0], engine.piece):
             for columns in bands(tile.shape[1], engine.piece):
-                space = scratch.rest()
+                temporaries = scratch.rest()
                 part = tile[rows, columns]
-                term = space.take(part.shape, tile.dtype)
-                super().step(term, a.lines(rows), b.lines(columns), False, engine, space)
-                scaling.add_scaled(part, term, a.lines(rows), b.lines(columns), space)
+                term = temporaries.take(part.shape, tile.dtype)
+                super().step(term, a.lines(rows), b.lines(columns), False, engine, temporaries)
+                scaling.add_scaled(part, term, a.lines(rows), b.lines(columns), temporaries)
 
     def workspace_bytes(self, rows: int, depth: int, columns: int, lane: Processor) -> int:
         # A piece of the unscaled product, and the factors that scale it back.

@@ -1,4 +1,8 @@
-"""The libraries that multiply in full precision. No one of them is fastest on every processor."""
+"""Call the libraries that multiply in full precision, and keep their threads from hindering each other.
+
+There are two, since neither is fastest on every processor: torch, which uses MKL or cuBLAS, and the OpenBLAS
+that comes with NumPy. `calibration.py` chooses between them.
+"""
 
 import ctypes
 from collections.abc import Callable
@@ -13,87 +17,110 @@ from torch import Tensor
 
 from blockmm.kernels.tensors import is_row_major
 
-# (out, a, b, accumulate): out = a @ b, or out += a @ b. The rows of `out` are dense.
+# A function of (out, a, b, accumulate) that sets `out` to `a @ b`, or adds that to it. `out` is row-major.
 Gemm = Callable[[Tensor, Tensor, Tensor, bool], None]
 
-_ROW_MAJOR, _AS_IS, _TRANSPOSED = 101, 111, 112
-_TINY_TILE = 4096
-_FEW_CORES = 4
-_SERIAL_ENTRIES, _SMALL_ENTRIES = 1024, 1 << 22
+_CBLAS_ROW_MAJOR = 101
+_CBLAS_NO_TRANSPOSE = 111
+_CBLAS_TRANSPOSE = 112
 _BLAS_PREFIX = {torch.float32: "s", torch.float64: "d", torch.complex64: "c", torch.complex128: "z"}
+
+_MAX_TINY_TILE_ENTRIES = 4096
+# torch works on a tensor of up to this many entries on the calling thread anyway.
+_MAX_ALWAYS_SERIAL_ENTRIES = 1024
+# A pass over more entries, or on more cores, gains more from torch's threads than their spinning costs.
+_MAX_SERIAL_ENTRIES = 1 << 22
+_MAX_SERIAL_CORES = 4
 
 
 @cache
 def thread_pools() -> ThreadpoolController:
+    """Return the thread pools of the BLAS and OpenMP libraries in this process, which are slow to find."""
     return ThreadpoolController()
 
 
 def threads_for(tensor: Tensor) -> AbstractContextManager[object]:
-    """Keeps torch's work on a small tensor on the calling thread.
+    """Keep torch's work on the calling thread within the context, if the tensor is small.
 
-    Its other threads would wait for the cores on which OpenBLAS's still spin, and then spin in their turn.
+    OpenBLAS's threads spin for a while after a product. torch's other threads would wait for those cores,
+    and then spin in their turn.
     """
-    is_small = tensor.is_cpu and _SERIAL_ENTRIES < tensor.numel() <= _SMALL_ENTRIES
-    return _serially() if is_small and torch.get_num_threads() > 1 else nullcontext()
+    is_small = tensor.is_cpu and _MAX_ALWAYS_SERIAL_ENTRIES < tensor.numel() <= _MAX_SERIAL_ENTRIES
+    return _one_torch_thread() if is_small and torch.get_num_threads() > 1 else nullcontext()
 
 
 def threads_between_products(library: str) -> AbstractContextManager[object]:
-    """The same for any passes that take turns with OpenBLAS, where the cores are too few to gain more."""
-    return _serially() if library != "torch" and 1 < torch.get_num_threads() <= _FEW_CORES else nullcontext()
+    """Keep torch's passes on the calling thread while they alternate with OpenBLAS's products.
+
+    The reason is that of `threads_for`. With many cores, torch's threads gain more than they lose.
+    """
+    if library != "torch" and 1 < torch.get_num_threads() <= _MAX_SERIAL_CORES:
+        return _one_torch_thread()
+    return nullcontext()
 
 
-def _serially() -> AbstractContextManager[object]:
+def _one_torch_thread() -> AbstractContextManager[object]:
     limit: AbstractContextManager[object] = thread_pools().limit(limits=1, user_api="openmp")
     return limit
 
 
 def torch_gemm(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
-    if accumulate and out.is_cpu and out.numel() <= _TINY_TILE:
+    """Multiply with torch, on any device."""
+    if accumulate and out.is_cpu and out.numel() <= _MAX_TINY_TILE_ENTRIES:
         # MKL adds a tiny tile's terms to it one by one, so that rounding errors would grow with all of k.
         out.add_(torch.mm(a, b))
     else:
         torch.addmm(out, a, b, beta=int(accumulate), out=out)
 
 
+def openblas_gemm(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
+    """Multiply with NumPy's OpenBLAS, which is called directly because `np.matmul` cannot add to `out`."""
+    a_flag, *a_memory = _blas_layout(a)
+    b_flag, *b_memory = _blas_layout(b)
+    _, *out_memory = _blas_layout(out)
+    alpha: Any = 1.0
+    beta: Any = float(accumulate)
+    if out.is_complex():
+        # CBLAS takes a complex scalar as a pointer to its two parts.
+        complex_scalar = (ctypes.c_float if out.dtype == torch.complex64 else ctypes.c_double) * 2
+        alpha = complex_scalar(alpha, 0)
+        beta = complex_scalar(beta, 0)
+    sides = *out.shape, a.shape[1]
+    gemm = _find_cblas_gemm(_BLAS_PREFIX[out.dtype])
+    gemm(_CBLAS_ROW_MAJOR, a_flag, b_flag, *sides, alpha, *a_memory, *b_memory, beta, *out_memory)
+
+
 @cache
-def _cblas(prefix: str) -> Any:
-    """A gemm of the OpenBLAS in NumPy's wheels. Only names that promise 64-bit integers are trusted."""
+def _find_cblas_gemm(prefix: str) -> Any:
+    """Return `sgemm`, `dgemm`, `cgemm` or `zgemm` of the OpenBLAS in NumPy's wheels, or None.
+
+    Only names that promise 64-bit integers are trusted, since the wrong width would corrupt the arguments.
+    """
+    scalar = {"s": ctypes.c_float, "d": ctypes.c_double}.get(prefix, ctypes.c_void_p)
+    flags = [ctypes.c_int] * 3
+    sides = [ctypes.c_int64] * 3
+    matrix = [ctypes.c_void_p, ctypes.c_int64]  # its address and leading dimension
+    prototype = ctypes.CFUNCTYPE(None, *flags, *sides, scalar, *matrix, *matrix, scalar, *matrix)
     for pool in thread_pools().select(internal_api="openblas").lib_controllers:
         for name in (f"scipy_cblas_{prefix}gemm64_", f"cblas_{prefix}gemm64_"):
             if function := getattr(pool.dynlib, name, None):
-                scalar = {"s": ctypes.c_float, "d": ctypes.c_double}.get(prefix, ctypes.c_void_p)
-                matrix = [ctypes.c_void_p, ctypes.c_int64]
-                sizes = [*[ctypes.c_int] * 3, *[ctypes.c_int64] * 3]
-                return ctypes.CFUNCTYPE(None, *sizes, scalar, *matrix, *matrix, scalar, *matrix)(
-                    ctypes.cast(function, ctypes.c_void_p).value or 0
-                )
+                return prototype(ctypes.cast(function, ctypes.c_void_p).value or 0)
     return None
 
 
 def _blas_layout(matrix: Tensor) -> tuple[int, int, int]:
-    """The transposition flag, address and leading dimension."""
+    """Return a matrix's transposition flag, address and leading dimension, as CBLAS takes them."""
     if is_row_major(matrix):
-        return _AS_IS, matrix.data_ptr(), max(matrix.stride(0), matrix.shape[1])
+        return _CBLAS_NO_TRANSPOSE, matrix.data_ptr(), max(matrix.stride(0), matrix.shape[1])
     assert matrix.stride(0) == 1 or matrix.shape[0] == 1
-    return _TRANSPOSED, matrix.data_ptr(), max(matrix.stride(1), matrix.shape[0])
-
-
-def openblas_gemm(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
-    """Called directly, because `np.matmul` cannot add to its output."""
-    (a_flag, *a_data), (b_flag, *b_data), (_, *out_data) = map(_blas_layout, (a, b, out))
-    alpha: Any = 1.0
-    beta: Any = float(accumulate)
-    if out.is_complex():
-        pair = (ctypes.c_float if out.dtype == torch.complex64 else ctypes.c_double) * 2
-        alpha, beta = pair(alpha, 0), pair(beta, 0)
-    gemm = _cblas(_BLAS_PREFIX[out.dtype])
-    gemm(_ROW_MAJOR, a_flag, b_flag, *out.shape, a.shape[1], alpha, *a_data, *b_data, beta, *out_data)
+    return _CBLAS_TRANSPOSE, matrix.data_ptr(), max(matrix.stride(1), matrix.shape[0])
 
 
 def numpy_gemv(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
-    """For a single row or column, where a gemm spends most of its time on packing the matrix."""
+    """Multiply by a single row or column, for which a gemm would spend most of its time on packing."""
+    result = out.numpy()
     with np.errstate(all="ignore"):
-        product, result = a.numpy() @ b.numpy(), out.numpy()
+        product = a.numpy() @ b.numpy()
         result[...] = result + product if accumulate else product
 
 
@@ -101,4 +128,6 @@ LIBRARIES: dict[str, Gemm] = {"torch": torch_gemm, "openblas": openblas_gemm}
 
 
 def available_libraries() -> list[str]:
-    return [*LIBRARIES] if all(map(_cblas, _BLAS_PREFIX.values())) else ["torch"]
+    """Return the keys of `LIBRARIES` that work in this process. OpenBLAS must have all four types."""
+    has_openblas = all(_find_cblas_gemm(prefix) for prefix in _BLAS_PREFIX.values())
+    return list(LIBRARIES) if has_openblas else ["torch"]

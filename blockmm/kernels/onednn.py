@@ -1,4 +1,4 @@
-"""Thin float32 products through the oneDNN inside torch, which can have twice the speed of a BLAS.
+"""Take thin float32 products with the oneDNN inside torch, which can have twice the speed of a BLAS.
 
 A BLAS first copies A into a packed layout, and with few columns in B that copy is most of its work. oneDNN
 multiplies A where it lies. torch offers it only through a private operator, so it must pass a self-test.
@@ -17,11 +17,12 @@ from blockmm.kernels.libraries import Gemm, torch_gemm
 _BAND_ROWS = 4096, 1024
 _MIN_ROWS = min(_BAND_ROWS)
 _MAX_DEPTH = 1 << 15  # its rounding error grows faster with k than that of a BLAS
-_ALIASING_DEPTH = 1024  # rows that lie whole pages apart evict each other from the cache, unless packed
+# At multiples of this depth the rows of A lie whole pages apart, and evict each other from the cache.
+_ALIASING_DEPTH = 1024
 
 
 def is_thin(rows: int, depth: int, columns: int, max_columns: int) -> bool:
-    """Tell whether a product is one for oneDNN, on a processor where it is faster up to `max_columns`."""
+    """Tell whether oneDNN suits a product, on a processor where it is faster up to `max_columns`."""
     has_good_depth = depth <= _MAX_DEPTH and depth % _ALIASING_DEPTH != 0
     return rows >= _MIN_ROWS and has_good_depth and 1 < columns <= max_columns
 
@@ -38,7 +39,9 @@ def multiply(out: Tensor, a: Tensor, b: Tensor, accumulate: bool, gemm: Gemm = t
 
     `a` must be contiguous, or torch copies it.
     """
-    weights, top = b.T.contiguous(), 0
+    # The operator is a neural network's linear layer, with B as its weights, no bias and no activation.
+    weights = b.T.contiguous()
+    top = 0
     for height in _BAND_ROWS:
         while top + height <= len(a):
             rows = slice(top, top + height)

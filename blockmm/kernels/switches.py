@@ -1,4 +1,7 @@
-"""torch's and BLAS's process-wide switches, set for a run and then put back."""
+"""Set the process-wide switches of torch and the BLAS for a run, and restore the user's settings afterwards.
+
+Without this, a user who has switched on TF32 or fp16 sums in torch would silently get a less precise product.
+"""
 
 import os
 import threading
@@ -12,78 +15,98 @@ from blockmm.kernels.libraries import thread_pools
 from blockmm.util.turns import turn
 
 
-class _Shared:
-    """Switches that several threads may want at once. The first sets them, and the last puts them back."""
+class _SharedSwitches:
+    """Switches that several threads may need at once. The first sets them, and the last restores them."""
 
     def __init__(self) -> None:
-        self._start_afresh()
+        self._reset()
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._start_afresh)
+            # The threads that hold the switches do not exist in a forked child, and would never let go.
+            os.register_at_fork(after_in_child=self._reset)
 
-    def _start_afresh(self) -> None:
-        self._changed, self._undo, self._users = threading.Condition(), ExitStack(), 0
+    def _reset(self) -> None:
+        self._changed = threading.Condition()
+        self._restore = ExitStack()
+        self._holders = 0
         self._setting: object = None
 
     @contextmanager
-    def set_to(self, setting: object, switches: AbstractContextManager[None]) -> Iterator[None]:
+    def hold(self, setting: object, switches: AbstractContextManager[None]) -> Iterator[None]:
+        """Keep the switches at `setting` within the context, after waiting for those who need another one.
+
+        `switches` is the context that sets and restores them. Only the first holder's is entered.
+        """
         with self._changed:
-            self._changed.wait_for(lambda: not self._users or self._setting == setting)
-            if not self._users:
-                self._undo.enter_context(switches)
-            self._users, self._setting = self._users + 1, setting
+            self._changed.wait_for(lambda: not self._holders or self._setting == setting)
+            if not self._holders:
+                self._restore.enter_context(switches)
+            self._holders += 1
+            self._setting = setting
         try:
             yield
         finally:
             with self._changed:
-                self._users -= 1
-                if not self._users:
-                    self._undo.close()
+                self._holders -= 1
+                if not self._holders:
+                    self._restore.close()
                     self._changed.notify_all()
 
 
-_for_runs, _for_launches = _Shared(), _Shared()
+_RUN_SWITCHES = _SharedSwitches()
+_TF32_SWITCH = _SharedSwitches()
 
 
 @contextmanager
 def arithmetic(threads: int) -> Iterator[None]:
-    """A run's turn, with IEEE float32 on the CPU and `threads` threads for each library call.
+    """Wait for this run's turn, and give it IEEE float32 on the CPU and `threads` threads for each call.
 
-    Autocast needs no switch: it belongs to a thread, and products run on threads of our own.
+    Autocast needs no switch: it belongs to a thread, and products run on blockmm's own threads.
     """
-    with turn(), _for_runs.set_to(None, _run_switches(threads)):
+    with turn(), _RUN_SWITCHES.hold(None, _run_settings(threads)):
         yield
 
 
 def launching(tf32: bool) -> AbstractContextManager[None]:
-    """Around the calls that queue a step on a card. A run within another may want the other precision."""
-    return _for_launches.set_to(tf32, _float32_mode(torch.backends.cuda.matmul, "tf32" if tf32 else "ieee"))
+    """Allow or forbid TF32 around the calls that queue one step on a GPU.
+
+    It is set for each step and not for the run, since a run started within another may need the opposite.
+    """
+    return _TF32_SWITCH.hold(tf32, _float32_mode(torch.backends.cuda.matmul, "tf32" if tf32 else "ieee"))
 
 
 @contextmanager
-def _run_switches(threads: int) -> Iterator[None]:
-    with ExitStack() as undo:
+def _run_settings(threads: int) -> Iterator[None]:
+    """Set the precision and the thread counts of a run, and restore each of them on leaving."""
+    with ExitStack() as restore:
+        onednn = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+        restore.enter_context(_float32_mode(onednn, "ieee"))
+
         cublas = torch.backends.cuda.matmul
-        undo.enter_context(_float32_mode(torch.backends.mkldnn.matmul, "ieee"))  # type: ignore[attr-defined]
-        undo.callback(setattr, cublas, "allow_fp16_accumulation", cublas.allow_fp16_accumulation)
+        restore.callback(setattr, cublas, "allow_fp16_accumulation", cublas.allow_fp16_accumulation)
         cublas.allow_fp16_accumulation = False
-        undo.callback(torch.set_num_threads, torch.get_num_threads())
+
+        restore.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)
         for pool in thread_pools().lib_controllers:
-            if pool.user_api == "blas" and (before := pool.num_threads) != threads:
-                undo.callback(pool.set_num_threads, before)
+            if pool.user_api == "blas" and (threads_before := pool.num_threads) != threads:
+                restore.callback(pool.set_num_threads, threads_before)
                 pool.set_num_threads(threads)
         yield
 
 
 @contextmanager
 def _float32_mode(backend: Any, mode: str) -> Iterator[None]:
-    """Only `fp32_precision` is touched: torch's older getters raise while the two APIs disagree."""
+    """Make one of torch's back ends multiply float32 in `mode`, which is "ieee" or "tf32".
+
+    Only `fp32_precision` is touched, because torch's older getters raise while the two APIs disagree.
+    """
     before = backend.fp32_precision
     backend.fp32_precision = mode
     try:
         yield
     finally:
-        # A value that was inherited from a wider switch goes on following it.
+        # "none" inherits the value of torch's wider switch. If that gives the value from before, leave it
+        # so, and the back end goes on following that switch.
         backend.fp32_precision = "none"
         if backend.fp32_precision != before:
             backend.fp32_precision = before

@@ -1,4 +1,4 @@
-"""Tensors over memory that someone else owns."""
+"""Cut tensors into parts, and out of buffers that were allocated beforehand, so that budgets hold."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -16,31 +16,39 @@ _MAX_STORED_ROWS_REDUCED = 512
 
 
 def is_row_major(matrix: Tensor) -> bool:
+    """Tell whether each row's entries are adjacent in memory. There may be padding between the rows."""
     return matrix.stride(1) == 1 and (matrix.stride(0) >= matrix.shape[1] or matrix.shape[0] == 1)
 
 
 def bands(length: int, size: int) -> Iterator[slice]:
+    """Cut `range(length)` into consecutive slices of `size`, of which the last may be shorter."""
     return (slice(start, min(start + size, length)) for start in range(0, length, size))
 
 
-def even_bands(length: int, most: int, granule: int = 1) -> Iterator[slice]:
-    """As few as `bands` gives, and near-equal. They start at multiples of `granule`, a divisor of `most`."""
-    return bands(length, round_up(ceil_div(length, ceil_div(length, most)), granule))
+def even_bands(length: int, max_size: int, granule: int = 1) -> Iterator[slice]:
+    """Cut `range(length)` into as few slices as `bands` does, but of nearly equal sizes.
+
+    Each slice starts at a multiple of `granule`, which must divide `max_size`.
+    """
+    count = ceil_div(length, max_size)
+    return bands(length, round_up(ceil_div(length, count), granule))
 
 
 def piece_entries(rows: int, columns: int, lane: Processor) -> int:
+    """Return the entries in the largest piece of a tile that a lane passes through temporaries at once."""
     return min(rows, lane.traits.piece) * min(columns, lane.traits.piece)
 
 
 def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """The entries from a tensor's first to its last, the padding of its rows included."""
-    return (
-        sum((side - 1) * stride for side, stride in zip(shape, strides, strict=True)) + 1 if all(shape) else 0
-    )
+    """Count the entries of memory from a tensor's first to its last, with the padding between its rows."""
+    if not all(shape):
+        return 0
+    last_offset = sum((side - 1) * stride for side, stride in zip(shape, strides, strict=True))
+    return last_offset + 1
 
 
 def footprint(tensor: Tensor) -> Tensor:
-    """Those entries, as a vector."""
+    """Return the memory from a tensor's first entry to its last, padding included, as one vector."""
     return tensor.as_strided((reach(tensor.shape, tensor.stride()),), (1,))
 
 
@@ -64,47 +72,65 @@ def reduce_rows(reduction: Callable[..., Tensor], matrix: Tensor, out: Tensor | 
 
 
 class Arena:
-    """Hands out consecutive tensors from a buffer of bytes, with rows padded to a multiple of `pitch`."""
+    """A bump allocator, which hands out consecutive tensors from one buffer of bytes.
+
+    Kernels take their temporaries from an arena and not from torch, so they cannot use more memory than was
+    planned. Nothing is freed. For temporaries that should not outlive a loop or a call, take them from
+    `rest()`: the next use of the arena then gets the same memory again. New tensors are not initialised.
+    The rows of a matrix are padded to a multiple of `pitch` bytes.
+    """
 
     def __init__(self, memory: Tensor, pitch: int = 1) -> None:
-        self._memory, self._pitch, self._used = memory, pitch, 0
-        # Every call into torch gives up Python's lock, so a tensor is cut from one of these in a single call.
-        self._as_types: dict[torch.dtype, Tensor] = {}
+        self._memory = memory
+        self._pitch = pitch
+        self._used_bytes = 0
+        # The whole buffer in each type that was asked for. Every call into torch gives up Python's lock,
+        # and with these views a tensor is cut in a single call.
+        self._typed_views: dict[torch.dtype, Tensor] = {}
 
     @property
     def free_bytes(self) -> int:
-        return self._memory.shape[0] - self._used
+        return self._memory.shape[0] - self._used_bytes
 
     def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Return a vector, or a row-major matrix whose rows are padded to the arena's pitch."""
         if len(shape) == 1:
             return self.flat(shape[0], dtype)
-        pitch = round_up(shape[1] * dtype.itemsize, self._pitch) // dtype.itemsize
-        return self._cut(shape, (pitch, 1), dtype)
-
-    def dense(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """With no padding."""
-        return self._cut(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), dtype)
+        row_stride = round_up(shape[1] * dtype.itemsize, self._pitch) // dtype.itemsize
+        return self._cut(shape, (row_stride, 1), dtype)
 
     def take_like(self, model: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """A tensor in `model`'s order, so that a copy between the two never transposes."""
+        """Return a tensor with the shape and the order of `model`, so that copying it never transposes."""
         if model.dim() == 2 and not is_row_major(model):
             return self.take((model.shape[1], model.shape[0]), dtype or model.dtype).T
         return self.take(tuple(model.shape), dtype or model.dtype)
 
-    def rest(self) -> "Arena":
-        """The space not yet handed out, for temporaries: taking from it leaves this arena as it is."""
-        other = Arena(self._memory, self._pitch)
-        other._used, other._as_types = self._used, self._as_types
-        return other
+    def dense(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Return a contiguous tensor of any rank, with no padding."""
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return self._cut(shape, strides, dtype)
 
     def flat(self, entries: int, dtype: torch.dtype) -> Tensor:
+        """Return a vector."""
         return self._cut((entries,), (1,), dtype)
 
+    def rest(self) -> "Arena":
+        """Return an arena over the memory not yet handed out. Taking from it leaves this one as it is."""
+        other = Arena(self._memory, self._pitch)
+        other._used_bytes = self._used_bytes
+        other._typed_views = self._typed_views
+        return other
+
     def _cut(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        start, stop, item = self._used, self._used + shape[0] * strides[0] * dtype.itemsize, dtype.itemsize
-        if stop > self._memory.shape[0]:
+        item_bytes = dtype.itemsize
+        total_bytes = self._memory.shape[0]
+        start = self._used_bytes
+        stop = start + shape[0] * strides[0] * item_bytes
+        if stop > total_bytes:
             raise MemoryError("a buffer was planned too small, which is a bug in blockmm")
-        self._used = round_up(stop, ALIGNMENT)
-        if (whole := self._as_types.get(dtype)) is None:
-            whole = self._as_types[dtype] = self._memory[: self._memory.shape[0] // item * item].view(dtype)
-        return whole.as_strided(shape, strides, whole.storage_offset() + start // item)
+        self._used_bytes = round_up(stop, ALIGNMENT)
+        whole = self._typed_views.get(dtype)
+        if whole is None:
+            whole = self._memory[: total_bytes // item_bytes * item_bytes].view(dtype)
+            self._typed_views[dtype] = whole
+        return whole.as_strided(shape, strides, whole.storage_offset() + start // item_bytes)

@@ -9,7 +9,8 @@ from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.source import Source
 from blockmm.util.dtypes import FLOAT32, FLOAT64, Array
 from blockmm.util.geometry import Box, cut, overlap, within
-from blockmm.verification.claim import Claim, Reader, Sample, ScoreCheck
+from blockmm.verification.claim import Claim, Sample, ScoreCheck
+from blockmm.verification.reader import Reader
 
 # A distance that was not recomputed may have lost five bits, which is as bad as this many more additions.
 _CANCELLATION = 512

@@ -1,9 +1,12 @@
-"""What a check is to confirm, and how far rounding may have moved it."""
+"""State what a check must confirm about a result, and how far rounding may have moved that result.
+
+The tolerances here are probabilistic. The rigorous bound, depth · u · |A|·|B|, grows so much faster with k
+than the entries do that it would pass a lost chunk of a deep product.
+"""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -12,44 +15,50 @@ from blockmm.kernels.gemm import OPERAND_ERROR
 from blockmm.kernels.normalising import deferred_magnitude
 from blockmm.matrix.matrix import Matrix
 from blockmm.util.dtypes import FLOAT64, Array, DType, double_of, is_exact, product_dtype, unit_roundoff
-from blockmm.util.geometry import Box, ceil_div, cut
+from blockmm.util.geometry import ceil_div, cut
 
-MARGIN = 2.5  # for chance
-_ASSUMED_PANEL_DEPTH = 4096  # of another tool's product
-# k is summed in this many parts, whose sizes show how large the partial sums grew before they cancelled.
-_PARTS = 4
-_MOST_ENTRIES = 1 << 20
-_WORKING_COPIES = 5  # of a block in float64
+# Expected errors are multiplied by this, so that chance does not raise a false alarm.
+SAFETY_FACTOR = 2.5
+_ASSUMED_PANEL_DEPTH = 4096
+_PARTS_OF_K = 4
 
 
 class Rounding(NamedTuple):
-    """How a result's sums were rounded."""
+    """The arithmetic in which a result's sums were taken."""
 
-    summed: DType
+    sum_dtype: DType
     precision: str
-    strassen: int
+    strassen_levels: int
     longest_sum: int  # the most additions that any term went through
 
     @staticmethod
     def assumed_sum(depth: int) -> int:
+        """Guess `longest_sum` for another tool's product: it sums within panels, and then the panels."""
         return min(depth, _ASSUMED_PANEL_DEPTH + depth // _ASSUMED_PANEL_DEPTH)
 
     @property
     def relative_error(self) -> float:
-        """Of the size of a sum and its terms. Sums of like terms drift linearly; others, as a random walk."""
+        """The error that a sum may have, as a share of the size of its terms and partial sums."""
+        # The roundings of a sum of like terms add up in one direction. Others add up as a random walk.
         roundings = self.longest_sum / 4 + 4 * math.sqrt(self.longest_sum) + 8
-        sums = max(unit_roundoff(self.summed), 4 * unit_roundoff(FLOAT64)) * roundings
-        # Two operands, and the product that a CPU's bf16 units round. Each level of Strassen triples it.
-        return float((MARGIN * sums + 3 * OPERAND_ERROR[self.precision]) * 3**self.strassen)
+        # The check's own float64 sums are rounded too.
+        sum_error = max(unit_roundoff(self.sum_dtype), 4 * unit_roundoff(FLOAT64)) * roundings
+        # Both operands are rounded, and a CPU's bf16 units round the product too.
+        operand_error = 3 * OPERAND_ERROR[self.precision]
+        # In practice, each level of Strassen's algorithm nearly triples the error.
+        return float((SAFETY_FACTOR * sum_error + operand_error) * 3**self.strassen_levels)
 
     @property
     def limits(self) -> tuple[float, float]:
-        """Below the first, values may be flushed to zero; above the second, sums may overflow."""
-        limits = np.finfo(FLOAT64 if is_exact(self.summed) else self.summed)
+        """The size below which values may be flushed to zero, and that above which sums may overflow."""
+        limits = np.finfo(FLOAT64 if is_exact(self.sum_dtype) else self.sum_dtype)
         return float(limits.tiny), float(limits.max) / 4
 
     def subnormal_error(self, depth: int) -> float:
-        """Of one line's peak times the other's norm: fp16 loses what lies far below a line's peak."""
+        """Return the error from entries so far below their line's peak that fp16 has few digits for them.
+
+        It is a share of that peak times the norm of the other operand's line.
+        """
         return 2.0**-17 * math.sqrt(depth) if self.precision == "fp16" else 0.0
 
 
@@ -79,7 +88,11 @@ class ScoreCheck(ABC):
 
 
 class Claim(NamedTuple):
-    """That a result is `alpha * a @ b + beta * addend`, or the scores that `score_check` knows."""
+    """The claim that a result is `alpha * a @ b + beta * addend`, within what `rounding` explains.
+
+    With a `score_check`, the claim is instead that the result holds that check's scores of the rows of `a`
+    against the columns of `b`. A claim is all that the checks know of how a result was made.
+    """
 
     a: Matrix
     b: Matrix
@@ -91,67 +104,41 @@ class Claim(NamedTuple):
 
     @property
     def T(self) -> "Claim":
-        return self._replace(a=self.b.T, b=self.a.T, addend=self.addend and self.addend.T)
+        """The same claim about the transposed result."""
+        return self._replace(a=self.b.T, b=self.a.T, addend=None if self.addend is None else self.addend.T)
+
+    @property
+    def inputs(self) -> list[Matrix]:
+        return [self.a, self.b] if self.addend is None else [self.a, self.b, self.addend]
 
     @property
     def dtype(self) -> DType:
-        """In which it is checked."""
-        factors = np.result_type(self.alpha + self.beta, FLOAT64)
-        return double_of(product_dtype(factors, *(m.dtype for m in (self.a, self.b, self.addend) if m)))
+        """The type in which the claim is checked: complex128 if any part of it is complex, else float64."""
+        factor_dtype = np.result_type(self.alpha + self.beta, FLOAT64)
+        return double_of(product_dtype(factor_dtype, *(matrix.dtype for matrix in self.inputs)))
 
     @property
     def parts_of_k(self) -> Iterator[range]:
-        return cut(range(self.a.sides[1]), ceil_div(max(1, self.a.sides[1]), _PARTS))
+        """A few ranges that checks sum separately, to see how large the sums grew before they cancelled."""
+        depth = self.a.sides[1]
+        return cut(range(depth), ceil_div(max(1, depth), _PARTS_OF_K))
 
     @property
-    def offsets(self) -> tuple[float, float]:
-        """For A and B, the size of what a prologue may have subtracted only after multiplying."""
-        if self.rounding.precision != "full" or self.rounding.strassen:
+    def deferred_offsets(self) -> tuple[float, float]:
+        """For A and for B, how much a prologue may have subtracted from each entry only after multiplying.
+
+        The sums were then rounded as those of operands that much larger. Only the plain product does this.
+        """
+        if self.rounding.precision != "full" or self.rounding.strassen_levels:
             return 0.0, 0.0
         return deferred_magnitude(self.a), deferred_magnitude(self.b)
 
     def stored_error(self, stored: DType) -> tuple[float, float]:
-        """Relative and absolute, from scaling the sums, adding to them and storing them."""
-        relative = max(
-            unit_roundoff(stored), unit_roundoff(self.rounding.summed), 64 * unit_roundoff(FLOAT64)
+        """Return the relative and the absolute error of scaling the sums, adding to them and storing them."""
+        roundoff = max(
+            unit_roundoff(stored), unit_roundoff(self.rounding.sum_dtype), 64 * unit_roundoff(FLOAT64)
         )
-        return 2 * MARGIN * relative, 0.0 if is_exact(stored) else 2 * MARGIN * relative * float(
-            np.finfo(stored).tiny
-        )
-
-
-class Reader:
-    """Reads matrices in float64, a little at a time, within a quarter of `memory`."""
-
-    def __init__(self, claim: Claim, memory: int, *others: Matrix) -> None:
-        self.dtype = double_of(product_dtype(claim.dtype, *(matrix.dtype for matrix in others)))
-        matrices = [m for m in (claim.a, claim.b, claim.addend, *others) if m]
-        reading = [m.dtype.itemsize + m.view.layout.scratch_per_entry for m in matrices]
-        per_entry = max(reading) + _WORKING_COPIES * self.dtype.itemsize
-        self.entries = max(64, min(_MOST_ENTRIES, memory // 4 // per_entry))
-        # A chunk is decoded whole, however little of it is wanted.
-        self.chunk_bytes = max(
-            math.prod(m.view.layout.chunk) * size for m, size in zip(matrices, reading, strict=True)
-        )
-
-    def blocks(self, matrix: Matrix, box: Box | None = None) -> Iterator[tuple[Box, Array]]:
-        for stored_box, stored in matrix.scan(self.entries, box):
-            width = min(len(stored_box.columns), self.entries)
-            for lines in product(cut(stored_box.rows, self.entries // width), cut(stored_box.columns, width)):
-                yield Box(*lines), stored[Box(*lines).within(stored_box)].astype(self.dtype)
-
-
-def scaled_sizes(values: Array) -> tuple[Array, Array]:
-    """Each row's peak, and its squared magnitudes in units of that, which neither overflow nor vanish."""
-    sizes = np.abs(values)
-    peaks = sizes.max(1)
-    sizes /= np.where(peaks > 0, peaks, 1)[:, None]
-    return peaks, np.square(sizes, out=sizes)
-
-
-def name_lines(lines: tuple[int, ...]) -> str:
-    """Such as "3, 128–255 and 7 more"."""
-    runs = np.split(np.array(lines), np.flatnonzero(np.diff(lines) > 1) + 1) if lines else []
-    names = [str(run[0]) if len(run) == 1 else f"{run[0]}–{run[-1]}" for run in runs[:6]]
-    more = sum(map(len, runs[6:]))
-    return (", ".join(names) or "none") + (f" and {more:,} more" if more else "")
+        relative = 2 * SAFETY_FACTOR * roundoff
+        # Below the least normal number, the spacing of floats no longer shrinks.
+        absolute = 0.0 if is_exact(stored) else relative * float(np.finfo(stored).tiny)
+        return relative, absolute

@@ -49,7 +49,7 @@ def test_the_processor_is_measured_once_and_remembered(kept, monkeypatch):
     measured = calibration.calibrate(1)
     assert measured.single_library in available_libraries()
     again = measured._replace(rates={"float32": 2.0, "float64": 1.0})
-    monkeypatch.setattr(calibration, "_measure", lambda cores: again)
+    monkeypatch.setattr(calibration, "measure_processor", lambda cores: again)
     calibration_cache._known.cache_clear()
     assert calibration.calibrate(1) == measured
     for damage in ("{ torn", "[1]", json.dumps({calibration.processor_name(1): {"float32": -1}})):
@@ -77,7 +77,7 @@ def test_a_record_that_cannot_be_written_serves_its_process(kept, monkeypatch):
 )
 def test_a_damaged_record_is_ignored_with_one_notice_and_replaced(kept, notices, monkeypatch, name, fact):
     good = calibration.Calibration("torch", "torch", {"float32": 2e11, "float64": 1e11})
-    monkeypatch.setattr(calibration, "_measure", lambda cores: good)
+    monkeypatch.setattr(calibration, "measure_processor", lambda cores: good)
     calibration.calibrate(1)
     kept.write_text(
         json.dumps({part: facts | {name: fact} for part, facts in json.loads(kept.read_text()).items()})
@@ -93,7 +93,7 @@ def test_a_damaged_record_is_ignored_with_one_notice_and_replaced(kept, notices,
 def test_a_cpu_clock_that_counts_in_ticks_is_not_used(monkeypatch):
     real = time.thread_time
     monkeypatch.setattr(time, "thread_time", lambda: real() // 0.01 * 0.01)
-    rates = calibration._rates_by_cpu_time({"nap": lambda: time.sleep(0.002)}, (100, 100, 100))
+    rates = calibration.rates_by_cpu_time({"nap": lambda: time.sleep(0.002)}, (100, 100, 100))
     assert rates["nap"] <= 2e6 / 0.002
 
 
@@ -121,12 +121,12 @@ def test_a_busy_machine_changes_neither_the_library_nor_its_rate_and_is_measured
     assert found.rates["float32"] == pytest.approx(2 * 2 * 640**3 / 0.002, rel=0.25)
 
     quiet = found._replace(was_busy=False)
-    monkeypatch.setattr(calibration, "_measure", lambda cores: quiet)
+    monkeypatch.setattr(calibration, "measure_processor", lambda cores: quiet)
     assert calibration.calibrate(2) == found
     now = time.time()
     monkeypatch.setattr(time, "time", lambda: now + 2 * 3600)
     assert calibration.calibrate(2) == quiet
-    monkeypatch.setattr(calibration, "_measure", None)
+    monkeypatch.setattr(calibration, "measure_processor", None)
     monkeypatch.setattr(time, "time", lambda: now + 6 * 86_400)
     assert calibration.calibrate(2) == quiet
 
@@ -142,8 +142,8 @@ def test_a_busy_machine_changes_neither_the_library_nor_its_rate_and_is_measured
     ],
 )
 def test_a_near_tie_goes_to_the_library_that_suits_the_processor(monkeypatch, model, rates, chosen):
-    monkeypatch.setattr(calibration, "_processor_description", lambda: [f"model name : {model}"])
-    assert calibration._choose_library(rates) == chosen
+    monkeypatch.setattr(calibration, "processor_description", lambda: [f"model name : {model}"])
+    assert calibration.choose_library(rates) == chosen
 
 
 @pytest.mark.parametrize(
@@ -160,9 +160,9 @@ def test_narrow_units_follow_the_instruction_sets_if_torch_uses_them(monkeypatch
         work = fake_library(0.0005 * (1 if dtype == torch.float32 else slowdown), 0.004)
         return lambda: work() or torch.tensor([127 * 127 * sides[1]])
 
-    monkeypatch.setattr(calibration, "_processor_description", lambda: [f"flags : {flags}"])
-    monkeypatch.setattr(calibration, "_narrow_product", narrow_product)
-    assert calibration._narrow_units() == units
+    monkeypatch.setattr(calibration, "processor_description", lambda: [f"flags : {flags}"])
+    monkeypatch.setattr(calibration, "torch_product_call", narrow_product)
+    assert calibration.usable_narrow_units() == units
 
 
 @pytest.mark.parametrize("devices", ["cpu", "cpu,cpu"])
@@ -194,7 +194,7 @@ def test_a_run_corrects_a_rate_that_was_measured_on_a_busy_day(monkeypatch):
     monkeypatch.setattr("blockmm.util.host.usable_cores", lambda: 1)
     busy = calibration.Calibration("torch", "torch", {"float32": 1e7, "float64": 1e7})
     with monkeypatch.context() as patch:
-        patch.setattr(calibration, "_measure", lambda cores: busy)
+        patch.setattr(calibration, "measure_processor", lambda cores: busy)
         x = integers((512, 512))
         assert blockmm.matmul(x, x.copy(), tile=(512, 512, 512)).plan.seconds > 20
     assert calibration_cache.recall(calibration.processor_name(1))["float32"] > 2e8
