@@ -1,1 +1,8 @@
-"""Benchmarks. docs/performance.md gives their method and current figures."""
+"""Benchmarks, each run with `python -m`. docs/performance.md gives their method and current figures.
+
+- `comparisons` times blockmm and other tools on this machine.
+- `simulations` runs blockmm at full size on simulated GPUs.
+- `gpu` is the check for a machine with real GPUs.
+
+Beside them, `inputs` writes matrices, `trial` times and checks one run, and `timeline` draws a trace.
+"""

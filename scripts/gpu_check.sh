@@ -6,4 +6,4 @@ set -uo pipefail
 report=$(realpath "${1:-gpu-report.txt}")
 folder=$(realpath "${2:-.}")
 cd "$(dirname "$0")/.."
-"${PYTHON:-python3}" -u -m benchmarks.gpu_check --folder "$folder" "${@:3}" 2>&1 | tee "$report"
+"${PYTHON:-python3}" -u -m benchmarks.gpu --folder "$folder" "${@:3}" 2>&1 | tee "$report"

@@ -3,5 +3,5 @@
 source "$(dirname "$0")/setup.sh"
 install "[test]"
 # Many tests start a Python of their own, which may not be allowed to cache what it compiles.
-.venv/bin/python -m compileall -q blockmm benchmarks tests
+.venv/bin/python -m compileall -q blockmm benchmarks tests virtual_cuda
 exec .venv/bin/python -m pytest -p tests.support.cores --numprocesses auto --maxprocesses 8 "$@"

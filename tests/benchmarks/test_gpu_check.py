@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import gpu_check
-from benchmarks.forks import ForkError, in_fork
-from benchmarks.simulate import Case, simulate
+from benchmarks.gpu.check import PARTS
+from benchmarks.gpu.forks import ForkError, in_fork
+from benchmarks.simulations.matmul import Case, simulate
 from tests.support.helpers import ROOT, child_environment
 from virtual_cuda import PacedCuda, VirtualCard
 from virtual_cuda.hardware import Hardware
@@ -29,7 +29,7 @@ def test_the_rehearsal_passes_beside_a_hostile_pytest_plugin():
     finished = subprocess.run(command, env=environment, capture_output=True, text=True)
     report = Path("report.txt").read_text()
     assert finished.returncode == 0, report
-    assert report.count("-- passed") == len(gpu_check.PARTS)
+    assert report.count("-- passed") == len(PARTS)
     for topic in (
         "1 passed",
         "context on",
@@ -48,7 +48,7 @@ def test_the_rehearsal_passes_beside_a_hostile_pytest_plugin():
 
 
 def test_the_parts_fit_eight_minutes_and_one_that_hangs_is_ended():
-    assert sum(seconds + 4 for _, seconds in gpu_check.PARTS.values()) < 8 * 60
+    assert sum(seconds + 4 for _, seconds in PARTS.values()) < 8 * 60
     with pytest.raises(ForkError, match="took over"):
         in_fork(lambda: time.sleep(100), 0.2)
 

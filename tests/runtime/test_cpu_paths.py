@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import blockmm
-from benchmarks import sweep
+from benchmarks.comparisons import sweep
 from blockmm.kernels import onednn
 from blockmm.kernels.calibration import Calibration
 from blockmm.planning import search

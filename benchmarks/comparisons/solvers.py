@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.peers import LazyFile
+from benchmarks.comparisons.peers import LazyFile
 from benchmarks.trial import Trial
 
 NEIGHBOURS = 10

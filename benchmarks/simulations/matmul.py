@@ -202,7 +202,3 @@ def main() -> None:
             print(_row(name, found) + (f"\n{found['plan']}\n" if arguments.plans else ""), flush=True)
     if arguments.json:
         print(json.dumps(results, indent=2))
-
-
-if __name__ == "__main__":
-    main()

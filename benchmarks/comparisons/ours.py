@@ -11,8 +11,8 @@ from unittest import mock
 
 import numpy as np
 
+from benchmarks.comparisons.peers import CORES, two_workers
 from benchmarks.inputs import quantised, sampled, unevenly
-from benchmarks.peers import CORES, two_workers
 from benchmarks.trial import Trial
 
 

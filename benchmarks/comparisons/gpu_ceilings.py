@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from benchmarks.peers import LazyFile, just_the_disk
+from benchmarks.comparisons.peers import LazyFile, just_the_disk
 from benchmarks.trial import Trial
 
 _LARGEST_SIDE = 16_384  # three such matrices fit any card of interest

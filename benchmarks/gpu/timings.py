@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import blockmm
-from benchmarks.gpu_ceilings import seconds_on_card
+from benchmarks.comparisons.gpu_ceilings import seconds_on_card
 from blockmm.devices.cards import find_cards
 from blockmm.planning.machine import CONTEXT_SECONDS
 from blockmm.util import host, system

@@ -20,8 +20,9 @@ from typing import NamedTuple
 import numpy as np
 
 import blockmm
-from benchmarks import inputs, peers
-from benchmarks.compare import describe_setup
+from benchmarks import inputs
+from benchmarks.comparisons import peers
+from benchmarks.comparisons.runner import describe_setup
 from benchmarks.trial import Trial
 
 _SIDES = 24, 500_000

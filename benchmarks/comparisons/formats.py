@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.comparisons.neighbours import NEIGHBOURS, check_best, scores_of
+from benchmarks.comparisons.ours import imported, run
+from benchmarks.comparisons.peers import CORES
 from benchmarks.inputs import sampled
-from benchmarks.neighbours import NEIGHBOURS, check_best, scores_of
-from benchmarks.ours import imported, run
-from benchmarks.peers import CORES
 from benchmarks.trial import Trial
 
 _VARIANTS_AT_ONCE = 2000

@@ -3,7 +3,7 @@
 import statistics
 from pathlib import Path
 
-from benchmarks.cases import Case
+from benchmarks.comparisons.cases import Case
 
 
 def summarise(case: Case, rounds: dict[str, list[dict]]) -> dict:

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_info
 
+from benchmarks.comparisons.ours import run
 from benchmarks.inputs import sampled
-from benchmarks.ours import run
 from benchmarks.trial import Trial
 
 NEIGHBOURS = 10

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 import blockmm
-from benchmarks.forks import in_fork
+from benchmarks.gpu.forks import in_fork
 from blockmm.devices.cards import find_cards
 
 _SIDE = 8192

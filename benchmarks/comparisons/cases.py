@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import formats, gpu_ceilings, inputs, neighbours, ours, peers, solvers
+from benchmarks import inputs
+from benchmarks.comparisons import formats, gpu_ceilings, neighbours, ours, peers, solvers
 from benchmarks.trial import Trial
 
 

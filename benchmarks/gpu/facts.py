@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 import blockmm
-from benchmarks.forks import ForkError, in_fork
+from benchmarks.gpu.forks import ForkError, in_fork
 from blockmm.devices.base import read_back
 from blockmm.devices.cards import find_cards
 from blockmm.devices.cuda import CudaDevice

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import blockmm
-from benchmarks.simulate import Case, floor_seconds, new_record, zeros
+from benchmarks.simulations.matmul import Case, floor_seconds, new_record, zeros
 from blockmm.errors import BudgetError
 from virtual_cuda import PacedCuda, VirtualCard
 from virtual_cuda.hardware import Hardware

@@ -17,7 +17,7 @@ from unittest import mock
 import numpy as np
 
 import blockmm
-from benchmarks.simulate import Case, cards_of, new_record, zeros
+from benchmarks.simulations.matmul import Case, cards_of, new_record, zeros
 from blockmm.forms.topk import TopKWriter
 from blockmm.util.geometry import Box
 from virtual_cuda import PacedCuda

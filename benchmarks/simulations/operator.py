@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import blockmm
-from benchmarks.simulate import CASES, cards_of, new_record, zeros
+from benchmarks.simulations.matmul import CASES, cards_of, new_record, zeros
 from virtual_cuda import PacedCuda
 
 PASSES, COLUMNS, TARGET = 8, 64, 1.3

@@ -10,11 +10,12 @@ from collections import defaultdict
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import inputs, report
-from benchmarks.cases import CASES, NEED_A_GPU
-from benchmarks.peers import CORES
+from benchmarks import inputs
+from benchmarks.comparisons import report
+from benchmarks.comparisons.cases import CASES, NEED_A_GPU
+from benchmarks.comparisons.peers import CORES
 
-_ROOT = Path(__file__).parent.parent
+_ROOT = Path(__file__).parents[2]
 _PACKAGES = {"numpy", "torch", "zarr", "dask", "cubed", "faiss-cpu", "scipy", "scikit-learn"}
 
 
@@ -36,7 +37,7 @@ def describe_setup() -> dict:
 
 
 def in_new_process(name: str, contender: str, folder: Path, shrink: int) -> dict:
-    command = [sys.executable, "-m", "benchmarks.cases", name, contender, folder, str(shrink)]
+    command = [sys.executable, "-m", "benchmarks.comparisons.cases", name, contender, folder, str(shrink)]
     finished = subprocess.run(command, cwd=_ROOT, capture_output=True, text=True)
     if finished.returncode:
         raise SystemExit(f"{contender} failed at {name}:\n{finished.stderr}")
@@ -102,7 +103,3 @@ def main() -> None:
             arguments.json.write_text(json.dumps({"setup": setup, "cases": summaries}, indent=1))
     if arguments.chart:
         report.chart(summaries, arguments.chart)
-
-
-if __name__ == "__main__":
-    main()

@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import compare, gpu_arithmetic, gpu_facts, gpu_timings, report
-from benchmarks.cases import CASES, take_turn
-from benchmarks.forks import ForkError, in_fork
+from benchmarks.comparisons import report, runner
+from benchmarks.comparisons.cases import CASES, take_turn
+from benchmarks.gpu import arithmetic, facts, timings
+from benchmarks.gpu.forks import ForkError, in_fork
 from blockmm.cli.inventory import describe_inventory, take_inventory
 
 _REHEARSAL_SHRINK = 256
@@ -43,16 +44,16 @@ def compare_file_to_file(arguments: argparse.Namespace) -> None:
     def launch(*trial: object) -> dict:
         return in_fork(partial(take_turn, *trial))
 
-    print(report.table("gpu", compare.run_case("gpu", list(CASES["gpu"].contenders), arguments, launch)))
+    print(report.table("gpu", runner.run_case("gpu", list(CASES["gpu"].contenders), arguments, launch)))
 
 
 # The limits, and 4 s of grace for each, add up to under eight minutes. On a disk of 0.5 GB/s, the last
 # part's 8.6 GB of inputs and eight results of 4.3 GB take 90 s.
 PARTS = {
     "Devices": (show_devices, 15),
-    "Assumptions about CUDA": (lambda arguments: gpu_facts.confirm(), 45),
-    "Timings": (lambda arguments: gpu_timings.measure(arguments.shrink), 70),
-    "Arithmetic": (lambda arguments: gpu_arithmetic.measure(arguments.shrink), 45),
+    "Assumptions about CUDA": (lambda arguments: facts.confirm(), 45),
+    "Timings": (lambda arguments: timings.measure(arguments.shrink), 70),
+    "Arithmetic": (lambda arguments: arithmetic.measure(arguments.shrink), 45),
     "Tests": (run_tests, 115),
     "File to file": (compare_file_to_file, 165),
 }
@@ -87,7 +88,3 @@ def main() -> None:
                 print(f"-- FAILED: {error}", flush=True)
                 failures += 1
     sys.exit(1 if failures else 0)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,6 @@
+"""Compare blockmm with other tools on the fixed cases."""
+
+from benchmarks.comparisons.runner import main
+
+if __name__ == "__main__":
+    main()
