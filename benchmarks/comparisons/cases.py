@@ -259,7 +259,7 @@ CASES = {
         (4096, 1_310_720, 4096),
         "2GB",
         {"blockmm": ours.command_line, "NumPy in RAM": peers.numpy_on_a_slice},
-        (Target("NumPy in RAM", 0.90),),
+        (Target("NumPy in RAM", 0.97),),
         is_cold=True,
         by_default=False,
     ),
