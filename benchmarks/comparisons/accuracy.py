@@ -1,4 +1,4 @@
-"""Each mode's error on normal data against long double, on this machine's default devices."""
+"""Print each mode's error on normal data against long double, on this machine's default devices."""
 
 import numpy as np
 
@@ -9,17 +9,19 @@ MODES = {
     "float64": [{"precision": name} for name in ("full", "fp64-emulated")],
 }
 STRASSEN = [{"strassen": 1}, {"strassen": 2}]
-SIDE, DEPTH, EVERY = 512, 8192, 7
+SIDE = 512
+DEPTH = 8192
+SAMPLE_STEP = 7  # only every seventh row and column is compared, since long double is slow
 
 
 def errors(dtype: str, mode: dict) -> list[float]:
-    """In one panel and in 64, of some rows and columns."""
+    """Return a mode's relative error with k in one panel, and with k in 64."""
     random = np.random.default_rng(0)
     a, b = (random.standard_normal(shape, dtype) for shape in ((SIDE, DEPTH), (DEPTH, SIDE)))
-    expected = a[::EVERY].astype(np.longdouble) @ b[:, ::EVERY].astype(np.longdouble)
+    expected = a[::SAMPLE_STEP].astype(np.longdouble) @ b[:, ::SAMPLE_STEP].astype(np.longdouble)
     results = (blockmm.matmul(a, b, tile=(SIDE, DEPTH // panels, SIDE), **mode) for panels in (1, 64))
     return [
-        float(np.linalg.norm(found[::EVERY, ::EVERY] - expected) / np.linalg.norm(expected))
+        float(np.linalg.norm(found[::SAMPLE_STEP, ::SAMPLE_STEP] - expected) / np.linalg.norm(expected))
         for found in results
     ]
 

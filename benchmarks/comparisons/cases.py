@@ -1,7 +1,5 @@
-"""What is compared, each peer's settings, and the targets. As a program, it runs one contender once."""
+"""List the jobs that are compared, with each contender's settings and blockmm's targets."""
 
-import json
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +12,7 @@ from benchmarks.trial import Trial
 
 
 class Target(NamedTuple):
-    """`contender` should have at least `least` times the speed of `baseline`, or the slowest of several."""
+    """The aim that `contender` has `least` times the speed of `baseline`, or of the slowest of several."""
 
     baseline: str | tuple[str, ...]
     least: float = 1.0
@@ -27,31 +25,34 @@ class Target(NamedTuple):
 
 @dataclass(frozen=True)
 class Case:
+    """One job, the contenders that do it, and the targets for their speeds."""
+
     sides: tuple[int, int, int]  # rows, depth, columns
     host_memory: str | None
     contenders: dict[str, Callable[[Trial], None]]
     targets: tuple[Target, ...] = ()
-    is_cold: bool = False
-    prepare: Callable[[Path], None] | None = None
-    by_default: bool = True
+    is_cold: bool = False  # whether the inputs are dropped from the page cache before each trial
+    prepare: Callable[[Path], None] | None = None  # writes further inputs, from a.npy and b.npy
+    runs_by_default: bool = True
     warms_up: bool = False  # whether each contender first runs a miniature of the job
-    far_behind: tuple[str, ...] = ()  # contenders for which one round is enough in a brief run
+    single_round: tuple[str, ...] = ()  # contenders for which one round is enough in a brief run
 
     def shrunk(self, factor: int) -> "Case":
+        """Return the case with its sides divided by `factor`, but not below 64."""
         rows, depth, columns = (max(min(side, 64), side // factor) for side in self.sides)
         return replace(self, sides=(rows, depth, columns))
 
     @property
     def disk_bytes(self) -> int:
-        """Room for the inputs, for copies of them, and for a peer's partial products."""
+        """The space for the inputs, for copies of them, and for a peer's partial products."""
         rows, depth, columns = self.sides
-        copies = 4 if self.prepare else 1
-        return 4 * (
-            copies * (rows + columns) * depth + (4 if "cubed" in self.contenders else 1) * rows * columns
-        )
+        input_copies = 4 if self.prepare else 1
+        result_copies = 4 if "cubed" in self.contenders else 1
+        return 4 * (input_copies * (rows + columns) * depth + result_copies * rows * columns)
 
 
-def _field(dask: peers.Chunks, cubed: peers.Chunks, torch: peers.Chunks) -> dict:
+def _all_contenders(dask: peers.Chunks, cubed: peers.Chunks, torch: peers.Chunks) -> dict:
+    """Return the contenders at a plain product, given the chunks for the three that need them."""
     return {
         "blockmm": ours.matmul,
         "NumPy in RAM": peers.numpy_in_ram,
@@ -66,7 +67,8 @@ def _field(dask: peers.Chunks, cubed: peers.Chunks, torch: peers.Chunks) -> dict
 
 
 NEED_A_GPU = {"torch resident", "floor", "blockmm, one lane", "blockmm, four 10 GB lanes"}
-_FLOOR = ("NumPy in RAM", "just the disk")
+# A product that is written to disk can be no faster than the slower of these.
+_ARITHMETIC_OR_DISK = ("NumPy in RAM", "just the disk")
 _SQUARE = (16_384,) * 3
 _SVD = Case(
     (250_000, 2048, 20),
@@ -105,7 +107,7 @@ _NEIGHBOURS = Case(
         Target("faiss range_search", 1, "threshold"),
     ),
     prepare=neighbours.write_queries,
-    far_behind=("faiss", "faiss range_search"),
+    single_round=("faiss", "faiss range_search"),
 )
 
 _STRASSEN = {
@@ -123,7 +125,7 @@ CASES = {
     "square": Case(
         _SQUARE,
         "1GB",
-        _field((8192, 16_384, 8192), (8192, 16_384, 8192), (8192,) * 3)
+        _all_contenders((8192, 16_384, 8192), (8192, 16_384, 8192), (8192,) * 3)
         | {"Gram": ours.gram, "A B x": ours.chain},
         (Target("NumPy in RAM", 0.98), Target("dask.array"), Target("blockmm", 1.6, "Gram")),
         warms_up=True,
@@ -131,24 +133,24 @@ CASES = {
     "deep": Case(
         (2048, 262_144, 2048),
         "512MB",
-        _field((2048, 32_768, 2048), (2048, 65_536, 2048), (2048, 16_384, 2048)),
+        _all_contenders((2048, 32_768, 2048), (2048, 65_536, 2048), (2048, 16_384, 2048)),
         (Target("NumPy in RAM", 0.97), Target("dask.array"), Target("cubed")),
         warms_up=True,
     ),
     "wide": Case(
         (24_576, 384, 24_576),
         "512MB",
-        _field((4096, 384, 4096), (4096, 384, 4096), (1024, 384, 24_576))
+        _all_contenders((4096, 384, 4096), (4096, 384, 4096), (1024, 384, 24_576))
         | {"just the disk": partial(peers.just_the_disk, reads=False)},
-        (Target(_FLOOR, 0.85), Target("dask.array"), Target("cubed")),
+        (Target(_ARITHMETIC_OR_DISK, 0.85), Target("dask.array"), Target("cubed")),
         warms_up=True,
     ),
     "projection": Case(
         (1_000_000, 512, 64),
         "512MB",
-        _field((62_500, 512, 64), (125_000, 512, 64), (62_500, 512, 64))
+        _all_contenders((62_500, 512, 64), (125_000, 512, 64), (62_500, 512, 64))
         | {"just the disk": peers.just_the_disk},
-        (Target(_FLOOR, 0.85),),
+        (Target(_ARITHMETIC_OR_DISK, 0.85),),
         warms_up=True,
         is_cold=True,
     ),
@@ -187,7 +189,7 @@ CASES = {
             Target("blockmm", 0.95, "int8 on float units"),
         ),
         prepare=inputs.write_int8_and_uneven_copies,
-        far_behind=("NumPy in RAM", "bf16", "int8"),
+        single_round=("NumPy in RAM", "bf16", "int8"),
     ),
     "modes-float64": Case(
         _SQUARE,
@@ -195,8 +197,8 @@ CASES = {
         {**_STRASSEN, "emulated": partial(ours.matmul, precision="fp64-emulated", tolerance=1e-13)},
         _STRASSEN_TARGETS,
         prepare=inputs.widen_inputs,
-        far_behind=("NumPy in RAM",),
-        by_default=False,
+        single_round=("NumPy in RAM",),
+        runs_by_default=False,
     ),
     "chunks": Case(
         _SQUARE,
@@ -236,7 +238,7 @@ CASES = {
         {"blockmm": formats.relationships, "plink2": formats.plink_relationships},
         (Target("plink2"),),
         prepare=formats.write_genotypes,
-        by_default=False,
+        runs_by_default=False,
     ),
     "svd": _SVD,
     "svd-cold": replace(_SVD, is_cold=True),
@@ -261,7 +263,7 @@ CASES = {
         {"blockmm": ours.command_line, "NumPy in RAM": peers.numpy_on_a_slice},
         (Target("NumPy in RAM", 0.97),),
         is_cold=True,
-        by_default=False,
+        runs_by_default=False,
     ),
     "gpu": Case(
         (32_768,) * 3,
@@ -273,19 +275,6 @@ CASES = {
             "torch loop": partial(peers.torch_loop, chunks=(16_384, 8192, 16_384)),
         },
         (Target("floor", 0.90, "blockmm, one lane"), Target("floor", 0.90, "blockmm, four 10 GB lanes")),
-        by_default=False,
+        runs_by_default=False,
     ),
 }
-
-
-def take_turn(name: str, contender: str, folder: Path, shrink: int) -> dict:
-    case = CASES[name].shrunk(shrink)
-    trial = Trial(folder, case.sides, case.host_memory)
-    if case.warms_up:
-        case.contenders[contender](trial.miniature())
-    case.contenders[contender](trial)
-    return trial.figures
-
-
-if __name__ == "__main__":
-    print(json.dumps(take_turn(*sys.argv[1:3], Path(sys.argv[3]), int(sys.argv[4]))))

@@ -1,4 +1,4 @@
-"""Exact search: blockmm, the bare product, faiss and scikit-learn. Each searches the rows of a.npy."""
+"""Search the rows of a.npy for exact neighbours: with blockmm, faiss and scikit-learn."""
 
 import os
 from pathlib import Path
@@ -6,27 +6,28 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_info
 
-from benchmarks.comparisons.ours import run
-from benchmarks.inputs import sampled
+from benchmarks.comparisons.ours import run_blockmm
+from benchmarks.inputs import sampled_lines
 from benchmarks.trial import Trial
 
 NEIGHBOURS = 10
-_BAND = 4096
+_BAND_ROWS = 4096
 
 
 def write_queries(folder: Path) -> None:
-    """One near each row of the corpus; and a cosine that ten other rows reach, on average."""
-    x, random = np.load(folder / "a.npy"), np.random.default_rng(1)
-    np.save(
-        folder / "queries.npy", random.permutation(x) + x.std() * random.standard_normal(x.shape, "f4") / 2
-    )
-    unit = _unit(x)
+    """Write a query near each row of the corpus, and the cosine that ten other rows reach on average."""
+    x = np.load(folder / "a.npy")
+    random = np.random.default_rng(1)
+    shuffled = random.permutation(x)
+    noise = x.std() * random.standard_normal(x.shape, "f4") / 2
+    np.save(folder / "queries.npy", shuffled + noise)
+    unit = unit_rows(x)
     cosines = unit[random.choice(len(x), min(len(x), 500), replace=False)] @ unit.T
     np.save(folder / "minimum.npy", np.quantile(cosines, 1 - (NEIGHBOURS + 1) / len(x)))
 
 
 def write_token_table(folder: Path) -> None:
-    """The word embeddings of BERT base (Devlin et al., Apache 2.0), cut to the case's sides."""
+    """Replace A by BERT base's word embeddings (Devlin et al., Apache 2.0), cut to the case's sides."""
     from huggingface_hub import hf_hub_download
     from safetensors import safe_open
 
@@ -36,55 +37,70 @@ def write_token_table(folder: Path) -> None:
     write_queries(folder)
 
 
-def _unit(x: np.ndarray) -> np.ndarray:
+def unit_rows(x: np.ndarray) -> np.ndarray:
+    """Divide each row by its norm."""
     return x / np.linalg.norm(x, axis=1, keepdims=True)
 
 
 def scores_of(queries: np.ndarray, corpus: np.ndarray, metric: str) -> np.ndarray:
-    """In float64, for the sampled queries."""
-    rows, corpus = queries[sampled(len(queries))].astype(np.float64), corpus.astype(np.float64)
+    """Return the sampled queries' scores in float64: cosines or negated distances, so higher is better."""
+    rows = queries[sampled_lines(len(queries))].astype(np.float64)
+    corpus = corpus.astype(np.float64)
     if metric == "cosine":
-        return _unit(rows) @ _unit(corpus).T
+        return unit_rows(rows) @ unit_rows(corpus).T
     return -np.array([np.linalg.norm(corpus - row, axis=1) for row in rows])
 
 
 def check_best(trial: Trial, indices: np.ndarray, scores: np.ndarray) -> None:
-    chosen = np.take_along_axis(scores, indices[sampled(len(indices))], 1)
+    """Check that the neighbours found for the sampled queries have the best of their `scores`."""
+    chosen = np.take_along_axis(scores, indices[sampled_lines(len(indices))], 1)
     trial.require_close(chosen, -np.sort(-scores)[:, :NEIGHBOURS], 1e-6)
 
 
+def _minimum(trial: Trial) -> float:
+    """Return the cosine that the searches by threshold ask for."""
+    return float(np.load(trial.folder / "minimum.npy"))
+
+
 def _check_counts(trial: Trial, counts: np.ndarray) -> None:
-    x, minimum = np.load(trial.a), np.load(trial.folder / "minimum.npy")
-    trial.require_close(counts[sampled(len(x))], (scores_of(x, x, "cosine") >= minimum).sum(1), 0.02)
+    """Check how many pairs reach the minimum in each sampled row. Rounding may move a few across it."""
+    x = np.load(trial.a)
+    expected = (scores_of(x, x, "cosine") >= _minimum(trial)).sum(1)
+    trial.require_close(counts[sampled_lines(len(x))], expected, 0.02)
 
 
 def topk(trial: Trial, metric: str = "cosine", queries: str = "a.npy", share: float = 1) -> None:
+    """Search with blockmm for the neighbours of the file `queries`, in the first `share` of the rows."""
     import blockmm
 
     rows = round(share * trial.sides[0])
     a, b = (blockmm.open_matrix(path)[:rows] for path in (trial.folder / queries, trial.a))
-    found = run(trial, "topk", a, b.T, k=NEIGHBOURS, metric=metric)
+    found = run_blockmm(trial, "topk", a, b.T, k=NEIGHBOURS, metric=metric)
     scores = scores_of(np.load(trial.folder / queries)[:rows], np.load(trial.a)[:rows], metric)
     check_best(trial, found.indices[...], scores)
 
 
 def threshold(trial: Trial) -> None:
-    minimum = float(np.load(trial.folder / "minimum.npy"))
-    found = run(trial, "threshold", trial.a, trial.a, transpose_b=True, minimum=minimum, metric="cosine")
+    """Search with blockmm for all the pairs whose cosine reaches the minimum."""
+    minimum = _minimum(trial)
+    found = run_blockmm(
+        trial, "threshold", trial.a, trial.a, transpose_b=True, minimum=minimum, metric="cosine"
+    )
     _check_counts(trial, np.bincount(found.rows[...], minlength=trial.sides[0]))
 
 
 def numpy_product(trial: Trial) -> None:
-    """The full product alone, a band at a time into one touched buffer. Nothing is selected."""
+    """Time the full product alone, a band at a time into one touched buffer. Nothing is selected."""
     x = np.load(trial.a)
-    corpus, band = x.copy().T, np.ones((_BAND, len(x)), np.float32)
+    corpus = x.copy().T  # With the same array on both sides, NumPy could use its symmetric product.
+    band = np.ones((_BAND_ROWS, len(x)), np.float32)
     with trial.timed():
-        for top in range(0, len(x), _BAND):
-            last = np.matmul(x[top : top + _BAND], corpus, out=band[: len(x) - top])
+        for top in range(0, len(x), _BAND_ROWS):
+            last = np.matmul(x[top : top + _BAND_ROWS], corpus, out=band[: len(x) - top])
     trial.require_close(last[-1], x.astype(np.float64) @ x[-1], 1e-5)
 
 
-def _faiss():
+def _import_faiss():
     # The old OpenBLAS in faiss's wheel does not know new processors, and would use kernels a fifth as fast.
     for library in threadpool_info():
         if library["internal_api"] == "openblas":
@@ -95,6 +111,7 @@ def _faiss():
 
 
 def _faiss_index(faiss, trial: Trial, metric: str):
+    """Load the corpus, and return it with faiss's exact index of it."""
     x = np.load(trial.a)
     if metric == "cosine":
         faiss.normalize_L2(x)
@@ -104,7 +121,7 @@ def _faiss_index(faiss, trial: Trial, metric: str):
 
 
 def faiss_search(trial: Trial, metric: str = "cosine") -> None:
-    faiss = _faiss()
+    faiss = _import_faiss()
     with trial.timed():
         x, index = _faiss_index(faiss, trial, metric)
         values, indices = index.search(x, NEIGHBOURS)
@@ -113,15 +130,17 @@ def faiss_search(trial: Trial, metric: str = "cosine") -> None:
 
 
 def faiss_range_search(trial: Trial) -> None:
-    faiss, minimum = _faiss(), float(np.load(trial.folder / "minimum.npy"))
+    faiss = _import_faiss()
+    minimum = _minimum(trial)
     with trial.timed():
         x, index = _faiss_index(faiss, trial, "cosine")
-        np.savez(trial.out / "c.npz", *(found := index.range_search(x, minimum)))
-    _check_counts(trial, np.diff(found[0].astype(np.int64)))
+        row_starts, values, indices = index.range_search(x, minimum)
+        np.savez(trial.out / "c.npz", row_starts, values, indices)
+    _check_counts(trial, np.diff(row_starts.astype(np.int64)))
 
 
 def scikit_learn(trial: Trial) -> None:
-    """Euclidean, which is its quick path."""
+    """Search with scikit-learn by Euclidean distance, which is its quick path."""
     from sklearn.neighbors import NearestNeighbors
 
     with trial.timed():

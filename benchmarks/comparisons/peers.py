@@ -1,4 +1,4 @@
-"""Other ways to the same result. Each writes without compression, and imports before its time starts."""
+"""Compute the same products with other tools. Unless it runs by its defaults, none compresses its result."""
 
 import mmap
 import os
@@ -14,15 +14,19 @@ from benchmarks.trial import Trial, resident_bytes
 
 Chunks = tuple[int, int, int]  # rows, depth, columns
 CORES = len(os.sched_getaffinity(0))
+_DISK_READERS = 8
+_DISK_PIECE_BYTES = 4 << 20
 
 
 class LazyFile:
-    """A .npy file that dask and cubed slice where they would copy a memmap whole."""
+    """A .npy file that is mapped anew for each slice. Given a memmap, dask and cubed would copy it whole."""
 
     def __init__(self, path) -> None:
         self._path = path
         mapped = np.load(path, mmap_mode="r")
-        self.shape, self.dtype, self.ndim = mapped.shape, mapped.dtype, mapped.ndim
+        self.shape = mapped.shape
+        self.dtype = mapped.dtype
+        self.ndim = mapped.ndim
 
     def __getitem__(self, key) -> np.ndarray:
         return np.asarray(np.load(self._path, mmap_mode="r")[key])
@@ -32,8 +36,22 @@ def _result_memmap(trial: Trial) -> np.memmap:
     return np.lib.format.open_memmap(trial.out / "c.npy", "w+", np.float32, trial.sides[::2])
 
 
+def _result_zarr(trial: Trial, product):
+    """Create an uncompressed zarr array with the shape and the chunks of a lazy product of dask or cubed."""
+    import zarr
+
+    return zarr.create_array(
+        trial.out / "c.zarr",
+        shape=product.shape,
+        chunks=product.chunksize,
+        dtype=product.dtype,
+        compressors=None,
+        config={"write_empty_chunks": True},
+    )
+
+
 def numpy_in_ram(trial: Trial) -> None:
-    """The arithmetic alone: nothing is read or written in its time."""
+    """Time the arithmetic alone, with nothing read or written."""
     a, b = np.load(trial.a), np.load(trial.b)
     c = np.ones(trial.sides[::2], a.dtype)
     with trial.timed():
@@ -42,7 +60,7 @@ def numpy_in_ram(trial: Trial) -> None:
 
 
 def numpy_on_a_slice(trial: Trial, slices: int = 10) -> None:
-    """`numpy_in_ram` on a part of k, with its time scaled to the whole."""
+    """Time `numpy_in_ram` on a part of k, for inputs too large for RAM, and scale that to the whole."""
     depth = trial.sides[1] // slices
     a, b = np.array(LazyFile(trial.a)[:, :depth]), np.array(LazyFile(trial.b)[:depth])
     c = np.ones(trial.sides[::2], np.float32)
@@ -54,6 +72,7 @@ def numpy_on_a_slice(trial: Trial, slices: int = 10) -> None:
 
 
 def numpy_on_memmaps(trial: Trial) -> None:
+    """Multiply mapped files into a mapped file, in one call."""
     with trial.timed():
         c = np.matmul(LazyFile(trial.a)[...], LazyFile(trial.b)[...], out=_result_memmap(trial))
         c.flush()
@@ -61,14 +80,15 @@ def numpy_on_memmaps(trial: Trial) -> None:
 
 
 def numpy_memmap_times_vector(trial: Trial) -> None:
-    """The file stays mapped, and so resident, from call to call."""
+    """Multiply a mapped file by a vector. The file stays mapped, and so resident, from call to call."""
     a, b = np.load(trial.a, mmap_mode="r"), np.load(trial.b)[:, 0]
     trial.check(trial.repeated(lambda _: a @ b, 5)[:, None])
 
 
 def _dask_product(trial: Trial, chunks: Chunks, **options) -> None:
+    """Multiply with dask.array in the given chunks. `options` choose its scheduler."""
     import dask.array
-    import zarr
+    import zarr  # noqa: F401 (its import must not be timed)
 
     with trial.timed():
         a, b = (
@@ -76,25 +96,19 @@ def _dask_product(trial: Trial, chunks: Chunks, **options) -> None:
             for path, sides in ((trial.a, chunks[:2]), (trial.b, chunks[1:]))
         )
         c = a @ b
-        stored = zarr.create_array(
-            trial.out / "c.zarr",
-            shape=c.shape,
-            chunks=c.chunksize,
-            dtype=c.dtype,
-            compressors=None,
-            config={"write_empty_chunks": True},
-        )
+        stored = _result_zarr(trial, c)
         dask.array.store(c, stored, lock=False, **options)
     trial.check(stored)
 
 
 def dask_array(trial: Trial, chunks: Chunks, tasks_at_once: int = CORES) -> None:
+    """Multiply on dask's threads, which share the cores with the BLAS's instead of competing for them."""
     with threadpool_limits(CORES // tasks_at_once):
         _dask_product(trial, chunks, scheduler="threads", num_workers=tasks_at_once)
 
 
 def dask_by_default(trial: Trial) -> None:
-    """As its manual has it: automatic chunks, its own threads, and zarr's compressor."""
+    """Multiply as dask's manual does: with automatic chunks, its own threads, and zarr's compressor."""
     import dask.array
     import zarr
 
@@ -108,6 +122,7 @@ def dask_by_default(trial: Trial) -> None:
 
 
 def cubed_by_default(trial: Trial) -> None:
+    """Multiply with cubed's automatic chunks, and record it if cubed refuses them."""
     import cubed
     import zarr
 
@@ -126,7 +141,7 @@ def cubed_by_default(trial: Trial) -> None:
 
 @contextmanager
 def two_workers(trial: Trial) -> Iterator:
-    """One core and 2 GB each. The peak memory is the two workers' together."""
+    """Give the client of two local workers, of one core and 2 GB each, and record their joint peak."""
     import distributed
 
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "local_directory": trial.out}
@@ -146,6 +161,7 @@ def dask_array_on_two_workers(trial: Trial, chunks: Chunks) -> None:
 
 
 def cubed_array(trial: Trial, chunks: Chunks) -> None:
+    """Multiply with cubed in the given chunks, with one task on each core."""
     import cubed
     import zarr
 
@@ -162,20 +178,13 @@ def cubed_array(trial: Trial, chunks: Chunks) -> None:
             for path, sides in ((trial.a, chunks[:2]), (trial.b, chunks[1:]))
         )
         c = a @ b
-        stored = zarr.create_array(
-            trial.out / "c.zarr",
-            shape=c.shape,
-            chunks=c.chunksize,
-            dtype=c.dtype,
-            compressors=None,
-            config={"write_empty_chunks": True},
-        )
+        stored = _result_zarr(trial, c)
         cubed.store(c, stored)
     trial.check(stored)
 
 
 def torch_loop(trial: Trial, chunks: Chunks) -> None:
-    """The three loops that people write by hand, on a GPU if there is one."""
+    """Multiply tile by tile in the three loops that people write by hand, on a GPU if there is one."""
     import torch
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -199,25 +208,33 @@ def torch_loop(trial: Trial, chunks: Chunks) -> None:
 
 def just_the_disk(trial: Trial, reads: bool = True, is_direct: bool = True) -> None:
     """Read A on eight threads while as many bytes as C has are written. There is no result to check."""
-    piece = 4 << 20
-    size, result_bytes = trial.a.stat().st_size if reads else 0, 4 * trial.sides[0] * trial.sides[2]
-    opened = partial(
-        open, buffering=0, opener=lambda path, flags: os.open(path, flags | os.O_DIRECT * is_direct)
-    )
+    read_bytes = trial.a.stat().st_size if reads else 0
+    result_bytes = 4 * trial.sides[0] * trial.sides[2]
+    extra_flags = os.O_DIRECT if is_direct else 0
+    open_raw = partial(open, buffering=0, opener=lambda path, flags: os.open(path, flags | extra_flags))
 
-    def read(first: int) -> None:
-        buffer = mmap.mmap(-1, piece, flags=mmap.MAP_PRIVATE)
-        buffer.madvise(mmap.MADV_HUGEPAGE)
-        with opened(trial.a, "rb") as file:
-            for offset in range(first * piece, size, 8 * piece):
+    def read_share(reader: int) -> None:
+        buffer = _aligned_buffer()
+        with open_raw(trial.a, "rb") as file:
+            for offset in range(reader * _DISK_PIECE_BYTES, read_bytes, _DISK_READERS * _DISK_PIECE_BYTES):
                 os.preadv(file.fileno(), [buffer], offset)
 
-    data = mmap.mmap(-1, piece, flags=mmap.MAP_PRIVATE)
-    data.madvise(mmap.MADV_HUGEPAGE)
-    data.write(os.urandom(piece))
-    with trial.timed(), ThreadPoolExecutor(8) as threads, opened(trial.out / "c.bin", "wb") as file:
-        readers = threads.map(read, range(8))
-        for _ in range(0, result_bytes, piece):
+    data = _aligned_buffer()
+    data.write(os.urandom(_DISK_PIECE_BYTES))
+    with (
+        trial.timed(),
+        ThreadPoolExecutor(_DISK_READERS) as threads,
+        open_raw(trial.out / "c.bin", "wb") as file,
+    ):
+        readers = threads.map(read_share, range(_DISK_READERS))
+        for _ in range(0, result_bytes, _DISK_PIECE_BYTES):
             file.write(data)
         os.fsync(file.fileno())
-        list(readers)
+        list(readers)  # This waits for them, and raises any error of theirs.
+
+
+def _aligned_buffer() -> mmap.mmap:
+    """Return memory for one piece that starts on a page, as direct reads and writes need."""
+    buffer = mmap.mmap(-1, _DISK_PIECE_BYTES, flags=mmap.MAP_PRIVATE)
+    buffer.madvise(mmap.MADV_HUGEPAGE)
+    return buffer

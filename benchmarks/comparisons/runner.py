@@ -5,14 +5,13 @@ import json
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections import defaultdict
 from importlib import metadata
 from pathlib import Path
 
 from benchmarks import inputs
 from benchmarks.comparisons import report
-from benchmarks.comparisons.cases import CASES, NEED_A_GPU
+from benchmarks.comparisons.cases import CASES, NEED_A_GPU, Case
 from benchmarks.comparisons.peers import CORES
 
 _ROOT = Path(__file__).parents[2]
@@ -20,12 +19,12 @@ _PACKAGES = {"numpy", "torch", "zarr", "dask", "cubed", "faiss-cpu", "scipy", "s
 
 
 def describe_setup() -> dict:
+    """Return the hardware and the libraries' versions. A child finds the GPUs, to keep torch out of here."""
     listed = subprocess.run(
         [sys.executable, "-m", "blockmm", "devices", "--json"], cwd=_ROOT, stdout=subprocess.PIPE, check=True
     )
-    models = (
-        line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")
-    )
+    cpu_info = Path("/proc/cpuinfo").read_text().splitlines()
+    models = (line for line in cpu_info if line.startswith("model name"))
     return {
         "processor": next(models, "").partition(":")[2].strip(),
         "cores": CORES,
@@ -37,7 +36,8 @@ def describe_setup() -> dict:
 
 
 def in_new_process(name: str, contender: str, folder: Path, shrink: int) -> dict:
-    command = [sys.executable, "-m", "benchmarks.comparisons.cases", name, contender, folder, str(shrink)]
+    """Run one trial in a fresh Python, and return its figures."""
+    command = [sys.executable, "-m", "benchmarks.comparisons.one_trial", name, contender, folder, str(shrink)]
     finished = subprocess.run(command, cwd=_ROOT, capture_output=True, text=True)
     if finished.returncode:
         raise SystemExit(f"{contender} failed at {name}:\n{finished.stderr}")
@@ -45,30 +45,40 @@ def in_new_process(name: str, contender: str, folder: Path, shrink: int) -> dict
 
 
 def run_case(name: str, contenders: list[str], arguments: argparse.Namespace, launch=in_new_process) -> dict:
+    """Write a case's inputs, run its contenders in turn for several rounds, and summarise their figures.
+
+    `arguments` gives the `folder`, `rounds`, `shrink` and `brief` of the command line. `launch` runs a trial.
+    """
     case = CASES[name].shrunk(arguments.shrink)
-    if (free := shutil.disk_usage(arguments.folder).free) < 1.1 * case.disk_bytes:
-        raise SystemExit(
-            f"{name} needs {1.1 * case.disk_bytes / 1e9:.0f} GB of disk, and {free / 1e9:.0f} are free"
-        )
-    rounds = defaultdict(list)
-    judged = {name for target in case.targets for name in (target.contender, *target.baselines)} or contenders
-    with tempfile.TemporaryDirectory(
-        prefix="blockmm-benchmark-", dir=arguments.folder.resolve()
-    ) as temporary:
-        folder = Path(temporary)
+    needed = 1.1 * case.disk_bytes
+    free = shutil.disk_usage(arguments.folder).free
+    if free < needed:
+        raise SystemExit(f"{name} needs {needed / 1e9:.0f} GB of disk, and {free / 1e9:.0f} are free")
+    repeated = _worth_repeating(case, contenders) if arguments.brief else contenders
+    trials = defaultdict(list)
+    with inputs.temporary_folder(arguments.folder) as folder:
         inputs.write_inputs(folder, case.sides)
         if case.prepare:
             case.prepare(folder)
-        for number in range(arguments.rounds):
-            # Every other round runs backwards, so that a drift in the machine's speed favours nobody.
-            for contender in contenders[:: -1 if number % 2 else 1]:
-                if number and arguments.brief and (contender not in judged or contender in case.far_behind):
-                    continue
+        for round_number in range(arguments.rounds):
+            for contender in in_fair_order(repeated if round_number else contenders, round_number):
                 shutil.rmtree(folder / "out", ignore_errors=True)
                 inputs.set_page_cache(folder, case.is_cold)
-                rounds[contender].append(launch(name, contender, folder, arguments.shrink))
-                print(f"{name}, {contender}: {rounds[contender][-1]['seconds']:.3f} s", file=sys.stderr)
-    return report.summarise(case, rounds)
+                figures = launch(name, contender, folder, arguments.shrink)
+                trials[contender].append(figures)
+                print(f"{name}, {contender}: {figures['seconds']:.3f} s", file=sys.stderr)
+    return report.summarise(case, trials)
+
+
+def _worth_repeating(case: Case, contenders: list[str]) -> list[str]:
+    """Return the contenders that get more than one round in a brief run: those whose targets may be close."""
+    judged = {name for target in case.targets for name in (target.contender, *target.baselines)} or contenders
+    return [name for name in contenders if name in judged and name not in case.single_round]
+
+
+def in_fair_order(contenders: list[str], round_number: int) -> list[str]:
+    """Reverse every other round, so that a drift in the machine's speed favours nobody."""
+    return contenders[::-1] if round_number % 2 else contenders
 
 
 def main() -> None:
@@ -77,7 +87,7 @@ def main() -> None:
         "--case",
         choices=CASES,
         action="append",
-        help="may be repeated; default: all but real, genotypes and gpu",
+        help="may be repeated; default: all but real, genotypes, modes-float64 and gpu",
     )
     parser.add_argument("--contender", action="append", help="may be repeated; default: all")
     parser.add_argument("--rounds", type=int, default=5)
@@ -88,9 +98,10 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="draw them here")
     arguments = parser.parse_args()
 
-    setup, summaries = describe_setup(), {}
+    setup = describe_setup()
+    summaries = {}
     print(", ".join([setup["processor"], f"{CORES} cores", *setup["gpus"]]))
-    for name in arguments.case or [name for name, case in CASES.items() if case.by_default]:
+    for name in arguments.case or [name for name, case in CASES.items() if case.runs_by_default]:
         contenders = [
             contender
             for contender in CASES[name].contenders

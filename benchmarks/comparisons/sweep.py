@@ -1,6 +1,6 @@
 """Multiply seeded odd shapes in odd budgets, from cached files to zarr, and compare with NumPy in RAM.
 
-The fixed cases of `compare` are few enough to tune to. These are drawn afresh for each seed, so that their
+The fixed cases of `cases.py` are few enough to tune to. These are drawn afresh for each seed, so that their
 mean says what a user can expect of a shape that nobody has tried.
 """
 
@@ -10,7 +10,6 @@ import os
 import random
 import shutil
 import statistics
-import tempfile
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -22,16 +21,18 @@ import numpy as np
 import blockmm
 from benchmarks import inputs
 from benchmarks.comparisons import peers
-from benchmarks.comparisons.runner import describe_setup
+from benchmarks.comparisons.runner import describe_setup, in_fair_order
 from benchmarks.trial import Trial
 
-_SIDES = 24, 500_000
-_SECONDS = 0.5, 10
-_BUDGETS_IN_MB = 200, 2000
+_SIDE_RANGE = 24, 500_000
+_MIN_SECONDS = 0.5
+_MAX_SECONDS = 10
+_BUDGET_RANGE_IN_MB = 200, 2000
 _SHARE_WITH_DEFAULT_BUDGET = 0.2
 _MAX_BYTES = 3e9  # of the three matrices together
-_COLUMNS = "blockmm", "NumPy", "write", "both"
-_MEAN_TARGET, _WORST_TARGET = 0.95, 0.80
+_CONTENDERS = "blockmm", "NumPy", "write", "both"
+_MEAN_TARGET = 0.95
+_WORST_TARGET = 0.80
 # OpenBLAS's threads spin for a while after a product, which would slow whoever runs next.
 _PAUSE_SECONDS = 0.2
 
@@ -68,11 +69,12 @@ def draw_jobs(seed: int, count: int) -> list[Job]:
 
     jobs = []
     while len(jobs) < count:
-        rows, depth, columns = (log_uniform(*_SIDES) | 1 for _ in range(3))
+        # Every side is odd, so that none suits a library's blocking by luck.
+        rows, depth, columns = (log_uniform(*_SIDE_RANGE) | 1 for _ in range(3))
         has_default_budget = chance.random() < _SHARE_WITH_DEFAULT_BUDGET
-        budget = None if has_default_budget else f"{log_uniform(*_BUDGETS_IN_MB)}MB"
+        budget = None if has_default_budget else f"{log_uniform(*_BUDGET_RANGE_IN_MB)}MB"
         nbytes = 4 * (rows * depth + depth * columns + rows * columns)
-        if nbytes <= _MAX_BYTES and _SECONDS[0] <= _nominal_seconds(rows, depth, columns) <= _SECONDS[1]:
+        if nbytes <= _MAX_BYTES and _MIN_SECONDS <= _nominal_seconds(rows, depth, columns) <= _MAX_SECONDS:
             jobs.append(Job((rows, depth, columns), budget))
     return jobs
 
@@ -109,14 +111,13 @@ def time_job(job: Job, rounds: int, folder: Path) -> dict[str, float]:
             writing.result()
         trial.figures["seconds"] = time.perf_counter() - start
 
-    contenders = list(zip(_COLUMNS, (ours, numpy_in_ram, bare_write, both_at_once), strict=True))
+    contenders = dict(zip(_CONTENDERS, (ours, numpy_in_ram, bare_write, both_at_once), strict=True))
     seconds = defaultdict(list)
-    for number in range(rounds):
-        # Every other round runs backwards, so that a drift in the machine's speed favours nobody.
-        for name, contender in contenders[:: -1 if number % 2 else 1]:
+    for round_number in range(rounds):
+        for name in in_fair_order(list(contenders), round_number):
             trial = Trial(folder, job.sides, job.host_memory)
             time.sleep(_PAUSE_SECONDS)
-            contender(trial)
+            contenders[name](trial)
             seconds[name].append(trial.figures["seconds"])
             shutil.rmtree(trial.out)
             os.sync()
@@ -133,18 +134,19 @@ def main() -> None:
     arguments = parser.parse_args()
 
     print(f"{describe_setup()['processor']}, {peers.CORES} cores")
-    titles = "".join(f"{name + ' s':>11}" for name in _COLUMNS)
+    titles = "".join(f"{name + ' s':>11}" for name in _CONTENDERS)
     print(f"{'rows × k × columns':<26}{'budget':>8}{titles}{'speed':>7}")
-    speeds, attainable_speeds = [], []
-    with tempfile.TemporaryDirectory(prefix="blockmm-benchmark-", dir=arguments.folder.resolve()) as folder:
+    speeds = []
+    attainable_speeds = []
+    with inputs.temporary_folder(arguments.folder) as folder:
         # Calls are warm: this one imports the libraries, and measures the processor if it is new.
-        time_job(Job((256, 256, 256), None), 1, Path(folder))
+        time_job(Job((256, 256, 256), None), 1, folder)
         for job in FIXED_JOBS if arguments.fixed else draw_jobs(arguments.seed, arguments.count):
-            seconds = time_job(job, arguments.rounds, Path(folder))
+            seconds = time_job(job, arguments.rounds, folder)
             baseline = max(seconds["NumPy"], seconds["write"])
             speeds.append(baseline / seconds["blockmm"])
             attainable_speeds.append(baseline / seconds["both"])
-            times = "".join(f"{seconds[name]:11.2f}" for name in _COLUMNS)
+            times = "".join(f"{seconds[name]:11.2f}" for name in _CONTENDERS)
             print(f"{job}{times}{speeds[-1]:7.2f}", flush=True)
     for name, speed, target in (
         ("geometric mean", statistics.geometric_mean(speeds), _MEAN_TARGET),

@@ -1,4 +1,4 @@
-"""On a real card: Strassen, int8 and emulated float64, beside the plain product and cuBLAS's emulation."""
+"""Time Strassen, int8 and emulated float64 on a real GPU, beside the plain product and cuBLAS's emulation."""
 
 import os
 from functools import partial
@@ -10,7 +10,7 @@ from benchmarks.gpu.forks import in_fork
 from blockmm.devices.cards import find_cards
 
 _SIDE = 8192
-# By type; the first of each is the baseline.
+# The options of each mode, by type. The first of each type is the plain product.
 _MODES = {
     "float64": [{}, {"strassen": 1}, {"strassen": 2}, {"precision": "fp64-emulated"}],
     "float32": [{}, {"strassen": 1}],
@@ -18,39 +18,41 @@ _MODES = {
 }
 
 
-def _time(side: int, dtype: str, options: dict, label: str = "") -> None:
-    """One step, so that the time of multiplying is the kernel's own."""
-    random, card = np.random.default_rng(0), find_cards()[0].name
-    a, b = (
-        (30 * random.standard_normal((side, side), "f8" if dtype == "float64" else "f4")).astype(dtype)
-        for _ in "ab"
-    )
-    blockmm.matmul(a[:256], b[:, :256], devices=card, **options)
-    result = blockmm.matmul(a, b, devices=card, tile=(side, side, side), **options)
+def _time_mode(side: int, dtype: str, options: dict, label: str = "") -> None:
+    """Print one mode's measured and predicted rate, and its error.
+
+    The product is a single step, so that the time spent multiplying is the kernel's own.
+    """
+    gpu = find_cards()[0].name
+    random = np.random.default_rng(0)
+    drawn_dtype = "f8" if dtype == "float64" else "f4"
+    a, b = ((30 * random.standard_normal((side, side), drawn_dtype)).astype(dtype) for _ in range(2))
+    blockmm.matmul(a[:256], b[:, :256], devices=gpu, **options)  # This loads the libraries' kernels.
+    result = blockmm.matmul(a, b, devices=gpu, tile=(side, side, side), **options)
     expected = a[-4:].astype(np.longdouble) @ b[:, -64:].astype(np.longdouble)
     error = float(np.linalg.norm(result[-4:, -64:] - expected) / np.linalg.norm(expected))
-    times = result.stats.devices[card]["multiply_seconds"], result.plan.estimate.stage_seconds["multiply"]
-    measured, predicted = (2 * side**3 / seconds / 1e12 for seconds in times)
+    measured = 2 * side**3 / result.stats.devices[gpu]["multiply_seconds"] / 1e12
+    predicted = 2 * side**3 / result.plan.estimate.stage_seconds["multiply"] / 1e12
     what = " ".join([dtype, *(f"{name}={value}" for name, value in options.items()), label])
     native = f"  {count} pieces went native" if (count := result.stats.native_pieces) else ""
     print(f"{what:<48}{measured:10.3g}{predicted:12.3g}{error:10.1e}{native}", flush=True)
 
 
-def _ours(side: int) -> None:
+def _time_our_modes(side: int) -> None:
     for dtype, modes in _MODES.items():
         for options in modes:
-            _time(side, dtype, options)
+            _time_mode(side, dtype, options)
 
 
-def _with_cublas_emulation(side: int) -> None:
+def _time_cublas_emulation(side: int) -> None:
     os.environ["CUBLAS_EMULATE_DOUBLE_PRECISION"] = "1"
-    _time(side, "float64", {}, "CUBLAS_EMULATE_DOUBLE_PRECISION=1")
+    _time_mode(side, "float64", {}, "CUBLAS_EMULATE_DOUBLE_PRECISION=1")
 
 
 def measure(shrink: int = 1) -> None:
-    """In processes of their own, since cuBLAS reads its switch as it starts."""
+    """Print the table. Each part has its own process, since cuBLAS reads its switch as it starts."""
     side = _SIDE // shrink
     title = f"TFLOP/s of the classical product, n = {side:,}"
     print(f"{title:<48}{'measured':>10}{'predicted':>12}{'error':>10}", flush=True)
-    for part in (_ours, _with_cublas_emulation):
+    for part in (_time_our_modes, _time_cublas_emulation):
         in_fork(partial(part, side))

@@ -1,38 +1,45 @@
-"""An operator over the reference job's 20 GB file on ten simulated cards, against one read of that file."""
+"""Time an operator's passes over a 20 GB file on ten simulated GPUs, against one read of that file.
 
-import tempfile
+The file fits in the GPUs' memory together, so every pass but the first should be nearly free.
+"""
+
 import time
 from pathlib import Path
 
 import numpy as np
 
 import blockmm
-from benchmarks.simulations.matmul import CASES, cards_of, new_record, zeros
+from benchmarks.inputs import temporary_folder
+from benchmarks.simulations.job import gpus_of, simulated, zeros
+from benchmarks.simulations.matmul import CASES
 from virtual_cuda import PacedCuda
 
-PASSES, COLUMNS, TARGET = 8, 64, 1.3
+PASSES = 8
+COLUMNS = 64
+TARGET = 1.3  # for the time of all the passes, divided by that of one read
 
 
 def main() -> None:
     case = CASES["reference"]
-    shape, devices = case.sides[:2], f"0-{case.cards - 1}"
-    block, small = np.zeros((shape[1], COLUMNS), np.float32), np.zeros((16 * case.cards, 16), np.float32)
-    with tempfile.TemporaryDirectory(prefix="blockmm-simulation-", dir=Path()) as folder:
-        a = zeros(case, shape, Path(folder, "a.npy"))
-        with new_record(Path(folder)), PacedCuda(cards_of(case), case.hardware).installed():
-            # Makes the contexts, and tries the cards.
-            blockmm.matmul(small, small[:16], tile=(16, 16, 16), devices=devices)
+    rows, depth, _ = case.sides
+    block = np.zeros((depth, COLUMNS), np.float32)
+    small = np.zeros((16 * case.gpus, 16), np.float32)
+    with temporary_folder(Path()) as folder:
+        a = zeros(case, (rows, depth), folder / "a.npy")
+        with simulated(PacedCuda(gpus_of(case), case.hardware), folder):
+            # One tiny tile for each GPU makes its context and runs its self-test.
+            blockmm.matmul(small, small[:16], tile=(16, 16, 16), devices=case.devices)
             times = [time.perf_counter()]
-            with blockmm.operator(a, devices=devices) as operator:
+            with blockmm.operator(a, devices=case.devices) as operator:
                 for _ in range(PASSES):
                     operator.gram(block)
                     times.append(time.perf_counter())
-    nbytes = 4 * shape[0] * shape[1]
-    ratio = (times[-1] - times[0]) / (read := nbytes / case.hardware.disk)
+    file_bytes = 4 * rows * depth
+    reads = operator.stats.bytes_read / file_bytes
+    read_seconds = file_bytes / case.hardware.disk
+    ratio = (times[-1] - times[0]) / read_seconds
     print("SIMULATED seconds a pass:", *(f"{seconds:.2f}" for seconds in np.diff(times)))
-    print(
-        f"The file was read {operator.stats.bytes_read / nbytes:.2f} times, and one read takes {read:.2f} s."
-    )
+    print(f"The file was read {reads:.2f} times, and one read takes {read_seconds:.2f} s.")
     print(f"All passes took {ratio:.2f}× that: target {TARGET}, {'met' if ratio < TARGET else 'MISSED'}")
 
 

@@ -6,7 +6,6 @@ with its real code, on this machine's real cores.
 
 import argparse
 import itertools
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,16 +16,20 @@ from unittest import mock
 import numpy as np
 
 import blockmm
-from benchmarks.simulations.matmul import Case, cards_of, new_record, zeros
+from benchmarks.inputs import temporary_folder
+from benchmarks.simulations.job import Case, gpus_of, simulated, zeros
 from blockmm.forms.topk import TopKWriter
 from blockmm.util.geometry import Box
 from virtual_cuda import PacedCuda
 from virtual_cuda.hardware import H100
 
-ROWS, DEPTH, K = 1_000_000, 768, 10
-_TEN_CARDS = Case((ROWS, DEPTH, ROWS), "float32", on_disk=False)
-MACHINES = {"ten RTX 3080s": _TEN_CARDS, "one H100": replace(_TEN_CARDS, cards=1, hardware=H100)}
-# The options, and the share of entries that leave a card: 50 for each row, as measured; and near-duplicates.
+ROWS = 1_000_000
+DEPTH = 768
+K = 10
+_TEN_GPUS = Case((ROWS, DEPTH, ROWS), "float32", on_disk=False)
+MACHINES = {"ten RTX 3080s": _TEN_GPUS, "one H100": replace(_TEN_GPUS, gpus=1, hardware=H100)}
+# Each function's options, and the share of entries that leave a GPU as candidates. For top-k that is 50 in
+# each row, as measured on real data. The threshold looks for near-duplicates, which one row in five has.
 SEARCHES = {"topk": ({"k": K}, 50 / ROWS), "threshold": ({"minimum": 1.0}, 0.2 / ROWS)}
 
 
@@ -37,10 +40,12 @@ def _merging_invented_candidates(cpu_seconds: list[float]) -> Iterator[None]:
     Each has a higher score than all before it, since a real candidate has beaten its row's cutoff too.
     The CPU time of each merge is appended to `cpu_seconds`.
     """
-    real_put, seeds = TopKWriter.put, itertools.count()
+    real_put = TopKWriter.put
+    seeds = itertools.count()
 
     def put(writer: TopKWriter, box: Box, parts: tuple[np.ndarray, ...]) -> int:
-        seed, count = next(seeds), len(parts[0])
+        seed = next(seeds)
+        count = len(parts[0])
         random = np.random.default_rng(seed)
         # A strip of a self-search has candidates for its rows and for its columns, in equal numbers.
         side = box.T if seed % 2 else box
@@ -57,22 +62,24 @@ def _merging_invented_candidates(cpu_seconds: list[float]) -> Iterator[None]:
 
 
 def simulate(case: Case, search: str, trace: Path | None = None) -> dict:
-    (options, hits), call = SEARCHES[search], getattr(blockmm, search)
-    options = options | {"devices": f"0-{case.cards - 1}"}
+    """Run one of the `SEARCHES` on a case's machine, and return its times in seconds."""
+    function = getattr(blockmm, search)
+    options, candidate_share = SEARCHES[search]
     merging_seconds: list[float] = []
-    with tempfile.TemporaryDirectory(prefix="blockmm-simulation-", dir=Path()) as folder:
-        x = blockmm.open_matrix(zeros(case, case.sides[:2], Path(folder, "x.npy")))
+    with temporary_folder(Path()) as folder:
+        x = blockmm.open_matrix(zeros(case, case.sides[:2], folder / "x.npy"))
         with (
-            new_record(Path(folder)),
-            PacedCuda(cards_of(case), case.hardware, hits).installed() as cuda,
+            simulated(PacedCuda(gpus_of(case), case.hardware, candidate_share), folder) as cuda,
             _merging_invented_candidates(merging_seconds),
         ):
-            warm = zeros(replace(case, on_disk=False), (16 * case.cards, 16), Path())
-            blockmm.matmul(warm, warm[:16], tile=(16, 16, 16), devices=options["devices"])
+            # One tiny tile for each GPU makes its context and runs its self-test.
+            small = zeros(replace(case, on_disk=False), (16 * case.gpus, 16), Path())
+            blockmm.matmul(small, small[:16], tile=(16, 16, 16), devices=case.devices)
             start = time.perf_counter()
-            result = call(x, x.T, trace=trace, **options)
+            result = function(x, x.T, trace=trace, devices=case.devices, **options)
             wall = time.perf_counter() - start
-    floor = ROWS * (ROWS + 1) * DEPTH / (case.cards * case.hardware.product_rate("float32"))
+    # The scores are symmetric, so only one triangle needs computing.
+    floor = ROWS * (ROWS + 1) * DEPTH / (case.gpus * case.hardware.product_rate("float32"))
     return {
         "floor": floor,
         "wall": wall,
@@ -91,7 +98,7 @@ def main() -> None:
     parser.add_argument("--trace", type=Path, help="write the last run's timeline here")
     arguments = parser.parse_args()
     # Imports are not timed, and much of torch is imported on first use.
-    simulate(replace(_TEN_CARDS, sides=(20_000, DEPTH, 20_000), cards=1), "topk")
+    simulate(replace(_TEN_GPUS, sides=(20_000, DEPTH, 20_000), gpus=1), "topk")
     for machine in arguments.machine or MACHINES:
         for search in arguments.search or SEARCHES:
             found = simulate(replace(MACHINES[machine], on_disk=arguments.from_file), search, arguments.trace)

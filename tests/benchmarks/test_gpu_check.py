@@ -11,7 +11,8 @@ import torch
 
 from benchmarks.gpu.check import PARTS
 from benchmarks.gpu.forks import ForkError, in_fork
-from benchmarks.simulations.matmul import Case, simulate
+from benchmarks.simulations.job import Case
+from benchmarks.simulations.matmul import simulate
 from tests.support.helpers import ROOT, child_environment
 from virtual_cuda import PacedCuda, VirtualCard
 from virtual_cuda.hardware import Hardware
@@ -56,7 +57,7 @@ def test_the_parts_fit_eight_minutes_and_one_that_hangs_is_ended():
 @pytest.mark.parametrize(("dtype", "on_disk"), [("float32", True), ("bfloat16", False), ("int8", False)])
 def test_the_simulator_runs_matmul_and_charges_its_start(dtype, on_disk):
     hardware = replace(Hardware(), context_seconds=0.2)
-    found = simulate(Case((1001, 3001, 1001), dtype, on_disk=on_disk, cards=2, hardware=hardware))
+    found = simulate(Case((1001, 3001, 1001), dtype, on_disk=on_disk, gpus=2, hardware=hardware))
     assert found["floor_seconds"] < found["wall_seconds"]
     assert (0.4 if on_disk else 0) < found["startup_seconds"] < found["wall_seconds"]
     assert 0 < found["pinned_bytes"] <= 2 * 300e6
