@@ -1,7 +1,8 @@
-"""Full size, in real time: each start, copy, product, read and write takes what the hardware would.
+"""Run jobs of full size in real time: each start, copy, product, read and write takes what hardware would.
 
-Large matrices must be all zeros. Work on them is then charged and skipped, so that their pages are never
-touched. Work on small tensors, such as a card's trial, is charged and done.
+Large matrices must be all zeros. Work on them is *charged*, which books its time on the resources that it
+needs, and then skipped, so their pages are never touched. Work on small tensors, such as a GPU's self-test,
+is charged and also done. A GPU's work is only booked ahead: the host sleeps when it waits for that work.
 """
 
 import bisect
@@ -18,65 +19,71 @@ import torch
 
 from blockmm.forms.filter import GROUP_WIDTH
 from blockmm.util import system
+from virtual_cuda import traffic
+from virtual_cuda.card import Allocation
 from virtual_cuda.hardware import Hardware
-from virtual_cuda.runtime import (
-    Allocation,
-    Runtime,
-    VirtualTensor,
-    card_of,
+from virtual_cuda.rules import (
     has_odd_pitch,
-    mapped,
     multiply_int8,
     require_32_bit_offsets,
     require_int8_rules,
-    results_like,
-    tensors_in,
     uses_tf32,
+)
+from virtual_cuda.runtime import Runtime
+from virtual_cuda.tensors import (
+    VirtualTensor,
+    card_of,
+    is_transfer,
+    map_arguments,
+    map_tensors,
+    meta_results,
+    tensors_in,
+    unwrapped,
 )
 
 aten = torch.ops.aten
-_SMALL = 1 << 16  # entries
-_REDUCTIONS = (aten.amax, aten.amin, aten.aminmax)
-_GATHERS = (aten.index, aten.index_select, aten.gather)
+_MAX_REAL_ENTRIES = 1 << 16  # Work on larger tensors, and a write of more bytes, is skipped.
+_PEAK_REDUCTIONS = (aten.amax, aten.amin, aten.aminmax)
 _FILLS = (aten.fill_, aten.masked_fill_)
-_SECTOR = 32  # bytes
-_LEAST_SLEEP = 2e-3  # shorter reads and writes are added up, since a sleep overshoots
+_MIN_SLEEP_SECONDS = 2e-3  # Shorter reads and writes are added up, since a sleep overshoots.
 _MAP_NORESERVE = 0x4000
 
 
 class Resource:
-    """Something that does one piece of work at a time, and is booked ahead into its first free gaps."""
+    """Something that does one piece of work at a time, such as a disk, whose time is booked ahead."""
 
     def __init__(self):
-        self._busy = []
+        self._busy = []  # the (start, end) of each booked interval, in order
         self._lock = threading.Lock()
 
     def book(self, start, seconds):
-        """When the work ends."""
+        """Fill the first free gaps from `start` on with `seconds` of work, and return when it ends."""
         with self._lock:
             now = time.perf_counter()
             self._busy = [interval for interval in self._busy if interval[1] > now]
-            end, index = start, bisect.bisect(self._busy, start, key=lambda interval: interval[1])
-            while index < len(self._busy) and self._busy[index][0] < end + seconds:
-                begins, ends = self._busy.pop(index)
-                seconds -= max(0, begins - end)
-                start, end = min(start, begins), ends
-            self._busy.insert(index, (start, end + seconds))
-            return end + seconds
+            index = bisect.bisect(self._busy, start, key=lambda interval: interval[1])
+            # Each booking that the work runs into is merged with it, and the rest of the work goes after.
+            resumes_at = start
+            while index < len(self._busy) and self._busy[index][0] < resumes_at + seconds:
+                booked_start, booked_end = self._busy.pop(index)
+                seconds -= max(0, booked_start - resumes_at)
+                start = min(start, booked_start)
+                resumes_at = booked_end
+            end = resumes_at + seconds
+            self._busy.insert(index, (start, end))
+            return end
 
 
 def sleep_until(moment):
     time.sleep(max(0, moment - time.perf_counter()))
 
 
-def _untouched(like):
-    memory = mmap.mmap(-1, max(1, like.nbytes), flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
-    return torch.frombuffer(memory, dtype=torch.uint8)[: like.nbytes].view(like.dtype).view(like.shape)
-
-
 class _Stream:
+    """A stream, which is only the moment at which the work queued so far will be done."""
+
     def __init__(self, card):
-        self.card, self._free_at = card, 0.0
+        self.card = card
+        self._free_at = 0.0
 
     @property
     def free_at(self):
@@ -93,6 +100,8 @@ class _Stream:
 
 
 class _Event:
+    """An event, which is only the moment at which its stream will reach it."""
+
     time = 0.0
 
     def record(self, stream):
@@ -109,45 +118,57 @@ class _Event:
 
 
 class _HostTensor(VirtualTensor):
+    """A tensor on the host, which is wrapped so that its copies are charged and skipped too."""
+
     def numpy(self):
         return self.inner.numpy()
 
 
 class PacedCuda(Runtime):
-    def __init__(self, cards, hardware=None, hit_share=0.0):
-        """There is no data to search, so `hit_share` of a strip's entries count as reaching their bars.
+    """The virtual CUDA of the simulations. It also stands in for the host's disk, cores and memory."""
 
-        Each of them is in a group of its own.
+    def __init__(self, cards, hardware=None, candidate_share=0.0):
+        """Simulate these GPUs in a machine with the rates of `hardware`.
+
+        There is no data to search, so a search finds that `candidate_share` of each strip's entries reach
+        their cutoffs, each in a group of its own.
         """
         super().__init__(cards)
-        self._hit_share = hit_share
         self.hardware = hardware or Hardware()
-        self.bytes_uploaded = self.odd_products = 0
+        self._candidate_share = candidate_share
+        self.bytes_uploaded = 0
+        self.odd_products = 0  # those with a matrix whose rows are not aligned
         self.started_at = 0.0  # when the last context was made and the last page pinned
-        self._links, self._host_memory, self._disk = Resource(), Resource(), Resource()
+
+        self._links = Resource()
+        self._host_memory = Resource()
+        self._disk = Resource()
+        self._pinning = Resource()
         self._processors = {card: Resource() for card in self.cards}
-        self._context_lock, self._pinning = threading.Lock(), Resource()
-        self._touched = {}
+        self._context_lock = threading.Lock()  # A process makes one context at a time.
+        self._touched_bytes = {}  # of host buffers that were zeroed and not yet pinned, by their address
         self._disk_rate = functools.cache(self.hardware.disk_rate)
 
     def make_context(self, card, holds_python):
         with self._context_lock:
             if not card.has_context:
+                # A call through PyDLL keeps Python's lock, and so stops every other thread, as torch's would.
                 library = ctypes.PyDLL(None) if holds_python else ctypes.CDLL(None)
                 library.usleep(round(self.hardware.context_seconds * 1e6))
                 super().make_context(card, holds_python)
                 self.started_at = time.perf_counter()
 
-    def _register(self, address, nbytes, flags):
-        is_touched = self._touched.pop(address, 0) >= nbytes
+    def pin(self, address, nbytes, flags):
+        is_touched = self._touched_bytes.pop(address, 0) >= nbytes
         rate = self.hardware.pin_touched if is_touched else self.hardware.pin_untouched
         sleep_until(self._pinning.book(time.perf_counter(), nbytes / rate))
         self.started_at = time.perf_counter()
-        return super()._register(address, nbytes, flags)
+        return super().pin(address, nbytes, flags)
 
     def use_disk(self, run_bytes):
+        """Sleep for a read or a write of this many consecutive bytes, in turn with other threads."""
         owed = getattr(self._thread, "disk_seconds", 0.0) + run_bytes / self._disk_rate(run_bytes)
-        if owed >= _LEAST_SLEEP:
+        if owed >= _MIN_SLEEP_SECONDS:
             sleep_until(self._disk.book(time.perf_counter(), owed))
             owed = 0.0
         self._thread.disk_seconds = owed
@@ -161,14 +182,16 @@ class PacedCuda(Runtime):
     def new_tensor(self, card, factory, args, kwargs):
         like = factory(*args, device="meta", **kwargs)
         allocation = Allocation(self, card, like.nbytes)
-        inner = factory(*args, **kwargs) if like.numel() <= _SMALL else _untouched(like)
+        inner = factory(*args, **kwargs) if like.numel() <= _MAX_REAL_ENTRIES else _untouched_zeros(like)
         return VirtualTensor(self, inner, allocation)
 
     def patches(self):
-        real_from_numpy, real_write_at = torch.from_numpy, system.write_at
+        real_from_numpy = torch.from_numpy
+        real_write_at = system.write_at
 
         def write_at(file, offset, data):
-            if len(data) <= _SMALL:
+            """Write small data, such as metadata. For large data, only extend the file with a hole."""
+            if len(data) <= _MAX_REAL_ENTRIES:
                 real_write_at(file, offset, data)
             elif os.fstat(file.fileno()).st_size < offset + len(data):
                 file.truncate(offset + len(data))
@@ -192,98 +215,119 @@ class PacedCuda(Runtime):
 
     def dispatch(self, func, args, kwargs):
         tensors = list(tensors_in(args, kwargs))
-        if not (card := next(filter(None, map(card_of, tensors)), None)):
+        card = next(filter(None, map(card_of, tensors)), None)
+        if card is None:
             self._charge_host(func, tensors)
-        elif func._schema.is_mutable:
-            self._charge_card(card, func, args, tensors)
-
-        is_survey = not card and func.overloadpacket in _REDUCTIONS
-        # What is gathered from data that does not exist means nothing.
-        is_void = card and func.overloadpacket in _GATHERS
-        is_real = not is_survey and not is_void and all(tensor.numel() <= _SMALL for tensor in tensors)
         if func._schema.is_mutable:
-            # A product that was skipped would never overwrite a blank in its buffer.
-            is_blank = card and func.overloadpacket in _FILLS and args[0].allocation.nbytes > 8 * _SMALL
-            is_blank = is_blank and args[0].is_floating_point()
-            if is_real and not is_blank:
-                _perform(card, func, args, kwargs)
-            return kwargs.get("out", args[0])
-        if func.overloadpacket is aten.count_nonzero and card:
-            results = self._count(args[0])
-        elif is_real:
+            return self._run_in_place(card, func, args, kwargs, tensors)
+        if card is not None:
+            return self._run_on_gpu(card, func, args, kwargs, tensors)
+        return self._run_on_host(func, args, kwargs, tensors)
+
+    def _run_in_place(self, card, func, args, kwargs, tensors):
+        """Charge an operation that writes into one of its arguments, and do it if it is small."""
+        if card is not None:
+            self._charge_in_place(card, func, args, tensors)
+        if _are_small(tensors) and not (card and _fills_part_of_large_buffer(func, args)):
+            _perform(card, func, args, kwargs)
+        return kwargs.get("out", args[0])
+
+    def _run_on_gpu(self, card, func, args, kwargs, tensors):
+        """Charge an operation that returns new tensors on a GPU, and do it if it is small."""
+        if func.overloadpacket is aten.count_nonzero:
+            results = self._invent_candidate_count(args[0])
+        # A gather's indices come from data that does not exist, so they mean nothing.
+        elif _are_small(tensors) and func.overloadpacket not in traffic.GATHERS:
             results = _perform(card, func, args, kwargs)
         else:
-            (results,), _ = mapped(_stand_in, [results_like(func, args, kwargs)], {})
-        if not is_survey:
-            (results,), _ = mapped(lambda inner: self._wrapped(card, inner), [results], {})
-        if card:
-            self._occupy(
-                card, _moved(func, tensors, [*tensors_in([results], {})]) / self.hardware.card_memory
-            )
+            results = _invented_results(func, args, kwargs)
+        results = map_tensors(
+            lambda inner: VirtualTensor(self, inner, Allocation(self, card, inner.nbytes)), results
+        )
+        moved = traffic.bytes_moved(func, tensors, list(tensors_in([results], {})))
+        self._occupy(card, moved / self.hardware.card_memory)
         return results
 
-    def _count(self, mask):
-        if mask.shape[-1] != GROUP_WIDTH:
-            self._thread.hit_count = round(mask.numel() * GROUP_WIDTH * self._hit_share)
-        return torch.tensor(self._thread.hit_count)
+    def _run_on_host(self, func, args, kwargs, tensors):
+        """Do an operation that returns new tensors on the host, if it is small."""
+        if func.overloadpacket in _PEAK_REDUCTIONS:
+            # A kernel that inspects its panels must find ordinary magnitudes, and not the zeros.
+            return _invented_results(func, args, kwargs)
+        if _are_small(tensors):
+            results = _perform(None, func, args, kwargs)
+        else:
+            results = _invented_results(func, args, kwargs)
+        return map_tensors(lambda inner: _HostTensor(self, inner, None), results)
 
-    def _wrapped(self, card, inner):
-        if card:
-            return VirtualTensor(self, inner, Allocation(self, card, inner.nbytes))
-        return _HostTensor(self, inner, None)
+    def _invent_candidate_count(self, mask):
+        """Answer a search's count of a mask with the number of candidates that its strip is to have.
+
+        The search first counts the groups that hold a candidate, and then the candidates within those groups.
+        Each candidate has a group of its own, so the second count repeats the first.
+        """
+        if mask.shape[-1] != GROUP_WIDTH:
+            self._thread.candidate_count = round(mask.numel() * GROUP_WIDTH * self._candidate_share)
+        return torch.tensor(self._thread.candidate_count)
 
     def _charge_host(self, func, tensors):
-        hardware, now = self.hardware, time.perf_counter()
-        nbytes, rate = max(tensor.nbytes for tensor in tensors), hardware.host_copy
+        """Sleep for a pass over host memory, at the rate of torch's threads or of the memory they share."""
+        hardware = self.hardware
+        now = time.perf_counter()
+        nbytes = max(tensor.nbytes for tensor in tensors)
+        thread_rate = hardware.host_copy
         if func is aten.zero_.default:
-            self._touched[tensors[0].data_ptr()], rate = nbytes, hardware.touch
-        alone = now + nbytes / (rate * min(hardware.cores, torch.get_num_threads()))
-        sleep_until(max(alone, self._host_memory.book(now, nbytes / hardware.all_host_copies)))
+            # This is how blockmm touches a buffer's pages before it pins them.
+            self._touched_bytes[tensors[0].data_ptr()] = nbytes
+            thread_rate = hardware.touch_rate
+        threads_end = now + nbytes / (thread_rate * min(hardware.cores, torch.get_num_threads()))
+        sleep_until(max(threads_end, self._host_memory.book(now, nbytes / hardware.all_host_copies)))
 
-    def _charge_card(self, card, func, args, tensors):
-        stream, hardware = self.stream_on(card), self.hardware
-        start = stream.free_at + hardware.launch_seconds
-        if func is aten.copy_.default and None in map(card_of, tensors):
-            nbytes, is_upload = args[0].nbytes, bool(card_of(args[0]))
-            with self.lock:
-                self.bytes_uploaded += nbytes * is_upload
-            end = max(self._links.book(start, nbytes / hardware.all_links), start + nbytes / hardware.link)
-            stream.occupy_until(end)
-            if args[2:] != (True,) or not self.is_pinned(args[is_upload].data_ptr()):
-                sleep_until(end + nbytes / hardware.host_copy)
+    def _charge_in_place(self, card, func, args, tensors):
+        """Book the time of a transfer, a product, or another operation that writes into an argument."""
+        if is_transfer(func, tensors):
+            self._charge_transfer(card, *args)
             return
         if func.overloadpacket is aten.addmm:
             seconds = self._product_seconds(card, *args[:3])
         elif func.overloadpacket is aten._int_mm:
-            require_int8_rules(card, *tensors)
-            seconds = self._product_seconds(card, tensors[2], *args)
+            a, b, out = tensors
+            require_int8_rules(card, a, b, out)
+            seconds = self._product_seconds(card, out, a, b)
         else:
-            is_updated = func._schema.name.endswith("_") and func not in (
-                aten.copy_.default,
-                aten.zero_.default,
-            )
-            moved = sum(tensor.nbytes for tensor in tensors) + (args[0].nbytes if is_updated else 0)
-            moved += _transposing_bytes(tensors) + _rereading_bytes(tensors)
-            seconds = moved / hardware.card_memory
+            seconds = traffic.bytes_moved_in_place(func, args, tensors) / self.hardware.card_memory
         self._occupy(card, seconds)
 
+    def _charge_transfer(self, card, into, source, non_blocking=False):
+        """Book a copy on the GPU's own link and on the bandwidth that all the links share."""
+        hardware = self.hardware
+        stream = self.stream_on(card)
+        start = stream.free_at + hardware.launch_seconds
+        nbytes = into.nbytes
+        is_upload = card_of(into) is not None
+        if is_upload:
+            with self.lock:
+                self.bytes_uploaded += nbytes
+        end = max(self._links.book(start, nbytes / hardware.all_links), start + nbytes / hardware.link)
+        stream.occupy_until(end)
+        on_host = source if is_upload else into
+        if not non_blocking or not self.pinned_range_at(on_host.data_ptr()):
+            # The host waits, and the driver makes a further copy through a pinned buffer of its own.
+            sleep_until(end + nbytes / hardware.host_copy)
+
     def _occupy(self, card, seconds):
+        """Book a kernel on a GPU, after the work that this thread's stream has already."""
         stream = self.stream_on(card)
         start = stream.free_at + self.hardware.launch_seconds
-        # One queue for all of a card's kernels, so that none overtakes a running product.
+        # All of a GPU's kernels share one resource, so that none overtakes a running product.
         stream.occupy_until(self._processors[card].book(start, seconds / card.speed))
 
     def _product_seconds(self, card, out, a, b):
+        """Return the time of a product: that of its arithmetic, or of its traffic if that is longer."""
         require_32_bit_offsets(a, b, out)
         hardware = self.hardware
-        unit = (
-            "half"
-            if a.itemsize == 2
-            else "tf32"
-            if uses_tf32(card, a.dtype)
-            else str(a.dtype.to_real() if a.is_complex() else a.dtype)[6:]
-        )
-        seconds = (8 if a.is_complex() else 2) * a.numel() * b.shape[1] / hardware.product_rate(unit)
+        unit = _unit_for(card, a.dtype)
+        operations = (8 if a.is_complex() else 2) * a.numel() * b.shape[1]
+        seconds = operations / hardware.product_rate(unit)
         if any(map(has_odd_pitch, (a, b, out))):
             self.odd_products += 1
             if unit in ("half", "tf32"):
@@ -291,12 +335,32 @@ class PacedCuda(Runtime):
         return max(seconds, (2 * out.nbytes + a.nbytes + b.nbytes) / hardware.card_memory)
 
 
-def _inner(tensor):
-    return tensor.inner if isinstance(tensor, VirtualTensor) else tensor
+def _unit_for(card, dtype):
+    """Return the field of `Hardware` that has the rate of products in this type."""
+    if dtype.itemsize == 2:
+        return "half"
+    if uses_tf32(card, dtype):
+        return "tf32"
+    return str(dtype.to_real()).removeprefix("torch.")
+
+
+def _are_small(tensors):
+    return all(tensor.numel() <= _MAX_REAL_ENTRIES for tensor in tensors)
+
+
+def _fills_part_of_large_buffer(func, args):
+    """Tell whether an operation writes a constant, such as -inf, among the floats of a large buffer.
+
+    It must be skipped even if it is small, since the products that would overwrite the constant are.
+    """
+    if func.overloadpacket not in _FILLS:
+        return False
+    return args[0].allocation.nbytes > 8 * _MAX_REAL_ENTRIES and args[0].is_floating_point()
 
 
 def _perform(card, func, args, kwargs):
-    args, kwargs = mapped(_inner, args, kwargs)
+    """Compute an operation on the host, with stand-ins for the two products that only a GPU has."""
+    args, kwargs = map_arguments(unwrapped, args, kwargs)
     if func.overloadpacket is aten._int_mm:
         return multiply_int8(card, *args, **kwargs)
     if func is aten.addmm.dtype_out:
@@ -305,39 +369,27 @@ def _perform(card, func, args, kwargs):
     return func(*args, **kwargs)
 
 
-def _transposing_bytes(tensors):
-    """Where the matrices of one pass differ in their order, each entry of one costs a sector."""
-    matrices = [tensor for tensor in tensors if tensor.dim() == 2 and min(tensor.shape) > 1]
-    return _SECTOR * matrices[0].numel() if len({each.stride(1) == 1 for each in matrices}) > 1 else 0
+def _invented_results(func, args, kwargs):
+    """Return results of the right shapes for an operation that is skipped.
 
+    Small ones hold ones, as ordinary magnitudes, since the host may read them. Large ones take no memory.
+    """
 
-def _rereading_bytes(tensors):
-    """A matrix that is broadcast along a further axis is read again for each place on it."""
-    deepest = max(tensors, key=torch.Tensor.dim)
-    return sum(each.nbytes * (len(deepest) - 1) for each in tensors if (each.dim(), deepest.dim()) == (2, 3))
+    def invent(like):
+        if like.numel() <= _MAX_REAL_ENTRIES:
+            return torch.ones(like.shape, dtype=like.dtype)
+        return _shared_zeros(like.shape, like.dtype)
 
-
-def _moved(func, given, results):
-    """A gather reads only what it takes, but a sector of 32 bytes for each entry that has no neighbour."""
-    written = sum(tensor.nbytes for tensor in results)
-    if func.overloadpacket not in _GATHERS:
-        return written + sum(tensor.nbytes for tensor in given)
-    has_runs = results[0].dim() > 1 and given[0].stride(-1) == 1
-    return (
-        written
-        + sum(tensor.nbytes for tensor in given[1:])
-        + (written if has_runs else _SECTOR * results[0].numel())
-    )
+    return map_tensors(invent, meta_results(func, args, kwargs))
 
 
 @functools.lru_cache(256)
-def _blank(shape, dtype):
-    """Nothing is ever written to it, so it can be shared."""
-    return _untouched(torch.empty(shape, dtype=dtype, device="meta"))
+def _shared_zeros(shape, dtype):
+    """Return a large tensor of zeros. Nothing is ever written to it, so callers can share it."""
+    return _untouched_zeros(torch.empty(shape, dtype=dtype, device="meta"))
 
 
-def _stand_in(like):
-    """A survey finds ones, as it would find ordinary numbers in real data."""
-    return (
-        torch.ones(like.shape, dtype=like.dtype) if like.numel() <= _SMALL else _blank(like.shape, like.dtype)
-    )
+def _untouched_zeros(like):
+    """Return zeros with the shape and the type of `like`, in pages that take no memory until written."""
+    memory = mmap.mmap(-1, max(1, like.nbytes), flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    return torch.frombuffer(memory, dtype=torch.uint8)[: like.nbytes].view(like.dtype).view(like.shape)
