@@ -5,7 +5,6 @@ No other module calls `torch.cuda`, names a CUDA device or pins memory.
 
 import re
 import time
-import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +18,7 @@ from torch import Tensor
 from blockmm.devices.base import Buffer, Device, Event, SpanListener, Stream
 from blockmm.errors import BlockmmError, DeviceError, LaneFault, LaneOutOfMemory, log
 from blockmm.util import system
+from blockmm.util.quiet import ignoring_warnings
 
 _PORTABLE = 1  # cudaHostRegisterPortable: the memory counts as pinned for every GPU
 # A lower number is a higher priority. topk and threshold select their entries on the download stream, and
@@ -61,7 +61,7 @@ class CardProperties(NamedTuple):
 def visible_cards() -> list[CardProperties]:
     """Return the GPUs that torch sees, without leaving a context on any."""
     # torch warns once of an old driver or an unsupported GPU. We report both ourselves, with the remedy.
-    with warnings.catch_warnings(action="ignore"):
+    with ignoring_warnings():
         if not torch.cuda.is_available():
             return []
         try:

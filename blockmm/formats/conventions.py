@@ -47,6 +47,15 @@ def _coding(name: str, kind: str, attributes: Mapping[str, Any]) -> dict[str, An
     return coding
 
 
+def _decode_with_xarray(stored: Array, coding: dict[str, Any]) -> Array:
+    """Decode one array. `xarray.decode_cf` would do the same, but adds to the user's filters of warnings."""
+    from xarray import Variable
+    from xarray.conventions import decode_cf_variable
+
+    dimensions = ("i", "j")[: stored.ndim]
+    return np.asarray(decode_cf_variable("x", Variable(dimensions, stored, coding)))
+
+
 def decoded(matrix: Matrix, attributes: Mapping[str, Any], default_fill: Any = None) -> Matrix:
     """The values that xarray would show. `default_fill` marks what NetCDF masks where nothing is declared."""
     coding = _coding(matrix.name, matrix.dtype.kind, attributes)
@@ -61,12 +70,10 @@ def coordinate(values: Array, attributes: Mapping[str, Any]) -> Array:
     is_packed = is_scaled(attributes) or "_Unsigned" in attributes
     if not is_packed and " since " not in str(attributes.get("units")):
         return values
-    import xarray
-
     coding = {key: attributes[key] for key in ("units", "calendar") if attributes.get(key)}
     with suppress(ValueError, ImportError):
         coding |= _coding("a coordinate", values.dtype.kind, attributes) if is_packed else {}
-        return np.asarray(xarray.decode_cf(xarray.Dataset({"x": ("i", values, coding)}))["x"])
+        return _decode_with_xarray(values, coding)
     return values
 
 
@@ -93,8 +100,6 @@ class DecodeConventions(Transform):
     def _decode(self, stored: Array) -> Array:
         if not self._coding:
             return stored
-        import xarray
-
         # A marker is often a double beside float32 data, and must be rounded as the data was.
         is_rounded = stored.dtype.kind == "f"
         coding = {
@@ -106,7 +111,7 @@ class DecodeConventions(Transform):
         other_markers = list(np.ravel(coding.pop("missing_value", ())))
         if other_markers and "_FillValue" not in coding:
             coding["missing_value"] = other_markers.pop()
-        values = np.asarray(xarray.decode_cf(xarray.Dataset({"x": (("i", "j"), stored, coding)}))["x"])
+        values = _decode_with_xarray(stored, coding)
         for marker in other_markers:
             values[stored.view(self._meant_dtype) == marker] = np.nan
         return values

@@ -14,11 +14,11 @@ from numpy.lib import format as npy_format
 
 from blockmm.errors import InputError, log, quoted, storage_errors
 from blockmm.formats.files import open_stretch
-from blockmm.formats.quiet import ignoring_warnings
 from blockmm.formats.request import Request, require_short_index
 from blockmm.matrix.labels import decoded
 from blockmm.matrix.matrix import Matrix
 from blockmm.util.dtypes import DType
+from blockmm.util.quiet import ignoring_warnings
 
 MAGIC = b"\x93NUMPY"
 # A result's labels follow its values, where NumPy does not look: this and an outline, and then JSON.

@@ -19,7 +19,6 @@ from blockmm.errors import InputError, StorageError, log, quoted, storage_errors
 from blockmm.formats import conventions
 from blockmm.formats.files import digest
 from blockmm.formats.flattening import flat_chunk, read_flat
-from blockmm.formats.quiet import ignoring_warnings
 from blockmm.formats.request import Request, member_name, require_short_index, sparse_refusal
 from blockmm.matrix.capabilities import Located
 from blockmm.matrix.labels import UNLABELLED, Labels, decoded
@@ -29,6 +28,7 @@ from blockmm.planning.layout import StorageLayout
 from blockmm.util import remote, system
 from blockmm.util.dtypes import Array, native_numeric
 from blockmm.util.geometry import Box, ceil_div
+from blockmm.util.quiet import ignoring_warnings
 
 _METADATA = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
 _SAMPLES = 16

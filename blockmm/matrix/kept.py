@@ -36,7 +36,7 @@ class KeptSource(Copy, ZeroCopy):
         else:
             # With scratch memory it gets a measured rate of its own, and is not taken to show its disk's.
             scratch = max(1, original.layout.scratch_per_entry)
-            self.layout = replace(original.layout, scratch_per_entry=scratch)
+            self.layout = replace(original.layout, scratch_per_entry=scratch, is_zero_copy=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle only the original, since a worker reads the matrix itself."""

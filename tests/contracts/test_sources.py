@@ -1,4 +1,4 @@
-"""What every source promises."""
+"""What every source promises. `test_views.py` holds views and wrappers to the same promises."""
 
 import json
 import os
@@ -16,6 +16,7 @@ from blockmm import BlockmmError
 from blockmm.formats.opening import open_matrix
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.queries import locations_of, notes_of, prepare_sources, resident_bytes
+from blockmm.matrix.source import Source
 from blockmm.util.geometry import Box
 from tests.support.inputs import FORMS, STORED
 from tests.support.reading import assert_opens_as, sample
@@ -47,6 +48,13 @@ def random_boxes(shape, count):
 
 def files_in(folder):
     return [path for path in folder.rglob("*") if path.is_file()]
+
+
+def test_a_source_has_at_most_twelve_members():
+    """What only some sources need belongs in a capability, and what follows from children in a query."""
+    members = {name for name in (*dir(Source), *Source.__annotations__) if not name.startswith("_")}
+    assert {"shape", "read"} <= members
+    assert len(members) <= 12
 
 
 @every_form

@@ -27,15 +27,11 @@ from blockmm import open_matrix
 from blockmm.errors import BudgetError, InputError, StorageError
 from blockmm.util.dtypes import bfloat16
 from tests.support.inputs import Sliceable, write_hdf5, write_matlab_73, write_vecs, write_zarr
-from tests.support.reading import assert_opens_as, sample
+from tests.support.reading import assert_opens_as, sample, standardised
 
 X = sample((12, 6))
 GAPPY = np.where(X > 80, np.nan, X).astype(np.float32)
 CUBE = sample((5, 4, 3))
-
-
-def standardised(x):
-    return np.nan_to_num((x - np.nanmean(x, 0)) / np.nanstd(x, 0))
 
 
 def test_an_unnamed_array_must_be_the_only_candidate():

@@ -64,6 +64,14 @@ STEPS = {
 # Widening is the last thing that a product does to an operand, so it only ends a chain.
 INNER_STEPS = [step for step in STEPS if step != "float64"]
 DEEP_STEPS = ["rows", "T", "conj", "standardize"]
+# Any two steps, and any four of the steps that nest.
+CHAINS = [
+    *itertools.product(STEPS),
+    *itertools.product(INNER_STEPS, STEPS),
+    *itertools.product(DEEP_STEPS, repeat=4),
+    ("standardize", "rows", "float64"),
+    ("rows", "cosine", "T", "float64"),
+]
 
 SPELLED_OUT = [
     "float32",
@@ -116,11 +124,18 @@ def write_files(folder):
         os.utime(path, (1e9, 1e9))
 
 
-def fingerprint_after(matrix, steps):
+def after(matrix, steps):
+    """Return the matrix after these steps, or None if one of them is refused."""
     try:
         for step in steps:
             matrix = STEPS[step](matrix)
     except BlockmmError:
+        return None
+    return matrix
+
+
+def fingerprint_of(matrix):
+    if matrix is None:
         return "refused"
     fingerprint = matrix.fingerprint()
     if "plain.nc" in repr(matrix):
@@ -131,21 +146,24 @@ def fingerprint_after(matrix, steps):
 
 def spelled_out(case):
     operand, _, steps = case.partition(": ")
-    return fingerprint_after(OPERANDS[operand](), steps.split(", ") if steps else [])
+    return fingerprint_of(after(OPERANDS[operand](), steps.split(", ") if steps else []))
 
 
-def digest_of_all_chains(operand):
-    """Digest the fingerprints after any two steps, and after any four of the steps that nest."""
+def digest(values):
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+
+
+def digest_of_fingerprints(operand):
     matrix = OPERANDS[operand]()
-    chains = [
-        *itertools.product(STEPS),
-        *itertools.product(INNER_STEPS, STEPS),
-        *itertools.product(DEEP_STEPS, repeat=4),
-        ("standardize", "rows", "float64"),
-        ("rows", "cosine", "T", "float64"),
-    ]
-    fingerprints = [fingerprint_after(matrix, steps) for steps in chains]
-    return hashlib.sha256(json.dumps(fingerprints, sort_keys=True).encode()).hexdigest()
+    return digest([fingerprint_of(after(matrix, steps)) for steps in CHAINS])
+
+
+def digest_of_identities(operand):
+    """Digest which chains give the same view. That decides whether a product is symmetric."""
+    matrix = OPERANDS[operand]()
+    views = [after(matrix, steps) for steps in CHAINS if "float64" not in steps]
+    numbers = {}
+    return digest([numbers.setdefault(each.view.identity, len(numbers)) for each in views if each])
 
 
 @pytest.fixture(scope="module")
@@ -168,4 +186,9 @@ def test_a_view_has_the_fingerprint_that_was_stored(pinned, case):
 
 @pytest.mark.parametrize("operand", OPERANDS)
 def test_every_chain_of_views_has_the_fingerprint_that_was_stored(pinned, operand):
-    assert digest_of_all_chains(operand) == pinned["digests"][operand]
+    assert digest_of_fingerprints(operand) == pinned["digests"][operand]
+
+
+@pytest.mark.parametrize("operand", OPERANDS)
+def test_the_same_chains_of_views_are_identical_as_before(pinned, operand):
+    assert digest_of_identities(operand) == pinned["identities"][operand]

@@ -22,3 +22,8 @@ def assert_opens_as(expected: np.ndarray, source, **options) -> None:
     actual = contents(source, **options)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     assert np.array_equal(actual, expected, equal_nan=expected.dtype.kind == "f")
+
+
+def standardised(x: np.ndarray) -> np.ndarray:
+    """Each column centred and scaled, with zeros for NaN."""
+    return np.nan_to_num((x - np.nanmean(x, 0)) / np.nanstd(x, 0))

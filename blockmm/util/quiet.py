@@ -1,4 +1,4 @@
-"""Silence a library's warnings while a file is opened, without putting the user's filters at risk."""
+"""Silence a library's warnings for a moment, without putting the user's filters at risk."""
 
 import re
 import warnings
