@@ -32,6 +32,8 @@ def nothing() -> tuple[Array, ...]:
 
 
 class Link(ABC):
+    is_zero_copy: bool  # whether the device can work on host memory where it lies
+
     @abstractmethod
     def upload(self, fill: Fill, matrix: Tensor, slot: Buffer) -> None:
         """Fill `matrix`, which lies in `slot`."""
@@ -47,6 +49,8 @@ class Link(ABC):
 
 class SharedMemory(Link):
     """For a device whose memory is the host's."""
+
+    is_zero_copy = True
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -69,6 +73,8 @@ class PinnedRings(Link):
     Both ends of a transfer have the same pitch, and their footprints are copied. That makes each transfer
     dense, without which it would be neither asynchronous nor free of hidden temporaries.
     """
+
+    is_zero_copy = False
 
     def __init__(self, device: Device, memory: LaneMemory) -> None:
         self._device, self._memory = device, memory

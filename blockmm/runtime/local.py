@@ -6,9 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from blockmm.errors import NoDeviceLeftError, NoDeviceStartedError, log
+from blockmm.errors import NoDeviceLeftError, NoDeviceStartedError
 from blockmm.forms.base import Writer
-from blockmm.kernels.advice import precision_notice
 from blockmm.kernels.switches import arithmetic
 from blockmm.matrix.queries import prepare_sources, resident_bytes
 from blockmm.planning.plan import LocalPlan, Plan
@@ -76,9 +75,7 @@ class LocalRuntime(Runtime):
         heartbeat: Heartbeat,
     ) -> None:
         assert isinstance(plan, LocalPlan)
-        for lane in {lane.name: lane for lane in plan.machine.lanes}.values():
-            if notice := precision_notice(product.kernel, plan.tile, lane):
-                log.warning("%s %s", lane.name, notice)
+        self.hardware.notices.give(product.kernel, plan.tile, plan.machine)
         tiles = Remainder(checkpoint.history.finished).tiles(plan.tiles(), plan.problem)
         before = timeline.tally.host_figures()
         start, cpu_start = time.perf_counter(), time.process_time()
@@ -87,19 +84,11 @@ class LocalRuntime(Runtime):
                 arithmetic(plan.machine.threads_per_lane),
                 delivering(product, plan, writer, checkpoint, timeline) as receiver,
             ):
-                run_tiles(
-                    product,
-                    plan,
-                    tiles,
-                    receiver,
-                    timeline,
-                    heartbeat,
-                    partial(self_test.admit, product.kernel),
-                )
+                run_tiles(product, plan, tiles, receiver, timeline, heartbeat, self_test.admit)
         except NoDeviceLeftError as error:
             if timeline.tally.counts["work"]:
                 raise
-            self.hardware.failed |= {lane.partition("#")[0]: reason for lane, reason in error.faults.items()}
+            self.hardware.leave_out(error.faults)
             raise NoDeviceStartedError(error.faults) from error
         if timeline.tally.counts["suspensions"]:
             return  # its times say nothing of the machine

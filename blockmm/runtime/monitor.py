@@ -18,7 +18,7 @@ class Monitor:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.error: BaseException | None = None
-        self._is_stopped = False
+        self.is_stopped = False
         self._conditions: list[threading.Condition] = []
 
     def condition(self) -> threading.Condition:
@@ -37,14 +37,14 @@ class Monitor:
                 condition.wait(period)
 
     def check(self) -> None:
-        if self._is_stopped:
+        if self.is_stopped:
             raise Stopped
 
     def stop(self, error: BaseException | None = None) -> None:
         """The first error is the run's; later ones are its consequences."""
         with self.lock:
-            if not self._is_stopped:
-                self._is_stopped, self.error = True, error
+            if not self.is_stopped:
+                self.is_stopped, self.error = True, error
             for condition in self._conditions:
                 condition.notify_all()
 

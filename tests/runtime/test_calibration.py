@@ -22,8 +22,8 @@ from blockmm.planning.machine import describe_machine
 from blockmm.planning.search import make_plan
 from blockmm.product import Product
 from blockmm.results.stats import Tally
+from blockmm.runtime.device_lane import lane_names
 from blockmm.runtime.hardware import disks, rate_updates, speed_test
-from blockmm.runtime.tiles.pipeline import lane_names
 from blockmm.store.journal import History
 from blockmm.util import system
 from blockmm.util.tuning import TUNING

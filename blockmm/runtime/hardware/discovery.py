@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, cached_property
 
@@ -17,8 +18,10 @@ from blockmm.options import Options
 from blockmm.planning.layout import Access
 from blockmm.planning.machine import CONTEXT_SECONDS, CPU, CUDA, Machine, Processor, usable_card_memory
 from blockmm.product import Product
+from blockmm.runtime.device_lane import device_of_lane
 from blockmm.runtime.hardware import disks, self_test
 from blockmm.runtime.hardware.rate_updates import card_name
+from blockmm.runtime.notices import PrecisionNotices
 from blockmm.util import host
 from blockmm.util.geometry import SIDES, Side
 from blockmm.util.units import budget_bytes, format_bytes
@@ -58,7 +61,8 @@ class Hardware:
     ) -> None:
         self.options, self._described, self._cores = options, described, cores or host.usable_cores()
         self.is_measured = not described and not options.storage_rate  # whether its storage is
-        self.failed: dict[str, str] = {}  # cards that did not start, and why
+        self.notices = PrecisionNotices()
+        self._failed: dict[str, str] = {}  # GPUs that were lost, and why
         if described:
             self.host_budget = budget_bytes(options.host_memory, described.host_memory)
             return
@@ -76,6 +80,10 @@ class Hardware:
     @cached_property
     def _cards(self) -> list[Card]:
         return [] if {*(self.options.devices or ())} == {"cpu"} else find_cards()
+
+    def leave_out(self, faults: Mapping[str, str]) -> None:
+        """Keep the devices of lost lanes out of later plans. `faults` has the reason for each lane."""
+        self._failed |= {device_of_lane(lane): reason for lane, reason in faults.items()}
 
     def survey(
         self, product: Product, reserved_bytes: int, to_keep: int = 0
@@ -191,9 +199,14 @@ class Hardware:
             log.warning("no GPU is usable, so this runs on the CPU")
             return [None]
         candidates = [card for card in usable if card.is_idle] or usable
-        candidates.sort(
-            key=lambda card: ((card.load or 0) // 20, -card.rates["float32"], -(card.free_memory >> 28))
-        )
+
+        def rank(card: Card) -> tuple[int, float, int]:
+            """Put the least loaded first, then the fastest in this arithmetic, then the roomiest."""
+            unit = kernel.unit(self._card_lane(card, 1))
+            rate = card.rates.get(unit, card.rates["float32"])
+            return (card.load or 0) // 20, -rate, -(card.free_memory >> 28)
+
+        candidates.sort(key=rank)
         lane = self._card_lane(candidates[0], 1)
         rows, columns, depth = map(len, product.region)
         moved = (rows * depth + depth * columns + rows * columns) * kernel.arithmetic.panel_bytes
@@ -222,7 +235,7 @@ class Hardware:
             return card.obstacle
         if card.forces_tf32 and self_test.needs_ieee(kernel):
             return self_test.FORCES_TF32
-        return self.failed.get(card.name) or self_test.known_fault(card.uuid, kernel)
+        return self._failed.get(card.name) or self_test.known_fault(card.uuid, kernel)
 
     def _cpu_lane(self, lanes: int, budget: int, kernel: Kernel) -> Processor:
         found = calibrate(self._cores)

@@ -1,8 +1,8 @@
-"""Where a pass finds its bands on the host: kept in memory, lent by the source, or read ahead."""
+"""Where a pass finds its bands on the host: kept in memory, in the source's own memory, or read ahead."""
 
 import uuid
 from collections import deque
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
@@ -20,37 +20,47 @@ from blockmm.util.geometry import Box, cut
 
 
 class _Read(NamedTuple):
-    buffer: Array
-    values: Array
+    """The reading of one band, which is under way."""
+
+    buffer: Array  # that the lane gave for it, and can use again afterwards
+    values: Array  # in that buffer, or among the kept rows
     pieces: list[Future[None]]
     is_kept: bool
 
 
 class BandStore:
-    """The same leading rows stay for good. Under any rule of eviction, a cyclic pass would find nothing."""
+    """The host's part of a matrix that is passed over many times, and the threads that read the rest.
+
+    It keeps the same leading rows for good. Passes go through the rows in a cycle, so a cache that evicted
+    old bands would never have the one that is needed.
+    """
 
     def __init__(self, product: Product, plan: PassPlan, timeline: Timeline) -> None:
-        self._product, self._plan, self._timeline = product, plan, timeline
+        self._product = product
+        self._plan = plan
+        self._timeline = timeline
         self._source = product.streamed("a")
         self._kept_rows = product.region.rows[: plan.host_rows]
-        self._kept_box, self._kept = self._box(self._kept_rows), self._allocate(0)
-        self._loaded: set[range] = set()
+        self._kept_box = self._box(self._kept_rows)
+        self._kept_values = self._allocate(0)
+        if not self._source.layout.is_zero_copy:
+            memory = self._allocate(len(self._kept_rows))
+            self._kept_values = array_for_reading(self._source, memory, self._kept_box)
+        self._loaded: set[range] = set()  # the bands among the kept rows that have been read
         self._readers = ThreadPoolExecutor(max(1, plan.readers.threads), "blockmm reader")
         self._name = uuid.uuid4().hex
-        if not self._source.layout.is_zero_copy:
-            self._kept = array_for_reading(self._source, self._allocate(len(self._kept_rows)), self._kept_box)
 
     def _box(self, rows: range) -> Box:
-        """In the source's own orientation."""
+        """Return the rectangle of some rows, in the source's own orientation."""
         box = Box(rows, self._product.region.depth)
         return box.T if self._product.a.transposed else box
 
     def _allocate(self, rows: int) -> Array:
-        return system.allocate_for_reading(
-            rows * len(self._product.region.depth) * self._source.dtype.itemsize
-        )
+        row_bytes = len(self._product.region.depth) * self._source.dtype.itemsize
+        return system.allocate_for_reading(rows * row_bytes)
 
     def new_buffers(self) -> list[Array]:
+        """Allocate the buffers into which one lane's bands are read ahead."""
         return [self._allocate(self._plan.band_rows) for _ in range(READS_AHEAD)]
 
     def transform(self, band: range) -> PanelTransform | None:
@@ -58,50 +68,64 @@ class BandStore:
         transform = self._product.panel_transform("a", self._box(band))
         return transform.T if transform and self._product.a.transposed else transform
 
-    def _is_kept(self, band: range) -> bool:
-        return band.start in self._kept_rows and not self._source.layout.is_zero_copy
-
     def holds(self, band: range) -> bool:
+        """Tell whether a band has been read, and stays in memory."""
         return band in self._loaded
 
+    def needs_reading(self, band: range) -> bool:
+        return not (self._source.layout.is_zero_copy or self.holds(band) or self._is_mapped(band))
+
+    def _is_to_be_kept(self, band: range) -> bool:
+        return band.start in self._kept_rows and not self._source.layout.is_zero_copy
+
     def _is_mapped(self, band: range) -> bool:
-        is_whole = self._box(band).shape[1] == self._source.shape[1]
-        return self._plan.problem.a.access.can_be_mapped and is_whole and not self._is_kept(band)
+        """Tell whether a band is mapped from the page cache, which takes whole stored rows."""
+        has_whole_rows = self._box(band).shape[1] == self._source.shape[1]
+        return self._plan.problem.a.access.can_be_mapped and has_whole_rows and not self._is_to_be_kept(band)
 
     @contextmanager
     def reading(
         self, bands: Iterable[range], buffers: list[Array], on_device: Container[range] = ()
-    ) -> Iterator["Bands"]:
-        """Starts at once. The bands must be taken in this order. Those `on_device` are not kept here too."""
-        is_zero_copy = self._source.layout.is_zero_copy
-        unread = (
-            band for band in bands if not (is_zero_copy or band in self._loaded or self._is_mapped(band))
+    ) -> Iterator["BandReader"]:
+        """Start to read some bands, which must then be taken in this order.
+
+        Those that will stay `on_device` are not kept here as well. Ctrl-C could leave a read unaccounted for,
+        so any band that needs reading must be asked for from a lane's thread.
+        """
+        unread = deque(
+            (band, self._is_to_be_kept(band) and band not in on_device)
+            for band in bands
+            if self.needs_reading(band)
         )
-        ahead = Bands(self, deque((band, self._is_kept(band) and band not in on_device) for band in unread))
+        reader = BandReader(self, unread)
         try:
             for buffer in buffers:
-                ahead.read_next(buffer)
-            yield ahead
+                reader.read_next(buffer)
+            yield reader
         finally:
-            ahead.abandon()
+            reader.abandon()
 
     def start_reading(self, band: range, buffer: Array, is_kept: bool) -> _Read:
-        box, source = self._box(band), self._source
-        values = self._kept[box.within(self._kept_box)] if is_kept else array_for_reading(source, buffer, box)
+        """Have the reader threads read a band, into its place among the kept rows or else into `buffer`."""
+        box = self._box(band)
+        values = self._kept_view(box) if is_kept else array_for_reading(self._source, buffer, box)
         pieces = [
-            self._readers.submit(self._read, piece, values[piece.within(box)])
-            for piece in source.layout.pieces(box, self._plan.readers.entries)
+            self._readers.submit(self._read_piece, piece, values[piece.within(box)])
+            for piece in self._source.layout.pieces(box, self._plan.readers.entries)
         ]
         return _Read(buffer, values, pieces, is_kept)
 
-    def _read(self, piece: Box, into: Array) -> None:
+    def _kept_view(self, box: Box) -> Array:
+        return self._kept_values[box.within(self._kept_box)]
+
+    def _read_piece(self, piece: Box, into: Array) -> None:
         with self._timeline.host_span("read", "readers"):
             self._source.read(piece, into)
         self._timeline.count("bytes_read", into.nbytes)
 
     @contextmanager
     def view(self, band: range, read: _Read | None) -> Iterator[Array]:
-        """As (rows × length), whichever way it is stored."""
+        """Give a band as (rows × length), whichever way it is stored, once any `read` of it has finished."""
         box = self._box(band)
         holding: AbstractContextManager[Array]
         if read:
@@ -110,8 +134,8 @@ class BandStore:
             if read.is_kept:
                 self._loaded.add(band)
             holding = nullcontext(read.values)
-        elif band in self._loaded:
-            holding = nullcontext(self._kept[box.within(self._kept_box)])
+        elif self.holds(band):
+            holding = nullcontext(self._kept_view(box))
         else:
             holding = zero_copy_view(self._source, box)
         with holding as values:
@@ -119,36 +143,49 @@ class BandStore:
                 self._timeline.count("bytes_read", values.nbytes)
             yield values.T if self._product.a.transposed else values
 
+    def unread_kept_bands(self) -> list[range]:
+        """Return the bands that must be loaded before `as_matrix` is called."""
+        if not self._can_serve_as_matrix:
+            return []
+        return [band for band in cut(self._kept_rows, self._plan.band_rows) if self.needs_reading(band)]
+
+    def load(self, bands: list[range], raise_if_stopped: Callable[[], None]) -> None:
+        """Read some of the bands that are to be kept."""
+        # They go straight to their places, so the buffers only say how many are read at once.
+        with self.reading(bands, [self._kept_values] * READS_AHEAD) as reader:
+            for band in bands:
+                with reader.take(band):
+                    raise_if_stopped()
+
+    @property
+    def _can_serve_as_matrix(self) -> bool:
+        """Whether it keeps any rows, and keeps them as they are stored."""
+        return self._source is stored_source(self._source) and self._kept_box.area > 0
+
     def as_matrix(self) -> Matrix:
-        """The matrix as an operand that takes the kept rows from memory."""
-        matrix, source = self._product.a, self._source
-        if source is not stored_source(source) or not self._kept_box.area:
+        """Return the matrix as an operand that takes the kept rows from memory."""
+        matrix = self._product.a
+        source = self._source
+        if not self._can_serve_as_matrix:
             return matrix
         if source.layout.is_zero_copy:
             with zero_copy_view(source, self._kept_box) as values:
-                kept = KeptSource(source, self._kept_box, values, self._name)
-        else:
-            missing = [
-                band for band in cut(self._kept_rows, self._plan.band_rows) if band not in self._loaded
-            ]
-            with self.reading(missing, [self._kept] * READS_AHEAD) as bands:
-                for band in missing:
-                    with bands.take(band):
-                        pass
-            kept = KeptSource(source, self._kept_box, self._kept, self._name)
-        return matrix.with_source(kept)
+                return matrix.with_source(KeptSource(source, self._kept_box, values, self._name))
+        return matrix.with_source(KeptSource(source, self._kept_box, self._kept_values, self._name))
 
     def close(self) -> None:
         self._readers.shutdown(wait=False)
-        self._kept = self._allocate(0)
+        self._kept_values = self._allocate(0)
         self._loaded.clear()
 
 
-class Bands:
-    """One lane's bands in one pass."""
+class BandReader:
+    """Reads one lane's bands ahead of it, in one pass."""
 
     def __init__(self, store: BandStore, unread: deque[tuple[range, bool]]) -> None:
-        self._store, self._unread = store, unread
+        """`unread` has the bands to read, in order, each with whether the store is to keep it."""
+        self._store = store
+        self._unread = unread
         self._reads: dict[range, _Read] = {}
 
     def read_next(self, buffer: Array) -> None:
@@ -158,11 +195,13 @@ class Bands:
 
     @contextmanager
     def take(self, band: range) -> Iterator[Array]:
+        """Give a band's values. When the context ends, its buffer is used for the next read."""
         with self._store.view(band, self._reads.get(band)) as values:
             yield values
         if read := self._reads.pop(band, None):
             self.read_next(read.buffer)
 
     def abandon(self) -> None:
-        """The buffers are free once this returns."""
-        wait([piece for read in self._reads.values() for piece in read.pieces if not piece.cancel()])
+        """Cancel the reads that have not begun, and wait for the others, so that the buffers are free."""
+        pieces = [piece for read in self._reads.values() for piece in read.pieces]
+        wait([piece for piece in pieces if not piece.cancel()])

@@ -5,106 +5,110 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from concurrent.futures import FIRST_EXCEPTION, wait
 from dataclasses import replace
-from functools import lru_cache
+from functools import partial
 
 import numpy as np
+import torch
 
-from blockmm.errors import InputError, LaneFault, StorageError, log
+from blockmm.errors import InputError, NoDeviceLeftError, StorageError
 from blockmm.kernels.band import Direction
 from blockmm.kernels.base import Kernel
 from blockmm.kernels.engine import REDUCED_UNITS
 from blockmm.kernels.prologue import with_arithmetic
 from blockmm.kernels.switches import arithmetic
-from blockmm.kernels.tensors import bands
 from blockmm.matrix.kept import require_same_process
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.queries import check_unchanged_quickly, resident_bytes
-from blockmm.planning.pass_plan import PassPlan, plan_passes, workspace_bytes
+from blockmm.planning.pass_plan import plan_passes
 from blockmm.planning.problem import Problem
 from blockmm.product import Product
 from blockmm.runtime.base import Heartbeat, Passes
+from blockmm.runtime.device_lane import DeviceLane
+from blockmm.runtime.hardware import self_test
 from blockmm.runtime.hardware.discovery import Hardware
-from blockmm.runtime.monitor import Monitor, forget_locals
-from blockmm.runtime.passes.band_lane import BandLane, Pass
+from blockmm.runtime.lane_group import LaneGroup
+from blockmm.runtime.monitor import Monitor
+from blockmm.runtime.passes.band_lane import BandLane, BlockTooWide
+from blockmm.runtime.passes.band_pass import Pass
 from blockmm.runtime.passes.band_store import BandStore
-from blockmm.runtime.tiles.pipeline import HEARTBEAT_SECONDS, lane_names
 from blockmm.runtime.timeline import Timeline
 from blockmm.store.journal import History
 from blockmm.util.dtypes import Array, DType
 from blockmm.util.geometry import cut
 
-_QUICK_LOOK_SECONDS = 0.05  # a slower look at the input, as at a store of many chunks, is not taken each time
-_WORK_PER_LOOK = 50
-
-
-def _kept_dtype(product: Product) -> DType:
-    """As stored, unless a reduced precision rounds it anyway."""
-    kernel = product.kernel
-    return (
-        product.streamed("a").dtype
-        if kernel.arithmetic.precision not in REDUCED_UNITS
-        else kernel.upload("a").dtype
-    )
+# A fingerprint that takes longer than this, as that of a store of many chunks does, is not taken after every
+# pass, but only once this many times its own duration has gone by.
+_QUICK_FINGERPRINT_SECONDS = 0.05
+_WORK_PER_FINGERPRINT = 50
 
 
 def problem_of_passes(problem: Problem, product: Product) -> Problem:
-    dtype = _kept_dtype(product)
-    is_borrowed = product.kernel.arithmetic.precision not in REDUCED_UNITS or problem.a.is_usable_in_place
-    a = replace(problem.a, panel_bytes=dtype.itemsize, is_usable_in_place=is_borrowed)
+    """Adapt a product's planning problem to passes, which keep bands in a type of their own."""
+    is_reduced = product.kernel.arithmetic.precision in REDUCED_UNITS
+    # A band that is kept as it is stored is converted as it is multiplied, so a CPU needs no copy of it.
+    is_usable_in_place = not is_reduced or problem.a.is_usable_in_place
+    a = replace(problem.a, panel_bytes=_band_dtype(product).itemsize, is_usable_in_place=is_usable_in_place)
     return replace(problem, a=a, b=a)
 
 
+def _band_dtype(product: Product) -> DType:
+    """Return the type of bands on a device: the stored one, unless a reduced precision rounds them anyway."""
+    if product.kernel.arithmetic.precision in REDUCED_UNITS:
+        return product.kernel.upload("a").dtype
+    return product.streamed("a").dtype
+
+
 class LocalPasses(Passes):
+    """Multiplies one matrix by block after block, and keeps as much of it in memory as the budgets allow.
+
+    Each band belongs to one lane for good, and the lanes' sums are added in a fixed order, so that results
+    are reproducible. If a lane is lost, its bands go to the others, and the pass starts again. If all are
+    lost, the passes are planned anew for whatever devices are left.
+    """
+
     def __init__(
         self,
         product: Product,
         hardware: Hardware,
-        held_bytes: int,
+        reserved_bytes: int,
         prepare: Callable[[], object],
         timeline: Timeline,
         keeps: bool,
     ) -> None:
-        self._product, self._hardware, self._timeline, self._keeps = product, hardware, timeline, keeps
-        self._reserved = held_bytes + sum(resident_bytes(source) for source in product.sources)
-        self._prepare, self._is_prepared = prepare, False
-        self._lock, self._process = threading.RLock(), os.getpid()
-        self._fingerprint, self._looked_at, self._look_seconds = product.a.fingerprint(), 0.0, 0.0
-        self._equip()
+        """`prepare` is called before the matrix is first read. Unless it `keeps`, every pass reads it all."""
+        self._product = product
+        self._hardware = hardware
+        self._reserved_bytes = reserved_bytes + sum(resident_bytes(source) for source in product.sources)
+        self._prepare = prepare
+        self._is_prepared = False
+        self._timeline = timeline
+        self._keeps = keeps
+        self._lock = threading.RLock()
+        self._process = os.getpid()
+        self._change_detector = _ChangeDetector(product.a)
+        self._plan_lanes()
 
-    def _equip(self) -> None:
-        """Nothing is touched yet: neither a card nor a page."""
-        product, timeline = self._product, self._timeline
-        dtype, rows = _kept_dtype(product), product.region.rows
-        nbytes = len(rows) * len(product.region.depth) * dtype.itemsize
-        machine, access = self._hardware.survey(product, self._reserved, to_keep=nbytes if self._keeps else 0)
-        plan = self.plan = plan_passes(
-            problem_of_passes(product.problem(History(), access), product), machine, self._keeps
+    def _plan_lanes(self) -> None:
+        """Plan the passes and make their lanes, without touching a GPU or a page of memory."""
+        product = self._product
+        dtype = _band_dtype(product)
+        rows = product.region.rows
+        bytes_to_keep = len(rows) * len(product.region.depth) * dtype.itemsize if self._keeps else 0
+        machine, access = self._hardware.survey(product, self._reserved_bytes, to_keep=bytes_to_keep)
+        problem = problem_of_passes(product.problem(History(), access), product)
+        self.plan = plan_passes(problem, machine, self._keeps)
+        self._store = BandStore(product, self.plan, self._timeline)
+        self._group = LaneGroup(machine, self._timeline, self_test.admit, "its part of the matrix")
+        self._lanes = {
+            lane.name: BandLane(lane, self.plan, index, dtype, self._store)
+            for index, lane in enumerate(self._group.lanes)
+        }
+        self._has_unassigned_bands = True
+        self._finalizer = weakref.finalize(
+            self, _release, self._group, self._lanes, self._store, self._process
         )
-        self._store = BandStore(product, plan, timeline)
-        names = lane_names([lane.name for lane in machine.lanes])
-        self._lanes = [
-            BandLane(*each, dtype, self._store, timeline)
-            for each in zip(names, machine.lanes, plan.lanes, plan.resident_bands, strict=True)
-        ]
-        self._deal(list(cut(rows, plan.band_rows)))
-        self._widest = lru_cache(8)(lambda kernel: _widest_block(plan, kernel))
-        self._finalizer = weakref.finalize(self, _release, self._lanes, self._store, self._process)
         self._finalizer.atexit = False
-
-    def _deal(self, unowned: list[range]) -> None:
-        """For good, so that sums repeat. Cards keep the last bands, since the host keeps the first."""
-        for band in sorted(unowned, key=lambda band: -band.start):
-            roomy = [lane for lane in self._lanes if len(lane.to_keep) < lane.room]
-            lane = min(
-                roomy or self._lanes, key=lambda lane: (len(lane.bands) + 1) / lane.processor.rate("float32")
-            )
-            lane.bands.append(band)
-            if roomy:
-                lane.to_keep.add(band)
-        for lane in self._lanes:
-            lane.bands.sort(key=lambda band: band.start)
 
     def close(self) -> None:
         with self._lock:
@@ -118,11 +122,16 @@ class LocalPasses(Passes):
             self._is_prepared = True
 
     def as_matrix(self) -> Matrix:
+        """Return the matrix as an operand for other products, which takes the kept rows from memory."""
         require_same_process(self._process)
         with self._lock:
             self._require_ready()
+            if bands := self._store.unread_kept_bands():
+                monitor = Monitor()
+                load = partial(self._store.load, bands, monitor.check)
+                self._group.run_tasks({"loader": load}, monitor, lambda: None)
             matrix = self._store.as_matrix()
-            self._require_same_input()
+            self._change_detector.require_unchanged()
         return matrix
 
     def run(
@@ -133,120 +142,128 @@ class LocalPasses(Passes):
         heartbeat: Heartbeat = lambda: None,
     ) -> Array:
         require_same_process(self._process)
-        region, kernel = self._product.region, self._kernel(block.dtype)
+        region = self._product.region
         rows = region.rows if rows is None else rows
+        kernel = self._kernel_for(block.dtype)
         block = np.require(block, kernel.arithmetic.accumulator_dtype, ["C", "A"])
-        out = np.zeros((len(rows if direction == "forward" else region.depth), block.shape[1]), block.dtype)
+        height = len(rows) if direction == "forward" else len(region.depth)
+        out = np.zeros((height, block.shape[1]), block.dtype)
         with self._lock:
             self._require_ready()
-            with arithmetic(self.plan.machine.threads_per_lane):
-                for columns in bands(block.shape[1] if len(block) and len(out) else 0, self._widest(kernel)):
-                    job = Pass(
-                        direction,
-                        kernel,
-                        block[:, columns],
-                        rows,
-                        len(region.depth),
-                        out[:, columns],
-                        lambda: None,
-                    )
-                    while not self._has_passed(job, heartbeat):
-                        pass
-            self._require_same_input()
-        return np.conjugate(out, out=out) if direction == "gram" and out.dtype.kind == "c" else out
+            columns_done = 0
+            while block.size and out.size and columns_done < block.shape[1]:
+                self._assign_bands(kernel)
+                width = min(lane.max_columns(kernel) for lane in self._lanes.values())
+                columns = slice(columns_done, columns_done + width)
+                job = Pass(
+                    direction, kernel, block[:, columns], rows, len(region.depth), out[:, columns], Monitor()
+                )
+                if self._try_pass(job, heartbeat):
+                    columns_done += width
+            self._change_detector.require_unchanged()
+        if direction == "gram" and out.dtype.kind == "c":
+            np.conjugate(out, out=out)  # Lanes compute Aᵀ conj(A V), which needs no conjugate of A.
+        return out
 
-    def _kernel(self, dtype: DType) -> Kernel:
+    def _kernel_for(self, block_dtype: DType) -> Kernel:
+        """Return the product's kernel, widened as NumPy would promote if the block's type is the wider."""
         kernel = self._product.kernel
-        summed = np.result_type(kernel.arithmetic.accumulator_dtype, dtype)
-        if kernel.arithmetic.precision != "full" or summed == kernel.arithmetic.accumulator_dtype:
+        promoted = np.result_type(kernel.arithmetic.accumulator_dtype, block_dtype)
+        if kernel.arithmetic.precision != "full" or promoted == kernel.arithmetic.accumulator_dtype:
             return kernel
-        return with_arithmetic(
-            kernel, replace(kernel.arithmetic, panel_dtype=summed, accumulator_dtype=summed)
-        )
+        widened = replace(kernel.arithmetic, panel_dtype=promoted, accumulator_dtype=promoted)
+        return with_arithmetic(kernel, widened)
 
-    def _has_passed(self, job: Pass, heartbeat: Heartbeat) -> bool:
-        """False if a device was lost, whose bands have gone to the others."""
-        if self.plan.band_rows >= len(self._product.region.rows) and self._is_one_cpu:
-            # Handing one band to another thread and back could take as long as multiplying it.
-            _add_up(job, [self._lanes[0].run_here(job)])
-            return True
-        monitor = Monitor()
-        running = {lane: lane.submit(job._replace(require_going=monitor.check)) for lane in self._lanes}
+    def _assign_bands(self, kernel: Kernel) -> None:
+        """Give each band that has no lane to the one that would finish it first in the kernel's arithmetic.
+
+        Lanes that can keep a band come first. They get the last bands, since the host keeps the first.
+        """
+        if not self._lanes:
+            self._finalizer()
+            self._plan_lanes()
+        if not self._has_unassigned_bands:
+            return
+        lanes = list(self._lanes.values())
+        rates = {lane: lane.lane.processor.rate(kernel.unit(lane.lane.processor)) for lane in lanes}
+        assigned = {band for lane in lanes for band in lane.bands}
+        for band in reversed(list(cut(self._product.region.rows, self.plan.band_rows))):
+            if band not in assigned:
+                candidates = [lane for lane in lanes if lane.has_room] or lanes
+                min(candidates, key=lambda lane: (len(lane.bands) + 1) / rates[lane]).assign(band)
+        for lane in lanes:
+            lane.bands.sort(key=lambda band: band.start)
+        self._has_unassigned_bands = False
+
+    def _try_pass(self, job: Pass, heartbeat: Heartbeat) -> bool:
+        """Run a pass into `job.out`. Return False if it must run again, because the lanes have changed."""
+        sides = self.plan.band_rows, job.row_length, job.block.shape[1]
+        self._hardware.notices.give(job.kernel, sides, self.plan.machine)
+        sums: dict[str, Array | None] = {}
+
+        def work(lane: DeviceLane) -> None:
+            sums[lane.name] = self._lanes[lane.name].run(job)
+
         try:
-            pending = {*running.values()}
-            while pending:
-                done, pending = wait(pending, HEARTBEAT_SECONDS, FIRST_EXCEPTION)
-                for error in filter(None, (future.exception() for future in done)):
-                    forget_locals(error)
-                    if not isinstance(error, LaneFault):
-                        raise error
-                heartbeat()
-        except BaseException:
-            monitor.stop()
-            wait(running.values())
-            raise
-        if faults := {
-            lane: str(future.exception()) for lane, future in running.items() if future.exception()
-        }:
-            self._replace(faults)
+            with arithmetic(self.plan.machine.threads_per_lane):
+                if self._is_quicker_without_a_thread():
+                    # The caller's own modes of torch must not reach the product.
+                    with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+                        work(self._group.lanes[0])
+                else:
+                    self._group.run(work, self._forget_lane, job.monitor, heartbeat)
+                    heartbeat()
+        except (BlockTooWide, NoDeviceLeftError):
             return False
-        _add_up(job, [future.result() for future in running.values()])
+        if self._has_unassigned_bands:
+            return False
+        for name in self._lanes:
+            if (part := sums[name]) is not None:
+                with np.errstate(all="ignore"):
+                    np.add(job.out, part, out=job.out)
         return True
 
-    @property
-    def _is_one_cpu(self) -> bool:
-        return len(self._lanes) == 1 and self._lanes[0].processor.traits.is_synchronous
+    def _is_quicker_without_a_thread(self) -> bool:
+        """Tell whether the matrix is one band in memory, where a thread could cost as much as the product."""
+        rows = self._product.region.rows
+        lanes = self._group.lanes
+        is_one_cpu = len(lanes) == 1 and lanes[0].processor.traits.is_synchronous
+        return is_one_cpu and self.plan.band_rows >= len(rows) and not self._store.needs_reading(rows)
 
-    def _replace(self, faults: dict[BandLane, str]) -> None:
-        for lane, reason in faults.items():
-            log.warning("%s is left out, and the others take its part of the matrix: %s", lane.name, reason)
-            self._hardware.failed[lane.processor.name] = reason
-            self._lanes.remove(lane)
-            lane.close().result()
-        if self._lanes:
-            self._deal([band for lane in faults for band in lane.bands])
-        else:
-            self._finalizer()
-            self._equip()
+    def _forget_lane(self, lane: DeviceLane) -> None:
+        self._has_unassigned_bands = True
+        self._hardware.leave_out(self._group.faults)
+        self._lanes.pop(lane.name).drop_bands()
 
-    def _require_same_input(self) -> None:
-        matrix, start = self._product.a, time.monotonic()
-        is_dear = check_unchanged_quickly(matrix.source) or self._look_seconds > _QUICK_LOOK_SECONDS
-        if not self._fingerprint or (
-            is_dear and start < self._looked_at + _WORK_PER_LOOK * self._look_seconds
-        ):
+
+class _ChangeDetector:
+    """Notices a change to a matrix's files, after which the kept bands would disagree with the others."""
+
+    def __init__(self, matrix: Matrix) -> None:
+        self._matrix = matrix
+        self._fingerprint = matrix.fingerprint()
+        self._compared_at = 0.0
+        self._comparing_seconds = 0.0
+
+    def require_unchanged(self) -> None:
+        start = time.monotonic()
+        had_quick_check = check_unchanged_quickly(self._matrix.source)
+        may_wait = had_quick_check or self._comparing_seconds > _QUICK_FINGERPRINT_SECONDS
+        is_due = start >= self._compared_at + _WORK_PER_FINGERPRINT * self._comparing_seconds
+        if not self._fingerprint or (may_wait and not is_due):
             return
-        if matrix.fingerprint() != self._fingerprint:
-            raise StorageError(f"{matrix.name} was changed since it was opened")
-        self._looked_at, self._look_seconds = start, time.monotonic() - start
+        if self._matrix.fingerprint() != self._fingerprint:
+            raise StorageError(f"{self._matrix.name} was changed since it was opened")
+        self._compared_at = start
+        self._comparing_seconds = time.monotonic() - start
 
 
-def _add_up(job: Pass, parts: list[Array | None]) -> None:
-    for sums in parts:
-        if sums is not None:
-            with np.errstate(all="ignore"):
-                np.add(job.out, sums, out=job.out)
-
-
-def _widest_block(plan: PassPlan, kernel: Kernel) -> int:
-    """One that leaves half of each lane's workspace for the rows."""
-    columns, length = plan.block_bytes // kernel.arithmetic.accumulator_bytes, plan.problem.extents[1]
-    for lane, memory in zip(plan.machine.lanes, plan.lanes, strict=True):
-        while (
-            columns > 1
-            and 2
-            * workspace_bytes(kernel, kernel.arithmetic.accumulator_bytes, True, 1, length, columns, lane)
-            > memory.workspace
-        ):
-            columns //= 2
-    return columns
-
-
-def _release(lanes: list[BandLane], store: BandStore, process: int) -> None:
+def _release(group: LaneGroup, lanes: dict[str, BandLane], store: BandStore, process: int) -> None:
+    """Free all that passes hold. A forked process has none of their threads or devices, and does nothing."""
     if os.getpid() != process:
         return
-    released = [lane.close() for lane in lanes]
+    for lane in lanes.values():
+        lane.drop_bands()
     store.close()
-    # The collector may run this on a lane's own thread.
-    if not threading.current_thread().name.startswith("blockmm"):
-        wait(released)
+    # The garbage collector may call this on one of our own threads, for which a lane may be waiting.
+    group.close(wait=not threading.current_thread().name.startswith("blockmm"))

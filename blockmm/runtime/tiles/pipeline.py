@@ -1,24 +1,20 @@
-"""Start a run's threads, watch them, and leave nothing behind."""
+"""Put together the scheduler, the host cache and the lanes that compute a plan's tiles, and run them."""
 
-import threading
-import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
 
 from blockmm.planning.plan import LocalPlan
 from blockmm.product import Product
 from blockmm.runtime.base import Heartbeat
-from blockmm.runtime.monitor import Monitor, Stopped, forget_locals
+from blockmm.runtime.device_lane import DeviceLane, SelfTest, lane_names
+from blockmm.runtime.lane_group import LaneGroup
+from blockmm.runtime.monitor import Monitor
 from blockmm.runtime.tiles.cache import HostCache
-from blockmm.runtime.tiles.lane import Admission, Lane
+from blockmm.runtime.tiles.lane import TileLane
 from blockmm.runtime.tiles.scheduler import Scheduler
 from blockmm.runtime.tiles.split_k import Receiver
 from blockmm.runtime.timeline import Timeline
 from blockmm.util.geometry import SIDES, Tile
-
-HEARTBEAT_SECONDS = 0.2
-_SUSPENDED_SECONDS = 1.5  # a heartbeat that is this late means that the process was stopped
 
 
 def run_tiles(
@@ -28,75 +24,33 @@ def run_tiles(
     receiver: Receiver,
     timeline: Timeline,
     heartbeat: Heartbeat = lambda: None,
-    admit: Admission = lambda processor: processor,
+    self_test: SelfTest = lambda kernel, processor: processor,
 ) -> None:
     """Compute `tiles`, which are the plan's or parts of them, under the caller's `switches.arithmetic`."""
     monitor = Monitor()
     scheduler = Scheduler(plan, tiles, lane_names(plan.devices), monitor)
     if scheduler.is_finished:
         return
+    states = {state.name: state for state in scheduler.lanes}
     cache = HostCache(product, plan, scheduler, monitor, timeline)
+    # No reader counts an operand that is used where it lies.
     for source in {product.streamed(side) for side in SIDES}:
         if source.layout.is_zero_copy:
             timeline.count("bytes_read", source.nbytes)
-    tasks: dict[str, Callable[[], None]] = {}
-    for index in range(plan.readers.threads):
-        tasks[f"reader {index}"] = partial(cache.serve, f"reader {index}")
-    for state, processor in zip(scheduler.lanes, plan.machine.lanes, strict=True):
-        lane = Lane(state, processor, product.kernel, plan, scheduler, cache, receiver, monitor, timeline)
-        tasks[state.name] = partial(lane.work, admit)
 
-    ended = threading.Event()
+    def work(lane: DeviceLane) -> None:
+        TileLane(lane, states[lane.name], product.kernel, plan, scheduler, cache, receiver, monitor).run()
 
-    def guarded(task: Callable[[], None]) -> None:
-        try:
-            task()
-        except Stopped:
-            ended.set()
-        except BaseException as error:
-            monitor.stop(error)
-            ended.set()
+    def hand_tiles_back(lane: DeviceLane) -> None:
+        scheduler.retire(states[lane.name])
+        cache.moved()
 
-    threads: list[threading.Thread] = []
+    reader_names = [f"reader {index}" for index in range(plan.readers.threads)]
+    readers = {name: partial(cache.serve, name) for name in reader_names}
     try:
-        for name, task in tasks.items():
-            threads.append(threading.Thread(target=guarded, args=(task,), name=f"blockmm {name}"))
-            threads[-1].start()
-        while True:
-            start, has_ended = time.perf_counter(), ended.wait(HEARTBEAT_SECONDS)
-            if time.perf_counter() - start > _SUSPENDED_SECONDS:
-                timeline.count("suspensions")
-            if has_ended:
-                break
-            heartbeat()
+        with LaneGroup(plan.machine, timeline, self_test, "its tiles") as group:
+            group.run(work, hand_tiles_back, monitor, heartbeat, readers)
     finally:
-        monitor.stop()
-        _join(threads)
         cache.clear()
-        forget_locals(monitor.error)
-    if monitor.error:
-        raise monitor.error
     if not scheduler.is_finished:
         raise RuntimeError("the lanes stopped with tiles left, which is a bug in blockmm")
-
-
-def _join(threads: list[threading.Thread]) -> None:
-    """A second Ctrl-C must not return to the caller while threads still write."""
-    interrupt = None
-    while alive := [thread for thread in threads if thread.is_alive()]:
-        try:
-            alive[0].join()
-        except KeyboardInterrupt as error:
-            interrupt = error
-    if interrupt:
-        raise interrupt
-
-
-def lane_names(devices: Sequence[str]) -> list[str]:
-    """Devices' names, numbered where a device has several lanes."""
-    totals, seen = Counter(devices), Counter[str]()
-    names = []
-    for device in devices:
-        seen[device] += 1
-        names.append(device if totals[device] == 1 else f"{device}#{seen[device]}")
-    return names

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import NamedTuple
 
-from blockmm.errors import NoDeviceLeftError, log
 from blockmm.planning.plan import LocalPlan
 from blockmm.planning.schedules import LaneShape
 from blockmm.runtime.monitor import Monitor
@@ -42,7 +41,6 @@ class Scheduler:
         self._pending: deque[Tile] = deque()
         self._monitor = monitor
         self._changed = monitor.condition()
-        self._faults: dict[str, str] = {}
         self._refill()
         # Reading can start, and every lane gets work, however long some take to start.
         with monitor.lock:
@@ -78,15 +76,12 @@ class Scheduler:
                 self._monitor.stop()
             self._changed.notify_all()
 
-    def retire(self, lane: LaneState, reason: str) -> None:
+    def retire(self, lane: LaneState) -> None:
+        """Take back the unfinished tiles of a lane that is lost, so that the others get them next."""
         with self._monitor.lock:
             self.lanes.remove(lane)
             self._pending.extendleft(reversed(lane.unfinished))
-            self._faults[lane.name] = reason
             self._changed.notify_all()
-            if not self.lanes:
-                raise NoDeviceLeftError(self._faults)
-        log.warning("%s is left out, and the others take its tiles: %s", lane.name, reason)
 
     def demands(self) -> list[list[Demand]]:
         """The work in flight, and then the waves of tiles that will follow. Needs the lock."""

@@ -1,24 +1,21 @@
 """How a lane comes by a tile's sums: step by step along k, or strip by strip from whole vectors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from blockmm.devices.base import Buffer, Stream
+from blockmm.devices.base import Buffer
 from blockmm.forms.base import Strip
 from blockmm.kernels.base import Kernel, add_to_parts
 from blockmm.kernels.engine import Engine
 from blockmm.kernels.panels import Panel, PanelPair
-from blockmm.kernels.switches import launching
 from blockmm.kernels.tensors import Arena, bands
 from blockmm.planning.coverage import Coverage
 from blockmm.planning.problem import Problem
+from blockmm.runtime.device_lane import DeviceLane
 from blockmm.runtime.tile_check import TileCheck
 from blockmm.runtime.tiles.loader import Loaded
-from blockmm.runtime.timeline import Timeline
 from blockmm.util.arrays import torch_dtype
 from blockmm.util.geometry import Box, Tile, ceil_div, round_up, within
 
@@ -27,31 +24,18 @@ from blockmm.util.geometry import Box, Tile, ceil_div, round_up, within
 class Multiplier:
     """What a lane multiplies with."""
 
-    name: str
+    lane: DeviceLane
     kernel: Kernel
     problem: Problem
     engine: Engine
-    stream: Stream
     workspace: Buffer
-    timeline: Timeline
-
-    def arena(self, buffer: Buffer) -> Arena:
-        return Arena(buffer.memory, self.engine.lane.traits.pitch)
-
-    @contextmanager
-    def queueing(self, *buffers: Buffer) -> Iterator[None]:
-        switches: AbstractContextManager[None] = nullcontext()
-        if not self.engine.lane.traits.is_synchronous:
-            switches = launching(self.kernel.arithmetic.precision == "tf32")
-        with switches, self.stream.using(*buffers):
-            yield
 
     def count(self, part: Tile, shapes: list[tuple[int, int]]) -> None:
         """`shapes` are those of the products that were queued for it."""
-        self.timeline.count("work", self.problem.work(part))
+        self.lane.timeline.count("work", self.problem.work(part))
         for rows, columns in shapes:
             seconds = self.kernel.step_seconds(rows, len(part.depth), columns, self.engine.lane)
-            self.timeline.model(self.name, "multiply", seconds)
+            self.lane.timeline.model(self.lane.name, "multiply", seconds)
 
 
 class TileSums(ABC):
@@ -63,7 +47,7 @@ class TileSums(ABC):
         self.check.add_step(a.sample, b.sample)
         # An engine that may split a step counts for itself, as it chooses.
         if self._multiplier.kernel.traits.products_per_step == 1:
-            self._multiplier.timeline.count("classical_steps")
+            self._multiplier.lane.timeline.count("classical_steps")
 
     def end_steps(self) -> None:  # noqa: B027
         pass
@@ -82,7 +66,7 @@ class Accumulated(TileSums):
 
     def __init__(self, tile: Tile, multiplier: Multiplier, buffer: Buffer) -> None:
         super().__init__(tile, multiplier, buffer)
-        self._space = multiplier.arena(buffer)
+        self._space = multiplier.lane.arena(buffer)
         self._sums = self._space.take(
             tile.box.shape, torch_dtype(multiplier.kernel.arithmetic.accumulator_dtype)
         )
@@ -91,14 +75,18 @@ class Accumulated(TileSums):
             tile, multiplier.problem.coverage, multiplier.kernel.traits.diagonal_bands, pitch
         )
         if self._bands or not tile.depth:
-            with multiplier.stream.using(buffer):
+            with multiplier.lane.device.compute.using(buffer):
                 self._sums.zero_()
 
     def add_step(self, step: range, a: Loaded, b: Loaded) -> None:
         super().add_step(step, a, b)
         multiplier, tile = self._multiplier, self.tile
-        kernel, engine, scratch = multiplier.kernel, multiplier.engine, multiplier.arena(multiplier.workspace)
-        with multiplier.queueing(a.slot, b.slot, self.buffer):
+        kernel, engine, scratch = (
+            multiplier.kernel,
+            multiplier.engine,
+            multiplier.lane.arena(multiplier.workspace),
+        )
+        with multiplier.lane.multiplying(kernel, a.slot, b.slot, self.buffer):
             if self._bands:
                 add_to_parts(kernel, self._sums, a.panel, b.panel, self._bands, engine, scratch)
             else:
@@ -109,7 +97,7 @@ class Accumulated(TileSums):
     def end_steps(self) -> None:
         sampled = self._sums[self.check.positions]
         # Gathered here: on the drain's stream, this kernel would wait for the next tile's product.
-        with self._multiplier.stream.using(self.buffer):
+        with self._multiplier.lane.device.compute.using(self.buffer):
             self._samples = self._space.take(sampled.shape, sampled.dtype).copy_(sampled)
 
     def strip(self, box: Box) -> Strip:
@@ -137,12 +125,12 @@ class Fused(TileSums):
         rows = within(box.rows, self.tile.rows)
         first = max(0, multiplier.problem.coverage.first_column(box.rows.start) - box.columns.start)
         first -= first % engine.lane.traits.pitch
-        self._space = multiplier.arena(self.buffer)
+        self._space = multiplier.lane.arena(self.buffer)
         sums = self._space.take(box.shape, torch_dtype(kernel.arithmetic.accumulator_dtype))
         if columns := len(box.columns[first:]):
-            with multiplier.queueing(a.slot, b.slot, self.buffer):
+            with multiplier.lane.multiplying(kernel, a.slot, b.slot, self.buffer):
                 if self._prepared is None:
-                    scratch = multiplier.arena(multiplier.workspace)
+                    scratch = multiplier.lane.arena(multiplier.workspace)
                     left = kernel.prepare(a.panel, "a", engine.lane, scratch, len(self.tile.columns))
                     right = kernel.prepare(b.panel, "b", engine.lane, scratch, len(self.tile.rows))
                     self._prepared = left, right, scratch
@@ -159,7 +147,7 @@ class Fused(TileSums):
         if not (sampled := sampled[first:last]):
             return None
         entries = strip.sums[sampled.start - own.start :: sampled.step, columns][: len(sampled)]
-        with self._multiplier.stream.using(self.buffer):
+        with self._multiplier.lane.device.compute.using(self.buffer):
             return slice(first, last), self._space.take(entries.shape, entries.dtype).copy_(entries)
 
 
