@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,27 +15,25 @@ from blockmm.product import Product
 from blockmm.runtime.base import Heartbeat, Passes
 from blockmm.runtime.timeline import Timeline
 from blockmm.util.dtypes import Array
-from blockmm.util.geometry import ceil_div, cut
+from blockmm.util.geometry import ceil_div, cut, within
+
+Task = tuple[Any, ...]  # a function of `worker`, and all its arguments but the first
 
 
+@dataclass
 class ClusterPasses(Passes):
-    """Its plan is that of the smallest worker's share."""
+    """Runs each pass as one task for each worker."""
 
-    def __init__(
-        self,
-        plan: PassPlan,
-        workers: int,
-        prepare: Callable[[], Product],
-        run_in_order: Callable[[Iterable[tuple[Any, ...]], Heartbeat], Iterator[Any]],
-        release: Callable[[], None],
-        timeline: Timeline,
-    ) -> None:
-        self.plan, self._workers, self._timeline = plan, workers, timeline
-        self._prepare, self._run_in_order, self._release = prepare, run_in_order, release
+    plan: PassPlan  # for one share of the rows, on the worker with the least memory
+    worker_count: int
+    prepare: Callable[[], Product]  # returns the product with its operands ready to be read
+    run_in_order: Callable[[Iterable[Task], Heartbeat], Iterator[Any]]
+    release: Callable[[], None]  # has the workers drop their bands
+    timeline: Timeline
 
     @cached_property
     def _product(self) -> Product:
-        return self._prepare()
+        return self.prepare()
 
     def run(
         self,
@@ -45,24 +43,24 @@ class ClusterPasses(Passes):
         heartbeat: Heartbeat = lambda: None,
     ) -> Array:
         region = self._product.region
-        # Only a pass over all the rows is likely to be repeated.
-        keeps, rows = rows is None, region.rows if rows is None else rows
+        keeps = rows is None  # Only a pass over all the rows is likely to be repeated.
+        wanted = region.rows if rows is None else rows
 
-        def task(share: range) -> tuple[Any, ...]:
-            own = (
-                block[share.start - rows.start : share.stop - rows.start]
-                if direction == "backward"
-                else block
-            )
+        def task(share: range) -> Task:
+            share_of_block = block[within(share, wanted)] if direction == "backward" else block
             pickled = pickle.dumps(replace(self._product, region=region._replace(rows=share)))
-            return worker.run_pass, pickled, share, direction, own, keeps
+            return worker.run_pass, pickled, share, direction, share_of_block, keeps
 
+        shares = cut(wanted, ceil_div(len(wanted), self.worker_count))
         parts: list[Array] = []
-        tasks = map(task, cut(rows, ceil_div(len(rows), self._workers)))
-        for name, tally, part in self._run_in_order(tasks, heartbeat):
-            self._timeline.tally.absorb(tally, f"worker {name} ")
-            parts = [*parts, part] if direction == "forward" or not parts else [parts[0] + part]
+        for name, tally, part in self.run_in_order(map(task, shares), heartbeat):
+            self.timeline.tally.absorb(tally, f"worker {name} ")
+            # The parts of a forward pass are rows of the result. Those of any other pass add up to it.
+            if direction == "forward" or not parts:
+                parts.append(part)
+            else:
+                parts[0] = parts[0] + part
         return np.vstack(parts)
 
     def close(self) -> None:
-        self._release()
+        self.release()

@@ -1,6 +1,7 @@
 """A real scheduler and real worker processes on loopback."""
 
 import fcntl
+import itertools
 import os
 import signal
 import subprocess
@@ -16,7 +17,11 @@ import numpy as np
 import pytest
 
 import blockmm
-from blockmm.cluster.roster import share_cards
+from blockmm.algorithms.pass_setup import open_passes
+from blockmm.cluster.roster import share_gpus
+from blockmm.cluster.runtime import ClusterRuntime, connected
+from blockmm.options import Options
+from blockmm.runtime.timeline import Timeline
 from blockmm.util.tuning import TUNING
 from tests.algorithms.test_svd import TALL, assert_agrees
 from tests.recovery.test_resume import unfinished_bytes
@@ -256,8 +261,8 @@ def test_workers_on_one_node_never_share_a_card(client, is_rotated):
 def test_cards_are_shared_out():
     def cards(**visible):
         return {
-            name: "".join(share.cards)
-            for name, share in share_cards({k: list(v) for k, v in visible.items()}).items()
+            name: "".join(share.gpus)
+            for name, share in share_gpus({k: list(v) for k, v in visible.items()}).items()
         }
 
     assert cards(a="012") == {"a": "012"}
@@ -273,7 +278,7 @@ def tasks_running(client):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_a_client_that_is_stopped_ends_its_tasks_and_resumes(client, number):
     expected = saved_pair(512, 512, 512)
-    start = "import signal, blockmm.planning.cluster as c; c._SHORTEST_TASK_SECONDS = 1e-9;"
+    start = "import signal; from blockmm.util.tuning import TUNING; TUNING.min_task_seconds = 1e-9;"
     start += "signal.signal(2, signal.default_int_handler); from blockmm.cli import main; main()"
     command = [
         sys.executable,
@@ -325,4 +330,47 @@ def test_svd(client, out):
     assert len(factors.stats.devices) == 2
     # For the statistics, for all the passes that follow, and for the long vectors.
     assert factors.stats.bytes_read <= 4 * x.nbytes
-    assert not any(client.run(lambda dask_worker: hasattr(dask_worker, "blockmm_passes")).values())
+    assert not lanes_alive(client)
+
+
+def lanes_alive(client):
+    names = client.run(lambda: [thread.name for thread in threading.enumerate()]).values()
+    return sum(name.startswith("blockmm cpu") for name in itertools.chain(*names))
+
+
+class Solver:
+    """A call that makes passes over a file on the cluster, when it is asked to."""
+
+    def __init__(self, runtime, name, seed):
+        self.x, self.timeline = integers((200, 30), seed), Timeline()
+        matrix = blockmm.open_matrix(saved(name, self.x))
+        self.passes, _ = open_passes(matrix, runtime, Options(), self.timeline)
+
+    def reads_in_a_pass(self):
+        before, v = self.timeline.tally.counts["bytes_read"], self.x[:2].T
+        assert np.array_equal(self.passes.run("forward", v), self.x @ v)
+        return (self.timeline.tally.counts["bytes_read"] - before) / self.x.nbytes
+
+
+def test_two_calls_keep_their_bands_beside_each_other(client):
+    expected, options = saved_pair(40, 30, 20), Options(client=client)
+    with connected(options) as first_runtime:
+        first = Solver(first_runtime, "x", 1)
+        assert [first.reads_in_a_pass() for _ in range(2)] == [1, 0]
+        with connected(options) as second_runtime:
+            second = Solver(second_runtime, "y", 2)
+            # The first had planned for all of the memory, so it makes room once.
+            assert [solver.reads_in_a_pass() for solver in (second, first) * 2] == [1, 1, 0, 0]
+        assert np.array_equal(blockmm.matmul(*FILES, client=client), expected)
+        assert first.reads_in_a_pass() == 0
+    assert not lanes_alive(client)
+
+
+def test_the_next_call_frees_the_bands_of_a_client_that_died(client):
+    with distributed.Client(client.scheduler.address, set_as_default=False) as doomed:
+        Solver(ClusterRuntime(doomed, Options()), "x", 1).reads_in_a_pass()
+    assert lanes_alive(client)
+    while doomed.id in client.cluster.scheduler.clients:
+        time.sleep(0.01)
+    blockmm.plan("x.npy", "x.npy", "c.zarr", transpose_b=True, client=client)
+    assert not lanes_alive(client)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, cached_property
 
@@ -58,7 +58,9 @@ class Hardware:
         described: Machine | None = None,
         cores: int | None = None,
         memory: int | None = None,
+        find_gpus: Callable[[], list[Card]] = find_cards,
     ) -> None:
+        self._find_gpus = find_gpus
         self.options, self._described, self._cores = options, described, cores or host.usable_cores()
         self.is_measured = not described and not options.storage_rate  # whether its storage is
         self.notices = PrecisionNotices()
@@ -79,7 +81,7 @@ class Hardware:
 
     @cached_property
     def _cards(self) -> list[Card]:
-        return [] if {*(self.options.devices or ())} == {"cpu"} else find_cards()
+        return [] if {*(self.options.devices or ())} == {"cpu"} else self._find_gpus()
 
     def leave_out(self, faults: Mapping[str, str]) -> None:
         """Keep the devices of lost lanes out of later plans. `faults` has the reason for each lane."""
