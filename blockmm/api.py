@@ -28,7 +28,7 @@ from blockmm.forms.threshold import ThresholdForm
 from blockmm.forms.topk import TopKForm
 from blockmm.matrix.described import described
 from blockmm.options import Options, options_of
-from blockmm.planning.machine import describe_machine
+from blockmm.planning.gpus import describe_machine
 from blockmm.planning.plan import LocalPlan, Plan
 from blockmm.planning.search import runners_up
 from blockmm.product import Product

@@ -10,7 +10,7 @@ import torch
 import blockmm
 from benchmarks.comparisons.gpu_ceilings import seconds_on_gpu
 from blockmm.devices.cards import Card, find_cards
-from blockmm.planning.machine import CONTEXT_SECONDS
+from blockmm.planning.gpus import CONTEXT_SECONDS
 from blockmm.util import host, system
 from blockmm.util.dtypes import bfloat16
 

@@ -11,7 +11,7 @@ from typing import Any
 import pynvml
 
 from blockmm.devices import cuda, nvml
-from blockmm.planning.machine import CARDS, attainable, known_card, usable_card_memory
+from blockmm.planning.gpus import KNOWN_GPUS, attainable, known_gpu, usable_gpu_memory
 from blockmm.util.units import format_bytes
 
 _NEARLY_FULL_BYTES = 200_000_000
@@ -45,7 +45,7 @@ class Card:
             return cuda.NO_KERNELS
         if self.is_held:
             return "another process holds it exclusively"
-        if usable_card_memory(self.free_memory) < _NEARLY_FULL_BYTES:
+        if usable_gpu_memory(self.free_memory) < _NEARLY_FULL_BYTES:
             return f"it has only {format_bytes(self.free_memory)} free"
         return None
 
@@ -86,8 +86,8 @@ class Card:
     @property
     def rates(self) -> dict[str, float]:
         """The operations a second to expect in each precision that this GPU supports."""
-        known_model = known_card(self.model)
-        rates = CARDS[known_model].rates if known_model else attainable(self._estimate_peak_rates())
+        known_model = known_gpu(self.model)
+        rates = KNOWN_GPUS[known_model].rates if known_model else attainable(self._estimate_peak_rates())
         supported = ["float32", "float64", *self.reduced_units]
         if self.capability >= (7, 5):
             supported.append("int8")
@@ -110,8 +110,8 @@ class Card:
     @property
     def link_rate(self) -> float:
         """The bytes a second to expect between the host and this GPU."""
-        known_model = known_card(self.model)
-        return CARDS[known_model].link_rate if known_model else _DEFAULT_LINK_RATE
+        known_model = known_gpu(self.model)
+        return KNOWN_GPUS[known_model].link_rate if known_model else _DEFAULT_LINK_RATE
 
 
 def find_cards() -> list[Card]:

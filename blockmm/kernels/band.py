@@ -14,7 +14,7 @@ from blockmm.kernels.engine import Hooks
 from blockmm.kernels.panels import Panel, PanelStatistics
 from blockmm.kernels.tensors import Arena, bands, reduce_rows
 from blockmm.planning.machine import Processor
-from blockmm.planning.pass_plan import workspace_bytes
+from blockmm.planning.pass_memory import workspace_bytes
 from blockmm.util.arrays import torch_dtype
 from blockmm.util.geometry import round_up
 

@@ -1,121 +1,241 @@
-"""A bound on the score from a tile's sides alone, by which most tilings are ruled out without being timed."""
+"""Give quick lower bounds on times and scores, so that the search can skip most plans without timing them.
+
+Each bound counts the least traffic that a family of plans can have, and has `cost.py` price it. A bound that
+was too high would hide the best plan, so the tests compare each with the estimates that it stands for.
+"""
 
 import math
+from collections import Counter
+from typing import NamedTuple
 
 from blockmm.planning.candidates import stationary_sides
 from blockmm.planning.cost import (
-    CONTENTION,
-    MAPPING_RATE,
-    cpu_tile_seconds,
+    Traffic,
+    arithmetic_seconds,
     disk_seconds,
+    page_fault_seconds,
     preparing_seconds,
-    small_chunk_penalty,
-    touching_seconds,
-    write_seconds,
+    stage_seconds,
+    streaming_seconds,
 )
-from blockmm.planning.machine import Machine
+from blockmm.planning.estimate import CONTENTION, penalties, small_chunk_penalty
+from blockmm.planning.lane_time import LaneTimes
+from blockmm.planning.machine import Machine, Processor
 from blockmm.planning.memory import usable
 from blockmm.planning.problem import Problem
-from blockmm.planning.reading import least_read_seconds
-from blockmm.planning.schedules import patches
-from blockmm.util.geometry import ceil_div
+from blockmm.planning.schedules import Schedule, patches
+from blockmm.util.geometry import Side, ceil_div
+
+_UNLIMITED_BYTES = 1 << 62
 
 
 def floor_seconds(problem: Problem, machine: Machine) -> float:
-    """With any amount of memory."""
-    rows, depth, columns = problem.extents
-    multiply = problem.kernel.step_seconds(rows, depth, columns, machine.fastest) / len(machine.lanes)
-    read = least_read_seconds(problem, machine, (rows, columns), 1 << 62)
-    disk = disk_seconds(problem, read, write_seconds(problem, machine))
-    return max(multiply * problem.coverage.share, disk) + preparing_seconds(problem, machine)
-
-
-def score_bound(problem: Problem, machine: Machine, tile_rows: int, tile_columns: int) -> float:
-    """Return a score that no plan with such tiles beats: the best patch and depth, long runs, no waiting."""
+    """Return the time that a product would take with unlimited memory and no overheads."""
     rows, _, columns = problem.extents
-    lanes = len(machine.lanes)
-    down, across = ceil_div(rows, tile_rows), ceil_div(columns, tile_columns)
-    waves = problem.coverage.share * down * across / lanes
-    # Unless its size is fixed, no chunk is larger than a tile.
-    chunk_count = problem.form.chunk_count(rows, columns, problem.chunks or (tile_rows, tile_columns))
-
-    if machine.fastest.traits.is_synchronous:
-        stages, room = _cpu_stages(problem, machine, down, across, waves, chunk_count), machine.host_memory
-    else:
-        stages, room = _card_stages(problem, machine, down, across, waves)
-    patch_sides = (
-        (tile_rows * height, tile_columns * width) for height, width in patches(problem, lanes, down, across)
-    )
-    read = min(least_read_seconds(problem, machine, patch, room) for patch in patch_sides)
-    write = write_seconds(problem, machine, chunk_count)
-
-    on_lanes = max(stages.values())
-    if waves > 1:
-        # The last wave's write, and the part of a wave that a slow lane may hold up.
-        slow_lane = stages["multiply"] * machine.fastest.traits.slow_lane_loss if lanes > 1 else 0
-        on_lanes += (write + slow_lane) / (waves + 1)
-    on_disk = disk_seconds(problem, read, write)
-    holds_whole_tiles = not (problem.form.is_selective or problem.form.needs_vectors)
-    if machine.fastest.traits.is_synchronous and holds_whole_tiles and waves > 1:
-        # Each lane touches the sums of one tile. It then touches a second, or waits for every write.
-        tile_bytes = tile_rows * tile_columns * problem.accumulator_bytes
-        touching = touching_seconds(machine, lanes * tile_bytes)
-        on_lanes += touching + min(touching, write * (waves - 1) / (waves + 1))
-        on_disk = max(on_disk, touching + stages["multiply"] / math.ceil(waves) + write)
-    seconds = max(on_lanes, on_disk)
-    traffic = CONTENTION * (read + sum(stages.values()) + write)
-    return seconds * (1 + small_chunk_penalty(problem, chunk_count)) + traffic
+    multiply = arithmetic_seconds(problem, machine) * problem.coverage.share
+    read = Bounds(problem, machine).min_read_seconds(rows, columns, _UNLIMITED_BYTES)
+    result = Traffic(written_bytes=problem.result_bytes, is_written_to_disk=problem.form.on_disk)
+    write = stage_seconds(result, machine, machine.fastest).write
+    return max(multiply, disk_seconds(problem, read, write)) + preparing_seconds(problem, machine)
 
 
-def _multiply_seconds(problem: Problem, machine: Machine, down: int, across: int) -> float:
-    """Return the arithmetic of an average tile, when C has `down` by `across` of them."""
-    rows, depth, columns = problem.extents
-    return problem.kernel.step_seconds(rows // down, depth, columns // across, machine.fastest)
+def max_read_seconds(schedule: Schedule, lanes: LaneTimes, score: float) -> float:
+    """Return the time for reading at which a schedule can no longer get under `score`.
+
+    This solves the score of `estimate` for the time of reading, on each of its two paths, supposing that the
+    lanes never wait for a block.
+    """
+    on_lanes = lanes.before + lanes.busy + lanes.after
+    left = score - CONTENTION * sum(lanes.stages.values()) - sum(penalties(schedule, on_lanes).values())
+    # On the lanes' path, reading counts only as contention. On the disk's path it also counts in full.
+    by_lanes = (left - on_lanes - lanes.slow_lane) / CONTENTION
+    on_disk = lanes.step_latency + (lanes.stages["write"] if schedule.problem.reads_from_disk else 0)
+    by_disk = (left - on_disk) / (1 + CONTENTION)
+    return min(by_lanes, by_disk)
 
 
-def _cpu_stages(
-    problem: Problem, machine: Machine, down: int, across: int, waves: float, chunk_count: int
-) -> dict[str, float]:
-    """Return the least time of a CPU lane, all of whose work counts as its one stage."""
-    (rows, depth, columns), traits = problem.extents, machine.fastest.traits
-    loading = 0.0
-    for operand, lines, parts, uses in ((problem.a, rows, down, across), (problem.b, columns, across, down)):
-        if operand.access.is_cached and not problem.same_source:
-            # A cached operand is either mapped for every tile that uses it, or copied once at least.
-            nbytes = lines * depth * operand.item_bytes
-            copying = nbytes / machine.copy_rate / machine.threads_per_lane
-            # One stored row of a panel is enough to tell, unless the rows run along k.
-            window = operand.window_bytes(ceil_div(lines, parts), depth if operand.rows_follow_depth else 1)
-            if 0 < window * len(machine.lanes) <= usable(machine.host_memory):
-                mapped_bytes = uses * nbytes * (1 if operand.rows_follow_depth else parts)
-                loading += min(copying, mapped_bytes / MAPPING_RATE)
-            else:
-                loading += copying
-    tiles = waves * len(machine.lanes)
-    working = _multiply_seconds(problem, machine, down, across) + loading / (down * across)
-    python = traits.tile_overhead + traits.step_overhead
-    return {"multiply": waves * cpu_tile_seconds(machine, working, python, chunk_count / tiles)}
+class _OnePass(NamedTuple):
+    """Reading an operand once at its best rate. Both figures are 0 if lanes might take views of it."""
+
+    nbytes: int
+    seconds: float
+    patches: int  # into which its lines are cut
 
 
-def _card_stages(
-    problem: Problem, machine: Machine, down: int, across: int, waves: float
-) -> tuple[dict[str, float], int]:
-    """Return the least time of each stage of a GPU lane, and the most memory that could hold an operand."""
-    rows, depth, columns = problem.extents
-    lane, lanes = machine.fastest, len(machine.lanes)
-    a_bytes, b_bytes = rows * depth * problem.a.panel_bytes, columns * depth * problem.b.panel_bytes
-    uploaded = problem.coverage.share * (a_bytes * across + b_bytes * down)
-    room = machine.host_memory
-    for side in stationary_sides(problem, machine, down, across):
-        stays, streams, parts = (a_bytes, b_bytes, down) if side == "a" else (b_bytes, a_bytes, across)
-        if stays / parts < lane.memory:
-            uploaded = min(uploaded, stays * ceil_div(lanes, parts) + streams * parts)
-            room = max(room, lanes * lane.memory)
-    copying = uploaded * (1 + problem.kernel.traits.inspection_passes) / (lanes * machine.lane_copy_rate)
-    python = waves * lane.traits.tile_overhead
-    stages = {
-        "stage": max(copying + python, python * lanes),
-        "upload": uploaded / min(machine.total_link_rate, lanes * lane.link_rate),
-        "multiply": waves * _multiply_seconds(problem, machine, down, across),
-    }
-    return stages, room
+class _Fetching(NamedTuple):
+    """How CPU lanes can fetch an operand from the page cache: copy it once, or map it for each use."""
+
+    copied_bytes: float
+    mapped_bytes_per_use: float = 0
+    break_even_uses: float = 0  # Mapping is the quicker way for fewer uses than this.
+
+
+class Bounds:
+    """The lower bounds for one problem on one machine.
+
+    The search asks about hundreds of tiles that combine a few dozen heights and widths. So whatever depends
+    on one side alone is remembered.
+    """
+
+    def __init__(self, problem: Problem, machine: Machine) -> None:
+        self._problem = problem
+        self._machine = machine
+        # Lanes with the same rates are of one kind: one lane of each, with the share of the lanes like it.
+        lane_of_kind = {lane.pace: lane for lane in machine.lanes}
+        counts = Counter(lane.pace for lane in machine.lanes)
+        self._kinds = [(lane, counts[pace] / len(machine.lanes)) for pace, lane in lane_of_kind.items()]
+        self._is_all_cpu = all(lane.traits.is_synchronous for lane in machine.lanes)
+        self._passes: dict[tuple[Side, int], _OnePass] = {}
+        self._fetchings: dict[tuple[Side, int], _Fetching] = {}
+
+    def min_score(self, tile_rows: int, tile_columns: int) -> float:
+        """Return a score that no plan with such tiles gets under, with the best patch, depth and reading."""
+        problem, machine = self._problem, self._machine
+        rows, _, columns = problem.extents
+        lanes = len(machine.lanes)
+        down, across = ceil_div(rows, tile_rows), ceil_div(columns, tile_columns)
+        waves = problem.coverage.share * down * across / lanes
+        # Unless its size is fixed, no chunk is larger than a tile.
+        chunks = problem.chunks or (tile_rows, tile_columns)
+        chunk_count = problem.form.chunk_count(rows, columns, chunks)
+        uploaded_bytes, kept_bytes = self._min_upload(down, across)
+
+        # Each kind of lane is at best as quick as its busiest stage, and their speeds add up.
+        speed = write = 0.0
+        multiply = all_lane_stages = math.inf
+        for lane, share in self._kinds:
+            traffic = self._min_traffic(lane, down, across, uploaded_bytes, chunk_count)
+            seconds = stage_seconds(traffic, machine, lane)
+            speed += share / max(seconds.lane.values())
+            multiply = min(multiply, seconds.lane["multiply"])
+            all_lane_stages = min(all_lane_stages, sum(seconds.lane.values()))
+            write = seconds.write
+        on_lanes = 1 / speed
+        read = math.inf
+        for height, width in patches(problem.coverage, lanes, down, across):
+            read = min(read, self.min_read_seconds(tile_rows * height, tile_columns * width, kept_bytes))
+        on_disk = disk_seconds(problem, read, write)
+
+        if waves > 1:
+            # The last wave is written after its steps, and a slow lane may hold up a part of that wave.
+            slow_lane = multiply * machine.fastest.traits.slow_lane_loss if lanes > 1 else 0
+            on_lanes += (write + slow_lane) / (waves + 1)
+            holds_whole_tiles = not (problem.form.is_selective or problem.form.needs_vectors)
+            if self._is_all_cpu and holds_whole_tiles:
+                # Each lane touches the sums of one tile. It then touches a second, or waits for every write.
+                sums_bytes = lanes * tile_rows * tile_columns * problem.accumulator_bytes
+                touching = page_fault_seconds(sums_bytes, lanes)
+                on_lanes += touching + min(touching, write * (waves - 1) / (waves + 1))
+                # Nothing can be written until the first tile is complete.
+                on_disk = max(on_disk, touching + multiply / math.ceil(waves) + write)
+
+        contention = CONTENTION * (read + all_lane_stages + write)
+        return max(on_lanes, on_disk) * (1 + small_chunk_penalty(problem, chunk_count)) + contention
+
+    def min_read_seconds(self, patch_rows: int, patch_columns: int, kept_bytes: int) -> float:
+        """Return a time that no reading gets under, for such patches and with room to keep `kept_bytes`."""
+        a, b = self._one_pass("a", patch_rows), self._one_pass("b", patch_columns)
+        seconds = math.inf
+        for outer, inner in ((a, b), (b, a)):
+            # Each operand is supposed to have all the room. The outer one is read for every patch, unless a
+            # sweep's lines fit. What does not fit of the inner one is read again in every sweep.
+            outer_passes = 1 if outer.nbytes / outer.patches <= kept_bytes else inner.patches
+            unkept_share = max(0.0, 1 - kept_bytes / max(1, inner.nbytes))
+            inner_passes = 1 + unkept_share * (outer.patches - 1)
+            seconds = min(seconds, outer.seconds * outer_passes + inner.seconds * inner_passes)
+        # Blocks that serve as both A and B save up to half, and so does leaving out a triangle.
+        return seconds * (0.5 if self._problem.same_source else self._problem.coverage.share)
+
+    def _one_pass(self, side: Side, patch_lines: int) -> _OnePass:
+        if known := self._passes.get((side, patch_lines)):
+            return known
+        problem, machine = self._problem, self._machine
+        operand, lines, depth = problem.operand(side), problem.lines(side), problem.extents[1]
+        # This is the smallest window that could serve such a patch.
+        if operand.rows_follow_depth:
+            window_bytes = operand.window_bytes(ceil_div(patch_lines, len(machine.lanes)), depth)
+        else:
+            window_bytes = operand.window_bytes(patch_lines, 1)
+        may_be_viewed = operand.layout.is_zero_copy or 0 < window_bytes <= usable(machine.host_memory)
+        nbytes = 0 if may_be_viewed else lines * depth * operand.item_bytes
+        seconds = streaming_seconds(operand, nbytes, machine)
+        self._passes[side, patch_lines] = _OnePass(nbytes, seconds, ceil_div(lines, patch_lines))
+        return self._passes[side, patch_lines]
+
+    def _min_upload(self, down: int, across: int) -> tuple[float, int]:
+        """Return the least bytes that GPUs upload for so many tiles, and the most room to keep an operand."""
+        problem, machine = self._problem, self._machine
+        kept_bytes = machine.host_memory
+        if self._is_all_cpu:
+            return 0, kept_bytes
+        rows, depth, columns = problem.extents
+        lanes, device_bytes = len(machine.lanes), machine.roomiest.memory
+        a_bytes = rows * depth * problem.a.panel_bytes
+        b_bytes = columns * depth * problem.b.panel_bytes
+        uploaded_bytes = problem.coverage.share * (a_bytes * across + b_bytes * down)
+        for side in stationary_sides(problem, machine, down, across):
+            staying_bytes, streamed_bytes = (a_bytes, b_bytes) if side == "a" else (b_bytes, a_bytes)
+            parts = down if side == "a" else across
+            if staying_bytes / parts < device_bytes:
+                # Each part goes once to every lane that holds it, and the other operand passes every part.
+                copies = ceil_div(lanes, parts)
+                uploaded_bytes = min(uploaded_bytes, staying_bytes * copies + streamed_bytes * parts)
+                kept_bytes = max(kept_bytes, lanes * device_bytes)
+        return uploaded_bytes, kept_bytes
+
+    def _min_traffic(
+        self, lane: Processor, down: int, across: int, uploaded_bytes: float, chunk_count: int
+    ) -> Traffic:
+        """Return the least traffic of lanes like `lane`, which is that of tiles that are one step each."""
+        problem, traits = self._problem, lane.traits
+        rows, depth, columns = problem.extents
+        tiles = problem.coverage.share * down * across
+        python_seconds = traits.tile_overhead
+        copied_bytes = mapped_bytes = 0.0
+        if traits.is_synchronous:
+            python_seconds += traits.step_overhead
+            if self._is_all_cpu and not problem.same_source:
+                for fetching, uses in (
+                    (self._fetching("a", down), across),
+                    (self._fetching("b", across), down),
+                ):
+                    if uses < fetching.break_even_uses:
+                        mapped_bytes += uses * fetching.mapped_bytes_per_use
+                    else:
+                        copied_bytes += fetching.copied_bytes
+        else:
+            copied_bytes = uploaded_bytes * (1 + problem.kernel.traits.inspection_passes)
+        return Traffic(
+            copied_bytes=copied_bytes,
+            mapped_bytes=mapped_bytes,
+            uploaded_bytes=uploaded_bytes,
+            multiply_seconds=tiles
+            * problem.kernel.step_seconds(rows // down, depth, columns // across, lane),
+            python_seconds=tiles * python_seconds,
+            written_bytes=problem.result_bytes,
+            is_written_to_disk=problem.form.on_disk,
+            chunk_count=chunk_count,
+        )
+
+    def _fetching(self, side: Side, parts: int) -> _Fetching:
+        if (side, parts) not in self._fetchings:
+            self._fetchings[side, parts] = _ways_to_fetch(self._problem, self._machine, side, parts)
+        return self._fetchings[side, parts]
+
+
+def _ways_to_fetch(problem: Problem, machine: Machine, side: Side, parts: int) -> _Fetching:
+    """Count what CPU lanes must copy or map of an operand whose lines are cut into so many parts."""
+    operand, lines, depth = problem.operand(side), problem.lines(side), problem.extents[1]
+    if not operand.access.is_cached:
+        return _Fetching(copied_bytes=0)
+    nbytes = problem.coverage.share * lines * depth * operand.item_bytes
+    copied_bytes = nbytes / machine.threads_per_lane  # All of a lane's threads could take part.
+    # One stored row of a panel is enough to tell, unless the rows run along k.
+    window_bytes = operand.window_bytes(ceil_div(lines, parts), depth if operand.rows_follow_depth else 1)
+    if not 0 < window_bytes * len(machine.lanes) <= usable(machine.host_memory):
+        return _Fetching(copied_bytes)
+    # Windows hold whole stored rows. If those run across the parts, every part maps all of the operand.
+    mapped_bytes = nbytes * (1 if operand.rows_follow_depth else parts)
+    copying = stage_seconds(Traffic(copied_bytes=copied_bytes), machine, machine.fastest)
+    mapping = stage_seconds(Traffic(mapped_bytes=mapped_bytes), machine, machine.fastest)
+    return _Fetching(copied_bytes, mapped_bytes, copying.lane["multiply"] / mapping.lane["multiply"])

@@ -1,106 +1,132 @@
-"""Cut a product into tasks for a cluster. Each task is then tiled by the worker that runs it."""
+"""Cut a product into tasks for a cluster. Each task is then planned and tiled by the worker that runs it."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from blockmm.planning.cost import LONGEST_TILE_SECONDS
+from blockmm.planning.cost import arithmetic_seconds
+from blockmm.planning.estimate import MAX_TILE_SECONDS
 from blockmm.planning.machine import Machine
 from blockmm.planning.plan import LocalPlan, Plan
-from blockmm.planning.problem import Problem
+from blockmm.planning.problem import Chunks, Problem
+from blockmm.planning.schedules import cut_into_tiles
 from blockmm.planning.search import make_plan
-from blockmm.util.geometry import Tile, ceil_div, cut, round_up
+from blockmm.util.geometry import Tile, ceil_div, round_up
 from blockmm.util.tuning import TUNING
 from blockmm.util.units import format_bytes, format_seconds, format_shape
 
-_MOST_TASKS = 4096
+_MAX_TASKS = 4096
 _TASKS_PER_WORKER = 4  # so that unequal workers finish together
-_DEEP = 8  # k is split only if it is this many times C's sides, and C this many times smaller than memory
+# k is split only if it is so many times as long as C's sides, and the memory holds so many copies of C.
+_MIN_DEPTH_RATIO_TO_SPLIT = 8
+_MIN_COPIES_TO_SPLIT = 8
 
 
 @dataclass(frozen=True, repr=False)
 class ClusterPlan(Plan):
-    task: tuple[int, int, int]  # rows, depth, columns
-    task_plan: LocalPlan  # on the smallest worker
+    """A plan whose `tiles` are tasks. Its figures are the first task's, scaled to the whole product."""
+
+    task: tuple[int, int, int]  # rows, depth and columns
+    task_plan: LocalPlan  # for the first task, on the worker with the least memory
     workers: tuple[Machine, ...]
 
     def tiles(self) -> Iterator[Tile]:
-        region = self.problem.region
-        for depth in cut(region.depth, self.task[1]) if region.depth else [region.depth]:
-            for rows in cut(region.rows, self.task[0]):
-                for columns in cut(region.columns, self.task[2]):
-                    if self.problem.work(tile := Tile(rows, columns, depth)):
-                        yield tile
+        return cut_into_tiles(self.problem, self.problem.region, self.task)
 
     def __repr__(self) -> str:
         tasks = f"{sum(1 for _ in self.tiles()):,} tasks of {format_shape(self.task)}"
         moves = f"reads {format_bytes(self.bytes_read)}, uploads {format_bytes(self.bytes_uploaded)}"
-        return (
-            f"cluster  {tasks} on {len(self.workers)} workers; {moves}, "
-            f"about {format_seconds(self.seconds)}\nEach task:\n{self.task_plan!r}"
-        ) + (self.advice and f"\nadvice   {self.advice}")
+        lines = [
+            f"cluster  {tasks} on {len(self.workers)} workers; {moves}, about {format_seconds(self.seconds)}",
+            "Each task:",
+            repr(self.task_plan),
+        ]
+        if self.advice:
+            lines.append(f"advice   {self.advice}")
+        return "\n".join(lines)
 
 
 def plan_cluster(problem: Problem, workers: Sequence[Machine], client_memory: int) -> ClusterPlan:
-    """Where k is split, the client adds up the tasks' sums."""
+    """Plan a product for these workers. Where k is split, the client adds up the sums in `client_memory`."""
     smallest = min(workers, key=lambda worker: worker.host_memory)
-    rows, depth, columns = problem.extents
-    seconds = problem.kernel.step_seconds(rows, depth, columns, smallest.fastest) / len(smallest.lanes)
-    count = min(_TASKS_PER_WORKER * len(workers), seconds / TUNING.min_task_seconds)
-    count = max(1, count / len(workers), 2 * seconds / LONGEST_TILE_SECONDS / len(workers))
-    count = min(_MOST_TASKS, math.ceil(count) * len(workers))
-
-    has_room = _DEEP * problem.sums_bytes <= min(smallest.host_memory, client_memory)
-    is_split_k = problem.has_saved_sums or (
-        has_room and depth >= _DEEP * max(rows, columns) and not problem.form.needs_vectors
-    )
-    if is_split_k:
-        sides = rows, ceil_div(depth, count), columns
-    elif problem.coverage.is_triangular:
-        side = ceil_div(rows, math.ceil(math.sqrt(2 * count)))
-        sides = side, depth, side
-    else:
-        heights = (
-            [count] if problem.form.needs_whole_rows else [n for n in range(1, count + 1) if count % n == 0]
-        )
-        down = min(heights, key=lambda down: rows / down + columns * down / count)
-        sides = ceil_div(rows, down), depth, ceil_div(columns, count // down)
+    is_split_k = _should_split_k(problem, min(smallest.host_memory, client_memory))
+    task_count = _task_count(arithmetic_seconds(problem, smallest), len(workers))
+    rows, depth, columns = _task_sides(problem, task_count, is_split_k)
 
     region = problem.region
-    first = Tile(region.rows[: sides[0]], region.columns[: sides[2]], region.depth[: sides[1]])
-    same_source = (
-        problem.same_source and first.rows == first.columns and (problem.coverage.is_triangular or is_split_k)
-    )
+    first = Tile(region.rows[:rows], region.columns[:columns], region.depth[:depth])
+    # The first task lies on the diagonal, where A and B can share blocks. In a full grid most tasks do
+    # not, and this task's figures stand for them all.
+    is_typical = problem.coverage.is_triangular or is_split_k
+    same_source = problem.same_source and first.rows == first.columns and is_typical
     task = replace(problem, region=first, same_source=same_source, has_saved_sums=False, preparing_bytes=0)
-    plan = make_plan(task, smallest)
-    # No two tasks may share a chunk.
-    row_unit, column_unit = problem.form.tile_grid(plan.chunks)
-    row_unit = math.lcm(row_unit, plan.chunks[0])
-    # A task on the diagonal must be square.
-    column_unit = math.lcm(row_unit, column_unit) if problem.coverage.is_triangular else column_unit
-    tasks = problem.work(region) / max(1, problem.work(first))
-    figures: dict[str, Any] = plan.as_dict() | {
+    task_plan = make_plan(task, smallest)
+
+    scale = problem.work(region) / max(1, problem.work(first))
+    # Tasks at the edges are smaller, so a tenth of a round too much is not counted as another round.
+    rounds = math.ceil(scale / len(workers) - 0.1)
+    figures: dict[str, Any] = task_plan.as_dict() | {
         "shape": region.box.shape,
-        "tile_count": round(plan.tile_count * tasks),
+        "tile_count": round(task_plan.tile_count * scale),
         "devices": tuple(lane.name for worker in workers for lane in worker.lanes),
-        "bytes_read": problem.preparing_bytes + int(plan.bytes_read * tasks),
-        "bytes_uploaded": int(plan.bytes_uploaded * tasks),
+        "bytes_read": problem.preparing_bytes + int(task_plan.bytes_read * scale),
+        "bytes_uploaded": int(task_plan.bytes_uploaded * scale),
         "bytes_written": problem.result_bytes,
-        # Edge tasks are smaller, so that a tenth of a round over is not another round.
-        "seconds": plan.seconds * math.ceil(tasks / len(workers) - 0.1),
+        "seconds": task_plan.seconds * rounds,
     }
+    row_unit, column_unit = _task_grid(problem, task_plan.chunks)
     return ClusterPlan(
         **figures,
         problem=problem,
-        tiling=plan.tiling,
-        host_budget=plan.host_budget,
+        tiling=task_plan.tiling,
+        host_budget=task_plan.host_budget,
         is_split_k=is_split_k,
-        task=(
-            round_up(sides[0], row_unit),
-            sides[1],
-            round_up(sides[2], column_unit),
-        ),
-        task_plan=plan,
+        task=(round_up(rows, row_unit), depth, round_up(columns, column_unit)),
+        task_plan=task_plan,
         workers=tuple(workers),
     )
+
+
+def _should_split_k(problem: Problem, host_memory: int) -> bool:
+    """Return whether each task should be all of C over a range of k, which reads every operand only once."""
+    if problem.has_saved_sums:
+        return True
+    rows, depth, columns = problem.extents
+    is_deep = depth >= _MIN_DEPTH_RATIO_TO_SPLIT * max(rows, columns)
+    has_room = _MIN_COPIES_TO_SPLIT * problem.sums_bytes <= host_memory
+    return is_deep and has_room and not problem.form.needs_vectors
+
+
+def _task_count(seconds: float, workers: int) -> int:
+    """Return the number of tasks for arithmetic that would take one worker so many seconds."""
+    seconds_per_worker = seconds / workers
+    # Tasks should be long beside the scheduler's delay, but short enough that losing one costs little.
+    wanted = min(_TASKS_PER_WORKER, seconds_per_worker / TUNING.min_task_seconds)
+    tasks_per_worker = max(1, wanted, 2 * seconds_per_worker / MAX_TILE_SECONDS)
+    return min(_MAX_TASKS, math.ceil(tasks_per_worker) * workers)
+
+
+def _task_sides(problem: Problem, task_count: int, is_split_k: bool) -> tuple[int, int, int]:
+    """Return the (rows, depth, columns) that cut a product into about so many tasks."""
+    rows, depth, columns = problem.extents
+    if is_split_k:
+        return rows, ceil_div(depth, task_count), columns
+    if problem.coverage.is_triangular:
+        side = ceil_div(rows, math.ceil(math.sqrt(task_count / problem.coverage.share)))
+        return side, depth, side
+    if problem.form.needs_whole_rows:
+        return ceil_div(rows, task_count), depth, columns
+    # A task reads in proportion to the sum of its sides, so take the grid whose tasks are nearest to square.
+    divisors = [count for count in range(1, task_count + 1) if task_count % count == 0]
+    down = min(divisors, key=lambda down: rows / down + columns * down / task_count)
+    return ceil_div(rows, down), depth, ceil_div(columns, task_count // down)
+
+
+def _task_grid(problem: Problem, chunks: Chunks) -> tuple[int, int]:
+    """Return the numbers of which a task's sides must be multiples, so that no two tasks share a chunk."""
+    row_unit, column_unit = problem.form.tile_grid(chunks)
+    row_unit = math.lcm(row_unit, chunks[0])
+    if problem.coverage.is_triangular:
+        column_unit = math.lcm(row_unit, column_unit)  # A task on the diagonal must be square.
+    return row_unit, column_unit

@@ -13,8 +13,10 @@ from blockmm.util.geometry import Box, Side
 class Coverage:
     """Every entry of C is computed."""
 
-    is_triangular = False  # and so needs square tiles and patches
+    # A triangle has square tiles and patches, so that the diagonal crosses them from corner to corner.
+    is_triangular = False
     share = 1.0  # of a large product's arithmetic and traffic
+    remark = ""  # for a printed plan
 
     def entry_count(self, box: Box) -> int:
         """Count the entries of a rectangle of C that are computed."""
@@ -31,6 +33,13 @@ class Coverage:
         """
         return lines * partner_cells
 
+    def mean_tile_share(self, down: int, diagonal_share: float) -> float:
+        """Return the share of a whole tile's arithmetic that an average tile does, if C is `down` tiles high.
+
+        `diagonal_share` is that of a tile which is only partly computed.
+        """
+        return 1.0
+
     def first_column(self, row: int) -> int:
         """Return the first column of C that is computed in a row."""
         return 0
@@ -46,6 +55,7 @@ class UpperTriangle(Coverage):
 
     is_triangular = True
     share = 0.5
+    remark = "one triangle only"
 
     def entry_count(self, box: Box) -> int:
         return box.upper_area
@@ -59,6 +69,10 @@ class UpperTriangle(Coverage):
         whole, rest = divmod(lines, cell_lines)
         uses_of_b = cell_lines * whole * (whole + 1) // 2 + rest * (whole + 1)
         return uses_of_b if side == "b" else (partner_cells + 1) * lines - uses_of_b
+
+    def mean_tile_share(self, down: int, diagonal_share: float) -> float:
+        on_diagonal = down / self.cell_count(down, down)
+        return 1 - on_diagonal * (1 - diagonal_share)
 
     def first_column(self, row: int) -> int:
         return row

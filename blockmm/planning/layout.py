@@ -1,4 +1,4 @@
-"""What the planner knows about how a matrix is stored."""
+"""Describe how a matrix is stored and how quickly it can be read, as far as the planner needs to know."""
 
 import math
 from collections.abc import Iterator
@@ -9,32 +9,36 @@ from blockmm.util.geometry import Box
 
 
 class Access(NamedTuple):
-    """How quickly a machine can get at a stored matrix just now."""
+    """How quickly a machine can read a stored matrix at present."""
 
-    # Bytes a second: in long runs from a file, or decoded from chunks. None for the machine's usual disk.
+    # Bytes a second, read in long runs from a file or decoded from chunks. None means the machine's disk.
     rate: float | None = None
-    is_cached: bool = False  # so that reading is a copy, and leaves the disk free
-    can_be_mapped: bool = False  # so that lanes could multiply whole stored rows where they lie
-    # Bytes. Up to this size, whole rows may also be mapped for a panel that needs only a part of each.
+    # Whether the matrix is in the page cache, so that reading is a copy in memory and leaves the disk free.
+    is_cached: bool = False
+    # Whether CPU lanes could map whole stored rows into memory, and multiply them without a copy.
+    can_be_mapped: bool = False
+    # Whole rows of up to so many bytes may also be mapped for a panel that needs only a part of each row.
     max_partial_window: int = 0
 
 
 @dataclass(frozen=True)
 class StorageLayout:
-    """Sides are those of the stored, row-major matrix."""
+    """The units in which a matrix can be read. All sides are those of the stored, row-major matrix."""
 
-    # "file": any run of a row can be read. "chunks": whole chunks must be fetched and decoded.
+    # From a "file", any run of a row can be read. "chunks" must each be fetched and decoded whole.
     medium: Literal["memory", "file", "chunks"]
     chunk: tuple[int, int] = (1, 1)
     # What one read holds beside its destination, in bytes for each entry of the chunks that it touches.
     scratch_per_entry: int = 0
-    is_zero_copy: bool = False  # whether lanes take panels from where it lies, and nothing is read or cached
+    # Whether lanes take their panels as views of the matrix, so that nothing is read or cached.
+    is_zero_copy: bool = False
 
     def pieces(self, block: Box, entries: int) -> Iterator[Box]:
-        """Cut a block, on chunk lines, into reads that touch about `entries` entries or one chunk."""
+        """Cut a block along the chunks' edges into reads of about `entries` entries, or of one chunk."""
         height, width = self.chunk
-        chunks = max(1, entries // (height * width))
-        across = math.ceil(block.columns.stop / width) - block.columns.start // width
-        if across <= chunks:
-            return block.cut_on_grid((chunks // max(across, 1) * height, max(block.columns.stop, 1)))
-        return block.cut_on_grid((height, chunks * width))
+        chunks_per_read = max(1, entries // (height * width))
+        chunks_across = math.ceil(block.columns.stop / width) - block.columns.start // width
+        if chunks_across > chunks_per_read:
+            return block.cut_on_grid((height, chunks_per_read * width))
+        chunks_down = chunks_per_read // max(chunks_across, 1)
+        return block.cut_on_grid((chunks_down * height, max(block.columns.stop, 1)))

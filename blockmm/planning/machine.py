@@ -1,41 +1,60 @@
-"""A machine as the planner sees it: sizes and rates."""
+"""Describe a machine as the planner sees it: the sizes of its memories and the rates of its parts.
 
-import re
+Work is done by *lanes*. A lane is one pipeline on one device: a GPU, a whole CPU, or some of a CPU's cores.
+"""
+
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from blockmm.errors import InputError, quoted
-
-GB = 10**9
-CONTEXT_SECONDS = 0.5  # reports give 0.3 to 0.8, and a process makes one at a time
-
 
 @dataclass(frozen=True)
-class Traits:
-    """What a kind of device is like."""
+class DeviceTraits:
+    """What all devices of one kind, CPUs or CUDA GPUs, have in common.
 
-    shares_host_memory: bool  # so that nothing is uploaded, and its buffers come out of the host budget
-    is_synchronous: bool  # so that staging, multiplying and reading take turns on the same cores
-    sums_halves: bool  # whether its 16-bit products can be summed in float32
-    pitch: int  # bytes; every row of a matrix that it multiplies starts at a multiple of this
-    piece: int  # work that needs temporaries goes in squares of this side, the least that runs at full speed
-    int8_granule: int  # every side of an int8 product is a multiple of this
-    cached_entries: int  # that are still at hand for a second pass
-    step_bytes: int  # thinner steps drown in overhead
-    step_overhead: float  # seconds of Python for each step
-    tile_overhead: float  # and to deal, check and hand over a tile
-    chunk_seconds: float  # that storing a chunk takes of a lane's writer beyond its bytes, in flushes
-    slow_lane_loss: float  # the share of a tile's time by which one lane may fall behind the others
-    edge: int  # thin products fall short of the peak rate, as if each side were this much longer
-    memory_rate: float  # bytes a second in passes over its memory
-    scan_rate: float  # entries a second that a selection looks at
-    filter_overhead: float  # seconds of Python and of waits, for each pass of a selection over a strip
-    candidate_seconds: float  # of the device's, for each entry that beats its row's best so far
-    strip_entries: int  # that are selected from at once, at most
+    Other code asks for the trait that matters to it, and not for the kind, so a new kind of device needs
+    only a new instance. Times are in seconds.
+    """
+
+    # Whether it computes in host memory. Nothing is then uploaded, and the host budget covers its buffers.
+    shares_host_memory: bool
+    # Whether its calls do the work and do not queue it, so that all stages take turns on the same cores.
+    is_synchronous: bool
+    # Whether its products of 16-bit floats can be accumulated in float32.
+    sums_halves: bool
+    # Every row of a matrix that it multiplies starts at a multiple of so many bytes.
+    pitch: int
+    # Work that needs temporaries is cut into squares of this side, the least that runs at full speed.
+    piece: int
+    # Every side of an int8 product is a multiple of this.
+    int8_granule: int
+    # So many entries are still in its cache when a second pass over them starts.
+    cached_entries: int
+    # A step along k should load about so many bytes. Thinner steps are dominated by their overhead.
+    step_bytes: int
+    # The time that Python spends on each step.
+    step_overhead: float
+    # The time that Python spends to schedule, check and hand over each tile.
+    tile_overhead: float
+    # The time for which storing a chunk occupies a lane's writer in flushes, whatever the chunk's size.
+    chunk_seconds: float
+    # The share of a tile's time by which one lane may fall behind the others.
+    slow_lane_loss: float
+    # Thin products fall short of the peak rate, as if each side of the result were this much longer.
+    edge: int
+    # Bytes a second in elementwise passes over its memory.
+    memory_rate: float
+    # Entries a second that an epilogue examines in one pass.
+    scan_rate: float
+    # The time in Python and in waits for each pass of a filter over a strip.
+    filter_overhead: float
+    # The device's time for each entry that passes its row's cutoff.
+    candidate_seconds: float
+    # The most entries that are filtered at once.
+    strip_entries: int
 
 
-CPU = Traits(
+CPU = DeviceTraits(
     shares_host_memory=True,
     is_synchronous=True,
     sums_halves=False,
@@ -46,155 +65,121 @@ CPU = Traits(
     step_bytes=128 << 20,
     step_overhead=0.6e-3,
     tile_overhead=1e-3,
-    chunk_seconds=6e-3,  # a writer that wakes from a flush must also wait for a core
-    slow_lane_loss=0.1,  # the system spreads a neighbour's load over all the cores
+    chunk_seconds=6e-3,  # A writer that wakes from a flush must also wait for a core.
+    slow_lane_loss=0.1,  # The system spreads another program's load over all the cores.
     edge=24,
     memory_rate=30e9,
     scan_rate=3e9,
     filter_overhead=1e-3,
     candidate_seconds=0.6e-6,
-    strip_entries=1 << 23,  # so that they are still in the cache
+    strip_entries=1 << 23,  # So many are still in the cache after they were multiplied.
 )
-CUDA = Traits(
+CUDA = DeviceTraits(
     shares_host_memory=False,
     is_synchronous=False,
     sums_halves=True,
-    pitch=16,  # rows that start elsewhere get tensor-core kernels two or three times slower
+    pitch=16,  # Rows that start elsewhere get tensor-core kernels that are two or three times slower.
     piece=4096,
     int8_granule=32,
-    cached_entries=1 << 62,  # a launch costs more than a cache would save
+    cached_entries=1 << 62,  # A further launch costs more than the cache would save.
     step_bytes=256 << 20,
     step_overhead=3e-3,
     tile_overhead=3e-3,
     chunk_seconds=1e-3,
-    slow_lane_loss=0.5,  # a neighbour on a shared card may take half of its speed
+    slow_lane_loss=0.5,  # Another program on a shared GPU may take half of its speed.
     edge=8,
     memory_rate=600e9,
     scan_rate=1.5e11,
     filter_overhead=1e-3,
     candidate_seconds=3e-9,
-    strip_entries=(1 << 31) - 1,  # beyond which torch splits its kernels
+    strip_entries=(1 << 31) - 1,  # Beyond this, torch splits its kernels.
 )
 
 
 @dataclass(frozen=True)
 class Processor:
-    """The device beneath one lane."""
+    """The device, or the share of a device, on which one lane runs."""
 
-    name: str  # torch's: "cpu" or "cuda:3"
+    name: str  # as torch has it: "cpu" or "cuda:3"
     model: str
-    traits: Traits
-    memory: int  # the lane's budget
+    traits: DeviceTraits
+    memory: int  # the lane's budget, in bytes
     # Operations a second on "float32" and "float64", and on each of "tf32", "bf16", "fp16" and "int8"
     # for which it has faster units.
     rates: Mapping[str, float]
-    link_rate: float = float("inf")
-    library: str = "torch"
+    link_rate: float = float("inf")  # bytes a second between the host and the device, in each direction
+    library: str = "torch"  # the one that multiplies
     uuid: str = ""
-    startup_seconds: float = 0.0
-    max_thin_columns: int = 0  # on a CPU, oneDNN is faster than `library` for up to so many columns
-    is_busy: bool = False  # whether others are using a GPU, so that its times say little about it
+    startup_seconds: float = 0.0  # to create a GPU's context, if this process has none yet
+    max_thin_columns: int = 0  # On a CPU, oneDNN is faster than `library` for up to so many columns.
+    is_busy: bool = False  # whether other programs use the GPU, so that its times say little about it
 
     @property
     def pace(self) -> tuple[float, ...]:
-        """Equal for lanes that keep in step."""
+        """All of the lane's rates. Lanes for which these are equal keep in step."""
         return self.link_rate, *self.rates.values()
 
     def rate(self, unit: str) -> float:
+        """Return the operations a second on a unit such as "bf16", or on float32 if there is no such unit."""
         return self.rates.get(unit, self.rates["float32"])
 
 
 @dataclass(frozen=True)
 class Machine:
-    """Rates are in bytes a second. The defaults describe a PCIe server with one NVMe disk."""
+    """The lanes that a run may use, and the host that feeds them.
+
+    Rates are in bytes a second, and `cost.py` turns them into times. The defaults describe a PCIe server
+    with one NVMe disk.
+    """
 
     lanes: tuple[Processor, ...]
-    host_memory: int
+    host_memory: int  # the bytes that a plan may use
     cores: int = 16
-    reserved_bytes: int = 0  # taken from the host budget before `host_memory`
-    disk_rate: float = 3e9  # for an operand that has no rate of its own
+    reserved_bytes: int = 0  # the rest of the host budget, which is held for other things
+    disk_rate: float = 3e9  # for reading an operand that has no rate of its own
     write_rate: float = 3e9
-    total_link_rate: float = 48e9
-    copy_rate: float = 10e9
-    total_copy_rate: float = 30e9
-    decode_rate: float = 0.7e9  # for each core
+    total_link_rate: float = 48e9  # of all lanes' transfers together
+    copy_rate: float = 10e9  # of one thread, within host memory
+    total_copy_rate: float = 30e9  # of all threads together
+    decode_rate: float = 0.7e9  # of one core
 
     @cached_property
     def fastest(self) -> Processor:
+        """The lane with the highest float32 rate, which stands for all where one has to."""
         return max(self.lanes, key=lambda lane: (lane.rates["float32"], lane.memory))
 
-    @property
+    @cached_property
+    def roomiest(self) -> Processor:
+        """The lane with the most memory. Tiles are sized for it, and other lanes may take them in parts."""
+        return max(self.lanes, key=lambda lane: lane.memory)
+
+    @cached_property
+    def is_synchronous(self) -> bool:
+        """Whether most of the work is done by the same cores that read and write, as it is on a CPU."""
+        return self.fastest.traits.is_synchronous
+
+    @cached_property
     def threads_per_lane(self) -> int:
         return max(1, self.cores // len(self.lanes))
+
+    @cached_property
+    def startup_seconds(self) -> float:
+        """The time until the last lane is ready, since a process creates one GPU context at a time."""
+        return sum(lane.startup_seconds for lane in self.lanes)
+
+    def has_own_budget(self, lane: Processor) -> bool:
+        """Return whether a lane is limited by `device_memory`, and not only by the host's budget."""
+        return not lane.traits.shares_host_memory or lane.memory < self.host_memory
+
+    def with_host_memory(self, nbytes: int) -> "Machine":
+        """Return this machine with another host budget, which is also that of its CPU lanes."""
+        lanes = tuple(
+            replace(lane, memory=nbytes) if lane.traits.shares_host_memory else lane for lane in self.lanes
+        )
+        return replace(self, host_memory=nbytes, lanes=lanes)
 
     def with_lane_per_core(self) -> "Machine":
         """Divide this machine's only lane, which is its CPU, into lanes of one thread each."""
         (whole,) = self.lanes
         rates = {unit: rate / self.cores for unit, rate in whole.rates.items()}
         return replace(self, lanes=(replace(whole, rates=rates),) * self.cores)
-
-    @property
-    def lane_copy_rate(self) -> float:
-        """Of host copies, while every lane is at them."""
-        return min(self.copy_rate * self.threads_per_lane, self.total_copy_rate / len(self.lanes))
-
-
-def attainable(peaks: Mapping[str, float]) -> dict[str, float]:
-    """Real products reach 65 to 80% of a vendor's figure, and more on the few float64 units."""
-    return {unit: peak * (0.9 if unit == "float64" else 0.72) for unit, peak in peaks.items()}
-
-
-@dataclass(frozen=True)
-class Card:
-    memory: int
-    link_rate: float
-    teraflops: Mapping[str, float]
-
-    @property
-    def rates(self) -> dict[str, float]:
-        return attainable({unit: rate * 1e12 for unit, rate in self.teraflops.items()})
-
-
-def _ampere(float32: float, float64: float, tf32: float, half: float, int8: float) -> dict[str, float]:
-    return {"float32": float32, "float64": float64, "tf32": tf32, "bf16": half, "fp16": half, "int8": int8}
-
-
-# Vendors' dense rates. Links are taken at what a card gets among busy neighbours.
-CARDS = {
-    "GTX1080Ti": Card(11 * GB, 6e9, {"float32": 11.3, "float64": 0.35}),
-    "RTX2080Ti": Card(11 * GB, 6e9, {"float32": 13.4, "float64": 0.42, "fp16": 53.8, "int8": 215}),
-    "RTX3080": Card(10 * GB, 12e9, _ampere(29.8, 0.47, 29.8, 59.5, 238)),
-    "A100": Card(80 * GB, 24e9, _ampere(19.5, 19.5, 156, 312, 624)),
-    "H100": Card(80 * GB, 50e9, _ampere(67, 67, 495, 989, 1979)),
-}
-
-
-def known_card(model: str) -> str | None:
-    """The entry of `CARDS` for a name such as "NVIDIA GeForce RTX 3080"."""
-    squeezed = model.replace(" ", "").lower()
-    return next((name for name in CARDS if re.search(name.lower() + r"(?!\d$|\d\D)", squeezed)), None)
-
-
-def usable_card_memory(free: int) -> int:
-    """What is left of a card's free memory after a context, cuBLAS and a margin for neighbours."""
-    return max(0, free - 400_000_000 - free // 25)
-
-
-def describe_machine(description: str) -> Machine:
-    """A machine such as "10xRTX3080", with 64 GB of host memory."""
-    match = re.fullmatch(r"(?:([1-9]\d{0,3})\s*[x×]\s*)?(.+)", str(description).strip())
-    name = known_card(match[2]) if match else None
-    if match is None or name is None:
-        raise InputError(
-            f"unknown machine {quoted(str(description))}: write it as '10xRTX3080', "
-            f"with one of {', '.join(CARDS)}"
-        )
-    card = CARDS[name]
-    memory = usable_card_memory(card.memory)
-    lanes = tuple(
-        Processor(
-            f"cuda:{index}", name, CUDA, memory, card.rates, card.link_rate, startup_seconds=CONTEXT_SECONDS
-        )
-        for index in range(int(match[1] or 1))
-    )
-    return Machine(lanes, host_memory=64 * GB, total_link_rate=4 * card.link_rate)

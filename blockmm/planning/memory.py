@@ -1,4 +1,7 @@
-"""Every buffer's size. The planner budgets by these numbers, and lanes allocate by them."""
+"""Give the size of every buffer that a run in tiles needs.
+
+The planner budgets by these numbers and the lanes allocate by them, which is why budgets hold.
+"""
 
 import math
 from collections.abc import Iterator
@@ -10,117 +13,159 @@ from blockmm.planning.schedules import LaneShape
 from blockmm.util.geometry import SIDES, Side, ceil_div, round_up
 from blockmm.util.tuning import TUNING
 
-ALIGNMENT = 512  # of every tensor within a buffer
-SAMPLES = 3  # rows, and columns, of each tile that are recomputed on the host
-_SAMPLE_BYTES = 32  # for each sampled entry of both panels: its value and its magnitude in float64
-_SURVEY_BYTES = 64
+ALIGNMENT = 512  # Every tensor within a buffer starts at a multiple of so many bytes.
+MIN_SIDE = 16  # No tile or step is made smaller than this to save memory.
+SAMPLES = 3  # So many rows and columns of each tile are recomputed on the host, as a spot check.
+WAITING_PARTS = 2  # A fused strip may leave two parts for the writer: one for its rows, one for its columns.
+
+_SAMPLE_BYTES = 32  # for each sampled entry of both panels: its value and its magnitude, in float64
+_STATISTICS_BYTES_PER_LINE = 64  # a few float64 values, for a panel and for the one before it
 _DOUBLE_BUFFERED = 2
 _UPLOAD_BUFFERS = 3
-_READERS, _READ_BYTES = 8, 16 << 20  # each call waits for a core, so few large ones beat many small
-LEAST_SIDE = 16
-WAITING_PARTS = 2  # of a fused strip: one for each of its sides
+# Each read waits for a core, so a few large ones are quicker than many small ones.
+_MAX_READERS = 8
+_READ_BYTES = 16 << 20
+# Libraries take memory of their own: one part in so many of a budget, up to a limit.
+_HEADROOM_DIVISOR = 14
+_MAX_HEADROOM_BYTES = 96_000_000
 
 
 class Buffers(NamedTuple):
+    """Several buffers of the same size."""
+
     number: int
-    nbytes: int
+    nbytes: int  # of each
+
+    @property
+    def total_bytes(self) -> int:
+        return self.number * self.nbytes
 
 
-class Readers(NamedTuple):
-    threads: int
-    entries: int  # in one read
-    scratch_bytes: int  # of all together
+class TransferBuffers(NamedTuple):
+    """The host's buffers for moving data to a GPU and back. `LaneMemory` describes each."""
+
+    upload: Buffers
+    download: Buffers
+    assembly: int
+
+    @property
+    def total_bytes(self) -> int:
+        return self.upload.total_bytes + self.download.total_bytes + self.assembly
+
+
+NO_TRANSFER_BUFFERS = TransferBuffers(Buffers(0, 0), Buffers(0, 0), 0)  # of a lane in host memory
 
 
 class LaneMemory(NamedTuple):
-    accumulators: Buffers
-    workspace: int
-    slots: dict[Side, Buffers]  # panels on the device
+    """The buffers of one lane, in bytes."""
+
+    accumulators: Buffers  # on the device, for the sums of a tile or of a fused strip
+    workspace: int  # on the device, for the kernel
+    slots: dict[Side, Buffers]  # on the device, for the panels of each operand
     upload_buffers: Buffers  # pinned, for pieces of panels
     download_buffers: Buffers  # pinned, for strips or pieces of them
-    assembly: int  # not pinned, for a strip that no outbox holds
+    assembly: int  # not pinned, for a strip that is too large for one download buffer
+    # The two totals. For a lane in host memory, each of them counts everything.
     device_bytes: int
     host_bytes: int
     side_input: int = 0  # pinned, and again on the device: what the form's epilogue needs for a strip
-    scratch: int = 0  # on the device: the most that the form allocates as it selects from a strip
+    scratch: int = 0  # on the device: the most that the epilogue allocates for a strip
     windows: int = 0  # the part of `host_bytes` that is mapped from cached files
 
 
+class Readers(NamedTuple):
+    """The threads that fill the host cache."""
+
+    threads: int
+    entries: int  # in one read
+    scratch_bytes: int  # that all of them together hold while they decode
+
+
 def lane_memory(problem: Problem, shape: LaneShape, lane: Processor, is_split_k: bool = False) -> LaneMemory:
-    """`is_split_k`: the lane delivers raw sums, and the form is applied later, on the host."""
+    """Size a lane's buffers. With `is_split_k` it delivers partial sums, and the host applies the form."""
     kernel, form, traits = problem.kernel, problem.form, lane.traits
-
-    def matrix_bytes(rows: int, columns: int, item_bytes: int) -> int:
-        # Its rows are padded, and a few scales or sampled entries may follow it.
-        return rows * round_up(columns * item_bytes, traits.pitch) + 2 * ALIGNMENT
-
-    number, height = (1, shape.strip_rows) if shape.is_fused else (shape.accumulators, shape.rows)
-    accumulators = Buffers(number, matrix_bytes(height, shape.columns, problem.accumulator_bytes))
-    # Sides that are multiples of the pitch need no padding in any type.
-    rows, depth, columns = (round_up(side, traits.pitch) for side in shape[:3])
-    workspace = kernel.workspace_bytes(rows, depth, columns, lane)
-    slots, windows = {}, 0
-    for side, lines in zip(SIDES, (shape.rows, shape.columns), strict=True):
-        operand = problem.operand(side)
-        panel = matrix_bytes(*operand.stored(lines, shape.depth), operand.panel_bytes) + 8 * lines
-        if traits.shares_host_memory and operand.is_usable_in_place:
-            panel = 0
-        if operand.has_parameters:
-            panel += matrix_bytes(2, max(lines, shape.depth), 8)
-        windows += operand.window_bytes(lines, shape.depth)
-        if shape.stationary == side:
-            number = ceil_div(problem.extents[1], shape.depth)
-        else:
-            number = 1 if traits.is_synchronous else _DOUBLE_BUFFERED
-        slots[side] = Buffers(number, panel)
-
-    if is_split_k:
-        strip, scratch, writing = shape.strip_rows * columns * problem.accumulator_bytes, 0, 0
-    else:
-        strip = form.download_bytes(shape.strip_rows, columns)
-        scratch = form.scratch_bytes(shape.strip_rows, shape.columns)
-        writing = form.writer_bytes(shape.rows, shape.strip_rows, shape.columns)
-        # A fused tile's parts are copied, and the last are stored while the next tile is drained.
-        writing = shape.accumulators * (writing + WAITING_PARTS * strip) if shape.is_fused else writing
-    upload_buffers, download_buffers, assembly, side_input = Buffers(0, 0), Buffers(0, 0), 0, 0
-    if not traits.shares_host_memory:
-        strip += 3 * ALIGNMENT
-        upload_buffers = Buffers(
-            _UPLOAD_BUFFERS, min(TUNING.max_upload_buffer_bytes, max(slot.nbytes for slot in slots.values()))
+    if shape.is_fused:
+        accumulators = Buffers(
+            1, _matrix_bytes(shape.strip_rows, shape.columns, problem.accumulator_bytes, lane)
         )
-        download_buffers = Buffers(_DOUBLE_BUFFERED, min(strip, TUNING.max_download_buffer_bytes))
-        assembly = strip if strip > TUNING.max_download_buffer_bytes else 0
+    else:
+        tile_bytes = _matrix_bytes(shape.rows, shape.columns, problem.accumulator_bytes, lane)
+        accumulators = Buffers(shape.accumulators, tile_bytes)
+    # Sides that are multiples of the pitch need no padding in any type.
+    padded_columns = round_up(shape.columns, traits.pitch)
+    workspace = kernel.workspace_bytes(
+        round_up(shape.rows, traits.pitch), round_up(shape.depth, traits.pitch), padded_columns, lane
+    )
+    slots = {side: _slots(problem, side, shape, lane) for side in SIDES}
+    windows = problem.a.window_bytes(shape.rows, shape.depth) + problem.b.window_bytes(
+        shape.columns, shape.depth
+    )
+
+    scratch = writer_bytes = 0
+    if is_split_k:
+        strip_bytes = shape.strip_rows * padded_columns * problem.accumulator_bytes
+    else:
+        strip_bytes = form.download_bytes(shape.strip_rows, padded_columns)
+        scratch = form.scratch_bytes(shape.strip_rows, shape.columns)
+        writer_bytes = form.writer_bytes(shape.rows, shape.strip_rows, shape.columns)
+        if shape.is_fused:
+            # A fused tile's parts are copied, and its last are stored while the next tile is drained.
+            writer_bytes = shape.accumulators * (writer_bytes + WAITING_PARTS * strip_bytes)
+
+    transfer = NO_TRANSFER_BUFFERS
+    side_input = 0
+    if not traits.shares_host_memory:
+        transfer = transfer_buffers(max(slots["a"].nbytes, slots["b"].nbytes), strip_bytes + 3 * ALIGNMENT)
         side_input = 0 if is_split_k else form.side_input_bytes(shape.strip_rows, shape.columns)
 
-    samples = _SAMPLE_BYTES * SAMPLES * (problem.extents[1] if shape.stationary else shape.depth)
-    # A survey keeps a few float64 values for each line, and so does the panel that came before.
-    samples += _SURVEY_BYTES * (shape.rows + shape.columns) if kernel.traits.inspection_passes else 0
-    on_device = workspace + scratch + side_input + 2 * ALIGNMENT + _total(accumulators, *slots.values())
-    on_host = windows + assembly + samples + writing + side_input + _total(upload_buffers, download_buffers)
+    # The samples of a stationary operand are kept for all of k, as its panels are.
+    sampled_depth = problem.extents[1] if shape.stationary else shape.depth
+    checking_bytes = _SAMPLE_BYTES * SAMPLES * sampled_depth
+    if kernel.traits.inspection_passes:
+        checking_bytes += _STATISTICS_BYTES_PER_LINE * (shape.rows + shape.columns)
+
+    device_bytes = accumulators.total_bytes + slots["a"].total_bytes + slots["b"].total_bytes
+    device_bytes += workspace + scratch + side_input + 2 * ALIGNMENT
+    host_bytes = windows + checking_bytes + writer_bytes + side_input + transfer.total_bytes
     if traits.shares_host_memory:
-        on_device = on_host = on_device + on_host
+        device_bytes = host_bytes = device_bytes + host_bytes
     return LaneMemory(
-        accumulators,
-        workspace,
-        slots,
-        upload_buffers,
-        download_buffers,
-        assembly,
-        on_device,
-        on_host,
-        side_input,
-        scratch,
-        windows,
+        accumulators, workspace, slots, *transfer, device_bytes, host_bytes, side_input, scratch, windows
     )
 
 
-def _total(*kinds: Buffers) -> int:
-    return sum(number * nbytes for number, nbytes in kinds)
+def _slots(problem: Problem, side: Side, shape: LaneShape, lane: Processor) -> Buffers:
+    """Size a device's buffers for the panels of one operand."""
+    operand = problem.operand(side)
+    lines = shape.rows if side == "a" else shape.columns
+    nbytes = 0
+    if not (lane.traits.shares_host_memory and operand.is_usable_in_place):
+        rows, columns = operand.stored(lines, shape.depth)
+        # A panel may come with a float64 scale for each line.
+        nbytes += _matrix_bytes(rows, columns, operand.panel_bytes, lane) + 8 * lines
+    if operand.has_parameters:
+        # A transform has two float64 parameters for each line, or for each position along k.
+        nbytes += _matrix_bytes(2, max(lines, shape.depth), 8, lane)
+    if shape.stationary == side:
+        return Buffers(ceil_div(problem.extents[1], shape.depth), nbytes)
+    return Buffers(1 if lane.traits.is_synchronous else _DOUBLE_BUFFERED, nbytes)
+
+
+def _matrix_bytes(rows: int, columns: int, item_bytes: int, lane: Processor) -> int:
+    """Return the size of a matrix with padded rows, and of a few scales or sampled entries that follow it."""
+    return rows * round_up(columns * item_bytes, lane.traits.pitch) + 2 * ALIGNMENT
+
+
+def transfer_buffers(upload_bytes: int, download_bytes: int) -> TransferBuffers:
+    """Size a GPU lane's buffers for such transfers. Large ones go in pieces, so that little is pinned."""
+    upload = Buffers(_UPLOAD_BUFFERS, min(upload_bytes, TUNING.max_upload_buffer_bytes))
+    download = Buffers(_DOUBLE_BUFFERED, min(download_bytes, TUNING.max_download_buffer_bytes))
+    return TransferBuffers(upload, download, download_bytes if download_bytes > download.nbytes else 0)
 
 
 def headroom(nbytes: int) -> int:
     """Return what libraries may take beside so many bytes: BLAS's packing, allocators' rounding, stacks."""
-    return min(nbytes // 14, 96_000_000)
+    return min(nbytes // _HEADROOM_DIVISOR, _MAX_HEADROOM_BYTES)
 
 
 def usable(budget: int) -> int:
@@ -128,51 +173,67 @@ def usable(budget: int) -> int:
     return budget - headroom(budget)
 
 
+def budget_to_hold(nbytes: int) -> int:
+    """Return a budget of which so many bytes are usable."""
+    return nbytes * _HEADROOM_DIVISOR // (_HEADROOM_DIVISOR - 1) + 1
+
+
 def smaller_shapes(problem: Problem, shape: LaneShape, chunks: Chunks) -> Iterator[LaneShape]:
-    """`shape`, then ever smaller ones in which a lane can work through the same tiles part by part."""
-    yield shape
+    """Yield `shape`, and then ever smaller ones in which a lane can work through the same tiles in parts."""
+    smaller: LaneShape | None = shape
+    while smaller:
+        yield smaller
+        smaller = _next_smaller(problem, smaller, chunks)
+
+
+def _next_smaller(problem: Problem, shape: LaneShape, chunks: Chunks) -> LaneShape | None:
+    """Give up whatever costs the least speed for the memory that it frees. Return None if nothing is left."""
+    if shape.stationary:
+        return shape._replace(stationary=None)
+    if problem.form.is_selective and shape.strip_rows > max(MIN_SIDE, shape.rows // 16):
+        return shape._replace(strip_rows=ceil_div(shape.strip_rows, 2))
+    with_thinner_steps = shape._replace(depth=ceil_div(shape.depth, 2))
+    panels_dominate = 4 * shape.depth * (shape.rows + shape.columns) > shape.rows * shape.columns
+    if panels_dominate and shape.depth > 256 and not shape.is_fused:
+        return with_thinner_steps
+
+    # Halve the tile's longer side, if its parts can still be whole chunks.
     row_unit, column_unit = problem.form.tile_grid(chunks)
-    while True:
-        rows = min(shape.rows, round_up(max(ceil_div(shape.rows, 2), LEAST_SIDE), row_unit))
-        columns = min(shape.columns, round_up(max(ceil_div(shape.columns, 2), LEAST_SIDE), column_unit))
-        panels_dominate = 4 * shape.depth * (shape.rows + shape.columns) > shape.rows * shape.columns
-        if shape.stationary:
-            shape = shape._replace(stationary=None)
-        elif problem.form.is_selective and shape.strip_rows > max(LEAST_SIDE, shape.rows // 16):
-            shape = shape._replace(strip_rows=ceil_div(shape.strip_rows, 2))
-        elif panels_dominate and shape.depth > 256 and not shape.is_fused:
-            shape = shape._replace(depth=ceil_div(shape.depth, 2))
-        elif rows < shape.rows and (shape.rows >= shape.columns or columns == shape.columns):
-            shape = shape._replace(rows=rows, strip_rows=min(rows, shape.strip_rows))
-        elif columns < shape.columns:
-            shape = shape._replace(columns=columns)
-        elif shape.accumulators > 1:
-            shape = shape._replace(accumulators=1)
-        elif shape.depth > LEAST_SIDE and not shape.is_fused:
-            shape = shape._replace(depth=ceil_div(shape.depth, 2))
-        else:
-            return
-        yield shape
+    rows = round_up(max(ceil_div(shape.rows, 2), MIN_SIDE), row_unit)
+    columns = round_up(max(ceil_div(shape.columns, 2), MIN_SIDE), column_unit)
+    can_halve_columns = columns < shape.columns
+    if rows < shape.rows and (shape.rows >= shape.columns or not can_halve_columns):
+        return shape._replace(rows=rows, strip_rows=min(rows, shape.strip_rows))
+    if can_halve_columns:
+        return shape._replace(columns=columns)
+
+    if shape.accumulators > 1:
+        return shape._replace(accumulators=1)
+    return with_thinner_steps if shape.depth > MIN_SIDE and not shape.is_fused else None
 
 
 def most_readers(machine: Machine) -> int:
-    return min(_READERS, 2 * machine.cores)
+    """Return the number of reader threads where memory does not limit it."""
+    return min(_MAX_READERS, 2 * machine.cores)
 
 
 def plan_readers(problem: Problem, machine: Machine) -> Readers:
-    """Several reads at once keep a disk's queue full; decoding ones are bounded by cores and memory."""
-    operands = (problem.a, problem.b)
+    """Choose the number and the size of reads. Several at once keep a disk's queue full."""
+    operands = problem.a, problem.b
     if all(operand.layout.is_zero_copy for operand in operands):
-        return Readers(0, 1, 0)
-    piece_bytes = _READ_BYTES
-    if any(operand.layout.scratch_per_entry for operand in operands):
-        piece_bytes = min(_READ_BYTES, max(machine.host_memory // 128, 1024))
-    entries = max(1, piece_bytes // max(o.item_bytes + o.layout.scratch_per_entry // 4 for o in operands))
-    scratch = max(
+        return Readers(threads=0, entries=1, scratch_bytes=0)
+    if not any(operand.layout.scratch_per_entry for operand in operands):
+        entries = _READ_BYTES // max(operand.item_bytes for operand in operands)
+        return Readers(most_readers(machine), entries, scratch_bytes=0)
+
+    # Reads that decode hold memory of their own. They are made smaller and fewer, to keep all of that within
+    # about a twelfth of the budget, but a read is never less than one chunk.
+    read_bytes = min(_READ_BYTES, max(machine.host_memory // 128, 1024))
+    entry_bytes = max(operand.item_bytes + operand.layout.scratch_per_entry // 4 for operand in operands)
+    entries = max(1, read_bytes // entry_bytes)
+    scratch_bytes = max(
         max(entries, math.prod(operand.layout.chunk)) * operand.layout.scratch_per_entry
         for operand in operands
     )
-    count = most_readers(machine)
-    if scratch:
-        count = max(1, min(count, machine.host_memory // 12 // scratch))
-    return Readers(count, entries, count * scratch)
+    threads = max(1, min(most_readers(machine), machine.host_memory // 12 // scratch_bytes))
+    return Readers(threads, entries, threads * scratch_bytes)

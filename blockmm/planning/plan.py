@@ -1,4 +1,4 @@
-"""What the tiler has decided."""
+"""Hold what the planner has decided, for the run to follow and for users to read."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -6,34 +6,35 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from blockmm.planning.cost import Estimate
+from blockmm.planning.cost import checksum_seconds, disk_seconds
+from blockmm.planning.estimate import Estimate
 from blockmm.planning.machine import Machine
 from blockmm.planning.memory import Readers
-from blockmm.planning.problem import Chunks, Problem
+from blockmm.planning.problem import Chunks, KernelNeeds, Problem
 from blockmm.planning.reading import Reading
 from blockmm.planning.schedules import LaneShape, Schedule, Tiling
 from blockmm.util.geometry import Tile
 from blockmm.util.units import format_bytes, format_seconds, format_shape
 
-_CHECKSUM_RATE = 1.5e9  # bytes a second on one core
+_MAX_SHARE_FOR_CHECKSUMS = 0.02  # of a run's time
 
 
 @dataclass(frozen=True, repr=False)
 class Figures:
-    """The public part of a plan."""
+    """The public part of a plan, which `docs/reference.md` describes."""
 
     shape: tuple[int, int]
-    tile: tuple[int, int, int]
+    tile: tuple[int, int, int]  # the rows, depth and columns of a step
     tile_count: int
     chunks: Chunks
-    devices: tuple[str, ...]
+    devices: tuple[str, ...]  # one name for each lane
     host_bytes: int
-    device_bytes: int
+    device_bytes: int  # of the lane that needs the most
     bytes_read: int
     bytes_uploaded: int
     bytes_written: int
     seconds: float
-    limited_by: str
+    limited_by: str  # the busiest stage
 
     def as_dict(self) -> dict[str, Any]:
         return {figure.name: getattr(self, figure.name) for figure in fields(Figures)}
@@ -41,14 +42,14 @@ class Figures:
 
 @dataclass(frozen=True, repr=False)
 class Plan(Figures, ABC):
-    """What the driver needs of a plan, for one machine or for a cluster."""
+    """What `execute.py` needs of any plan, whether it is for one machine or for a cluster."""
 
     problem: Problem
     tiling: Tiling
     host_budget: int
     is_split_k: bool  # whether ranges of k are added up on the host
     decoded_bytes: int = field(default=0, kw_only=True)  # of inputs that are copied beside the result
-    advice: str = field(default="", kw_only=True)
+    advice: str = field(default="", kw_only=True)  # on an option that would make the run much quicker
 
     @property
     def step_depth(self) -> int:
@@ -56,19 +57,26 @@ class Plan(Figures, ABC):
 
     @property
     def affords_checksums(self) -> bool:
-        """Whether those of all that is written cost under 2% of the time. Each lane makes its own."""
-        return self.bytes_written / _CHECKSUM_RATE / len(self.devices) < 0.02 * self.seconds
+        """Whether checksums of all that is written cost under 2% of the time. Each lane makes its own."""
+        seconds = checksum_seconds(self.bytes_written, threads=len(self.devices))
+        return seconds < _MAX_SHARE_FOR_CHECKSUMS * self.seconds
 
     @abstractmethod
     def tiles(self) -> Iterator[Tile]:
-        """Every part of the work once, in order."""
+        """Yield every part of the work once, in order."""
 
 
 @dataclass(frozen=True, repr=False)
 class LocalPlan(Plan):
+    """A plan for one machine.
+
+    It fixes all that a run needs before it starts: the tiles and their order, each lane's buffers, and the
+    blocks of the host cache. Only which lane takes which tile is left to the run.
+    """
+
     machine: Machine
     schedule: Schedule
-    lanes: tuple[LaneShape, ...]
+    lanes: tuple[LaneShape, ...]  # A lane with little memory has a smaller shape than the tiling's.
     reading: Reading
     readers: Readers
     estimate: Estimate
@@ -76,17 +84,31 @@ class LocalPlan(Plan):
     def tiles(self) -> Iterator[Tile]:
         return self.schedule.tiles()
 
+    def seconds_saved_by(self, kernel: KernelNeeds) -> float:
+        """Return how much sooner the busiest stage would be done if these tiles had another kernel."""
+        stages = self.estimate.stage_seconds
+        step = (*self.tile, self.machine.fastest)
+        ratio = kernel.step_seconds(*step) / self.problem.kernel.step_seconds(*step)
+        other_stages = stages | {"multiply": stages["multiply"] * ratio}
+        disk = disk_seconds(self.problem, stages["read"], stages["write"])
+        return max(disk, *stages.values()) - max(disk, *other_stages.values())
+
     def describe_tiles(self) -> str:
-        text = f"{self.tile_count:,} of {format_shape(self.tile[::2])}, in steps of {self.tile[1]:,} along k"
+        """Return the line of a printed plan that gives the tiles and their schedule."""
+        rows, depth, columns = self.tile
+        sizes = f"{self.tile_count:,} of {format_shape((rows, columns))}, in steps of {depth:,} along k"
         if len(self.lanes) > 1:
-            text += f", in patches of {format_shape(self.schedule.patch)}"
-        text += f"; {self.schedule.name}"
+            sizes += f", in patches of {format_shape(self.schedule.patch)}"
+        clauses = [sizes, self.schedule.name]
         if self.tiling.shape.is_fused:
-            text += f"; multiplied and selected from in strips of {self.tiling.shape.strip_rows:,} rows"
-        return text + ("; one triangle only" if self.problem.coverage.is_triangular else "")
+            clauses.append(f"multiplied and selected from in strips of {self.tiling.shape.strip_rows:,} rows")
+        if self.problem.coverage.remark:
+            clauses.append(self.problem.coverage.remark)
+        return "; ".join(clauses)
 
     def __repr__(self) -> str:
-        problem, (rows, columns) = self.problem, self.shape
+        problem = self.problem
+        rows, columns = self.shape
         depth = len(problem.region.depth)
         models = Counter(lane.model for lane in self.machine.lanes)
         a, b = self.reading.blocks["a"].cut, self.reading.blocks["b"].cut
@@ -104,8 +126,11 @@ class LocalPlan(Plan):
             f"{format_bytes(self.device_bytes)} a lane",
             "moves": f"reads {format_bytes(self.bytes_read)}, uploads {format_bytes(self.bytes_uploaded)}",
             "time": f"about {format_seconds(self.seconds)}, limited by {self.limited_by} ({stages})",
-            "scratch": self.decoded_bytes
-            and f"{format_bytes(self.decoded_bytes)} of chunks are decoded once, beside the result",
-            "advice": self.advice,
         }
-        return "\n".join(f"{label:<8} {text}" for label, text in lines.items() if text)
+        if self.decoded_bytes:
+            lines["scratch"] = (
+                f"{format_bytes(self.decoded_bytes)} of chunks are decoded once, beside the result"
+            )
+        if self.advice:
+            lines["advice"] = self.advice
+        return "\n".join(f"{label:<8} {text}" for label, text in lines.items())

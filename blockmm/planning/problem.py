@@ -1,5 +1,14 @@
-"""A product as the planner sees it: extents and item sizes."""
+"""Describe a product C = A B as the planner sees it: extents, sizes, and what its kernel and form need.
 
+The planner knows no particular kernel or form of result. Each states its own memory and time, through the
+two protocols here.
+
+A *line* is a row of A or a column of B, and *depth* is a length along the inner dimension k. A *tile* is a
+rectangle of C that one lane computes, in *steps* along k. Each step multiplies two *panels*, which are the
+tile's lines over that part of k. A finished tile leaves its device in *strips* of rows.
+"""
+
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
@@ -11,31 +20,36 @@ from blockmm.util.geometry import Side, Tile
 
 Chunks = tuple[int, int]
 
-_HUGE_PAGE = 2 << 20  # each end of a window may bring one in
-_MIN_SHARE_OF_MAPPED_ROWS = 1 / 8  # that a panel must use; for less, copying it is quicker than mapping them
+MAX_STEP_DEPTH = 1 << 16  # Rounding errors grow with the depth of a step.
+WINDOW_EDGE_BYTES = 2 * (2 << 20)  # Each end of a mapped window may bring in a huge page.
+_MIN_SHARE_OF_MAPPED_ROWS = 1 / 8  # A panel that uses less of each row is copied sooner than they are mapped.
 
 
 @dataclass(frozen=True)
 class Operand:
-    """A or B. Its *lines* are A's rows or B's columns."""
+    """A or B: the sizes of its entries, and how it is stored."""
 
-    item_bytes: int
-    panel_bytes: int  # of an entry, as it is staged and uploaded
+    item_bytes: int  # of an entry as it is read
+    panel_bytes: int  # of an entry as it is staged and uploaded
     layout: StorageLayout
-    row_length: int  # entries in a stored row
+    row_length: int  # the entries in a stored row
     rows_follow_depth: bool  # whether stored rows run along k, as those of a C-order A do
-    is_usable_in_place: bool  # whether a lane in host memory can multiply its blocks where they lie
-    has_parameters: bool  # whether the parameters of a transform go up with each panel
+    is_usable_in_place: bool  # whether a lane in host memory can multiply its blocks without a copy
+    has_parameters: bool  # whether the parameters of a transform are uploaded with each panel
     access: Access
 
+    @property
+    def chunk_bytes(self) -> int:
+        return math.prod(self.layout.chunk) * self.item_bytes
+
     def stored(self, lines: int, depth: int) -> tuple[int, int]:
-        """Swap between (lines, depth) and the stored (rows, columns)."""
+        """Convert (lines, depth) to the stored (rows, columns), or those back again."""
         return (lines, depth) if self.rows_follow_depth else (depth, lines)
 
     def window_bytes(self, lines: int, depth: int) -> int:
-        """Return the bytes that are mapped for such a panel, or 0 if the panel is read instead.
+        """Return the bytes that are mapped from the file for such a panel, or 0 if it is read instead.
 
-        A window always holds whole stored rows, since mapping parts of them would bring in the rest.
+        This *window* always holds whole stored rows, since mapping parts of them would bring in the rest.
         """
         if not self.access.can_be_mapped:
             return 0
@@ -45,7 +59,7 @@ class Operand:
             is_mostly_wasted = columns < _MIN_SHARE_OF_MAPPED_ROWS * self.row_length
             if is_mostly_wasted or nbytes > self.access.max_partial_window:
                 return 0
-        return nbytes + 2 * _HUGE_PAGE
+        return nbytes + WINDOW_EDGE_BYTES
 
 
 @dataclass(frozen=True)
@@ -100,7 +114,13 @@ class FormNeeds(Protocol):
 
 @dataclass(frozen=True)
 class Problem:
-    region: Tile
+    """The work that is left to do on a product.
+
+    Together with a `Machine`, this is all that a plan depends on. It holds no data and no open file, so
+    products of matrices that do not exist yet can be planned too.
+    """
+
+    region: Tile  # the part of C, and the range of k, that are to be computed
     a: Operand
     b: Operand
     kernel: KernelNeeds
@@ -109,26 +129,58 @@ class Problem:
     same_source: bool = False  # whether B is A's transpose, so that the two can share blocks
     coverage: Coverage = ALL_OF_C
     chunks: Chunks | None = None  # of the result, if the user or a journal has fixed them
-    forced_tile: tuple[int, int, int] | None = None
-    has_saved_sums: bool = False  # over the k before the region's
-    preparing_bytes: int = 0  # read before the product starts, for statistics or to decode an operand
+    forced_tile: tuple[int, int, int] | None = None  # rows, depth and columns, if the user has fixed them
+    has_saved_sums: bool = False  # whether an earlier run has summed the part of k before the region
+    preparing_bytes: int = (
+        0  # that are read before the product starts, for statistics or to decode an operand
+    )
 
     @cached_property
     def extents(self) -> tuple[int, int, int]:
-        """Rows, depth and columns, none below 1, so that an empty product plans like a tiny one."""
+        """Rows, depth and columns, none below 1, so that an empty product is planned like a tiny one."""
         region = self.region
         return len(region.rows) or 1, len(region.depth) or 1, len(region.columns) or 1
 
     @cached_property
     def result_bytes(self) -> int:
+        """The size of what is stored, or 0 if that depends on the data."""
         return self.form.result_bytes(*self.region.box.shape)
 
     @cached_property
     def sums_bytes(self) -> int:
+        """The size of all the region's sums, before the form is applied to them."""
         return self.region.box.area * self.accumulator_bytes
+
+    @cached_property
+    def reads_from_disk(self) -> bool:
+        """Whether an operand is read from storage, which then has less time for writing the result."""
+        return not all(
+            operand.access.is_cached or operand.layout.is_zero_copy for operand in (self.a, self.b)
+        )
+
+    @property
+    def tile_grid(self) -> tuple[int, int]:
+        """The numbers of which a tile's sides must be multiples, to suit chunks that are already fixed."""
+        return self.form.tile_grid(self.chunks) if self.chunks else (1, 1)
+
+    @property
+    def may_be_fused(self) -> bool:
+        """Whether a tile could be one step over k, with each strip multiplied just before its epilogue.
+
+        A form that needs whole vectors allows nothing else. One that keeps few entries gains by it, since the
+        tile's sums are then never held all at once.
+        """
+        if self.form.needs_vectors:
+            return True
+        max_depth = min(MAX_STEP_DEPTH, self.forced_tile[1]) if self.forced_tile else MAX_STEP_DEPTH
+        return self.form.is_selective and 0 < len(self.region.depth) <= max_depth and not self.has_saved_sums
 
     def operand(self, side: Side) -> Operand:
         return self.a if side == "a" else self.b
+
+    def lines(self, side: Side) -> int:
+        """Return the number of A's rows or of B's columns, which is at least 1."""
+        return self.extents[0 if side == "a" else 2]
 
     def without_partial_windows(self) -> "Problem":
         """Return the same problem with parts of rows read and not mapped, which may need less memory."""
@@ -139,5 +191,5 @@ class Problem:
         return replace(self, a=a, b=b)
 
     def work(self, tile: Tile) -> int:
-        """Multiply-adds that are wanted of a tile."""
+        """Count the multiply-adds that are wanted of a tile. An empty range of k counts as length 1."""
         return self.coverage.entry_count(tile.box) * max(1, len(tile.depth))

@@ -1,4 +1,9 @@
-"""The block, the basis and the method of an SVD."""
+"""Choose how a truncated SVD finds the leading eigenvectors of Aᴴ A.
+
+There are two methods. A block Krylov solver makes many passes over A, each with a *block* of vectors, and
+keeps several such blocks as its *basis*. Or the Gram matrix Aᴴ A is computed once, and factorised in memory.
+A wider block needs fewer passes but makes each slower, so the choice follows from the time of a pass.
+"""
 
 import math
 from dataclasses import dataclass
@@ -7,18 +12,19 @@ from blockmm.planning.pass_plan import PassPlan
 from blockmm.util.geometry import round_up
 from blockmm.util.tuning import TUNING
 
-_OVERSAMPLING, _BLOCK_GRAIN = 8, 16
-_FEWEST_BLOCKS = 3  # in the basis
-_BASIS_COPIES = 5  # the basis, its images, and a restart's temporaries
+_OVERSAMPLING = 8  # A block has at least so many vectors beyond the wanted ones.
+_BLOCK_GRANULE = 16  # Its width is a multiple of this.
+_MIN_BLOCKS_IN_BASIS = 3
+_BASIS_COPIES = 5  # the basis, its images under Aᴴ A, and the temporaries of a restart
 _GRAM_COPIES = 3  # in float64, while its eigenvectors are found
 
 
 @dataclass(frozen=True, repr=False)
 class SvdPlan:
-    block: int
-    basis: int  # the most vectors that it holds
-    krylov_passes: float  # expected
-    passes_before_gram: float  # that cost as much as the Gram product; infinite if there can be none
+    block: int  # the vectors in each pass
+    basis: int  # the most vectors that the basis holds
+    krylov_passes: float  # how many the Krylov solver is expected to need
+    passes_before_gram: float  # how many cost as much as the Gram method; infinite if that is impossible
 
     @property
     def starts_with_gram(self) -> bool:
@@ -32,57 +38,78 @@ class SvdPlan:
 
 @dataclass(frozen=True)
 class Eigenproblem:
-    """The `k` leading eigenvectors of Aᴴ A."""
+    """The task of finding the `k` leading eigenvectors of Aᴴ A."""
 
-    length: int
+    length: int  # of an eigenvector, which is the number of A's columns
     k: int
     tolerance: float
-    item_bytes: int  # of the basis
-
-    @property
-    def _least_block(self) -> int:
-        return min(self.length, round_up(self.k + _OVERSAMPLING, _BLOCK_GRAIN))
+    item_bytes: int  # of an entry of the basis
 
     @property
     def gram_bytes(self) -> int:
+        """The host memory that the Gram method needs."""
         return _GRAM_COPIES * self.item_bytes * self.length**2
 
-    def _basis_bytes(self, vectors: int) -> int:
-        return _BASIS_COPIES * (self.length + vectors) * vectors * self.item_bytes
-
-    def _basis(self, budget: int) -> int:
-        """In a quarter of the budget, if the least will go into that."""
-        least = min(self.length, _FEWEST_BLOCKS * self._least_block)
-        vectors = min(
-            self.length, TUNING.svd_max_blocks * round(self._least_block * max(TUNING.svd_block_factors))
-        )
-        while vectors > least and self._basis_bytes(vectors) > budget // 4:
-            vectors -= 1 + vectors // 32
-        return max(least, vectors)
-
     def solver_bytes(self, budget: int) -> int:
-        return self._basis_bytes(self._basis(budget))
+        """Return the host memory that the Krylov solver takes out of `budget`."""
+        return self._basis_bytes(self._basis_vectors(budget))
 
     def expected_passes(self, block: int) -> float:
-        """By Chebyshev's bound, if singular values fall as 1/√i, as those of much real data do."""
-        passes = 1 + math.log(1 / self.tolerance) / math.acosh(2 * (block + 1) / self.k - 1)
-        return min(math.ceil(self.length / block), passes)
+        """Predict the Krylov solver's passes, if singular values fall as 1/√i, as those of much real data do.
+
+        The eigenvalues then fall as 1/i, so the kth is (block + 1) / k times the first that lies outside the
+        block. By Chebyshev's bound, each pass divides the error by exp(acosh(2 × that ratio − 1)).
+        """
+        ratio = (block + 1) / self.k
+        passes = 1 + math.log(1 / self.tolerance) / math.acosh(2 * ratio - 1)
+        passes_to_span_everything = math.ceil(self.length / block)
+        return min(passes_to_span_everything, passes)
 
     def plan(self, passes: PassPlan, budget: int, gram_seconds: float) -> SvdPlan:
-        length, basis, least = self.length, self._basis(budget), self._least_block
+        """Choose the quickest block, and compare with the Gram method, whose product takes `gram_seconds`."""
+        max_basis = self._basis_vectors(budget)
 
-        def seconds_a_pass(block: int) -> float:
-            vectors = min(basis, block * self.expected_passes(block) / 2)
-            return passes.seconds(block) + (length * vectors * block + vectors**3) / TUNING.factorisation_rate
+        def seconds_per_pass(block: int) -> float:
+            # After each pass the host orthogonalises the block against the basis, which on average is half
+            # grown, and solves an eigenproblem of the basis's size.
+            vectors = min(max_basis, block * self.expected_passes(block) / 2)
+            operations = self.length * vectors * block + vectors**3
+            return passes.seconds(block) + operations / TUNING.factorisation_rate
 
-        larger = (
-            min(length, round_up(round(least * factor), _BLOCK_GRAIN)) for factor in TUNING.svd_block_factors
-        )
         block = min(
-            [least, *(block for block in larger if min(length, (_FEWEST_BLOCKS + 1) * block) <= basis)],
-            key=lambda block: self.expected_passes(block) * seconds_a_pass(block),
+            self._blocks_to_try(max_basis),
+            key=lambda block: self.expected_passes(block) * seconds_per_pass(block),
         )
-        gram_passes = (gram_seconds + length**3 / TUNING.factorisation_rate) / seconds_a_pass(block)
+        gram_method_seconds = gram_seconds + self.length**3 / TUNING.factorisation_rate
         return SvdPlan(
-            block, min(basis, TUNING.svd_max_blocks * block), self.expected_passes(block), gram_passes
+            block,
+            basis=min(max_basis, TUNING.svd_max_blocks * block),
+            krylov_passes=self.expected_passes(block),
+            passes_before_gram=gram_method_seconds / seconds_per_pass(block),
         )
+
+    @property
+    def _min_block(self) -> int:
+        return min(self.length, round_up(self.k + _OVERSAMPLING, _BLOCK_GRANULE))
+
+    def _blocks_to_try(self, max_basis: int) -> list[int]:
+        """Return the narrowest block, and those wider ones of which the basis holds more than the fewest."""
+        blocks = [self._min_block]
+        for factor in TUNING.svd_block_factors:
+            block = min(self.length, round_up(round(self._min_block * factor), _BLOCK_GRANULE))
+            if min(self.length, (_MIN_BLOCKS_IN_BASIS + 1) * block) <= max_basis:
+                blocks.append(block)
+        return blocks
+
+    def _basis_bytes(self, vectors: int) -> int:
+        """Return the memory for a basis of so many vectors, with the square matrix of their products."""
+        return _BASIS_COPIES * (self.length + vectors) * vectors * self.item_bytes
+
+    def _basis_vectors(self, budget: int) -> int:
+        """Return the size of the largest useful basis in a quarter of `budget`, or else of the smallest."""
+        min_vectors = min(self.length, _MIN_BLOCKS_IN_BASIS * self._min_block)
+        max_block = round(self._min_block * max(TUNING.svd_block_factors))
+        vectors = min(self.length, TUNING.svd_max_blocks * max_block)
+        while vectors > min_vectors and self._basis_bytes(vectors) > budget // 4:
+            vectors -= 1 + vectors // 32
+        return max(min_vectors, vectors)

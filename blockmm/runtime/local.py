@@ -10,8 +10,9 @@ from blockmm.errors import NoDeviceLeftError, NoDeviceStartedError
 from blockmm.forms.base import Writer
 from blockmm.kernels.switches import arithmetic
 from blockmm.matrix.queries import prepare_sources, resident_bytes
+from blockmm.planning.fitting import plan_for_tiling
 from blockmm.planning.plan import LocalPlan, Plan
-from blockmm.planning.search import make_plan, repeat_plan
+from blockmm.planning.search import make_plan
 from blockmm.product import Product
 from blockmm.runtime.base import Heartbeat, Passes, Runtime, T
 from blockmm.runtime.hardware import rate_updates, self_test
@@ -48,7 +49,7 @@ class LocalRuntime(Runtime):
         problem = product.problem(history, access)
         machines = self.hardware.ways_to_divide(machine, product)
         if history.tiling and history.settings == self.settings(product):
-            return repeat_plan(problem, history.tiling, *machines) or make_plan(problem, *machines)
+            return plan_for_tiling(problem, history.tiling, *machines) or make_plan(problem, *machines)
         return make_plan(problem, *machines)
 
     def with_budget(self, host_budget: int) -> "LocalRuntime":

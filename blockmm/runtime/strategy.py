@@ -12,9 +12,8 @@ from blockmm.matrix.queries import resident_bytes, stored_source
 from blockmm.matrix.source import Source
 from blockmm.planning.bound import floor_seconds
 from blockmm.planning.cluster import ClusterPlan
-from blockmm.planning.cost import disk_seconds
+from blockmm.planning.cost import streaming_seconds
 from blockmm.planning.plan import LocalPlan, Plan
-from blockmm.planning.reading import best_rate
 from blockmm.product import Product
 from blockmm.runtime.base import Runtime
 from blockmm.runtime.local import LocalRuntime
@@ -57,7 +56,7 @@ def _is_far_from_floor(plan: Plan, least_seconds: float = 0.1) -> bool:
     """Whether another plan could take half as long. Start-up is the same for all."""
     if not isinstance(plan, LocalPlan):
         return plan.seconds >= least_seconds
-    startup = sum(lane.startup_seconds for lane in plan.machine.lanes)
+    startup = plan.machine.startup_seconds
     return plan.seconds - startup >= max(least_seconds, 2 * floor_seconds(plan.problem, plan.machine))
 
 
@@ -89,13 +88,7 @@ def _emulation(product: Product, plan: Plan) -> str:
         or plan.seconds < TUNING.min_seconds_to_try_alternatives
     ):
         return ""
-    step, stages = (*local.tile, local.machine.fastest), local.estimate.stage_seconds
-    faster = stages | {
-        "multiply": stages["multiply"] * kernel.step_seconds(*step) / product.kernel.step_seconds(*step)
-    }
-    disk = disk_seconds(local.problem, stages["read"], stages["write"])
-    saved = max(disk, *stages.values()) - max(disk, *faster.values())
-    seconds = plan.seconds * (1 - saved / local.seconds)
+    seconds = plan.seconds * (1 - local.seconds_saved_by(kernel) / local.seconds)
     if TUNING.min_speedup_to_suggest_emulation * seconds > plan.seconds:
         return ""
     return _instead(f"precision {kernel.arithmetic.precision!r}, which is as accurate", seconds, plan)
@@ -116,27 +109,28 @@ def _quickest(product: Product, runtime: Runtime, history: History, verify: bool
         or not result_store
     ):
         return direct
-    rates = {
-        source: best_rate(plan.problem.operand(side), plan.machine)
+    decoding_seconds = {
+        source: streaming_seconds(plan.problem.operand(side), source.nbytes, plan.machine)
         for side in SIDES
         if (source := stored_source(product.streamed(side))).layout.medium == "chunks"
         and not resident_bytes(source)
     }
-    nbytes, folder = sum(source.nbytes for source in rates), result_store.temporary_location("")
+    nbytes, folder = sum(source.nbytes for source in decoding_seconds), result_store.temporary_location("")
     if (
-        not rates
+        not decoding_seconds
         or not isinstance(folder, Path)
         or nbytes + plan.bytes_written > (result_store.free_bytes() or 0)
     ):
         return direct
     copies: dict[Source, Source] = {
-        source: DecodedSource(source, folder / f"decoded-{index}") for index, source in enumerate(rates)
+        source: DecodedSource(source, folder / f"decoded-{index}")
+        for index, source in enumerate(decoding_seconds)
     }
     with suppress(BudgetError):
         decoded, other = _on_least_of_c(
             product.with_stored(lambda s: copies.get(s, s)), runtime, history, verify
         )
-        seconds = other.seconds + sum(source.nbytes / rate for source, rate in rates.items())
+        seconds = other.seconds + sum(decoding_seconds.values())
         if seconds < plan.seconds:
             return decoded, replace(other, seconds=seconds, decoded_bytes=nbytes)
     return direct

@@ -18,7 +18,8 @@ from blockmm.kernels.switches import arithmetic, launching
 from blockmm.kernels.tensors import Arena
 from blockmm.matrix.mean_and_scale import MeanAndScale
 from blockmm.metrics.euclidean_kernel import DistanceKernel
-from blockmm.planning.machine import CPU, Processor, describe_machine
+from blockmm.planning.gpus import describe_machine
+from blockmm.planning.machine import CPU, Processor
 from blockmm.util.arrays import as_tensor, torch_dtype
 from blockmm.util.dtypes import product_dtype
 from tests.support.helpers import normal, product

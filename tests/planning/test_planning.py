@@ -16,8 +16,8 @@ from blockmm.forms.dense import DenseForm
 from blockmm.matrix.described import described
 from blockmm.options import Options
 from blockmm.planning.cluster import plan_cluster
+from blockmm.planning.gpus import describe_machine, known_gpu
 from blockmm.planning.layout import StorageLayout
-from blockmm.planning.machine import describe_machine, known_card
 from blockmm.planning.memory import lane_memory
 from blockmm.planning.search import make_plan
 from blockmm.product import Product
@@ -161,15 +161,27 @@ def test_a_petabyte_product_is_thousands_of_tasks():
     assert sum(task.box.area for task in tasks) == 16_000_000**2
 
 
-def test_cards_are_known_by_their_marketing_names():
-    names = [
-        "NVIDIA GeForce RTX 3080",
-        "NVIDIA H100 80GB HBM3",
-        "NVIDIA A100-SXM4-40GB",
-        "NVIDIA RTX A1000",
-        "Tesla T4",
-    ]
-    assert [known_card(name) for name in names] == ["RTX3080", "H100", "A100", None, None]
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [
+        ("NVIDIA GeForce RTX 3080", "RTX3080"),
+        ("NVIDIA H100 80GB HBM3", "H100"),
+        ("NVIDIA H200", "H200"),
+        ("NVIDIA H200 NVL", "H200"),
+        ("NVIDIA H20", None),
+        ("NVIDIA A100-SXM4-40GB", "A100"),
+        ("NVIDIA RTX A1000", None),
+        ("Tesla T4", None),
+    ],
+)
+def test_gpus_are_known_by_their_marketing_names(model, name):
+    assert known_gpu(model) == name
+
+
+def test_an_h200_is_an_h100_with_more_memory():
+    h100, h200 = (describe_machine(f"2x{name}").fastest for name in ("H100", "H200"))
+    assert h200.pace == h100.pace
+    assert h100.memory < 80 * GB < 130 * GB < h200.memory < 141 * GB
 
 
 def test_planning_and_the_command_line_import_no_heavy_library():

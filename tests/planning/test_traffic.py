@@ -3,6 +3,7 @@
 import logging
 import os
 import random
+from contextlib import suppress
 from unittest import mock
 
 import numpy as np
@@ -41,26 +42,24 @@ def draw(chance, kind):
 
 
 @pytest.mark.parametrize("seed", range(CASES))
-def test_planned_bytes_are_within_a_tenth_of_those_measured(virtual, monkeypatch, seed):
+def test_a_run_reads_and_uploads_exactly_the_planned_bytes(virtual, monkeypatch, seed):
     chance, kind = random.Random(seed), KINDS[seed % 3]
     monkeypatch.setattr(self_test, "admit", lambda kernel, lane: lane)
     monkeypatch.setattr(search, "schedules", lambda *given: (s for s in schedules(*given) if type(s) is kind))
-    monkeypatch.setattr(search, "_least_plan", lambda problem, machine: None)
-    monkeypatch.setattr(search, "_too_small", lambda problem, machine: BudgetError("draw again"))
     while True:
         lanes = chance.randint(2 if kind is SplitK else 1, 4)
-        on_cards = kind is OperandStationary or chance.random() < 0.5
+        on_gpus = kind is OperandStationary or chance.random() < 0.5
         virtual(lanes, seed=seed)
         function, operands, options = draw(chance, kind)
-        try:
-            result = function(*operands, devices="all" if on_cards else ["cpu"] * lanes, **options)
-            break
-        except BudgetError:
-            continue
+        options["devices"] = "all" if on_gpus else ["cpu"] * lanes
+        with suppress(BudgetError):
+            if type(blockmm.plan(*operands, **options).schedule) is kind:
+                break
+    result = function(*operands, **options)
     plan, stats = result.plan, result.stats
     assert type(plan.schedule) is kind
-    assert stats.bytes_read == pytest.approx(plan.bytes_read, rel=0.1), plan
-    assert stats.bytes_uploaded == pytest.approx(plan.bytes_uploaded, rel=0.1), plan
+    assert stats.bytes_read == pytest.approx(plan.bytes_read, rel=1e-6), plan
+    assert stats.bytes_uploaded == pytest.approx(plan.bytes_uploaded, rel=1e-6), plan
 
 
 def test_the_order_of_a_card_and_the_cpu_does_not_change_the_plan(virtual):

@@ -18,7 +18,7 @@ from blockmm.kernels import calibration
 from blockmm.kernels.engine import Engine
 from blockmm.kernels.libraries import available_libraries
 from blockmm.options import Options
-from blockmm.planning.machine import describe_machine
+from blockmm.planning.gpus import describe_machine
 from blockmm.planning.search import make_plan
 from blockmm.product import Product
 from blockmm.results.stats import Tally

@@ -8,11 +8,9 @@ import blockmm
 from benchmarks.comparisons import sweep
 from blockmm.kernels import onednn
 from blockmm.kernels.calibration import Calibration
-from blockmm.planning import search
-from blockmm.planning.bound import score_bound
+from blockmm.planning.fitting import plan_for_tiling
 from blockmm.planning.layout import Access
 from blockmm.runtime.hardware import discovery, disks
-from blockmm.util.tuning import TUNING
 from tests.support.helpers import integers, interrupt, normal, product, relative_error, run_python, saved_pair
 
 
@@ -53,17 +51,6 @@ def test_the_planner_chooses_between_one_lane_and_a_lane_for_each_core(plan_from
 def test_long_rows_are_mapped_in_one_step_instead_of_copied(plan_from_cache):
     plan = plan_from_cache(sweep.Job((757, 139_825, 383), None))
     assert plan.reading.cache_bytes == 0
-
-
-@pytest.mark.parametrize("job", sweep.draw_jobs(seed=3, count=8), ids=str)
-def test_the_short_search_finds_nearly_the_plan_of_an_exhaustive_one(plan_from_cache, monkeypatch, job):
-    quick = plan_from_cache(job)
-    monkeypatch.setattr(search, "score_bound", lambda *given: 0)
-    monkeypatch.setattr(TUNING, "min_schedules", 10**9)
-    monkeypatch.setattr(TUNING, "max_schedules", 10**9)
-    best = plan_from_cache(job)
-    assert quick.seconds <= 1.03 * best.seconds
-    assert score_bound(best.problem, best.machine, *best.tile[::2]) <= 1.01 * best.estimate.score
 
 
 def test_a_run_on_a_lane_for_each_core_resumes_with_the_same_bits(monkeypatch):
@@ -142,7 +129,7 @@ def test_a_forced_tile_that_fits_only_without_partial_windows_is_read(plan_from_
     assert {plan.reading.blocks["b"].cut.is_mapped for plan in plans} == {False, True}
     for plan in plans:
         mapped = plans[-1].problem
-        assert search.repeat_plan(mapped, plan.tiling, plan.machine).tiling == plan.tiling
+        assert plan_for_tiling(mapped, plan.tiling, plan.machine).tiling == plan.tiling
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,9 @@ from blockmm.kernels.base import Kernel
 from blockmm.kernels.calibration import calibrate
 from blockmm.matrix.queries import stored_source
 from blockmm.options import Options
+from blockmm.planning.gpus import CONTEXT_SECONDS, usable_gpu_memory
 from blockmm.planning.layout import Access
-from blockmm.planning.machine import CONTEXT_SECONDS, CPU, CUDA, Machine, Processor, usable_card_memory
+from blockmm.planning.machine import CPU, CUDA, Machine, Processor
 from blockmm.product import Product
 from blockmm.runtime.device_lane import device_of_lane
 from blockmm.runtime.hardware import disks, self_test
@@ -217,7 +218,7 @@ class Hardware:
         return [*candidates[: math.ceil(count)]]
 
     def _card_lane(self, card: Card, lanes: int) -> Processor:
-        free = usable_card_memory(card.free_memory) // lanes
+        free = usable_gpu_memory(card.free_memory) // lanes
         # A share caps the card as a whole, so its lanes divide it.
         asked = budget_bytes(self.options.device_memory, card.total_memory // lanes)
         return Processor(

@@ -5,10 +5,9 @@ from collections import Counter
 from blockmm.devices import calibration_cache
 from blockmm.kernels.calibration import processor_name
 from blockmm.matrix.queries import stored_source
-from blockmm.planning.cost import shares_disk
+from blockmm.planning.cost import best_rate
 from blockmm.planning.machine import CPU, Processor
 from blockmm.planning.plan import LocalPlan
-from blockmm.planning.reading import best_rate
 from blockmm.product import Product
 from blockmm.results.stats import Tally
 from blockmm.runtime.hardware import disks
@@ -90,7 +89,7 @@ def learn_storage(product: Product, plan: LocalPlan, figures: Counter[str], seco
             writes[written] = machine.write_rate, done * plan.estimate.stage_seconds["write"]
 
     # On a disk that reads and writes at once, each took longer than it would have alone.
-    is_shared = shares_disk(problem)
+    is_shared = problem.reads_from_disk
     alone = (
         figures["disk"] / max(figures["read"] + figures["write"], TUNING.min_seconds_to_measure)
         if is_shared

@@ -8,7 +8,8 @@ from blockmm.devices.base import Buffer
 from blockmm.errors import BudgetError, log
 from blockmm.kernels.base import Kernel
 from blockmm.planning.memory import LaneMemory
-from blockmm.planning.pass_plan import PassPlan, plan_passes, workspace_bytes
+from blockmm.planning.pass_memory import workspace_bytes
+from blockmm.planning.pass_plan import PassPlan, plan_passes
 from blockmm.runtime.device_lane import MIN_SHARE_OF_PLANNED, DeviceLane, LaneBuffers
 from blockmm.runtime.passes.band_pass import BandPass, LoadedBand, Pass
 from blockmm.runtime.passes.band_store import BandReader, BandStore

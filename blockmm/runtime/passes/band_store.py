@@ -11,7 +11,8 @@ from blockmm.kernels.panels import PanelTransform
 from blockmm.matrix.kept import KeptSource
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.queries import array_for_reading, stored_source, zero_copy_view
-from blockmm.planning.pass_plan import READS_AHEAD, PassPlan
+from blockmm.planning.pass_memory import READS_AHEAD
+from blockmm.planning.pass_plan import PassPlan
 from blockmm.product import Product
 from blockmm.runtime.timeline import Timeline
 from blockmm.util import system

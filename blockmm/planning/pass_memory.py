@@ -1,0 +1,102 @@
+"""Give the size of every buffer that passes need, as `memory.py` does for tiles.
+
+A pass multiplies a matrix, one *band* of whole rows at a time, by a thin *block* of vectors. It may go
+forwards (A v), backwards (Aᴴ u), or both ways in one reading (Aᴴ A v).
+"""
+
+from blockmm.planning.machine import Processor
+from blockmm.planning.memory import (
+    ALIGNMENT,
+    NO_TRANSFER_BUFFERS,
+    SAMPLES,
+    Buffers,
+    LaneMemory,
+    transfer_buffers,
+)
+from blockmm.planning.problem import WINDOW_EDGE_BYTES, KernelNeeds, Problem
+from blockmm.util.geometry import Side, ceil_div, round_up
+
+READS_AHEAD = 2  # So many bands are read ahead for each lane.
+_LINES_PER_SAMPLE = 64  # A small band has fewer samples, so that checking it stays cheap.
+_SAMPLED_BANDS_IN_FLIGHT = 4
+
+
+def workspace_bytes(
+    kernel: KernelNeeds, sum_bytes: int, widens: bool, rows: int, length: int, columns: int, lane: Processor
+) -> int:
+    """Return the workspace to multiply `rows` by `length` entries, or their transpose, by `columns` vectors.
+
+    `widens` says that the rows must first be converted to the type of the sums, which have `sum_bytes` each.
+    """
+    rows, length, columns = (round_up(side, lane.traits.pitch) for side in (rows, length, columns))
+    forwards = kernel.workspace_bytes(rows, length, columns, lane)
+    backwards = kernel.workspace_bytes(length, rows, columns, lane)
+    widened_entries = rows * length if widens else 0
+    # These are copies of the block and of the band's product, and a few values for each vector.
+    vector_entries = (2 * rows + length + 4) * columns
+    return max(forwards, backwards) + (widened_entries + vector_entries) * sum_bytes + 8 * ALIGNMENT
+
+
+def sample_bytes(problem: Problem, band_rows: int) -> int:
+    """Return the size of the few rows and columns of a band by which its products are checked on the host."""
+    length = problem.extents[1]
+    sampled_rows = min(SAMPLES, ceil_div(band_rows, _LINES_PER_SAMPLE))
+    sampled_columns = min(SAMPLES, ceil_div(length, _LINES_PER_SAMPLE))
+    double_precision_bytes = max(8, 2 * problem.accumulator_bytes)
+    return (sampled_rows * length + sampled_columns * band_rows) * double_precision_bytes
+
+
+def band_lane_memory(
+    problem: Problem, lane: Processor, band_rows: int, block_bytes: int, max_workspace: int
+) -> LaneMemory:
+    """Size a lane's buffers for such bands, and for a block with `block_bytes` in each of its rows.
+
+    The slots of A hold bands, and those of B one band's product. One accumulator holds the block, and the
+    other the sum over all the lane's bands.
+    """
+    operand, length, traits = problem.a, problem.extents[1], lane.traits
+    band_bytes = _band_slot_bytes(problem, lane, band_rows)
+    slots: dict[Side, Buffers] = {
+        "a": Buffers(1 if traits.is_synchronous else 2, band_bytes),
+        "b": Buffers(2, band_rows * block_bytes + ALIGNMENT),
+    }
+    accumulators = Buffers(2, length * block_bytes + ALIGNMENT)
+
+    def workspace_for(rows: int, columns: int) -> int:
+        # A block in float64 doubles what the kernel needs.
+        return 2 * workspace_bytes(
+            problem.kernel, problem.accumulator_bytes, True, rows, length, columns, lane
+        )
+
+    # With too little workspace for a whole band, the kernel takes it in parts, down to a row and a vector.
+    for_whole_band = workspace_for(band_rows, block_bytes // 4)
+    workspace = max(workspace_for(1, 1), min(for_whole_band, max_workspace))
+    device_bytes = workspace + accumulators.total_bytes + slots["a"].total_bytes + slots["b"].total_bytes
+
+    host_bytes = _SAMPLED_BANDS_IN_FLIGHT * sample_bytes(problem, band_rows)
+    if not operand.layout.is_zero_copy:
+        host_bytes += READS_AHEAD * band_rows * length * operand.item_bytes
+        host_bytes += WINDOW_EDGE_BYTES if operand.access.can_be_mapped else 0
+
+    if traits.shares_host_memory:
+        transfer = NO_TRANSFER_BUFFERS
+        device_bytes = host_bytes = device_bytes + host_bytes
+    else:
+        vectors_bytes = max(band_rows, length) * block_bytes + 3 * ALIGNMENT
+        transfer = transfer_buffers(max(band_bytes, vectors_bytes), vectors_bytes)
+        host_bytes += transfer.total_bytes
+    return LaneMemory(accumulators, workspace, slots, *transfer, device_bytes, host_bytes)
+
+
+def _band_slot_bytes(problem: Problem, lane: Processor, band_rows: int) -> int:
+    """Return the size of a device's buffer for one band."""
+    operand, length = problem.a, problem.extents[1]
+    nbytes = 4 * ALIGNMENT
+    if not (lane.traits.shares_host_memory and operand.is_usable_in_place):
+        rows, columns = operand.stored(band_rows, length)
+        # A band may come with a float64 scale for each of its rows.
+        nbytes += rows * round_up(columns * operand.panel_bytes, lane.traits.pitch) + 8 * band_rows
+    if operand.has_parameters:
+        # A transform has two float64 parameters for each row, or for each column.
+        nbytes += 16 * max(band_rows, length)
+    return nbytes
