@@ -16,6 +16,7 @@ from blockmm.results.dense import Result
 from blockmm.results.factors import Factors
 from blockmm.results.selections import Entries, TopK
 from blockmm.results.tables import read_table
+from blockmm.store import old_formats
 from blockmm.store.destination import WHOLE
 from blockmm.store.opening import is_table, result_store_at
 from blockmm.store.zarr import members_of
@@ -82,14 +83,6 @@ def _zarr_result(location: Path | str, provenance: dict[str, Any]) -> Outcome:
     if "u" in arrays:
         arrays |= {name: np.asarray(arrays[name]) for name in ("s", "residuals")}
         return Factors(**common, **arrays, passes=provenance["passes"])
-    if "indices" in arrays:
-        rows, columns = provenance.get("sides") or (len(arrays["indices"]), _min_length(arrays["indices"]))
-        return TopK(**common, **arrays, shape=(rows, columns))
-    rows, columns = provenance.get("sides") or (_min_length(arrays["rows"]), _min_length(arrays["columns"]))
-    return Entries(**common, **arrays, shape=(rows, columns))
-
-
-def _min_length(positions: Any) -> int:
-    """Return the shortest axis that has all of `positions`, for a result that did not record its shape."""
-    blocks = (positions.blocks[index] for index in range(positions.cdata_shape[0]))
-    return max((int(block.max(initial=-1)) + 1 for block in blocks), default=0)
+    rows, columns = provenance.get("sides") or old_formats.least_sides_of_selection(arrays)
+    selection = TopK if "indices" in arrays else Entries
+    return selection(**common, **arrays, shape=(rows, columns))

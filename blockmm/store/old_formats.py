@@ -2,7 +2,7 @@
 
 Version 1 differs from the current format in these ways:
 
-- Its job keys leave out the result's shape.
+- Its job keys and its provenance leave out the result's shape.
 - Its journals name some fields differently, and have no manifests. Only names and sizes can be checked.
 - Its results have no digest of their chunks, and its groups do not list their arrays.
 - Its chains keep each intermediate beside the result, and make that location part of its fingerprint.
@@ -83,6 +83,19 @@ def has_other_shape(provenance: Provenance, arrays: dict[str, Any], shape: Resul
     if provenance.get("version") != 1 or WHOLE not in arrays:
         return False
     return bool(arrays[WHOLE].shape != shape.shape or arrays[WHOLE].dtype != dtype)
+
+
+def least_sides_of_selection(arrays: dict[str, Any]) -> tuple[int, int]:
+    """Return the smallest shape of a product that has all the entries of a stored `topk` or `threshold`."""
+    if "indices" in arrays:
+        return len(arrays["indices"]), _least_length(arrays["indices"])
+    return _least_length(arrays["rows"]), _least_length(arrays["columns"])
+
+
+def _least_length(positions: Any) -> int:
+    """Return the length of the shortest axis that has all the positions in a zarr array."""
+    blocks = (positions.blocks[index] for index in range(positions.cdata_shape[0]))
+    return max((int(block.max(initial=-1)) + 1 for block in blocks), default=0)
 
 
 def expected_sums(name: str, options: dict[str, Any], shape: ResultShape) -> ManifestEntry:
