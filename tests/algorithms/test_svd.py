@@ -244,11 +244,11 @@ def test_a_full_disk_is_refused_before_the_work(monkeypatch):
 
 
 def test_a_refused_budget_names_one_that_works():
+    x = TALL[:160]
     with pytest.raises(ValueError, match="too small") as refusal:
-        blockmm.svd(saved("x", TALL), k=6, host_memory="100kB")
-    assert_agrees(
-        blockmm.svd("x.npy", k=6, host_memory=re.search("give (.*) or more", str(refusal.value))[1]), TALL
-    )
+        blockmm.svd(saved("x", x), k=6, host_memory="100kB")
+    advised = re.search("give (.*) or more", str(refusal.value))[1]
+    assert_agrees(blockmm.svd("x.npy", k=6, host_memory=advised), x)
 
 
 def test_nan_is_located_and_can_be_counted_as_missing(method):

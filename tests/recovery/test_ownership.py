@@ -1,4 +1,4 @@
-"""What is not blockmm's is neither destroyed nor polluted, and a chain is one run."""
+"""A run neither destroys nor writes into what is not its own, and a chain holds its result as one run."""
 
 import os
 import shutil

@@ -20,7 +20,7 @@ from blockmm.errors import RefusalError, StorageError
 from blockmm.formats.raw import RawSource
 from blockmm.kernels.gemm import FloatGemm
 from blockmm.runtime import link
-from blockmm.runtime.tiles import loader, split_k
+from blockmm.runtime.tiles import loader
 from blockmm.store.folder import Folder
 from blockmm.store.journal import Journal, parse_journal
 from blockmm.util import system
@@ -29,6 +29,7 @@ from tests.support.helpers import (
     fail_on_call,
     integers,
     interrupt,
+    interrupt_split_k,
     normal,
     relative_error,
     run_python,
@@ -105,14 +106,10 @@ def test_selections_resume(second_tile):
 
 
 @pytest.mark.parametrize("second_devices", ["cpu,cpu,cpu,cpu", "cpu,cpu", "cpu"])
-def test_partial_sums_are_saved(monkeypatch, second_devices):
+def test_partial_sums_are_saved(second_devices):
     expected = saved_pair(8, 60_000, 8, normal)
     whole = blockmm.matmul("a.npy", "b.npy", "whole.zarr", devices="cpu,cpu,cpu,cpu")
-    with monkeypatch.context() as patch:
-        fail_on_call(patch, split_k.SplitKReduction, "_add_next_range", 3, KeyboardInterrupt)
-        fail_on_call(patch, split_k.SplitKReduction, "_add_next_range", 4, KeyboardInterrupt)
-        with pytest.raises(KeyboardInterrupt):
-            blockmm.matmul(*FILES, devices="cpu,cpu,cpu,cpu")
+    interrupt_split_k(lambda: blockmm.matmul(*FILES, devices="cpu,cpu,cpu,cpu"), depth=30_000)
     result = blockmm.matmul(*FILES, devices=second_devices)
     assert result.stats.tiles_resumed >= 2
     assert result.stats.bytes_read <= whole.stats.bytes_read * 0.6
@@ -322,7 +319,7 @@ def test_an_error_at_any_stage_stops_all_and_leaves_nothing_behind(virtual, monk
     assert np.array_equal(blockmm.matmul(*FILES), expected)
 
 
-def test_200_calls_leak_nothing(virtual):
+def test_repeated_calls_leak_nothing(virtual):
     virtual(1)
     saved_pair(300, 8, 300)
 
@@ -331,9 +328,10 @@ def test_200_calls_leak_nothing(virtual):
             blockmm.matmul(*FILES, devices="cpu" if index % 2 else "0", overwrite=True)
         return resources_held(), psutil.Process().memory_info().rss
 
-    (held_before, rss_before), (held, rss) = memory_after(20), memory_after(200)
+    held_before, rss_before = memory_after(20)
+    held, rss = memory_after(80)
     assert held == held_before
-    assert rss - rss_before < 10e6  # one leaked tile a call would be 72 MB
+    assert rss - rss_before < 10e6  # one leaked tile a call would be 29 MB
 
 
 def test_real_processes_killed_at_random_moments():

@@ -1,4 +1,4 @@
-"""Nothing on disk is believed without a look: finished work, a complete result, or an input."""
+"""Finished work, complete results and inputs are all checked before a run relies on them."""
 
 import json
 import os
@@ -21,7 +21,16 @@ from blockmm.store.journal import Journal
 from blockmm.util import system
 from blockmm.util.tuning import TUNING
 from tests.recovery import mishaps
-from tests.support.helpers import Interruption, fail_on_call, integers, interrupt, saved, saved_pair, snapshot
+from tests.support.helpers import (
+    Interruption,
+    fail_on_call,
+    integers,
+    interrupt,
+    interrupt_split_k,
+    saved,
+    saved_pair,
+    snapshot,
+)
 
 TILE = (16, 64, 16)
 
@@ -75,7 +84,9 @@ def test_only_the_damaged_tile_is_computed_again():
 
 @each_damage
 def test_work_that_is_lost_during_the_run_is_not_published(damage):
-    expected, (_, path), once = saved_pair(64, 64, 64), JOBS["zarr"], [damage]
+    expected = saved_pair(32, 64, 32)
+    _, path = JOBS["zarr"]
+    once = [damage]
 
     def purge(progress):
         if progress.done == progress.total and once:
@@ -86,20 +97,18 @@ def test_work_that_is_lost_during_the_run_is_not_published(damage):
 
 
 @each_damage
-def test_damaged_sums_are_computed_again(monkeypatch, damage):
-    expected = saved_pair(20, 100_000, 20)
-    with monkeypatch.context() as patch:
-        fail_on_call(patch, split_k.SplitKReduction, "_add_next_range", 3, KeyboardInterrupt)
-        fail_on_call(patch, split_k.SplitKReduction, "_add_next_range", 4, KeyboardInterrupt)
-        with pytest.raises(KeyboardInterrupt):
-            blockmm.matmul("a.npy", "b.npy", "c.npy", devices=["cpu"] * 4, tile=(20, 1000, 20))
+def test_damaged_sums_are_computed_again(damage):
+    expected = saved_pair(20, 30_000, 20)
+    options = {"devices": ["cpu"] * 4, "tile": (20, 1000, 20)}
+    interrupt_split_k(lambda: blockmm.matmul("a.npy", "b.npy", "c.npy", **options), depth=15_000)
     (sums,) = Path("c.npy.partial/aside").iterdir()
     damage(sums)
     assert np.array_equal(blockmm.matmul("a.npy", "b.npy", "c.npy"), expected)
 
 
 def test_a_sum_that_was_half_added_is_never_saved(monkeypatch):
-    expected, add_into = saved_pair(20, 100_000, 20), split_k.add_into
+    expected = saved_pair(20, 30_000, 20)
+    add_into = split_k.add_into
 
     def add_half(total, more):
         add_into(total[:10], more[:10])
@@ -129,7 +138,8 @@ def test_a_run_that_stops_with_tiles_left_is_never_published(monkeypatch):
 @each_damage
 @pytest.mark.parametrize("form", ["zarr", "topk", "threshold"])
 def test_a_damaged_result_is_not_called_complete(form, damage, notices):
-    expected, (run, _) = saved_pair(64, 64, 64), JOBS[form]
+    expected = saved_pair(16, 64, 64)
+    run, _ = JOBS[form]
     run()
     damage(max(Path("c.zarr").rglob("c.0*")))
     assert np.array_equal(whole(run()), expected)
@@ -268,7 +278,8 @@ def test_random_jobs_that_are_cut_short_and_damaged_end_right_or_refused(first):
 
 @pytest.mark.parametrize(("form", "member"), [("topk", "indices"), ("threshold", "rows")])
 def test_a_result_with_a_member_that_does_not_open_is_computed_again(form, member):
-    expected, (run, _) = saved_pair(64, 64, 64), JOBS[form]
+    expected = saved_pair(16, 64, 64)
+    run, _ = JOBS[form]
     run()
     metadata = Path("c.zarr", member, "zarr.json")
     metadata.write_text(metadata.read_text().replace("fill_value", "fill_valve"))

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from blockmm.runtime.tiles.split_k import SplitKReduction
 from blockmm.store.journal import Journal
 
 ROOT = Path(__file__).parents[2]
@@ -87,5 +88,24 @@ def interrupt(call, after=5):
             record(self, box)
 
         patch.setattr(Journal, "record_finished", record_or_stop)
+        with pytest.raises(Interruption):
+            call()
+
+
+def interrupt_split_k(call, depth):
+    """Run `call`, whose C is one tile, until the ranges of k that start before `depth` have been summed."""
+    commit = SplitKReduction.commit
+    summed_lengths = []
+
+    def commit_or_stop(self, tile):
+        if tile.depth.start >= depth:
+            return
+        commit(self, tile)
+        summed_lengths.append(len(tile.depth))
+        if sum(summed_lengths) >= depth:
+            raise Interruption
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(SplitKReduction, "commit", commit_or_stop)
         with pytest.raises(Interruption):
             call()
