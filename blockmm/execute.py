@@ -19,9 +19,10 @@ from blockmm.errors import (
 from blockmm.formats.opening import open_matrix
 from blockmm.forms.base import Writer, WriterSetup
 from blockmm.matrix.described import DescribedSource
-from blockmm.matrix.labels import Labels, encoded, require_aligned
+from blockmm.matrix.labels import Labels, require_aligned
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.queries import locations_of, patterns_of
+from blockmm.matrix.stored_labels import encode_labels
 from blockmm.options import Options
 from blockmm.planning.plan import Plan
 from blockmm.product import Product
@@ -170,8 +171,8 @@ class _Run:
         # A zarr array's coordinates lie beside it, and are no part of its fingerprint.
         result_store = self._job.result_store
         assert result_store
-        labels = encoded(self._product.labels)
-        if labels and encoded(open_result(result_store.location).labels) != labels:
+        labels = encode_labels(self._product.labels)
+        if labels and encode_labels(open_result(result_store.location).labels) != labels:
             log.warning(
                 "%s was stored without the labels that its inputs have now: "
                 "pass overwrite (--overwrite) to store them",

@@ -176,7 +176,7 @@ class Product:
     def panel_transform(self, side: Side, box: Box) -> PanelTransform | None:
         """Return the transform that the kernel applies to a rectangle of `streamed`, as it is stored."""
         transform = self._on_device(side)
-        return Standardization(transform.terms(box)) if transform else None
+        return Standardization(transform.mean_and_scale(box)) if transform else None
 
     def problem(self, history: History, access: Mapping[Side, Access] | None = None) -> Problem:
         """Describe, in plain numbers for the planner, what `history` leaves to be done."""

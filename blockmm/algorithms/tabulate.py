@@ -16,7 +16,7 @@ import numpy as np
 from blockmm.errors import storage_errors
 from blockmm.execute import execute_step, require_unrelated
 from blockmm.formats.raw import file_fingerprint
-from blockmm.matrix.labels import outline
+from blockmm.matrix.stored_labels import outline_labels
 from blockmm.options import Options
 from blockmm.product import Product
 from blockmm.results.selections import Selected, TopK
@@ -74,7 +74,7 @@ def tabulate(product_at: Callable[[Path], Product], out: Any, runtime: Runtime, 
         result = execute_step(product, runtime, options)
         with storage_errors(f"write to {table.name}"):
             result = _write_and_copy(result, table, ending, runtime.budget.total_bytes)
-            provenance = result.provenance | {"labels": {"sides": outline(result.labels)}}
+            provenance = result.provenance | {"labels": {"sides": outline_labels(result.labels)}}
             attach_provenance(table.unpublished_path, provenance)
         result_writer.publish()
     return replace(result, location=table.location)

@@ -1,4 +1,9 @@
-"""The CF conventions for packed and missing values, as NetCDF and xarray's zarr have them. xarray decodes."""
+"""Decode packed and missing values by the CF (Climate and Forecast) conventions.
+
+NetCDF files, and the zarr arrays that xarray writes, declare these in attributes: a stored value `x` means
+`x * scale_factor + add_offset`, unless it is a fill value. xarray does the arithmetic, so that the values
+are exactly those that its users see.
+"""
 
 import copy
 import math
@@ -17,33 +22,38 @@ from blockmm.matrix.transforms import Transform
 from blockmm.util.dtypes import Array, DType
 from blockmm.util.geometry import Box
 
-FILLS = ("_FillValue", "missing_value")
+FILLS = ("_FillValue", "missing_value")  # the attributes that declare missing values
 _SCALING = ("scale_factor", "add_offset")
-PACKING = (*_SCALING, *FILLS, "_Unsigned")
+PACKING = (*_SCALING, *FILLS, "_Unsigned")  # all the attributes that change what stored values mean
 
 
 def is_scaled(attributes: Mapping[str, Any]) -> bool:
-    return bool(
-        np.any(attributes.get("scale_factor", 1) != 1) or np.any(attributes.get("add_offset", 0) != 0)
-    )
+    """Tell whether the attributes declare a scale other than 1, or an offset other than 0."""
+    has_scale = np.any(attributes.get("scale_factor", 1) != 1)
+    has_offset = np.any(attributes.get("add_offset", 0) != 0)
+    return bool(has_scale or has_offset)
 
 
-def _coding(name: str, kind: str, attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """The attributes that change values of this kind, as xarray takes them."""
+def _coding_of(name: str, dtype: DType, attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """Check and return the attributes that change values of this type, in the form that xarray takes."""
     coding: dict[str, Any] = {}
-    for key in filter(attributes.__contains__, (*_SCALING, *FILLS)):
+    for key in (*_SCALING, *FILLS):
+        if key not in attributes:
+            continue
         values = np.ravel(attributes[key])
         if values.dtype.kind not in "iuf" or (values.size != 1 and key != "missing_value"):
             raise InputError(
                 f"{name} has a {key} that is not one number: pass the h5py or zarr array "
                 "to use the values as stored"
             )
-        if len(values := values[~np.isnan(values)]):
+        values = values[~np.isnan(values)]  # A fill value of NaN needs no decoding.
+        if len(values):
             coding[key] = values[0] if len(values) == 1 else values
-    word = attributes.get("_Unsigned", "")
-    word = (word.decode("latin-1") if isinstance(word, bytes) else str(word)).lower()
-    if (kind, word) in (("i", "true"), ("u", "false")):
-        coding["_Unsigned"] = word
+    unsigned = attributes.get("_Unsigned", "")
+    unsigned = (unsigned.decode("latin-1") if isinstance(unsigned, bytes) else str(unsigned)).lower()
+    contradicts_stored_type = (dtype.kind, unsigned) in (("i", "true"), ("u", "false"))
+    if contradicts_stored_type:
+        coding["_Unsigned"] = unsigned
     return coding
 
 
@@ -57,28 +67,35 @@ def _decode_with_xarray(stored: Array, coding: dict[str, Any]) -> Array:
 
 
 def decoded(matrix: Matrix, attributes: Mapping[str, Any], default_fill: Any = None) -> Matrix:
-    """The values that xarray would show. `default_fill` marks what NetCDF masks where nothing is declared."""
-    coding = _coding(matrix.name, matrix.dtype.kind, attributes)
-    default_fill = None if "_FillValue" in attributes else default_fill
+    """Return the matrix with the values that xarray would show, given the array's attributes.
+
+    `default_fill` is what NetCDF leaves in entries that were never written. It counts as missing unless the
+    attributes declare a `_FillValue` of their own.
+    """
+    coding = _coding_of(matrix.name, matrix.dtype, attributes)
+    if "_FillValue" in attributes:
+        default_fill = None
     if not coding and default_fill is None:
         return matrix
     return matrix.with_transform(DecodeConventions(matrix, coding, default_fill))
 
 
 def coordinate(values: Array, attributes: Mapping[str, Any]) -> Array:
-    """Unpacked, and with times as dates, where xarray can tell them."""
+    """Return a coordinate's values unpacked, and with times as dates. If xarray fails, leave them be."""
     is_packed = is_scaled(attributes) or "_Unsigned" in attributes
-    if not is_packed and " since " not in str(attributes.get("units")):
+    is_time = " since " in str(attributes.get("units"))
+    if not is_packed and not is_time:
         return values
     coding = {key: attributes[key] for key in ("units", "calendar") if attributes.get(key)}
     with suppress(ValueError, ImportError):
-        coding |= _coding("a coordinate", values.dtype.kind, attributes) if is_packed else {}
+        if is_packed:
+            coding |= _coding_of("a coordinate", values.dtype, attributes)
         return _decode_with_xarray(values, coding)
     return values
 
 
 def decoded_already(matrix: Matrix) -> Matrix:
-    """One whose library has put NaN for its declared fill values."""
+    """Note that a matrix's own library puts NaN for its fill values, so that `standardize` skips NaN."""
     return matrix.with_transform(DecodeConventions(matrix, {}))
 
 
@@ -90,20 +107,21 @@ class DecodeConventions(Transform):
         self._stored_dtype = matrix.dtype
         self._coding = coding
         self._default_fill = default_fill
-        self._also_missing: float | None = None
+        self._also_missing: float | None = None  # a further marker, which the user gave to `standardize`
         self.domain = matrix.selection
-        self.description = repr((coding, default_fill))
+        self.description = repr((coding, default_fill))  # The fingerprints of slices contain this text.
         self.dtype = self._decode(np.zeros((1, 1), matrix.dtype)).dtype
-        # The stored values, a mask, and two copies of the decoded ones.
+        # Decoding holds the stored values, two masks, and up to three copies of the decoded values.
         self.scratch_per_entry = matrix.dtype.itemsize + 2 + 3 * self.dtype.itemsize
 
     def _decode(self, stored: Array) -> Array:
+        """Return the unpacked values, with NaN for the declared fill values."""
         if not self._coding:
             return stored
         # A marker is often a double beside float32 data, and must be rounded as the data was.
-        is_rounded = stored.dtype.kind == "f"
+        is_float = stored.dtype.kind == "f"
         coding = {
-            key: value.astype(stored.dtype) if is_rounded and key in FILLS else value
+            key: value.astype(stored.dtype) if is_float and key in FILLS else value
             for key, value in self._coding.items()
         }
         # xarray warns if it is given several markers, and a reader thread must not touch the filters of
@@ -113,12 +131,12 @@ class DecodeConventions(Transform):
             coding["missing_value"] = other_markers.pop()
         values = _decode_with_xarray(stored, coding)
         for marker in other_markers:
-            values[stored.view(self._meant_dtype) == marker] = np.nan
+            values[stored.view(self._intended_dtype) == marker] = np.nan
         return values
 
     @property
-    def _meant_dtype(self) -> DType:
-        """The type of the stored values, once `_Unsigned` has had its say."""
+    def _intended_dtype(self) -> DType:
+        """The type of the stored values, made signed or unsigned as `_Unsigned` says."""
         kind = {"true": "u", "false": "i"}.get(self._coding.get("_Unsigned", ""))
         return np.dtype(f"{kind}{self._stored_dtype.itemsize}") if kind else self._stored_dtype
 
@@ -126,7 +144,13 @@ class DecodeConventions(Transform):
         into[...] = self._decode(values)
         if self._also_missing is not None:
             into[is_missing(values, self._also_missing) | is_missing(into, self._also_missing)] = np.nan
-        if self._default_fill is None or not (is_unwritten := values == self._default_fill).any():
+        if self._default_fill is not None:
+            self._mark_unwritten(values, into)
+
+    def _mark_unwritten(self, stored: Array, into: Array) -> None:
+        """Put NaN for the entries that NetCDF never wrote. Integers have no NaN, so they get one notice."""
+        is_unwritten = stored == self._default_fill
+        if not is_unwritten.any():
             return
         if self.dtype.kind == "f":
             into[is_unwritten] = np.nan
@@ -140,6 +164,7 @@ class DecodeConventions(Transform):
             self._default_fill = None
 
     def for_standardizing(self, missing: float | None) -> tuple[Transform, float | None]:
+        """Have the user's marker become NaN as the declared ones do, so that only NaN is then missing."""
         if self.dtype.kind != "f":
             return self, missing
         if missing is None or math.isnan(missing):
@@ -154,7 +179,8 @@ class DecodeConventions(Transform):
             content = content | {"missing": str(self._also_missing)}
         if not self._coding:
             return content
-        # As format version 1 has it.
+        # The form of this digest is fixed by version 1 of the stored format.
+        scaling = [self._coding.get(key) for key in _SCALING]
         fills = [value for key in FILLS for value in np.ravel(self._coding.get(key, ()))]
-        meant = self._meant_dtype if self._coding.get("_Unsigned") == "true" else self._stored_dtype
-        return content | {"packing": digest([*map(self._coding.get, _SCALING), fills, meant])}
+        dtype = self._intended_dtype if self._coding.get("_Unsigned") == "true" else self._stored_dtype
+        return content | {"packing": digest([*scaling, fills, dtype])}

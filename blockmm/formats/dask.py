@@ -1,4 +1,4 @@
-"""Dask arrays."""
+"""Read a Dask array by computing one slice at a time, or have a cluster store it for its workers to read."""
 
 import math
 import sys
@@ -24,19 +24,21 @@ _NAME = "the dask array"
 
 
 class DaskSource(Foreign):
+    """A two-dimensional Dask array. Each read computes the chunks that it touches, and keeps none."""
+
     def __init__(self, array: Any) -> None:
         self.name = _NAME
         self.array = array
         self.shape = (int(array.shape[0]), int(array.shape[1]))
         self.dtype = native_numeric(array.dtype, _NAME)
         rows, columns = (max(1, int(side)) for side in array.chunksize)
-        # A chunk, what it was computed from, and the joined slice. A deeper graph may take more.
+        # A read holds a chunk, what that was computed from, and the joined slice. A deeper graph takes more.
         self.layout = StorageLayout("chunks", (rows, columns), 3 * self.dtype.itemsize)
         distributed = sys.modules.get("distributed")
         self._is_on_cluster = bool(distributed and distributed.futures_of(array))
 
     def header(self) -> Source:
-        """Its shape, type and chunks, without the graph."""
+        """Return a stand-in with this shape, type and layout but no graph, which is cheap to send."""
         header = DescribedSource(self.name, self.shape, self.dtype)
         header.layout = self.layout
         return header
@@ -44,7 +46,8 @@ class DaskSource(Foreign):
     def read(self, box: Box, into: Array) -> None:
         if not box.area:
             return
-        # The readers are the parallelism. Only chunks that a cluster holds need that cluster's scheduler.
+        # blockmm's reader threads already work in parallel, so Dask computes on the calling thread. Only
+        # chunks that a cluster holds need that cluster's scheduler.
         options = {} if self._is_on_cluster else {"scheduler": "synchronous"}
         with storage_errors(f"compute {self.name}"), callers_code():
             copy_slice(self.array[box.slices].compute(**options), into, self.name)
@@ -62,6 +65,7 @@ class DaskSource(Foreign):
 
 
 def open_object(array: Any, request: Request) -> Matrix:
+    """Open a dense Dask array of known shape, without computing any of it."""
     request.require_no_key(_NAME)
     if any(math.isnan(side) for side in array.shape):
         raise InputError(f"{_NAME} has chunks of unknown size: call .compute_chunk_sizes() on it first")
@@ -77,7 +81,7 @@ def store_dask(source: DaskSource, location: Path | str, client: Any) -> Source:
     import dask.array
     import zarr
 
-    from blockmm.formats.zarr import ZarrSource, open_store
+    from blockmm.formats.zarr_source import ZarrSource, open_store
 
     chunks = source.layout.chunk
     with storage_errors(f"store {source.name} beside the result"):
@@ -86,4 +90,4 @@ def store_dask(source: DaskSource, location: Path | str, client: Any) -> Source:
             store, shape=source.shape, chunks=chunks, dtype=source.dtype, compressors=None, overwrite=True
         )
         dask.array.store(source.array.rechunk(chunks), array, lock=False, scheduler=client.get)
-    return ZarrSource(array, source.name, source.shape, False, location)
+    return ZarrSource(array, source.name, source.shape, by_column=False, location=location)

@@ -1,4 +1,7 @@
-"""A chunked or sequential matrix that is decoded once, to a plain file, and read from there."""
+"""Decode a compressed or text matrix once into a plain scratch file, and read it from there afterwards.
+
+That pays when a run would decode the same chunks many times, or when a text is too large to be loaded.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -17,10 +20,13 @@ from blockmm.util import system
 from blockmm.util.dtypes import Array
 from blockmm.util.geometry import Box, cut
 
-_LARGEST_PIECE_BYTES = 256 << 20
+_MAX_PIECE_BYTES = 256 << 20
+_MAX_PARTS_PER_CHUNK = 16
 
 
 class DecodedSource(Copy, Located, FileAligned, Preparable):
+    """An uncompressed, row-major copy of `original` at `path`. It is written when it is prepared."""
+
     layout = StorageLayout("file")
 
     def __init__(self, original: Source, path: Path) -> None:
@@ -46,35 +52,43 @@ class DecodedSource(Copy, Located, FileAligned, Preparable):
     def prepare(self, memory: int) -> int:
         if self._copy:
             return 0
+        row_bytes = self.shape[1] * self.dtype.itemsize
         with storage_errors(f"write to {quoted(self._path.parent)}"), FileIO(self._path, "w") as file:
-            for box, values in self._pieces(memory):
-                runs, start = np.ascontiguousarray(values).view(np.uint8), self.file_offset(box)
-                for index, run in enumerate(
-                    runs.reshape(1, -1) if len(box.columns) == self.shape[1] else runs
-                ):
-                    system.write_at(file, start + index * self.shape[1] * self.dtype.itemsize, run)
+            for box, values in self._decode_in_pieces(memory):
+                # Each row of the box is one run of bytes, but whole rows join up into a single run.
+                runs = np.ascontiguousarray(values).view(np.uint8)
+                if len(box.columns) == self.shape[1]:
+                    runs = runs.reshape(1, -1)
+                start = self.file_offset(box)
+                for index, run in enumerate(runs):
+                    system.write_at(file, start + index * row_bytes, run)
         self._copy = RawSource(self._path, self.shape, self.dtype)
         return self.nbytes
 
-    def _pieces(self, memory: int) -> Iterator[tuple[Box, Array]]:
-        storage, item = self.original.layout, self.dtype.itemsize
+    def _decode_in_pieces(self, memory: int) -> Iterator[tuple[Box, Array]]:
+        """Yield all of the original within `memory` bytes. An array is valid until the next is asked for."""
+        layout = self.original.layout
+        item_bytes = self.dtype.itemsize
         if is_sequential(self.original):
-            yield from scan(self.original, max(1, min(memory // 4, _LARGEST_PIECE_BYTES) // item))
+            piece_bytes = min(memory // 4, _MAX_PIECE_BYTES)
+            yield from scan(self.original, max(1, piece_bytes // item_bytes))
             return
-        chunk, room = math.prod(storage.chunk), memory * 7 // 8
-        entries = max(1, min(room // (item + storage.scratch_per_entry), _LARGEST_PIECE_BYTES // item))
-        # Where a chunk does not fit beside its decoder's memory, it is decoded for each of a few parts.
-        held = (
-            entries
-            if entries >= chunk
-            else max(chunk // 16, (room - chunk * storage.scratch_per_entry) // item, 1)
-        )
-        buffer = system.allocate(held * item)
-        for piece in storage.pieces(Box.of(self.shape), entries):
-            for columns in cut(piece.columns, held):
-                for rows in cut(piece.rows, held // len(columns)):
+        usable_bytes = memory * 7 // 8
+        entries_that_fit = usable_bytes // (item_bytes + layout.scratch_per_entry)
+        piece_entries = max(1, min(entries_that_fit, _MAX_PIECE_BYTES // item_bytes))
+        chunk_entries = math.prod(layout.chunk)
+        buffer_entries = piece_entries
+        if piece_entries < chunk_entries:
+            # A chunk does not fit beside its decoder's memory, so it is decoded anew for each of a few parts.
+            spare_bytes = usable_bytes - chunk_entries * layout.scratch_per_entry
+            buffer_entries = max(chunk_entries // _MAX_PARTS_PER_CHUNK, spare_bytes // item_bytes, 1)
+        buffer = system.allocate(buffer_entries * item_bytes)
+        for piece in layout.pieces(Box.of(self.shape), piece_entries):
+            for columns in cut(piece.columns, buffer_entries):
+                for rows in cut(piece.rows, buffer_entries // len(columns)):
                     box = Box(rows, columns)
-                    self.original.read(box, values := system.shaped(buffer, box.shape, self.dtype))
+                    values = system.shaped(buffer, box.shape, self.dtype)
+                    self.original.read(box, values)
                     yield box, values
 
     @property
@@ -84,12 +98,18 @@ class DecodedSource(Copy, Located, FileAligned, Preparable):
 
 
 def spilling(folder: object, budget: int) -> Callable[[Source], Source]:
-    """Sends to `folder` what would have to be loaded whole, and would take most of the budget."""
+    """Return a function that swaps a source for a decoded copy in `folder`, if it is too large to load.
+
+    That is a source which would be loaded whole, would take over half of `budget`, and can be scanned in
+    little memory. Other sources are returned as they are, and so are all if `folder` is not a local path.
+    """
     copies: dict[Source, Source] = {}
 
-    def change(source: Source) -> Source:
+    def spill(source: Source) -> Source:
         if not isinstance(folder, Path) or not is_sequential(source) or 2 * resident_bytes(source) <= budget:
             return source
-        return copies.setdefault(source, DecodedSource(source, folder / f"parsed-{len(copies)}"))
+        if source not in copies:
+            copies[source] = DecodedSource(source, folder / f"parsed-{len(copies)}")
+        return copies[source]
 
-    return change
+    return spill

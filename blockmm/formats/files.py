@@ -1,4 +1,4 @@
-"""What formats that live in one file have in common."""
+"""Provide what the formats that live in a single file share: opening a raw array, and noticing changes."""
 
 import hashlib
 import json
@@ -15,13 +15,14 @@ from blockmm.util.dtypes import DType, native_numeric
 
 
 def digest(values: object) -> str:
+    """Return a hash of some JSON values, for a fingerprint. Anything that is not JSON counts as its `str`."""
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def open_stretch(
     path: Path, name: str, shape: tuple[int, ...], dtype: DType, offset: int, order: str = "C"
 ) -> Matrix:
-    """An array that lies uncompressed at `offset`. Messages call it `name`."""
+    """Open an array that lies uncompressed from byte `offset` of a file. Messages call it `name`."""
     native_numeric(dtype, name)
     matrix = Matrix.stored(name, shape, order, lambda sides: RawSource(path, sides, dtype, offset))
     matrix.source.name = name
@@ -29,7 +30,11 @@ def open_stretch(
 
 
 class MemberSource(Located):
-    """A named array in a file, which takes more to read than an offset."""
+    """The base for an array, named `key` within a file, that must be decoded and not just read at an offset.
+
+    It provides the identity, the fingerprint and the location. A subclass sets the name, shape, type and
+    layout, and calls `_require_unchanged` when it reads.
+    """
 
     def __init__(self, path: Path, key: str) -> None:
         self._path = path.absolute()
@@ -39,6 +44,7 @@ class MemberSource(Located):
         self._version = status.st_size, status.st_mtime_ns
 
     def _require_unchanged(self) -> None:
+        """Raise if the file's size or modification time has changed since it was opened."""
         status = self._path.stat()
         if (status.st_size, status.st_mtime_ns) != self._version:
             raise StorageError(f"{self.name} was changed or shortened since it was opened")

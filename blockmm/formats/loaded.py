@@ -1,4 +1,4 @@
-"""An array that can only be decoded from start to end, and so is held in memory."""
+"""Hold in memory, within the budget, an array whose file can only be decoded from start to end."""
 
 import threading
 from abc import abstractmethod
@@ -24,7 +24,7 @@ GREATEST_DEFLATE_RATIO = 1032
 
 
 def fill(into: Array, stored: DType, read: Callable[[int], bytes]) -> None:
-    """Fill the vector `into` from a stream of `stored` values, a little at a time."""
+    """Fill the vector `into` from a stream of values of type `stored`, in steps that need little memory."""
     for part in cut(range(len(into)), _STEP_BYTES // stored.itemsize):
         data = read(len(part) * stored.itemsize)
         if len(data) < len(part) * stored.itemsize:
@@ -33,8 +33,14 @@ def fill(into: Array, stored: DType, read: Callable[[int], bytes]) -> None:
 
 
 class LoadedSource(MemberSource, Preparable, ZeroCopy):
+    """The base for an array that cannot be read in parts, such as one in a compressed .npz.
+
+    It is loaded whole when it is prepared or first read, and stays for as long as the source does. A pickled
+    copy leaves the entries behind and loads them anew. A subclass provides `_decode` and `remedy`.
+    """
+
     layout = StorageLayout("memory", is_zero_copy=True)
-    remedy: str  # how to convert it into something that streams
+    remedy: str  # what to tell a user whose budget is too small: how to store it so that it streams
 
     def __init__(self, path: Path, key: str, name: str, shape: tuple[int, int], dtype: DType) -> None:
         super().__init__(path, key)
@@ -63,19 +69,20 @@ class LoadedSource(MemberSource, Preparable, ZeroCopy):
                 f"{format_bytes(self.resident_bytes, at_least=True)} where the budget leaves "
                 f"{format_bytes(max(memory, 0))}: raise host_memory, or {self.remedy}"
             )
-        fetched = self.preparing_bytes
+        bytes_read = self.preparing_bytes
         with storage_errors(f"read {self.name}"):
             self._require_unchanged()
-        self._loaded()
-        return fetched
+        self._load_once()
+        return bytes_read
 
     def read(self, box: Box, into: Array) -> None:
-        into[...] = self._loaded()[box.slices]
+        into[...] = self._load_once()[box.slices]
 
     def zero_copy_view(self, box: Box) -> AbstractContextManager[Array]:
-        return nullcontext(self._loaded()[box.slices])
+        return nullcontext(self._load_once()[box.slices])
 
-    def _loaded(self) -> Array:
+    def _load_once(self) -> Array:
+        """Return all the entries, decoding them if no thread has yet done so."""
         with self._lock:
             if self._array is None:
                 array = system.allocate_matrix(self.shape, self.dtype)
@@ -83,6 +90,7 @@ class LoadedSource(MemberSource, Preparable, ZeroCopy):
                     try:
                         self._decode(array.reshape(-1))
                     finally:
+                        # A change to the file is the better explanation of any error in decoding it.
                         self._require_unchanged()
                 self._array = array
             return self._array

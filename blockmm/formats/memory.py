@@ -1,4 +1,4 @@
-"""A NumPy array of this process."""
+"""Serve a NumPy array of this process as a source, without copying it."""
 
 from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
@@ -13,6 +13,8 @@ from blockmm.util.geometry import Box
 
 
 class MemorySource(ZeroCopy, SharesMemory):
+    """A two-dimensional array with any strides. If its rows are dense, it is multiplied where it lies."""
+
     def __init__(self, array: Array) -> None:
         self.name = "an array in memory"
         self.shape = (array.shape[0], array.shape[1])
@@ -28,6 +30,7 @@ class MemorySource(ZeroCopy, SharesMemory):
 
     @property
     def identity(self) -> Hashable:
+        # The address is used, and not the object, so that `x` and `x.T` are seen to be one matrix.
         return self._array.ctypes.data, self._array.strides, self.shape, self._array.dtype
 
     def fingerprint(self) -> None:

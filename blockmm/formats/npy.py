@@ -1,4 +1,4 @@
-"""NumPy's .npy format."""
+"""Open NumPy's .npy files, together with any labels that blockmm stored after the values."""
 
 import io
 import json
@@ -15,22 +15,29 @@ from numpy.lib import format as npy_format
 from blockmm.errors import InputError, log, quoted, storage_errors
 from blockmm.formats.files import open_stretch
 from blockmm.formats.request import Request, require_short_index
-from blockmm.matrix.labels import decoded
 from blockmm.matrix.matrix import Matrix
+from blockmm.matrix.stored_labels import decode_labels
 from blockmm.util.dtypes import DType
 from blockmm.util.quiet import ignoring_warnings
 
 MAGIC = b"\x93NUMPY"
-# A result's labels follow its values, where NumPy does not look: this and an outline, and then JSON.
+# A result's labels follow its values, where NumPy does not look. First comes one line that holds this mark
+# and an outline of the labels. The labels themselves fill the rest of the file.
 LABELS_MARK = b"blockmm labels "
-_LONGEST_HEADER = 10_000
+_MAX_HEADER_BYTES = 10_000
+# A file opens with the magic string, two bytes for the version, and two or four for the header's length.
+_VERSION_OFFSET = 6
+_LENGTH_OFFSET = 8
+_MAX_PREFIX_BYTES = 12
 
 
 class Header(NamedTuple):
+    """What a .npy file says about its array."""
+
     shape: tuple[int, ...]
-    order: str
+    order: str  # "C" or "F"
     dtype: DType
-    length: int
+    length: int  # the bytes that precede the values
 
     @property
     def data_bytes(self) -> int:
@@ -38,31 +45,34 @@ class Header(NamedTuple):
 
 
 def recognizes(path: Path, head: bytes) -> bool:
+    """Tell whether a file that begins with `head` is a .npy file."""
     return head.startswith(MAGIC)
 
 
 def read_header(file: IO[bytes], name: str) -> Header:
-    head = file.read(12 + _LONGEST_HEADER)
-    prefix = head[:12].ljust(12, b"\0")
-    version = prefix[6]
+    """Parse the header at the file's position, which is left somewhere past the header's end."""
+    head = file.read(_MAX_PREFIX_BYTES + _MAX_HEADER_BYTES)
+    prefix = head[:_MAX_PREFIX_BYTES].ljust(_MAX_PREFIX_BYTES, b"\0")
+    version = prefix[_VERSION_OFFSET]
     if not prefix.startswith(MAGIC) or version not in (1, 2, 3):
         raise InputError(f"{name} is not a .npy file of version 1, 2 or 3")
-    (length,) = struct.unpack_from("<H" if version == 1 else "<I", prefix, 8)
-    require_short_index(name, length, _LONGEST_HEADER)
-    text = io.BytesIO(head[8:])
+    (length,) = struct.unpack_from("<H" if version == 1 else "<I", prefix, _LENGTH_OFFSET)
+    require_short_index(name, length, _MAX_HEADER_BYTES)
+    text = io.BytesIO(head[_LENGTH_OFFSET:])
     # Version 3 differs from 2 only in the encoding of field names, which a matrix does not have.
     parse = npy_format.read_array_header_1_0 if version == 1 else npy_format.read_array_header_2_0
     try:
-        with ignoring_warnings():
+        with ignoring_warnings():  # NumPy warns of headers that Python 2 wrote.
             shape, fortran_order, dtype = parse(text)
     except (ValueError, TypeError, SyntaxError, RecursionError, tokenize.TokenError) as error:
         raise InputError(f"{name} has a damaged or truncated .npy header; write it again") from error
     if any(side < 0 or isinstance(side, bool) for side in shape):
         raise InputError(f"{name} has a damaged .npy header: its shape is {shape}")
-    return Header(shape, "F" if fortran_order else "C", dtype, 8 + text.tell())
+    return Header(shape, "F" if fortran_order else "C", dtype, _LENGTH_OFFSET + text.tell())
 
 
 def open_file(path: Path, request: Request) -> Matrix:
+    """Open the first array of a .npy file."""
     name = quoted(path)
     request.require_no_key(name)
     with path.open("rb") as file:
@@ -70,20 +80,22 @@ def open_file(path: Path, request: Request) -> Matrix:
         dtype = request.type_of(header.dtype)
         matrix = open_stretch(path, name, header.shape, dtype, header.length, header.order)
         file.seek(header.length + header.data_bytes)
-        after = file.readline(_LONGEST_HEADER)
-        start = file.tell()
-    if after.startswith(MAGIC):
+        next_line = file.readline(_MAX_HEADER_BYTES)
+        labels_offset = file.tell()
+    if next_line.startswith(MAGIC):
         log.warning(
             "%s holds further arrays after its first, which alone is read: save each to a file of its own",
             name,
         )
-    if not after.startswith(LABELS_MARK):
+    if not next_line.startswith(LABELS_MARK):
         return matrix
-    note = json.loads(after.removeprefix(LABELS_MARK))
-    sides = decoded(note["sides"], partial(_rest_of, path.absolute(), start))
-    return matrix.labelled(*(labels for labels, is_kept in zip(sides, note["kept"], strict=True) if is_kept))
+    outline = json.loads(next_line.removeprefix(LABELS_MARK))
+    sides = decode_labels(outline["sides"], partial(_read_to_end, path.absolute(), labels_offset))
+    # A vector keeps only one of the two sides of the product that it came from.
+    kept = [labels for labels, is_kept in zip(sides, outline["kept"], strict=True) if is_kept]
+    return matrix.labelled(*kept)
 
 
-def _rest_of(path: Path, start: int) -> bytes:
+def _read_to_end(path: Path, offset: int) -> bytes:
     with storage_errors(f"read {quoted(path)}"):
-        return np.fromfile(path, np.uint8, offset=start).tobytes()
+        return np.fromfile(path, np.uint8, offset=offset).tobytes()

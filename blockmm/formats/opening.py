@@ -1,4 +1,4 @@
-"""Tell what an operand is, and open it."""
+"""Tell what kind of thing an operand is, such as a path, a list of shards or an array, and open it lazily."""
 
 import array
 import importlib
@@ -20,8 +20,8 @@ from blockmm.matrix.transforms import Reinterpret
 from blockmm.util.dtypes import as_dtype, bfloat16, is_bfloat16
 from blockmm.util.units import format_shape
 
-# A library, its classes, and the module here whose `open_object` takes them. No object can come from a
-# library that has not been imported, so none is imported just to ask.
+# Each entry names a library, its array classes, and the module of this package whose `open_object` takes
+# them. No object can come from a library that has not been imported, so none is imported just to ask.
 _LIBRARIES = (
     ("numpy", ("ndarray",), "ndarray"),
     ("torch", ("Tensor",), "tensor"),
@@ -66,23 +66,28 @@ def open_matrix(
 def request_for(
     key: Any = None, shape: Any = None, dtype: Any = None, offset: Any = 0, order: Any = "C"
 ) -> Request:
+    """Check the options of `open_matrix`, and gather them in a request."""
     if key is not None and not isinstance(key, str):
         raise InputError(f"key is {key!r}: give the array's name as text")
     if not isinstance(offset, int | np.integer) or offset < 0:
         raise InputError(f"offset is {offset!r}: give a count of bytes, 0 or more")
     if order not in ("C", "F"):
         raise InputError(f"order is {order!r}: give 'C' for row by row, or 'F' for column by column")
-    return Request(key, _sides(shape), None if dtype is None else as_dtype(dtype), int(offset), order)
+    sides = _parse_shape(shape)
+    return Request(key, sides, None if dtype is None else as_dtype(dtype), int(offset), order)
 
 
 def open_as_asked(source: object, request: Request) -> Matrix:
+    """Open an operand as `open_matrix` does, but do not hold it to the requested shape and type."""
     matrix = _open(source, request)
+    # Most formats have no bfloat16, so it is often stored as 16-bit integers.
     if is_bfloat16(request.dtype) and matrix.dtype in (np.uint16, np.int16):
         return matrix.with_transform(Reinterpret(matrix.selection, bfloat16()))
     return matrix
 
 
-def _sides(shape: Any) -> tuple[int, ...] | None:
+def _parse_shape(shape: Any) -> tuple[int, ...] | None:
+    """Check a shape that the user gave as one integer or as several, of which one may be -1."""
     if shape is None:
         return None
     try:
@@ -95,21 +100,27 @@ def _sides(shape: Any) -> tuple[int, ...] | None:
 
 
 def _require_agreement(matrix: Matrix, request: Request) -> None:
-    name, shape, dtype = matrix.name, request.shape, request.dtype
+    """Refuse a matrix whose type or shape is not the one that the user gave."""
+    name = matrix.name
+    dtype = request.dtype
     if dtype is not None and dtype.name != matrix.dtype.name:
         raise InputError(
             f"{name} holds {matrix.dtype}, not {dtype}: dtype says what is stored, and does not convert it"
         )
-    if shape is not None and (
-        len(shape) != len(matrix.shape)
-        or any(side not in (-1, actual) for side, actual in zip(shape, matrix.shape, strict=True))
-    ):
+    shape = request.shape
+    if shape is None:
+        return
+    fits = len(shape) == len(matrix.shape) and all(
+        side in (-1, actual) for side, actual in zip(shape, matrix.shape, strict=True)
+    )
+    if not fits:
         raise InputError(
             f"{name} is {format_shape(matrix.shape)}, not {format_shape(shape)}: check the shape"
         )
 
 
 def _open(source: Any, request: Request) -> Matrix:
+    """Open an operand or one of its shards: a result, an operator, a path, a list of shards or an array."""
     if hasattr(source, "as_operand"):
         return _open(source.as_operand(), request)
     if isinstance(source, str | os.PathLike):
@@ -124,23 +135,34 @@ def _open(source: Any, request: Request) -> Matrix:
 
 
 def _is_shard(item: object) -> bool:
-    """As opposed to a number or a row of numbers."""
+    """Tell whether an item of a list is a matrix in its own right, and not a number or a row of numbers."""
     is_array = len(getattr(item, "shape", ())) > 1
     return is_array or isinstance(item, str | os.PathLike | Matrix) or hasattr(item, "as_operand")
 
 
+def _module_for(source: object) -> str | None:
+    """Return the module of this package that opens an array, if the array's library is a known one."""
+    for library, class_names, module in _LIBRARIES:
+        imported = sys.modules.get(library)
+        classes = tuple(getattr(imported, class_name, ()) for class_name in class_names)
+        if isinstance(source, classes):
+            return f"blockmm.formats.{module}"
+    return None
+
+
 def _open_object(source: Any, name: str, request: Request) -> Matrix:
-    for library, classes, module in _LIBRARIES:
-        if isinstance(source, tuple(getattr(sys.modules.get(library), each, ()) for each in classes)):
-            matrix: Matrix = importlib.import_module(f"blockmm.formats.{module}").open_object(source, request)
-            return matrix
+    """Open an object in memory: by its library if that is known, and otherwise by the protocols it offers."""
+    if module := _module_for(source):
+        matrix: Matrix = importlib.import_module(module).open_object(source, request)
+        return matrix
     request.require_no_key(name)
     if isinstance(source, Matrix):
         return source
     if hasattr(source, "nnz"):
         raise sparse_refusal(name)
     if isinstance(source, list | tuple):
-        return ndarray.open_object(_from_nested(source, name, request), replace(request, dtype=None), name)
+        values = _array_from_lists(source, name, request)
+        return ndarray.open_object(values, replace(request, dtype=None), name)
     if all(hasattr(source, each) for each in ("shape", "dtype", "__getitem__")):
         return open_foreign(source, name)
     if hasattr(source, "__dlpack__") and not hasattr(source, "__array__"):
@@ -155,7 +177,8 @@ def _open_object(source: Any, name: str, request: Request) -> Matrix:
     )
 
 
-def _from_nested(rows: Sequence[Any], name: str, request: Request) -> Any:
+def _array_from_lists(rows: Sequence[Any], name: str, request: Request) -> Any:
+    """Copy a list of numbers, or of rows of numbers, into an array of the requested type."""
     if any(isinstance(row, np.ma.MaskedArray) for row in rows):
         raise InputError(f"{name} holds masked arrays: fill them first, with 0 or NaN")
     try:

@@ -1,4 +1,4 @@
-"""A matrix that lies uncompressed in one stretch of a file."""
+"""Read or map a matrix that lies uncompressed in one contiguous range of a file, and notice if it changes."""
 
 import hashlib
 import os
@@ -23,18 +23,27 @@ _SAMPLE_BYTES = 4096
 
 
 def file_fingerprint(path: Path, offset: int = 0) -> Fingerprint:
-    """Size, modification time and a digest of samples spread over the file from `offset` on."""
+    """Return a file's size, its modification time, and a digest of samples of it from `offset` on.
+
+    The samples are spread evenly, and their number and size are part of the stored format.
+    """
     digest = hashlib.sha256()
     with storage_errors(f"read {quoted(path)}"), FileIO(path) as file:
         status = os.fstat(file.fileno())
-        last = max(0, status.st_size - offset - _SAMPLE_BYTES)
-        for start in sorted({last * index // (_SAMPLES - 1) for index in range(_SAMPLES)}):
+        last_start = max(0, status.st_size - offset - _SAMPLE_BYTES)
+        for start in sorted({last_start * index // (_SAMPLES - 1) for index in range(_SAMPLES)}):
             file.seek(offset + start)
             digest.update(file.read(_SAMPLE_BYTES))
     return {"size": status.st_size, "modification time": status.st_mtime_ns, "content": digest.hexdigest()}
 
 
 class RawSource(Located, FileAligned, ZeroCopy, QuicklyChecked):
+    """A row-major matrix whose first entry is at byte `offset` of a file, in either byte order.
+
+    This serves .npy files, and every other format that leaves an array uncompressed. The file is opened anew
+    for each read, and a read fails if the file's size or modification time has changed since it was opened.
+    """
+
     layout = StorageLayout("file")
 
     def __init__(self, path: Path, shape: tuple[int, int], dtype: DType, offset: int = 0) -> None:
@@ -43,10 +52,10 @@ class RawSource(Located, FileAligned, ZeroCopy, QuicklyChecked):
         self.dtype = native_numeric(dtype, self.name)
         self._path = path.absolute()
         self._offset = offset
-        self._swapped = not dtype.isnative
+        self._is_byte_swapped = not dtype.isnative
         status = path.stat()
-        self._file = system.file_identity(path)
-        self._version = status.st_size, status.st_mtime_ns
+        self._file_identity = system.file_identity(path)
+        self._size_and_time = status.st_size, status.st_mtime_ns
         needed = offset + shape[0] * shape[1] * dtype.itemsize
         if status.st_size < needed:
             raise InputError(
@@ -57,21 +66,24 @@ class RawSource(Located, FileAligned, ZeroCopy, QuicklyChecked):
     def read(self, box: Box, into: Array) -> None:
         if not box.area:
             return
-        start, stride = self.file_offset(box), self.shape[1] * self.dtype.itemsize
+        start = self.file_offset(box)
+        row_bytes = self.shape[1] * self.dtype.itemsize
+        # Each row of the box is one run of bytes, but whole rows join up into a single run.
         runs = into.view(np.uint8)
         if len(box.columns) == self.shape[1] and runs.flags.c_contiguous:
             runs = runs.reshape(1, -1)
         with storage_errors(f"read {self.name}"), FileIO(self._path) as file:
             try:
                 for index, run in enumerate(runs):
-                    system.read_run(self._path, file, start + index * stride, run)
+                    system.read_run(self._path, file, start + index * row_bytes, run)
             finally:
+                # This explains a short read, and catches a change that was made during the read.
                 self._require_unchanged(os.fstat(file.fileno()))
-        if self._swapped:
+        if self._is_byte_swapped:
             into.byteswap(inplace=True)
 
     def can_be_mapped(self) -> bool:
-        if self._swapped or self._offset % self.dtype.itemsize:
+        if self._is_byte_swapped or self._offset % self.dtype.itemsize:
             return False
         with (
             storage_errors(f"read {self.name}"),
@@ -82,7 +94,7 @@ class RawSource(Located, FileAligned, ZeroCopy, QuicklyChecked):
 
     @contextmanager
     def zero_copy_view(self, box: Box) -> Iterator[Array]:
-        """Whole rows are mapped. If that has ceased to be safe, the box is read into as much memory."""
+        """Map the box's whole rows. If that has ceased to be safe, read the box into new memory instead."""
         rows = Box(box.rows, range(self.shape[1]))
         with ExitStack() as held:
             with storage_errors(f"read {self.name}"):
@@ -91,7 +103,8 @@ class RawSource(Located, FileAligned, ZeroCopy, QuicklyChecked):
                 pages = held.enter_context(page_cache.window(file, self.file_offset(rows), nbytes))
                 self._require_unchanged(os.fstat(file.fileno()))
             if pages is None:
-                self.read(box, values := system.allocate_matrix(box.shape, self.dtype))
+                values = system.allocate_matrix(box.shape, self.dtype)
+                self.read(box, values)
                 yield values
             else:
                 yield system.shaped(pages, rows.shape, self.dtype)[box.within(rows)]
@@ -100,15 +113,15 @@ class RawSource(Located, FileAligned, ZeroCopy, QuicklyChecked):
         return self._offset + (box.rows.start * self.shape[1] + box.columns.start) * self.dtype.itemsize
 
     def _require_unchanged(self, status: os.stat_result) -> None:
-        if (status.st_size, status.st_mtime_ns) != self._version:
+        if (status.st_size, status.st_mtime_ns) != self._size_and_time:
             raise StorageError(f"{self.name} was changed or shortened since it was opened")
 
     @property
     def identity(self) -> Hashable:
-        return self._file, self._offset, self.shape, self.dtype, self._swapped
+        return self._file_identity, self._offset, self.shape, self.dtype, self._is_byte_swapped
 
     def fingerprint(self) -> Fingerprint:
-        layout = {"offset": self._offset, "byte order": "swapped" if self._swapped else "native"}
+        layout = {"offset": self._offset, "byte order": "swapped" if self._is_byte_swapped else "native"}
         content = file_fingerprint(self._path, self._offset)
         self.check_unchanged()
         return content | layout

@@ -1,4 +1,4 @@
-"""What the user asked for, and the refusals that all formats share."""
+"""Carry the user's options to each format, and word the refusals that all the formats share."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -9,27 +9,32 @@ from blockmm.errors import InputError, MissingFileError, RefusalError, quoted
 from blockmm.util.dtypes import DType
 from blockmm.util.units import format_shape
 
-# Of a file's table of contents, which is parsed whole.
+# The most bytes that a file's header or table of contents may take, since it is parsed whole in memory.
 LONGEST_INDEX = 100_000_000
-_LISTED = 20
-_BOUNDS = re.compile(r"_(bnds|bounds)$")  # of a coordinate, in the CF conventions
-_LONGEST_CAUSE = 300
+_MAX_ARRAYS_LISTED = 20
+_MAX_CAUSE_CHARACTERS = 300
+# By the CF conventions, an array with such a name holds the bounds of a coordinate's cells, and not data.
+_COORDINATE_BOUNDS = re.compile(r"_(bnds|bounds)$")
 
 
 @dataclass(frozen=True)
 class Request:
-    """The options of `open_matrix`."""
+    """The options of `open_matrix`, already checked, and the ways in which every format applies them."""
 
     key: str | None = None
     shape: tuple[int, ...] | None = None
     dtype: DType | None = None
     offset: int = 0
     order: str = "C"
-    # For one who only looks: it is told a container's arrays, and a long text is not read to its end.
+    # `blockmm info` gives a dictionary, which is filled with the name and shape of each array in the file.
+    # Its presence also means that a long text need not be read to its end.
     listing: dict[str, tuple[int, ...]] | None = field(default=None, compare=False)
 
     def choose(self, name: str, shapes: Mapping[str, tuple[int, ...]]) -> str:
-        """Which of a container's arrays is meant: the named one, or else its only candidate."""
+        """Return the key of the array that is meant: the named one, or else the container's only matrix.
+
+        `name` is the container's, for messages, and `shapes` has the shape of each array in it.
+        """
         if self.listing is not None:
             self.listing.update(shapes)
         if self.key is not None and self.key in shapes:
@@ -37,43 +42,49 @@ class Request:
         if not shapes:
             raise InputError(f"{name} holds no numeric array")
         # MATLAB stores every scalar as 1 × 1.
-        candidates = [key for key, shape in shapes.items() if len(shape) >= 2 and {*shape} != {1}] or [
-            *shapes
-        ]
-        if (
-            self.key is None
-            and len(candidates) == 1
-            and (len(shapes) == 1 or not _BOUNDS.search(candidates[0]))
-        ):
-            return candidates[0]
+        matrices = [key for key, shape in shapes.items() if len(shape) >= 2 and set(shape) != {1}]
+        candidates = matrices or list(shapes)
+        if self.key is None and len(candidates) == 1:
+            only = candidates[0]
+            if len(shapes) == 1 or not _COORDINATE_BOUNDS.search(only):
+                return only
         raise self.undecided(name, shapes)
 
     def undecided(self, name: str, shapes: Mapping[str, tuple[int, ...]]) -> InputError:
+        """Return the refusal that lists a container's arrays, matrices first, for the user to pick one."""
         keys = sorted(shapes, key=lambda key: len(shapes[key]) < 2)
-        listed = [f"{quoted(key)} ({format_shape(shapes[key]) or 'scalar'})" for key in keys[:_LISTED]]
-        if len(keys) > _LISTED:
-            listed.append(f"and {len(keys) - _LISTED:,} more")
+        shown = keys[:_MAX_ARRAYS_LISTED]
+        listed = [f"{quoted(key)} ({format_shape(shapes[key]) or 'scalar'})" for key in shown]
+        if len(keys) > _MAX_ARRAYS_LISTED:
+            listed.append(f"and {len(keys) - _MAX_ARRAYS_LISTED:,} more")
         cause = "holds several arrays" if self.key is None else f"has no numeric array {quoted(self.key)}"
         return InputError(f"{name} {cause}; pick one with 'path:name' or key=, from {', '.join(listed)}")
 
     def require_no_key(self, name: str) -> None:
+        """Refuse a key for the operand `name`, which is one array and not a container of several."""
         if self.key is not None:
             raise InputError(
                 f"{name} is a single array, with no {quoted(self.key)} in it: leave the name out"
             )
 
     def type_of(self, stored: DType) -> DType:
-        """`stored`, unless that is plain bytes, as NumPy saves bfloat16, and the user names their type."""
+        """Return the type in which to read values that are stored as `stored`.
+
+        That is `stored` itself, unless it is plain bytes and the user names a type of the same size. NumPy
+        saves bfloat16 as plain bytes.
+        """
         if self.dtype is not None and stored.name == f"void{8 * self.dtype.itemsize}" and not stored.names:
             return self.dtype
         return stored
 
 
 def member_name(container: str, key: str) -> str:
+    """Return the name, for messages, of one array in a container whose own name is already quoted."""
     return f"{quoted(key)} in {container}"
 
 
 def sparse_refusal(name: str) -> InputError:
+    """Return the error for an operand that turns out to be a sparse matrix."""
     return InputError(
         f"{name} is a sparse matrix, and only dense ones are multiplied: use scipy.sparse or torch.sparse, "
         "or make it dense a stretch of rows at a time and save those as .npy shards"
@@ -81,13 +92,14 @@ def sparse_refusal(name: str) -> InputError:
 
 
 def require_short_index(name: str, length: int, limit: int = LONGEST_INDEX) -> None:
+    """Refuse a header that claims more than `limit` bytes, before any memory is spent on parsing it."""
     if length > limit:
         raise InputError(f"{name} claims a header of {length:,} bytes; the limit is {limit:,}")
 
 
 @contextmanager
 def opening_errors(name: str, remedy: str = "check that it is complete and undamaged") -> Iterator[None]:
-    """Report whatever the system or a format's library raises as a refusal: no work has begun."""
+    """Turn whatever the system or a format's library raises into a refusal, since no work has begun."""
     try:
         yield
     except RefusalError:
@@ -98,4 +110,4 @@ def opening_errors(name: str, remedy: str = "check that it is complete and undam
         raise InputError(f"cannot open {name}: permission denied; check who may read it") from error
     except Exception as error:
         cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
-        raise InputError(f"cannot open {name}: {quoted(cause[:_LONGEST_CAUSE])}; {remedy}") from error
+        raise InputError(f"cannot open {name}: {quoted(cause[:_MAX_CAUSE_CHARACTERS])}; {remedy}") from error

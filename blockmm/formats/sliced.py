@@ -1,4 +1,4 @@
-"""Any object with a shape, a type and slicing."""
+"""Read from an array of any library, given only that it has a shape and a type and can be sliced."""
 
 import threading
 from collections.abc import Hashable, Sequence
@@ -19,7 +19,7 @@ from blockmm.util.turns import callers_code
 
 
 def copy_slice(values: Any, into: Array, name: str) -> None:
-    """Copy what a foreign object gave, without broadcasting it or dropping its mask."""
+    """Copy a slice that another library's array gave, and refuse to broadcast it or to drop its mask."""
     if np.ma.is_masked(values):
         raise StorageError(f"{name} has masked entries: fill them first, with 0 or NaN")
     values = np.asarray(values)
@@ -29,33 +29,45 @@ def copy_slice(values: Any, into: Array, name: str) -> None:
 
 
 def chunked_storage(chunks: object, shape: Sequence[int], item_bytes: int) -> StorageLayout:
-    """For an object that makes each slice afresh. `chunks` counts only if it is the sides of a chunk."""
-    is_grid = isinstance(chunks, tuple | list) and all(isinstance(side, int) and side > 0 for side in chunks)
-    sides: Any = chunks if is_grid and len(chunks) == len(shape) else (1,) * len(shape)  # type: ignore[arg-type]
-    if (chunk := flat_chunk(sides, shape)) != (1, 1):
-        return StorageLayout("chunks", chunk, 3 * item_bytes)
-    return StorageLayout("file", scratch_per_entry=2 * item_bytes)
+    """Return the layout of an array that makes each slice afresh.
+
+    `chunks` is the array's attribute of that name. Libraries use it for many things, so it is believed only
+    if it holds one positive integer for each axis.
+    """
+    chunk_sides: Sequence[int] = (1,) * len(shape)
+    if (
+        isinstance(chunks, tuple | list)
+        and len(chunks) == len(shape)
+        and all(isinstance(side, int) and side > 0 for side in chunks)
+    ):
+        chunk_sides = chunks
+    chunk = flat_chunk(chunk_sides, shape)
+    if chunk == (1, 1):
+        return StorageLayout("file", scratch_per_entry=2 * item_bytes)
+    return StorageLayout("chunks", chunk, scratch_per_entry=3 * item_bytes)
 
 
-def _type_of(array: Any) -> DType:
+def _numpy_dtype_of(array: Any) -> DType:
     # tensorstore and pandas have types of their own, which name NumPy's.
     return as_dtype(getattr(array.dtype, "numpy_dtype", array.dtype))
 
 
 class SlicedSource(Foreign):
+    """Another library's array, read one slice at a time. Any axes after the first are flattened."""
+
     def __init__(
         self,
         array: Any,
         name: str,
         shape: tuple[int, int],
         dtype: DType,
-        storage: StorageLayout,
+        layout: StorageLayout,
         identity: Hashable,
     ) -> None:
         self.name = name
         self.shape = shape
         self.dtype = native_numeric(dtype, name)
-        self.layout = storage
+        self.layout = layout
         self._array = array
         self._identity = identity
         # Nothing says that a foreign object can be sliced from several threads.
@@ -65,11 +77,11 @@ class SlicedSource(Foreign):
         if not box.area:
             return
         with storage_errors(f"read {self.name}"), self._lock, callers_code():
-            copy_slice(
-                self._filled(read_flat(self._array.__getitem__, self._array.shape, box)), into, self.name
-            )
+            values = read_flat(self._array.__getitem__, self._array.shape, box)
+            copy_slice(self._fill_masked(values), into, self.name)
 
-    def _filled(self, values: Array) -> Array:
+    def _fill_masked(self, values: Array) -> Array:
+        """Return a slice as it is to be copied. Here any mask stays, and so is refused."""
         return values
 
     @property
@@ -84,6 +96,7 @@ class SlicedSource(Foreign):
         return None
 
     def __getstate__(self) -> dict[str, Any]:
+        """Leave out the lock, which cannot be pickled."""
         return self.__dict__ | {"_lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -91,9 +104,9 @@ class SlicedSource(Foreign):
 
 
 class MaskingSource(SlicedSource):
-    """Its slices are masked where it declares values missing, as those of a NetCDF variable are."""
+    """An array that masks its missing values, as a NetCDF variable does. They are read as NaN."""
 
-    def _filled(self, values: Array) -> Array:
+    def _fill_masked(self, values: Array) -> Array:
         filled: Array = np.ma.filled(values.astype(self.dtype), np.nan)
         return filled
 
@@ -106,22 +119,36 @@ def open_sliced(
     dtype: DType | None = None,
     kind: type[SlicedSource] = SlicedSource,
 ) -> Matrix:
-    shape, own = tuple(int(side) for side in array.shape), dtype or _type_of(array)
-    how = layout or chunked_storage(getattr(array, "chunks", None), shape or (1,), own.itemsize)
-    return Matrix.stored(
-        name, shape, "C", lambda sides: kind(array, name, sides, own, how, identity or id(array))
-    )
+    """Open a sliceable array as a source of the class `kind`, without reading any of it.
+
+    A caller who knows the library may give the `layout`, `identity` and `dtype`. Otherwise they are taken
+    from the array.
+    """
+    shape = tuple(int(side) for side in array.shape)
+    source_dtype = dtype or _numpy_dtype_of(array)
+    chunks = None if layout else getattr(array, "chunks", None)
+    source_layout = layout or chunked_storage(chunks, shape or (1,), source_dtype.itemsize)
+
+    def make_source(sides: tuple[int, int]) -> SlicedSource:
+        return kind(array, name, sides, source_dtype, source_layout, identity or id(array))
+
+    return Matrix.stored(name, shape, "C", make_source)
 
 
 def open_foreign(array: Any, name: str) -> Matrix:
-    """Its type is that of its slices, whatever it declares. One that is of no use is found out at once."""
+    """Open an array of a library that blockmm does not know, and try it by reading its first entry.
+
+    That refuses a useless object at once. It also shows the type of the slices, which may be wider than the
+    type that the array declares, and whether they are masked.
+    """
     matrix = open_sliced(array, name)
-    if not (corner := Box.of(matrix.sides).overlap(Box.of((1, 1)))).area:
+    corner = Box.of(matrix.sides).overlap(Box.of((1, 1)))
+    if not corner.area:
         return matrix
     with storage_errors(f"read {name}"), callers_code():
         first = read_flat(array.__getitem__, array.shape, corner)
-    fills = {key: getattr(array, key) for key in FILLS if hasattr(array, key)}
-    if isinstance(first, np.ma.MaskedArray) and (fills or first.dtype.kind == "f"):
+    declares_fill = any(hasattr(array, key) for key in FILLS)
+    if isinstance(first, np.ma.MaskedArray) and (declares_fill or first.dtype.kind == "f"):
         dtype = np.result_type(first.dtype, np.float32)
         return decoded_already(open_sliced(array, name, dtype=dtype, kind=MaskingSource))
     # Slices that are narrower than declared lose nothing in the declared type.

@@ -1,4 +1,4 @@
-"""A view with any strides of values that lie uncompressed in a file."""
+"""Read a matrix with any strides from an uncompressed file, as a sliced memmap or a saved tensor needs."""
 
 import math
 from collections.abc import Hashable
@@ -18,13 +18,17 @@ from blockmm.planning.layout import StorageLayout
 from blockmm.util.dtypes import Array, DType, native_numeric
 from blockmm.util.geometry import Box, cut
 
-_LONGEST_STRETCH = 1 << 18  # in entries
-# Reading through a gap of up to this many bytes costs less than another call.
-_SHORT_GAP = 1 << 15
+_MAX_ENTRIES_PER_READ = 1 << 18
+# Reading through a gap of up to this many bytes costs less than another system call.
+_MAX_GAP_BYTES = 1 << 15
 
 
 def order_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> str:
-    """The order in which lines are densest. The transpose gets the other one, unless it is the same view."""
+    """Return "C" if an array's entries lie closer together along its rows, and "F" if along its columns.
+
+    A tie is broken so that the transpose gets the other order, unless it is the same view. That gives an
+    array and its transpose the same source.
+    """
     if len(shape) != 2:
         return "C"
     if 1 in shape or abs(strides[0]) == abs(strides[1]):
@@ -33,77 +37,98 @@ def order_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> str:
 
 
 def reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> range:
-    """The positions from the lowest to the highest entry of a view, counted from its first."""
-    ends = [(side - 1) * stride for side, stride in zip(shape, strides, strict=True)]
-    return range(sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends) + 1)
+    """Return the positions from an array's lowest entry to its highest, in the unit of `strides`.
+
+    The first entry is at position 0, so the range starts below 0 if a stride is negative.
+    """
+    last_steps = [(side - 1) * stride for side, stride in zip(shape, strides, strict=True)]
+    lowest = sum(min(step, 0) for step in last_steps)
+    highest = sum(max(step, 0) for step in last_steps)
+    return range(lowest, highest + 1)
 
 
 class StridedSource(Source):
-    """Reads the stretch that a few rows span, and picks the entries out of it."""
+    """A matrix that is read by fetching all that a few rows span, and picking their entries out of that.
 
-    def __init__(self, stretch: RawSource, name: str, shape: tuple[int, int], strides: tuple[int, int]):
+    `span` holds everything from the matrix's lowest entry to its highest, as one row. `strides` count
+    entries, and may be negative or zero.
+    """
+
+    def __init__(self, span: RawSource, name: str, shape: tuple[int, int], strides: tuple[int, int]):
         self.name = name
         self.shape = shape
-        self.dtype = stretch.dtype
+        self.dtype = span.dtype
         self.layout = StorageLayout("file", scratch_per_entry=2 * self.dtype.itemsize)
-        self._stretch = stretch
+        self._span = span
         self._strides = strides
-        self._first = -reach(shape, strides).start
+        self._first_entry = -reach(shape, strides).start  # where entry [0, 0] lies in the span
 
     def read(self, box: Box, into: Array) -> None:
-        limit = min(box.area, _LONGEST_STRETCH)
-        down, across = (max(1, abs(stride)) for stride in self._strides)
-        gap = (down - across * len(box.columns)) * self.dtype.itemsize
-        height = max(1, limit // down) if gap <= _SHORT_GAP else 1
+        max_entries = min(box.area, _MAX_ENTRIES_PER_READ)
+        row_step, column_step = (max(1, abs(stride)) for stride in self._strides)
+        gap_bytes = (row_step - column_step * len(box.columns)) * self.dtype.itemsize
+        height = max(1, max_entries // row_step) if gap_bytes <= _MAX_GAP_BYTES else 1
+        width = max(1, max_entries // column_step)
         for rows in cut(box.rows, height):
-            for columns in cut(box.columns, max(1, limit // across)):
-                into[Box(rows, columns).within(box)] = self._view(Box(rows, columns))
+            for columns in cut(box.columns, width):
+                piece = Box(rows, columns)
+                into[piece.within(box)] = self._read_piece(piece)
 
-    def _view(self, box: Box) -> Array:
-        span = reach(box.shape, self._strides)
-        corner = self._first + box.rows.start * self._strides[0] + box.columns.start * self._strides[1]
-        values = np.empty((1, len(span)), self.dtype)
-        self._stretch.read(Box(range(1), range(corner + span.start, corner + span.stop)), values)
-        # NumPy's array interface has no name for bfloat16.
-        bits = values[0, -span.start :].view(f"V{self.dtype.itemsize}")
-        steps = [stride * self.dtype.itemsize for stride in self._strides]
-        return as_strided(bits, box.shape, steps).view(self.dtype)
+    def _read_piece(self, box: Box) -> Array:
+        """Read all that a box spans, gaps included, and return a strided view of the box's entries."""
+        row_stride, column_stride = self._strides
+        positions = reach(box.shape, self._strides)
+        corner = self._first_entry + box.rows.start * row_stride + box.columns.start * column_stride
+        values = np.empty((1, len(positions)), self.dtype)
+        self._span.read(Box(range(1), range(corner + positions.start, corner + positions.stop)), values)
+        # `as_strided` goes through NumPy's array interface, which has no name for bfloat16.
+        bits = values[0, -positions.start :].view(f"V{self.dtype.itemsize}")
+        byte_strides = [stride * self.dtype.itemsize for stride in self._strides]
+        return as_strided(bits, box.shape, byte_strides).view(self.dtype)
 
     @property
     def identity(self) -> Hashable:
-        return self._stretch.identity, self.shape, self._strides
+        return self._span.identity, self.shape, self._strides
 
     def fingerprint(self) -> Fingerprint:
-        return self._stretch.fingerprint() | {"strides": list(self._strides)}
+        return self._span.fingerprint() | {"strides": list(self._strides)}
 
     @property
     def children(self) -> tuple[Source, ...]:
-        return (self._stretch,)
+        return (self._span,)
 
 
 def open_strided(
     path: Path, name: str, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, offset: int
 ) -> Matrix:
-    """`strides` count entries. The first entry is at byte `offset`."""
+    """Open an array whose first entry is at byte `offset` of a file. `strides` count entries."""
     native_numeric(dtype, name)
     if len(shape) > 2:
-        axes = [(side, stride) for side, stride in zip(shape[1:], strides[1:], strict=True) if side > 1] or [
-            (1, 1)
-        ]
-        if any(outer != side * inner for (_, outer), (side, inner) in pairwise(axes)):
-            raise InputError(
-                f"{name} has {len(shape)} dimensions that are stored out of order: save it contiguous"
-            )
-        sides, steps = (shape[0], math.prod(shape[1:])), (strides[0], axes[-1][1])
-        return replace(open_strided(path, name, sides, steps, dtype, offset), axes=shape)
+        flat_shape = shape[0], math.prod(shape[1:])
+        flat_strides = strides[0], _flattened_stride(name, shape, strides)
+        return replace(open_strided(path, name, flat_shape, flat_strides, dtype, offset), axes=shape)
     order = order_of(shape, strides)
 
-    def make(sides: tuple[int, int]) -> Source:
-        down, across = (0, *(strides[::-1] if order == "F" else strides))[-2:]
-        if 0 in sides or ((sides[0] == 1 or down == sides[1]) and (sides[1] == 1 or across == 1)):
+    def make_source(sides: tuple[int, int]) -> Source:
+        stored_strides = strides[::-1] if order == "F" else strides
+        row_stride = stored_strides[0] if len(stored_strides) == 2 else 0  # A vector is one row.
+        column_stride = stored_strides[-1]
+        rows_are_adjacent = sides[0] == 1 or row_stride == sides[1]
+        rows_are_dense = sides[1] == 1 or column_stride == 1
+        if 0 in sides or (rows_are_adjacent and rows_are_dense):
             return open_stretch(path, name, sides, dtype, offset).source
-        span = reach(sides, (down, across))
-        stretch = RawSource(path, (1, len(span)), dtype, offset + span.start * dtype.itemsize)
-        return StridedSource(stretch, name, sides, (down, across))
+        positions = reach(sides, (row_stride, column_stride))
+        span = RawSource(path, (1, len(positions)), dtype, offset + positions.start * dtype.itemsize)
+        return StridedSource(span, name, sides, (row_stride, column_stride))
 
-    return Matrix.stored(name, shape, order, make)
+    return Matrix.stored(name, shape, order, make_source)
+
+
+def _flattened_stride(name: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """Return the one stride that steps through all the axes after the first. Refuse if there is none."""
+    axes = [(side, stride) for side, stride in zip(shape[1:], strides[1:], strict=True) if side > 1]
+    if any(outer != side * inner for (_, outer), (side, inner) in pairwise(axes)):
+        raise InputError(
+            f"{name} has {len(shape)} dimensions that are stored out of order: save it contiguous"
+        )
+    return axes[-1][1] if axes else 1

@@ -1,4 +1,4 @@
-"""torch tensors, on any device."""
+"""Open a torch tensor on any device. One in host memory is opened as a NumPy array, without a copy."""
 
 from collections.abc import Hashable
 from types import SimpleNamespace
@@ -23,7 +23,7 @@ _NAME = "the tensor"
 
 
 def dense_type(tensor: torch.Tensor, name: str) -> DType:
-    """The type of a tensor that can be multiplied."""
+    """Return a tensor's type as NumPy names it, and refuse a tensor that is not plain, dense numbers."""
     if tensor.layout != torch.strided and "sparse" in str(tensor.layout):
         raise sparse_refusal(name)
     if tensor.is_quantized:
@@ -38,16 +38,21 @@ def dense_type(tensor: torch.Tensor, name: str) -> DType:
 
 
 def _as_array(tensor: torch.Tensor) -> Array:
-    """A view of a tensor in host memory."""
+    """Return a NumPy view of a tensor in host memory. torch cannot convert bfloat16 by itself."""
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(bfloat16())
     return tensor.numpy()
 
 
-def _addresses(tensor: torch.Tensor) -> Array:
-    strides = tuple(stride * tensor.itemsize for stride in tensor.stride())
-    layout = {"shape": tuple(tensor.shape), "strides": strides, "typestr": f"|V{tensor.itemsize}"}
-    return np.asarray(SimpleNamespace(__array_interface__=layout | {"data": (tensor.data_ptr() or 1, True)}))
+def _as_addresses(tensor: torch.Tensor) -> Array:
+    """Return an array with a tensor's address and strides. It may point at a GPU, so never read it."""
+    interface = {
+        "shape": tuple(tensor.shape),
+        "strides": tuple(stride * tensor.itemsize for stride in tensor.stride()),
+        "typestr": f"|V{tensor.itemsize}",
+        "data": (tensor.data_ptr() or 1, True),  # An empty tensor's address is 0, which NumPy refuses.
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 class TensorSource(SharesMemory):
@@ -59,6 +64,7 @@ class TensorSource(SharesMemory):
         self.dtype = dense_type(tensor, self.name)
         self.layout = StorageLayout("memory", scratch_per_entry=2 * self.dtype.itemsize)
         self._tensor = tensor
+        # Reader threads use other streams than the one on which the caller may still be computing it.
         wait_for_current_stream(tensor)
 
     def read(self, box: Box, into: Array) -> None:
@@ -68,20 +74,21 @@ class TensorSource(SharesMemory):
     @property
     def identity(self) -> Hashable:
         tensor = self._tensor
-        pending = tensor.is_conj(), tensor.is_neg()
-        return tensor.device, tensor.data_ptr(), tensor.stride(), self.shape, self.dtype, pending
+        lazy_flags = tensor.is_conj(), tensor.is_neg()
+        return tensor.device, tensor.data_ptr(), tensor.stride(), self.shape, self.dtype, lazy_flags
 
     def shares_memory_with(self, other: Source) -> bool:
         if not isinstance(other, TensorSource) or self._tensor.device != other._tensor.device:
             return False
-        # As arrays of addresses that are never read, so that NumPy can tell interleaved views apart.
-        return np.shares_memory(_addresses(self._tensor), _addresses(other._tensor))
+        # NumPy's test is exact, so it tells interleaved views apart. It looks only at addresses.
+        return np.shares_memory(_as_addresses(self._tensor), _as_addresses(other._tensor))
 
     def fingerprint(self) -> Fingerprint | None:
         return None
 
 
 def open_object(tensor: Any, request: Request) -> Matrix:
+    """Open a tensor without copying it, or moving it from its device."""
     request.require_no_key(_NAME)
     dense_type(tensor, _NAME)
     if tensor.is_meta:
@@ -93,13 +100,10 @@ def open_object(tensor: Any, request: Request) -> Matrix:
         return ndarray.open_object(_as_array(tensor), request, _NAME)
     shape = tuple(tensor.shape)
     order = order_of(shape, tensor.stride())
-    rows = (
-        tensor.T
-        if order == "F"
-        else tensor[None]
-        if tensor.ndim == 1
-        else tensor.flatten(1)
-        if tensor.ndim
-        else tensor
-    )
+    if order == "F":
+        rows = tensor.T
+    elif tensor.ndim > 1:
+        rows = tensor.flatten(1)
+    else:
+        rows = tensor[None]
     return Matrix.stored(_NAME, shape, order, lambda _: TensorSource(rows))

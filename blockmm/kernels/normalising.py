@@ -250,7 +250,7 @@ class _Normaliser:
         )
         self._work_dtype = torch.float32 if works_in_float32 else torch.float64
         self._values = panel.values
-        self._missing_marker = mean_and_scale.mark(stored_dtype)
+        self._missing_marker = mean_and_scale.missing_marker(stored_dtype)
         self._filler = mean_and_scale.filler
         self._scratch = scratch
 

@@ -1,1 +1,4 @@
-"""The lazy `Matrix`: a rectangle of a source, with transforms and labels."""
+"""Describe operands lazily. A `Matrix` is a rectangle of a `Source`, with transforms and labels.
+
+Start with `matrix.py` and `source.py`. The sources for particular formats are in `blockmm.formats`.
+"""

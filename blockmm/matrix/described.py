@@ -1,4 +1,4 @@
-"""A file that does not exist yet, such as "70711x70711:float32", to plan with."""
+"""Let a job be planned before its files exist, from descriptions such as "70711x70711:float32"."""
 
 import re
 from collections.abc import Hashable
@@ -11,14 +11,19 @@ from blockmm.planning.layout import StorageLayout
 from blockmm.util.dtypes import Array, DType, as_dtype, native_numeric
 from blockmm.util.geometry import Box
 
-_LONGEST_SIDE = 10**15
+_DESCRIPTION = re.compile(r"(?P<rows>\d{1,99})[x×](?P<columns>\d{1,99})(?::(?P<dtype>\w+))?")
+_MAX_SIDE = 10**15
 
 
 class DescribedSource(Source):
+    """A shape and a type with no entries. The planner takes it for a plain file, and reading it fails."""
+
     layout = StorageLayout("file")
 
     def __init__(self, name: str, shape: tuple[int, int], dtype: DType) -> None:
-        self.name, self.shape, self.dtype = name, shape, native_numeric(dtype, name)
+        self.name = name
+        self.shape = shape
+        self.dtype = native_numeric(dtype, name)
 
     def read(self, box: Box, into: Array) -> None:
         raise InputError(f"{self.name} only describes a matrix: it can be planned with, but not read")
@@ -32,16 +37,14 @@ class DescribedSource(Source):
 
 
 def described(operand: object) -> object:
-    """A matrix for a description that names no file; anything else as it is."""
-    match = (
-        re.fullmatch(r"(\d{1,99})[x×](\d{1,99})(?::(\w+))?", operand) if isinstance(operand, str) else None
-    )
-    if match is None or Path(match[0]).exists():
+    """Return a matrix if the operand is a description that names no file, and the operand itself if not."""
+    if not isinstance(operand, str):
         return operand
-    if max(int(match[1]), int(match[2])) > _LONGEST_SIDE:
-        raise InputError(
-            f"{quoted(match[0])} is too large to plan for: a side may be {_LONGEST_SIDE:,} at most"
-        )
-    return Matrix(
-        DescribedSource(quoted(match[0]), (int(match[1]), int(match[2])), as_dtype(match[3] or "float32"))
-    )
+    match = _DESCRIPTION.fullmatch(operand)
+    if match is None or Path(operand).exists():
+        return operand
+    name = quoted(operand)
+    shape = int(match["rows"]), int(match["columns"])
+    if max(shape) > _MAX_SIDE:
+        raise InputError(f"{name} is too large to plan for: a side may be {_MAX_SIDE:,} at most")
+    return Matrix(DescribedSource(name, shape, as_dtype(match["dtype"] or "float32")))

@@ -53,7 +53,10 @@ class Matrix:
     _view: Source | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
+        """Fill in the default ranges, unwrap a source that is a view, and make this matrix's own view."""
+
         def assign(**fields: object) -> None:
+            """Set fields, which a frozen dataclass does not allow in the usual way."""
             vars(self).update(fields)
 
         if self.rows is _ALL:
@@ -70,6 +73,7 @@ class Matrix:
             assign(_view=view_of(self.source, self.selection, self.transforms))
 
     def _has_valid_view(self) -> bool:
+        """Tell whether `_view`, which `replace` copies, still agrees with the other fields."""
         view = self._view
         if not isinstance(view, View):
             return False
@@ -223,6 +227,7 @@ class Matrix:
         return last if last and last.domain.shape == self.view.shape else None
 
     def _replacing_last_transform(self, transform: Transform | None) -> "Matrix":
+        """Return the matrix with another last transform, or without its last one if None is given."""
         earlier = self.transforms[:-1]
         return replace(self, transforms=earlier if transform is None else (*earlier, transform))
 
@@ -308,10 +313,11 @@ class Matrix:
         return self._statistics("scale").scale.flatten()
 
     def _statistics(self, asked: str) -> MeanAndScale:
+        """Return what `standardize` uses. `asked` is the attribute to name if it was not the last step."""
         normalization = self.normalization
         if normalization is None or not isinstance(self._last_step, CentreAndScale):
             raise AttributeError(f"only a standardised matrix has a {asked}: call standardize() first")
-        return normalization.terms(Box.of(self.view.shape))
+        return normalization.mean_and_scale(Box.of(self.view.shape))
 
     @property
     def normalization(self) -> Normalization | None:
@@ -409,6 +415,7 @@ class Matrix:
 
 
 def _is_plain_slice(part: object) -> bool:
+    """Tell whether an index is a slice of integers with a step of 1."""
     if not isinstance(part, slice) or part.step not in (None, 1):
         return False
     return all(isinstance(end, numbers.Integral | None) for end in (part.start, part.stop))

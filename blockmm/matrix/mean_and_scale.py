@@ -1,4 +1,4 @@
-"""The means and scales by which a matrix's lines are normalised."""
+"""Hold the means and scales of a matrix's lines (its rows, or its columns), and apply them on the host."""
 
 from typing import NamedTuple
 
@@ -6,30 +6,33 @@ import numpy as np
 
 from blockmm.util.dtypes import Array, DType, is_exact
 
-# Terms may be applied after a product, and not before, only to lines whose mean is within this many typical
-# entries of zero. Rounding is then that of operands so much larger, which checks allow for.
+# A kernel may take the means out after a product instead of before it, but only for lines whose mean is
+# within this many typical entries of zero. The product then rounds as if its operands were that much larger,
+# which the checks allow for.
 LARGEST_DEFERRED_MEAN = 4
 
 
 class MeanAndScale(NamedTuple):
-    """An entry counts as `(x - mean) / scale`, or as `filler` if it is `missing`."""
+    """The numbers by which a stored entry `x` counts as `(x - mean) / scale`, or as `filler` if missing."""
 
-    mean: Array  # float64, and shaped to broadcast: a column, or a row
-    scale: Array  # infinite for a line that counts as all zeros
-    missing: float | None
-    typical: float  # the size of a normalised entry; 0 if the scale was given, and so that is unknown
-    filler: float = 0.0  # for what is missing
+    mean: Array  # in float64, as one column or one row, so that it broadcasts over the matrix
+    scale: Array  # shaped like `mean`, and infinite for a line that counts as all zeros
+    missing: float | None  # the stored value that marks a missing entry, which may be NaN
+    typical: float  # the size of a usual result, or 0 if the user gave the scale and so it is unknown
+    filler: float = 0.0  # the result for a missing entry
 
     @property
     def T(self) -> "MeanAndScale":
+        """The means and scales of the transposed matrix."""
         return self._replace(mean=self.mean.T, scale=self.scale.T)
 
     def within(self, part: tuple[slice, slice]) -> "MeanAndScale":
-        own = broadcast_part(self.mean.shape, part)
-        return self._replace(mean=self.mean[own], scale=self.scale[own])
+        """Return the means and scales for a rectangle of the matrix."""
+        index = broadcast_part(self.mean.shape, part)
+        return self._replace(mean=self.mean[index], scale=self.scale[index])
 
     def apply(self, stored: Array, into: Array) -> Array:
-        """In float64, whatever the type of `into`."""
+        """Centre and scale `stored` in float64, round the results to the type of `into`, and return that."""
         with np.errstate(all="ignore"):
             values = stored.astype(np.float64)
             values -= self.mean
@@ -38,8 +41,11 @@ class MeanAndScale(NamedTuple):
             into[is_missing(stored, self.missing)] = self.filler
         return into
 
-    def mark(self, stored: DType) -> float | None:
-        """The one value of this type that is missing, if there is one."""
+    def missing_marker(self, stored: DType) -> float | None:
+        """Return the value of the `stored` type that counts as missing, or None if no value of it does.
+
+        For example, no int8 equals a marker of 0.5 or of NaN.
+        """
         if self.missing is None:
             return None
         with np.errstate(all="ignore"):
@@ -48,13 +54,16 @@ class MeanAndScale(NamedTuple):
 
 
 def broadcast_part(shape: tuple[int, ...], part: tuple[slice, slice]) -> tuple[slice, ...]:
-    """The index that picks, from an array that is broadcast over a matrix, what goes with a part of it."""
+    """Return the index of what goes with a matrix's `part`, in an array of `shape` that is broadcast over it.
+
+    A side of length 1 is broadcast, and so is taken whole.
+    """
     return tuple(lines if side > 1 else slice(None) for side, lines in zip(shape, part, strict=True))
 
 
 def is_missing(stored: Array, missing: float) -> Array:
-    """The marker is rounded as the stored values were."""
+    """Return a mask of the entries that equal the marker `missing`, once it is rounded as they were."""
     with np.errstate(all="ignore"):
         marker = missing if is_exact(stored.dtype) else stored.dtype.type(missing)
-    found: Array = np.isnan(stored) if np.isnan(missing) else stored == marker
-    return found
+    mask: Array = np.isnan(stored) if np.isnan(missing) else stored == marker
+    return mask

@@ -88,6 +88,7 @@ def overlaps(source: Source, other: Source) -> bool:
 
 
 def _leaves_overlap(source: Source, other: Source) -> bool:
+    """Tell whether two sources without children share memory or a file."""
     if isinstance(source, SharesMemory):
         return source.shares_memory_with(other)
     return source.identity == other.identity or bool(_file_identities(source) & _file_identities(other))
@@ -110,6 +111,7 @@ def check_unchanged_quickly(source: Source) -> bool:
 
 
 def _children_to_prepare(source: Source) -> tuple[Source, ...]:
+    """Return the children that are prepared along with a source, which a copy's original is not."""
     return () if isinstance(source, Copy) else source.children
 
 

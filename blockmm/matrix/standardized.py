@@ -45,11 +45,11 @@ class AffineTransform(Transform):
         self.scratch_per_entry = input_dtype.itemsize + 8 + 1
 
     @abstractmethod
-    def terms(self, box: Box) -> MeanAndScale:
+    def mean_and_scale(self, box: Box) -> MeanAndScale:
         """Return the means and scales for a box of the source."""
 
     def apply(self, values: Array, box: Box, into: Array) -> None:
-        self.terms(box).apply(values, into)
+        self.mean_and_scale(box).apply(values, into)
 
     def extend_fingerprint(self, content: Fingerprint, earlier_steps: str) -> Fingerprint:
         return content | {"normalisation": content.get("normalisation", "") + self.description}
@@ -72,7 +72,7 @@ class MarkMissing(AffineTransform):
         self._name = source.name
         self._valid_values = valid_values
 
-    def terms(self, box: Box) -> MeanAndScale:
+    def mean_and_scale(self, box: Box) -> MeanAndScale:
         shape = len(box.rows), 1
         return MeanAndScale(np.zeros(shape), np.ones(shape), self.missing, self.typical, filler=math.nan)
 
@@ -89,7 +89,7 @@ class _Statistics(NamedTuple):
     """The means and scales of a matrix, and the content for which they hold."""
 
     content_version: object  # None if a change of content could go unseen
-    terms: MeanAndScale
+    mean_and_scale: MeanAndScale
     constant_lines: int
 
 
@@ -122,7 +122,7 @@ class CentreAndScale(AffineTransform, MeasuredTransform):
         self._kind = kind
         self._given_mean = mean
         self._given_scale = scale
-        self._terms: MeanAndScale | None = None
+        self._measured: MeanAndScale | None = None
         self.resident_bytes = bytes_per_line(input_dtype, missing) * domain.shape[1 - axis]
         if scale is not None:
             self.typical = 0.0
@@ -131,69 +131,74 @@ class CentreAndScale(AffineTransform, MeasuredTransform):
         else:
             self.typical = 1 / math.sqrt(max(1, domain.shape[axis]))
         digests = [hashlib.sha256(each.tobytes()).hexdigest() for each in (mean, scale) if each is not None]
+        # Stored fingerprints contain this text. Its form, and the names of the kinds, must not change.
         self.description = repr(
             (kind, axis, str(missing), mean is None, scale is None, digests, self.dtype.name)
         )
 
     @property
     def is_measured(self) -> bool:
-        return self._terms is not None
+        return self._measured is not None
 
-    def terms(self, box: Box) -> MeanAndScale:
-        assert self._terms
-        return self._terms.within(box.within(self.domain))
+    def mean_and_scale(self, box: Box) -> MeanAndScale:
+        assert self._measured
+        return self._measured.within(box.within(self.domain))
 
-    def measuring_bytes(self, unchanged: Source) -> int:
-        return 0 if self._cached(unchanged) else self._bytes_to_scan(unchanged)
+    def measuring_bytes(self, input_view: Source) -> int:
+        return 0 if self._cached(input_view) else self._bytes_to_scan(input_view)
 
-    def measure_on_demand(self, unchanged: Source) -> None:
-        source = stored_source(unchanged)
+    def measure_on_demand(self, input_view: Source) -> None:
+        source = stored_source(input_view)
         prepare_sources([source], resident_bytes(source) + _MEMORY_TO_MEASURE_ON_DEMAND)
-        self.measure(unchanged, self.resident_bytes + _MEMORY_TO_MEASURE_ON_DEMAND)
+        self.measure(input_view, self.resident_bytes + _MEMORY_TO_MEASURE_ON_DEMAND)
 
-    def measure(self, unchanged: Source, memory: int) -> int:
+    def measure(self, input_view: Source, memory: int) -> int:
         # Earlier statistics stay until they are replaced, since another thread may be reading with them.
-        statistics = self._cached(unchanged)
+        statistics = self._cached(input_view)
         bytes_read = 0
         if statistics is None:
-            statistics = self._compute_statistics(unchanged, memory)
-            bytes_read = self._bytes_to_scan(unchanged)
+            statistics = self._compute_statistics(input_view, memory)
+            bytes_read = self._bytes_to_scan(input_view)
             if statistics.content_version:
-                _statistics_cache.setdefault(_cache_owner(unchanged), {})[self._key(unchanged)] = statistics
+                _statistics_cache.setdefault(_cache_owner(input_view), {})[self._cache_key(input_view)] = (
+                    statistics
+                )
         if statistics.constant_lines:
             what = "zero" if self._kind == "cosine" else "constant"
             count = f"{statistics.constant_lines:,}"
-            log.warning("%s has %s %s vectors, which count as all zeros", unchanged.name, count, what)
-        self._terms = statistics.terms
+            log.warning("%s has %s %s vectors, which count as all zeros", input_view.name, count, what)
+        self._measured = statistics.mean_and_scale
         return bytes_read
 
-    def _bytes_to_scan(self, unchanged: Source) -> int:
-        return unchanged.nbytes if self._given_mean is None or self._given_scale is None else 0
+    def _bytes_to_scan(self, input_view: Source) -> int:
+        return input_view.nbytes if self._given_mean is None or self._given_scale is None else 0
 
-    def _key(self, unchanged: Source) -> tuple[str, ...]:
-        earlier_steps = unchanged.step_descriptions if isinstance(unchanged, View) else ()
+    def _cache_key(self, input_view: Source) -> tuple[str, ...]:
+        """Return what tells these statistics from any others of the same source."""
+        earlier_steps = input_view.step_descriptions if isinstance(input_view, View) else ()
         return (*earlier_steps, self.description)
 
-    def _cached(self, unchanged: Source) -> _Statistics | None:
+    def _cached(self, input_view: Source) -> _Statistics | None:
         """Return statistics that were measured earlier, if the content is known to be as it was then."""
-        known = _statistics_cache.get(_cache_owner(unchanged), {}).get(self._key(unchanged))
-        return known if known and known.content_version == _content_version(unchanged) else None
+        known = _statistics_cache.get(_cache_owner(input_view), {}).get(self._cache_key(input_view))
+        return known if known and known.content_version == _content_version(input_view) else None
 
-    def _compute_statistics(self, unchanged: Source, memory: int) -> _Statistics:
+    def _compute_statistics(self, input_view: Source, memory: int) -> _Statistics:
+        """Measure whichever of the mean and the scale was not given, within `memory` bytes."""
         # A file that is open for writing can change without any trace in its fingerprint.
-        files = (path for path in locations_of(unchanged) if isinstance(path, Path) and path.is_file())
-        version = _content_version(unchanged) if all(map(page_cache.is_settled, files)) else None
+        files = (path for path in locations_of(input_view) if isinstance(path, Path) and path.is_file())
+        version = _content_version(input_view) if all(map(page_cache.is_settled, files)) else None
         mean, scale = self._given_mean, self._given_scale
         if mean is None or scale is None:
-            measured_mean, measured_scale = measure(unchanged, self._axis, self.missing, self._kind, memory)
+            measured_mean, measured_scale = measure(input_view, self._axis, self.missing, self._kind, memory)
             mean = measured_mean if mean is None else mean
             scale = measured_scale if scale is None else scale
         scale = np.require(scale, requirements="W")
         constant_lines = _replace_zeros_with_infinity(scale)
-        terms = MeanAndScale(
+        mean_and_scale = MeanAndScale(
             np.expand_dims(mean, self._axis), np.expand_dims(scale, self._axis), self.missing, self.typical
         )
-        return _Statistics(version, terms, constant_lines)
+        return _Statistics(version, mean_and_scale, constant_lines)
 
 
 def _replace_zeros_with_infinity(scale: Array) -> int:
@@ -239,7 +244,7 @@ class Normalization:
         self._view = view
         self._transform = transform
 
-    def terms(self, box: Box) -> MeanAndScale:
+    def mean_and_scale(self, box: Box) -> MeanAndScale:
         """Return the means and scales for a box of `input`. This may have to measure them."""
         self._view.measure_if_needed()
-        return self._transform.terms(self._view.in_source(box))
+        return self._transform.mean_and_scale(self._view.in_source(box))

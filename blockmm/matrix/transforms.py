@@ -45,7 +45,7 @@ class Transform(ABC):
 class MeasuredTransform(Transform):
     """A transform that must see all of its domain before it can be applied to any part.
 
-    Its methods are given `unchanged`: the entries of the domain as they are before this step.
+    Its methods are given `input_view`: the entries of the domain as they are before this step.
     """
 
     resident_bytes: int  # the memory that the measurements take
@@ -56,15 +56,15 @@ class MeasuredTransform(Transform):
         """Whether the transform can be applied."""
 
     @abstractmethod
-    def measuring_bytes(self, unchanged: Source) -> int:
+    def measuring_bytes(self, input_view: Source) -> int:
         """Return the bytes that `measure` would read now."""
 
     @abstractmethod
-    def measure(self, unchanged: Source, memory: int) -> int:
+    def measure(self, input_view: Source, memory: int) -> int:
         """Bring the measurements up to date within `memory` bytes, and return the bytes that were read."""
 
     @abstractmethod
-    def measure_on_demand(self, unchanged: Source) -> None:
+    def measure_on_demand(self, input_view: Source) -> None:
         """Measure for a caller who reads outside any run, and so has no budget."""
 
 

@@ -73,7 +73,8 @@ def _zarr_result(location: Path | str, provenance: dict[str, Any]) -> Outcome:
     """Open a zarr result. The names of its arrays tell which kind it is."""
     import zarr
 
-    from blockmm.formats.zarr import open_store, stored_labels
+    from blockmm.formats.zarr import stored_labels
+    from blockmm.formats.zarr_source import open_store
 
     arrays = members_of(zarr.open(open_store(location), mode="r"))
     common: dict[str, Any] = {"plan": None, "stats": None, "location": location, "provenance": provenance}

@@ -18,7 +18,8 @@ from numpy.lib import format as npy_format
 from blockmm.errors import log, storage_errors
 from blockmm.formats.npy import LABELS_MARK
 from blockmm.formats.raw import file_fingerprint
-from blockmm.matrix.labels import Sides, encoded, outline
+from blockmm.matrix.labels import Sides
+from blockmm.matrix.stored_labels import encode_labels, outline_labels
 from blockmm.store.destination import WHOLE, ArraySpec, Destination, StoredArray
 from blockmm.store.folder import Folder
 from blockmm.store.manifest import ManifestEntry, manifest_entry_for
@@ -197,8 +198,8 @@ class NpyDestination(Destination):
     ) -> None:
         spec = arrays[WHOLE].spec
         with _ExtentFiles(self.result_store, spec.is_shared).opened_for_writing() as file:
-            if encoded_labels := encoded(labels):
-                summary = json.dumps({"sides": outline(labels), "kept": spec.shape.kept}).encode()
+            if encoded_labels := encode_labels(labels):
+                summary = json.dumps({"sides": outline_labels(labels), "kept": spec.shape.kept}).encode()
                 trailer = np.frombuffer(LABELS_MARK + summary + b"\n" + encoded_labels, np.uint8)
                 end = file.seek(0, io.SEEK_END)
                 system.write_at(file, end, trailer)

@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 
 from blockmm.errors import InputError, ResultExistsError, storage_errors
-from blockmm.matrix.labels import Sides, encoded, outline
+from blockmm.matrix.labels import Sides
+from blockmm.matrix.stored_labels import encode_labels, outline_labels
 from blockmm.store.destination import WHOLE, ArraySpec, Destination, StoredArray
 from blockmm.store.folder import Folder
 from blockmm.store.manifest import ManifestEntry, current_entries, manifest_digest, manifest_entry_for
@@ -122,11 +123,11 @@ class ZarrDestination(Destination):
         digest = _digest([entry.reduced_to(detail) for entry in chunks.values()], documents)
         provenance = provenance | {"stored": {"detail": detail, "digest": digest}}
 
-        if encoded_labels := encoded(labels):
+        if encoded_labels := encode_labels(labels):
             # They go into an array's folder, since zarr warns of an unknown file in a group's.
             key = posixpath.join(min(arrays), LABELS_FILE)
             files.write(key, np.frombuffer(encoded_labels, np.uint8))
-            provenance["labels"] = {"file": key, "sides": outline(labels)}
+            provenance["labels"] = {"file": key, "sides": outline_labels(labels)}
 
         # The root's documents come last, since the result opens as soon as they exist.
         if WHOLE in arrays:

@@ -94,6 +94,6 @@ def test_statistics_stay_usable_while_another_run_measures_them_again():
     matrix = open_matrix(array).standardize()
     queries.prepare_sources([matrix.view], 1 << 24)
     seen = []
-    array.during_next_read = lambda: seen.append(matrix.transforms[0].terms(Box.of(COUNTS.shape)))
+    array.during_next_read = lambda: seen.append(matrix.transforms[0].mean_and_scale(Box.of(COUNTS.shape)))
     queries.prepare_sources([matrix[1:].view], 1 << 24)
     assert np.allclose(seen[0].mean, COUNTS.mean(0))
