@@ -47,11 +47,13 @@ def compute(job, **options):
 
 
 def load(out):
+    """Return a stored result as one array, whatever its form."""
     stored = np.load(out) if out.endswith(".npy") else zarr.open(out, mode="r")
     return np.hstack([stored["indices"], stored["values"]]) if isinstance(stored, zarr.Group) else stored[...]
 
 
 def child(job, folder, started):
+    """Run a job in a child process. Planning first keeps imports out of the time in which a kill lands."""
     logging.disable()
     with chdir(folder):
         blockmm.plan(**job)
@@ -60,7 +62,7 @@ def child(job, folder, started):
 
 
 def run_until(job, seconds):
-    """How long the run took, or None if it was killed."""
+    """Run a job in a process that is killed after `seconds`. Return its time, or None if it was killed."""
     processes = multiprocessing.get_context("forkserver")
     started = processes.Event()
     process = processes.Process(target=child, args=(job, Path.cwd(), started))
@@ -75,7 +77,10 @@ def run_until(job, seconds):
 
 
 def remove(out):
-    shutil.rmtree(out) if Path(out).is_dir() else Path(out).unlink()
+    if Path(out).is_dir():
+        shutil.rmtree(out)
+    else:
+        Path(out).unlink()
 
 
 def main(count):
@@ -93,8 +98,10 @@ def main(count):
     kills = resumed = 0
     for seed in range(10 * count):
         chance = random.Random(seed)
-        job, (seconds, bits, tiles) = JOBS[seed % len(JOBS)], references[seed % len(JOBS)]
-        out, old = job["out"], None
+        job = JOBS[seed % len(JOBS)]
+        seconds, bits, tiles = references[seed % len(JOBS)]
+        out = job["out"]
+        old = None  # a result that is there already, and must survive
         if chance.random() < 0.3:
             old = np.array(blockmm.matmul(bits[:2, :2], bits[:2, :2], out))
         kills += run_until(job, chance.uniform(0, seconds)) is None

@@ -30,7 +30,9 @@ TYPES = ["f4", "f4", "f4", "f8", "f8", "f2", "i1", "u1", "i4", "?", "c8"]
 
 
 def draw_matrix(draw, shape, dtype):
-    dtype, numbers = np.dtype(dtype), np.random.default_rng(draw.getrandbits(32))
+    """Return a random matrix, at times with values that are hard on floating point."""
+    dtype = np.dtype(dtype)
+    numbers = np.random.default_rng(draw.getrandbits(32))
     if dtype.kind in "biu":
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         return numbers.integers(max(low, -(2**26)), min(high, 2**26), shape, endpoint=True).astype(dtype)
@@ -55,6 +57,7 @@ def draw_matrix(draw, shape, dtype):
 
 
 def as_operand(draw, name, values):
+    """Store a matrix in a random format and return its path, or else return the array itself."""
     chunks = tuple(draw.randint(side // 4 + 1, side + 1) for side in values.shape)
     match draw.choice(["C", "C", "F", "swapped", "zarr", "hdf5", "shards", "memory"]) if values.size else "C":
         case "C" | "F" as order:
@@ -79,7 +82,7 @@ def as_operand(draw, name, values):
 
 
 def unit_lines(lines, metric):
-    """Rows of norm 1, in the widest type, where no square overflows or vanishes."""
+    """Normalise rows as the metric does. They come in the widest type, where no square overflows."""
     if metric == "dot" or not lines.size:
         return lines
     centred = lines - lines.mean(1, keepdims=True) if metric == "correlation" else lines
@@ -88,6 +91,8 @@ def unit_lines(lines, metric):
 
 
 class Job:
+    """A random product with random options, and a reference for it in extended precision."""
+
     def __init__(self, draw):
         sides = [0, 1, 1, 2, 3, *[17, 33, 48, 64, 70] * 4]
         rows, depth, columns = (draw.choice(sides) for _ in range(3))
@@ -97,9 +102,12 @@ class Job:
         a = draw_matrix(draw, (rows, depth), first)
         b = draw_matrix(draw, (depth, columns), draw.choice([first, first, draw.choice(TYPES)]))
         self.form = draw.choice(["matmul", "matmul", "topk", "threshold"])
-        self.operands, options = [as_operand(draw, "a", a)], {"verify": draw.random() < 0.3}
+        self.operands = [as_operand(draw, "a", a)]
+        options = {"verify": draw.random() < 0.3}
         if draw.random() < 0.2:
-            b, columns, options["transpose_b"] = a.T, rows, True
+            b = a.T
+            columns = rows
+            options["transpose_b"] = True
         self.operands.append(self.operands[0] if "transpose_b" in options else as_operand(draw, "b", b))
 
         kinds = {a.dtype.kind, b.dtype.kind}
@@ -112,13 +120,15 @@ class Job:
 
         wide = np.int64 if self.is_exact else np.clongdouble if "c" in kinds else np.longdouble
         self.a, self.b = unit_lines(a.astype(wide), metric), unit_lines(b.T.astype(wide), metric).T
-        self.expected, self.added = self.a @ self.b, 0
+        self.expected = self.a @ self.b
+        self.added = 0
         self.out = draw.choice([None, "c.zarr", "c.zarr", "c.zarr", *["c.npy"] * 2 * (self.form == "matmul")])
         if self.out == "c.zarr" and draw.random() < 0.3:
             self.options |= {"zarr_format": draw.choice([2, 3]), "compressor": draw.choice([None, "zstd"])}
         self._draw_form(draw, columns)
 
     def _draw_form(self, draw, columns):
+        """Draw the options that only this form of result takes."""
         if self.form == "topk":
             self.options["k"] = draw.randint(1, max(1, columns))
         elif self.form == "threshold":
@@ -131,6 +141,7 @@ class Job:
             self.expected = -2 * self.expected + self.added
 
     def run(self, draw, **more):
+        """Run the job with devices, a budget and tiles that are drawn anew each time."""
         resources = {
             "devices": draw.choice(["cpu", "cpu,cpu,cpu", "0", "all", "0,cpu"]),
             "host_memory": draw.choice(["600kB", "2MB", "1GB"]),
@@ -141,11 +152,14 @@ class Job:
         return getattr(blockmm, self.form)(*self.operands, self.out, **self.options, **resources, **more)
 
     def tolerance(self, dtype):
-        """For each entry; infinite where an input or a sum is not finite in `dtype`."""
+        """Return each entry's allowed error, which is infinite where an input or a sum overflows `dtype`."""
         if self.is_exact:
             return np.zeros(self.expected.shape, np.int64)
-        limits, depth, a, b = np.finfo(dtype), self.a.shape[1], np.abs(self.a), np.abs(self.b)
-        precision, levels = self.options["precision"], self.options["strassen"]
+        limits = np.finfo(dtype)
+        depth = self.a.shape[1]
+        a, b = np.abs(self.a), np.abs(self.b)
+        precision = self.options["precision"]
+        levels = self.options["strassen"]
         rows, columns = a.max(1, initial=0)[:, None], b.max(0, initial=0)
         sizes = 2 * a @ b + np.abs(self.added)
         if levels or self.options["metric"] == "correlation":
@@ -158,30 +172,37 @@ class Job:
         return np.where(np.maximum(sizes, rows + columns) < limits.max / 8, tolerance, np.inf)
 
     def check(self, result):
+        """Assert that every entry is within its tolerance, and that a selection lacks none."""
         found = np.asarray(result.array[...] if self.form == "matmul" else result.values[...])
-        expected, tolerance = self.expected, self.tolerance(found.dtype)
+        tolerance = self.tolerance(found.dtype)
         if self.form == "matmul":
-            assert found.shape == expected.shape
+            assert found.shape == self.expected.shape
             where = ...
         else:
-            if self.form == "topk":
-                where, bar = (np.arange(len(found))[:, None], result.indices[...]), found[:, -1:]
-                assert not (found[:, 1:] > found[:, :-1]).any()
-            else:
-                where, bar = (result.rows[...], result.columns[...]), self.options["minimum"]
-                assert (found.astype(np.longdouble) >= bar).all()
-            is_kept = np.zeros(expected.shape, bool)
-            is_kept[where] = True
-            assert is_kept.sum() == found.size
-            least = expected - tolerance
-            assert not (
-                ~is_kept & (least > bar if self.form == "topk" else least >= np.longdouble(bar))
-            ).any()
-        assert ((np.abs(found - expected[where]) <= tolerance[where]) | ~np.isfinite(tolerance[where])).all()
+            where = self._check_selection(result, found, least_values=self.expected - tolerance)
+        is_close = np.abs(found - self.expected[where]) <= tolerance[where]
+        assert (is_close | ~np.isfinite(tolerance[where])).all()
+
+    def _check_selection(self, result, found, least_values):
+        """Assert that no entry is kept twice, or left out though it surely passes. Return the kept ones."""
+        if self.form == "topk":
+            where = np.arange(len(found))[:, None], result.indices[...]
+            assert not (found[:, 1:] > found[:, :-1]).any()
+            surely_passes = least_values > found[:, -1:]
+        else:
+            where = result.rows[...], result.columns[...]
+            minimum = np.longdouble(self.options["minimum"])
+            assert (found.astype(np.longdouble) >= minimum).all()
+            surely_passes = least_values >= minimum
+        is_kept = np.zeros(self.expected.shape, bool)
+        is_kept[where] = True
+        assert is_kept.sum() == found.size
+        assert not (surely_passes & ~is_kept).any()
+        return where
 
 
 def damage(draw):
-    """One of the files that a run has stored. Says what it did."""
+    """Delete, shorten or alter one of the files that a run has stored, or none, and say which was done."""
     files = sorted(path for root in Path().glob("c.*") for path in (root, *root.rglob("*")) if path.is_file())
     kind = draw.choice(["deleted", "shortened", "altered", "altered", "intact"]) if files else "intact"
     if kind == "deleted":
@@ -195,12 +216,13 @@ def damage(draw):
     return kind
 
 
-def suffer(seed):
-    """Returns what befell the job, and how it ended."""
+def run_mishap(seed):
+    """Interrupt, damage and rerun one job. Return what happened to it, and how it ended."""
     draw = random.Random(seed)
     cuda = AdversarialCuda([VirtualCard(), VirtualCard()], seed=seed)
     with np.errstate(all="ignore"), cuda.installed():
-        job, state = Job(draw), "cut"
+        job = Job(draw)
+        state = "cut"
         try:
             with pytest.MonkeyPatch.context() as patch, suppress(Interruption):
                 fail_on_call(patch, os, "fsync", draw.choice([draw.randint(1, 12), draw.randint(1, 60)]))
@@ -225,14 +247,14 @@ def is_resumable(job):
     return not any(isinstance(each, np.ndarray) for each in (*job.operands, job.options.get("addend")))
 
 
-def suffer_all(seeds):
-    """In the current folder, which it empties after each."""
+def run_mishaps(seeds):
+    """Run a job for each seed, in a subfolder that is removed afterwards, and count the outcomes."""
     outcomes = Counter()
     for seed in seeds:
         os.mkdir(folder := str(seed))
         try:
             with chdir(folder):
-                outcomes[suffer(seed)] += 1
+                outcomes[run_mishap(seed)] += 1
         except Exception as error:
             error.add_note(f"To repeat it: python -m tests.recovery.mishaps 1 {seed}")
             raise
@@ -244,7 +266,7 @@ def main(count, first=0):
     logging.getLogger("blockmm").setLevel(logging.ERROR)
     with ExitStack() as stack:
         stack.enter_context(chdir(stack.enter_context(tempfile.TemporaryDirectory())))
-        outcomes = suffer_all(range(first, first + count))
+        outcomes = run_mishaps(range(first, first + count))
     for outcome, times in sorted(outcomes.items()):
         print(f"{times:6,} {outcome}")
     print(f"{count:6,} cases, none wrong")

@@ -272,7 +272,7 @@ def test_an_interruption_between_records_keeps_those_that_were_held_back(monkeyp
 
 @pytest.mark.parametrize("first", [0, 40])
 def test_random_jobs_that_are_cut_short_and_damaged_end_right_or_refused(first):
-    outcomes = mishaps.suffer_all(range(first, first + 40))
+    outcomes = mishaps.run_mishaps(range(first, first + 40))
     assert sum(times for outcome, times in outcomes.items() if "right" in outcome) >= 24, outcomes
 
 
