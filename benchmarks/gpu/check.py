@@ -39,7 +39,8 @@ def run_tests(arguments: argparse.Namespace) -> None:
     # The ignored tests import libraries that a GPU image may lack, and use no GPU.
     options = "-p xdist.plugin -p pytest_timeout -p no:cacheprovider -m gpu --quiet --tb short"
     options += " --ignore tests/formats --ignore tests/store --ignore tests/results"
-    options += " --ignore tests/contracts/test_sources.py"
+    options += " --ignore tests/matrix --ignore tests/contracts/test_sources.py"
+    options += " --ignore tests/contracts/test_views.py"
     # Workers would not inherit the virtual CUDA.
     options += " -n 0 -k tensors_on_a_card" if arguments.rehearse else " -n 4"
     if code := pytest.main(options.split()):
