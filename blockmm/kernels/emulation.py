@@ -94,7 +94,7 @@ def _magnitude_step(depth: int) -> float:
     return _MAX_INTEGER_NORM / math.sqrt(depth) / _MAGNITUDE_STEPS_IN_RMS
 
 
-def least_safe_size(depth: int) -> int:
+def min_magnitude_product(depth: int) -> int:
     """Return the least product of two lines' magnitudes that keeps their entry within float64's bound.
 
     The error of X has a fixed limit, whereas the error allowed grows with |a|·|b|. The magnitudes were
@@ -280,7 +280,7 @@ def _passes_guard(a: _IntegerLines, b: _IntegerLines, depth: int, scratch: Arena
     int8.multiply(a.magnitudes, b.magnitudes.T, lower_bounds)
     unpadded = lower_bounds[: len(a.scales), : len(b.scales)]
     is_safe = scratch.take_like(unpadded, torch.bool)
-    return torch.ge(unpadded, least_safe_size(depth), out=is_safe).all()
+    return torch.ge(unpadded, min_magnitude_product(depth), out=is_safe).all()
 
 
 def _mark_special_lines(magnitudes: Tensor, scales: Tensor, peaks: Tensor, scratch: Arena) -> None:

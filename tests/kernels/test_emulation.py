@@ -103,7 +103,7 @@ def test_every_entry_is_within_float64s_bound(device, kind):
 
 @pytest.mark.parametrize("kind", ["heavy tails", "k scaled either way"])
 def test_without_the_guard_the_bound_is_missed(device, monkeypatch, kind):
-    monkeypatch.setattr(emulation, "least_safe_size", lambda depth: 0)
+    monkeypatch.setattr(emulation, "min_magnitude_product", lambda depth: 0)
     monkeypatch.setattr("blockmm.runtime.tile_check.TileCheck.compare", lambda *arguments: 0.0)
     a, b = operands(kind)
     assert not is_within_bound(blockmm.matmul(a, b, devices=device, **EMULATED), a, b)

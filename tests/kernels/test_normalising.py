@@ -1,4 +1,4 @@
-"""Operands that travel as stored, and are centred and scaled on the device."""
+"""Operands that are uploaded as they are stored, and centred and scaled on the device."""
 
 import random
 
@@ -18,10 +18,23 @@ def standardised(x, axis, missing=None):
     return np.nan_to_num((x - np.nanmean(x, axis, keepdims=True)) / np.nanstd(x, axis, keepdims=True))
 
 
-@pytest.mark.parametrize("columns", [1, 3, 200])
-@pytest.mark.parametrize(("axis", "order"), [(0, "C"), (1, "C"), (0, "F"), (1, "F")])
+AXES_AND_ORDERS = [(0, "C"), (1, "C"), (0, "F"), (1, "F")]
+
+
+@pytest.mark.parametrize(("axis", "order"), AXES_AND_ORDERS)
 @pytest.mark.parametrize("mean", [0, 2, 1e4])
-def test_any_mean_keeps_the_accuracy_of_float32(device, mean, axis, order, columns):
+def test_any_mean_keeps_the_accuracy_of_float32(device, mean, axis, order):
+    assert_accurate_in_float32(device, mean, axis, order, columns=200)
+
+
+@pytest.mark.parametrize("columns", [1, 3])
+@pytest.mark.parametrize(("axis", "order"), AXES_AND_ORDERS)
+@pytest.mark.parametrize("mean", [0, 2, 1e4])
+def test_a_cpus_ways_with_a_few_vectors_keep_that_accuracy_too(mean, axis, order, columns):
+    assert_accurate_in_float32("cpu", mean, axis, order, columns)
+
+
+def assert_accurate_in_float32(device, mean, axis, order, columns):
     x = np.asarray(normal((300, 500), 1) + np.float32(mean), order=order)
     z = blockmm.open_matrix(x).standardize(axis)
     # Weights of one sign add up whatever is left of the means.
@@ -35,7 +48,9 @@ def test_any_mean_keeps_the_accuracy_of_float32(device, mean, axis, order, colum
     ("mean", "weights", "is_deferred"),
     [(1, normal(4000), True), (1e4, normal(4000), False), (1, np.ones(4000, "f4"), False)],
 )
-def test_terms_follow_the_product_only_where_little_cancels(monkeypatch, mean, weights, is_deferred):
+def test_means_are_subtracted_after_the_product_only_where_little_cancels(
+    monkeypatch, mean, weights, is_deferred
+):
     monkeypatch.setattr(
         normalising, "normalise_then_multiply" if is_deferred else "multiply_then_normalise", None
     )

@@ -44,8 +44,9 @@ def with_processor(monkeypatch, library="torch", **units):
 )
 def test_error_on_normal_data(device, monkeypatch, options, least, most, panels):
     with_processor(monkeypatch)
-    if panels > 1 and options.get("strassen") == 2 and device == "all":
-        panels = 50  # each step is some 300 virtual operations
+    if device == "all":
+        # A virtual GPU's steps are slow. Sums that were rounded to 16 bits would show in far fewer.
+        panels = min(panels, 32)
     a, b = normal((64, 8192), 1), normal((8192, 64), 2)
     result = blockmm.matmul(a, b, devices=device, tile=(64, 8192 // panels, 64), **options)
     assert result.dtype == np.float32
@@ -321,6 +322,9 @@ def test_dtype_picks_the_arithmetic(device):
 
 
 def hard_data(kind):
+    """Return operands of a kind whose rounding errors are unusual."""
+    if kind == "deep":
+        return np.full((3, 1_500_000), 0.1, np.float32), np.full((1_500_000, 2), 0.3, np.float32)
     a, b = normal((70, 3000), 1), normal((3000, 66), 2)
     if kind == "constant":
         a[...], b[...] = 0.1, 0.7
@@ -339,8 +343,6 @@ def hard_data(kind):
     elif kind == "sparse":
         a, b = a * (a > 3), b * (b > 3)
         a[::3] = 0
-    elif kind == "deep":
-        a, b = np.full((3, 1_500_000), 0.1, np.float32), np.full((1_500_000, 2), 0.3, np.float32)
     elif kind == "not finite":
         a[::4, 7], b[9, ::3] = np.nan, np.inf
     return a, b
@@ -355,7 +357,6 @@ KINDS = [
     "huge",
     "heavy tails",
     "sparse",
-    "deep",
     "not finite",
 ]
 
@@ -371,8 +372,14 @@ def test_a_tiny_tiles_error_does_not_grow_with_all_of_k(monkeypatch, library):
 @pytest.mark.parametrize("options", MODES, ids=str)
 def test_neither_check_raises_a_false_alarm(kind, options):
     a, b = hard_data(kind)
-    tile = None if kind == "deep" else (40, 1024, 40)
-    assert blockmm.matmul(a, b, tile=tile, verify=True, **options).stats.tiles_computed
+    assert blockmm.matmul(a, b, tile=(40, 1024, 40), verify=True, **options).stats.tiles_computed
+
+
+# Two columns allow only one level of Strassen. Asking for two would do the same with a wider tolerance.
+@pytest.mark.parametrize("options", [mode for mode in MODES if mode["strassen"] < 2], ids=str)
+def test_neither_check_raises_a_false_alarm_on_a_very_deep_product(options):
+    a, b = hard_data("deep")
+    assert blockmm.matmul(a, b, verify=True, **options).stats.tiles_computed
 
 
 @pytest.mark.parametrize("levels", [1, 2])

@@ -20,27 +20,29 @@ def failure(*arguments, **options):
     return error.value
 
 
-def test_damage_to_a_4096_cubed_product_is_found_and_located():
-    saved("a", normal((4096, 4096), 1)), saved("b", normal((4096, 4096), 2))
+def test_damage_to_a_result_of_several_blocks_is_found_and_located():
+    saved("a", normal((768, 256), 1))
+    saved("b", normal((256, 4096), 2))
     files = "a.npy", "b.npy", "c.zarr"
-    blockmm.matmul(*files, chunks=512)
-    assert 0 < blockmm.verify(*files).sensitivity < 64
+    blockmm.matmul(*files, chunks=(256, 512))
+    typical_entry = 16
+    assert 0 < blockmm.verify(*files).sensitivity < typical_entry
     c = zarr.open_array("c.zarr", mode="r+")
 
-    c[1234, 3210] += 64
+    c[345, 3210] += typical_entry
     found = failure(*files)
-    assert (found.rows, found.columns) == ((1234,), (3210,))
+    assert (found.rows, found.columns) == ((345,), (3210,))
     saved("foreign", c[...])
-    assert failure("a.npy", "b.npy", "foreign.npy").rows == (1234,)
-    c[1234, 3210] -= 64
+    assert failure("a.npy", "b.npy", "foreign.npy").rows == (345,)
+    c[345, 3210] -= typical_entry
 
-    first, second = c[:512, :512], c[512:1024, 1024:1536]
-    c[:512, :512], c[512:1024, 1024:1536] = second, first
-    assert "rows 0–1023 and columns 0–511, 1024–1535" in str(failure(*files))
-    c[:512, :512], c[512:1024, 1024:1536] = first, second
+    first, second = c[:256, :512], c[256:512, 1024:1536]
+    c[:256, :512], c[256:512, 1024:1536] = second, first
+    assert "rows 0–511 and columns 0–511, 1024–1535" in str(failure(*files))
+    c[:256, :512], c[256:512, 1024:1536] = first, second
 
-    Path("c.zarr/c.7.2").unlink()
-    assert "rows 3584–4095 and columns 1024–1535" in str(failure(*files))
+    Path("c.zarr/c.2.2").unlink()
+    assert "rows 512–767 and columns 1024–1535" in str(failure(*files))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.complex64, np.int32])
@@ -61,6 +63,15 @@ def test_the_tolerance_follows_how_the_result_was_made():
     blockmm.verify("a.npy", "b.npy", "c.zarr")
     blockmm.verify("a.npy", "b.npy", zarr.open_array("c.zarr"))
     assert len(failure("a.npy", "b.npy", "c.zarr", precision="full").rows) > 100
+
+
+def test_a_lost_chunk_is_found_where_the_rounding_of_a_wide_row_would_hide_it():
+    a, b = normal((16, 32), 1), normal((32, 60_000), 2)
+    c = np.array(blockmm.matmul(a, b, precision="bf16"))
+    c[8:12, 1000:1002] = 0
+    found = failure(a, b, c, precision="bf16")
+    assert found.rows == (8, 9, 10, 11)
+    assert {1000, 1001} <= set(found.columns)
 
 
 def test_an_addend_must_be_given_again():
@@ -161,10 +172,13 @@ MODES = [{}, {"precision": "tf32"}, {"precision": "bf16"}, {"precision": "fp16"}
 @pytest.mark.parametrize("depth", [16, 65_536])
 @pytest.mark.parametrize("mode", MODES, ids=str)
 def test_one_zeroed_chunk_is_found_in_every_mode_and_at_any_depth(mode, depth):
-    a, b = normal((96, depth), 1), normal((depth, 256), 2)
-    report = blockmm.verify(a, b, blockmm.matmul(a, b, "c.zarr", chunks=(8, 32), **mode))
+    a, b = normal((32, depth), 1), normal((depth, 64), 2)
+    report = blockmm.verify(a, b, blockmm.matmul(a, b, "c.zarr", chunks=(8, 8), **mode))
     assert "The result is right" in repr(report)
     assert report.typical_entry == pytest.approx(depth**0.5, rel=0.3)
+    if not mode:
+        # In full precision, a single wrong entry of the typical size would show even in a row of 4,096.
+        assert report.sensitivity * (4096 / 64) ** 0.5 < report.typical_entry
     Path("c.zarr/c.3.5").unlink()
     assert failure(a, b, "c.zarr").rows == tuple(range(24, 32))
 
