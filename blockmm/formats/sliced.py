@@ -76,7 +76,8 @@ class SlicedSource(Foreign):
     def read(self, box: Box, into: Array) -> None:
         if not box.area:
             return
-        with storage_errors(f"read {self.name}"), self._lock, callers_code():
+        # Waiting for the lock counts as a callback too, since its holder may be waiting for a nested run.
+        with storage_errors(f"read {self.name}"), callers_code(), self._lock:
             values = read_flat(self._array.__getitem__, self._array.shape, box)
             copy_slice(self._fill_masked(values), into, self.name)
 
@@ -145,7 +146,7 @@ def open_foreign(array: Any, name: str) -> Matrix:
     corner = Box.of(matrix.sides).overlap(Box.of((1, 1)))
     if not corner.area:
         return matrix
-    with storage_errors(f"read {name}"), callers_code():
+    with storage_errors(f"read {name}"):
         first = read_flat(array.__getitem__, array.shape, corner)
     declares_fill = any(hasattr(array, key) for key in FILLS)
     if isinstance(first, np.ma.MaskedArray) and (declares_fill or first.dtype.kind == "f"):
