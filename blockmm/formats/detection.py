@@ -1,4 +1,8 @@
-"""Tell a file's format by its content. A new format is a module like `npy`, and a line in `FORMATS`."""
+"""Tell a file's format by its content, and open it or say what to do with it instead.
+
+The formats in `FORMATS` are tried first, then delimited text, and last plain values without a header. To add
+a format, write a module like `npy` and list it in `FORMATS`.
+"""
 
 import re
 from pathlib import Path
@@ -25,10 +29,13 @@ _HEAD_BYTES = 8200
 
 
 class Format(Protocol):
-    def recognizes(self, path: Path, head: bytes) -> bool:
-        """`head` is the start of the file."""
+    """A module that reads one file format."""
 
-    def open_file(self, path: Path, request: Request) -> Matrix: ...
+    def recognizes(self, path: Path, head: bytes) -> bool:
+        """Tell whether the file has this format, mostly from `head`, its first bytes."""
+
+    def open_file(self, path: Path, request: Request) -> Matrix:
+        """Open the matrix that `request` asks for, reading only headers."""
 
 
 FORMATS: tuple[Format, ...] = (
@@ -43,27 +50,28 @@ FORMATS: tuple[Format, ...] = (
     vectors,
 )
 
-_SAVE = "and save it with np.save, in row shards if it is large"
-_PICKLE = (
+_SAVE_ADVICE = "and save it with np.save, in row shards if it is large"
+_PICKLE_REFUSAL = (
     "a pickle, which is never loaded because it can run code: load it yourself if you trust it, "
     "and save the array with np.save or a current torch.save"
 )
-# Plain values may begin like some of these by chance, unless the file's ending also says otherwise.
+# A headerless file may begin like a refused format by chance. So a file whose shape the user has given is
+# refused only if it has one of these endings, or a signature that is too specific for chance.
 _TELLING_ENDINGS = (".mat", ".pkl", ".pickle", ".pt", ".pth", ".csv", ".tsv", ".gz")
 _SURE_SIGNATURE = re.compile(
     rb"%%Matrix|CDF|PK|BZh|\xfd7z|\x28\xb5|\x1f\x8b\x08[\0\x08]|version |\x80[\x04\x05]\x95|cnumpy"
     rb"|\xff\xfe([\t-~]\0){8}"
 )
-# What is known but not read: how it begins, and what to say.
-_REFUSED = (
+# Formats that are recognised but not read: a pattern for the file's start, and what to tell the user.
+_REFUSED_FORMATS = (
     (
         rb"%%MatrixMarket",
-        f"a Matrix Market file, which is text and often sparse: use scipy.io.mmread, {_SAVE}",
+        f"a Matrix Market file, which is text and often sparse: use scipy.io.mmread, {_SAVE_ADVICE}",
     ),
     (rb"\0\0\0\0.{8}[\0\x01]\0\0\0.\0\0\0[A-Za-z]\w*\0", "a MATLAB v4 file: save it again with '-v7.3'"),
     (rb"CDF[\x01\x02\x05]", "a NetCDF-3 file: convert it with `nccopy -k nc4`, or pass an xarray DataArray"),
-    (rb"\x80[\x04\x05]\x95....\0\0\0\0|\x80[\x02\x03](c[a-z_]{2}|[\]}]q\0|\x8a\x0a)", _PICKLE),
-    (rb"(\([dl]p[01]\n)|cnumpy[a-z_.]*\n", _PICKLE),
+    (rb"\x80[\x04\x05]\x95....\0\0\0\0|\x80[\x02\x03](c[a-z_]{2}|[\]}]q\0|\x8a\x0a)", _PICKLE_REFUSAL),
+    (rb"(\([dl]p[01]\n)|cnumpy[a-z_.]*\n", _PICKLE_REFUSAL),
     (rb"PK\x03\x04|PK\x05\x06", "a zip archive of neither NumPy nor torch: unzip it, and give what it holds"),
     (rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|BZh[1-9]1AY|\xfd7zXZ", "compressed as a whole: decompress it first"),
     (rb"\xff\xfe.\0|\xfe\xff\0", "text in UTF-16: save it as UTF-8"),
@@ -71,41 +79,47 @@ _REFUSED = (
 )
 
 
-def _head(path: Path) -> bytes:
+def _read_head(path: Path) -> bytes:
     with path.open("rb") as file:
         return file.read(_HEAD_BYTES)
 
 
 def format_of(path: Path) -> Format | None:
-    head = _head(path)
+    """Return the first of `FORMATS` that recognises the file, if any does."""
+    head = _read_head(path)
     return next((each for each in FORMATS if each.recognizes(path, head)), None)
 
 
 def open_file(path: Path, request: Request) -> Matrix:
+    """Open a single file of any format."""
     name = quoted(path)
     if not path.is_file():
         raise InputError(f"{name} is a pipe or a device, which cannot be read in parts: save it to a file")
     # An offset says that the user knows better than whatever header there is.
-    if not request.offset and (known := format_of(path)):
+    if request.offset:
+        return headerless.open_file(path, request)
+    if file_format := format_of(path):
         if request.order != "C":
             raise InputError(f"{name} has a header that gives its order: leave the order out")
-        return known.open_file(path, request)
-    if not request.offset:
-        head = _head(path)
-        is_sure = request.shape is None or path.suffix.lower() in _TELLING_ENDINGS
-        # Plain values may all be printable by chance.
-        if text.recognizes(path, head) and (is_sure or text.holds_table(path)):
-            return text.open_file(path, request)
-        if (is_sure or _SURE_SIGNATURE.match(head)) and (cause := _why_refused(head)):
-            raise InputError(f"{name} is {cause}")
+        return file_format.open_file(path, request)
+
+    head = _read_head(path)
+    could_be_headerless = request.shape is not None and path.suffix.lower() not in _TELLING_ENDINGS
+    # The bytes of a headerless file may all be printable by chance, so that case needs a closer look.
+    if text.recognizes(path, head) and (not could_be_headerless or text.holds_table(path)):
+        return text.open_file(path, request)
+    if (not could_be_headerless or _SURE_SIGNATURE.match(head)) and (cause := _why_refused(head)):
+        raise InputError(f"{name} is {cause}")
     return headerless.open_file(path, request)
 
 
 def _why_refused(head: bytes) -> str | None:
+    """Say what a file that begins with `head` is and what to do about it, if that is known."""
     if not head:
         return "empty: write it again"
-    for pattern, cause in _REFUSED:
+    for pattern, cause in _REFUSED_FORMATS:
         if re.match(pattern, head, re.DOTALL):
             return cause
-    is_text = re.search(rb"[0-9]", head) and not re.search(rb"[\x00-\x08\x0e-\x1f]", head)
-    return f"text that is no table, such as JSON: parse it, {_SAVE}" if is_text else None
+    if text.is_text_with_digits(head):
+        return f"text that is no table, such as JSON: parse it, {_SAVE_ADVICE}"
+    return None

@@ -1,4 +1,11 @@
-"""How a table is laid out in delimited text, from its first lines. What could be read two ways is refused."""
+"""Work out from a text file's first lines how its table is laid out.
+
+From the top, a file may have titles and comments, a header that names the columns, and the data rows, whose
+first column may hold labels. All but the data may be missing, and names and labels may be numbers. So
+these are guesses. A doubtful guess gets a notice, and a file that could as well be read two ways is refused.
+
+The "corner" is a header's first cell, above the row labels. pandas leaves it empty, and R leaves it out.
+"""
 
 import re
 from typing import NamedTuple
@@ -10,170 +17,230 @@ from blockmm.formats.text_cells import (
     SAMPLED_CELLS,
     Line,
     find_grid,
+    has_comment_mark,
     is_data,
-    is_marked,
     is_number,
     is_value,
     split,
 )
 from blockmm.matrix.labels import IDENTIFIER
+from blockmm.util.dtypes import Array
 
 _INTEGER = re.compile(r"[+-]?\d+", re.ASCII)
 # Values as a spreadsheet shows them, which are no labels: TRUE, 5%, $52,300.50, (12), <0.01.
 _FORMATTED = re.compile(
     r"(?i)true|false|[-+\u2212(<>$€£¥\s]*(\d{1,3}([,.'\u2019\s]\d{3})+|\d+|(?=[.,]\d))([.,]\d+)?(e[+-]?\d+)?[%‰$€£¥)\s]*"
 )
-_WITH_UNIT = re.compile(r"[+-]?\d[\d.,]*[^\d.,]+")
-_RARELY_SORTED = 6  # so many values are in order by chance once in 360 times
-ADVICE = "read it with pandas.read_csv, and pass the frame"
+_WITH_UNIT = re.compile(r"[+-]?\d[\d.,]*[^\d.,]+")  # such as 12kg
+_MIN_CELLS_TO_TRUST_ORDER = 6  # so many values are in order by chance once in 360 times
+PANDAS_ADVICE = "read it with pandas.read_csv, and pass the frame"
 
 
-class Layout(NamedTuple):
+class TableLayout(NamedTuple):
+    """All that is needed to read a text table's rows."""
+
     separator: str
-    decimal: str
-    first_line: int  # after the titles and the header, counted from 1
-    has_labels: bool
-    width: int  # in numbers
-    names: list[str] | None
+    decimal: str  # "." or ","
+    first_line: int  # the first after the titles and the header, counted from 1
+    has_labels: bool  # whether the first cell of each row is its label
+    width: int  # the numbers in a row
+    names: list[str] | None  # of the columns of numbers
 
     @property
     def cell_count(self) -> int:
         return self.width + (1 if self.has_labels else 0)
 
     def cells(self, line: str) -> list[str]:
-        """Without the empty ones that follow a separator at the end of the line."""
-        cells, count = split(line, self.separator), self.cell_count
-        return cells[:count] if len(cells) > count and not "".join(cells[count:]).strip() else cells
+        """Split a line, dropping the empty cells that separators at its end would add."""
+        cells = split(line, self.separator)
+        count = self.cell_count
+        if len(cells) > count and not "".join(cells[count:]).strip():
+            return cells[:count]
+        return cells
 
     def is_comment(self, line: str) -> bool:
-        return is_marked(line) and not (self.has_labels and len(self.cells(line)) == self.cell_count)
+        """Tell a comment from a row whose label begins with #."""
+        return has_comment_mark(line) and not (self.has_labels and len(self.cells(line)) == self.cell_count)
 
 
 class _Row(NamedTuple):
-    number: int
+    """One of the file's first lines, split into stripped cells."""
+
+    number: int  # of the line
     line: str
     cells: list[str]
     is_comment: bool
 
 
+def _split_row(number: int, line: str, separator: str, is_comment: bool) -> _Row:
+    """Split a line. A comment is split too, without its mark, since NumPy writes its header as one."""
+    cells = split(line.lstrip("# ") if is_comment else line, separator)
+    return _Row(number, line.strip(" "), [cell.strip() for cell in cells] or [""], is_comment)
+
+
 def counts_up(cells: list[str]) -> bool:
-    """As pandas numbers a side that has no labels."""
+    """Tell whether the cells are 0, 1, 2 and so on, as pandas numbers an axis that has no labels."""
     return all(cell == str(number) for number, cell in enumerate(cells))
 
 
 def _are_distinct(cells: list[str]) -> bool:
-    return len({*cells}) == len(cells)
+    return len(set(cells)) == len(cells)
 
 
 def _are_integers(cells: list[str]) -> bool:
     return all(map(_INTEGER.fullmatch, cells))
 
 
-def _firsts(rows: list[_Row]) -> list[str]:
+def _is_text(cell: str) -> bool:
+    """Tell whether a cell is neither a value nor a spreadsheet's rendering of one."""
+    return not is_value(cell) and not _FORMATTED.fullmatch(cell)
+
+
+def _first_column(rows: list[_Row]) -> list[str]:
     return [row.cells[0] for row in rows]
 
 
-def _are_firsts_quoted(rows: list[_Row]) -> bool:
-    """And the numbers not, as R writes the names of rows."""
+def _is_only_first_column_quoted(rows: list[_Row]) -> bool:
+    """Tell whether each row begins with a quote and does not end with one, as R writes named rows."""
     return all(row.line.startswith('"') and not row.line.endswith('"') for row in rows)
 
 
-def _row(number: int, line: str, separator: str, is_comment: bool) -> _Row:
-    cells = split(line.lstrip("# ") if is_comment else line, separator)
-    return _Row(number, line.strip(" "), [*map(str.strip, cells)] or [""], is_comment)
-
-
-def layout_of_header(line: Line) -> Layout | None:
-    """Of a table with no rows, if its only line holds names."""
-    separator, _ = find_grid([line[1]])
-    corner, *others = names = _row(*line, separator, is_marked(line[1])).cells
-    if any(map(is_value, filter(None, names))) and (corner or not counts_up(others)):
+def layout_of_header(only_line: Line) -> TableLayout | None:
+    """Return the layout of a table that has no rows, or None if its only line holds numbers and not names."""
+    number, line = only_line
+    separator, _ = find_grid([line])
+    cells = _split_row(number, line, separator, has_comment_mark(line)).cells
+    has_empty_corner = not cells[0]
+    names = cells[1:] if has_empty_corner else cells
+    is_numbered_by_pandas = has_empty_corner and counts_up(names)
+    if any(is_value(cell) for cell in cells if cell) and not is_numbered_by_pandas:
         return None
-    names = names if corner else others
-    return Layout(separator, ".", line[0] + 1, not corner, len(names), names)
+    return TableLayout(separator, ".", number + 1, has_empty_corner, len(names), names)
 
 
-def find_layout(name: str, head: list[Line]) -> Layout:
-    """`head` has the first lines that are not blank."""
-    separator, count = find_grid([line for _, line in head])
-    if not count:
+def find_layout(name: str, head: list[Line]) -> TableLayout:
+    """Guess the layout from `head`, the file's first lines that are not blank. `name` is for messages."""
+    separator, cell_count = find_grid([line for _, line in head])
+    if not cell_count:
         raise InputError(f"{name} is text, but no table of numbers is in its first {len(head):,} lines")
-    rows = [_row(number, line, separator, is_marked(line)) for number, line in head]
-    data = [row for row in rows if is_data(row.cells) and not row.is_comment]
-    # word2vec's format begins with its two sides.
-    first = data[0].cells
-    if len(first) == 2 < count and first[1] == str(count - 1) and not is_number(data[-1].cells[0]):
-        data = data[1:]
-    firsts = _firsts(data[1:] or data)
-    texts = sum(not is_value(cell) and not _FORMATTED.fullmatch(cell) for cell in firsts)
-    has_labels = count > 1 and 2 * texts > len(firsts)
-    if has_labels:
-        # A label may begin with #.
-        for index, row in enumerate(rows[: rows.index(data[0])]):
-            whole = _row(row.number, row.line, separator, False)
-            if (
-                row.is_comment
-                and len(whole.cells) == count
-                and 2 * sum(map(is_value, whole.cells)) >= count - 1
-            ):
-                rows[index] = whole
-                data = sorted([whole, *data])
-    filled = count  # without the empty cells after a separator that ends each line
-    while filled > 1 and not any(any(row.cells[filled - 1 :]) for row in data):
-        filled -= 1
+    rows = [_split_row(number, line, separator, has_comment_mark(line)) for number, line in head]
 
+    # Find the data rows. The first few may yet turn out to be a header of numbers.
+    data = [row for row in rows if is_data(row.cells) and not row.is_comment]
+    if _begins_with_word2vec_shape(data, cell_count):
+        data = data[1:]
+    first_column = _first_column(data[1:] or data)
+    has_text_labels = cell_count > 1 and 2 * sum(map(_is_text, first_column)) > len(first_column)
+    if has_text_labels:
+        rows, data = _reclaim_comments(rows, data, separator, cell_count)
+    # Separators at the end of every line give empty cells that are no part of the table.
+    used_cells = cell_count
+    while used_cells > 1 and not any(any(row.cells[used_cells - 1 :]) for row in data):
+        used_cells -= 1
+
+    # Find the header: the last line above the data that could be one, and a comment only if no other could.
     above = rows[: rows.index(data[0])]
-    has_one_name = [len(row.cells) for row in above if not row.is_comment][-1:] == [1]
-    if has_one_name and (separator, count) == (",", 2) and all(_are_integers(row.cells) for row in data):
-        raise InputError(f"{name} could be two columns, or one with decimal commas: {ADVICE}")
-    headers = [row for row in above if _could_be_header(row, data, range(filled, count + 1), has_labels)]
-    header = max(headers, key=lambda row: (not row.is_comment, row.number), default=None)
-    while len(data) > 1 and _is_header_of_numbers(name, header, data, has_labels):
+    if (separator, cell_count) == (",", 2):
+        _refuse_possible_decimal_commas(name, above, data)
+    header_lengths = range(used_cells, cell_count + 1)
+    candidates = [row for row in above if _could_be_header(row, data, header_lengths, has_text_labels)]
+    header = max(candidates, key=lambda row: (not row.is_comment, row.number), default=None)
+    while len(data) > 1 and _is_header_of_numbers(name, header, data, has_text_labels):
         header, *data = data
-    end = (header or data[0]).number
-    if titles := [row.number for row in rows if row.number < end and not row.is_comment]:
+    table_start = (header or data[0]).number
+    if titles := [row.number for row in rows if row.number < table_start and not row.is_comment]:
         log.warning(
             "%s: the %d lines of text before line %d are passed over", name, len(titles), titles[-1] + 1
         )
 
     names = None
     if header:
-        # R writes no name for the labels.
-        names = header.cells if len(header.cells) >= filled else ["", *header.cells]
-        filled = max([filled, *(index + 1 for index, cell in enumerate(names[:count]) if cell)])
-    has_labels = filled > 1 and _takes_labels(name, header, names, data, has_labels)
-    skip = 1 if has_labels else 0
-    decimal = _decimal(name, separator, [cell for row in data for cell in row.cells[skip:SAMPLED_CELLS]])
-    # A row that has too few numbers to be known as one is still read, or refused, if it follows a header.
-    start = next(row.number for row in rows if row.number > end and not row.is_comment) if header else end
-    before = max((row.number for row in rows if row.number < start), default=0)
-    return Layout(separator, decimal, before + 1, has_labels, filled - skip, names and names[skip:filled])
+        # R leaves out the corner.
+        names = header.cells if len(header.cells) >= used_cells else ["", *header.cells]
+        # A column that has a name is part of the table, even if it is empty in these rows.
+        named_columns = [index + 1 for index, cell in enumerate(names[:cell_count]) if cell]
+        used_cells = max([used_cells, *named_columns])
+    has_labels = used_cells > 1 and _has_row_labels(name, header, names, data, has_text_labels)
+    label_cells = 1 if has_labels else 0
+    values = [cell for row in data for cell in row.cells[label_cells:SAMPLED_CELLS]]
+    return TableLayout(
+        separator=separator,
+        decimal=_decimal_mark(name, separator, values),
+        first_line=_first_line_to_read(rows, header, data),
+        has_labels=has_labels,
+        width=used_cells - label_cells,
+        names=names and names[label_cells:used_cells],
+    )
 
 
-def _could_be_header(row: _Row, data: list[_Row], lengths: range, has_labels: bool) -> bool:
-    """As opposed to a title, which a spreadsheet pads with empty cells."""
-    cells, firsts = row.cells, _firsts(data)
+def _begins_with_word2vec_shape(data: list[_Row], cell_count: int) -> bool:
+    """Tell whether the first row is only the numbers of words and of dimensions, as in word2vec's format."""
+    first = data[0].cells
+    has_words = not is_number(data[-1].cells[0])
+    return len(first) == 2 < cell_count and first[1] == str(cell_count - 1) and has_words
+
+
+def _reclaim_comments(
+    rows: list[_Row], data: list[_Row], separator: str, cell_count: int
+) -> tuple[list[_Row], list[_Row]]:
+    """Return `rows` and `data` with those comments above the data that are rows whose label begins with #."""
+    reclaimed = {}
+    for row in rows[: rows.index(data[0])]:
+        if row.is_comment:
+            as_data = _split_row(row.number, row.line, separator, is_comment=False)
+            if len(as_data.cells) == cell_count and 2 * sum(map(is_value, as_data.cells)) >= cell_count - 1:
+                reclaimed[row.number] = as_data
+    return [reclaimed.get(row.number, row) for row in rows], [*reclaimed.values(), *data]
+
+
+def _refuse_possible_decimal_commas(name: str, above: list[_Row], data: list[_Row]) -> None:
+    """Refuse rows such as "3,14" below a single name, since that name could be a title or a header."""
+    uncommented = [row for row in above if not row.is_comment]
+    has_one_name = bool(uncommented) and len(uncommented[-1].cells) == 1
+    if has_one_name and all(_are_integers(row.cells) for row in data):
+        raise InputError(f"{name} could be two columns, or one with decimal commas: {PANDAS_ADVICE}")
+
+
+def _first_line_to_read(rows: list[_Row], header: _Row | None, data: list[_Row]) -> int:
+    """Return the number of the line after the last title, comment or header that precedes the data."""
+    first_row = data[0].number
+    if header:
+        # A row that has too few numbers to be known as data is still read, or refused, if it follows a
+        # header.
+        first_row = next(row.number for row in rows if row.number > header.number and not row.is_comment)
+    return 1 + max((row.number for row in rows if row.number < first_row), default=0)
+
+
+def _could_be_header(row: _Row, data: list[_Row], lengths: range, has_text_labels: bool) -> bool:
+    """Tell whether a line above the data could name its columns. A header has one of `lengths` cells."""
+    cells = row.cells
+    # A spreadsheet pads a title with empty cells.
     if 2 * sum(map(bool, cells[1:] or cells)) < len(cells) - 1:
         return False
-    could_be_labels = (
-        has_labels or _are_firsts_quoted(data) or (_are_integers(firsts) and _are_distinct(firsts))
+    first_column = _first_column(data)
+    could_have_labels = (
+        has_text_labels
+        or _is_only_first_column_quoted(data)
+        or (_are_integers(first_column) and _are_distinct(first_column))
     )
-    if len(cells) == lengths.start - 1:
-        # A remark may have as many words by chance, and would cost the table its first column.
-        return could_be_labels and not row.is_comment
-    return len(cells) in lengths and (could_be_labels or bool(cells[0]) or not row.is_comment)
+    lacks_corner = len(cells) == lengths.start - 1
+    if lacks_corner:
+        # A comment may have that many words by chance, and would cost the table its first column.
+        return could_have_labels and not row.is_comment
+    return len(cells) in lengths and (could_have_labels or bool(cells[0]) or not row.is_comment)
 
 
-def _takes_labels(
-    name: str, header: _Row | None, names: list[str] | None, data: list[_Row], is_text: bool
+def _has_row_labels(
+    name: str, header: _Row | None, names: list[str] | None, data: list[_Row], has_text_labels: bool
 ) -> bool:
-    """Whether the first column names the rows. There is a notice wherever it could be values instead."""
-    firsts = _firsts(data)
-    if is_text:
-        is_sure = _are_distinct(firsts) and not all(map(_WITH_UNIT.fullmatch, firsts))
+    """Decide whether the first column labels the rows, with a notice if it could be values instead."""
+    if has_text_labels:
+        first_column = _first_column(data)
+        is_sure = _are_distinct(first_column) and not all(map(_WITH_UNIT.fullmatch, first_column))
     elif header and names and (not names[0] or IDENTIFIER.fullmatch(names[0])):
-        has_corner = not header.cells[0] and not header.is_comment
-        is_sure = not names[0] and (has_corner or _are_firsts_quoted(data))
+        # The column holds numbers, but it has no name, or one such as "id".
+        has_empty_corner = not header.cells[0] and not header.is_comment
+        is_sure = not names[0] and (has_empty_corner or _is_only_first_column_quoted(data))
     else:
         return False
     if not is_sure:
@@ -182,77 +249,107 @@ def _takes_labels(
     return True
 
 
-def _is_header_of_numbers(name: str, header: _Row | None, data: list[_Row], has_labels: bool) -> bool:
-    """Whether the first row of numbers names the columns, as years or pandas's 0, 1, 2 do."""
+def _is_header_of_numbers(name: str, header: _Row | None, data: list[_Row], has_text_labels: bool) -> bool:
+    """Decide whether the first of the `data` rows really names the columns, as years or 0, 1, 2 may.
+
+    `header` is the line that has been taken for the header so far, if any has.
+    """
     row, *below = data
-    (corner, *others), firsts = row.cells, _firsts(below)
-    has_corner = not corner and all(firsts)
+    corner = row.cells[0]
+    first_column = _first_column(below)
+    is_only_corner_empty = not corner and all(first_column)
     if header:
-        # pandas writes a row for each level of the columns.
-        if has_corner and (has_labels or not header.cells[0]):
+        # pandas writes a header row for each level of the columns.
+        if is_only_corner_empty and (has_text_labels or not header.cells[0]):
             return True
         # Repeated names suggest a further level, which no empty corner gives away here.
         if header.cells[0] and not _are_distinct(header.cells):
             log.warning("%s: line %d could name the columns, and is read as numbers", name, row.number)
         return False
-    # A decimal comma is quoted for its own sake.
+
+    # Quoted numbers above unquoted ones are names, unless they are quoted because of a decimal comma.
     is_quoted = row.line.endswith('"') and is_number(row.cells[-1]) and "," not in row.cells[-1]
     if is_quoted and not any(each.line.endswith('"') for each in below):
         return True
-    is_short = len(row.cells) == len(below[0].cells) - 1
-    if has_labels and (not corner or is_short or IDENTIFIER.fullmatch(corner.lstrip("#"))):
+    lacks_corner = len(row.cells) == len(below[0].cells) - 1
+    if has_text_labels and (not corner or lacks_corner or IDENTIFIER.fullmatch(corner.lstrip("#"))):
         return True
-    # Blanks as separators hide the empty corner that pandas writes.
-    if counts_up(firsts) and (not corner or (is_short and counts_up(row.cells))):
+    # Both axes are numbered by pandas. With blanks as separators, its empty corner cannot be seen.
+    if counts_up(first_column) and (not corner or (lacks_corner and counts_up(row.cells))):
         return True
-    if has_corner:
+    if is_only_corner_empty:
         log.warning("%s: line %d, which begins with an empty cell, is taken as a header", name, row.number)
         return True
-    is_named = not is_value(corner) and not _FORMATTED.fullmatch(corner)
-    cells = others if is_named or has_labels or not corner else row.cells
+
+    # The row's form gives nothing away, so its numbers must decide.
+    is_corner_text = _is_text(corner)
+    cells = row.cells[1:] if is_corner_text or has_text_labels or not corner else row.cells
     if not cells or not all(map(is_number, cells)) or not _are_distinct(cells):
         return False
-    if is_named and not has_labels:
+    if is_corner_text and not has_text_labels:
         return len(cells) > 1 and _are_integers(cells) and sorted(cells, key=float) == cells
-    values = [cell for each in below for cell in each.cells[-len(cells) :][:SAMPLED_CELLS] if is_number(cell)]
-    return _stands_out(name, row.number, cells, values, len(below), has_labels)
+    cells_below = [cell for each in below for cell in each.cells[-len(cells) :][:SAMPLED_CELLS]]
+    numbers_below = [cell for cell in cells_below if is_number(cell)]
+    return _stands_out(name, row.number, cells, numbers_below, len(below), has_text_labels)
+
+
+def _to_floats(numbers: list[str]) -> Array:
+    return np.array([float(number.replace(",", ".")) for number in numbers])
 
 
 @np.errstate(all="ignore")
 def _stands_out(
-    name: str, line: int, cells: list[str], values: list[str], height: int, has_labels: bool
+    name: str, line: int, cells: list[str], numbers_below: list[str], rows_below: int, has_text_labels: bool
 ) -> bool:
-    """Whether distinct numbers are so unlike the `values` below that they are names. Doubt gets a notice."""
-    own, others = (np.array([float(cell.replace(",", ".")) for cell in each]) for each in (cells, values))
-    steps, are_whole, is_counting = np.diff(own), _are_integers(cells), counts_up(cells)
-    fractions = sum(not _INTEGER.fullmatch(cell) for cell in values)
+    """Decide whether a row's distinct numbers, `cells`, are so unlike those below that they must be names.
+
+    Either decision gets a notice if there is any sign of names.
+    """
+    own = _to_floats(cells)
+    others = _to_floats(numbers_below)
+    are_whole = _are_integers(cells)
+    is_counting = counts_up(cells)
+    fractions_below = sum(not _INTEGER.fullmatch(number) for number in numbers_below)
+
+    # Names such as years or wavelengths form a scale: they are evenly spaced, or at least in order.
+    steps = np.diff(own)
     is_rising = all(steps > 0)
-    is_scale = (len(cells) > 2 and np.allclose(steps, steps[0], atol=0)) or (
-        len(cells) >= _RARELY_SORTED and (is_rising or all(steps < 0))
+    is_evenly_spaced = len(cells) > 2 and np.allclose(steps, steps[0], atol=0)
+    is_sorted = len(cells) >= _MIN_CELLS_TO_TRUST_ORDER and (is_rising or all(steps < 0))
+    is_scale = is_evenly_spaced or is_sorted
+    # They may also be integers above fractions, or lie far outside the range of the data.
+    is_other_type = are_whole and 2 * fractions_below > len(numbers_below)
+    is_far_off = (
+        rows_below > 2 and bool(numbers_below) and all(abs(own - np.median(others)) > 2 * np.ptp(others))
     )
-    is_other_type = are_whole and 2 * fractions > len(values)
-    is_apart = height > 2 and bool(values) and all(abs(own - np.median(others)) > 2 * np.ptp(others))
-    is_unlike = (is_other_type and (is_rising or has_labels)) or (has_labels and is_scale and is_apart)
-    if (is_counting and len(cells) > 1 and fractions) or (is_unlike and height > 2 and len(cells) > 2):
+
+    has_two_signs = (is_other_type and (is_rising or has_text_labels)) or (
+        has_text_labels and is_scale and is_far_off
+    )
+    counts_above_fractions = is_counting and len(cells) > 1 and fractions_below > 0
+    if counts_above_fractions or (has_two_signs and rows_below > 2 and len(cells) > 2):
         log.warning("%s: line %d, unlike those below it, is taken as the names of the columns", name, line)
         return True
     if is_counting and len(cells) > 3:
         raise InputError(
-            f"{name} begins with 0, 1, 2, …, which could be numbers or the columns' names: {ADVICE}"
+            f"{name} begins with 0, 1, 2, …, which could be numbers or the columns' names: {PANDAS_ADVICE}"
         )
-    if is_counting or is_scale or is_other_type or is_apart or (has_labels and are_whole):
+    if is_counting or is_scale or is_other_type or is_far_off or (has_text_labels and are_whole):
         log.warning("%s: line %d could name the columns, and is read as numbers", name, line)
     return False
 
 
-def _decimal(name: str, separator: str, cells: list[str]) -> str:
+def _decimal_mark(name: str, separator: str, cells: list[str]) -> str:
+    """Return "." or ",". Refuse the file if that mark could as well separate thousands, as in 1,234."""
     mark = "," if any("," in cell and is_number(cell) for cell in cells) else "."
     marked = [cell for cell in cells if mark in cell]
+    # Decimal commas are usual between semicolons, and decimal points between any other separators.
     is_usual = (mark == ",") == (separator == ";")
-    could_group = marked and all(re.fullmatch(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", cell) for cell in marked)
-    if could_group and not is_usual and (mark == "," or len(marked) < len(cells)):
+    could_be_thousands = marked and all(re.fullmatch(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", cell) for cell in marked)
+    # If every cell has a point and three digits, that is taken for a fixed number of decimals.
+    if could_be_thousands and not is_usual and (mark == "," or len(marked) < len(cells)):
         raise InputError(
             f"{name} has numbers such as {quoted(marked[0])}, "
-            f"whose mark could be decimal or for thousands: {ADVICE}"
+            f"whose mark could be decimal or for thousands: {PANDAS_ADVICE}"
         )
     return mark
