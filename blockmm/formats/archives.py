@@ -1,4 +1,4 @@
-"""Zip archives, which .npz and torch's files both are."""
+"""Look into zip archives, which is what .npz files and the files of torch.save are."""
 
 import struct
 import zipfile
@@ -6,12 +6,13 @@ from pathlib import Path
 
 from blockmm.errors import InputError, quoted
 
-MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
+MAGICS = (b"PK\x03\x04", b"PK\x05\x06")  # the start of a member, and the start of an empty archive
+# The header before each member's data: its signature, and the lengths of its name and its extra field.
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
 def member_names(path: Path, head: bytes) -> list[str]:
-    """Empty if the file is no archive."""
+    """List the archive's members, or none if `head`, the start of the file, shows that it is no archive."""
     if not head.startswith(MAGICS):
         return []
     try:
@@ -24,7 +25,10 @@ def member_names(path: Path, head: bytes) -> list[str]:
 
 
 def data_offset(path: Path, member: zipfile.ZipInfo) -> int:
-    """Where a member's bytes begin. Only its own header tells: the directory's copy leaves out padding."""
+    """Return where a member's data begins in the file.
+
+    The member's own header must be read, since its copy in the central directory leaves out padding.
+    """
     with path.open("rb") as file:
         file.seek(member.header_offset)
         magic, name_length, extra_length = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))

@@ -1,4 +1,7 @@
-"""Parquet and Arrow files, through pyarrow: a column of vectors, or a table of numbers."""
+"""Open Parquet and Arrow files through pyarrow: one column of vectors, or all the columns of numbers.
+
+Another column may label the rows, and `_choose_label_column` guesses which.
+"""
 
 import re
 from collections.abc import Generator, Iterator
@@ -20,22 +23,35 @@ from blockmm.planning.layout import StorageLayout
 from blockmm.util.dtypes import FLOAT64, Array, DType, is_exact, native_numeric
 from blockmm.util.geometry import Box, ceil_div, cut, overlap, within
 
-_PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
-_BATCH_ENTRIES, _LEAST_BATCH_ROWS = 1 << 18, 16
-_BATCH_COPIES, _PAGE_BYTES = 8, 4 << 20  # that Parquet's decoder holds: of a batch, and for a column's pages
-_LONGEST_LABEL = 256
-_SAMPLED_IDS, _SAMPLED_TEXTS = 4096, 64  # rows that tell whether a column's values are distinct
-_UNNAMED_INDEX = "__index_level_0__"
+_PARQUET_MAGIC = b"PAR1"
+_ARROW_FILE_MAGIC = b"ARROW1"
+_ARROW_STREAM_MAGIC = b"\xff\xff\xff\xff"
+
+_BATCH_ENTRIES = 1 << 18  # about so many are decoded at once
+_MIN_BATCH_ROWS = 16
+_MIN_BATCH_ROWS_OF_SCALARS = 1024  # more, since each batch costs Python some time for each column
+# Parquet's decoder holds up to this many copies of a batch, and this much for the pages of each column.
+_BATCH_COPIES = 8
+_PAGE_BYTES = 4 << 20
+
+_MAX_LABEL_LENGTH = 256
+# So many rows are read to tell whether a column of ids, or of text, has distinct values.
+_SAMPLED_IDS = 4096
+_SAMPLED_TEXTS = 64
+_UNNAMED_INDEX = "__index_level_0__"  # the column in which pandas stores an index that has no name
 
 
-class Table:
-    """A file's groups of rows: Parquet's row groups, or Arrow's batches. Nothing stays open."""
+class TableFile:
+    """Reads a Parquet file, an Arrow file or an Arrow stream in the same way, and keeps nothing open.
+
+    Each is stored in groups of rows, which Parquet calls row groups and Arrow calls record batches.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         with path.open("rb") as file:
             self._head = file.read(6)
-        self.is_parquet = self._head.startswith(_PARQUET)
+        self.is_parquet = self._head.startswith(_PARQUET_MAGIC)
 
     @property
     def _pyarrow(self) -> Any:
@@ -43,54 +59,61 @@ class Table:
         optional_package("pyarrow.parquet", purpose=purpose, install="'blockmm[arrow]'")
         return optional_package("pyarrow", purpose=purpose, install="'blockmm[arrow]'")
 
-    def _parquet(self) -> Any:
+    def _open_parquet(self) -> Any:
         return self._pyarrow.parquet.ParquetFile(self.path, buffer_size=1 << 16, pre_buffer=False)
 
     def schema(self) -> Any:
         if self.is_parquet:
-            with self._parquet() as file:
+            with self._open_parquet() as file:
                 return file.schema_arrow
         with self._pyarrow.memory_map(str(self.path)) as file:
-            return self._reader(file).schema
+            return self._open_arrow(file).schema
 
-    def _reader(self, file: Any) -> Any:
+    def _open_arrow(self, file: Any) -> Any:
         ipc = self._pyarrow.ipc
-        return (ipc.open_file if self._head == _ARROW_FILE else ipc.open_stream)(file)
+        return ipc.open_file(file) if self._head == _ARROW_FILE_MAGIC else ipc.open_stream(file)
 
-    def survey(self, names: list[str]) -> tuple[list[int], bool]:
-        """The rows of each group, and whether these columns may hold nulls."""
+    def count_rows(self) -> int:
+        group_sizes, _ = self.inspect_groups([])
+        return sum(group_sizes)
+
+    def inspect_groups(self, names: list[str]) -> tuple[list[int], bool]:
+        """Return the number of rows in each group, and whether these columns are known to hold nulls."""
         if not self.is_parquet:
-            counts = [
-                (len(batch), sum(column.null_count for column in batch.columns))
-                for batch in self.batches(names)
-            ]
-            return [rows for rows, _ in counts], any(nulls for _, nulls in counts)
-        with self._parquet() as file:
+            group_sizes = []
+            has_nulls = False
+            for batch in self.batches(names):
+                group_sizes.append(len(batch))
+                has_nulls = has_nulls or any(column.null_count for column in batch.columns)
+            return group_sizes, has_nulls
+        with self._open_parquet() as file:
             groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
-            wanted = {*names}
-            own = [
+            wanted = set(names)
+            column_indices = [
                 index
                 for index in range(file.metadata.num_columns)
                 if file.schema.column(index).path in wanted
             ]
-            figures = (group.column(index).statistics for group in groups for index in own)
-            return [group.num_rows for group in groups], any(
-                each is not None and each.null_count for each in figures
-            )
+            statistics = (group.column(index).statistics for group in groups for index in column_indices)
+            has_nulls = any(each is not None and each.null_count for each in statistics)
+            return [group.num_rows for group in groups], has_nulls
 
     def batches(
         self, names: list[str], groups: range | None = None, rows: int = 1 << 12
     ) -> Generator[Any, None, None]:
-        """Of these columns. Parquet's have `rows` at most."""
+        """Yield the columns `names` of some or all groups, in batches.
+
+        Parquet is decoded up to `rows` at a time. Arrow is mapped, and its groups come whole.
+        """
         if self.is_parquet:
-            with self._parquet() as file:
+            with self._open_parquet() as file:
                 for group in range(file.num_row_groups) if groups is None else groups:
                     yield from file.iter_batches(rows, [group], names, use_threads=False)
             return
         with self._pyarrow.memory_map(str(self.path)) as file:
-            reader = self._reader(file)
+            reader = self._open_arrow(file)
             chosen: Iterator[Any]
-            if self._head == _ARROW_FILE:
+            if self._head == _ARROW_FILE_MAGIC:
                 chosen = map(reader.get_batch, range(reader.num_record_batches) if groups is None else groups)
             else:
                 chosen = reader if groups is None else islice(reader, groups.start, groups.stop)
@@ -98,195 +121,257 @@ class Table:
 
 
 class TableSource(MemberSource, Sequential):
-    def __init__(self, table: Table, name: str, names: list[str], width: int | None, dtype: DType) -> None:
-        """`width` is that of a column of vectors."""
+    """The columns `names` of a table, as a matrix.
+
+    With a `vector_length` there is one column, whose vectors are the rows. With None, each column of the
+    table is a column of the matrix.
+    """
+
+    def __init__(
+        self, table: TableFile, name: str, names: list[str], vector_length: int | None, dtype: DType
+    ) -> None:
         super().__init__(table.path, names[0] if len(names) == 1 else digest(names))
-        self.name, self._table, self._names, self._has_vectors = name, table, names, width is not None
-        counts, has_nulls = table.survey(names)
-        self._starts = list(accumulate(counts, initial=0))
-        self.shape = self._starts[-1], len(names) if width is None else width
-        self.dtype = (
-            FLOAT64 if has_nulls and is_exact(dtype) and width is None else native_numeric(dtype, name)
-        )
-        chunk, item = (max([1, *counts]), max(1, self.shape[1])), self.dtype.itemsize
-        # Each batch of a table costs Python some time for each column.
-        self._batch_rows = max(_LEAST_BATCH_ROWS if self._has_vectors else 1024, _BATCH_ENTRIES // chunk[1])
-        held = _BATCH_COPIES * min(self._batch_rows, chunk[0]) * chunk[1] * item
-        pages = len(names) * min(_PAGE_BYTES, 4 * chunk[0] * chunk[1] // max(1, len(names)) * item)
-        scratch = ceil_div(held + pages, chunk[0] * chunk[1]) if table.is_parquet else 3 * item
-        self.layout = StorageLayout("chunks", chunk, scratch)
+        self.name = name
+        self._table = table
+        self._names = names
+        self._has_vectors = vector_length is not None
+        group_sizes, has_nulls = table.inspect_groups(names)
+        self._group_starts = list(accumulate(group_sizes, initial=0))  # and the end of the last group
+        self.shape = self._group_starts[-1], len(names) if vector_length is None else vector_length
+        if has_nulls and is_exact(dtype) and not self._has_vectors:
+            self.dtype = FLOAT64  # so that nulls can be NaN
+        else:
+            self.dtype = native_numeric(dtype, name)
+        chunk = max([1, *group_sizes]), max(1, self.shape[1])
+        min_batch_rows = _MIN_BATCH_ROWS if self._has_vectors else _MIN_BATCH_ROWS_OF_SCALARS
+        self._batch_rows = max(min_batch_rows, _BATCH_ENTRIES // chunk[1])
+        self.layout = StorageLayout("chunks", chunk, self._scratch_per_entry(chunk))
+
+    def _scratch_per_entry(self, chunk: tuple[int, int]) -> int:
+        """Estimate the bytes that decoding takes, for each entry of the largest group."""
+        itemsize = self.dtype.itemsize
+        if not self._table.is_parquet:
+            return 3 * itemsize
+        rows, width = chunk
+        table_columns = len(self._names)
+        batch_bytes = _BATCH_COPIES * min(self._batch_rows, rows) * width * itemsize
+        page_bytes = table_columns * min(_PAGE_BYTES, 4 * rows * width // max(1, table_columns) * itemsize)
+        return ceil_div(batch_bytes + page_bytes, rows * width)
 
     def read(self, box: Box, into: Array) -> None:
         for part, values in self.scan(0, box):
             into[part.within(box)] = values
 
     def scan(self, entries: int, box: Box | None = None) -> Iterator[tuple[Box, Array]]:
-        """A group is decoded from its start, a batch at a time. With `entries` of 0, batches come whole."""
+        """Yield the box in parts of about `entries`, or if that is 0, a batch at a time.
+
+        A group can be decoded only from its start, so any rows in it above the box are decoded and dropped.
+        """
         rows, columns = box or Box.of(self.shape)
-        touched = [
-            index for index, group in enumerate(pairwise(self._starts)) if overlap(range(*group), rows)
+        groups = [
+            index
+            for index, bounds in enumerate(pairwise(self._group_starts))
+            if overlap(range(*bounds), rows)
         ]
-        if not touched or not columns:
+        if not groups or not columns:
             return
         names = self._names if self._has_vectors else self._names[columns.start : columns.stop]
-        top = self._starts[touched[0]]
-        batches = self._table.batches(names, range(touched[0], touched[-1] + 1), self._batch_rows)
+        next_row = self._group_starts[groups[0]]
+        batches = self._table.batches(names, range(groups[0], groups[-1] + 1), self._batch_rows)
         with storage_errors(f"read {self.name}"), closing(batches):
             try:
                 for batch in batches:
-                    own, top = range(top, top + len(batch)), top + len(batch)
-                    for part in cut(
-                        overlap(own, rows), max(1, entries // len(columns)) if entries else len(own) or 1
-                    ):
-                        yield Box(part, columns), self._values(batch[within(part, own)], part.start, columns)
-                    if top >= rows.stop:
+                    batch_rows = range(next_row, next_row + len(batch))
+                    next_row = batch_rows.stop
+                    rows_per_part = max(1, entries // len(columns) if entries else len(batch))
+                    for part in cut(overlap(batch_rows, rows), rows_per_part):
+                        values = self._to_numpy(batch[within(part, batch_rows)], part.start, columns)
+                        yield Box(part, columns), values
+                    if next_row >= rows.stop:
                         break
             finally:
                 self._require_unchanged()
 
-    def _values(self, batch: Any, top: int, columns: range) -> Array:
+    def _to_numpy(self, batch: Any, first_row: int, columns: range) -> Array:
+        """Convert a batch to the matrix's `columns`. `first_row` is the batch's place, for messages."""
         if self._has_vectors:
-            vectors = getattr(batch.column(0), "storage", batch.column(0))
-            lengths = vectors.value_lengths().fill_null(-1).to_numpy()
-            for row in np.flatnonzero(lengths != self.shape[1])[:1]:
-                raise StorageError(
-                    f"{self.name} has no vector of {self.shape[1]:,} numbers in row {top + row:,}: drop it"
-                )
-            values = (
-                vectors.flatten()
-                .to_numpy(zero_copy_only=False)
-                .reshape(len(batch), -1)[:, columns.start : columns.stop]
-            )
+            values = self._stack_vectors(batch, first_row)[:, columns.start : columns.stop]
         else:
             values = np.stack([column.to_numpy(zero_copy_only=False) for column in batch.columns], axis=1)
+        # pyarrow gives floats for integers that have nulls.
         if is_exact(self.dtype) and not is_exact(values.dtype):
             raise StorageError(
-                f"{self.name} has nulls among its integers, from row {top:,} on: store them as floats"
+                f"{self.name} has nulls among its integers, from row {first_row:,} on: store them as floats"
             )
-        decoded: Array = values.astype(self.dtype, copy=False)
-        return decoded
+        return values.astype(self.dtype, copy=False)
+
+    def _stack_vectors(self, batch: Any, first_row: int) -> Array:
+        """Return a batch's vectors as the rows of an array, after checking their lengths."""
+        # An extension type, such as a tensor, keeps its lists in `storage`.
+        vectors = getattr(batch.column(0), "storage", batch.column(0))
+        lengths = vectors.value_lengths().fill_null(-1).to_numpy()
+        bad_rows = np.flatnonzero(lengths != self.shape[1])
+        if len(bad_rows):
+            row = first_row + bad_rows[0]
+            raise StorageError(
+                f"{self.name} has no vector of {self.shape[1]:,} numbers in row {row:,}: drop it"
+            )
+        values: Array = vectors.flatten().to_numpy(zero_copy_only=False)
+        return values.reshape(len(batch), -1)
 
 
 def recognizes(path: Path, head: bytes) -> bool:
-    return head.startswith((_PARQUET, _ARROW_FILE)) or (
-        head.startswith(_ARROW_STREAM) and path.suffix.startswith(".arrow")
+    # A stream's first bytes are too common to go by, so it needs its ending as well.
+    return head.startswith((_PARQUET_MAGIC, _ARROW_FILE_MAGIC)) or (
+        head.startswith(_ARROW_STREAM_MAGIC) and path.suffix.startswith(".arrow")
     )
 
 
 def open_file(path: Path, request: Request) -> Matrix:
-    table, name = Table(path), quoted(path)
+    """Open the column that `request` names, or else the column of vectors, or else all columns of numbers."""
+    table = TableFile(path)
+    name = quoted(path)
     schema = table.schema()
-    kinds = {field.name: getattr(field.type, "storage_type", field.type) for field in schema}
-    if len(kinds) < len(schema):
+    types = {field.name: getattr(field.type, "storage_type", field.type) for field in schema}
+    if len(types) < len(schema):
         raise InputError(f"{name} has two columns of one name: rename them")
-    label, apart = _label_column(table, schema), {*_indexes(schema), *_identifiers(schema)}
-    scalars = {
+    label_column = _choose_label_column(table, schema)
+    not_values = {*_index_columns(schema), *_identifier_columns(schema)}
+    scalar_dtypes = {
         key: dtype
-        for key, kind in kinds.items()
-        if key not in apart and (dtype := _number_type(kind)) is not None
+        for key, arrow_type in types.items()
+        if key not in not_values and (dtype := _numeric_dtype(arrow_type)) is not None
     }
-    lists = {
-        key: dtype
-        for key, kind in kinds.items()
-        if (dtype := _number_type(getattr(kind, "value_type", None))) is not None and "list" in str(kind)
+    vector_dtypes = {
+        key: dtype for key, arrow_type in types.items() if (dtype := _vector_dtype(arrow_type)) is not None
     }
-    # pandas cannot tell the type of a column of vectors that has no rows.
-    is_untyped = request.key not in scalars | lists if request.key else not (scalars or lists)
-    if is_untyped and not sum(table.survey([])[0]):
+    dtypes = scalar_dtypes | vector_dtypes
+
+    # pandas cannot tell the type of a column of vectors that has no rows, so an empty shard may have none.
+    is_untyped = request.key not in dtypes if request.key else not dtypes
+    if is_untyped and table.count_rows() == 0:
         return Matrix(TableSource(table, name, [], None, FLOAT64))
-    if not lists and request.key is None and scalars:
-        if others := [
+
+    if scalar_dtypes and not vector_dtypes and request.key is None:
+        # The column of labels needs no notice, unless it holds numbers.
+        left_out = [
             key
-            for key in kinds
-            if key not in scalars and (key != label or _number_type(kinds[key]) is not None)
-        ]:
+            for key in types
+            if key not in scalar_dtypes and (key != label_column or _numeric_dtype(types[key]) is not None)
+        ]
+        if left_out:
             log.warning(
-                "not taken as numbers of %s: the columns %s", name, ", ".join(map(quoted, others[:10]))
+                "not taken as numbers of %s: the columns %s", name, ", ".join(map(quoted, left_out[:10]))
             )
-        source = TableSource(table, name, [*scalars], None, np.result_type(*scalars.values()))
-        is_numbered = [*scalars] == [str(number) for number in range(len(scalars))]
-        columns = (
-            Labels(partial(np.arange, len(scalars)), are_positions=True)
-            if is_numbered
-            else Labels.of([*scalars])
-        )
-        return Matrix(source).labelled(_row_labels(table, schema, label, source.shape[0]), columns)
+        source = TableSource(table, name, list(scalar_dtypes), None, np.result_type(*scalar_dtypes.values()))
+        column_labels = _column_labels(list(scalar_dtypes))
+    else:
+        # If a column of vectors was asked for, the others' lengths and the number of rows are not needed.
+        is_chosen = request.key in vector_dtypes
+        lengths = {
+            key: getattr(types[key], "list_size", None) or _first_vector_length(table, key)
+            for key in vector_dtypes
+            if key == request.key or not is_chosen
+        }
+        height = 0 if is_chosen else table.count_rows()
+        vector_shapes = {key: (height, length) for key, length in lengths.items()}
+        key = request.choose(name, dict.fromkeys(scalar_dtypes, (height,)) | vector_shapes)
+        source = TableSource(table, member_name(name, key), [key], lengths.get(key), dtypes[key])
+        column_labels = Labels()
+    row_labels = _row_labels(table, schema, label_column, source.shape[0])
+    return Matrix(source).labelled(row_labels, column_labels)
 
-    wanted = [key for key in lists if key == request.key] or [*lists]
-    widths = {key: getattr(kinds[key], "list_size", None) or _first_length(table, key) for key in wanted}
-    height = sum(table.survey([])[0]) if request.key not in lists else 0
-    key = request.choose(
-        name, dict.fromkeys(scalars, (height,)) | {key: (height, width) for key, width in widths.items()}
-    )
-    source = TableSource(table, member_name(name, key), [key], widths.get(key), (scalars | lists)[key])
-    return Matrix(source).labelled(_row_labels(table, schema, label, source.shape[0]), Labels())
 
-
-def _number_type(kind: Any) -> DType | None:
-    name = {"halffloat": "float16", "float": "float32", "double": "float64"}.get(str(kind), str(kind))
+def _numeric_dtype(arrow_type: Any) -> DType | None:
+    """Return the NumPy type for an Arrow type of plain numbers, or None for any other."""
+    arrow_name = str(arrow_type)
+    name = {"halffloat": "float16", "float": "float32", "double": "float64"}.get(arrow_name, arrow_name)
     return np.dtype(name) if re.fullmatch(r"bool|(u?int|float)\d+", name) else None
 
 
-def _first_length(table: Table, key: str) -> int:
-    with closing(table.batches([key], rows=_LEAST_BATCH_ROWS)) as batches:
+def _vector_dtype(arrow_type: Any) -> DType | None:
+    """Return the NumPy type of the entries if an Arrow type is a list of numbers, and otherwise None."""
+    return _numeric_dtype(getattr(arrow_type, "value_type", None)) if "list" in str(arrow_type) else None
+
+
+def _column_labels(names: list[str]) -> Labels:
+    """Return the names as labels, unless they are "0", "1" and so on, as pandas numbers unnamed columns."""
+    if names == [str(number) for number in range(len(names))]:
+        return Labels(partial(np.arange, len(names)), are_positions=True)
+    return Labels.of(names)
+
+
+def _first_vector_length(table: TableFile, key: str) -> int:
+    """Return the length of a column's first vector that is not null, or 0."""
+    with closing(table.batches([key], rows=_MIN_BATCH_ROWS)) as batches:
         return next((len(vector) for batch in batches for vector in batch.column(0) if vector.is_valid), 0)
 
 
-def _indexes(schema: Any) -> list[str]:
-    """The columns in which pandas kept the levels of its index."""
+def _index_columns(schema: Any) -> list[str]:
+    """Return the columns in which pandas stored the levels of its index."""
     return [key for key in (schema.pandas_metadata or {}).get("index_columns", ()) if key in schema.names]
 
 
 def _range_index(schema: Any) -> dict[str, Any]:
-    """An index of evenly spaced integers, which pandas describes in place of storing it."""
+    """Return pandas's description of an index of evenly spaced integers, which it does not store, or {}."""
     levels = (schema.pandas_metadata or {}).get("index_columns", ())
     return next((level for level in levels if isinstance(level, dict) and level["kind"] == "range"), {})
 
 
-def _identifiers(schema: Any) -> list[str]:
-    """The columns that are named like labels, less pandas's index."""
+def _identifier_columns(schema: Any) -> list[str]:
+    """Return the columns with names such as "user_id", except pandas's index, nested types and floats."""
     return [
         field.name
         for field in schema
         if IDENTIFIER.fullmatch(field.name)
-        and field.name not in _indexes(schema)
+        and field.name not in _index_columns(schema)
         and not field.type.num_fields
         and str(field.type) not in ("halffloat", "float", "double")
     ]
 
 
-def _label_column(table: Table, schema: Any) -> str | None:
-    """A named index; `id`; a column of distinct values; one that is named like labels; an unnamed index."""
-    index, named = next(iter(_indexes(schema)), None), _identifiers(schema)
-    if index not in (None, _UNNAMED_INDEX) or _range_index(schema).get("name") is not None:
-        return index
-    for key in named:
+def _choose_label_column(table: TableFile, schema: Any) -> str | None:
+    """Guess which column labels the rows. The rules are tried from the surest to the least sure."""
+    index = next(iter(_index_columns(schema)), None)
+    identifiers = _identifier_columns(schema)
+    has_named_index = index not in (None, _UNNAMED_INDEX) or _range_index(schema).get("name") is not None
+    if has_named_index:
+        return index  # None for a range index, which has no column
+    for key in identifiers:
         if key.lower() == "id":
             return key
-    # Unnamed integers are mostly what a filter left of the rows' numbers. Anything else was put there.
+    # An unnamed index of integers is mostly what a filter left of the rows' numbers. Any other was chosen.
     if index and not str(schema.field(index).type).startswith(("int", "uint")):
         return index
-    for key in named:
-        if len({*(values := _first_values(table, key, _SAMPLED_IDS))}) == len(values):
+    for key in identifiers:
+        ids = _first_values(table, key, _SAMPLED_IDS)
+        if len(set(ids)) == len(ids):
             return key
-    for key in (field.name for field in schema if not field.type.num_fields and "string" in str(field.type)):
+    text_columns = [
+        field.name for field in schema if not field.type.num_fields and "string" in str(field.type)
+    ]
+    for key in text_columns:
         texts = _first_values(table, key, _SAMPLED_TEXTS)
-        if len({*texts}) == len(texts) and all(text and len(text) <= _LONGEST_LABEL for text in texts):
+        if len(set(texts)) == len(texts) and all(text and len(text) <= _MAX_LABEL_LENGTH for text in texts):
             return str(key)
-    return named[0] if named else index
+    return identifiers[0] if identifiers else index
 
 
-def _first_values(table: Table, key: str, rows: int) -> list[Any]:
+def _first_values(table: TableFile, key: str, rows: int) -> list[Any]:
     with closing(table.batches([key], rows=rows)) as batches:
         return next((batch.column(0)[:rows].to_pylist() for batch in batches), [])
 
 
-def _row_labels(table: Table, schema: Any, key: str | None, height: int) -> Labels:
+def _row_labels(table: TableFile, schema: Any, key: str | None, height: int) -> Labels:
+    """Return the labels in the column `key`, or if that is None, those of pandas's range index."""
     if key:
-        return Labels(partial(_column, table, key), column=key)
+        return Labels(partial(_read_column, table, key), column=key)
     index = _range_index(schema)
+    if not index:
+        return Labels()
+    numbers = range(index["start"], index["stop"], index["step"])
     # The description outlives a filter or a slice by pyarrow, and pandas then ignores it too.
-    if not index or len(numbers := range(index["start"], index["stop"], index["step"])) != height:
+    if len(numbers) != height:
         return Labels()
     return Labels(
         partial(np.arange, numbers.start, numbers.stop, numbers.step),
@@ -295,13 +380,15 @@ def _row_labels(table: Table, schema: Any, key: str | None, height: int) -> Labe
     )
 
 
-def _column(table: Table, key: str) -> Array:
-    def values(column: Any) -> Array:
-        # pyarrow has no way to NumPy for categories as polars stores them.
+def _read_column(table: TableFile, key: str) -> Array:
+    """Read a whole column of labels."""
+
+    def to_numpy(column: Any) -> Array:
+        # pyarrow cannot convert categories to NumPy if polars wrote them.
         if hasattr(column, "dictionary"):
             return np.array(column.to_pylist(), object)
         return np.array(column.to_numpy(zero_copy_only=False))
 
     with storage_errors(f"read {member_name(quoted(table.path), key)}"):
-        parts = [values(batch.column(0)) for batch in table.batches([key])]
+        parts = [to_numpy(batch.column(0)) for batch in table.batches([key])]
     return np.concatenate(parts) if parts else np.empty(0, object)

@@ -1,4 +1,7 @@
-"""Tables of pandas, polars and pyarrow: columns of numbers, or one column of vectors."""
+"""Open the tables of pandas, polars and pyarrow: columns of numbers, or one column of vectors.
+
+The libraries are told apart by their methods, so that none has to be imported. Only pandas has an `index`.
+"""
 
 import numbers
 from dataclasses import replace
@@ -16,68 +19,82 @@ from blockmm.util.dtypes import Array
 
 
 def open_object(table: Any, request: Request) -> Matrix:
-    name, library = f"the {type(table).__name__}", type(table).__module__.partition(".")[0]
-    table = table.to_pandas() if library == "pyarrow" else table
-    rows = _labels(table.index) if hasattr(table, "index") else Labels()
+    """Open a table or a single column, with the labels of its rows and columns."""
+    name = f"the {type(table).__name__}"
+    if type(table).__module__.partition(".")[0] == "pyarrow":
+        table = table.to_pandas()
+    row_labels = _labels(table.index) if hasattr(table, "index") else Labels()
     if not hasattr(table, "columns"):
-        return ndarray.open_object(_values(table, name), request, name).labelled(rows, Labels())
-    names, plain = list(table.columns), replace(request, key=None)
-    if request.key is None and all(
-        isinstance(kind, np.dtype) and kind.kind in "biufc" for kind in table.dtypes
-    ):
-        values = table.to_numpy(np.result_type(*table.dtypes) if names else float)
-        return ndarray.open_object(values, plain, name).labelled(rows, _labels(table.columns))
+        return ndarray.open_object(_values(table, name), request, name).labelled(row_labels, Labels())
+
+    def open_values(values: Array, row_labels: Labels, column_labels: Labels) -> Matrix:
+        matrix = ndarray.open_object(values, replace(request, key=None), name)
+        return matrix.labelled(row_labels, column_labels)
+
+    column_names = list(table.columns)
+    if request.key is None and all(map(_is_numpy_number, table.dtypes)):
+        # pandas can often give such a table's values without a copy.
+        values = table.to_numpy(np.result_type(*table.dtypes) if column_names else float)
+        return open_values(values, row_labels, _labels(table.columns))
 
     columns = [column for _, column in table.items()] if hasattr(table, "items") else table.get_columns()
-    texts = [index for index, column in enumerate(columns) if isinstance(_first(column), str)]
-    if texts and rows.values is None:
-        rows = Labels.of(columns[texts[0]].to_numpy())
-    vectors = {
-        str(key): column for key, column in zip(names, columns, strict=True) if np.ndim(_first(column)) == 1
+    text_columns = [index for index, column in enumerate(columns) if isinstance(_first_value(column), str)]
+    label_column = None
+    if text_columns and row_labels.values is None:
+        label_column = text_columns[0]
+        row_labels = Labels.of(columns[label_column].to_numpy())
+
+    keys = [str(column_name) for column_name in column_names]
+    vector_shapes = {
+        key: (len(table), len(first))
+        for key, column in zip(keys, columns, strict=True)
+        if np.ndim(first := _first_value(column)) == 1
     }
-    if vectors or request.key is not None:
-        shapes = {str(key): (len(table),) for index, key in enumerate(names) if index not in texts}
-        key = request.choose(
-            name, shapes | {key: (len(table), len(_first(own))) for key, own in vectors.items()}
-        )
-        values = _values(columns[list(map(str, names)).index(key)], f"{quoted(key)} in {name}")
-        return ndarray.open_object(values, plain, name).labelled(rows, Labels())
-    # Only a first column of text can be the labels, and only of a table that has no others.
-    first = (
-        1
-        if texts[:1] == [0] and not (hasattr(table, "index") and _labels(table.index).values is not None)
-        else 0
-    )
+    if vector_shapes or request.key is not None:
+        # One column is meant: the one that was asked for, or else the only one of vectors.
+        scalar_shapes = {key: (len(table),) for index, key in enumerate(keys) if index not in text_columns}
+        key = request.choose(name, scalar_shapes | vector_shapes)
+        values = _values(columns[keys.index(key)], f"{quoted(key)} in {name}")
+        return open_values(values, row_labels, Labels())
+
+    # All columns are meant. Text is left out only if it is the first column and serves as the labels.
+    start = 1 if label_column == 0 else 0
     parts = [
-        _values(own, f"{quoted(str(key))} in {name}")
-        for key, own in zip(names[first:], columns[first:], strict=True)
+        _values(column, f"{quoted(key)} in {name}")
+        for key, column in zip(keys[start:], columns[start:], strict=True)
     ]
     values = np.stack(parts).T if parts else np.empty((len(table), 0))
-    return ndarray.open_object(values, plain, name).labelled(rows, _labels(table.columns[first:]))
+    return open_values(values, row_labels, _labels(table.columns[start:]))
+
+
+def _is_numpy_number(dtype: object) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind in "biufc"
 
 
 def _labels(index: Any) -> Labels:
+    """Return the labels in a pandas index, or in polars's list of column names."""
     if isinstance(index, list):
-        # polars names the columns of an array so.
-        return Labels() if index == [f"column_{number}" for number in range(len(index))] else Labels.of(index)
+        # polars makes up these names for the columns of an array.
+        is_made_up = index == [f"column_{number}" for number in range(len(index))]
+        return Labels() if is_made_up else Labels.of(index)
     are_positions = index.dtype.kind == "i" and np.array_equal(index, np.arange(len(index)))
     return Labels(partial(np.asarray, index), are_positions=are_positions)
 
 
-def _first(column: Any) -> Any:
-    """Its first entry that is not null."""
+def _first_value(column: Any) -> Any:
+    """Return a column's first entry that is not null, or None."""
     present = column.dropna() if hasattr(column, "dropna") else column.drop_nulls()
     return next(iter(present), None)
 
 
 def _values(column: Any, name: str) -> Array:
-    """Nulls become NaN."""
+    """Return a column of numbers as a vector with NaN for its nulls, or a column of vectors as a matrix."""
     values: Array = column.to_numpy()
     if values.dtype.kind in "Mm":
         raise InputError(f"{name} holds dates or times, which are no numbers: drop that column")
     if not values.dtype.hasobject:
         return values
-    first = _first(column)
+    first = _first_value(column)
     if np.ndim(first) == 1:
         for row, vector in enumerate(values):
             if np.shape(vector) != np.shape(first):
@@ -92,4 +109,5 @@ def _values(column: Any, name: str) -> Array:
                 f"{name} holds {values[row]!r:.40} in row {row:,}, which is no number: drop that column"
             )
     numeric = np.array(np.where(is_null, np.nan, values).tolist())
+    # Numbers such as Decimals are still objects.
     return numeric.astype(float) if numeric.dtype.hasobject else numeric

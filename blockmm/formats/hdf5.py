@@ -1,4 +1,8 @@
-"""HDF5, and the formats built on it: NetCDF-4 and MATLAB v7.3."""
+"""Open datasets in HDF5 files, including NetCDF-4 and MATLAB v7.3, which are built on HDF5.
+
+A dataset that lies in its file as NumPy would hold it is read by offset, without the HDF5 library. Any other
+is read through h5py, which opens the file anew for each read.
+"""
 
 import os
 import sys
@@ -25,8 +29,9 @@ from blockmm.util.dtypes import Array, DType, native_numeric
 from blockmm.util.geometry import Box
 
 _MAGIC = b"\x89HDF\r\n\x1a\n"
-_DEEPEST_NESTING = 16  # of virtual datasets, which may form a loop
-_MATLAB_NUMBERS = ("double", "single", "int", "uint", "logical")
+_MAX_VIRTUAL_DEPTH = 16  # virtual datasets may draw on each other, and even form a loop
+_CHUNK_CACHE_BYTES = 1 << 20  # a larger cache would only add to the memory held
+_MATLAB_NUMERIC_CLASSES = ("double", "single", "int", "uint", "logical")
 
 
 class DatasetSource(MemberSource):
@@ -38,58 +43,68 @@ class DatasetSource(MemberSource):
         name: str,
         shape: tuple[int, int],
         dtype: DType,
-        axes: tuple[int, ...],
+        array_shape: tuple[int, ...],
         is_reversed: bool,
     ) -> None:
-        """`axes` are those of the array that is meant, of which MATLAB's dataset `is_reversed`."""
-        super().__init__(Path(dataset.file.filename), _own_name(dataset))
-        self._axes, self._is_reversed = axes, is_reversed
+        """Describe `dataset` as a matrix of `shape`, into which an array of `array_shape` is flattened.
+
+        That array may differ from the stored dataset in two ways. In NetCDF it may be longer, and end in fill
+        values. In MATLAB its axes are in the opposite order, which `is_reversed` says.
+        """
+        super().__init__(Path(dataset.file.filename), _key_in_own_file(dataset))
+        self._array_shape = array_shape
+        self._is_reversed = is_reversed
         self.name = name
         self.shape = shape
         self.dtype = native_numeric(dtype, name)
-        self.layout = _storage(dataset, is_reversed)
-        self._parts = _other_files(dataset, name)
+        self.layout = _storage_layout(dataset, is_reversed)
+        self._other_files = _other_files(dataset, name)
 
     def read(self, box: Box, into: Array) -> None:
         if not box.area:
             return
         with storage_errors(f"read {self.name}"):
             try:
-                with _open(self._path) as file:
+                with _open_hdf5(self._path) as file:
                     self._read_from(file[self._key], box, into)
             finally:
                 self._require_unchanged()
 
     def _read_from(self, dataset: Any, box: Box, into: Array) -> None:
+        """Read a box from the open dataset, straight into `into` where that is possible."""
         _require_filters(dataset, self.name)
-        if dataset.ndim > 2 or dataset.shape != self._axes:
-            into[...] = read_flat(partial(self._take, dataset), self._axes, box).view(self.dtype)
+        if dataset.ndim > 2 or dataset.shape != self._array_shape:
+            into[...] = read_flat(partial(self._read_padded, dataset), self._array_shape, box).view(
+                self.dtype
+            )
             return
         dense = into if into.flags.c_contiguous else np.empty(box.shape, self.dtype)
-        # Seen with the dataset's own field names, which is how HDF5 matches the parts of a complex number.
+        # HDF5 matches the parts of a complex number by their field names, so use the dataset's own type.
         target = dense.view(dataset.dtype.newbyteorder("="))
         dataset.read_direct(target if dataset.ndim == 2 else target[0], box.slices[-dataset.ndim :])
         if dense is not into:
             into[...] = dense
 
-    def _take(self, dataset: Any, slices: tuple[slice, ...]) -> Array:
-        slices = (*slices, *[slice(None)] * (dataset.ndim - len(slices)))
+    def _read_padded(self, dataset: Any, slices: tuple[slice, ...]) -> Array:
+        """Slice the array that is meant, with fill values wherever the stored dataset is shorter."""
+        slices += (slice(None),) * (dataset.ndim - len(slices))
         values = dataset[slices[::-1]].T if self._is_reversed else dataset[slices]
-        shape = [len(range(side)[part]) for side, part in zip(self._axes, slices, strict=True)]
+        shape = [len(range(side)[part]) for side, part in zip(self._array_shape, slices, strict=True)]
         padded = np.full(shape, dataset.fillvalue, dataset.dtype.newbyteorder("="))
         padded[tuple(map(slice, values.shape))] = values
         return padded
 
     def fingerprint(self) -> Fingerprint | None:
-        return None if self._parts else super().fingerprint()
+        # Changes to the other files of a virtual or external dataset would go unseen.
+        return None if self._other_files else super().fingerprint()
 
     @property
     def locations(self) -> tuple[Path | str, ...]:
-        return (self._path, *self._parts)
+        return (self._path, *self._other_files)
 
 
 def recognizes(path: Path, head: bytes) -> bool:
-    """The signature may follow a user block, as in MATLAB's files, of any power of two from 512 bytes."""
+    """Look for the signature at 0, 512, 1024, 2048 and so on. It may follow a user block, as in MATLAB."""
     with path.open("rb", buffering=0) as file:
         for offset in (0, *(1 << bits for bits in range(9, path.stat().st_size.bit_length()))):
             file.seek(offset)
@@ -99,71 +114,75 @@ def recognizes(path: Path, head: bytes) -> bool:
 
 
 def open_file(path: Path, request: Request) -> Matrix:
-    with _open(path) as file:
-        dataset, name = _choose(file, quoted(path), request)
+    with _open_hdf5(path) as file:
+        dataset, name = _choose_dataset(file, quoted(path), request)
         if "MATLAB_class" in dataset.attrs:
-            is_matrix = dataset.ndim < 3
-            matrix = _open_stored(
-                dataset, name, request, dataset.shape[:: 1 if is_matrix else -1], not is_matrix
-            )
-            return matrix.T if is_matrix else matrix
-        matrix = _open_stored(dataset, name, request, shape := netcdf.full_shape(dataset))
-        matrix = matrix.labelled(
-            *(_labels(netcdf.scale_of(dataset, axis), side) for axis, side in enumerate(shape))
-        )
-        return conventions.decoded(matrix, dataset.attrs, netcdf.default_fill(dataset))
+            # MATLAB stores arrays by column, so the dataset has the axes in the opposite order.
+            if dataset.ndim < 3:
+                return _open_stored(dataset, name, request, dataset.shape).T
+            return _open_stored(dataset, name, request, dataset.shape[::-1], is_reversed=True)
+        shape = netcdf.full_shape(dataset)
+        matrix = _open_stored(dataset, name, request, shape)
+        axis_labels = [_scale_labels(netcdf.scale_of(dataset, axis), side) for axis, side in enumerate(shape)]
+        return conventions.decoded(matrix.labelled(*axis_labels), dataset.attrs, netcdf.default_fill(dataset))
 
 
-def _labels(scale: Any, side: int) -> Labels:
-    """A scale may also be the edges of bins, or a grid, and then it names no line."""
+def _scale_labels(scale: Any, side: int) -> Labels:
+    """Return the labels that a dimension scale gives to an axis of length `side`.
+
+    A scale of another shape, such as the edges of bins or a grid, gives none.
+    """
     if scale is None:
         return Labels()
     dimension = scale.name.rpartition("/")[2]
     if netcdf.is_only_a_dimension(scale):
         return Labels(None, dimension)
     is_plain = scale.dtype.kind in "biuf" or sys.modules["h5py"].check_string_dtype(scale.dtype)
-    if not is_plain or (scale.shape[:1] if _is_characters(scale) else scale.shape) != (side,):
+    shape = scale.shape[:1] if _is_characters(scale) else scale.shape
+    if not is_plain or shape != (side,):
         return Labels()
-    return Labels(partial(_coordinate, Path(scale.file.filename).absolute(), scale.name), dimension)
+    return Labels(partial(_read_coordinate, Path(scale.file.filename).absolute(), scale.name), dimension)
 
 
 def _is_characters(dataset: Any) -> bool:
-    """Classic NetCDF has no strings, and stores each as a row of characters."""
+    """Tell whether a dataset has each string as a row of characters, as classic NetCDF must."""
     return bool(dataset.ndim == 2 and dataset.dtype == "S1")
 
 
-def _coordinate(path: Path, key: str) -> Array:
-    with storage_errors(f"read {member_name(quoted(path), key)}"), _open(path) as file:
+def _read_coordinate(path: Path, key: str) -> Array:
+    """Read a dimension scale's values, with text decoded, packed numbers unpacked and times as dates."""
+    with storage_errors(f"read {member_name(quoted(path), key)}"), _open_hdf5(path) as file:
         dataset = file[key]
         if _is_characters(dataset):
             return np.array([b"".join(row) for row in dataset[...].tolist()], bytes)
-        values = (dataset.asstr(errors="replace") if dataset.dtype.kind in "OS" else dataset)[...]
+        values = dataset.asstr(errors="replace")[...] if dataset.dtype.kind in "OS" else dataset[...]
         packing = {name: dataset.attrs[name] for name in conventions.PACKING if name in dataset.attrs}
-        return conventions.coordinate(
-            values, packing | {name: _text(dataset, name) for name in ("units", "calendar")}
-        )
+        time_units = {name: _text_attribute(dataset, name) for name in ("units", "calendar")}
+        return conventions.coordinate(values, packing | time_units)
 
 
 def open_object(node: Any, request: Request) -> Matrix:
-    """An h5py dataset, or one of a group. It has the shape and values that slicing it gives."""
+    """Open an h5py dataset, or one from a group, with the shape and the values that slicing it would give."""
     if not node.id.valid:
         raise InputError("the h5py object's file is closed: keep it open, or give 'path:name' instead")
     name = quoted(node.file.filename)
     if _is_dataset(node):
-        dataset, name = node, member_name(name, node.name or "")
+        dataset = node
+        name = member_name(name, node.name or "")
         request.require_no_key(name)
     else:
-        dataset, name = _choose(node, name, request)
+        dataset, name = _choose_dataset(node, name, request)
     if conventions.is_scaled(dataset.attrs):
         log.warning("%s is packed, and is used as stored: give 'path:name' to have it unpacked", name)
     if _can_reopen(dataset):
         return _open_stored(dataset, name, request, tuple(dataset.shape or ()))
     _require_filters(dataset, name)
     identity: Hashable = (dataset.id.fileno, hash(dataset))
-    return open_sliced(dataset, name, _storage(dataset), identity)
+    return open_sliced(dataset, name, _storage_layout(dataset), identity)
 
 
-def _open(path: Path) -> Any:
+def _open_hdf5(path: Path) -> Any:
+    """Open a file for reading with h5py."""
     h5py = optional_package("h5py", purpose=f"reading {quoted(path)}", install="'blockmm[hdf5]'")
     # What this process has written may still be in HDF5's buffers.
     for other in h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE):
@@ -171,19 +190,21 @@ def _open(path: Path) -> Any:
             if other.get_intent() & h5py.h5f.ACC_RDWR and os.path.samefile(other.name, path):
                 h5py.h5f.flush(other)
     try:
-        # A larger chunk cache would only add to the memory held.
-        return h5py.File(path, "r", rdcc_nbytes=1 << 20)
+        return h5py.File(path, "r", rdcc_nbytes=_CHUNK_CACHE_BYTES)
     except BlockingIOError as error:
         raise InputError(
             f"{quoted(path)} is being written by another process: wait until that closes it"
         ) from error
     except OSError:
         # Network file systems often have no locks, or this process has the file open without one.
-        return h5py.File(path, "r", locking=False, rdcc_nbytes=1 << 20)
+        return h5py.File(path, "r", locking=False, rdcc_nbytes=_CHUNK_CACHE_BYTES)
 
 
-def _own_name(dataset: Any) -> str:
-    """Within its own file. Its `name` is the way by which it was reached, which may lead through others."""
+def _key_in_own_file(dataset: Any) -> str:
+    """Return a dataset's path within the file that holds it.
+
+    Its `name` is the path by which it was reached, which may have led through a link from another file.
+    """
     file = dataset.file
     if file.get(dataset.name) == dataset:
         return str(dataset.name)
@@ -191,9 +212,10 @@ def _own_name(dataset: Any) -> str:
 
 
 def _can_reopen(dataset: Any) -> bool:
-    """Whether its file's name leads to the same content, and will go on doing so."""
+    """Tell whether opening the dataset's file by name would give the same content, now and later."""
     file = dataset.file
     with suppress(OSError):
+        # "sec2" is HDF5's driver for an ordinary file on disk.
         if file.driver == "sec2" and file.mode == "r" and dataset.name:
             return os.path.samestat(os.fstat(file.id.get_vfd_handle()), os.stat(file.filename))
     return False
@@ -203,19 +225,23 @@ def _is_dataset(node: Any) -> bool:
     return isinstance(node, sys.modules["h5py"].Dataset)
 
 
-def _text(node: Any, attribute: str) -> str:
+def _text_attribute(node: Any, attribute: str) -> str:
     value = node.attrs.get(attribute, "")
     return value.decode("latin-1") if isinstance(value, bytes) else str(value)
 
 
 def _is_sparse(node: Any) -> bool:
-    return "MATLAB_sparse" in node.attrs or _text(node, "encoding-type") in ("csr_matrix", "csc_matrix")
+    """Tell whether a group is a sparse matrix of MATLAB's or of AnnData's."""
+    return "MATLAB_sparse" in node.attrs or _text_attribute(node, "encoding-type") in (
+        "csr_matrix",
+        "csc_matrix",
+    )
 
 
-def _shape(node: Any) -> tuple[int, ...] | None:
-    """As a list of the file's arrays gives it. None for what is not an array of numbers."""
+def _listed_shape(node: Any) -> tuple[int, ...] | None:
+    """Return the shape to show in a list of the file's arrays, or None if the node is no array of numbers."""
     if _is_sparse(node):
-        if "jc" in node:
+        if "jc" in node:  # MATLAB's pointers to the start of each column
             return int(node.attrs["MATLAB_sparse"]), len(node["jc"]) - 1
         return tuple(int(side) for side in node.attrs["shape"])
     if (
@@ -225,35 +251,36 @@ def _shape(node: Any) -> tuple[int, ...] | None:
         or netcdf.is_only_a_dimension(node)
     ):
         return None
-    if kind := _text(node, "MATLAB_class"):
-        is_numeric = kind.startswith(_MATLAB_NUMBERS) and "MATLAB_empty" not in node.attrs
+    if matlab_class := _text_attribute(node, "MATLAB_class"):
+        is_numeric = matlab_class.startswith(_MATLAB_NUMERIC_CLASSES) and "MATLAB_empty" not in node.attrs
         return tuple(node.shape[::-1]) if is_numeric else None
     return tuple(node.shape)
 
 
-def _choose(group: Any, container: str, request: Request) -> tuple[Any, str]:
+def _choose_dataset(group: Any, container: str, request: Request) -> tuple[Any, str]:
+    """Return the dataset that `request` means within a file or a group, and its name for messages."""
     shapes: dict[str, tuple[int, ...]] = {}
-    nodes: dict[str, str] = {}
+    stored_keys: dict[str, str] = {}  # NetCDF stores some variables under another name than the user's
 
-    def note(key: str, node: Any) -> None:
-        if not key.startswith(("#refs#", "#subsystem#")) and (shape := _shape(node)) is not None:
-            shapes[netcdf.plain_name(key)], nodes[netcdf.plain_name(key)] = shape, key
+    def add_candidate(stored_key: str, node: Any) -> None:
+        is_internal_to_matlab = stored_key.startswith(("#refs#", "#subsystem#"))
+        if not is_internal_to_matlab and (shape := _listed_shape(node)) is not None:
+            key = netcdf.plain_name(stored_key)
+            shapes[key] = shape
+            stored_keys[key] = stored_key
 
-    # Asking by name follows links, which a walk does not, and spares a walk through a large file.
-    for key in (request.key, netcdf.stored_name(request.key)) if request.key else ():
-        if (node := group.get(key)) is not None:
-            note(key, node)
+    if request.key:
+        # Asking by name follows links, which a walk does not, and spares a walk through a large file.
+        for stored_key in (request.key, netcdf.stored_name(request.key)):
+            if (node := group.get(stored_key)) is not None:
+                add_candidate(stored_key, node)
     if not shapes:
-        group.visititems(note)
+        group.visititems(add_candidate)
     key = replace(request, key=request.key and netcdf.plain_name(request.key)).choose(container, shapes)
-    node = group[nodes[key]]
+    node = group[stored_keys[key]]
     if _is_sparse(node):
         raise sparse_refusal(member_name(container, key))
-    if (
-        request.key is None
-        and "pandas_type" in node.parent.attrs
-        and node.parent.attrs.get("nblocks", 1) != 1
-    ):
+    if request.key is None and _is_part_of_frame(node):
         raise InputError(
             f"{container} holds a pandas frame whose columns are stored apart, by type: "
             "pass pandas.read_hdf(path), or store that with to_parquet"
@@ -261,29 +288,42 @@ def _choose(group: Any, container: str, request: Request) -> tuple[Any, str]:
     return node, member_name(container, key)
 
 
+def _is_part_of_frame(dataset: Any) -> bool:
+    """Tell whether a dataset has only some columns of a pandas frame, which stores a block for each type."""
+    attributes = dataset.parent.attrs
+    return bool("pandas_type" in attributes and attributes.get("nblocks", 1) != 1)
+
+
 def _open_stored(
     dataset: Any, name: str, request: Request, shape: tuple[int, ...], is_reversed: bool = False
 ) -> Matrix:
-    stored = request.type_of(dataset.dtype)
-    if stored.names == ("real", "imag") and stored[0].kind == "f" and stored[0].itemsize in (4, 8):
-        as_complex = np.dtype(f"{stored[0].byteorder}c{2 * stored[0].itemsize}")
-        if stored == np.dtype([("real", stored[0]), ("imag", stored[0])]):
-            stored = as_complex
-    native_numeric(stored, name)
-    # h5py marks enumerations and the like on the type, which would otherwise travel on into results.
-    stored = stored if stored.metadata is None else np.dtype(stored.str)
+    """Open a dataset as an array of `shape`, in a way that does not need its file to stay open."""
+    dtype = _as_complex_if_pairs(request.type_of(dataset.dtype))
+    native_numeric(dtype, name)  # refuses a type that cannot be multiplied
+    if dtype.metadata is not None:
+        # h5py marks enumerations and the like on the type, which would otherwise travel on into results.
+        dtype = np.dtype(dtype.str)
     if (offset := _plain_offset(dataset)) is not None:
-        return open_stretch(
-            Path(dataset.file.filename), name, shape, stored, offset, "F" if is_reversed else "C"
-        )
+        order = "F" if is_reversed else "C"
+        return open_stretch(Path(dataset.file.filename), name, shape, dtype, offset, order)
     _require_filters(dataset, name)
     return Matrix.stored(
-        name, shape, "C", lambda sides: DatasetSource(dataset, name, sides, stored, shape, is_reversed)
+        name, shape, "C", lambda sides: DatasetSource(dataset, name, sides, dtype, shape, is_reversed)
     )
 
 
+def _as_complex_if_pairs(dtype: DType) -> DType:
+    """Return the complex type for records of "real" and "imag", as MATLAB writes, and any other as it is."""
+    if dtype.names != ("real", "imag"):
+        return dtype
+    part = dtype[0]
+    if part.kind == "f" and part.itemsize in (4, 8) and dtype == np.dtype([("real", part), ("imag", part)]):
+        return np.dtype(f"{part.byteorder}c{2 * part.itemsize}")
+    return dtype
+
+
 def _plain_offset(dataset: Any) -> int | None:
-    """Where the dataset lies in its file, if it lies there exactly as NumPy would hold it."""
+    """Return the dataset's offset in its file, if it lies there exactly as NumPy would hold it."""
     if dataset.chunks or dataset.is_virtual or dataset.external or not dataset.size:
         return None
     as_numpy_has_it = sys.modules["h5py"].h5t.py_create(dataset.dtype, logical=True)
@@ -293,16 +333,22 @@ def _plain_offset(dataset: Any) -> int | None:
     return offset
 
 
-def _storage(dataset: Any, is_reversed: bool = False) -> StorageLayout:
-    size, step = dataset.dtype.itemsize, -1 if is_reversed else 1
+def _storage_layout(dataset: Any, is_reversed: bool = False) -> StorageLayout:
+    """Tell the planner in which units the dataset is read, and how much memory reading takes."""
+    itemsize = dataset.dtype.itemsize
     if not dataset.chunks and dataset.ndim < 3:
-        return StorageLayout("file", scratch_per_entry=size)
-    # A dense copy of the box, and a chunk before and after a filter, whose buffer grows by doubling.
+        return StorageLayout("file", scratch_per_entry=itemsize)
     chunks = dataset.chunks or (1,) * dataset.ndim
-    return StorageLayout("chunks", flat_chunk(chunks[::step], dataset.shape[::step]), 4 * size)
+    shape = dataset.shape
+    if is_reversed:
+        chunks, shape = chunks[::-1], shape[::-1]
+    # Reading holds a dense copy of the box, and a chunk before and after a filter, whose buffer grows by
+    # doubling.
+    return StorageLayout("chunks", flat_chunk(chunks, shape), scratch_per_entry=4 * itemsize)
 
 
 def _require_filters(dataset: Any, name: str) -> None:
+    """Make sure that HDF5 can decompress the dataset. Importing hdf5plugin registers more filters with it."""
     settings = dataset.id.get_create_plist()
     is_available = sys.modules["h5py"].h5z.filter_avail
     for code in (settings.get_filter(index)[0] for index in range(settings.get_nfilters())):
@@ -313,37 +359,63 @@ def _require_filters(dataset: Any, name: str) -> None:
 
 
 def _other_files(dataset: Any, name: str, depth: int = 0) -> tuple[Path, ...]:
-    """The files that a virtual or external dataset draws on. HDF5 reads what they lack as fill values."""
-    own, left = Path(dataset.file.filename).absolute(), dataset.nbytes
-    found = []
-    for part, offset, size in dataset.external or ():
-        needed, left = min(size, left), left - min(size, left)
-        if needed and (not Path(part).is_file() or Path(part).stat().st_size < offset + needed):
-            raise InputError(f"{name} is stored in {quoted(part)}, which is missing or too short")
-        found.append(Path(part).absolute())
-    for source in dataset.virtual_sources() if dataset.is_virtual else ():
-        part, fault = (
-            source.file_name,
-            f"{name} is a virtual dataset, and its part {quoted(source.file_name)}",
-        )
-        places = [own] if part == "." else [own.parent / part, Path(part), own.parent / Path(part).name]
-        if (place := next((place for place in places if place.exists()), None)) is None:
-            raise InputError(f"{fault} is missing")
-        with _open(place) as file:
-            inner = file.get(source.dset_name)
-            if depth > _DEEPEST_NESTING or not _is_dataset(inner) or not _covers(inner, source):
-                raise InputError(f"{fault} lacks all or some of {quoted(source.dset_name)}")
+    """Return the files that an external or a virtual dataset draws on, after checking that they are whole.
+
+    HDF5 itself would silently read whatever they lack as fill values.
+    """
+    return tuple(dict.fromkeys(_external_files(dataset, name) + _virtual_files(dataset, name, depth)))
+
+
+def _external_files(dataset: Any, name: str) -> list[Path]:
+    """Return the raw files in which an external dataset keeps its bytes, one stretch after another."""
+    files = []
+    bytes_left = dataset.nbytes
+    for filename, offset, size in dataset.external or ():
+        path = Path(filename)
+        needed = min(size, bytes_left)
+        bytes_left -= needed
+        if needed and (not path.is_file() or path.stat().st_size < offset + needed):
+            raise InputError(f"{name} is stored in {quoted(filename)}, which is missing or too short")
+        files.append(path.absolute())
+    return files
+
+
+def _virtual_files(dataset: Any, name: str, depth: int) -> list[Path]:
+    """Return the HDF5 files of a virtual dataset's parts, and any that those draw on in turn."""
+    if not dataset.is_virtual:
+        return []
+    own_path = Path(dataset.file.filename).absolute()
+    files = []
+    for part in dataset.virtual_sources():
+        subject = f"{name} is a virtual dataset, and its part {quoted(part.file_name)}"
+        path = _find_part(own_path, part.file_name)
+        if path is None:
+            raise InputError(f"{subject} is missing")
+        with _open_hdf5(path) as file:
+            inner = file.get(part.dset_name)
+            if depth > _MAX_VIRTUAL_DEPTH or not _is_dataset(inner) or not _covers(inner, part):
+                raise InputError(f"{subject} lacks all or some of {quoted(part.dset_name)}")
             _require_filters(inner, name)
-            found += [place.absolute(), *_other_files(inner, name, depth + 1)]
-    return tuple(dict.fromkeys(found))
+            files += [path.absolute(), *_other_files(inner, name, depth + 1)]
+    return files
 
 
-def _covers(dataset: Any, source: Any) -> bool:
+def _find_part(own_path: Path, filename: str) -> Path | None:
+    """Look for a virtual dataset's part beside its file and in the working folder. "." is the file itself."""
+    folder = own_path.parent
+    places = (
+        [own_path] if filename == "." else [folder / filename, Path(filename), folder / Path(filename).name]
+    )
+    return next((place for place in places if place.exists()), None)
+
+
+def _covers(dataset: Any, part: Any) -> bool:
+    """Tell whether `dataset` has all the entries that a virtual dataset's `part` takes from it."""
     try:
-        bounds = source.src_space.get_select_bounds() if source.src_space.shape else None
-        has_room = not bounds or all(
+        bounds = part.src_space.get_select_bounds() if part.src_space.shape else None
+        is_in_bounds = not bounds or all(
             last < side for last, side in zip(bounds[1], dataset.shape, strict=False)
         )
-        return has_room and bool(dataset.size >= source.vspace.get_select_npoints())
+        return is_in_bounds and bool(dataset.size >= part.vspace.get_select_npoints())
     except (RuntimeError, ValueError):
-        return True  # An unlimited selection is as long as its source.
+        return True  # An unlimited selection has no bounds, and is as long as its source.

@@ -1,4 +1,4 @@
-"""Plain binary, as `np.memmap` and `tofile` write it."""
+"""Open a file of plain values with no header, as `np.memmap` and `tofile` write it."""
 
 import math
 from pathlib import Path
@@ -12,7 +12,11 @@ from blockmm.util.units import format_shape
 
 
 def open_file(path: Path, request: Request) -> Matrix:
-    name, size, shape, dtype = quoted(path), path.stat().st_size, request.shape, request.dtype
+    """Open the file with the requested shape and type, which must account for all bytes after the offset."""
+    name = quoted(path)
+    size = path.stat().st_size
+    shape = request.shape
+    dtype = request.dtype
     if shape is None or dtype is None:
         raise InputError(
             f"{name} has no header of a known format. If its {size:,} bytes are plain values, as np.memmap "
@@ -21,18 +25,23 @@ def open_file(path: Path, request: Request) -> Matrix:
         )
     request.require_no_key(name)
     native_numeric(dtype, name)
-    held = size - request.offset
-    if held < 0:
+    data_bytes = size - request.offset
+    if data_bytes < 0:
         raise InputError(f"{name} has {size:,} bytes, fewer than the offset of {request.offset:,}")
-    holds = f"{name} has {held:,} bytes" + (f" after offset {request.offset:,}" if request.offset else "")
+    size_text = f"{name} has {data_bytes:,} bytes" + (
+        f" after offset {request.offset:,}" if request.offset else ""
+    )
+    # If one side is -1, this is the size of one step along that side.
     needed = abs(math.prod(shape)) * dtype.itemsize
     if -1 in shape:
-        if not needed or held % needed:
-            raise InputError(f"{holds}, which is no multiple of {needed:,}: check the shape, type and offset")
-        shape = tuple(held // needed if side == -1 else side for side in shape)
-    elif needed != held:
+        if not needed or data_bytes % needed:
+            raise InputError(
+                f"{size_text}, which is no multiple of {needed:,}: check the shape, type and offset"
+            )
+        shape = tuple(data_bytes // needed if side == -1 else side for side in shape)
+    elif needed != data_bytes:
         raise InputError(
-            f"{holds}, but {format_shape(shape)} {dtype.name} takes {needed:,}: "
+            f"{size_text}, but {format_shape(shape)} {dtype.name} takes {needed:,}: "
             "check the shape, type and offset"
         )
     return open_stretch(path, name, shape, dtype, request.offset, request.order)

@@ -1,6 +1,9 @@
-"""MATLAB's format before v7.3, which is HDF5.
+"""Open a variable in a .mat file of versions 5 to 7. Version 7.3 is HDF5, and is opened by `hdf5`.
 
-SciPy cannot tell a variable's type without loading it, and loads it at several times its size.
+After its header, the file is a sequence of elements, one for each variable, and each may be compressed. An
+element is itself a sequence of fields: flags, shape, name and values. A tag before each gives its type and
+length. The format is parsed here because SciPy cannot tell a variable's type without loading it, and needs
+several times its size to load it.
 """
 
 import io
@@ -21,26 +24,42 @@ from blockmm.matrix.matrix import Matrix
 from blockmm.util.dtypes import Array, DType
 
 _HEADER_BYTES = 128
+# The last four bytes of the header are a version and a mark of the byte order.
 _BYTE_ORDERS = {b"\x00\x01IM": "<", b"\x01\x00MI": ">"}
-_MATRIX, _COMPRESSED = 14, 15
-_STRUCT_CLASS, _SPARSE_CLASS = 2, 5
-_DEEPEST_STRUCT = 16
+_MATRIX_ELEMENT = 14
+_COMPRESSED_ELEMENT = 15
+_STRUCT_CLASS = 2
+_SPARSE_CLASS = 5
+_MAX_STRUCT_DEPTH = 16
 _COMPLEX_FLAG = 0x800
-_LONGEST_FIELD = 4096
-_CLASSES = {6: "f8", 7: "f4", 8: "i1", 9: "u1", 10: "i2", 11: "u2", 12: "i4", 13: "u4", 14: "i8", 15: "u8"}
+_MAX_FIELD_BYTES = 4096
+_NUMERIC_CLASSES = {
+    6: "f8",
+    7: "f4",
+    8: "i1",
+    9: "u1",
+    10: "i2",
+    11: "u2",
+    12: "i4",
+    13: "u4",
+    14: "i8",
+    15: "u8",
+}
 # Whatever its class, MATLAB stores a matrix in the narrowest of these that holds its values.
-_STORED = {1: "i1", 2: "u1", 3: "i2", 4: "u2", 5: "i4", 6: "u4", 7: "f4", 9: "f8", 12: "i8", 13: "u8"}
+_STORED_TYPES = {1: "i1", 2: "u1", 3: "i2", 4: "u2", 5: "i4", 6: "u4", 7: "f4", 9: "f8", 12: "i8", 13: "u8"}
 
 
 class _Variable(NamedTuple):
-    start: int
-    key: str
+    """A numeric array in the file, at the top level or inside a struct."""
+
+    start: int  # the file position of its top-level element
+    key: str  # such as "x", or "settings/x" inside a struct
     shape: tuple[int, ...]
     dtype: DType | None  # None if it is sparse
 
 
 class _Element:
-    """The content of one top-level element as a stream, inflated if need be."""
+    """Reads one top-level element from its start onwards, and decompresses it if need be."""
 
     def __init__(self, file: IO[bytes], start: int) -> None:
         file.seek(_HEADER_BYTES - 4)
@@ -48,43 +67,52 @@ class _Element:
         file.seek(start)
         self.kind, length = struct.unpack(f"{self.order}II", file.read(8))
         self.end = start + 8 + length
-        self.is_compressed = self.kind == _COMPRESSED
-        self.room = length * (GREATEST_DEFLATE_RATIO if self.is_compressed else 1)
+        self.is_compressed = self.kind == _COMPRESSED_ELEMENT
+        self.max_content_bytes = length * (GREATEST_DEFLATE_RATIO if self.is_compressed else 1)
         self._file = file
-        self._inflater, self._position = zlib.decompressobj(), 0
+        self._start = start
+        self._inflater = zlib.decompressobj()
+        self._position = 0  # within the decompressed content
         if self.is_compressed:
+            # The compressed data holds an ordinary element, with a tag of its own.
             self.kind, _ = struct.unpack(f"{self.order}II", self.read(8))
 
     def read(self, count: int) -> bytes:
+        """Return the next `count` bytes of the content, or fewer at its end."""
         self._position += count
         if not self.is_compressed:
             return self._read_stored(count)
         data = b""
         while len(data) < count and not self._inflater.eof:
             packed = self._inflater.unconsumed_tail or self._read_stored(1 << 16)
-            data += (inflated := self._inflater.decompress(packed, count - len(data)))
+            inflated = self._inflater.decompress(packed, count - len(data))
+            data += inflated
             if not packed and not inflated:
                 break
         return data
 
     def _read_stored(self, count: int) -> bytes:
+        """Read bytes as they are in the file, but not past the element's end."""
         return self._file.read(min(count, self.end - self._file.tell()))
 
-    def tag(self) -> tuple[int, int, int]:
-        """The next field's type, length and padding. One of up to four bytes has a short tag."""
+    def _read_tag(self) -> tuple[int, int, int]:
+        """Return the next field's type, its length, and the length of the padding after it."""
         (word,) = struct.unpack(f"{self.order}I", self.read(4))
+        # A field of up to four bytes has a short tag, with its length in the upper half of the first word.
         if length := word >> 16:
             return word & 0xFFFF, length, -length % 4
         (length,) = struct.unpack(f"{self.order}I", self.read(4))
         return word, length, -length % 8
 
-    def field(self, name: str, longest: int = _LONGEST_FIELD) -> bytes:
-        _, length, padding = self.tag()
-        require_short_index(name, length, longest)
+    def _read_field(self, name: str, max_bytes: int = _MAX_FIELD_BYTES) -> bytes:
+        """Return the next field's bytes, unless there are implausibly many. `name` is for the message."""
+        _, length, padding = self._read_tag()
+        require_short_index(name, length, max_bytes)
         return self.read(length + padding)[:length]
 
     def _skip_to(self, position: int) -> None:
-        if not self._position <= position <= self.room + 8:
+        """Move forwards to a position in the content."""
+        if not self._position <= position <= self.max_content_bytes + 8:
             raise EOFError("a field lies beyond its struct")
         if not self.is_compressed:
             self._file.seek(position - self._position, io.SEEK_CUR)
@@ -93,46 +121,60 @@ class _Element:
             if not self.read(min(position - self._position, 1 << 20)):
                 raise EOFError("a struct ends early")
 
-    def variables(self, start: int, name: str, path: tuple[str, ...] = ()) -> Iterator[_Variable]:
-        """Its numeric array, or those within its struct. Each is given once it is read up to its values."""
-        if self.kind != _MATRIX:
+    def variables(self, name: str, member_path: tuple[str, ...] = ()) -> Iterator[_Variable]:
+        """Yield the element's numeric array, or those within its struct.
+
+        When a variable is yielded, the element has been read up to that variable's values. `name` is for
+        messages, and `member_path` is the path of names to the member of a struct that is about to be read.
+        """
+        if self.kind != _MATRIX_ELEMENT:
             return
-        (flags,) = struct.unpack_from(f"{self.order}I", self.field(name))
-        kind = flags & 0xFF
-        if kind not in (*_CLASSES, _STRUCT_CLASS, _SPARSE_CLASS):
+        (flags,) = struct.unpack_from(f"{self.order}I", self._read_field(name))
+        array_class = flags & 0xFF
+        if array_class not in (*_NUMERIC_CLASSES, _STRUCT_CLASS, _SPARSE_CLASS):
             return
-        shape = tuple(np.frombuffer(self.field(name), f"{self.order}u4").tolist())
-        own_name = self.field(name).decode("latin-1")
-        path = path or (own_name,)
-        if kind != _STRUCT_CLASS:
-            dtype = np.dtype(_CLASSES[kind]) if kind in _CLASSES else None
-            if dtype is not None and flags & _COMPLEX_FLAG:
+        shape = tuple(np.frombuffer(self._read_field(name), f"{self.order}u4").tolist())
+        own_name = self._read_field(name).decode("latin-1")  # empty for a member of a struct
+        path = member_path or (own_name,)
+        if array_class == _SPARSE_CLASS:
+            yield _Variable(self._start, "/".join(path), shape, dtype=None)
+        elif array_class in _NUMERIC_CLASSES:
+            dtype = np.dtype(_NUMERIC_CLASSES[array_class])
+            if flags & _COMPLEX_FLAG:
                 dtype = np.result_type(dtype, np.complex64)
-            yield _Variable(start, "/".join(path), shape, dtype)
-        elif math.prod(shape) == 1 and len(path) < _DEEPEST_STRUCT:
-            (length,) = struct.unpack(f"{self.order}I", self.field(name))
-            names, end = self.field(name, LONGEST_INDEX), self._position
-            for offset in range(0, len(names), max(1, length)):
-                self._skip_to(end)
-                _, size, _ = self.tag()
-                end, field = self._position + size, names[offset : offset + length].partition(b"\0")[0]
-                if size:
-                    yield from self.variables(start, name, (*path, field.decode("latin-1")))
+            yield _Variable(self._start, "/".join(path), shape, dtype)
+        elif math.prod(shape) == 1 and len(path) < _MAX_STRUCT_DEPTH:  # an array of structs is passed over
+            yield from self._struct_variables(name, path)
 
-    def find(self, start: int, name: str, key: str) -> None:
-        """Read up to that variable's values."""
-        next(variable for variable in self.variables(start, name) if variable.key == key)
+    def _struct_variables(self, name: str, path: tuple[str, ...]) -> Iterator[_Variable]:
+        """Yield the variables in a struct, which lists its members' padded names and then the members."""
+        (name_length,) = struct.unpack(f"{self.order}I", self._read_field(name))
+        member_names = self._read_field(name, LONGEST_INDEX)
+        next_member = self._position
+        for offset in range(0, len(member_names), max(1, name_length)):
+            self._skip_to(next_member)
+            _, member_bytes, _ = self._read_tag()
+            next_member = self._position + member_bytes
+            member = member_names[offset : offset + name_length].partition(b"\0")[0].decode("latin-1")
+            if member_bytes:
+                yield from self.variables(name, (*path, member))
 
-    def values(self, entries: int, name: str) -> tuple[DType, int]:
-        """Read up to the real or the imaginary values. Returns their stored type, and the padding after."""
-        kind, length, padding = self.tag()
-        stored = np.dtype(self.order + _STORED[kind]) if kind in _STORED else None
-        if stored is None or length != entries * stored.itemsize or length > self.room:
+    def seek_variable(self, key: str, name: str) -> None:
+        """Read up to the values of the variable `key`."""
+        next(variable for variable in self.variables(name) if variable.key == key)
+
+    def read_values_tag(self, entries: int, name: str) -> tuple[DType, int]:
+        """Read the tag of the real or the imaginary values, and return their stored type and padding."""
+        kind, length, padding = self._read_tag()
+        stored = np.dtype(self.order + _STORED_TYPES[kind]) if kind in _STORED_TYPES else None
+        if stored is None or length != entries * stored.itemsize or length > self.max_content_bytes:
             raise InputError(f"{name} is damaged: its data does not match its shape; save it again")
         return stored, padding
 
 
 class LoadedVariable(LoadedSource):
+    """A variable that must be loaded whole, since it is compressed, complex or stored in a narrower type."""
+
     remedy = "save it again in MATLAB with save(FILE, NAME, '-v7.3')"
 
     def __init__(self, path: Path, name: str, shape: tuple[int, int], dtype: DType, variable: _Variable):
@@ -142,9 +184,10 @@ class LoadedVariable(LoadedSource):
     def _decode(self, into: Array) -> None:
         with self._path.open("rb") as file:
             element = _Element(file, self._start)
-            element.find(self._start, self.name, self._key)
-            for part in (into.real, into.imag) if self.dtype.kind == "c" else (into,):
-                stored, padding = element.values(len(part), self.name)
+            element.seek_variable(self._key, self.name)
+            parts = (into.real, into.imag) if self.dtype.kind == "c" else (into,)
+            for part in parts:
+                stored, padding = element.read_values_tag(len(part), self.name)
                 fill(part, stored, element.read)
                 element.read(padding)
             # zlib compares its checksum only on reaching the end.
@@ -158,20 +201,16 @@ def recognizes(path: Path, head: bytes) -> bool:
 
 def open_file(path: Path, request: Request) -> Matrix:
     with path.open("rb") as file:
-        variables = {variable.key: variable for variable in _variables(file, quoted(path))}
-        shapes = {key: variable.shape for key, variable in variables.items()}
-        # A struct's vectors are settings, and no rivals of a matrix.
-        shapes = {
-            key: (max(shape),) if "/" in key and sum(side > 1 for side in shape) == 1 else shape
-            for key, shape in shapes.items()
-        }
+        variables = {variable.key: variable for variable in _variables_in_file(file, quoted(path))}
+        shapes = {key: _listed_shape(variable) for key, variable in variables.items()}
         variable = variables[request.choose(quoted(path), shapes)]
-        name, dtype = member_name(quoted(path), variable.key), variable.dtype
+        name = member_name(quoted(path), variable.key)
+        dtype = variable.dtype
         if dtype is None:
             raise sparse_refusal(name)
         element = _Element(file, variable.start)
-        element.find(variable.start, name, variable.key)
-        stored, _ = element.values(math.prod(variable.shape), name)
+        element.seek_variable(variable.key, name)
+        stored, _ = element.read_values_tag(math.prod(variable.shape), name)
         if not element.is_compressed and stored.newbyteorder("=") == dtype:
             return open_stretch(path, name, variable.shape, stored, file.tell(), "F")
     return Matrix.stored(
@@ -179,12 +218,20 @@ def open_file(path: Path, request: Request) -> Matrix:
     )
 
 
-def _variables(file: IO[bytes], name: str) -> Iterator[_Variable]:
-    start, size = _HEADER_BYTES, file.seek(0, io.SEEK_END)
+def _listed_shape(variable: _Variable) -> tuple[int, ...]:
+    """List a struct's 1 × n members as vectors. They are mostly settings, and should not rival a matrix."""
+    is_in_struct = "/" in variable.key
+    is_vector = sum(side > 1 for side in variable.shape) == 1
+    return (max(variable.shape),) if is_in_struct and is_vector else variable.shape
+
+
+def _variables_in_file(file: IO[bytes], name: str) -> Iterator[_Variable]:
+    size = file.seek(0, io.SEEK_END)
+    start = _HEADER_BYTES
     while start < size:
         element = _Element(file, start)
-        if element.end > size or not element.room:
+        if element.end > size or not element.max_content_bytes:
             raise InputError(f"{name} is truncated or damaged at byte {start:,}; copy or save it again")
         # The workspace of function handles is stored as a matrix without a name.
-        yield from (variable for variable in element.variables(start, name) if variable.key.partition("/")[0])
+        yield from (variable for variable in element.variables(name) if variable.key.partition("/")[0])
         start = element.end

@@ -124,7 +124,7 @@ def _open(source: Any, request: Request) -> Matrix:
     if hasattr(source, "as_operand"):
         return _open(source.as_operand(), request)
     if isinstance(source, str | os.PathLike):
-        return paths.open_text(os.fsdecode(source), request)
+        return paths.open_path_or_url(os.fsdecode(source), request)
     if isinstance(source, list | tuple) and source and _is_shard(source[0]):
         return paths.open_shards("the list", source, request, _open)
     name = f"the {type(source).__name__}"

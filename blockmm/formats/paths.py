@@ -1,4 +1,8 @@
-"""What a path or URL means: a file, a zarr array, an array within either, or row shards."""
+"""Work out what a path or a URL means, and open it: a file, a zarr array, an array within either, or shards.
+
+A run builds its result in a work folder, "<out>.partial", and moves it to `out` when it is complete. Wherever
+that is found in place of an input, the user is told that the result is unfinished.
+"""
 
 import glob
 import os
@@ -18,11 +22,13 @@ from blockmm.util import remote, system
 
 _PARTIAL = ".partial"
 _ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
-_SELDOM_SHARDS = (arrow, plink, vectors)  # where the folder also holds arrays
+# In a folder that also holds arrays, files of these formats are seldom the shards.
+_TABLE_FORMATS = (arrow, plink, vectors)
 _WILDCARD = re.compile(r"[*?\[]")
 
 
-def open_text(text: str, request: Request) -> Matrix:
+def open_path_or_url(text: str, request: Request) -> Matrix:
+    """Open a path, a glob or a URL, any of which may end in ":name" to pick one of several arrays."""
     text = remote.without_file_scheme(text)
     if remote.is_url(text):
         with opening_errors(quoted(text), "check the URL, the endpoint and the credentials"):
@@ -37,16 +43,17 @@ def open_shards(
     request: Request,
     open_part: Callable[[object, Request], Matrix],
 ) -> Matrix:
-    """`parts` are paths or arrays, in the order of their rows. A shape in `request` is that of the whole."""
-    request, labels = _for_a_shard(request), _labels(parts)
-    matrix = shards.stack(name, [open_part(part, request) for part in parts], labels)
+    """Stack `parts`, which are paths or arrays, by rows. A shape in `request` is that of the whole matrix."""
+    shard_request = _for_a_shard(request)
+    shard_names = _shard_names(parts)
+    matrix = shards.stack(name, [open_part(part, shard_request) for part in parts], shard_names)
     if all(isinstance(part, str | os.PathLike) for part in parts):
-        shards.warn_of_numbering(name, labels)
+        shards.warn_of_numbering(name, shard_names)
     return matrix
 
 
-def _labels(parts: Sequence[object]) -> list[str]:
-    """File names, with as many of their folders as it takes to tell them apart."""
+def _shard_names(parts: Sequence[object]) -> list[str]:
+    """Name each shard by its file, with as many of its folders as it takes to tell the shards apart."""
     paths = [
         Path(part).parts if isinstance(part, str | os.PathLike) else (f"array {index}",)
         for index, part in enumerate(parts)
@@ -57,8 +64,11 @@ def _labels(parts: Sequence[object]) -> list[str]:
     return ["/".join(path[-depth:]) for path in paths]
 
 
-def _readings(text: str, request: Request, start: int = 0) -> Iterator[tuple[str, Request]]:
-    """The text as a whole, then each way to read it as "path:name", the longest path first."""
+def _interpretations(text: str, request: Request, start: int = 0) -> Iterator[tuple[str, Request]]:
+    """Yield the text as a plain path, and then each way to split it as "path:name", the longest path first.
+
+    Both a path and a name may contain colons. Only those after position `start` are tried.
+    """
     yield text, request
     if request.key is None:
         for colon in range(len(text) - 2, start, -1):
@@ -66,7 +76,7 @@ def _readings(text: str, request: Request, start: int = 0) -> Iterator[tuple[str
                 yield text[:colon], replace(request, key=text[colon + 1 :])
 
 
-def _unfinished(location: Path | str) -> InputError:
+def _unfinished_error(location: Path | str) -> InputError:
     return InputError(
         f"{quoted(location)} is an unfinished blockmm result: rerun the command that was writing it, "
         "which resumes where it stopped"
@@ -77,14 +87,21 @@ def _is_work_folder(path: Path) -> bool:
     return path.name.endswith(_PARTIAL) and os.path.exists(path / "journal")
 
 
-def _refuse_if_awaited(path: Path) -> None:
-    """For a path that holds no array."""
+def _refuse_if_being_written(path: Path) -> None:
+    """Given a path that holds no array, refuse it as unfinished if it has a work folder beside it."""
     if os.path.isdir(f"{path}{_PARTIAL}"):
-        raise _unfinished(path)
+        raise _unfinished_error(path)
+
+
+def _refuse_if_unpublished(candidate: str) -> None:
+    """Refuse a set of shards if `candidate` is the work folder of a shard that does not exist yet."""
+    result = candidate.removesuffix(_PARTIAL)
+    if _is_work_folder(Path(candidate)) and not _exists(result):
+        raise _unfinished_error(result)
 
 
 def _exists(text: str) -> bool:
-    """Unlike `os.path.exists`, does not take a folder that may not be entered for an empty one."""
+    """Tell whether a path exists. Unlike `os.path.exists`, raise if its folder may not be entered."""
     try:
         os.stat(text)
     except PermissionError:
@@ -95,32 +112,38 @@ def _exists(text: str) -> bool:
 
 
 def _open_local(text: str, request: Request) -> Matrix:
-    readings = list(_readings(text, request))
-    for path, reading in readings:
+    """Open the first interpretation of `text` that exists, or else the first that matches files as a glob."""
+    interpretations = list(_interpretations(text, request))
+    for path, interpreted in interpretations:
         if _exists(path):
-            return _open_path(Path(path), reading)
-    for pattern, reading in readings:
-        _refuse_if_awaited(Path(pattern))
-        if _WILDCARD.search(pattern):
-            for work in glob.glob(pattern + _PARTIAL, recursive=True):
-                if _is_work_folder(Path(work)) and not _exists(work.removesuffix(_PARTIAL)):
-                    raise _unfinished(work.removesuffix(_PARTIAL))
-            if matches := list(map(Path, glob.glob(pattern, recursive=True))):
-                first, *others = folders.families(matches)
-                if others and len(first) > 1:
-                    log.warning(
-                        "%s also matches %s, which is named unlike the other shards",
-                        quoted(pattern),
-                        quoted(others[0][0]),
-                    )
-                return _open_files(quoted(pattern), shards.natural_order(matches), reading, pattern)
+            return _open_path(Path(path), interpreted)
+    for pattern, interpreted in interpretations:
+        _refuse_if_being_written(Path(pattern))
+        if _WILDCARD.search(pattern) and (matches := _glob_shards(pattern)):
+            return _open_matched_files(quoted(pattern), matches, interpreted, pattern)
     if os.path.islink(text):
         raise MissingFileError(
             f"{quoted(text)} is a link to {quoted(os.readlink(text))}, which does not exist"
         )
-    raise MissingFileError(
-        f"{quoted(text)} " + ("matches no file" if _WILDCARD.search(text) else "does not exist")
-    )
+    cause = "matches no file" if _WILDCARD.search(text) else "does not exist"
+    raise MissingFileError(f"{quoted(text)} {cause}")
+
+
+def _glob_shards(pattern: str) -> list[Path]:
+    """Return a glob's matches in order, with a notice if one of them does not look like a shard."""
+    for candidate in glob.glob(pattern + _PARTIAL, recursive=True):
+        _refuse_if_unpublished(candidate)
+    matches = [Path(match) for match in glob.glob(pattern, recursive=True)]
+    if not matches:
+        return []
+    family, *other_families = folders.families(matches)
+    if other_families and len(family) > 1:
+        log.warning(
+            "%s also matches %s, which is named unlike the other shards",
+            quoted(pattern),
+            quoted(other_families[0][0]),
+        )
+    return shards.natural_order(matches)
 
 
 def _is_zarr(path: Path) -> bool:
@@ -128,26 +151,30 @@ def _is_zarr(path: Path) -> bool:
 
 
 def _open_path(path: Path, request: Request) -> Matrix:
+    """Open an existing file or folder."""
     with opening_errors(quoted(path)):
         real = path.resolve()
         if any(map(_is_work_folder, (real, *real.parents))):
-            raise _unfinished(path)
+            raise _unfinished_error(path)
         if path.is_dir() and _is_zarr(path):
             from blockmm.formats import zarr
 
-            _require_no_layout(quoted(path), request)
+            _require_no_offset_or_order(quoted(path), request)
             return zarr.open_location(path, request)
         if (index := folders.checkpoint_index(path)) is not None:
             return _open_checkpoint(quoted(path), index, request)
         if path.is_dir():
             return _open_folder(path, request)
         if path.is_file() and not path.stat().st_size:
-            _refuse_if_awaited(path)
+            _refuse_if_being_written(path)
         return detection.open_file(path, request)
 
 
 def _open_checkpoint(name: str, files: dict[str, Path], request: Request) -> Matrix:
-    if (key := request.key) not in files:
+    """Open one tensor of a sharded checkpoint. `files` has the file that holds each tensor."""
+    key = request.key
+    if key not in files:
+        # Gather all the tensors' shapes, to find the only matrix or to list the choices.
         shapes: dict[str, tuple[int, ...]] = {}
         for file in sorted({*files.values()}):
             with suppress(InputError):
@@ -157,21 +184,24 @@ def _open_checkpoint(name: str, files: dict[str, Path], request: Request) -> Mat
 
 
 def _open_folder(folder: Path, request: Request) -> Matrix:
-    name, pattern = quoted(folder), f"{glob.escape(str(folder))}/[!_]*"
+    """Open a folder of shards."""
+    name = quoted(folder)
     if (files := folders.dataset_files(folder)) is not None:
         return open_shards(name, files, request, _open_shard)
-    each = _for_a_shard(request)
+    shard_request = _for_a_shard(request)
+    candidates = _shard_candidates(folder, request)
     files = shards.natural_order(
-        folders.one_family(folder, _shards_in(folder, request), lambda path: _open_path(path, each))
+        folders.one_family(folder, candidates, lambda path: _open_path(path, shard_request))
     )
     if folders.stacking_axis(folder):
-        columns = [_open_path(file, replace(request, shape=None)) for file in files]
-        if any(part.axes for part in columns):
+        # The shards lie side by side, so their transposes are the row shards of the matrix's transpose.
+        parts = [_open_path(file, replace(request, shape=None)) for file in files]
+        if any(part.axes for part in parts):
             raise InputError(
                 f"{name} is not stacked along its first axis: pass dask.array.from_npy_stack(path)"
             )
-        return shards.stack(name, [part.T for part in columns], _labels(files)).T
-    return _open_files(name, files, request, pattern)
+        return shards.stack(name, [part.T for part in parts], _shard_names(files)).T
+    return _open_matched_files(name, files, request, pattern=f"{glob.escape(str(folder))}/[!_]*")
 
 
 def _open_shard(path: object, request: Request) -> Matrix:
@@ -179,47 +209,42 @@ def _open_shard(path: object, request: Request) -> Matrix:
 
 
 def _for_a_shard(request: Request) -> Request:
+    """Turn a request for a whole matrix into one for a shard, which may have any number of rows."""
     return request if request.shape is None else replace(request, shape=(-1, *request.shape[1:]))
 
 
-def _require_no_layout(name: str, request: Request) -> None:
+def _require_no_offset_or_order(name: str, request: Request) -> None:
     if request.offset or request.order != "C":
         raise InputError(f"{name} is a zarr array; an offset and an order are for headerless files")
 
 
-def _open_files(name: str, paths: list[Path], request: Request, pattern: str) -> Matrix:
+def _open_matched_files(name: str, paths: list[Path], request: Request, pattern: str) -> Matrix:
+    """Stack files, and note the glob that found them, so that a result that would match it is refused."""
     matrix = open_shards(name, paths, request, _open_shard)
     assert isinstance(matrix.source, Stacked)
     matrix.source.patterns = (os.path.join(glob.escape(os.getcwd()), pattern),)
     return matrix
 
 
-def _shards_in(folder: Path, request: Request) -> list[Path]:
-    """Its arrays and whatever is named like them, so that a damaged shard is not taken for a stray file."""
-    entries = [entry for entry in folder.iterdir() if not entry.name.startswith((".", "_"))]
-    entries = [entry for entry in entries if not system.is_litter(entry.name)]
-    for entry in entries:
-        if _is_work_folder(entry) and not _exists(str(entry).removesuffix(_PARTIAL)):
-            raise _unfinished(str(entry).removesuffix(_PARTIAL))
-    known = {entry: kind for entry in entries if (kind := _format_of(entry))}
-    arrays = [entry for entry, kind in known.items() if kind not in _SELDOM_SHARDS]
-    tables = [entry for entry, kind in known.items() if kind in _SELDOM_SHARDS] or [
-        entry for entry in entries if {*map(str.lower, entry.suffixes)} & {".csv", ".tsv"}
+def _shard_candidates(folder: Path, request: Request) -> list[Path]:
+    """Return the files in a folder that have the ending of its arrays, or if there are none, of its tables.
+
+    Going by the ending means that a damaged shard is reported, and not left out as a stray file.
+    """
+    entries = [
+        entry
+        for entry in folder.iterdir()
+        if not entry.name.startswith((".", "_")) and not system.is_litter(entry.name)
     ]
-    # Tables beside arrays are notes on them, such as the captions of embeddings.
-    if (
-        arrays
-        and tables
-        and folders.are_statistics(arrays, tables, lambda path: _open_path(path, _for_a_shard(request)))
-    ):
-        arrays = []
-    endings = {*map(_ending, arrays or tables)}
+    for entry in entries:
+        _refuse_if_unpublished(str(entry))
+    endings = {_ending(entry) for entry in _arrays_or_tables(entries, request)}
     if not endings and request.shape is not None:
         endings = {_ending(entry) for entry in entries if entry.is_file()}
         if len(endings) > 1:
             raise InputError(f"{quoted(folder)} holds several kinds of file: pick the shards with a glob")
     if not endings:
-        _refuse_if_awaited(folder)
+        _refuse_if_being_written(folder)
         raise InputError(
             f"{quoted(folder)} holds neither zarr metadata nor files of a known array format: "
             "give a file or folder within it, or for headerless shards their shape and type"
@@ -230,12 +255,32 @@ def _shards_in(folder: Path, request: Request) -> list[Path]:
     return [entry for entry in entries if _ending(entry) in endings]
 
 
+def _arrays_or_tables(entries: list[Path], request: Request) -> list[Path]:
+    """Return those of a folder's entries that are arrays, or else those that are tables."""
+    formats = {entry: file_format for entry in entries if (file_format := _format_of(entry))}
+    arrays = [entry for entry in formats if formats[entry] not in _TABLE_FORMATS]
+    tables = [entry for entry in formats if formats[entry] in _TABLE_FORMATS]
+    if not tables:
+        tables = [entry for entry in entries if {".csv", ".tsv"} & set(map(str.lower, entry.suffixes))]
+    # Tables beside arrays are usually notes on them, such as the captions of embeddings. But the arrays may
+    # instead be a few statistics of the tables.
+    shard_request = _for_a_shard(request)
+    if (
+        arrays
+        and tables
+        and folders.are_statistics(arrays, tables, lambda path: _open_path(path, shard_request))
+    ):
+        return tables
+    return arrays or tables
+
+
 def _ending(path: Path) -> str:
+    """Return a file's ending without trailing digits, which may number a shard."""
     return path.suffix.lower().rstrip("0123456789")
 
 
 def _format_of(path: Path) -> object:
-    """None for what has no signature."""
+    """Return the module that reads a file, "zarr" for a zarr folder, or None if there is no signature."""
     with opening_errors(quoted(path)):
         if path.is_dir():
             return "zarr" if _is_zarr(path) else None
@@ -243,19 +288,22 @@ def _format_of(path: Path) -> object:
 
 
 def _open_url(url: str, request: Request) -> Matrix:
+    """Open a zarr array on an object store, or say what is at the URL instead."""
     from blockmm.formats import zarr
 
-    _require_no_layout(quoted(url), request)
-    # A colon before the path is that of the scheme or of a port.
-    readings = list(_readings(url, request, start=(url + "/").index("/", url.index("://") + 3)))
-    for location, reading in readings:
+    _require_no_offset_or_order(quoted(url), request)
+    # A colon before the path belongs to the scheme or to a port.
+    host_start = url.index("://") + len("://")
+    path_start = (url + "/").index("/", host_start)
+    interpretations = list(_interpretations(url, request, start=path_start))
+    for location, interpreted in interpretations:
         files, path = remote.filesystem(location)
-        if any(_is_object(files, f"{path}/{marker}") for marker in _ZARR_MARKERS):
-            return zarr.open_location(location, reading)
-    for location, _ in readings:
+        if any(_object_exists(files, f"{path}/{marker}") for marker in _ZARR_MARKERS):
+            return zarr.open_location(location, interpreted)
+    for location, _ in interpretations:
         files, path = remote.filesystem(location)
         if files.exists(path + _PARTIAL) or (path.endswith(_PARTIAL) and files.exists(path)):
-            raise _unfinished(location)
+            raise _unfinished_error(location)
         if files.exists(path):
             raise InputError(
                 f"{quoted(location)} is not a zarr array, and only zarr is read by URL: download it first"
@@ -263,8 +311,8 @@ def _open_url(url: str, request: Request) -> Matrix:
     raise MissingFileError(f"{quoted(url)} does not exist")
 
 
-def _is_object(files: Any, path: str) -> bool:
-    """Unlike `exists`, does not take a refused or failed request for an absent object."""
+def _object_exists(files: Any, path: str) -> bool:
+    """Tell whether an object exists. Unlike fsspec's `exists`, raise if the request is refused or fails."""
     try:
         files.info(path)
     except FileNotFoundError:

@@ -1,4 +1,8 @@
-"""PLINK 1 genotypes: samples × variants, as counts of the first allele. The file has two bits for each."""
+"""Open PLINK 1 genotypes as a matrix of samples × variants, whose entries count the first allele.
+
+The .bed file has a row for each variant, with two bits for each sample's genotype call. The .fam and .bim
+files beside it have a line for each sample and each variant, and so give the shape and the labels.
+"""
 
 from functools import partial
 from pathlib import Path
@@ -17,38 +21,49 @@ from blockmm.planning.layout import StorageLayout
 from blockmm.util.dtypes import Array
 from blockmm.util.geometry import Box, ceil_div
 
-_MAGIC, _BY_VARIANT = b"\x6c\x1b", b"\x01"
-_TABLES = ".fam", ".bim"  # of samples and of variants
+_MAGIC = b"\x6c\x1b"
+_BY_VARIANT = b"\x01"  # the third byte of a file whose rows are variants
+_HEADER_BYTES = 3
+_CALLS_PER_BYTE = 4
+_TABLE_ENDINGS = ".fam", ".bim"
 _MISSING = -127
-_COUNTS = np.array([2, _MISSING, 1, 0], np.int8)
-# The four calls of each byte, from its lowest bits up, as one word.
-_CALLS = _COUNTS[np.arange(256)[:, None] >> np.arange(0, 8, 2) & 3].view(np.uint32)[:, 0]
+_COUNT_FOR_CODE = np.array([2, _MISSING, 1, 0], np.int8)
+# The four two-bit codes in each possible byte, from its lowest bits up.
+_CODES_IN_BYTE = (np.arange(256)[:, None] >> np.arange(0, 8, 2)) & 3
+# Each byte's four counts as one 32-bit word, so that a single look-up unpacks them all.
+_COUNTS_IN_BYTE = _COUNT_FOR_CODE[_CODES_IN_BYTE].view(np.uint32)[:, 0]
 
 
 class CallSource(MemberSource):
-    """Variants × samples."""
+    """The genotype calls of a .bed file as it is stored, variants × samples, unpacked to int8."""
 
     layout = StorageLayout("file", scratch_per_entry=4)
 
     def __init__(self, path: Path, shape: tuple[int, int]) -> None:
         super().__init__(path, f"{shape[1]} samples")
-        self.name, self.shape, self.dtype = quoted(path), shape, np.dtype(np.int8)
-        self._packed = RawSource(path, (shape[0], ceil_div(shape[1], 4)), np.dtype(np.uint8), 3)
-        self._tables = self._tables_now()
+        self.name = quoted(path)
+        self.shape = shape
+        self.dtype = np.dtype(np.int8)
+        packed_shape = shape[0], ceil_div(shape[1], _CALLS_PER_BYTE)
+        self._packed = RawSource(path, packed_shape, np.dtype(np.uint8), _HEADER_BYTES)
+        self._tables_when_opened = self._fingerprint_tables()
 
-    def _tables_now(self) -> Fingerprint:
-        return {end: file_fingerprint(self._path.with_suffix(end)) for end in _TABLES}
+    def _fingerprint_tables(self) -> Fingerprint:
+        return {ending: file_fingerprint(self._path.with_suffix(ending)) for ending in _TABLE_ENDINGS}
 
     def fingerprint(self) -> Fingerprint | None:
-        """With the files of its labels, since a result stores those."""
-        if self._tables_now() != self._tables:
+        """Include the .fam and .bim files, since a result stores the labels that come from them."""
+        if self._fingerprint_tables() != self._tables_when_opened:
             raise StorageError(f"the .fam or .bim of {self.name} was changed since it was opened")
-        return (super().fingerprint() or {}) | self._tables
+        return (super().fingerprint() or {}) | self._tables_when_opened
 
     def read(self, box: Box, into: Array) -> None:
-        stored = Box(box.rows, range(box.columns.start // 4, ceil_div(box.columns.stop, 4)))
-        self._packed.read(stored, packed := np.empty(stored.shape, np.uint8))
-        into[...] = _CALLS.take(packed).view(np.int8)[:, box.columns.start % 4 :][:, : len(box.columns)]
+        first_byte, calls_to_skip = divmod(box.columns.start, _CALLS_PER_BYTE)
+        packed_box = Box(box.rows, range(first_byte, ceil_div(box.columns.stop, _CALLS_PER_BYTE)))
+        packed = np.empty(packed_box.shape, np.uint8)
+        self._packed.read(packed_box, packed)
+        counts = _COUNTS_IN_BYTE.take(packed).view(np.int8)
+        into[...] = counts[:, calls_to_skip : calls_to_skip + len(box.columns)]
 
 
 def recognizes(path: Path, head: bytes) -> bool:
@@ -56,25 +71,28 @@ def recognizes(path: Path, head: bytes) -> bool:
 
 
 def open_file(path: Path, request: Request) -> Matrix:
-    name, (people, variants) = quoted(path), (path.absolute().with_suffix(end) for end in _TABLES)
+    name = quoted(path)
+    tables = [path.absolute().with_suffix(ending) for ending in _TABLE_ENDINGS]
     request.require_no_key(name)
     with path.open("rb") as file:
-        if file.read(3) != _MAGIC + _BY_VARIANT:
+        if file.read(_HEADER_BYTES) != _MAGIC + _BY_VARIANT:
             raise InputError(
                 f"{name} is not a .bed file in the order of variants: convert it with plink --make-bed"
             )
-    for table in (people, variants):
+    for table in tables:
         if not table.exists():
             raise InputError(f"{name} needs {quoted(table.name)} beside it, which gives its shape")
-    shape = _count_lines(variants), _count_lines(people)
-    if (size := path.stat().st_size) != (needed := 3 + shape[0] * ceil_div(shape[1], 4)):
+    samples, variants = map(_count_lines, tables)
+    size = path.stat().st_size
+    needed = _HEADER_BYTES + variants * ceil_div(samples, _CALLS_PER_BYTE)
+    if size != needed:
         raise InputError(
-            f"{name} is truncated, or its .fam and .bim are another's: {shape[1]:,} samples and {shape[0]:,} "
+            f"{name} is truncated, or its .fam and .bim are another's: {samples:,} samples and {variants:,} "
             f"variants take {needed:,} bytes, and it has {size:,}"
         )
-    calls = CallSource(path, shape)
+    calls = CallSource(path, (variants, samples))
     matrix = Matrix(calls, transposed=True).with_transform(MarkMissing(calls, _MISSING, range(3)))
-    return matrix.labelled(*(Labels(partial(_identifiers, table)) for table in (people, variants)))
+    return matrix.labelled(*(Labels(partial(_identifiers, table)) for table in tables))
 
 
 def _count_lines(path: Path) -> int:
@@ -83,6 +101,7 @@ def _count_lines(path: Path) -> int:
 
 
 def _identifiers(path: Path) -> list[str]:
+    """Read the ids of the samples or the variants, which are the second column of a .fam or a .bim file."""
     with (
         storage_errors(f"read {quoted(path)}"),
         path.open(encoding="utf-8", errors="backslashreplace") as file,

@@ -1,6 +1,6 @@
-"""safetensors: a length, a JSON table of contents, then plain little-endian arrays.
+"""Open a tensor in a safetensors file: an 8-byte length, a JSON table of contents, then little-endian arrays.
 
-Its own library maps the whole file and does not tell offsets, so the table is read here.
+The safetensors library maps the whole file and does not reveal offsets, so the table is read here.
 """
 
 import json
@@ -17,8 +17,8 @@ from blockmm.formats.request import Request, member_name, require_short_index
 from blockmm.matrix.matrix import Matrix
 from blockmm.util.dtypes import as_dtype
 
-_TABLE = re.compile(rb'\{\s*"[^"\x00-\x1f]*"\s*:\s*(\{|null)')
-_TEXT = re.compile(rb"[\s -~]{8}")
+_START_OF_TABLE = re.compile(rb'\{\s*"[^"\x00-\x1f]*"\s*:\s*(\{|null)')
+_PRINTABLE_START = re.compile(rb"[\s -~]{8}")
 _TYPES = {
     "BOOL": np.dtype(bool),
     "BF16": "bfloat16",
@@ -29,29 +29,30 @@ _TYPES = {
 
 
 def recognizes(path: Path, head: bytes) -> bool:
-    return _TABLE.match(head, 8) is not None and not _TEXT.match(head)
+    """Tell whether a JSON table follows 8 bytes that are not all printable, as they would be in text."""
+    return _START_OF_TABLE.match(head, 8) is not None and not _PRINTABLE_START.match(head)
 
 
 def open_file(path: Path, request: Request) -> Matrix:
-    table, start = _read_table(path)
+    table, data_start = _read_table(path)
     key = request.choose(quoted(path), {key: tuple(entry["shape"]) for key, entry in table.items()})
-    name, entry = member_name(quoted(path), key), table[key]
+    name = member_name(quoted(path), key)
+    entry = table[key]
     if entry["dtype"] not in _TYPES:
         raise InputError(f"{name} has type {quoted(entry['dtype'])}: convert it to bfloat16 or a wider type")
-    dtype, shape, (first, last) = (
-        as_dtype(_TYPES[entry["dtype"]]),
-        tuple(entry["shape"]),
-        entry["data_offsets"],
-    )
-    if (needed := math.prod(shape) * dtype.itemsize) != last - first:
+    dtype = as_dtype(_TYPES[entry["dtype"]])
+    shape = tuple(entry["shape"])
+    start, stop = entry["data_offsets"]
+    needed = math.prod(shape) * dtype.itemsize
+    if needed != stop - start:
         raise InputError(
-            f"{name} is damaged: its shape needs {needed:,} bytes, not {last - first:,}; write it again"
+            f"{name} is damaged: its shape needs {needed:,} bytes, not {stop - start:,}; write it again"
         )
-    return open_stretch(path, name, shape, dtype, start + first)
+    return open_stretch(path, name, shape, dtype, data_start + start)
 
 
 def _read_table(path: Path) -> tuple[dict[str, Any], int]:
-    """The tensors' entries, and the offset from which theirs are counted."""
+    """Return the table's entry for each tensor, and the file position from which their offsets count."""
     name = quoted(path)
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
@@ -65,13 +66,13 @@ def _read_table(path: Path) -> tuple[dict[str, Any], int]:
     except (ValueError, RecursionError) as error:
         raise damaged from error
     table.pop("__metadata__", None)
-    if not all(map(_is_entry, table.values())):
+    if not all(map(_is_valid_entry, table.values())):
         raise damaged
     return table, 8 + length
 
 
-def _is_entry(entry: object) -> bool:
+def _is_valid_entry(entry: object) -> bool:
     match entry:
-        case {"dtype": str(), "shape": [*sides], "data_offsets": [first, last]}:
-            return all(type(number) is int and number >= 0 for number in (*sides, first, last))
+        case {"dtype": str(), "shape": [*sides], "data_offsets": [start, stop]}:
+            return all(type(number) is int and number >= 0 for number in (*sides, start, stop))
     return False

@@ -1,4 +1,4 @@
-"""Several matrices that are the consecutive rows of one."""
+"""Stack several matrices, the shards, as the consecutive rows of one, without copying them."""
 
 import bisect
 import re
@@ -23,39 +23,51 @@ from blockmm.util.dtypes import FLOAT32, Array, is_bfloat16
 from blockmm.util.geometry import Box, cut, overlap
 
 _NUMBER = re.compile(r"([0-9]+)")
-_LISTED_GAPS = 5
+_MAX_GAPS_LISTED = 5
 
 
 class ShardedSource(Stacked, Sequential):
-    def __init__(self, name: str, shards: Sequence[Matrix], labels: Sequence[str], by_column: bool) -> None:
-        """`by_column`: this is the source of the transpose, in which the shards lie side by side."""
+    """Reads each rectangle from the shards that it touches. They may differ in format, type and orientation.
+
+    A source is stored row by row. So if most rows are in shards that are stored by column, `by_column` makes
+    this the source of the transpose, in which the shards lie side by side.
+    """
+
+    def __init__(
+        self, name: str, shards: Sequence[Matrix], shard_names: Sequence[str], by_column: bool
+    ) -> None:
         self.name = name
         self._shards = list(shards)
-        self._labels = list(labels)
+        self._shard_names = list(shard_names)
         self._by_column = by_column
-        *self._offsets, height = accumulate((shard.sides[0] for shard in shards), initial=0)
+        *self._first_rows, height = accumulate((shard.sides[0] for shard in shards), initial=0)
         width = shards[0].sides[1]
         self.shape = (width, height) if by_column else (height, width)
         dtypes = {shard.dtype for shard in shards}
-        self.dtype = (
-            shards[0].dtype
-            if len(dtypes) == 1
-            else np.result_type(*(FLOAT32 if is_bfloat16(each) else each for each in dtypes))
-        )
+        if len(dtypes) == 1:
+            self.dtype = shards[0].dtype
+        else:
+            self.dtype = np.result_type(*(FLOAT32 if is_bfloat16(dtype) else dtype for dtype in dtypes))
         self.is_sequential = not by_column and any(is_sequential(shard.view) for shard in shards)
-        self.layout = self._combined_storage()
+        self.layout = self._combined_layout()
 
     @property
     def children(self) -> tuple[Source, ...]:
         return tuple(shard.view for shard in self._shards)
 
-    def _combined_storage(self) -> StorageLayout:
-        chunks, scratch = [], 0
+    def _needs_copy(self, shard: Matrix) -> bool:
+        """Tell whether a shard's entries must be transposed or converted after they are read."""
+        return shard.transposed != self._by_column or shard.dtype != self.dtype
+
+    def _combined_layout(self) -> StorageLayout:
+        """Return the worst case over the shards: the slowest medium, largest chunk and most scratch."""
+        chunks = []
+        scratch = 0
         for shard in self._shards:
-            storage, is_turned = shard.view.layout, shard.transposed != self._by_column
-            chunks.append(storage.chunk[::-1] if is_turned else storage.chunk)
-            is_copied = is_turned or shard.dtype != self.dtype
-            scratch = max(scratch, storage.scratch_per_entry + (shard.dtype.itemsize if is_copied else 0))
+            layout = shard.view.layout
+            chunks.append(layout.chunk if shard.transposed == self._by_column else layout.chunk[::-1])
+            copy_bytes = shard.dtype.itemsize if self._needs_copy(shard) else 0
+            scratch = max(scratch, layout.scratch_per_entry + copy_bytes)
         media = {shard.view.layout.medium for shard in self._shards}
         rows, columns = max(chunks, key=lambda chunk: chunk[0] * chunk[1])
         medium = max(media, key=("memory", "file", "chunks").index)
@@ -64,48 +76,50 @@ class ShardedSource(Stacked, Sequential):
     def read(self, box: Box, into: Array) -> None:
         if self._by_column:
             box, into = box.T, into.T
-        first = bisect.bisect_right(self._offsets, box.rows.start) - 1
-        for index in range(first, bisect.bisect_left(self._offsets, box.rows.stop)):
-            shard, offset = self._shards[index], self._offsets[index]
-            rows = overlap(box.rows, range(offset, offset + shard.sides[0]))
-            part = Box(range(rows.start - offset, rows.stop - offset), box.columns)
+        first_shard = bisect.bisect_right(self._first_rows, box.rows.start) - 1
+        stop_shard = bisect.bisect_left(self._first_rows, box.rows.stop)
+        for index in range(first_shard, stop_shard):
+            shard = self._shards[index]
+            first_row = self._first_rows[index]
+            rows = overlap(box.rows, range(first_row, first_row + shard.sides[0]))
+            in_shard = Box(range(rows.start - first_row, rows.stop - first_row), box.columns)
             target = into[Box(rows, box.columns).within(box)]
-            self._read_shard(shard, *((part.T, target.T) if shard.transposed else (part, target)))
+            if shard.transposed:
+                self._read_shard(shard, in_shard.T, target.T)
+            else:
+                self._read_shard(shard, in_shard, target)
 
     def _read_shard(self, shard: Matrix, box: Box, into: Array) -> None:
-        # Each shard's chunks start at its own first row, so the caller's cut does not bound what is touched.
-        is_chunked = shard.view.layout.medium == "chunks"
-        for piece in shard.view.layout.pieces(box, box.area) if is_chunked else [box]:
-            if shard.transposed == self._by_column and shard.dtype == self.dtype:
-                shard.view.read(piece, into[piece.within(box)])
+        """Read a box of one shard. `box` and `into` are oriented as that shard is stored."""
+        # A shard's chunks start at its own first row, so a box that the caller aligned with our chunks may
+        # straddle more of the shard's. Cutting it again bounds the memory for decoding them.
+        layout = shard.view.layout
+        pieces = layout.pieces(box, box.area) if layout.medium == "chunks" else [box]
+        for piece in pieces:
+            if self._needs_copy(shard):
+                stored = np.empty(piece.shape, shard.dtype)
+                shard.view.read(piece, stored)
+                into[piece.within(box)] = stored
             else:
-                turned = np.empty(piece.shape, shard.dtype)
-                shard.view.read(piece, turned)
-                into[piece.within(box)] = turned
+                shard.view.read(piece, into[piece.within(box)])
 
     def scan(self, entries: int, box: Box | None = None) -> Iterator[tuple[Box, Array]]:
         if not self.is_sequential or box not in (None, Box.of(self.shape)):
             yield from scan_by_reading(self, entries, box)
             return
-        for shard, offset in zip(self._shards, self._offsets, strict=True):
-            height, width = shard.sides
-            bands = (Box(rows, range(width)) for rows in cut(range(height), max(1, entries // max(1, width))))
-            is_in_order = is_sequential(shard.view) and not shard.transposed
-            for (rows, columns), values in (
-                shard.scan(entries) if is_in_order else ((each, shard.read(each)) for each in bands)
-            ):
-                yield (
-                    Box(range(rows.start + offset, rows.stop + offset), columns),
-                    np.ascontiguousarray(values, self.dtype),
-                )
+        for shard, first_row in zip(self._shards, self._first_rows, strict=True):
+            for (rows, columns), values in _scan_by_rows(shard, entries):
+                shifted = Box(range(rows.start + first_row, rows.stop + first_row), columns)
+                yield shifted, np.ascontiguousarray(values, self.dtype)
 
     def for_standardizing(self, missing: float | None) -> tuple[Source, float | None]:
+        """Have each shard mark its declared missing values, and require that they all use one marker."""
         shards, markers = zip(*(shard.for_standardizing(missing) for shard in self._shards), strict=True)
-        if len({*map(str, markers)}) > 1:
+        if len({str(marker) for marker in markers}) > 1:  # as text, since NaN does not equal itself
             raise InputError(f"only some shards of {self.name} declare missing values: give missing=np.nan")
         if list(shards) == self._shards:
             return self, markers[0]
-        marked = ShardedSource(self.name, shards, self._labels, self._by_column)
+        marked = ShardedSource(self.name, shards, self._shard_names, self._by_column)
         marked.patterns = self.patterns
         return marked, markers[0]
 
@@ -114,88 +128,116 @@ class ShardedSource(Stacked, Sequential):
         return tuple((shard.view.identity, shard.transposed) for shard in self._shards)
 
     def fingerprint(self) -> Fingerprint | None:
-        prints = [content for shard in self._shards if (content := shard.fingerprint()) is not None]
-        if len(prints) < len(self._shards):
+        """Digest each entry of the shards' fingerprints, so that the size does not grow with their number."""
+        fingerprints = [content for shard in self._shards if (content := shard.fingerprint()) is not None]
+        if len(fingerprints) < len(self._shards):
             return None
-        keys = sorted({key for content in prints for key in content})
-        # Shape, type and orientation are the whole matrix's keys as well.
-        names = {key: f"shards' {key}" if key in ("shape", "type", "orientation") else key for key in keys}
-        return {"shards": len(prints)} | {names[key]: digest([p.get(key) for p in prints]) for key in keys}
+        combined: Fingerprint = {"shards": len(fingerprints)}
+        for key in sorted({key for content in fingerprints for key in content}):
+            # The whole matrix's fingerprint has its own shape, type and orientation.
+            name = f"shards' {key}" if key in ("shape", "type", "orientation") else key
+            combined[name] = digest([content.get(key) for content in fingerprints])
+        return combined
 
     @property
     def notes(self) -> dict[str, Any]:
-        return {"shards": self._labels, "row_offsets": self._offsets}
+        return {"shards": self._shard_names, "row_offsets": self._first_rows}
 
 
-def stack(name: str, shards: Sequence[Matrix], labels: Sequence[str]) -> Matrix:
-    """As `np.vstack`: a vector is one row."""
-    # np.array([]) has neither the width nor the type of the others.
-    kept = [index for index, shard in enumerate(shards) if not (shard.is_vector and not shard.sides[1])] or [
-        0
-    ]
-    first = max((shards[index] for index in kept), key=lambda shard: bool(shard.sides[0]))
-    kept = [
-        index
-        for index in kept
-        if shards[index].sides[0]
-        or (shards[index].sides[1], shards[index].dtype) == (first.sides[1], first.dtype)
-    ]
-    shards, labels = [shards[index] for index in kept], [labels[index] for index in kept]
+def _scan_by_rows(shard: Matrix, entries: int) -> Iterator[tuple[Box, Array]]:
+    """Yield a shard's values from the top down, about `entries` at a time."""
+    if is_sequential(shard.view) and not shard.transposed:
+        yield from shard.scan(entries)
+        return
+    height, width = shard.sides
+    for rows in cut(range(height), max(1, entries // max(1, width))):
+        band = Box(rows, range(width))
+        yield band, shard.read(band)
+
+
+def stack(name: str, shards: Sequence[Matrix], shard_names: Sequence[str]) -> Matrix:
+    """Stack matrices as `np.vstack` does, where a vector is one row."""
+    # np.array([]) would count as a row, and has neither the width nor the type of the others.
+    kept = [index for index, shard in enumerate(shards) if not (shard.is_vector and shard.sides[1] == 0)]
+    kept = kept or [0]
+    # The first shard that has rows sets the width. Other shards without rows are dropped if they disagree.
+    model = next((shards[index] for index in kept if shards[index].sides[0]), shards[kept[0]])
+
+    def is_like_model(shard: Matrix) -> bool:
+        return shard.sides[1] == model.sides[1] and shard.dtype == model.dtype
+
+    kept = [index for index in kept if shards[index].sides[0] or is_like_model(shards[index])]
+    shards = [shards[index] for index in kept]
+    shard_names = [shard_names[index] for index in kept]
     for shard in shards:
-        if shard.sides[1] != first.sides[1]:
-            raise InputError(
-                f"the shards of {name} differ in width: {first.name} has {first.sides[1]:,} columns "
-                f"and {shard.name} has {shard.sides[1]:,}; pick one matrix's with a glob or a list"
-            )
-        ours, theirs = first.labels[1], shard.labels[1]
-        if ours.load and theirs.load:
-            require_aligned(
-                (Labels(), ours),
-                (theirs, Labels()),
-                (f"the columns of {first.name}", f"those of {shard.name}"),
-            )
-    by_column = sum(shard.sides[0] * (1 if shard.transposed else -1) for shard in shards) > 0
-    matrix = Matrix(ShardedSource(name, shards, labels, by_column), by_column)
-    rows = [shard.labels[0] for shard in shards if shard.sides[0] or shard is first]
-    matrix = matrix.labelled(joined(name, rows), first.labels[1])
-    return replace(matrix, axes=(matrix.sides[0], *first.axes[1:])) if first.axes else matrix
+        _require_same_columns(name, model, shard)
+
+    height = sum(shard.sides[0] for shard in shards)
+    rows_stored_by_column = sum(shard.sides[0] for shard in shards if shard.transposed)
+    by_column = 2 * rows_stored_by_column > height
+    matrix = Matrix(ShardedSource(name, shards, shard_names, by_column), transposed=by_column)
+    row_labels = [shard.labels[0] for shard in shards if shard.sides[0] or shard is model]
+    matrix = matrix.labelled(joined(name, row_labels), model.labels[1])
+    return replace(matrix, axes=(height, *model.axes[1:])) if model.axes else matrix
+
+
+def _require_same_columns(name: str, model: Matrix, shard: Matrix) -> None:
+    if shard.sides[1] != model.sides[1]:
+        raise InputError(
+            f"the shards of {name} differ in width: {model.name} has {model.sides[1]:,} columns "
+            f"and {shard.name} has {shard.sides[1]:,}; pick one matrix's with a glob or a list"
+        )
+    model_columns = model.labels[1]
+    shard_columns = shard.labels[1]
+    if model_columns.load and shard_columns.load:
+        # Their labels must match just as those of A's columns and B's rows must in a product.
+        require_aligned(
+            (Labels(), model_columns),
+            (shard_columns, Labels()),
+            (f"the columns of {model.name}", f"those of {shard.name}"),
+        )
 
 
 def natural_order(paths: Iterable[Path]) -> list[Path]:
-    """With 2 before 10. Names of one length, perhaps padded in hexadecimal, keep their plain order."""
+    """Sort paths with 2 before 10. If all have one length they may be hexadecimal, and are sorted as text."""
     paths = list(paths)
     if len({len(str(path)) for path in paths}) == 1:
         return sorted(paths, key=str)
 
     def key(path: Path) -> tuple[list[str | int], str]:
-        parts = _NUMBER.split(str(path))
+        parts = _NUMBER.split(str(path))  # words and numbers in turn
         return [int(part) if index % 2 else part for index, part in enumerate(parts)], str(path)
 
     return sorted(paths, key=key)
 
 
-def warn_of_numbering(name: str, labels: Sequence[str]) -> None:
-    """Where names differ only in one number, it should count up in steps of one."""
-    families: defaultdict[tuple[str, ...], list[list[int]]] = defaultdict(list)
-    for label in labels:
-        parts = _NUMBER.split(label)
-        families[tuple(parts[::2])].append([int(number) for number in parts[1::2]])
-    for words, members in families.items():
-        places = list(zip(*members, strict=True))
-        varying = [index for index, numbers in enumerate(places) if len(set(numbers)) > 1]
+def warn_of_numbering(name: str, shard_names: Sequence[str]) -> None:
+    """Give a notice if names that differ in just one number do not count up in steps of one."""
+    numbers_by_words: defaultdict[tuple[str, ...], list[list[int]]] = defaultdict(list)
+    for shard_name in shard_names:
+        parts = _NUMBER.split(shard_name)  # words and numbers in turn
+        numbers_by_words[tuple(parts[::2])].append([int(number) for number in parts[1::2]])
+    for words, numbers_of_each in numbers_by_words.items():
+        # `fields[i]` has the i-th number of every name.
+        fields = list(zip(*numbers_of_each, strict=True))
+        varying = [index for index, numbers in enumerate(fields) if len(set(numbers)) > 1]
         if len(varying) != 1:
             continue
-        place = varying[0]
-        numbers = places[place]
-        if list(numbers) != sorted(numbers):
-            log.warning("the shards of %s are not in numeric order; they are stacked as listed", name)
-        gaps = [range(low + 1, high) for low, high in pairwise(sorted(numbers)) if high > low + 1]
-        if gaps:
-            listed = [str(gap[0]) if gap[0] == gap[-1] else f"{gap[0]}–{gap[-1]}" for gap in gaps]
-            more = ", …" if len(gaps) > _LISTED_GAPS else ""
-            log.warning(
-                "the shards of %s skip %s%s: are rows missing?", name, ", ".join(listed[:_LISTED_GAPS]), more
-            )
-        is_counted = words[place + 1] in ("-of-", "_of_") and place + 1 < len(places)
-        if is_counted and len(numbers) < (total := places[place + 1][0]):
+        counter = varying[0]
+        numbers = fields[counter]
+        _warn_of_order_and_gaps(name, numbers)
+        states_total = words[counter + 1] in ("-of-", "_of_") and counter + 1 < len(fields)
+        if states_total and len(numbers) < (total := fields[counter + 1][0]):
             log.warning("%s has %d of %d shards: are rows missing?", name, len(numbers), total)
+
+
+def _warn_of_order_and_gaps(name: str, numbers: Sequence[int]) -> None:
+    if list(numbers) != sorted(numbers):
+        log.warning("the shards of %s are not in numeric order; they are stacked as listed", name)
+    gaps = [range(low + 1, high) for low, high in pairwise(sorted(numbers)) if high > low + 1]
+    if gaps:
+        listed = [
+            str(gap[0]) if gap[0] == gap[-1] else f"{gap[0]}–{gap[-1]}" for gap in gaps[:_MAX_GAPS_LISTED]
+        ]
+        more = ", …" if len(gaps) > _MAX_GAPS_LISTED else ""
+        log.warning("the shards of %s skip %s%s: are rows missing?", name, ", ".join(listed), more)

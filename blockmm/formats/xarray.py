@@ -1,4 +1,4 @@
-"""xarray's DataArrays, Variables and Datasets."""
+"""Open xarray's DataArrays, Variables and Datasets, without loading those that are lazy."""
 
 from typing import Any
 
@@ -13,26 +13,38 @@ from blockmm.matrix.matrix import Matrix
 
 
 def open_object(labelled: Any, request: Request) -> Matrix:
+    """Open an xarray object, with its coordinates as labels. Of a Dataset, `request` picks one variable."""
     if hasattr(labelled, "data_vars"):
         arrays = {str(key): array for key, array in labelled.data_vars.items()}
-        labelled = arrays[request.choose("the Dataset", {key: array.shape for key, array in arrays.items()})]
+        chosen = request.choose("the Dataset", {key: array.shape for key, array in arrays.items()})
+        labelled = arrays[chosen]
         request = Request(dtype=request.dtype)
-    label = getattr(labelled, "name", None)
-    name = "the DataArray" if label is None else f"the DataArray {quoted(str(label))}"
+    own_name = getattr(labelled, "name", None)
+    name = "the DataArray" if own_name is None else f"the DataArray {quoted(str(own_name))}"
     request.require_no_key(name)
-    variable, indexes = getattr(labelled, "variable", labelled), getattr(labelled, "indexes", {})
-    matrix = _open_variable(variable, name, request).labelled(
-        *(
-            Labels.of(indexes[axis], str(axis)) if axis in indexes else Labels(None, str(axis))
-            for axis in variable.dims
-        )
-    )
+    # A Variable is a DataArray's values and dimensions, without its name and its indexes.
+    variable = getattr(labelled, "variable", labelled)
+    indexes = getattr(labelled, "indexes", {})
+    axis_labels = [
+        Labels.of(indexes[dimension], str(dimension))
+        if dimension in indexes
+        else Labels(None, str(dimension))
+        for dimension in variable.dims
+    ]
+    matrix = _open_variable(variable, name, request).labelled(*axis_labels)
+    if _declares_fill_values(variable) and matrix.dtype.kind == "f":
+        return conventions.decoded_already(matrix)
+    return matrix
+
+
+def _declares_fill_values(variable: Any) -> bool:
+    """Tell whether the variable's file declared a fill value other than NaN, which xarray has made NaN."""
     fills = (variable.encoding.get(key) for key in conventions.FILLS)
-    has_fills = any(fill is not None and np.all(fill == fill) for fill in fills)
-    return conventions.decoded_already(matrix) if has_fills and matrix.dtype.kind == "f" else matrix
+    return any(fill is not None and np.all(fill == fill) for fill in fills)
 
 
 def _open_variable(variable: Any, name: str, request: Request) -> Matrix:
+    """Open a variable according to where its data is: in a dask graph, in memory or still in a file."""
     if variable.__dask_graph__() is not None:
         return dask.open_object(variable.data, request)
     # Asking a variable that is still on disk for its data would load all of it.
@@ -42,6 +54,5 @@ def _open_variable(variable: Any, name: str, request: Request) -> Matrix:
         raise sparse_refusal(name)
     preferred = variable.encoding.get("preferred_chunks", {})
     chunks = [preferred.get(dimension) for dimension in variable.dims]
-    return open_sliced(
-        variable, name, chunked_storage(chunks, variable.shape or (1,), variable.dtype.itemsize)
-    )
+    layout = chunked_storage(chunks, variable.shape or (1,), variable.dtype.itemsize)
+    return open_sliced(variable, name, layout)
