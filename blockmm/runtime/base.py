@@ -1,4 +1,4 @@
-"""What the driver needs of a place to compute: this machine, or a cluster."""
+"""The contract of a place to compute, which is this machine or a cluster."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -15,11 +15,16 @@ from blockmm.util.budget import Budget
 from blockmm.util.dtypes import Array
 
 T = TypeVar("T")
-Heartbeat = Callable[[], None]  # is called on the caller's thread a few times a second, and may raise to stop
+# A runtime calls this on its caller's thread a few times a second. It may raise, which stops the work.
+Heartbeat = Callable[[], None]
 
 
 class Passes(ABC):
-    """Products of one matrix with thin blocks. What can be kept of the matrix is kept between them."""
+    """Products of one large matrix A with many thin blocks of vectors, as iterative solvers need them.
+
+    Each product is one *pass* over A in *bands* of whole rows. As much of A as fits stays in memory between
+    the passes.
+    """
 
     plan: PassPlan
 
@@ -31,7 +36,10 @@ class Passes(ABC):
         rows: range | None = None,
         heartbeat: Heartbeat = lambda: None,
     ) -> Array:
-        """A V, Aᵀ W or Aᴴ A V; of all of A, or of some whole bands."""
+        """Return A @ block, Aᵀ @ block or Aᴴ @ A @ block, where A is the matrix or only some of its `rows`.
+
+        Rows that start or end within a band still have all of that band read.
+        """
 
     @abstractmethod
     def close(self) -> None:
@@ -39,22 +47,26 @@ class Passes(ABC):
 
 
 class Runtime(ABC):
-    """It reads its budgets once, and runs any number of products."""
+    """A place that plans and computes products.
+
+    It reads its budgets once, and then serves any number of products. For each, the driver calls `plan`,
+    `prepare` and `compute` in turn.
+    """
 
     budget: Budget  # of this process's host memory
-    shares_callers_memory: bool
+    shares_callers_memory: bool  # and so can use operands and results that are in RAM
 
     @abstractmethod
     def settings(self, product: Product) -> str:
-        """What must match for a resumed run to reuse the journal's tiling."""
+        """Return the settings that must be the same for a resumed run to reuse the journal's tiling."""
 
     @abstractmethod
     def plan(self, product: Product, history: History) -> Plan:
-        """From headers and the record of hardware; touches no device."""
+        """Plan what `history` leaves of a product, from headers and known rates. No device is touched."""
 
     @abstractmethod
     def prepare(self, product: Product, timeline: Timeline) -> Product:
-        """The product with its operands ready to be read."""
+        """Return the product with its operands ready to be read, which may mean measuring or loading them."""
 
     @abstractmethod
     def compute(
@@ -66,12 +78,15 @@ class Runtime(ABC):
         timeline: Timeline,
         heartbeat: Heartbeat,
     ) -> None:
-        """Store and record whatever the checkpoint's history leaves of the product."""
+        """Compute, store and record whatever the checkpoint's history leaves of the product."""
 
     @abstractmethod
     def passes(self, product: Product, timeline: Timeline, keeps: bool) -> Passes:
-        """Over the product's A, for blocks like its B. Nothing is held until the first of them."""
+        """Open passes over the product's A, for blocks like its B. They hold nothing until the first one.
+
+        Only if it `keeps` does any of A stay in memory between them.
+        """
 
     @abstractmethod
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Call a function where the data is, with the host budget there and `arguments`."""
+        """Call a function where the data is, with the free bytes of the host budget there and `arguments`."""

@@ -1,4 +1,4 @@
-"""How matrices cross between the host and a lane's device."""
+"""Move matrices between the host and a lane's device, so that lanes need not know which device that is."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -20,35 +20,38 @@ from blockmm.util.geometry import round_up
 
 # Writes a part of a matrix into host memory of that part's shape.
 Fill = Callable[[Part, Tensor], object]
-# Waits for a download. Its arrays are valid until the next but one download is queued, or the next arrives.
+# Waits for a download and returns its arrays. They are valid until the next but one download is queued, or
+# the next one is waited for.
 Arrival = Callable[[], tuple[Array, ...]]
 
 _WHOLE = slice(None), slice(None)
 
 
 def nothing() -> tuple[Array, ...]:
-    """The arrival of a download that had nothing to transfer, and counts as none."""
+    """Stand for the arrival of a download that had nothing to transfer, and so does not count as one."""
     return ()
 
 
 class Link(ABC):
+    """The way between the host and one lane's device. Transfers are queued, and may finish later."""
+
     is_zero_copy: bool  # whether the device can work on host memory where it lies
 
     @abstractmethod
     def upload(self, fill: Fill, matrix: Tensor, slot: Buffer) -> None:
-        """Fill `matrix`, which lies in `slot`."""
+        """Have `fill` write each part of `matrix`, which lies on the device in `slot`."""
 
     @abstractmethod
     def download(self, select: Callable[[], Sequence[Tensor]], source: Buffer) -> Arrival:
-        """Queue `select`, which works on `source`, and the transfer of what it returns."""
+        """Queue `select`, which works on `source`, and the transfer of the tensors that it returns."""
 
     @abstractmethod
     def send(self, vector: Array) -> Tensor:
-        """A few values for a `select`, which have the size of `LaneMemory.side_input` at most."""
+        """Upload a side input of at most `LaneMemory.side_input` bytes, for the next `select`."""
 
 
 class SharedMemory(Link):
-    """For a device whose memory is the host's."""
+    """The link to a device whose memory is the host's, so that nothing has to be transferred."""
 
     is_zero_copy = True
 
@@ -68,26 +71,25 @@ class SharedMemory(Link):
 
 
 class PinnedRings(Link):
-    """A few pinned buffers each way, used in turn, so that what is pinned does not grow with the panels.
+    """The link to a GPU: a few pinned buffers each way, used in turn, so that little memory is pinned.
 
-    Both ends of a transfer have the same pitch, and their footprints are copied. That makes each transfer
-    dense, without which it would be neither asynchronous nor free of hidden temporaries.
+    A matrix has the same strides at both ends of a transfer, and what is copied is its *footprint*: all the
+    memory from its first entry to its last, padding included. That makes each transfer dense, without which
+    it would be neither asynchronous nor free of hidden temporaries.
     """
 
     is_zero_copy = False
 
     def __init__(self, device: Device, memory: LaneMemory) -> None:
-        self._device, self._memory = device, memory
-        self._upload_buffers, self._download_buffers = (
-            self._ring(memory.upload_buffers),
-            self._ring(memory.download_buffers),
-        )
+        self._device = device
+        self._memory = memory
+        self._upload_buffers = self._ring(memory.upload_buffers)
+        self._download_buffers = self._ring(memory.download_buffers)
         self._next_download_buffer = next(self._download_buffers)
-        self._side_input = (
-            (device.allocate_on_host(memory.side_input), device.allocate(memory.side_input))
-            if memory.side_input
-            else None
-        )
+        self._side_input_buffers: tuple[Buffer, Buffer] | None = None
+        if memory.side_input:
+            pinned = device.allocate_on_host(memory.side_input)
+            self._side_input_buffers = pinned, device.allocate(memory.side_input)
         # Every call into torch gives up Python's lock and waits to get it back, so views are kept.
         self._views = lru_cache(64)(_views)
         self._assembly = torch.from_numpy(system.allocate(memory.assembly))
@@ -96,88 +98,97 @@ class PinnedRings(Link):
         return cycle([self._device.allocate_on_host(buffers.nbytes) for _ in range(buffers.number)])
 
     def upload(self, fill: Fill, matrix: Tensor, slot: Buffer) -> None:
-        whole, strides = footprint(matrix), matrix.stride()
-        for part in _pieces(matrix, self._memory.upload_buffers.nbytes // matrix.itemsize):
-            upload_buffer, shape = (
-                next(self._upload_buffers),
-                tuple(lines.stop - lines.start for lines in part),
-            )
-            ((staged, flat),) = self._views(upload_buffer.for_host(), _Layout(shape, strides, matrix.dtype))
-            fill(part, staged)
-            start = part[0].start * strides[0] + part[1].start * strides[1]
-            with self._device.upload.using(upload_buffer, slot):
-                whole[start : start + flat.shape[0]].copy_(flat, non_blocking=True)
+        on_device = footprint(matrix)
+        strides = matrix.stride()
+        for rows, columns in _pieces(matrix, self._memory.upload_buffers.nbytes // matrix.itemsize):
+            pinned = next(self._upload_buffers)
+            shape = rows.stop - rows.start, columns.stop - columns.start
+            (staged,) = self._views(pinned.for_host(), _StridedShape(shape, strides, matrix.dtype))
+            fill((rows, columns), staged.tensor)
+            start = rows.start * strides[0] + columns.start * strides[1]
+            stop = start + staged.footprint.shape[0]
+            with self._device.upload.using(pinned, slot):
+                on_device[start:stop].copy_(staged.footprint, non_blocking=True)
 
     def download(self, select: Callable[[], Sequence[Tensor]], source: Buffer) -> Arrival:
-        download_buffer = self._next_download_buffer
-        with self._device.download.using(source, download_buffer):
-            if not (tensors := select()):
+        pinned = self._next_download_buffer
+        with self._device.download.using(source, pinned):
+            tensors = select()
+            if not tensors:
                 return nothing
             self._next_download_buffer = next(self._download_buffers)
             footprints = [footprint(tensor) for tensor in tensors]
-            if (
-                sum(round_up(flat.nbytes, ALIGNMENT) for flat in footprints)
-                > self._memory.download_buffers.nbytes
-            ):
-                return lambda: self._assemble(tensors, source)
-            copies, flats = zip(*self._views(download_buffer.memory, *map(_layout, tensors)), strict=True)
-            for into, flat in zip(flats, footprints, strict=True):
-                into.copy_(flat, non_blocking=True)
+            nbytes = sum(round_up(flat.nbytes, ALIGNMENT) for flat in footprints)
+            if nbytes > self._memory.download_buffers.nbytes:
+                return lambda: self._download_in_pieces(tensors, source)
+            copies = self._views(pinned.memory, *map(_strided_shape, tensors))
+            for copy, flat in zip(copies, footprints, strict=True):
+                copy.footprint.copy_(flat, non_blocking=True)
 
         def arrival() -> tuple[Array, ...]:
-            download_buffer.for_host()
-            return _arrays(copies)
+            pinned.for_host()
+            return _arrays([copy.tensor for copy in copies])
 
         return arrival
 
     def send(self, vector: Array) -> Tensor:
-        assert self._side_input
-        (pinned, target), values = self._side_input, torch.from_numpy(vector)
+        assert self._side_input_buffers
+        pinned, on_device = self._side_input_buffers
+        values = torch.from_numpy(vector)
         staged = Arena(pinned.for_host()).flat(len(vector), values.dtype).copy_(values)
-        with self._device.download.using(pinned, target):
-            return Arena(target.memory).flat(len(vector), values.dtype).copy_(staged, non_blocking=True)
+        with self._device.download.using(pinned, on_device):
+            return Arena(on_device.memory).flat(len(vector), values.dtype).copy_(staged, non_blocking=True)
 
-    def _assemble(self, tensors: Sequence[Tensor], source: Buffer) -> tuple[Array, ...]:
-        """Download what no outbox holds, each piece while the one before it is copied out."""
-        copies, flats = zip(*_views(self._assembly, *map(_layout, tensors)), strict=True)
-        for into, flat in zip(flats, map(footprint, tensors), strict=True):
+    def _download_in_pieces(self, tensors: Sequence[Tensor], source: Buffer) -> tuple[Array, ...]:
+        """Download what no pinned buffer holds. Each piece travels while the one before it is copied out."""
+        copies = _views(self._assembly, *map(_strided_shape, tensors))
+        for copy, tensor in zip(copies, tensors, strict=True):
+            flat = footprint(tensor)
             parts = list(
                 bands(len(flat), (self._memory.download_buffers.nbytes - ALIGNMENT) // flat.itemsize)
             )
-            arrivals = (self.download(_constant(flat[part]), source) for part in parts)
+            # This is lazy: a piece's download is queued when `next` asks for it.
+            arrivals = (self.download(_selecting(flat[part]), source) for part in parts)
             arrival = next(arrivals, None)
             for part in parts:
                 assert arrival
-                (piece,), arrival = arrival(), next(arrivals, None)
-                into[part].copy_(torch.from_numpy(piece))
-        return _arrays(copies)
+                (piece,) = arrival()
+                arrival = next(arrivals, None)
+                copy.footprint[part].copy_(torch.from_numpy(piece))
+        return _arrays([copy.tensor for copy in copies])
 
 
 def open_link(device: Device, processor: Processor, memory: LaneMemory) -> Link:
     return SharedMemory(device) if processor.traits.shares_host_memory else PinnedRings(device, memory)
 
 
-class _Layout(NamedTuple):
+class _StridedShape(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
 
 
-def _layout(tensor: Tensor) -> _Layout:
-    return _Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+class _View(NamedTuple):
+    tensor: Tensor
+    footprint: Tensor
 
 
-def _views(memory: Tensor, *layouts: _Layout) -> list[tuple[Tensor, Tensor]]:
-    """A tensor of each layout within `memory`, and its footprint."""
+def _strided_shape(tensor: Tensor) -> _StridedShape:
+    return _StridedShape(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+
+def _views(memory: Tensor, *wanted: _StridedShape) -> list[_View]:
+    """Lay out a tensor of each shape in `memory`, one after another."""
     space = Arena(memory)
-    flats = [space.flat(reach(layout.shape, layout.strides), layout.dtype) for layout in layouts]
-    return [
-        (flat.as_strided(shape, strides), flat)
-        for flat, (shape, strides, _) in zip(flats, layouts, strict=True)
-    ]
+    views = []
+    for shape, strides, dtype in wanted:
+        flat = space.flat(reach(shape, strides), dtype)
+        views.append(_View(flat.as_strided(shape, strides), flat))
+    return views
 
 
-def _constant(tensor: Tensor) -> Callable[[], Sequence[Tensor]]:
+def _selecting(tensor: Tensor) -> Callable[[], Sequence[Tensor]]:
+    """Return a `select` that gives just this tensor."""
     return lambda: (tensor,)
 
 
@@ -186,7 +197,7 @@ def _arrays(tensors: Sequence[Tensor]) -> tuple[Array, ...]:
 
 
 def _pieces(matrix: Tensor, entries: int) -> Iterator[Part]:
-    """Parts whose footprints have at most `entries`: bands of stored rows, or stretches of one long row."""
+    """Cut a matrix into bands of stored rows, or stretches of one, with footprints of at most `entries`."""
     height, width = matrix.shape
     if not is_row_major(matrix):
         return product(bands(height, entries), bands(width, max(1, entries // matrix.stride(1))))

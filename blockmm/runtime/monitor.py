@@ -1,4 +1,4 @@
-"""The one lock beneath a run's threads, and the signal that stops them all."""
+"""The one lock that a run's threads share, and the signal that stops them all."""
 
 import threading
 import traceback
@@ -9,11 +9,14 @@ T = TypeVar("T")
 
 
 class Stopped(Exception):
-    """Unwinds a thread after the run has ended or failed elsewhere."""
+    """Unwinds a thread after the run has ended, or has failed on another thread."""
 
 
 class Monitor:
-    """Every wait goes through `wait_for`, so none can outlast a stop."""
+    """A lock with conditions, all of which wake when the run stops.
+
+    Threads wait for each other only through `wait_for`, so no wait can outlast an error elsewhere.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -22,6 +25,7 @@ class Monitor:
         self._conditions: list[threading.Condition] = []
 
     def condition(self) -> threading.Condition:
+        """Make a further condition on the lock, for `wait_for`."""
         self._conditions.append(threading.Condition(self.lock))
         return self._conditions[-1]
 
@@ -37,20 +41,22 @@ class Monitor:
                 condition.wait(period)
 
     def check(self) -> None:
+        """Raise `Stopped` if the run has stopped."""
         if self.is_stopped:
             raise Stopped
 
     def stop(self, error: BaseException | None = None) -> None:
-        """The first error is the run's; later ones are its consequences."""
+        """Stop the run. Only the first call's error is kept, since later ones are its consequences."""
         with self.lock:
             if not self.is_stopped:
-                self.is_stopped, self.error = True, error
+                self.error = error
+                self.is_stopped = True
             for condition in self._conditions:
                 condition.notify_all()
 
 
 def forget_locals(error: BaseException | None) -> None:
-    """A traceback keeps its frames' variables, and would keep buffers alive as long as the error."""
+    """Clear the variables in an error's tracebacks, which would keep buffers alive as long as the error."""
     while error is not None:
         traceback.clear_frames(error.__traceback__)
         error = error.__cause__ or error.__context__

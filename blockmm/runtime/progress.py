@@ -3,36 +3,34 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 from blockmm.util.turns import progress_callback
 from blockmm.util.units import format_seconds
 
-_FIRST_LINE_SECONDS, _LONGEST_SILENCE_SECONDS = 10, 300
+_FIRST_LINE_SECONDS = 10
+_LONGEST_SILENCE_SECONDS = 300
 
 
 class Progress(NamedTuple):
-    """In multiply-adds."""
+    """The work that is done, and all the work, in multiply-adds."""
 
     done: int
     total: int
 
 
 ProgressOption = bool | Callable[[Progress], object] | None
+_Display = Callable[[Progress], object]
 
 
 @contextmanager
 def reporting(option: ProgressOption, total: int, resumed: int) -> Iterator[Callable[..., None]]:
-    """Gives a function to be told the work that this run has done, and any new estimate of the total."""
-    with ExitStack() as stack:
-        show: Callable[[Progress], object] = lambda progress: None  # noqa: E731
-        if callable(option):
-            show = option
-        elif option is not False and (_is_terminal() or "ipykernel" in sys.modules):
-            show = stack.enter_context(_bar(_Pace(resumed)))
-        elif option:
-            show = _Lines(_Pace(resumed))
+    """Give a function that is to be told this run's work so far, and any new estimate of the total.
+
+    `resumed` is the work that earlier runs did.
+    """
+    with _open_display(option, resumed) as show:
 
         def report(work: int, new_total: int = 0) -> None:
             nonlocal total
@@ -45,11 +43,21 @@ def reporting(option: ProgressOption, total: int, resumed: int) -> Iterator[Call
         report(total)
 
 
-def _is_terminal() -> bool:
-    return sys.stderr is not None and sys.stderr.isatty()
+def _open_display(option: ProgressOption, resumed: int) -> AbstractContextManager[_Display]:
+    """Choose the user's callback, a bar where someone is watching, or lines if progress was asked for."""
+    if callable(option):
+        return nullcontext(option)
+    is_terminal = sys.stderr is not None and sys.stderr.isatty()
+    if option is not False and (is_terminal or "ipykernel" in sys.modules):
+        return _bar(_Pace(resumed))
+    if option:
+        return nullcontext(_LogLines(_Pace(resumed)))
+    return nullcontext(lambda progress: None)
 
 
 class _Pace:
+    """Works out the speed of this run, and the time that is left."""
+
     def __init__(self, resumed: int) -> None:
         self._resumed = resumed
         self._start = time.monotonic()
@@ -59,32 +67,33 @@ class _Pace:
         return time.monotonic() - self._start
 
     def describe(self, progress: Progress) -> str:
-        if (done := progress.done - self._resumed) <= 0:
+        done = progress.done - self._resumed
+        if done <= 0:
             return "starting"
         rate = done / self.seconds
-        left = (progress.total - progress.done) / rate
-        return f"{2 * rate / 1e9:,.0f} GFLOP/s, " + (
-            f"{format_seconds(max(1, round(left)))} left" if left else "writing"
-        )
+        seconds_left = (progress.total - progress.done) / rate
+        outlook = f"{format_seconds(max(1, round(seconds_left)))} left" if seconds_left else "writing"
+        return f"{2 * rate / 1e9:,.0f} GFLOP/s, {outlook}"
 
 
-class _Lines:
+class _LogLines:
+    """Prints lines at intervals that double, up to a limit, so that a long job's log stays short."""
+
     def __init__(self, pace: _Pace) -> None:
         self._pace = pace
         self._due: float = _FIRST_LINE_SECONDS
 
     def __call__(self, progress: Progress) -> None:
-        if self._pace.seconds >= self._due and progress.done < progress.total:
-            self._due = min(2 * self._pace.seconds, self._pace.seconds + _LONGEST_SILENCE_SECONDS)
-            print(
-                f"blockmm: {progress.done / progress.total:.0%}, {self._pace.describe(progress)}",
-                file=sys.stderr,
-                flush=True,
-            )
+        seconds = self._pace.seconds
+        if seconds >= self._due and progress.done < progress.total:
+            self._due = seconds + min(seconds, _LONGEST_SILENCE_SECONDS)
+            line = f"blockmm: {progress.done / progress.total:.0%}, {self._pace.describe(progress)}"
+            print(line, file=sys.stderr, flush=True)
 
 
 @contextmanager
-def _bar(pace: _Pace) -> Iterator[Callable[[Progress], None]]:
+def _bar(pace: _Pace) -> Iterator[_Display]:
+    """Show a bar on stderr, which disappears when the context ends."""
     from rich import progress as rich
     from rich.console import Console
 

@@ -1,4 +1,8 @@
-"""Recompute a few entries of every tile on the host, in float64, from the blocks as they were read."""
+"""Catch a device that computes wrongly, before its tile is stored.
+
+The host recomputes a few entries of every tile in float64, from the panels as they were read, and compares
+the device's sums with them. Only an error that rounding cannot explain is reported.
+"""
 
 from typing import NamedTuple
 
@@ -12,103 +16,127 @@ from blockmm.planning.memory import SAMPLES
 from blockmm.util.dtypes import Array, double_of, is_exact
 from blockmm.util.geometry import Tile
 
+_MIN_LINES_PER_SAMPLE = 64  # so that checking a small tile costs little beside multiplying it
+
 
 def sampled_lines(lines: range) -> slice:
-    """Evenly spaced lines of a tile's side; fewer of a short side, where they would cost too much."""
-    count = max(1, min(SAMPLES, len(lines) // 64))
+    """Choose a few evenly spaced rows or columns of a tile, counted from its first."""
+    count = max(1, min(SAMPLES, len(lines) // _MIN_LINES_PER_SAMPLE))
     stride = len(lines) // count
+    # A hash of the tile's position, so that different tiles have different places checked.
     first = (lines.start * 2654435761 + 40503) % stride
     return slice(first, first + stride * (count - 1) + 1, stride)
 
 
 class Sample(NamedTuple):
-    """The sampled lines of one panel."""
+    """The sampled lines of one panel, in double precision. A line is a row of A or a column of B."""
 
     values: Array
-    peaks: Array
+    peaks: Array  # the kernel's bound on the magnitudes in each line
     hidden_magnitude: float = 0.0  # by which the values that were multiplied may have been larger
     line_offsets: Array | None = None  # that the kernel adds to every sum of each line
 
     @classmethod
     def of(cls, panel: Array, lines: range, statistics: PanelStatistics) -> "Sample":
+        """Sample a panel as it was read, and apply to it any transform that the device will apply."""
         chosen = sampled_lines(lines)
         values = panel[chosen].astype(double_of(panel.dtype), order="C")
         peaks = statistics.peaks if isinstance(statistics.peaks, float) else statistics.peaks[chosen].numpy()
+        line_peaks = np.full(len(values), peaks)
         if statistics.transform is None:
-            return cls(values, np.full(len(values), peaks))
+            return cls(values, line_peaks)
         transform, _ = statistics.transform.of_lines(chosen)
         with np.errstate(all="ignore"):
             transform.apply(panel[chosen], values)
             offsets = transform.line_offsets(values)
-        return cls(values, np.full(len(values), peaks), transform.hidden_magnitude, offsets)
+        return cls(values, line_peaks, transform.hidden_magnitude, offsets)
 
 
 class TileCheck:
+    """The host's own sums for a tile's sampled rows and columns, and bounds on their rounding errors.
+
+    Call `add_step` for each step along k, and then `compare` with the device's entries at `positions`.
+    """
+
     def __init__(self, kernel: Kernel, tile: Tile, coverage: Coverage = ALL_OF_C) -> None:
         self._kernel = kernel
         self._tile = tile
         self.positions = sampled_lines(tile.rows), sampled_lines(tile.columns)
+        self.largest_error = 0.0  # relative to ‖row‖·‖column‖
         self._rows = np.array(tile.rows[self.positions[0]])
         self._columns = np.array(tile.columns[self.positions[1]])
-        shape = len(self._rows), len(self._columns)
         self._is_computed = np.array([self._columns >= coverage.first_column(row) for row in self._rows])
+        shape = len(self._rows), len(self._columns)
         self._expected = np.zeros(shape, double_of(kernel.arithmetic.accumulator_dtype))
-        self._magnitude, self._normwise, self._peak_sum = np.zeros(shape), np.zeros(shape), 0.0
-        self._row_squares, self._column_squares = np.zeros(shape[0]), np.zeros(shape[1])
-        self.largest_error = 0.0  # relative to ‖row‖·‖column‖
+        self._magnitude = np.zeros(shape)  # the same entries of |A| @ |B|
+        self._normwise_error = np.zeros(shape)
+        self._row_squares = np.zeros(len(self._rows))
+        self._column_squares = np.zeros(len(self._columns))
+        self._peak_products = 0.0  # summed over the steps
 
     def add_step(self, a: Sample, b: Sample) -> None:
+        """Add one step's products. Raise a `RangeError` if exact sums might now overflow."""
+        arithmetic = self._kernel.arithmetic
         error = self._kernel.error(a.values.shape[1])
         with np.errstate(all="ignore"):
-            # einsum, since a BLAS call would queue behind the lane's own product.
-            a_sizes, b_sizes = np.abs(a.values), np.abs(b.values)
+            a_sizes = np.abs(a.values)
+            b_sizes = np.abs(b.values)
+            # These use einsum, since a call of the BLAS would queue behind the lane's own product.
             self._expected += np.einsum("ik,jk->ij", a.values, b.values)
             self._magnitude += np.einsum("ik,jk->ij", a_sizes, b_sizes)
+            self._row_squares += np.einsum("ik,ik->i", a_sizes, a_sizes)
+            self._column_squares += np.einsum("jk,jk->j", b_sizes, b_sizes)
             if a.line_offsets is not None and b.line_offsets is not None:
                 added = np.add.outer(a.line_offsets, b.line_offsets)
                 self._expected += added
                 self._magnitude += np.abs(added)
-            if self._kernel.arithmetic.precision == "full" and (a.hidden_magnitude or b.hidden_magnitude):
+            if arithmetic.precision == "full" and (a.hidden_magnitude or b.hidden_magnitude):
                 self._magnitude += np.add.outer(
                     b.hidden_magnitude * a_sizes.sum(1), a.hidden_magnitude * b_sizes.sum(1)
                 )
-            self._row_squares += np.einsum("ik,ik->i", a_sizes, a_sizes)
-            self._column_squares += np.einsum("jk,jk->j", b_sizes, b_sizes)
             if error.normwise:
-                peaks = np.maximum(a.peaks, a_sizes.max(1)), np.maximum(b.peaks, b_sizes.max(1))
-                self._normwise += error.normwise * np.outer(*peaks)
-            self._peak_sum += a.peaks[0] * b.peaks[0]
-        if self._peak_sum >= error.largest_sum and is_exact(self._kernel.arithmetic.accumulator_dtype):
+                a_peaks = np.maximum(a.peaks, a_sizes.max(1))
+                b_peaks = np.maximum(b.peaks, b_sizes.max(1))
+                self._normwise_error += error.normwise * np.outer(a_peaks, b_peaks)
+            self._peak_products += a.peaks[0] * b.peaks[0]
+        if self._peak_products >= error.largest_sum and is_exact(arithmetic.accumulator_dtype):
             raise RangeError(
                 f"the exact product cannot be shown to fit int64 in C{self._tile.box}: "
                 "pass dtype='float64' for a rounded one"
             )
 
     def compare(self, entries: Array, device: str, rows: slice = slice(None)) -> float:
-        """Those of some of the sampled rows. Returns the largest error so far.
-
-        Raises only on an error that rounding cannot explain.
-        """
-        found, is_given = np.zeros(self._expected.shape, entries.dtype), np.zeros(self._expected.shape, bool)
-        found[rows], is_given[rows] = entries, True
-        depth, dtype = len(self._tile.depth), self._kernel.arithmetic.accumulator_dtype
-        limits = np.finfo(np.float64 if is_exact(dtype) else dtype)
+        """Check a device's entries for some of the sampled rows, and return the largest error so far."""
+        found = np.zeros(self._expected.shape, entries.dtype)
+        found[rows] = entries
+        is_given = np.zeros(self._expected.shape, bool)
+        is_given[rows] = True
         with np.errstate(all="ignore"):
-            row_norms, column_norms = np.sqrt(self._row_squares)[:, None], np.sqrt(self._column_squares)
-            # Tiny products and tiny operands may be flushed to zero.
-            underflow = 4 * float(limits.tiny) * (depth + np.sqrt(depth) * (row_norms + column_norms))
-            bound = self._kernel.error(depth).entrywise * self._magnitude + self._normwise + underflow
-            largest = np.maximum(self._magnitude + bound, np.maximum(row_norms, column_norms))
-            is_judged = is_given & self._is_computed & (largest < float(limits.max) / 4)
+            row_norms = np.sqrt(self._row_squares)[:, None]
+            column_norms = np.sqrt(self._column_squares)
+            bound, is_in_range = self._error_bounds(row_norms, column_norms)
             error = np.abs(found - self._expected)
-            relative = error / (row_norms * column_norms)
-        for row, column in np.argwhere(is_judged & ~(error <= bound)):
+            relative_error = error / (row_norms * column_norms)
+        is_judged = is_given & self._is_computed & is_in_range
+        is_wrong = is_judged & ~(error <= bound)  # so that a NaN is wrong too
+        if is_wrong.any():
+            row, column = np.argwhere(is_wrong)[0]
             raise WrongTileError(
                 f"{device} got the tile {self._tile} wrong: "
                 f"entry [{self._rows[row]}, {self._columns[column]}] is {found[row, column]:.9g}, "
                 f"not {self._expected[row, column]:.9g}. The tile was not stored; leave that device out"
             )
-        self.largest_error = float(
-            relative.max(initial=self.largest_error, where=is_judged & np.isfinite(relative))
-        )
+        is_counted = is_judged & np.isfinite(relative_error)
+        self.largest_error = float(relative_error.max(initial=self.largest_error, where=is_counted))
         return self.largest_error
+
+    def _error_bounds(self, row_norms: Array, column_norms: Array) -> tuple[Array, Array]:
+        """Return each entry's largest rounding error, and whether it holds because nothing can overflow."""
+        depth = len(self._tile.depth)
+        dtype = self._kernel.arithmetic.accumulator_dtype
+        limits = np.finfo(np.float64 if is_exact(dtype) else dtype)
+        # Tiny products and tiny operands may be flushed to zero.
+        underflow = 4 * float(limits.tiny) * (depth + np.sqrt(depth) * (row_norms + column_norms))
+        bound = self._kernel.error(depth).entrywise * self._magnitude + self._normwise_error + underflow
+        largest = np.maximum(self._magnitude + bound, np.maximum(row_norms, column_norms))
+        return bound, largest < float(limits.max) / 4

@@ -1,4 +1,4 @@
-"""Records where a run's time and bytes go."""
+"""Record where a run's time and bytes go, for its statistics, its trace and the calibration."""
 
 import threading
 import time
@@ -10,16 +10,16 @@ from blockmm.results.stats import Span, Tally
 
 
 class Timeline:
-    """Fills a `Tally` from many threads."""
+    """Fills a `Tally` from many threads. Only for a trace does it keep each span of time as well."""
 
     def __init__(self, keep_spans: bool = False) -> None:
         self.tally = Tally()
         self.keeps_spans = keep_spans
         self._lock = threading.Lock()
-        self._epoch = time.time() - time.perf_counter()
-        self._active: Counter[str] = Counter()
-        self._active_since: dict[str, float] = {}
-        self._disk_since = 0.0
+        self._clock_offset = time.time() - time.perf_counter()
+        self._threads_in: Counter[str] = Counter()  # by stage of the host
+        self._active_since: dict[str, float] = {}  # by stage, while any thread is in it
+        self._disk_active_since = 0.0
 
     def count(self, name: str, amount: int = 1) -> None:
         with self._lock:
@@ -32,35 +32,40 @@ class Timeline:
             self.tally.sampled_error = max(self.tally.sampled_error, sampled_error)
 
     def lane_span(self, lane: str, stage: str, start: float, end: float) -> None:
+        """Record that a lane was busy with a stage between two readings of `time.perf_counter`."""
         with self._lock:
             self.tally.add_busy(lane, stage, end - start)
-            self._keep(f"{lane} {stage}", stage, start, end)
+            self._keep_span(f"{lane} {stage}", stage, start, end)
 
     def model(self, lane: str, stage: str, seconds: float) -> None:
+        """Record what some work should take at the plan's rates, to be compared with what it did take."""
         with self._lock:
             self.tally.modelled[lane][stage] += seconds
 
     @contextmanager
     def host_span(self, stage: str, track: str) -> Iterator[None]:
-        """For stages that several threads are in at once: overlapping time counts once."""
+        """Time the enclosed reading or writing. Time in which several threads do so counts only once.
+
+        `track` names the line of the trace on which it is shown.
+        """
         start = time.perf_counter()
         with self._lock:
-            if not self._active.total():
-                self._disk_since = start
-            self._active[stage] += 1
+            if not self._threads_in.total():
+                self._disk_active_since = start
+            self._threads_in[stage] += 1
             self._active_since.setdefault(stage, start)
         try:
             yield
         finally:
             end = time.perf_counter()
             with self._lock:
-                self._active[stage] -= 1
-                if not self._active[stage]:
+                self._threads_in[stage] -= 1
+                if not self._threads_in[stage]:
                     self.tally.add_busy("", stage, end - self._active_since.pop(stage))
-                if not self._active.total():
-                    self.tally.disk_seconds += end - self._disk_since
-                self._keep(track, stage, start, end)
+                if not self._threads_in.total():
+                    self.tally.disk_seconds += end - self._disk_active_since
+                self._keep_span(track, stage, start, end)
 
-    def _keep(self, track: str, stage: str, start: float, end: float) -> None:
+    def _keep_span(self, track: str, stage: str, start: float, end: float) -> None:
         if self.keeps_spans:
-            self.tally.spans.append(Span(track, stage, self._epoch + start, end - start))
+            self.tally.spans.append(Span(track, stage, self._clock_offset + start, end - start))

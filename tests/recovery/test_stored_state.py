@@ -17,6 +17,7 @@ from blockmm.kernels.gemm import FloatGemm
 from blockmm.results.selections import Entries, TopK
 from blockmm.runtime.monitor import Monitor, Stopped
 from blockmm.runtime.tiles import split_k
+from blockmm.runtime.tiles.delivery import Delivery
 from blockmm.store.journal import Journal
 from blockmm.util import system
 from blockmm.util.tuning import TUNING
@@ -129,7 +130,7 @@ def test_a_sum_that_was_half_added_is_never_saved(monkeypatch):
 
 def test_a_run_that_stops_with_tiles_left_is_never_published(monkeypatch):
     saved_pair(64, 64, 64)
-    fail_on_call(monkeypatch, split_k.Delivery, "commit", 2, Stopped)
+    fail_on_call(monkeypatch, Delivery, "commit", 2, Stopped)
     with pytest.raises(RuntimeError, match="tiles left"):
         blockmm.matmul("a.npy", "b.npy", "c.npy", tile=TILE)
     assert not Path("c.npy").exists()

@@ -19,8 +19,8 @@ from blockmm.planning.search import make_plan
 from blockmm.product import Product
 from blockmm.runtime.hardware import speed_test
 from blockmm.runtime.hardware.rate_updates import card_name
+from blockmm.runtime.tiles.delivery import Delivery
 from blockmm.runtime.tiles.pipeline import run_tiles
-from blockmm.runtime.tiles.split_k import Delivery
 from blockmm.runtime.timeline import Timeline
 from blockmm.store.journal import Checkpoint, History
 from blockmm.util.dtypes import FLOAT32, FLOAT64, Array, as_dtype, product_dtype

@@ -1,7 +1,13 @@
-"""Which blocks hold a tile's panels, and which other tiles share them."""
+"""Find the blocks that hold a tile's panels, and name them so that the tiles which share them agree.
+
+A *block* is a rectangle of an operand that is read at once and kept in the host cache. Its *lines* are rows
+of A or columns of B. It stays in the cache for one *scope*, which `planning/reading.py` has chosen: a *patch*
+(the tiles that are in flight together), a *sweep* (the patches with the same lines of the outer operand), or
+the whole run.
+"""
 
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
 from blockmm.kernels.panels import PanelTransform
@@ -13,79 +19,85 @@ from blockmm.util.geometry import Box, Side, Tile, ceil_div, overlap
 
 
 class Route:
-    """The blocks of one operand that one tile passes through along k.
+    """The blocks of one operand that one tile passes through along k, by their `index` from 0 to `count`.
 
-    Each has a *serial*, its place in the order in which the plan reads that operand. Blocks with the same
-    `scope` and lines are shared; a scope of None lasts for the whole run.
+    Each block also has a *serial*, which is its place in the order in which the plan reads that operand.
+    Routes with the same `scope` and lines share their blocks. A scope of None lasts for the whole run.
     """
 
     def __init__(self, product: Product, plan: LocalPlan, side: Side, tile: Tile) -> None:
-        schedule, reading, lines = plan.schedule, plan.reading, tile.lines(side)
-        self._rows_follow_depth = plan.problem.operand(side).rows_follow_depth
+        schedule = plan.schedule
+        reading = plan.reading
         self.source = product.streamed(side)
-        self._transform_of = partial(product.panel_transform, side)
-        self.is_zero_copy = not reading.blocks[side].cut.nbytes
+        self.is_zero_copy = not reading.blocks[side].cut.nbytes  # and so has no blocks in the cache
         self.is_mapped = reading.blocks[side].cut.is_mapped
-        self._lines, self._depth = lines, tile.depth
-        self.prefetched = 0  # blocks before this one have been asked for already
+        self.prefetched = 0  # The blocks before this index have been asked for already.
+        self._rows_follow_depth = plan.problem.operand(side).rows_follow_depth
+        self._transform_of = partial(product.panel_transform, side)
+        self._lines = tile.lines(side)
+        self._depth = tile.depth
 
-        first = plan.problem.region.lines(side).start
+        all_lines = plan.problem.region.lines(side)
+        offset = self._lines.start - all_lines.start
         sweep, patch, split = schedule.position(tile)
-        is_kept = lines.start - first >= reading.blocks[side].kept_from
+        lasts_whole_run = offset >= reading.blocks[side].kept_from
         # Where A and B are one matrix, the outer operand's blocks serve both on the diagonal.
-        self.owner: Side = schedule.outer if reading.is_shared and (is_kept or sweep == patch) else side
+        uses_outer_blocks = reading.is_shared and (lasts_whole_run or sweep == patch)
+        self.owner: Side = schedule.outer if uses_outer_blocks else side  # whose pool holds its blocks
         blocks = reading.blocks[self.owner]
-        self.cut = cut = blocks.cut
-        start = lines.start - (lines.start - first) % cut.lines
-        self._block_lines = overlap(range(start, start + cut.lines), plan.problem.region.lines(side))
-        self.count = ceil_div(len(tile.depth), cut.depth)
+        self.cut = blocks.cut
+        self.count = ceil_div(len(tile.depth), self.cut.depth)
+        first_line = self._lines.start - offset % self.cut.lines
+        self._block_lines = overlap(range(first_line, first_line + self.cut.lines), all_lines)
 
-        scope = (
-            sweep
-            if blocks.lasts_a_sweep
-            else (sweep * schedule.sweep_length + patch) * schedule.splits + split
-        )
-        self.scope = None if is_kept else scope
-        self._first_serial = scope * cut.deep * cut.across
+        patch_number = (sweep * schedule.sweep_length + patch) * schedule.splits + split
+        scope = sweep if blocks.lasts_a_sweep else patch_number
+        self.scope = None if lasts_whole_run else scope
+        self._first_serial = scope * self.cut.deep * self.cut.across
         # A sweep's blocks can go only as its last patch passes them.
-        self._releases = not blocks.lasts_a_sweep or patch == schedule.sweep_length - 1
+        self._frees_blocks_behind_it = not blocks.lasts_a_sweep or patch == schedule.sweep_length - 1
 
     def index(self, k: int) -> int:
+        """Return the index of the block that holds the panel at `k`."""
         return (k - self._depth.start) // self.cut.depth
 
     def depth(self, index: int) -> range:
+        """Return a block's range of k."""
         start = self._depth.start + index * self.cut.depth
         return range(start, min(start + self.cut.depth, self._depth.stop))
 
     def key(self, index: int) -> Hashable:
+        """Return a block's name in the cache, which is the same for all the routes that share it."""
         return self.owner, self.scope, self._block_lines.start, self._depth.start + index * self.cut.depth
 
     def box(self, index: int) -> Box:
-        """In the source's own orientation."""
-        return self._stored(self._block_lines, self.depth(index))
+        """Return a block's rectangle, in the source's own orientation."""
+        return self._stored_box(self._block_lines, self.depth(index))
 
     def serial(self, index: int) -> int:
         return self._first_serial + index * self.cut.across
 
-    def front(self, k: int) -> int:
-        """The first serial that its scope still needs on account of this tile, which has come to `k`."""
-        return self.serial(self.index(k) if self._releases else 0)
+    def first_needed(self, k: int) -> int:
+        """Return the first serial that its scope must keep because of this tile, which has come to `k`."""
+        return self.serial(self.index(k) if self._frees_blocks_behind_it else 0)
 
     @contextmanager
     def panel(self, step: range, block: Array | None) -> Iterator[Array]:
-        """A view as (lines × depth), within its block or where the source lends it."""
-        box = self._stored(self._lines, step)
-        with (
-            zero_copy_view(self.source, box)
-            if block is None
-            else nullcontext(block[box.within(self.box(self.index(step.start)))])
-        ) as panel:
+        """Give a step's panel as (lines × depth): a view of its block, or without one, of the source."""
+        box = self._stored_box(self._lines, step)
+        viewing: AbstractContextManager[Array]
+        if block is None:
+            viewing = zero_copy_view(self.source, box)
+        else:
+            block_box = self.box(self.index(step.start))
+            viewing = nullcontext(block[box.within(block_box)])
+        with viewing as panel:
             yield panel if self._rows_follow_depth else panel.T
 
     def transform(self, step: range) -> PanelTransform | None:
         """Return the transform that the kernel is to apply to a step's panel, if there is one."""
-        transform = self._transform_of(self._stored(self._lines, step))
+        transform = self._transform_of(self._stored_box(self._lines, step))
         return transform.T if transform and not self._rows_follow_depth else transform
 
-    def _stored(self, lines: range, depth: range) -> Box:
+    def _stored_box(self, lines: range, depth: range) -> Box:
         return Box(lines, depth) if self._rows_follow_depth else Box(depth, lines)

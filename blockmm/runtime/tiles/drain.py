@@ -1,6 +1,11 @@
-"""From a tile's sums to the receiver: check, select, download and store, strip by strip."""
+"""Take a finished tile off its device: check it, run the epilogue, download it and store it.
+
+A tile leaves in *strips* of rows, and the epilogue may yield several *parts* for each. The host stores one
+part while the device works on the next.
+"""
 
 import threading
+from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -10,16 +15,22 @@ from blockmm.forms.base import Strip
 from blockmm.planning.memory import WAITING_PARTS
 from blockmm.runtime.link import Arrival, Link, nothing
 from blockmm.runtime.monitor import Monitor
+from blockmm.runtime.tiles.delivery import Receiver
 from blockmm.runtime.tiles.scheduler import LaneState, Scheduler
-from blockmm.runtime.tiles.split_k import Receiver
 from blockmm.runtime.tiles.sums import TileSums
 from blockmm.runtime.timeline import Timeline
 from blockmm.util.dtypes import Array
 from blockmm.util.geometry import Box, Tile, cut
 
+# A strip's rectangle, and a download of one of its parts. `nothing` marks a good moment to store.
+_Download = tuple[Box, Arrival]
+_Arrived = deque[tuple[Box, tuple[Array, ...]]]
+
 
 @dataclass
 class Drain:
+    """Drains one lane's tiles. Threads may run it for several tiles, and then take turns at the device."""
+
     state: LaneState
     link: Link
     scheduler: Scheduler
@@ -29,64 +40,80 @@ class Drain:
     _device_turn: threading.Lock = field(default_factory=threading.Lock)
 
     def run(self, sums: TileSums) -> None:
-        """Parts are stored while the device is at the next strip, even if that is another tile's."""
-        tile, name, is_fused = sums.tile, self.state.name, self.state.shape.is_fused
-        waiting: list[tuple[Box, tuple[Array, ...]]] = []
+        """Deliver all of a tile to the receiver, and tell the scheduler that it is finished."""
+        tile = sums.tile
+        is_fused = self.state.shape.is_fused
+        arrived: _Arrived = deque()
         with ExitStack() as turn:
             turn.enter_context(self._device_turn)
             downloads = turn.enter_context(closing(self._downloads(sums)))
-            following: tuple[Box, Arrival] | None = next(downloads)
-            while following:
+            queued: _Download | None = next(downloads)
+            while queued:
                 self.monitor.check()
-                (strip, arrival), following = following, None
+                strip, arrival = queued
+                queued = None
                 try:
                     if parts := arrival():
-                        waiting.append((strip, tuple(part.copy() for part in parts) if is_fused else parts))
-                    del arrival  # it may hold a selection on the device
-                    following = next(downloads, None)
+                        # A fused tile's parts may wait for longer than the download's buffer is theirs.
+                        arrived.append((strip, tuple(part.copy() for part in parts) if is_fused else parts))
+                    del arrival  # It may hold a selection on the device.
+                    queued = next(downloads, None)
                 except LaneFault:
-                    self._hand_back(tile, (waiting[0][0] if waiting else strip).rows.start)
+                    first_unstored = arrived[0][0] if arrived else strip
+                    self._hand_back(tile, first_unstored.rows.start)
                     raise
-                if following and following[1] is not nothing and is_fused and len(waiting) < WAITING_PARTS:
-                    continue
-                if not following:
-                    turn.close()
-                with self.timeline.host_span("write", f"{name} write"):
-                    while waiting:
-                        self.receiver.put(waiting[0][0], tile.depth, waiting.pop(0)[1])
-                    if not following:
-                        self.receiver.commit(tile)
-        self.timeline.tile_done(name, sums.check.largest_error)
+                if not queued:
+                    turn.close()  # so that the next tile has the device while the last parts are stored
+                # A fused tile's parts are best stored once the next strip's product has been queued.
+                may_wait = is_fused and len(arrived) < WAITING_PARTS
+                if not (may_wait and queued and queued[1] is not nothing):
+                    self._store(tile, arrived, is_last=not queued)
+        self.timeline.tile_done(self.state.name, sums.check.largest_error)
         self.scheduler.finish(self.state, tile)
 
-    def _downloads(self, sums: TileSums) -> Generator[tuple[Box, Arrival], None, None]:
+    def _store(self, tile: Tile, arrived: _Arrived, is_last: bool) -> None:
+        with self.timeline.host_span("write", f"{self.state.name} write"):
+            while arrived:
+                strip, parts = arrived.popleft()
+                self.receiver.put(strip, tile.depth, parts)
+            if is_last:
+                self.receiver.commit(tile)
+
+    def _downloads(self, sums: TileSums) -> Generator[_Download, None, None]:
+        """Queue the work on each strip, one download at a time, as the caller asks for the next."""
         for rows in cut(sums.tile.rows, self.state.shape.strip_rows):
-            strip = sums.strip(box := Box(rows, sums.tile.columns))
+            box = Box(rows, sums.tile.columns)
+            strip = sums.strip(box)
             if self.state.shape.is_fused or self.receiver.is_selective:
                 # Selecting makes the host wait, so what has arrived is stored first.
                 yield box, nothing
             side_input = self.receiver.side_input(box)
-            yield from self._parts(
-                sums, strip if side_input is None else strip._replace(side_input=self.link.send(side_input))
-            )
+            if side_input is not None:
+                strip = strip._replace(side_input=self.link.send(side_input))
+            yield from self._part_downloads(sums, strip)
 
-    def _parts(self, sums: TileSums, strip: Strip) -> Iterator[tuple[Box, Arrival]]:
-        samples, parts = sums.samples(strip), self.receiver.epilogue(strip)
-        entries = samples[1:] if samples else ()
-        sampled = self.link.download(lambda: entries, sums.buffer) if samples else nothing
+    def _part_downloads(self, sums: TileSums, strip: Strip) -> Iterator[_Download]:
+        """Queue the epilogue and the download of each of its parts. Check the strip before yielding any."""
+        unchecked = sums.samples(strip)
+        parts = self.receiver.epilogue(strip)
+        samples_arrival: Arrival = nothing
+        if unchecked:
+            entries = unchecked.entries
+            samples_arrival = self.link.download(lambda: (entries,), sums.buffer)
         while True:
             arrival = self.link.download(lambda: next(parts, ()), sums.buffer)
-            if samples:
-                sums.check.compare(sampled()[0], self.state.name, samples[0])
-                samples = None
+            if unchecked:
+                (found,) = samples_arrival()
+                sums.check.compare(found, self.state.name, unchecked.rows)
+                unchecked = None
             if arrival is nothing:
                 sums.buffer.for_host()
                 return
             yield strip.box, arrival
-            del arrival
+            del arrival  # It may hold a selection on the device.
 
-    def _hand_back(self, tile: Tile, row: int) -> None:
-        """Only the rows from this one on, so that the work on the others is kept."""
-        if delivered := range(tile.rows.start, row):
+    def _hand_back(self, tile: Tile, first_row: int) -> None:
+        """Commit a failing lane's rows before `first_row`, so that only the others are computed again."""
+        if delivered := range(tile.rows.start, first_row):
             self.receiver.commit(tile._replace(rows=delivered))
-            self.scheduler.finish(self.state, tile, tile._replace(rows=range(row, tile.rows.stop)))
+            self.scheduler.finish(self.state, tile, tile._replace(rows=range(first_row, tile.rows.stop)))

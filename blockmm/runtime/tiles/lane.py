@@ -16,10 +16,10 @@ from blockmm.planning.schedules import LaneShape
 from blockmm.runtime.device_lane import MIN_SHARE_OF_PLANNED, DeviceLane, LaneBuffers
 from blockmm.runtime.monitor import Monitor, Stopped, forget_locals
 from blockmm.runtime.tiles.cache import HostCache
+from blockmm.runtime.tiles.delivery import Receiver
 from blockmm.runtime.tiles.drain import Drain
 from blockmm.runtime.tiles.loader import Loader
 from blockmm.runtime.tiles.scheduler import LaneState, Scheduler
-from blockmm.runtime.tiles.split_k import Receiver
 from blockmm.runtime.tiles.sums import Accumulated, Fused, Multiplier, TileSums
 
 
@@ -86,7 +86,7 @@ class TileLane:
                     continue
                 tile = tile or self.scheduler.take(state)
                 log.info("%s takes %s", lane.name, tile)
-                self.cache.moved()
+                self.cache.note_progress()
                 sums = sums_type(tile, multiplier, free_accumulators.pop())
                 with self._steps_queued(sums, loader):
                     if shape.accumulators > 1:
@@ -116,9 +116,9 @@ class TileLane:
                     holding.close()
                 self.state.demand = demand._replace(start=step.stop)
                 if step.stop < tile.depth.stop:
-                    self.cache.moved()
+                    self.cache.note_progress()
             self.state.demand = None
-            self.cache.moved()
+            self.cache.note_progress()
             sums.end_steps()
             del sums
             yield

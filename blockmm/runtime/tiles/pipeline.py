@@ -10,9 +10,9 @@ from blockmm.runtime.device_lane import DeviceLane, SelfTest, lane_names
 from blockmm.runtime.lane_group import LaneGroup
 from blockmm.runtime.monitor import Monitor
 from blockmm.runtime.tiles.cache import HostCache
+from blockmm.runtime.tiles.delivery import Receiver
 from blockmm.runtime.tiles.lane import TileLane
 from blockmm.runtime.tiles.scheduler import Scheduler
-from blockmm.runtime.tiles.split_k import Receiver
 from blockmm.runtime.timeline import Timeline
 from blockmm.util.geometry import SIDES, Tile
 
@@ -43,7 +43,7 @@ def run_tiles(
 
     def hand_tiles_back(lane: DeviceLane) -> None:
         scheduler.retire(states[lane.name])
-        cache.moved()
+        cache.note_progress()
 
     reader_names = [f"reader {index}" for index in range(plan.readers.threads)]
     readers = {name: partial(cache.serve, name) for name in reader_names}

@@ -1,4 +1,4 @@
-"""Deal tiles to lanes as they become free, and take them back from lanes that fail."""
+"""Give tiles to lanes as they become free, and take them back from lanes that fail."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -10,11 +10,11 @@ from blockmm.planning.schedules import LaneShape
 from blockmm.runtime.monitor import Monitor
 from blockmm.util.geometry import SIDES, Side, Tile, cut
 
-_LOOKAHEAD = 8  # tiles for each lane
+_LOOKAHEAD = 8  # tiles for each lane that are drawn from the plan in advance
 
 
 class Demand(NamedTuple):
-    """A tile still needs blocks of these operands, from this k on."""
+    """What a tile still needs from the host cache: panels of these operands, from k = `start` on."""
 
     tile: Tile
     sides: tuple[Side, ...]
@@ -22,18 +22,24 @@ class Demand(NamedTuple):
 
 
 class LaneState:
-    """What the dealer knows of one lane."""
+    """What the scheduler knows of one lane."""
 
     def __init__(self, name: str, shape: LaneShape) -> None:
         self.name = name
-        self.shape = shape
+        self.shape = shape  # of the largest tile that its buffers hold
         self.unfinished: list[Tile] = []
-        self.reserved: Tile | None = None
-        self.demand: Demand | None = None  # kept current by the lane
-        self.stationary_lines: range | None = None
+        self.reserved: Tile | None = None  # its first tile, until it has started
+        self.demand: Demand | None = None  # which the lane keeps up to date
+        self.stationary_lines: range | None = None  # of the operand that stays on its device
 
 
 class Scheduler:
+    """Hands out a plan's tiles to whichever lane asks next, so that unequal devices finish together.
+
+    The plan's schedule chooses among the next few tiles. A lane whose buffers are too small for a tile gets
+    a part of it. When the last tile is finished, the scheduler stops the monitor, and with it the run.
+    """
+
     def __init__(self, plan: LocalPlan, tiles: Iterable[Tile], names: list[str], monitor: Monitor) -> None:
         self.lanes = [LaneState(name, shape) for name, shape in zip(names, plan.lanes, strict=True)]
         self._schedule = plan.schedule
@@ -42,10 +48,10 @@ class Scheduler:
         self._monitor = monitor
         self._changed = monitor.condition()
         self._refill()
-        # Reading can start, and every lane gets work, however long some take to start.
+        # Each lane has a tile reserved, so that reading can begin, and one that starts late has work.
         with monitor.lock:
             for lane in self.lanes:
-                lane.reserved = self._deal(lane)
+                lane.reserved = self._assign_next(lane)
 
     @property
     def is_finished(self) -> bool:
@@ -53,21 +59,23 @@ class Scheduler:
             return not self._pending and not any(lane.unfinished for lane in self.lanes)
 
     def take_now(self, lane: LaneState) -> Tile | None:
+        """Return a lane's next tile, or None if it cannot have one yet."""
         with self._monitor.lock:
             self._monitor.check()
             if reserved := lane.reserved:
-                # The lane may have had to settle for smaller buffers since.
-                lane.reserved = lane.stationary_lines = None
+                # It is assigned again, because the lane may have had to settle for smaller buffers since.
+                lane.reserved = None
+                lane.stationary_lines = None
                 lane.unfinished.remove(reserved)
                 return self._assign(lane, reserved)
-            return self._deal(lane)
+            return self._assign_next(lane)
 
     def take(self, lane: LaneState) -> Tile:
-        """Wait for a tile. One may yet come back from another lane, so this ends only with the run."""
+        """Wait for a tile. One may yet come back from another lane, so the wait ends only with the run."""
         return self._monitor.wait_for(self._changed, lambda: self.take_now(lane))
 
     def finish(self, lane: LaneState, tile: Tile, rest: Tile | None = None) -> None:
-        """`rest` is the part that the lane could not deliver."""
+        """Note that a lane has delivered a tile, or all of it but `rest`."""
         with self._monitor.lock:
             lane.unfinished.remove(tile)
             if rest and self._schedule.problem.work(rest):
@@ -84,30 +92,37 @@ class Scheduler:
             self._changed.notify_all()
 
     def demands(self) -> list[list[Demand]]:
-        """The work in flight, and then the waves of tiles that will follow. Needs the lock."""
+        """Return the demands of the tiles in flight, and then of each later wave of one tile for each lane.
+
+        The caller must hold the monitor's lock.
+        """
+        in_flight = [lane.demand for lane in self.lanes if lane.demand]
         pending = [
             Demand(tile, self._schedule.sides_loaded(tile), tile.depth.start) for tile in self._pending
         ]
         size = max(1, len(self.lanes))
         waves = [pending[start : start + size] for start in range(0, len(pending), size)]
-        return [[lane.demand for lane in self.lanes if lane.demand], *waves]
+        return [in_flight, *waves]
 
     def lanes_with_work(self) -> int:
-        """Those that have steps left, or would be dealt a tile. Needs the lock."""
+        """Count the lanes that have steps left, or would get a tile. The caller must hold the lock."""
         return sum(1 for lane in self.lanes if lane.demand or self._next_for(lane))
 
     def _refill(self) -> None:
-        self._pending += islice(self._tiles, max(0, _LOOKAHEAD * self._schedule.lanes - len(self._pending)))
+        missing = _LOOKAHEAD * self._schedule.lanes - len(self._pending)
+        self._pending += islice(self._tiles, max(0, missing))
 
     def _next_for(self, lane: LaneState) -> Tile | None:
+        """Return the pending tile that the schedule would give this lane now, if any."""
         if not self._pending:
             return None
         unfinished = [tile for other in self.lanes for tile in other.unfinished]
-        held = [other.stationary_lines for other in (lane, *self.lanes)]
-        return self._schedule.deal(self._pending, unfinished, held)
+        stationary_lines = [other.stationary_lines for other in (lane, *self.lanes)]
+        return self._schedule.deal(self._pending, unfinished, stationary_lines)
 
-    def _deal(self, lane: LaneState) -> Tile | None:
-        if (tile := self._next_for(lane)) is None:
+    def _assign_next(self, lane: LaneState) -> Tile | None:
+        tile = self._next_for(lane)
+        if tile is None:
             return None
         self._pending.remove(tile)
         self._refill()
@@ -115,16 +130,18 @@ class Scheduler:
 
     def _assign(self, lane: LaneState, whole: Tile) -> Tile:
         """Give a lane as much of a tile as its buffers hold, and put the rest back."""
-        tile, *others = (
-            part
+        parts = (
+            Tile(rows, columns, whole.depth)
             for rows in cut(whole.rows, lane.shape.rows)
             for columns in cut(whole.columns, lane.shape.columns)
-            if self._schedule.problem.work(part := Tile(rows, columns, whole.depth))
         )
+        tile, *others = filter(self._schedule.problem.work, parts)
         self._pending.extendleft(reversed(others))
         self._changed.notify_all()
-        lines = lane.shape.stationary and tile.lines(lane.shape.stationary)
-        sides = self._schedule.sides_loaded(tile) if lines and lines == lane.stationary_lines else SIDES
-        lane.demand, lane.stationary_lines = Demand(tile, sides, tile.depth.start), lines
+        stationary_lines = tile.lines(lane.shape.stationary) if lane.shape.stationary else None
+        has_them_already = stationary_lines and stationary_lines == lane.stationary_lines
+        sides = self._schedule.sides_loaded(tile) if has_them_already else SIDES
+        lane.demand = Demand(tile, sides, tile.depth.start)
+        lane.stationary_lines = stationary_lines
         lane.unfinished.append(tile)
         return tile

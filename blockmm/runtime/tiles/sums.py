@@ -1,7 +1,8 @@
-"""How a lane comes by a tile's sums: step by step along k, or strip by strip from whole vectors."""
+"""The two ways in which a lane computes a tile's sums: step by step along k, or strip by strip."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -9,7 +10,7 @@ from blockmm.devices.base import Buffer
 from blockmm.forms.base import Strip
 from blockmm.kernels.base import Kernel, add_to_parts
 from blockmm.kernels.engine import Engine
-from blockmm.kernels.panels import Panel, PanelPair
+from blockmm.kernels.panels import Panel, PanelPair, Part
 from blockmm.kernels.tensors import Arena, bands
 from blockmm.planning.coverage import Coverage
 from blockmm.planning.problem import Problem
@@ -19,10 +20,12 @@ from blockmm.runtime.tiles.loader import Loaded
 from blockmm.util.arrays import torch_dtype
 from blockmm.util.geometry import Box, Tile, ceil_div, round_up, within
 
+_MIN_DIAGONAL_BAND_ROWS = 256  # Thinner products would run more slowly than they save.
+
 
 @dataclass
 class Multiplier:
-    """What a lane multiplies with."""
+    """What one lane multiplies all of its tiles with."""
 
     lane: DeviceLane
     kernel: Kernel
@@ -30,135 +33,165 @@ class Multiplier:
     engine: Engine
     workspace: Buffer
 
-    def count(self, part: Tile, shapes: list[tuple[int, int]]) -> None:
-        """`shapes` are those of the products that were queued for it."""
-        self.lane.timeline.count("work", self.problem.work(part))
+    def record(self, part: Tile, shapes: list[tuple[int, int]]) -> None:
+        """Count the work on a part of a tile, and the predicted time of the products with these `shapes`."""
+        timeline = self.lane.timeline
+        timeline.count("work", self.problem.work(part))
         for rows, columns in shapes:
-            seconds = self.kernel.step_seconds(rows, len(part.depth), columns, self.engine.lane)
-            self.lane.timeline.model(self.lane.name, "multiply", seconds)
+            seconds = self.kernel.step_seconds(rows, len(part.depth), columns, self.lane.processor)
+            timeline.model(self.lane.name, "multiply", seconds)
+
+
+class SampledEntries(NamedTuple):
+    """Entries on the device that the host is to check."""
+
+    rows: slice  # of the check's sampled rows
+    entries: Tensor
 
 
 class TileSums(ABC):
+    """One tile on a device. It is given the panels of each step, and then asked for its strips in order."""
+
     def __init__(self, tile: Tile, multiplier: Multiplier, buffer: Buffer) -> None:
-        self.tile, self.buffer, self._multiplier = tile, buffer, multiplier
+        self.tile = tile
+        self.buffer = buffer  # that holds the sums
         self.check = TileCheck(multiplier.kernel, tile, multiplier.problem.coverage)
+        self._multiplier = multiplier
+        self._lane = multiplier.lane
+        self._kernel = multiplier.kernel
+        self._dtype = torch_dtype(multiplier.kernel.arithmetic.accumulator_dtype)
 
     def add_step(self, step: range, a: Loaded, b: Loaded) -> None:
+        """Take the panels for one range of k."""
         self.check.add_step(a.sample, b.sample)
         # An engine that may split a step counts for itself, as it chooses.
-        if self._multiplier.kernel.traits.products_per_step == 1:
-            self._multiplier.lane.timeline.count("classical_steps")
+        if self._kernel.traits.products_per_step == 1:
+            self._lane.timeline.count("classical_steps")
 
     def end_steps(self) -> None:  # noqa: B027
-        pass
+        """Note that the last step has been added."""
 
     @abstractmethod
     def strip(self, box: Box) -> Strip:
-        """Queues whatever it takes. The strip before it must have been selected from."""
+        """Queue what it takes to finish some rows. The epilogue must have run on the strip before them."""
 
     @abstractmethod
-    def samples(self, strip: Strip) -> tuple[slice, Tensor] | None:
-        """Entries to check before this strip is stored: which of the check's rows, and their values."""
+    def samples(self, strip: Strip) -> SampledEntries | None:
+        """Return any entries that are to be checked before this strip is stored."""
 
 
 class Accumulated(TileSums):
-    """All of the tile is on the device, and each step adds to it."""
+    """A tile that is on the device as a whole, and to which each step adds its product."""
 
     def __init__(self, tile: Tile, multiplier: Multiplier, buffer: Buffer) -> None:
         super().__init__(tile, multiplier, buffer)
-        self._space = multiplier.lane.arena(buffer)
-        self._sums = self._space.take(
-            tile.box.shape, torch_dtype(multiplier.kernel.arithmetic.accumulator_dtype)
-        )
-        pitch = multiplier.engine.lane.traits.pitch
-        self._bands = _diagonal_bands(
-            tile, multiplier.problem.coverage, multiplier.kernel.traits.diagonal_bands, pitch
-        )
+        self._space = self._lane.arena(buffer)
+        self._sums = self._space.take(tile.box.shape, self._dtype)
+        band_count = self._kernel.traits.diagonal_bands
+        pitch = self._lane.processor.traits.pitch
+        self._bands = _diagonal_bands(tile, multiplier.problem.coverage, band_count, pitch)
+        # Otherwise the first step overwrites all of the sums.
         if self._bands or not tile.depth:
-            with multiplier.lane.device.compute.using(buffer):
+            with self._lane.device.compute.using(buffer):
                 self._sums.zero_()
 
     def add_step(self, step: range, a: Loaded, b: Loaded) -> None:
         super().add_step(step, a, b)
-        multiplier, tile = self._multiplier, self.tile
-        kernel, engine, scratch = (
-            multiplier.kernel,
-            multiplier.engine,
-            multiplier.lane.arena(multiplier.workspace),
-        )
-        with multiplier.lane.multiplying(kernel, a.slot, b.slot, self.buffer):
+        tile = self.tile
+        engine = self._multiplier.engine
+        scratch = self._lane.arena(self._multiplier.workspace)
+        with self._lane.multiplying(self._kernel, a.slot, b.slot, self.buffer):
             if self._bands:
-                add_to_parts(kernel, self._sums, a.panel, b.panel, self._bands, engine, scratch)
+                add_to_parts(self._kernel, self._sums, a.panel, b.panel, self._bands, engine, scratch)
             else:
-                kernel.step(self._sums, a.panel, b.panel, step.start > tile.depth.start, engine, scratch)
+                accumulate = step.start > tile.depth.start
+                self._kernel.step(self._sums, a.panel, b.panel, accumulate, engine, scratch)
         shapes = [(len(tile.rows[rows]), len(tile.columns[columns])) for rows, columns in self._bands]
-        multiplier.count(tile._replace(depth=step), shapes or [tile.box.shape])
+        self._multiplier.record(tile._replace(depth=step), shapes or [tile.box.shape])
 
     def end_steps(self) -> None:
         sampled = self._sums[self.check.positions]
-        # Gathered here: on the drain's stream, this kernel would wait for the next tile's product.
-        with self._multiplier.lane.device.compute.using(self.buffer):
+        # They are gathered here, since a copy on the drain's stream would wait for the next tile's product.
+        with self._lane.device.compute.using(self.buffer):
             self._samples = self._space.take(sampled.shape, sampled.dtype).copy_(sampled)
 
     def strip(self, box: Box) -> Strip:
         return Strip(self._sums[within(box.rows, self.tile.rows)], box)
 
-    def samples(self, strip: Strip) -> tuple[slice, Tensor] | None:
-        return (slice(None), self._samples) if strip.box.rows.start == self.tile.rows.start else None
+    def samples(self, strip: Strip) -> SampledEntries | None:
+        is_first = strip.box.rows.start == self.tile.rows.start
+        return SampledEntries(slice(None), self._samples) if is_first else None
 
 
 class Fused(TileSums):
-    """Its one step is taken a strip at a time, as they are selected from, so that only one strip is held.
+    """A tile of one step, each of whose strips is multiplied just before its epilogue, so only one is held.
 
-    The panels stay in their slots meanwhile: a lane has no more tiles in flight than it has slots.
+    The panels stay in their slots meanwhile, since a lane has no more tiles in flight than it has slots.
     """
 
-    _prepared: tuple[Panel, Panel, Arena] | None = None
+    _prepared: tuple[Panel, Panel, Arena] | None = None  # both panels, and what they left of the workspace
 
     def add_step(self, step: range, a: Loaded, b: Loaded) -> None:
         super().add_step(step, a, b)
-        self._a, self._b = a, b
+        self._a = a
+        self._b = b
 
     def strip(self, box: Box) -> Strip:
-        multiplier, a, b = self._multiplier, self._a, self._b
-        kernel, engine = multiplier.kernel, multiplier.engine
+        multiplier = self._multiplier
         rows = within(box.rows, self.tile.rows)
-        first = max(0, multiplier.problem.coverage.first_column(box.rows.start) - box.columns.start)
-        first -= first % engine.lane.traits.pitch
-        self._space = multiplier.lane.arena(self.buffer)
-        sums = self._space.take(box.shape, torch_dtype(kernel.arithmetic.accumulator_dtype))
-        if columns := len(box.columns[first:]):
-            with multiplier.lane.multiplying(kernel, a.slot, b.slot, self.buffer):
-                if self._prepared is None:
-                    scratch = multiplier.lane.arena(multiplier.workspace)
-                    left = kernel.prepare(a.panel, "a", engine.lane, scratch, len(self.tile.columns))
-                    right = kernel.prepare(b.panel, "b", engine.lane, scratch, len(self.tile.rows))
-                    self._prepared = left, right, scratch
-                left, right, scratch = self._prepared
-                right = right.lines(slice(first, None))
-                kernel.step(sums[:, first:], left.lines(rows), right, False, engine, scratch.rest())
-            multiplier.count(Tile(*box, self.tile.depth), [(len(box.rows), columns)])
-        return Strip(sums, box, vectors=PanelPair(a.panel.lines(rows), b.panel))
+        # Columns that need not be computed are skipped, as far as the pitch of the rest allows.
+        skipped = max(0, multiplier.problem.coverage.first_column(box.rows.start) - box.columns.start)
+        skipped -= skipped % self._lane.processor.traits.pitch
+        self._space = self._lane.arena(self.buffer)
+        sums = self._space.take(box.shape, self._dtype)
+        if column_count := len(box.columns[skipped:]):
+            with self._lane.multiplying(self._kernel, self._a.slot, self._b.slot, self.buffer):
+                self._prepared = self._prepared or self._prepare_panels()
+                a, b, scratch = self._prepared
+                b = b.lines(slice(skipped, None))
+                self._kernel.step(
+                    sums[:, skipped:], a.lines(rows), b, False, multiplier.engine, scratch.rest()
+                )
+            multiplier.record(Tile(*box, self.tile.depth), [(len(box.rows), column_count)])
+        return Strip(sums, box, vectors=PanelPair(self._a.panel.lines(rows), self._b.panel))
 
-    def samples(self, strip: Strip) -> tuple[slice, Tensor] | None:
-        rows, columns = self.check.positions
-        sampled, own = self.tile.rows[rows], strip.box.rows
-        first, last = (max(0, ceil_div(row - sampled.start, sampled.step)) for row in (own.start, own.stop))
-        if not (sampled := sampled[first:last]):
+    def _prepare_panels(self) -> tuple[Panel, Panel, Arena]:
+        """Do once the work on the two panels that every strip would otherwise repeat."""
+        processor = self._lane.processor
+        scratch = self._lane.arena(self._multiplier.workspace)
+        a = self._kernel.prepare(self._a.panel, "a", processor, scratch, len(self.tile.columns))
+        b = self._kernel.prepare(self._b.panel, "b", processor, scratch, len(self.tile.rows))
+        return a, b, scratch
+
+    def samples(self, strip: Strip) -> SampledEntries | None:
+        row_positions, column_positions = self.check.positions
+        sampled_rows = self.tile.rows[row_positions]
+        strip_rows = strip.box.rows
+
+        def samples_before(row: int) -> int:
+            return max(0, ceil_div(row - sampled_rows.start, sampled_rows.step))
+
+        in_strip = slice(samples_before(strip_rows.start), samples_before(strip_rows.stop))
+        rows = sampled_rows[in_strip]
+        if not rows:
             return None
-        entries = strip.sums[sampled.start - own.start :: sampled.step, columns][: len(sampled)]
-        with self._multiplier.lane.device.compute.using(self.buffer):
-            return slice(first, last), self._space.take(entries.shape, entries.dtype).copy_(entries)
+        entries = strip.sums[rows.start - strip_rows.start :: rows.step, column_positions][: len(rows)]
+        with self._lane.device.compute.using(self.buffer):
+            return SampledEntries(in_strip, self._space.take(entries.shape, entries.dtype).copy_(entries))
 
 
-def _diagonal_bands(tile: Tile, coverage: Coverage, count: int, granule: int) -> list[tuple[slice, slice]]:
-    """Bands of rows that each start at the diagonal. There are none if all of the tile is computed."""
-    height, offset = len(tile.rows), tile.rows.start - tile.columns.start
+def _diagonal_bands(tile: Tile, coverage: Coverage, count: int, granule: int) -> list[Part]:
+    """Cover the part of a tile on and above C's diagonal with about `count` bands of rows.
+
+    Their edges are multiples of `granule`. There are none if all of the tile is to be computed.
+    """
     if coverage.first_column(tile.rows.stop - 1) <= tile.columns.start:
         return []
-    rows = bands(height, round_up(max(ceil_div(height, count), min(256, height // 2)), granule))
-    return [
-        (band, slice(max(0, offset + band.start) // granule * granule, None))
-        for band in rows
-        if offset + band.start < len(tile.columns)
-    ]
+    height = len(tile.rows)
+    band_rows = max(ceil_div(height, count), min(_MIN_DIAGONAL_BAND_ROWS, height // 2))
+    parts = []
+    for rows in bands(height, round_up(band_rows, granule)):
+        diagonal = tile.rows.start + rows.start - tile.columns.start  # as a column of the tile
+        if diagonal < len(tile.columns):
+            parts.append((rows, slice(max(0, diagonal) // granule * granule, None)))
+    return parts
