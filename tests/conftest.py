@@ -39,7 +39,7 @@ def _environment_of_our_own(tmp_path_factory):
 def _no_test_teaches_another(request, monkeypatch):
     """Rates that were learnt on a busy machine would change later tests' plans."""
     if request.path.name != "test_calibration.py":
-        monkeypatch.setattr("blockmm.runtime.hardware.rate_updates._correct", lambda *given: None)
+        monkeypatch.setattr("blockmm.runtime.hardware.rate_updates.correct_rate", lambda *given: None)
     # Child processes do learn. They keep only the processor's probe, which would cost each a second.
     file = Path(os.environ["BLOCKMM_CACHE_DIR"], "hardware.json")
     before = json.loads(file.read_text()) if file.exists() else {}

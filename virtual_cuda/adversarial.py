@@ -171,7 +171,7 @@ class AdversarialCuda(Runtime):
         patches = super().patches()
         patches[system] = {"allocate": self._watching_for_unmapping(system.allocate)}
         if not self._is_timed:
-            patches[speed_test] = {"time_card": lambda lane, unit: {}}
+            patches[speed_test] = {"time_gpu": lambda lane, unit: {}}
         return patches
 
     def _watching_for_unmapping(self, allocate):

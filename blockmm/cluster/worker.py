@@ -59,7 +59,7 @@ def describe(
     tenants.forget_dead_clients(live_clients)
     product = pickle.loads(pickled)
     runtime = tenants.runtime(assignment)
-    return runtime.hardware.survey(product, product.held_bytes(runtime.budget.total_bytes))
+    return runtime.hardware.describe_for(product, product.held_bytes(runtime.budget.total_bytes))
 
 
 def drop_passes(token: str, dask_worker: Any) -> None:

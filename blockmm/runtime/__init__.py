@@ -1,1 +1,1 @@
-"""Where a product runs: budgets, devices, and the pipeline of readers and lanes."""
+"""Run products on this machine: choose its devices, and drive the readers and lanes that do the work."""

@@ -1,4 +1,7 @@
-"""What every lane does with its device, whether it computes tiles or passes over bands."""
+"""What every lane does with its device, whether it computes tiles or passes over bands.
+
+A *lane* is one pipeline of uploads, products and downloads on one device. A device may have several.
+"""
 
 import time
 from collections import Counter

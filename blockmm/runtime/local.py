@@ -1,4 +1,4 @@
-"""This machine as a runtime."""
+"""Plan and compute products on this machine, and learn its rates from each run."""
 
 import copy
 import time
@@ -27,6 +27,8 @@ from blockmm.util.budget import Budget
 
 
 class LocalRuntime(Runtime):
+    """The runtime of a call without a cluster, and of each worker in a cluster."""
+
     shares_callers_memory = True
 
     def __init__(self, hardware: Hardware) -> None:
@@ -41,19 +43,19 @@ class LocalRuntime(Runtime):
     def plan(self, product: Product, history: History) -> LocalPlan:
         for source in product.sources:
             if resident_bytes(source) > self.budget.total_bytes:
-                # Its own refusal says how to store it so that it streams.
+                # This raises the source's own refusal, which says how to store it so that it streams.
                 prepare_sources([source], self.budget.total_bytes)
-        machine, access = self.hardware.survey(
-            product, self.budget.reserved_bytes + product.held_bytes(self.budget.total_bytes)
-        )
+        reserved_bytes = self.budget.reserved_bytes + product.held_bytes(self.budget.total_bytes)
+        machine, access = self.hardware.describe_for(product, reserved_bytes)
         problem = product.problem(history, access)
         machines = self.hardware.ways_to_divide(machine, product)
+        # A resumed run keeps its tiling if it can, so that its bits are those of an uninterrupted one.
         if history.tiling and history.settings == self.settings(product):
             return plan_for_tiling(problem, history.tiling, *machines) or make_plan(problem, *machines)
         return make_plan(problem, *machines)
 
     def with_budget(self, host_budget: int) -> "LocalRuntime":
-        """Only to plan with."""
+        """Return this runtime with another host budget, to see what could be planned with that."""
         other = copy.copy(self)
         other.hardware = copy.copy(self.hardware)
         other.hardware.host_budget = host_budget
@@ -78,25 +80,29 @@ class LocalRuntime(Runtime):
         assert isinstance(plan, LocalPlan)
         self.hardware.notices.give(product.kernel, plan.tile, plan.machine)
         tiles = Remainder(checkpoint.history.finished).tiles(plan.tiles(), plan.problem)
-        before = timeline.tally.host_figures()
-        start, cpu_start = time.perf_counter(), time.process_time()
+        figures_before = timeline.tally.host_figures()
+        start = time.perf_counter()
+        cpu_start = time.process_time()
         try:
             with (
                 arithmetic(plan.machine.threads_per_lane),
                 delivering(product, plan, writer, checkpoint, timeline) as receiver,
             ):
-                run_tiles(product, plan, tiles, receiver, timeline, heartbeat, self_test.admit)
+                run_tiles(product, plan, tiles, receiver, timeline, heartbeat, self_test.check_lane)
         except NoDeviceLeftError as error:
             if timeline.tally.counts["work"]:
                 raise
+            # No GPU did any work, so the driver can try again with other devices.
             self.hardware.leave_out(error.faults)
             raise NoDeviceStartedError(error.faults) from error
         if timeline.tally.counts["suspensions"]:
-            return  # its times say nothing of the machine
+            return  # The process was stopped for a while, so its times say nothing of the machine.
         seconds = time.perf_counter() - start
-        rate_updates.learn_lanes(product, plan, timeline.tally, seconds, time.process_time() - cpu_start)
-        if self.hardware.is_measured:
-            rate_updates.learn_storage(product, plan, timeline.tally.host_figures() - before, seconds)
+        cpu_seconds = time.process_time() - cpu_start
+        rate_updates.update_device_rates(product, plan, timeline.tally, seconds, cpu_seconds)
+        if self.hardware.measures_storage:
+            figures = timeline.tally.host_figures() - figures_before
+            rate_updates.update_storage_rates(product, plan, figures, seconds)
 
     def passes(self, product: Product, timeline: Timeline, keeps: bool) -> Passes:
         prepare = partial(self.prepare, product, timeline)

@@ -1,4 +1,8 @@
-"""Which of the equal ways to a product is taken: on one triangle, or from operands that are decoded once."""
+"""Choose among equal ways to a product, and say which budget or precision would do far better.
+
+Three choices are nested here, from the outside in: whether the form rescores from whole vectors, whether
+compressed inputs are decoded once to scratch files, and whether only one triangle of C is computed.
+"""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -23,187 +27,216 @@ from blockmm.util.tuning import TUNING
 from blockmm.util.units import format_bytes, format_seconds, round_up_bytes
 
 
-def choose_plan(product: Product, runtime: Runtime, history: History, verify: bool) -> tuple[Product, Plan]:
-    if (result_store := product.form.destination.result_store) and isinstance(runtime, LocalRuntime):
-        product = product.with_stored(
-            spilling(result_store.temporary_location(""), runtime.budget.total_bytes)
-        )
-    chosen, plan = _most_accurate(product, runtime, history, verify)
+class Choice(NamedTuple):
+    """A product as it is to be computed, and its plan."""
+
+    product: Product
+    plan: Plan
+
+
+def choose_plan(product: Product, runtime: Runtime, history: History, verify: bool) -> Choice:
+    """Plan the best way to what `history` leaves of a product, with memory to `verify` it if asked."""
+    result_store = product.form.destination.result_store
+    if result_store and isinstance(runtime, LocalRuntime):
+        # An input that must be loaded whole, and does not fit, goes to a scratch file beside the result.
+        spill = spilling(result_store.temporary_location(""), runtime.budget.total_bytes)
+        product = product.with_stored(spill)
+    chosen, plan = _plan_rescoring_if_it_fits(product, runtime, history, verify)
     if history.has_work or product.forced_tile:
-        return chosen, plan
-    advice = _more_memory(product, runtime, plan, verify) or _emulation(product, plan)
-    return chosen, replace(plan, advice=advice)
+        return Choice(chosen, plan)
+    advice = _advise_more_memory(product, runtime, plan, verify) or _advise_emulation(product, plan)
+    return Choice(chosen, replace(plan, advice=advice))
 
 
-def _most_accurate(
-    product: Product, runtime: Runtime, history: History, verify: bool
-) -> tuple[Product, Plan]:
-    """A form that can do without whole vectors does so where they do not fit, or k is half summed."""
-    form = product.form.without_rescoring()
-    if form is None:
-        return _quickest(product, runtime, history, verify)
+def _plan_rescoring_if_it_fits(product: Product, runtime: Runtime, history: History, verify: bool) -> Choice:
+    """Do without rescoring, if the form can, where whole vectors do not fit or k is partly summed already."""
+    plain_form = product.form.without_rescoring()
+    if plain_form is None:
+        return _plan_decoded_if_faster(product, runtime, history, verify)
     if not history.summed_depth:
         with suppress(BudgetError):
-            return _quickest(product, runtime, history, verify)
-    found = _quickest(replace(product, form=form), runtime, history, verify)
+            return _plan_decoded_if_faster(product, runtime, history, verify)
+    choice = _plan_decoded_if_faster(replace(product, form=plain_form), runtime, history, verify)
     log.warning(
         "no entry is recomputed from whole vectors, so rounding may hide duplicates: give more memory"
     )
-    return found
+    return choice
 
 
-def _is_far_from_floor(plan: Plan, least_seconds: float = 0.1) -> bool:
-    """Whether another plan could take half as long. Start-up is the same for all."""
-    if not isinstance(plan, LocalPlan):
-        return plan.seconds >= least_seconds
-    startup = plan.machine.startup_seconds
-    return plan.seconds - startup >= max(least_seconds, 2 * floor_seconds(plan.problem, plan.machine))
-
-
-def _more_memory(product: Product, runtime: Runtime, plan: Plan, verify: bool) -> str:
-    if not isinstance(runtime, LocalRuntime) or not _is_far_from_floor(
-        plan, 2 * TUNING.min_seconds_to_try_alternatives
-    ):
-        return ""
-    advice = ""
-    for factor in reversed(TUNING.larger_budget_factors):
-        budget = round_up_bytes(factor * runtime.budget.total_bytes)
-        with suppress(BudgetError):
-            seconds = _quickest(product, runtime.with_budget(budget), History(), verify)[1].seconds
-            if 2 * seconds > plan.seconds:
-                break
-            advice = _instead(f"a host_memory of {format_bytes(budget)}", seconds, plan)
-    return advice
-
-
-def _emulation(product: Product, plan: Plan) -> str:
-    """Priced in this plan's tiles, since a second search would hold up the run."""
-    kernel, local = (
-        emulated_variant(product.kernel),
-        plan.task_plan if isinstance(plan, ClusterPlan) else plan,
-    )
-    if (
-        not kernel
-        or not isinstance(local, LocalPlan)
-        or plan.seconds < TUNING.min_seconds_to_try_alternatives
-    ):
-        return ""
-    seconds = plan.seconds * (1 - local.seconds_saved_by(kernel) / local.seconds)
-    if TUNING.min_speedup_to_suggest_emulation * seconds > plan.seconds:
-        return ""
-    return _instead(f"precision {kernel.arithmetic.precision!r}, which is as accurate", seconds, plan)
-
-
-def _instead(change: str, seconds: float, plan: Plan) -> str:
-    then, now = format_seconds(seconds), format_seconds(plan.seconds)
-    return f"with {change}, this would take about {then} instead of {now}"
-
-
-def _quickest(product: Product, runtime: Runtime, history: History, verify: bool) -> tuple[Product, Plan]:
+def _plan_decoded_if_faster(product: Product, runtime: Runtime, history: History, verify: bool) -> Choice:
     """Decode chunks once, beside the result, where the budget would have them decoded over and over."""
-    direct = _on_least_of_c(product, runtime, history, verify)
-    plan, result_store = direct[1], product.form.destination.result_store
-    if (
-        not isinstance(plan, LocalPlan)
-        or plan.seconds < TUNING.min_seconds_to_try_alternatives
-        or not result_store
-    ):
+    direct = _plan_triangular_if_faster(product, runtime, history, verify)
+    plan = direct.plan
+    result_store = product.form.destination.result_store
+    is_long = plan.seconds >= TUNING.min_seconds_to_try_alternatives
+    if not isinstance(plan, LocalPlan) or not is_long or not result_store:
         return direct
-    decoding_seconds = {
-        source: streaming_seconds(plan.problem.operand(side), source.nbytes, plan.machine)
-        for side in SIDES
-        if (source := stored_source(product.streamed(side))).layout.medium == "chunks"
-        and not resident_bytes(source)
-    }
-    nbytes, folder = sum(source.nbytes for source in decoding_seconds), result_store.temporary_location("")
-    if (
-        not decoding_seconds
-        or not isinstance(folder, Path)
-        or nbytes + plan.bytes_written > (result_store.free_bytes() or 0)
-    ):
+    decoding_seconds = _decoding_seconds(product, plan)
+    nbytes = sum(source.nbytes for source in decoding_seconds)
+    folder = result_store.temporary_location("")
+    if not decoding_seconds or not isinstance(folder, Path):
+        return direct
+    if nbytes + plan.bytes_written > (result_store.free_bytes() or 0):
         return direct
     copies: dict[Source, Source] = {
         source: DecodedSource(source, folder / f"decoded-{index}")
         for index, source in enumerate(decoding_seconds)
     }
     with suppress(BudgetError):
-        decoded, other = _on_least_of_c(
-            product.with_stored(lambda s: copies.get(s, s)), runtime, history, verify
-        )
-        seconds = other.seconds + sum(decoding_seconds.values())
+        from_copies = product.with_stored(lambda source: copies.get(source, source))
+        decoded = _plan_triangular_if_faster(from_copies, runtime, history, verify)
+        seconds = decoded.plan.seconds + sum(decoding_seconds.values())
         if seconds < plan.seconds:
-            return decoded, replace(other, seconds=seconds, decoded_bytes=nbytes)
+            return Choice(decoded.product, replace(decoded.plan, seconds=seconds, decoded_bytes=nbytes))
     return direct
 
 
-def _on_least_of_c(
-    product: Product, runtime: Runtime, history: History, verify: bool
-) -> tuple[Product, Plan]:
-    """One triangle where that is enough and fits the budgets. Unfinished work keeps its choice."""
-    half = product.on_triangle() if history.triangle is not False else None
-    # A triangle's tiles must be square, which unlike chunks can make very large. Its writer may hold more.
+def _decoding_seconds(product: Product, plan: LocalPlan) -> dict[Source, float]:
+    """Return the inputs that are read in chunks, each with the time that it takes to decode it once."""
+    seconds = {}
+    for side in SIDES:
+        source = stored_source(product.streamed(side))
+        if source.layout.medium == "chunks" and not resident_bytes(source):
+            seconds[source] = streaming_seconds(plan.problem.operand(side), source.nbytes, plan.machine)
+    return seconds
+
+
+def _plan_triangular_if_faster(product: Product, runtime: Runtime, history: History, verify: bool) -> Choice:
+    """Compute one triangle of C where that is enough and fits. Unfinished work keeps its choice."""
+    triangular = product.on_triangle() if history.triangle is not False else None
+    if triangular is None:
+        return Choice(product, _plan_or_refuse(product, runtime, history, verify))
+    # A triangle's tiles must be square, which forced chunks can make very large. Its writer may hold more.
     budget = runtime.budget.total_bytes
-    holds_more = half is not None and half.held_bytes(budget) > product.held_bytes(budget)
-    if half and (product.needs.chunks or holds_more) and not history.triangle:
-        with suppress(BudgetError):
-            if isinstance(plan := _plan_or_shortfall(half, runtime, history, verify), Plan):
-                # What is held may have left too little for the tiles, or take longer to keep than is saved.
-                is_slow = not product.forced_tile and _is_far_from_floor(plan)
-                is_in_doubt = holds_more and (is_slow or 2 * half.held_bytes(budget) > budget)
-                rival = _plan_or_shortfall(product, runtime, history, verify) if is_in_doubt else None
-                return (
-                    (product, rival)
-                    if isinstance(rival, Plan) and rival.seconds < plan.seconds
-                    else (half, plan)
-                )
-        half = None
-    return half or product, _plan_within_budget(half or product, runtime, history, verify)
+    holds_more = triangular.held_bytes(budget) > product.held_bytes(budget)
+    may_not_fit = product.needs.chunks or holds_more
+    if history.triangle or not may_not_fit:
+        return Choice(triangular, _plan_or_refuse(triangular, runtime, history, verify))
+    with suppress(BudgetError):
+        plan = _plan_or_shortfall(triangular, runtime, history, verify)
+        if isinstance(plan, Plan):
+            # What is held may have left too little for the tiles, or take longer to keep than is saved.
+            is_slow = not product.forced_tile and _is_far_from_floor(plan)
+            if holds_more and (is_slow or 2 * triangular.held_bytes(budget) > budget):
+                whole = _plan_or_shortfall(product, runtime, history, verify)
+                if isinstance(whole, Plan) and whole.seconds < plan.seconds:
+                    return Choice(product, whole)
+            return Choice(triangular, plan)
+    return Choice(product, _plan_or_refuse(product, runtime, history, verify))
 
 
 class _Shortfall(NamedTuple):
-    budget: int  # of host memory
-    least: int  # by an estimate
-    hint: str
+    """A host budget that is too small."""
+
+    budget: int
+    needed: int  # by an estimate, which may be too low
+    hint: str  # what it is too small for, as a part of a sentence
 
 
-def _plan_within_budget(product: Product, runtime: Runtime, history: History, verify: bool) -> Plan:
-    """Or a refusal that names a host budget with which every stage works."""
-    first = outcome = _plan_or_shortfall(product, runtime, history, verify)
-    if isinstance(first, Plan):
-        return first
-    while isinstance(outcome, _Shortfall):
-        least = round_up_bytes(outcome.least)
-        if not isinstance(runtime, LocalRuntime):
-            break
-        least = max(least, round_up_bytes(outcome.budget + 1))
-        outcome = _plan_or_shortfall(product, runtime.with_budget(least), history, verify)
-    hint = first.hint
-    if not product.needs.on_disk and 2 * product.needs.held_bytes(least) > min(least, first.budget):
+def _plan_or_refuse(product: Product, runtime: Runtime, history: History, verify: bool) -> Plan:
+    """Plan a product, or refuse it and name a host budget with which every stage works."""
+    outcome = _plan_or_shortfall(product, runtime, history, verify)
+    if isinstance(outcome, Plan):
+        return outcome
+    least = _least_working_budget(product, runtime, history, verify, outcome)
+    hint = outcome.hint
+    if not product.needs.on_disk and 2 * product.needs.held_bytes(least) > min(least, outcome.budget):
         hint += f"{' and' if hint else ''} to hold the result, unless you give an out path"
     raise BudgetError(
-        f"host_memory is {format_bytes(first.budget)}, which is too small{hint}: "
+        f"host_memory is {format_bytes(outcome.budget)}, which is too small{hint}: "
         f"the least that works is {format_bytes(least)}"
     )
+
+
+def _least_working_budget(
+    product: Product, runtime: Runtime, history: History, verify: bool, shortfall: _Shortfall
+) -> int:
+    """Try rising estimates until one can be planned. A cluster's budgets cannot be tried, so one must do."""
+    if not isinstance(runtime, LocalRuntime):
+        return round_up_bytes(shortfall.needed)
+    while True:
+        budget = round_up_bytes(max(shortfall.needed, shortfall.budget + 1))
+        outcome = _plan_or_shortfall(product, runtime.with_budget(budget), history, verify)
+        if isinstance(outcome, Plan):
+            return budget
+        shortfall = outcome
 
 
 def _plan_or_shortfall(
     product: Product, runtime: Runtime, history: History, verify: bool
 ) -> Plan | _Shortfall:
-    def checking_bytes(chunks: tuple[int, int]) -> int:
+    """Plan a product, or estimate the host budget that it would need to be computed and verified."""
+
+    def verifying_bytes(chunks: tuple[int, int]) -> int:
         return product.form.checking_bytes(product.claim(1), chunks) if verify else 0
+
+    def taken_from(budget: int) -> int:
+        """Return what is not free for buffers. It grows with the budget."""
+        return runtime.budget.reserved_bytes + product.held_bytes(budget)
 
     try:
         plan = runtime.plan(product, history)
-        needed, hint, budget = checking_bytes(plan.chunks), " to verify the result", plan.host_budget
-        if needed + runtime.budget.reserved_bytes + product.held_bytes(budget) <= budget:
+        budget = plan.host_budget
+        buffer_bytes = verifying_bytes(plan.chunks)
+        if buffer_bytes + taken_from(budget) <= budget:
             return plan
+        hint = " to verify the result"
     except HostBudgetError as error:
-        needed = max(error.buffer_bytes, checking_bytes(product.needs.chunks or (1, 1)))
-        hint, budget = error.hint, runtime.budget.total_bytes
+        budget = runtime.budget.total_bytes
+        buffer_bytes = max(error.buffer_bytes, verifying_bytes(product.needs.chunks or (1, 1)))
+        hint = error.hint
     if verify:
         # Chunks grow with the budget, to a twelfth of it, and a few copies of one are held while it is read.
-        needed *= 2
-    least = needed
-    while least < (total := needed + runtime.budget.reserved_bytes + product.held_bytes(least)):
-        least = total + total // 100
-    return _Shortfall(budget, least, hint)
+        buffer_bytes *= 2
+    needed = buffer_bytes
+    while needed < (total := buffer_bytes + taken_from(needed)):
+        needed = total + total // 100
+    return _Shortfall(budget, needed, hint)
+
+
+def _is_far_from_floor(plan: Plan, min_seconds: float = 0.1) -> bool:
+    """Tell whether a plan takes `min_seconds`, and another could take half as long, start-up aside."""
+    if not isinstance(plan, LocalPlan):
+        return plan.seconds >= min_seconds
+    floor = floor_seconds(plan.problem, plan.machine)
+    return plan.seconds - plan.machine.startup_seconds >= max(min_seconds, 2 * floor)
+
+
+def _advise_more_memory(product: Product, runtime: Runtime, plan: Plan, verify: bool) -> str:
+    """Name the smallest of some larger host budgets that would halve the time, if any would."""
+    min_seconds = 2 * TUNING.min_seconds_to_try_alternatives
+    if not isinstance(runtime, LocalRuntime) or not _is_far_from_floor(plan, min_seconds):
+        return ""
+    advice = ""
+    for factor in reversed(TUNING.larger_budget_factors):
+        budget = round_up_bytes(factor * runtime.budget.total_bytes)
+        with suppress(BudgetError):
+            roomier = runtime.with_budget(budget)
+            seconds = _plan_decoded_if_faster(product, roomier, History(), verify).plan.seconds
+            if 2 * seconds > plan.seconds:
+                break
+            advice = _word_advice(f"a host_memory of {format_bytes(budget)}", seconds, plan)
+    return advice
+
+
+def _advise_emulation(product: Product, plan: Plan) -> str:
+    """Suggest emulated float64 if it would be much faster.
+
+    It is priced in this plan's tiles, since a second search would hold up the run.
+    """
+    kernel = emulated_variant(product.kernel)
+    local = plan.task_plan if isinstance(plan, ClusterPlan) else plan
+    is_long = plan.seconds >= TUNING.min_seconds_to_try_alternatives
+    if not kernel or not isinstance(local, LocalPlan) or not is_long:
+        return ""
+    seconds = plan.seconds * (1 - local.seconds_saved_by(kernel) / local.seconds)
+    if TUNING.min_speedup_to_suggest_emulation * seconds > plan.seconds:
+        return ""
+    return _word_advice(f"precision {kernel.arithmetic.precision!r}, which is as accurate", seconds, plan)
+
+
+def _word_advice(change: str, seconds: float, plan: Plan) -> str:
+    return (
+        f"with {change}, this would take about {format_seconds(seconds)} "
+        f"instead of {format_seconds(plan.seconds)}"
+    )

@@ -45,7 +45,7 @@ def test_in_memory_it_does_not_go_through_zarr(form, monkeypatch):
 
 
 def test_a_lane_may_be_lost_between_any_two_strips(form, virtual, monkeypatch):
-    monkeypatch.setattr(self_test, "admit", lambda kernel, lane: lane)
+    monkeypatch.setattr(self_test, "check_lane", lambda kernel, lane: lane)
     for kind in (Needs, *Needs.__subclasses__()):
         monkeypatch.setattr(kind, "chunks_and_strip_rows", lambda self, rows, columns, *_: ((8, columns), 8))
     expected = saved_pair(64, 16, 64)

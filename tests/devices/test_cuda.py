@@ -38,7 +38,7 @@ def multiply(**options):
 @pytest.fixture
 def trusting(monkeypatch):
     """Skips the cards' trials, so that a fault is met by the run itself."""
-    monkeypatch.setattr(self_test, "admit", lambda kernel, lane: lane)
+    monkeypatch.setattr(self_test, "check_lane", lambda kernel, lane: lane)
 
 
 @pytest.fixture

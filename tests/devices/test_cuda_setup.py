@@ -27,7 +27,7 @@ EXPECTED = product(A, B)
 @pytest.fixture
 def trusting(monkeypatch):
     """Skips the cards' trials, whose memory is not the run's."""
-    monkeypatch.setattr(self_test, "admit", lambda kernel, lane: lane)
+    monkeypatch.setattr(self_test, "check_lane", lambda kernel, lane: lane)
 
 
 @pytest.mark.parametrize(
@@ -209,7 +209,7 @@ def test_a_product_that_is_cut_into_small_calls_is_the_same(device, monkeypatch,
     # A GPU's speed test multiplies matrices that are far too large to cut so finely. The virtual CUDA
     # patches the same function, so this patch must end before that one does.
     with monkeypatch.context() as patch:
-        patch.setattr(speed_test, "time_card", lambda lane, unit: {})
+        patch.setattr(speed_test, "time_gpu", lambda lane, unit: {})
         assert np.array_equal(blockmm.matmul(a, b, devices=device, tile=two_steps), product(a, b))
     assert 1000 < max(spans) <= 4000
 

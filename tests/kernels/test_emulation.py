@@ -219,7 +219,7 @@ def test_runs_say_where_it_pays(virtual, notices, monkeypatch):
     virtual(1)
     monkeypatch.setattr(TUNING, "min_seconds_to_try_alternatives", 0)
     monkeypatch.setattr(TUNING, "min_speedup_to_suggest_emulation", 0)
-    monkeypatch.setattr("blockmm.runtime.strategy._more_memory", lambda *arguments: "")
+    monkeypatch.setattr("blockmm.runtime.strategy._advise_more_memory", lambda *arguments: "")
     assert "fp64-emulated" in repr(blockmm.matmul(a, b).stats)
 
 

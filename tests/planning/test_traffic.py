@@ -44,7 +44,7 @@ def draw(chance, kind):
 @pytest.mark.parametrize("seed", range(CASES))
 def test_a_run_reads_and_uploads_exactly_the_planned_bytes(virtual, monkeypatch, seed):
     chance, kind = random.Random(seed), KINDS[seed % 3]
-    monkeypatch.setattr(self_test, "admit", lambda kernel, lane: lane)
+    monkeypatch.setattr(self_test, "check_lane", lambda kernel, lane: lane)
     monkeypatch.setattr(search, "schedules", lambda *given: (s for s in schedules(*given) if type(s) is kind))
     while True:
         lanes = chance.randint(2 if kind is SplitK else 1, 4)

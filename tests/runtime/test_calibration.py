@@ -175,7 +175,9 @@ def test_a_slow_run_lowers_the_processors_rate_only_if_it_had_the_cores(devices,
         tally.add_busy(name, "multiply", 2.0)
     cores = plan.machine.cores
     before = calibration.calibrate(cores).rates["float32"]
-    rate_updates.learn_lanes(product, plan, tally, 2.1, cpu_seconds=cores * (1 if is_contended else 2))
+    rate_updates.update_device_rates(
+        product, plan, tally, 2.1, cpu_seconds=cores * (1 if is_contended else 2)
+    )
     assert calibration.calibrate(cores).rates["float32"] == pytest.approx(before / (1 if is_contended else 2))
 
 
@@ -184,9 +186,11 @@ def test_a_card_that_a_neighbour_is_using_is_not_timed(virtual, monkeypatch, loa
     card = virtual([VirtualCard(load=load, taken=10**9)]).cards[0]
     x = integers((9, 9))
     with monkeypatch.context() as patch:
-        patch.setattr(speed_test, "time_card", lambda lane, unit: {unit: 5e12})
+        patch.setattr(speed_test, "time_gpu", lambda lane, unit: {unit: 5e12})
         blockmm.matmul(x, x, devices="0")
-    assert calibration_cache.recall(rate_updates.card_name(card.uuid)) == ({} if load else {"float32": 5e12})
+    assert calibration_cache.recall(rate_updates.gpu_cache_key(card.uuid)) == (
+        {} if load else {"float32": 5e12}
+    )
 
 
 def test_a_run_corrects_a_rate_that_was_measured_on_a_busy_day(monkeypatch):
@@ -236,8 +240,8 @@ def test_a_disk_is_not_blamed_for_cards_that_are_starting(is_starting, slowdown,
     figures = Counter(
         busy, disk=sum(busy.values()), bytes_read=plan.bytes_read, bytes_written=plan.bytes_written
     )
-    rate_updates.learn_storage(product, plan, figures, figures["disk"])
-    facts = calibration_cache.recall(disks.reading_name(product.a.view))
+    rate_updates.update_storage_rates(product, plan, figures, figures["disk"])
+    facts = calibration_cache.recall(disks.reading_key(product.a.view))
     assert facts.get("write", machine.write_rate) == pytest.approx(gain * machine.write_rate)
 
 
@@ -245,7 +249,7 @@ def test_a_disk_is_not_blamed_for_cards_that_are_starting(is_starting, slowdown,
 def test_the_speed_trial_keeps_to_the_rules_of_streams(virtual, unit):
     cuda = virtual(1, is_timed=True)
     lane = describe_machine("RTX3080").lanes[0]
-    assert speed_test.time_card(replace(lane, rates={unit: 1e9}, uuid=cuda.cards[0].uuid), unit).keys() == {
+    assert speed_test.time_gpu(replace(lane, rates={unit: 1e9}, uuid=cuda.cards[0].uuid), unit).keys() == {
         unit,
         "link",
     }

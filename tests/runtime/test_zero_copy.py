@@ -125,7 +125,7 @@ import re, numpy as np, blockmm
 from pathlib import Path
 from blockmm.runtime.hardware import rate_updates
 from blockmm.runtime.hardware import discovery
-rate_updates._correct = lambda *given: None
+rate_updates.correct_rate = lambda *given: None
 discovery.calibrate = lambda cores, real=discovery.calibrate: real(cores)._replace(rates={RATES})
 def resident(field):
     return int(re.search(field + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1]) * 1024

@@ -1,4 +1,4 @@
-"""The memory, cores and devices that a runtime may use, read once, as a machine to plan for."""
+"""Choose the memory, cores and devices that a product may use, and describe them to the planner."""
 
 import math
 from collections import Counter
@@ -21,24 +21,30 @@ from blockmm.planning.machine import CPU, CUDA, Machine, Processor
 from blockmm.product import Product
 from blockmm.runtime.device_lane import device_of_lane
 from blockmm.runtime.hardware import disks, self_test
-from blockmm.runtime.hardware.rate_updates import card_name
+from blockmm.runtime.hardware.rate_updates import gpu_cache_key
 from blockmm.runtime.notices import PrecisionNotices
 from blockmm.util import host
 from blockmm.util.geometry import SIDES, Side
 from blockmm.util.units import budget_bytes, format_bytes
 
-_DEFAULT_SHARE = 0.6  # of the memory that is free
+# The host budget by default, and at most, as shares of the memory that is free.
+_DEFAULT_SHARE = 0.6
 _LARGEST_SHARE = 0.95
-_SECONDS_WORTH_A_CARD = 1.5  # a further card costs a context and pinned memory
-_SHARE_FOR_KEEPING = 0.5  # of a card, whose buffers take some of the rest
+
+_MIN_SECONDS_PER_GPU = 1.5  # A further GPU costs a context and pinned memory.
+_SHARE_FOR_KEEPING = 0.5  # of a GPU's memory, since its buffers take some of the rest
 _BUSY_LINKS = 4  # that a server can feed at once
-_LEAST_MEMORY_TO_MAP = 24_000_000  # for each lane; smaller windows cost more than copying
+_ALIKE_RATIO = 1.15  # GPUs of one model whose measured rates are this close count as equal.
+
+_MIN_MEMORY_TO_MAP = 24_000_000  # for each lane, since smaller windows on a file cost more than copying
 _LONGEST_MAPPED_SECONDS = 5
 _THIN_SIDE = 1024
-_LEAST_MEMORY_A_CORE, _LEAST_ENTRIES_A_CORE = 64_000_000, 1 << 24
-_MIN_SECONDS_FOR_LANE_PER_CORE = 0.1  # a shorter product would lose more by the search for a second plan
-_DEEP = 8192  # beside a product this deep, selecting costs nothing
-_ALIKE = 1.15  # cards of one model whose measured rates are this close count as equal
+
+# The CPU is divided into a lane for each core only if each has this much memory and this many entries of C.
+_MIN_MEMORY_PER_CORE = 64_000_000
+_MIN_ENTRIES_PER_CORE = 1 << 24
+_MIN_SECONDS_FOR_LANE_PER_CORE = 0.1  # A shorter product would lose more by the search for a second plan.
+_DEPTH_THAT_HIDES_SELECTING = 8192  # Beside a deeper product, selecting costs next to nothing.
 
 
 @cache
@@ -51,7 +57,11 @@ def explain_running_on_cpu() -> None:
 
 
 class Hardware:
-    """`described` stands in for this machine. `cores` and `memory` are a Dask worker's own limits."""
+    """What one runtime knows of its machine.
+
+    It reads the free memory and the GPUs once, so that all of a call's plans start from the same figures.
+    In its lists of devices, None stands for the CPU.
+    """
 
     def __init__(
         self,
@@ -61,70 +71,70 @@ class Hardware:
         memory: int | None = None,
         find_gpus: Callable[[], list[Card]] = find_cards,
     ) -> None:
-        self._find_gpus = find_gpus
-        self.options, self._described, self._cores = options, described, cores or host.usable_cores()
-        self.is_measured = not described and not options.storage_rate  # whether its storage is
+        """`described` stands in for this machine. A Dask worker passes its own limits as the other three."""
+        self.options = options
+        self.measures_storage = not described and not options.storage_rate
         self.notices = PrecisionNotices()
-        self._failed: dict[str, str] = {}  # GPUs that were lost, and why
+        self._described = described
+        self._cores = cores or host.usable_cores()
+        self._find_gpus = find_gpus
+        self._lost_gpus: dict[str, str] = {}  # with the reason for each
         if described:
             self.host_budget = budget_bytes(options.host_memory, described.host_memory)
-            return
-        usable = memory or host.usable_memory()
-        self._room_for_files = host.usable_memory() if memory else usable
-        default, most = (
-            (usable, usable) if memory else (int(_DEFAULT_SHARE * usable), int(_LARGEST_SHARE * usable))
-        )
-        self.host_budget = (
-            min(budget_bytes(options.host_memory, usable), most) if options.host_memory else default
-        )
-        if isinstance(options.host_memory, int) and self.host_budget < options.host_memory:
-            log.warning("host_memory is more than this process can have; using %s", format_bytes(most))
+        else:
+            self._free_memory = host.usable_memory()
+            self.host_budget = _host_budget(options, self._free_memory, memory)
 
     @cached_property
-    def _cards(self) -> list[Card]:
-        return [] if {*(self.options.devices or ())} == {"cpu"} else self._find_gpus()
+    def _gpus(self) -> list[Card]:
+        is_cpu_only = set(self.options.devices or ()) == {"cpu"}
+        return [] if is_cpu_only else self._find_gpus()
 
     def leave_out(self, faults: Mapping[str, str]) -> None:
         """Keep the devices of lost lanes out of later plans. `faults` has the reason for each lane."""
-        self._failed |= {device_of_lane(lane): reason for lane, reason in faults.items()}
+        self._lost_gpus |= {device_of_lane(lane): reason for lane, reason in faults.items()}
 
-    def survey(
-        self, product: Product, reserved_bytes: int, to_keep: int = 0
+    def describe_for(
+        self, product: Product, reserved_bytes: int, bytes_to_keep: int = 0
     ) -> tuple[Machine, dict[Side, Access]]:
-        """The machine, less the host memory that is reserved, and how it gets at A and B.
+        """Return the machine for a product, less the reserved host memory, and how it reads A and B.
 
-        No card is touched, and nothing is written. A sample of an input may be read. Unless devices are
-        named, it has enough cards for `to_keep` bytes.
+        No GPU is touched, and nothing is written, but a sample of an input may be read. Unless devices are
+        named, the machine has enough GPUs for `bytes_to_keep` to stay on them between passes.
         """
-        machine = self._machine(product, reserved_bytes, to_keep)
-        if not self.is_measured:
+        machine = self._machine(product, reserved_bytes, bytes_to_keep)
+        if not self.measures_storage:
             rate = self.options.storage_rate
             return replace(machine, write_rate=rate or machine.write_rate), dict.fromkeys(SIDES, Access(rate))
-        access = self._access(product, machine, is_reread=to_keep > 0)
+        access = self._access(product, machine, is_reread=bytes_to_keep > 0)
         return replace(machine, write_rate=disks.write_rate(product.form.destination)), access
 
-    def _machine(self, product: Product, reserved_bytes: int, to_keep: int) -> Machine:
-        budget, kernel = max(1, self.host_budget - reserved_bytes), product.kernel
-        if machine := self._described:
-            asked = self.options.device_memory
+    def _machine(self, product: Product, reserved_bytes: int, bytes_to_keep: int) -> Machine:
+        budget = max(1, self.host_budget - reserved_bytes)
+        if self._described:
             lanes = tuple(
-                replace(lane, memory=min(lane.memory, budget_bytes(asked, lane.memory)))
-                for lane in machine.lanes
+                replace(lane, memory=min(lane.memory, budget_bytes(self.options.device_memory, lane.memory)))
+                for lane in self._described.lanes
             )
-            return replace(machine, lanes=lanes, host_memory=budget)
+            return replace(self._described, lanes=lanes, host_memory=budget)
 
-        names = self.options.devices
-        chosen = self._by_name(names, kernel) if names else self._by_default(product, to_keep)
-        if chosen == [None] and self._needs_lane_per_core(product, budget):
-            chosen *= self._cores
-        sharing = Counter(chosen)
+        if self.options.devices:
+            devices = self._named_devices(self.options.devices, product.kernel)
+        else:
+            devices = self._default_devices(product, bytes_to_keep)
+        if devices == [None] and self._needs_lane_per_core(product, budget):
+            devices *= self._cores
+        lane_counts = Counter(devices)
         lanes = tuple(
-            self._card_lane(card, sharing[card]) if card else self._cpu_lane(sharing[card], budget, kernel)
-            for card in chosen
+            self._gpu_lane(gpu, lane_counts[gpu])
+            if gpu
+            else self._cpu_lane(lane_counts[None], budget, product.kernel)
+            for gpu in devices
         )
-        links = [lane.link_rate for lane in lanes if not lane.traits.shares_host_memory]
-        total_link_rate = max(Machine.total_link_rate, _BUSY_LINKS * max(links, default=0))
-        return Machine(_evened(lanes), budget, self._cores, reserved_bytes, total_link_rate=total_link_rate)
+        link_rates = [lane.link_rate for lane in lanes if not lane.traits.shares_host_memory]
+        total_link_rate = max(Machine.total_link_rate, _BUSY_LINKS * max(link_rates, default=0))
+        lanes = _with_noise_removed(lanes)
+        return Machine(lanes, budget, self._cores, reserved_bytes, total_link_rate=total_link_rate)
 
     def ways_to_divide(self, machine: Machine, product: Product) -> list[Machine]:
         """Return `machine` and, if it is one CPU lane, the same with a lane for each core.
@@ -142,44 +152,48 @@ class Hardware:
         return [machine, machine.with_lane_per_core()]
 
     def _has_room_for_lane_per_core(self, budget: int) -> bool:
-        has_memory = not self.options.device_memory and budget >= self._cores * _LEAST_MEMORY_A_CORE
+        has_memory = not self.options.device_memory and budget >= self._cores * _MIN_MEMORY_PER_CORE
         return self._cores > 1 and has_memory
 
     def _needs_lane_per_core(self, product: Product, budget: int) -> bool:
-        """Selecting takes one core, as do some kernels' passes, and on one lane the others would wait."""
+        """Tell whether much of the work takes only one core, for which one lane's others would wait.
+
+        That is so of selecting, and of the passes that some kernels make beside their products.
+        """
         rows, columns, depth = map(len, product.region)
-        is_small = rows * columns < self._cores * _LEAST_ENTRIES_A_CORE
+        is_small = rows * columns < self._cores * _MIN_ENTRIES_PER_CORE
         if is_small or not self._has_room_for_lane_per_core(budget):
             return False
-        lane = self._cpu_lane(1, budget, product.kernel)
-        return (product.needs.is_selective and depth <= _DEEP) or product.kernel.unit(
-            lane
-        ) in product.kernel.traits.units_with_serial_passes
+        kernel = product.kernel
+        unit = kernel.unit(self._cpu_lane(1, budget, kernel))
+        selects_much = product.needs.is_selective and depth <= _DEPTH_THAT_HIDES_SELECTING
+        return selects_much or unit in kernel.traits.units_with_serial_passes
 
     def _access(self, product: Product, machine: Machine, is_reread: bool) -> dict[Side, Access]:
+        """Find out how fast each operand is read, and whether it can be mapped from the page cache."""
         stored = {side: stored_source(product.streamed(side)) for side in SIDES}
-        nbytes = sum(source.nbytes for source in {*stored.values()})
-        # Our own buffers would push larger inputs out of the cache.
-        may_stay_cached = nbytes + min(nbytes, self.host_budget) <= self._room_for_files
+        sources = set(stored.values())
+        nbytes = sum(source.nbytes for source in sources)
+        # Our own buffers would push larger inputs out of the page cache.
+        may_stay_cached = nbytes + min(nbytes, self.host_budget) <= self._free_memory
         may_map = _may_map(product, machine)
-        found = {
+        by_source = {
             source: disks.access(
                 source, machine, may_stay_cached=may_stay_cached, may_map=may_map, is_reread=is_reread
             )
-            for source in {*stored.values()}
+            for source in sources
         }
-        # What is normalised as it is read is a copy.
-        return {
-            side: found[source]
-            if source is product.streamed(side)
-            else found[source]._replace(can_be_mapped=False)
-            for side, source in stored.items()
-        }
+        by_side = {side: by_source[source] for side, source in stored.items()}
+        for side, source in stored.items():
+            if source is not product.streamed(side):  # What is transformed as it is read must be copied.
+                by_side[side] = by_side[side]._replace(can_be_mapped=False)
+        return by_side
 
-    def _by_name(self, names: tuple[str, ...], kernel: Kernel) -> list[Card | None]:
-        named = named_devices(names, self._cards)
-        faults = {card.name: fault for card in named if card and (fault := self._fault(card, kernel))}
-        usable = [card for card in named if not card or card.name not in faults]
+    def _named_devices(self, names: tuple[str, ...], kernel: Kernel) -> list[Card | None]:
+        """Return those of the user's devices that can be used, and say why the others cannot."""
+        named = named_devices(names, self._gpus)
+        faults = {gpu.name: fault for gpu in named if gpu and (fault := self._fault(gpu, kernel))}
+        usable = [gpu for gpu in named if not gpu or gpu.name not in faults]
         if not usable:
             reasons = "; ".join(f"{name}: {fault}" for name, fault in faults.items())
             raise DeviceError(f"none of the named devices can be used ({reasons})")
@@ -187,77 +201,100 @@ class Hardware:
             log.warning("%s is left out: %s", name, fault)
         return usable
 
-    def _by_default(self, product: Product, to_keep: int) -> list[Card | None]:
-        cards, kernel = self._cards, product.kernel
-        if not cards:
-            explain_running_on_cpu()
+    def _default_devices(self, product: Product, bytes_to_keep: int) -> list[Card | None]:
+        """Return as many of the best GPUs as the product is worth, idle ones if there are any, or the CPU."""
+        kernel = product.kernel
+        usable = self._usable_gpus(kernel)
+        if not usable:
             return [None]
-        usable = [card for card in cards if not self._fault(card, kernel)]
-        for card in cards:
+
+        def rank(gpu: Card) -> tuple[int, float, int]:
+            """Put the least loaded first, then the fastest in this arithmetic, then the roomiest."""
+            unit = kernel.unit(self._gpu_lane(gpu, 1))
+            rate = gpu.rates.get(unit, gpu.rates["float32"])
+            # Load and memory are rounded, so that small changes do not change the order.
+            return (gpu.load or 0) // 20, -rate, -(gpu.free_memory >> 28)
+
+        candidates = sorted([gpu for gpu in usable if gpu.is_idle] or usable, key=rank)
+        lane = self._gpu_lane(candidates[0], 1)
+        rows, columns, depth = map(len, product.region)
+        bytes_moved = (rows * depth + depth * columns + rows * columns) * kernel.arithmetic.panel_bytes
+        seconds_on_one = max(kernel.step_seconds(rows, depth, columns, lane), bytes_moved / lane.link_rate)
+        count_for_speed = seconds_on_one / _MIN_SECONDS_PER_GPU
+        count_for_keeping = bytes_to_keep / (_SHARE_FOR_KEEPING * max(1, lane.memory))
+        return [*candidates[: math.ceil(max(count_for_speed, count_for_keeping))]]
+
+    def _usable_gpus(self, kernel: Kernel) -> list[Card]:
+        """Return the GPUs that can run a kernel, and tell the user of the others, or that there are none."""
+        if not self._gpus:
+            explain_running_on_cpu()
+            return []
+        usable = [gpu for gpu in self._gpus if not self._fault(gpu, kernel)]
+        for gpu in self._gpus:
             # On a shared server some GPUs are always taken, which is worth a notice only if none is left.
-            is_taken = card.has_kernels and not card.is_usable
-            if card not in usable and not (is_taken and usable):
-                log.warning("%s is left out: %s", card.name, self._fault(card, kernel))
+            is_taken = gpu.has_kernels and not gpu.is_usable
+            if gpu not in usable and not (is_taken and usable):
+                log.warning("%s is left out: %s", gpu.name, self._fault(gpu, kernel))
         if not usable:
             log.warning("no GPU is usable, so this runs on the CPU")
-            return [None]
-        candidates = [card for card in usable if card.is_idle] or usable
+        return usable
 
-        def rank(card: Card) -> tuple[int, float, int]:
-            """Put the least loaded first, then the fastest in this arithmetic, then the roomiest."""
-            unit = kernel.unit(self._card_lane(card, 1))
-            rate = card.rates.get(unit, card.rates["float32"])
-            return (card.load or 0) // 20, -rate, -(card.free_memory >> 28)
-
-        candidates.sort(key=rank)
-        lane = self._card_lane(candidates[0], 1)
-        rows, columns, depth = map(len, product.region)
-        moved = (rows * depth + depth * columns + rows * columns) * kernel.arithmetic.panel_bytes
-        seconds = max(kernel.step_seconds(rows, depth, columns, lane), moved / lane.link_rate)
-        count = max(seconds / _SECONDS_WORTH_A_CARD, to_keep / (_SHARE_FOR_KEEPING * max(1, lane.memory)))
-        return [*candidates[: math.ceil(count)]]
-
-    def _card_lane(self, card: Card, lanes: int) -> Processor:
-        free = usable_gpu_memory(card.free_memory) // lanes
-        # A share caps the card as a whole, so its lanes divide it.
-        asked = budget_bytes(self.options.device_memory, card.total_memory // lanes)
-        return Processor(
-            card.name,
-            card.model,
-            CUDA,
-            min(free, asked),
-            {unit: rate / lanes for unit, rate in _rates(card).items()},
-            calibration_cache.recall(card_name(card.uuid)).get("link", card.link_rate) / lanes,
-            uuid=card.uuid,
-            startup_seconds=0 if card.has_context else CONTEXT_SECONDS / lanes,
-            is_busy=card.is_busy,
-        )
-
-    def _fault(self, card: Card, kernel: Kernel) -> str | None:
-        if card.obstacle:
-            return card.obstacle
-        if card.forces_tf32 and self_test.needs_ieee(kernel):
+    def _fault(self, gpu: Card, kernel: Kernel) -> str | None:
+        """Return the reason why a GPU cannot run a kernel, if one is known."""
+        if gpu.obstacle:
+            return gpu.obstacle
+        if gpu.forces_tf32 and self_test.needs_ieee(kernel):
             return self_test.FORCES_TF32
-        return self._failed.get(card.name) or self_test.known_fault(card.uuid, kernel)
+        return self._lost_gpus.get(gpu.name) or self_test.known_fault(gpu.uuid, kernel)
 
-    def _cpu_lane(self, lanes: int, budget: int, kernel: Kernel) -> Processor:
-        found = calibrate(self._cores)
-        rates = {unit: rate / lanes for unit, rate in found.rates.items()}
-        lane = Processor(
-            "cpu", "CPU", CPU, min(budget, budget_bytes(self.options.device_memory, budget)), rates
+    def _gpu_lane(self, gpu: Card, lane_count: int) -> Processor:
+        """Describe one of the `lane_count` lanes that share a GPU, at measured rates where there are any."""
+        free = usable_gpu_memory(gpu.free_memory) // lane_count
+        # A budget that is given as a share caps the GPU as a whole, so its lanes divide it.
+        asked = budget_bytes(self.options.device_memory, gpu.total_memory // lane_count)
+        measured = calibration_cache.recall(gpu_cache_key(gpu.uuid))
+        return Processor(
+            gpu.name,
+            gpu.model,
+            CUDA,
+            memory=min(free, asked),
+            rates={unit: measured.get(unit, rate) / lane_count for unit, rate in gpu.rates.items()},
+            link_rate=measured.get("link", gpu.link_rate) / lane_count,
+            uuid=gpu.uuid,
+            startup_seconds=0 if gpu.has_context else CONTEXT_SECONDS / lane_count,
+            is_busy=gpu.is_busy,
         )
+
+    def _cpu_lane(self, lane_count: int, budget: int, kernel: Kernel) -> Processor:
+        """Describe one of the `lane_count` lanes that share the CPU, with the best library for a kernel."""
+        calibration = calibrate(self._cores)
+        rates = {unit: rate / lane_count for unit, rate in calibration.rates.items()}
+        memory = min(budget, budget_bytes(self.options.device_memory, budget))
+        lane = Processor("cpu", "CPU", CPU, memory, rates, max_thin_columns=calibration.max_thin_columns)
+        uses_doubles = kernel.unit(lane) in ("float64", "int8")
         return replace(
-            lane,
-            library=found.double_library
-            if kernel.unit(lane) in ("float64", "int8")
-            else found.single_library,
-            max_thin_columns=found.max_thin_columns,
+            lane, library=calibration.double_library if uses_doubles else calibration.single_library
         )
+
+
+def _host_budget(options: Options, free_memory: int, own_limit: int | None) -> int:
+    """Return the bytes of host memory to plan with. A Dask worker's `own_limit` has its margin already."""
+    default = own_limit or int(_DEFAULT_SHARE * free_memory)
+    largest = own_limit or int(_LARGEST_SHARE * free_memory)
+    if not options.host_memory:
+        return default
+    if isinstance(options.host_memory, int) and options.host_memory > largest:
+        log.warning("host_memory is more than this process can have; using %s", format_bytes(largest))
+    return min(budget_bytes(options.host_memory, own_limit or free_memory), largest)
 
 
 def _may_map(product: Product, machine: Machine) -> bool:
+    """Tell whether lanes may multiply panels through windows on cached files, instead of copying them.
+
+    A window is held under a lease on its file, which the system breaks if it is not given back in time.
+    """
     memory = min(machine.fastest.memory, machine.host_memory // len(machine.lanes))
-    if memory < _LEAST_MEMORY_TO_MAP or not all(lane.traits.shares_host_memory for lane in machine.lanes):
+    if memory < _MIN_MEMORY_TO_MAP or not all(lane.traits.shares_host_memory for lane in machine.lanes):
         return False
     # A fused tile holds its windows while it is selected from, which may take long if it is large.
     needs = product.needs
@@ -269,22 +306,17 @@ def _may_map(product: Product, machine: Machine) -> bool:
     return product.kernel.step_seconds(rows, depth, columns, machine.fastest) < _LONGEST_MAPPED_SECONDS
 
 
-def _rates(card: Card) -> dict[str, float]:
-    measured = calibration_cache.recall(card_name(card.uuid))
-    return {unit: measured.get(unit, rate) for unit, rate in card.rates.items()}
-
-
-def _evened(lanes: tuple[Processor, ...]) -> tuple[Processor, ...]:
-    """Each lane at the rates of the first that is like it, since the rest is noise."""
-    firsts = (next(other for other in lanes if _are_alike(lane, other)) for lane in lanes)
-    return tuple(
-        replace(lane, rates=first.rates, link_rate=first.link_rate)
-        for lane, first in zip(lanes, firsts, strict=True)
-    )
+def _with_noise_removed(lanes: tuple[Processor, ...]) -> tuple[Processor, ...]:
+    """Give each lane the rates of the first that is like it, so that the planner treats them as equal."""
+    evened = []
+    for lane in lanes:
+        first = next(other for other in lanes if _are_alike(lane, other))
+        evened.append(replace(lane, rates=first.rates, link_rate=first.link_rate))
+    return tuple(evened)
 
 
 def _are_alike(lane: Processor, other: Processor) -> bool:
     return lane.model == other.model and all(
-        ours <= _ALIKE * theirs and theirs <= _ALIKE * ours
+        ours <= _ALIKE_RATIO * theirs and theirs <= _ALIKE_RATIO * ours
         for ours, theirs in zip(lane.pace, other.pace, strict=True)
     )

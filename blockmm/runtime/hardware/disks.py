@@ -1,4 +1,4 @@
-"""How fast the inputs can be read and the result written: from the record, or else from a short probe."""
+"""Find how fast the inputs can be read and the result written, from the calibration cache or a probe."""
 
 import hashlib
 import math
@@ -24,99 +24,134 @@ from blockmm.util.units import format_bytes
 
 _OBJECT_STORE_RATE = 0.2e9
 _PROBE_SECONDS = 0.15
-_FIRST_PIECE, _LARGEST_PIECE = 1 << 20, 16 << 20
+_FIRST_PIECE_BYTES = 1 << 20
+_LARGEST_PIECE_BYTES = 16 << 20
+_SAMPLED_FILES = 4  # of a source with many, to tell whether it is in the page cache
 
 
-def _volume(location: Path | str) -> str:
-    if isinstance(location, str):
-        return "/".join(location.split("/")[:3])
-    path = Path(os.path.realpath(location))
-    mount = next((folder for folder in (path, *path.parents) if os.path.ismount(folder)), path.anchor)
-    return f"{socket.gethostname()}:{mount}"
+def reading_key(source: Source) -> str | None:
+    """Return the key of a source's read rate in the calibration cache, or None if it is not worth one.
 
-
-def _is_plain(source: Source) -> bool:
-    return source.layout == StorageLayout("file")
-
-
-def reading_name(source: Source) -> str | None:
-    """Its part of the record. Plain files are as fast as their disk; what is decoded has its own rate."""
-    if (
-        not locations_of(source)
-        or source.layout.medium == "memory"
-        or source.nbytes < TUNING.min_bytes_to_measure
-    ):
+    Plain files are as fast as their disk, and share its key. Anything that is decoded has a key of its own.
+    """
+    locations = locations_of(source)
+    if not locations or source.layout.medium == "memory" or source.nbytes < TUNING.min_bytes_to_measure:
         return None
-    if _is_plain(source):
-        return f"storage {_volume(locations_of(source)[0])}"
-    which = socket.gethostname(), locations_of(source)[0], source.shape, source.layout
-    return f"matrix {hashlib.sha256(repr(which).encode(errors='replace')).hexdigest()[:16]}"
+    if _is_plain_file(source):
+        return _volume_key(locations[0])
+    identity = socket.gethostname(), locations[0], source.shape, source.layout
+    return f"matrix {hashlib.sha256(repr(identity).encode(errors='replace')).hexdigest()[:16]}"
 
 
-def writing_name(destination: Destination) -> tuple[str, str] | None:
-    """Its part of the record, and its fact there."""
+def writing_key(destination: Destination) -> tuple[str, str] | None:
+    """Return the key of a stored result's disk in the calibration cache, and the name of its rate there."""
     if destination.result_store is None:
         return None
-    fact = " ".join(filter(None, ["write", destination.options.get("compressor")]))
-    return f"storage {_volume(destination.result_store.location)}", fact
+    compressor = destination.options.get("compressor")
+    rate_name = f"write {compressor}" if compressor else "write"
+    return _volume_key(destination.result_store.location), rate_name
 
 
 def write_rate(destination: Destination) -> float:
-    """Nothing is written to find out, so until a run has shown it, it is taken to be the rate of reading."""
-    if not (name := writing_name(destination)) or not destination.result_store:
+    """Return the bytes a second at which a result can be written.
+
+    Nothing is written to find out. So until a run has shown it, it is taken to be the rate of reading.
+    """
+    key_and_name = writing_key(destination)
+    if not key_and_name or not destination.result_store:
         return Machine.write_rate
-    facts, is_remote = calibration_cache.recall(name[0]), isinstance(destination.result_store.location, str)
+    key, rate_name = key_and_name
+    rates = calibration_cache.recall(key)
+    is_remote = isinstance(destination.result_store.location, str)
     usual = _OBJECT_STORE_RATE if is_remote else Machine.write_rate
-    return float(facts.get(name[1]) or facts.get("write") or facts.get("read") or usual)
+    return float(rates.get(rate_name) or rates.get("write") or rates.get("read") or usual)
 
 
 def access(
     source: Source, machine: Machine, *, may_stay_cached: bool, may_map: bool, is_reread: bool
 ) -> Access:
-    if (name := reading_name(source)) is None:
+    """Find out whether a source is in the page cache and can be mapped, or else how fast it is read."""
+    key = reading_key(source)
+    if key is None:
         return Access()
+    # A source that has yet to be loaded cannot be probed.
     if not preparing_bytes(source):
-        files = [Path(path) for path in locations_of(source)[:: ceil_div(len(locations_of(source)), 4)]]
-        if may_stay_cached and _is_plain(source):
+        if may_stay_cached and _is_plain_file(source):
             is_mappable = may_map and can_be_mapped(source)
             # Mapping brings a file into the cache, which is worth a slower first pass if more will follow.
-            if (is_reread and is_mappable) or all(map(page_cache.holds, files)):
+            if (is_reread and is_mappable) or _is_in_page_cache(source):
                 # Each core may have a lane, and each lane a window on either operand.
                 window = machine.host_memory // (2 * machine.cores)
                 return Access(is_cached=True, can_be_mapped=is_mappable, max_partial_window=window)
-        if "read" not in calibration_cache.recall(name) and (rate := _probe(source, machine)):
+        if "read" not in calibration_cache.recall(key) and (rate := _probe(source, machine)):
             log.info("%s is read at %s a second", source.name, format_bytes(rate))
-            calibration_cache.remember(name, {"read": rate})
-    return Access(calibration_cache.recall(name).get("read"))
+            calibration_cache.remember(key, {"read": rate})
+    return Access(calibration_cache.recall(key).get("read"))
+
+
+def _volume_key(location: Path | str) -> str:
+    """Return the key of the mounted file system that holds a path, or of the bucket that holds a URL."""
+    if isinstance(location, str):
+        return "storage " + "/".join(location.split("/")[:3])
+    path = Path(os.path.realpath(location))
+    mount = next((folder for folder in (path, *path.parents) if os.path.ismount(folder)), path.anchor)
+    return f"storage {socket.gethostname()}:{mount}"
+
+
+def _is_plain_file(source: Source) -> bool:
+    return source.layout == StorageLayout("file")
+
+
+def _is_in_page_cache(source: Source) -> bool:
+    locations = locations_of(source)
+    sampled = locations[:: ceil_div(len(locations), _SAMPLED_FILES)]
+    return all(page_cache.holds(Path(location)) for location in sampled)
 
 
 def _probe(source: Source, machine: Machine) -> float | None:
-    """Threads read pieces from random places, larger each time while time is left."""
-    storage, item, chance = source.layout, source.dtype.itemsize, random.Random()
-    per_entry, chunk = item + storage.scratch_per_entry, math.prod(storage.chunk)
-    room = min(machine.host_memory // 2, source.nbytes // 2)
-    threads = min(most_readers(machine), room // (max(chunk, _FIRST_PIECE // item) * per_entry))
-    if not threads or chunk * item > 2 * _LARGEST_PIECE:
+    """Measure the bytes a second at which several threads read pieces from random places in a source.
+
+    It returns None if memory is too short for that, or a chunk too large.
+    """
+    item_bytes = source.dtype.itemsize
+    memory_per_entry = item_bytes + source.layout.scratch_per_entry
+    chunk_entries = math.prod(source.layout.chunk)
+    first_entries = _FIRST_PIECE_BYTES // item_bytes
+    affordable_entries = min(machine.host_memory, source.nbytes) // 2 // memory_per_entry
+    threads = min(most_readers(machine), affordable_entries // max(chunk_entries, first_entries))
+    if not threads or chunk_entries * item_bytes > 2 * _LARGEST_PIECE_BYTES:
         return None
-    most = max(chunk, min(_LARGEST_PIECE // item, room // threads // per_entry))
+    max_entries = max(chunk_entries, min(_LARGEST_PIECE_BYTES // item_bytes, affordable_entries // threads))
+    chance = random.Random()
     start = time.perf_counter()
 
-    def read(_: int) -> float:
-        buffer, entries, done = system.allocate_for_reading(most * item), _FIRST_PIECE // item, 0
-        while (spent := time.perf_counter() - start) < _PROBE_SECONDS or not done:
-            top, left = (chance.randrange(side) for side in source.shape)
-            left = 0 if source.shape[1] <= entries else left - left % storage.chunk[1]
-            rest = Box(range(top - top % storage.chunk[0], source.shape[0]), range(left, source.shape[1]))
-            piece = next(storage.pieces(rest, min(entries, most)))
+    def read_for_a_while(_: int) -> int:
+        buffer = system.allocate_for_reading(max_entries * item_bytes)
+        entries = first_entries
+        bytes_read = 0
+        while (spent := time.perf_counter() - start) < _PROBE_SECONDS or not bytes_read:
+            piece = _random_piece(source, min(entries, max_entries), chance)
             source.read(piece, array_for_reading(source, buffer, piece))
-            done += piece.area * item
-            entries = min(most, entries * (2 if spent < _PROBE_SECONDS / 4 else 1))
-            if done * threads > source.nbytes:
+            bytes_read += piece.area * item_bytes
+            if bytes_read * threads > source.nbytes:
                 break
-        return done
+            # Pieces grow only early on, so that a slow disk does not make the probe long.
+            if spent < _PROBE_SECONDS / 4:
+                entries = min(max_entries, 2 * entries)
+        return bytes_read
 
     try:
         with ThreadPoolExecutor(threads) as pool:
-            return sum(pool.map(read, range(threads))) / (time.perf_counter() - start)
+            total_bytes = sum(pool.map(read_for_a_while, range(threads)))
+            return total_bytes / (time.perf_counter() - start)
     except BlockmmError:
         return None  # The run will say what is wrong, if it needs that part.
+
+
+def _random_piece(source: Source, entries: int, chance: random.Random) -> Box:
+    """Choose a piece of about `entries` that starts at a chunk's corner, and has whole rows if they fit."""
+    height, width = source.shape
+    chunk_height, chunk_width = source.layout.chunk
+    top = chance.randrange(height) // chunk_height * chunk_height
+    left = 0 if width <= entries else chance.randrange(width) // chunk_width * chunk_width
+    return next(source.layout.pieces(Box(range(top, height), range(left, width)), entries))

@@ -1,6 +1,11 @@
-"""Correct the record of hardware by what a run has shown."""
+"""Correct the rates in the calibration cache by what a run has shown.
+
+Each stage's busy time is set against the time that the plan's rates gave for the same work. The ratio of the
+two, the *gain*, is over 1 if the stage was faster than planned.
+"""
 
 from collections import Counter
+from typing import NamedTuple
 
 from blockmm.devices import calibration_cache
 from blockmm.kernels.calibration import processor_name
@@ -15,99 +20,137 @@ from blockmm.util import host
 from blockmm.util.geometry import SIDES
 from blockmm.util.tuning import TUNING
 
-_NOISE = 1.1  # a smaller change is not recorded, so that plans stay as they are
-_LEAST_GAIN = 0.1  # so that one stalled run cannot make later plans absurd
-_LIMITING_SHARE = 0.6  # of the run
-_LEAST_SHARE_OF_READING = 0.25
-_LEAST_SIDE = 256  # thinner products are bound by memory
-_SLOWER_WHILE_STARTING = 1.5
+_NOISE = 1.1  # A smaller change is not recorded, so that plans stay as they are.
+_MIN_GAIN = 0.1  # so that one stalled run cannot make later plans absurd
+_LIMITING_SHARE = 0.6  # A stage that was busy for this share of the run is taken to have limited it.
+_MIN_SHARE_OF_STAGE = 0.25  # A source with less of the reading time says too little about its own rate.
+_MIN_TILE_SIDE = 256  # Thinner products are bound by memory, and do not show the rate of arithmetic.
+_SLOWDOWN_WHILE_STARTING = 1.5  # of the disk, which GPUs that were still starting can explain
 
 
-def card_name(uuid: str) -> str:
+class _Planned(NamedTuple):
+    """A rate that the plan used, and the time that it gave for the bytes which the run really moved."""
+
+    rate: float
+    seconds: float
+
+
+# By a key of the calibration cache, and the name of a rate under it.
+_PlannedRates = dict[tuple[str, str], _Planned]
+
+
+def gpu_cache_key(uuid: str) -> str:
     return f"card {uuid}"
 
 
-def learn_lanes(product: Product, plan: LocalPlan, tally: Tally, seconds: float, cpu_seconds: float) -> None:
-    """Correct the rates of the devices after a run, in which this process ran for `cpu_seconds`."""
-    lanes = plan.machine.lanes
-    if all(lane.traits == CPU for lane in lanes):
-        _learn_processor(product, plan, tally, seconds, cpu_seconds)
+def update_device_rates(
+    product: Product, plan: LocalPlan, tally: Tally, seconds: float, cpu_seconds: float
+) -> None:
+    """Correct the rates of the devices after a run of `seconds`, in which this process used `cpu_seconds`."""
+    if all(lane.traits == CPU for lane in plan.machine.lanes):
+        _update_cpu_rate(product, plan, tally, seconds, cpu_seconds)
         return
-    # Lanes that share a GPU have other names, and say nothing about all of it.
-    for lane in (lane for lane in lanes if lane.uuid and lane.name in tally.tiles_by_lane):
-        busy, modelled, name = tally.busy[lane.name], tally.modelled[lane.name], card_name(lane.uuid)
-        multiplying, uploading = busy.get("multiply", 0.0), busy.get("upload", 0.0)
-        if (
-            unit := _unit_shown(product, plan, lane)
-        ) and TUNING.min_seconds_to_measure <= multiplying <= seconds:
-            _correct(name, unit, lane.rates[unit], modelled["multiply"] / multiplying, not lane.is_busy)
-        if TUNING.min_seconds_to_measure / 4 <= uploading <= seconds:
-            _correct(name, "link", lane.link_rate, modelled["upload"] / uploading, not lane.is_busy)
+    for lane in plan.machine.lanes:
+        # Lanes that share a GPU have other names in the tally, and say nothing about all of it.
+        if lane.uuid and lane.name in tally.tiles_by_lane:
+            _update_gpu_rates(lane, _measurable_unit(product, plan, lane), tally, seconds)
 
 
-def _learn_processor(
+def _update_gpu_rates(lane: Processor, unit: str | None, tally: Tally, seconds: float) -> None:
+    key = gpu_cache_key(lane.uuid)
+    modelled = tally.modelled[lane.name]
+    multiplying = tally.busy[lane.name].get("multiply", 0.0)
+    uploading = tally.busy[lane.name].get("upload", 0.0)
+    if unit and TUNING.min_seconds_to_measure <= multiplying <= seconds:
+        correct_rate(key, unit, lane.rates[unit], modelled["multiply"] / multiplying, not lane.is_busy)
+    if TUNING.min_seconds_to_measure / 4 <= uploading <= seconds:
+        correct_rate(key, "link", lane.link_rate, modelled["upload"] / uploading, not lane.is_busy)
+
+
+def _update_cpu_rate(
     product: Product, plan: LocalPlan, tally: Tally, seconds: float, cpu_seconds: float
 ) -> None:
     """Correct the CPU's rate, from all of its lanes together."""
-    machine, names = plan.machine, list(tally.tiles_by_lane)
-    unit = _unit_shown(product, plan, machine.fastest)
+    machine = plan.machine
+    names = list(tally.tiles_by_lane)
+    unit = _measurable_unit(product, plan, machine.fastest)
     multiplying = sum(tally.busy[name].get("multiply", 0.0) for name in names) / len(machine.lanes)
     if not unit or not TUNING.min_seconds_to_measure <= multiplying <= seconds:
         return
-    gain = sum(tally.modelled[name]["multiply"] for name in names) / len(machine.lanes) / multiplying
+    modelled = sum(tally.modelled[name]["multiply"] for name in names) / len(machine.lanes)
     # Decoding takes its cores from the product, and so do other programs.
     decodes = any(plan.problem.operand(side).layout.medium == "chunks" for side in SIDES)
     had_cores = host.had_cores(cpu_seconds, machine.cores * multiplying)
     is_undisturbed = multiplying >= _LIMITING_SHARE * seconds and had_cores and not decodes
     rate = sum(lane.rates[unit] for lane in machine.lanes)
-    _correct(processor_name(machine.cores), unit, rate, gain, is_undisturbed)
+    correct_rate(processor_name(machine.cores), unit, rate, modelled / multiplying, is_undisturbed)
 
 
-def _unit_shown(product: Product, plan: LocalPlan, lane: Processor) -> str | None:
+def _measurable_unit(product: Product, plan: LocalPlan, lane: Processor) -> str | None:
     """Return the lane's unit whose rate the run shows, if its time went on plain, large products."""
-    kernel, unit = product.kernel, product.kernel.unit(lane)
-    return unit if kernel.traits.shows_rate and unit in lane.rates and min(plan.tile) >= _LEAST_SIDE else None
+    unit = product.kernel.unit(lane)
+    is_plain_and_large = product.kernel.traits.shows_rate and min(plan.tile) >= _MIN_TILE_SIDE
+    return unit if is_plain_and_large and unit in lane.rates else None
 
 
-def learn_storage(product: Product, plan: LocalPlan, figures: Counter[str], seconds: float) -> None:
-    problem, machine = plan.problem, plan.machine
-    # By part and fact of the record: the rate that was planned with, and the time that it gave.
-    reads: dict[tuple[str, str], tuple[float, float]] = {}
-    done = figures["bytes_read"] / max(1, plan.reading.bytes_read)
-    for side in SIDES:
-        operand, name = problem.operand(side), disks.reading_name(stored_source(product.streamed(side)))
-        if name and not operand.access.is_cached:
-            passes = plan.reading.lines_read[side] / plan.schedule.axes[side].extent
-            time = done * passes * plan.reading.blocks[side].cut.pass_seconds
-            reads[name, "read"] = best_rate(operand, machine), time + reads.get((name, "read"), (0, 0))[1]
-    writes = {}
-    written = disks.writing_name(product.form.destination)
-    # Time that goes on adding up ranges of k, or on selecting, is not the disk's.
-    if written and not plan.is_split_k and figures["bytes_written"] >= TUNING.min_bytes_to_measure:
-        done = figures["bytes_written"] / max(1, plan.bytes_written)
-        if plan.bytes_written >= problem.sums_bytes / 4:
-            writes[written] = machine.write_rate, done * plan.estimate.stage_seconds["write"]
-
-    # On a disk that reads and writes at once, each took longer than it would have alone.
-    is_shared = problem.reads_from_disk
-    alone = (
-        figures["disk"] / max(figures["read"] + figures["write"], TUNING.min_seconds_to_measure)
-        if is_shared
-        else 1
-    )
-    # While cards start, the few that write leave the disk idle between their files.
-    expected = sum(time for _, time in (*reads.values(), *writes.values()))
-    is_starting = any(lane.startup_seconds for lane in machine.lanes)
-    is_excused = is_starting and figures["disk"] < _SLOWER_WHILE_STARTING * expected
-    for stage, planned in (("read", reads), ("write", writes)):
-        total, measured = sum(time for _, time in planned.values()), alone * figures[stage]
+def update_storage_rates(product: Product, plan: LocalPlan, figures: Counter[str], seconds: float) -> None:
+    """Correct the rates of reading and writing, from the `Tally.host_figures` of a run of `seconds`."""
+    reads = _planned_reads(product, plan, figures["bytes_read"])
+    writes = _planned_writes(product, plan, figures["bytes_written"])
+    is_shared = plan.problem.reads_from_disk
+    share_alone = 1.0
+    if is_shared:
+        # On a disk that reads and writes at once, each took longer than it would have alone.
+        both = max(figures["read"] + figures["write"], TUNING.min_seconds_to_measure)
+        share_alone = figures["disk"] / both
+    # While GPUs start, the few that write leave the disk idle between their files.
+    expected = sum(planned.seconds for planned in (*reads.values(), *writes.values()))
+    had_to_start = plan.machine.startup_seconds > 0
+    is_excused = had_to_start and figures["disk"] < _SLOWDOWN_WHILE_STARTING * expected
+    for stage, rates in (("read", reads), ("write", writes)):
         is_limiting = figures["disk" if is_shared else stage] >= _LIMITING_SHARE * seconds
-        for (part, fact), (rate, time) in planned.items():
-            if measured >= TUNING.min_seconds_to_measure and time >= _LEAST_SHARE_OF_READING * total > 0:
-                _correct(part, fact, rate, total / measured, is_limiting and not is_excused)
+        _correct_stage(rates, share_alone * figures[stage], is_limiting and not is_excused)
 
 
-def _correct(part: str, fact: str, rate: float, gain: float, is_undisturbed: bool) -> None:
-    """A stage that may have been held up by others shows only how fast it is at least."""
+def _planned_reads(product: Product, plan: LocalPlan, bytes_read: int) -> _PlannedRates:
+    share_done = bytes_read / max(1, plan.reading.bytes_read)
+    reads: _PlannedRates = {}
+    for side in SIDES:
+        operand = plan.problem.operand(side)
+        key = disks.reading_key(stored_source(product.streamed(side)))
+        if not key or operand.access.is_cached:
+            continue
+        passes = plan.reading.lines_read[side] / plan.schedule.axes[side].extent
+        seconds = share_done * passes * plan.reading.blocks[side].cut.pass_seconds
+        if (key, "read") in reads:  # Both operands are on one disk.
+            seconds += reads[key, "read"].seconds
+        reads[key, "read"] = _Planned(best_rate(operand, plan.machine), seconds)
+    return reads
+
+
+def _planned_writes(product: Product, plan: LocalPlan, bytes_written: int) -> _PlannedRates:
+    key_and_name = disks.writing_key(product.form.destination)
+    # Time that goes on adding up ranges of k, or on selecting, is not the disk's.
+    stores_most_sums = not plan.is_split_k and plan.bytes_written >= plan.problem.sums_bytes / 4
+    if not key_and_name or not stores_most_sums or bytes_written < TUNING.min_bytes_to_measure:
+        return {}
+    share_done = bytes_written / max(1, plan.bytes_written)
+    return {
+        key_and_name: _Planned(plan.machine.write_rate, share_done * plan.estimate.stage_seconds["write"])
+    }
+
+
+def _correct_stage(rates: _PlannedRates, measured_seconds: float, is_undisturbed: bool) -> None:
+    """Correct the rates of one stage by the same gain, since only their joint time was measured."""
+    total = sum(planned.seconds for planned in rates.values())
+    if total <= 0 or measured_seconds < TUNING.min_seconds_to_measure:
+        return
+    for (key, name), planned in rates.items():
+        if planned.seconds >= _MIN_SHARE_OF_STAGE * total:
+            correct_rate(key, name, planned.rate, total / measured_seconds, is_undisturbed)
+
+
+def correct_rate(key: str, name: str, rate: float, gain: float, is_undisturbed: bool) -> None:
+    """Store a corrected rate. A stage that others may have held up shows only how fast it is at least."""
     if gain > _NOISE or (is_undisturbed and 0 < gain < 1 / _NOISE):
-        calibration_cache.remember(part, {fact: rate * max(gain, _LEAST_GAIN)})
+        calibration_cache.remember(key, {name: rate * max(gain, _MIN_GAIN)})

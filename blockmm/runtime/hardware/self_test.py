@@ -1,4 +1,8 @@
-"""Once a process, each card multiplies a small known case through its real pipeline before it is trusted."""
+"""Test each GPU before it is trusted: once a process, it computes small known products through a real lane.
+
+The cases are "works" (any product), "ieee" (float32 is not rounded to TF32), and one for each kind of narrow
+arithmetic unit. A GPU that fails one of the first two is left out. One that fails another loses that unit.
+"""
 
 import threading
 from collections import defaultdict
@@ -18,56 +22,59 @@ from blockmm.planning.machine import CPU, Machine, Processor
 from blockmm.planning.search import make_plan
 from blockmm.product import Product
 from blockmm.runtime.hardware import speed_test
-from blockmm.runtime.hardware.rate_updates import card_name
+from blockmm.runtime.hardware.rate_updates import gpu_cache_key
 from blockmm.runtime.tiles.delivery import Delivery
 from blockmm.runtime.tiles.pipeline import run_tiles
 from blockmm.runtime.timeline import Timeline
 from blockmm.store.journal import Checkpoint, History
 from blockmm.util.dtypes import FLOAT32, FLOAT64, Array, as_dtype, product_dtype
 
-_SIDES, _TILE = (139, 150, 131), (128, 64, 128)
+# Rows, depth and columns. They leave a ragged last tile along each side.
+_SIDES = 139, 150, 131
+_TILE = 128, 64, 128
 _EMULATED_SIDES = 41, 59, 43
 _MEMORY = 1 << 26
-_HALVES = {"fp16": "float16", "bf16": "bfloat16"}
+_HALF_DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
 FORCES_TF32 = (
     "it rounds float32 products to TF32 although that is switched off; unset NVIDIA_TF32_OVERRIDE, "
     "or ask for precision='tf32'"
 )
 
-# By card and trial: what was wrong with its product, or None. A trial that raised has no verdict, since a
-# card that was out of memory a moment ago may work now.
-_verdicts: dict[tuple[str, str], str | None] = {}
-_one_lane_a_card: dict[str, threading.Lock] = defaultdict(threading.Lock)
+# By a GPU's UUID and a case: what was wrong with its product, or None. A case that raised has no entry, since
+# a GPU that was out of memory a moment ago may work now.
+_faults: dict[tuple[str, str], str | None] = {}
+_gpu_locks: dict[str, threading.Lock] = defaultdict(threading.Lock)  # so that only one of its lanes tests it
 
 
 def needs_ieee(kernel: Kernel) -> bool:
-    return kernel.arithmetic.precision == "full" and kernel.arithmetic.accumulator_dtype.name not in (
-        "float64",
-        "complex128",
-    )
-
-
-def _trials(kernel: Kernel) -> list[str]:
-    return ["works", "ieee"] if needs_ieee(kernel) else ["works"]
+    """Tell whether a kernel relies on float32 products that are not rounded to TF32."""
+    is_double = kernel.arithmetic.accumulator_dtype.name in ("float64", "complex128")
+    return kernel.arithmetic.precision == "full" and not is_double
 
 
 def known_fault(uuid: str, kernel: Kernel) -> str | None:
-    return next(filter(None, (_verdicts.get((uuid, trial)) for trial in _trials(kernel))), None)
+    """Return the reason why earlier tests rule a GPU out for a kernel, if they do."""
+    faults = (_faults.get((uuid, case)) for case in _required_cases(kernel))
+    return next(filter(None, faults), None)
 
 
-def admit(kernel: Kernel, lane: Processor) -> Processor:
-    """The lane, less any units that fail their trial. Runs under the run's switches."""
+def check_lane(kernel: Kernel, lane: Processor) -> Processor:
+    """Return a lane's processor without any units that fail their test, or raise a `LaneFault`.
+
+    It runs on the lane's thread, under the run's `switches.arithmetic`.
+    """
     if lane.traits == CPU:
         return lane
-    with _one_lane_a_card[lane.uuid]:
-        for trial in _trials(kernel):
-            if fault := _verdict(lane, trial):
+    with _gpu_locks[lane.uuid]:
+        for case in _required_cases(kernel):
+            if fault := _fault_in(lane, case):
                 raise LaneFault(fault)
         log.debug("%s has passed its trials", lane.name)
-        if (unit := kernel.unit(lane)) not in lane.rates:
+        unit = kernel.unit(lane)
+        if unit not in lane.rates:
             return lane
-        if _has_units(lane, unit, kernel.arithmetic.precision):
-            _learn_speed(lane, unit)
+        if _unit_works(lane, unit, kernel.arithmetic.precision):
+            _measure_speed_once(lane, unit)
             return lane
     if unit == "int8":
         log.warning("%s did not pass the trial of its int8 units, so it uses float units", lane.name)
@@ -78,72 +85,77 @@ def admit(kernel: Kernel, lane: Processor) -> Processor:
     return replace(lane, rates={name: rate for name, rate in lane.rates.items() if name != unit})
 
 
-def _has_units(lane: Processor, unit: str, precision: str) -> bool:
-    if unit != "int8" and unit not in _HALVES:
+def _required_cases(kernel: Kernel) -> list[str]:
+    return ["works", "ieee"] if needs_ieee(kernel) else ["works"]
+
+
+def _unit_works(lane: Processor, unit: str, precision: str) -> bool:
+    if unit != "int8" and unit not in _HALF_DTYPES:
         return True
     with suppress(LaneFault):
-        return not _verdict(lane, EMULATED if precision == EMULATED else unit)
+        return not _fault_in(lane, EMULATED if precision == EMULATED else unit)
     return False
 
 
-def _learn_speed(lane: Processor, unit: str) -> None:
-    """For later plans. A card that is busy or short of memory just now is timed another day."""
-    if not lane.is_busy and unit not in calibration_cache.recall(card_name(lane.uuid)):
+def _measure_speed_once(lane: Processor, unit: str) -> None:
+    """Time a unit for later plans. A GPU that is busy or short of memory just now is timed another day."""
+    key = gpu_cache_key(lane.uuid)
+    if not lane.is_busy and unit not in calibration_cache.recall(key):
         with suppress(LaneOutOfMemory):
-            if rates := speed_test.time_card(lane, unit):
-                calibration_cache.remember(card_name(lane.uuid), rates)
+            if rates := speed_test.time_gpu(lane, unit):
+                calibration_cache.remember(key, rates)
 
 
-def _verdict(lane: Processor, trial: str) -> str | None:
-    if (lane.uuid, trial) not in _verdicts:
-        _verdicts[lane.uuid, trial] = _run_trial(lane, trial)
-    return _verdicts[lane.uuid, trial]
+def _fault_in(lane: Processor, case: str) -> str | None:
+    """Return what is wrong with a GPU's product in one case, which is computed only the first time."""
+    if (lane.uuid, case) not in _faults:
+        _faults[lane.uuid, case] = _run_case(lane, case)
+    return _faults[lane.uuid, case]
 
 
-def _known_case(trial: str) -> tuple[Array, Array, Options]:
-    """Operands whose product float64 holds exactly."""
-
-    def whole(limit: int, sides: tuple[int, int, int] = _SIDES) -> list[Array]:
-        random = np.random.default_rng(0)
-        return [random.integers(-limit, limit, shape) for shape in (sides[:2], sides[1:])]
-
-    if trial == EMULATED:
-        a, b = whole(1 << 22, _EMULATED_SIDES)
-        return a, b, Options(precision=EMULATED, dtype=FLOAT64)
-    if trial == "int8":
-        a, b = whole(128)
-        return a.astype(np.uint8), b.astype(np.int8), Options(tile=_TILE)
-    # Exact in float32, and lost in TF32; or with sums that a half could not hold.
-    factor, (a, b) = 1 + 2**-12 if trial == "ieee" else 37 if trial in _HALVES else 1, whole(4)
-    dtype = as_dtype(_HALVES.get(trial, FLOAT32))
-    return (a * factor).astype(dtype), b.astype(dtype), Options(tile=_TILE)
-
-
-def _run_trial(lane: Processor, trial: str) -> str | None:
-    a, b, options = _known_case(trial)
+def _run_case(lane: Processor, case: str) -> str | None:
+    a, b, options = _operands_and_options(case)
     expected = a.astype(FLOAT64) @ b.astype(FLOAT64)
     found = np.zeros(expected.shape, options.dtype or product_dtype(a.dtype, b.dtype))
     product = Product.of(a, b, found, options, DenseForm)
     machine = Machine((replace(lane, memory=_MEMORY),), host_memory=_MEMORY, cores=1)
-    plan, timeline = make_plan(product.problem(History()), machine), Timeline()
+    plan = make_plan(product.problem(History()), machine)
+    timeline = Timeline()
     writer = product.writer(WriterSetup(plan.chunks, _MEMORY))
+    delivery = Delivery(product, writer, Checkpoint(History()), timeline)
     try:
-        run_tiles(
-            product,
-            plan,
-            plan.tiles(),
-            Delivery(product, writer, Checkpoint(History()), timeline),
-            timeline,
-        )
+        run_tiles(product, plan, plan.tiles(), delivery, timeline)
     except WrongTileError:
-        pass
+        pass  # That tile was not stored, so the comparison below fails too.
     except NoDeviceLeftError as error:
         raise LaneFault(*error.faults.values()) from error
     # The emulation's last few roundings stay under a half.
-    if np.array_equal(found.round() if trial == EMULATED else found, expected):
+    if np.array_equal(found.round() if case == EMULATED else found, expected):
         return None
-    return (
-        FORCES_TF32
-        if trial == "ieee"
-        else "it got a known product wrong; have the card and its driver checked"
-    )
+    if case == "ieee":
+        return FORCES_TF32
+    return "it got a known product wrong; have the card and its driver checked"
+
+
+def _operands_and_options(case: str) -> tuple[Array, Array, Options]:
+    """Return a case's operands, whose product float64 holds exactly."""
+    if case == EMULATED:
+        a, b = _random_integers(1 << 22, _EMULATED_SIDES)
+        return a, b, Options(precision=EMULATED, dtype=FLOAT64)
+    if case == "int8":
+        a, b = _random_integers(128, _SIDES)
+        return a.astype(np.uint8), b.astype(np.int8), Options(tile=_TILE)
+    a, b = _random_integers(4, _SIDES)
+    if case == "ieee":
+        a = a * (1 + 2**-12)  # which is exact in float32, and lost in TF32
+    elif case in _HALF_DTYPES:
+        a = a * 37  # which gives sums that 16 bits could not hold
+    dtype = as_dtype(_HALF_DTYPES.get(case, FLOAT32))
+    return a.astype(dtype), b.astype(dtype), Options(tile=_TILE)
+
+
+def _random_integers(limit: int, sides: tuple[int, int, int]) -> tuple[Array, Array]:
+    random = np.random.default_rng(0)
+    a = random.integers(-limit, limit, sides[:2])
+    b = random.integers(-limit, limit, sides[1:])
+    return a, b

@@ -95,11 +95,11 @@ class LocalPasses(Passes):
         dtype = _band_dtype(product)
         rows = product.region.rows
         bytes_to_keep = len(rows) * len(product.region.depth) * dtype.itemsize if self._keeps else 0
-        machine, access = self._hardware.survey(product, self._reserved_bytes, to_keep=bytes_to_keep)
+        machine, access = self._hardware.describe_for(product, self._reserved_bytes, bytes_to_keep)
         problem = problem_of_passes(product.problem(History(), access), product)
         self.plan = plan_passes(problem, machine, self._keeps)
         self._store = BandStore(product, self.plan, self._timeline)
-        self._group = LaneGroup(machine, self._timeline, self_test.admit, "its part of the matrix")
+        self._group = LaneGroup(machine, self._timeline, self_test.check_lane, "its part of the matrix")
         self._lanes = {
             lane.name: BandLane(lane, self.plan, index, dtype, self._store)
             for index, lane in enumerate(self._group.lanes)

@@ -311,5 +311,6 @@ def _patience_seconds(plan: LocalPlan) -> float:
     """Return how long all lanes together may wait for buffers before the cache stops being strict."""
     if plan.limited_by in ("read", "write"):
         return math.inf  # The disk sets the pace, so reading anything again would only slow the run down.
-    startup = sum(lane.startup_seconds for lane in plan.machine.lanes)
-    return len(plan.lanes) * (_PATIENCE_SECONDS + startup + _PATIENCE_SHARE * plan.seconds)
+    return len(plan.lanes) * (
+        _PATIENCE_SECONDS + plan.machine.startup_seconds + _PATIENCE_SHARE * plan.seconds
+    )
