@@ -12,12 +12,8 @@ import blockmm
 from blockmm.cli.exits import say
 from blockmm.errors import storage_errors
 from blockmm.util.geometry import cut
+from blockmm.util.tuning import TUNING
 from blockmm.util.units import format_bytes
-
-# A is _SIDE × _DEPTH, and B is _DEPTH × _SIDE.
-_SIDE = 6144
-_DEPTH = 12_288
-_BUDGET = 150_000_000  # bytes of host memory
 
 
 def _write_random(path: Path, shape: tuple[int, int], seed: int) -> None:
@@ -34,19 +30,22 @@ def run_demo(parent: str, options: dict[str, Any], summarise: Callable[[Any], No
 
     `options` go to `matmul`, and its result to `summarise`.
     """
+    side = TUNING.demo_side
+    depth = 2 * side
+    budget = TUNING.demo_budget_bytes
     with storage_errors("make the demo's folder"):
         temporary = tempfile.TemporaryDirectory(prefix="blockmm-demo-", dir=parent)
     with temporary as folder:
         a, b, c = (Path(folder, name) for name in ("a.npy", "b.npy", "c.zarr"))
         say(
-            f"Writing two matrices of {format_bytes(4 * _SIDE * _DEPTH)}, to multiply within "
-            f"{format_bytes(_BUDGET)}."
+            f"Writing two matrices of {format_bytes(4 * side * depth)}, to multiply within "
+            f"{format_bytes(budget)}."
         )
         with storage_errors("write the demo's inputs"):
-            _write_random(a, (_SIDE, _DEPTH), 1)
-            _write_random(b, (_DEPTH, _SIDE), 2)
-        result = blockmm.matmul(a, b, c, host_memory=_BUDGET, **options)
+            _write_random(a, (side, depth), 1)
+            _write_random(b, (depth, side), 2)
+        result = blockmm.matmul(a, b, c, host_memory=budget, **options)
         say(f"\n{result.plan!r}\n")
         summarise(result)
-        say(f"\n{blockmm.verify(a, b, c, host_memory=_BUDGET)!r}")
+        say(f"\n{blockmm.verify(a, b, c, host_memory=budget)!r}")
     say("The files are removed.")

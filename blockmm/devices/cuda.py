@@ -169,7 +169,7 @@ def _record_event(stream: Any) -> Any:
     return event
 
 
-class _CudaStream(Stream):
+class CudaStream(Stream):
     """A CUDA stream that times each piece of its work by events, and reports it once it has ended."""
 
     def __init__(
@@ -238,7 +238,7 @@ class CudaDevice(Device):
         self._device = torch.device(name)
         self._lane = lane
         self._listener = listener
-        self._streams: list[_CudaStream] = []
+        self._streams: list[CudaStream] = []
         self._buffers: list[Buffer] = []
         self._pinned: list[Tensor] = []
         self._can_pin = True
@@ -253,7 +253,7 @@ class CudaDevice(Device):
             torch.empty(1, device=self._device)
             self.attach()
             self._streams = [
-                _CudaStream(self._device, self._lane, stage, self._listener, self.allocate_on_host)
+                CudaStream(self._device, self._lane, stage, self._listener, self.allocate_on_host)
                 for stage in _PRIORITIES
             ]
         self.upload, self.compute, self.download = self._streams

@@ -55,6 +55,10 @@ class Tuning:
     # Operations a second in LAPACK's factorisations.
     factorisation_rate: float = 1e10
 
+    # The demo's result is a square of this side, and its inputs are twice as long in the other dimension.
+    demo_side: int = 6144
+    demo_budget_bytes: int = 150_000_000
+
     # The layout of a text table is told from this many characters at its start.
     text_head_characters: int = 4_000_000
 

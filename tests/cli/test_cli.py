@@ -14,8 +14,8 @@ import zarr
 from click.testing import CliRunner
 
 from blockmm import matmul
-from blockmm.cli import demo
 from blockmm.cli.commands import app
+from blockmm.util.tuning import TUNING
 from tests.support.helpers import child_environment, integers, run_python, saved, saved_pair, snapshot
 
 
@@ -96,8 +96,8 @@ def test_a_refusal_is_one_message_and_exit_code_2(arguments, message):
 
 
 def test_demo_cleans_up(monkeypatch):
-    for name, value in {"_SIDE": 256, "_DEPTH": 512, "_BUDGET": 600_000}.items():
-        monkeypatch.setattr(demo, name, value)
+    monkeypatch.setattr(TUNING, "demo_side", 256)
+    monkeypatch.setattr(TUNING, "demo_budget_bytes", 600_000)
     assert "The result is right" in blockmm("demo").stderr
     assert snapshot() == {}
 

@@ -205,7 +205,7 @@ def test_the_wait_before_release_is_needed_and_its_loss_is_seen(virtual, trustin
         return cuda.violations
 
     assert not any(map(violations, range(8)))
-    monkeypatch.setattr("blockmm.devices.cuda._CudaStream.drain", lambda stream: None)
+    monkeypatch.setattr("blockmm.devices.cuda.CudaStream.drain", lambda stream: None)
     assert any(map(violations, range(8)))
 
 

@@ -17,7 +17,7 @@ from click.testing import CliRunner
 
 import blockmm
 from blockmm.cli.commands import app
-from blockmm.results import tables
+from blockmm.results.selections import TopK
 from blockmm.util.tuning import TUNING
 from tests.support.helpers import (
     ROOT,
@@ -194,7 +194,7 @@ def test_a_table_is_published_whole_and_its_work_is_kept(monkeypatch):
     interrupt(lambda: run(overwrite=True), after=2)
     assert "50% done" in command("info top.csv.partial").stdout
     with monkeypatch.context() as patch, pytest.raises(Interruption):  # noqa: PT012
-        fail_on_call(patch, tables, "_separator", 1)
+        fail_on_call(patch, TopK, "with_labels", 1)  # while the table is being written
         run(overwrite=True)
     assert Path("top.csv").read_text() == "old"
     assert run(overwrite=True).stats.tiles_computed == 0

@@ -121,3 +121,35 @@ def test_an_operand_may_call_blockmm_from_a_thread_of_its_own(quick_stall):
                 return pool.submit(blockmm.matmul, a, 2 * np.eye(4)).result()[key]
 
     assert np.array_equal(blockmm.matmul(Doubled(), a), 2 * a @ a)
+
+
+def test_an_admitted_run_that_needs_the_stalled_operand_does_not_block_the_nested_run(quick_stall):
+    is_armed = threading.Event()
+    nested_had_turn = []
+
+    class Operand:
+        shape = (4, 4)
+        dtype = np.dtype(float)
+
+        def __getitem__(self, key):
+            if is_armed.is_set():
+                is_armed.clear()
+                rival.start()
+                rival_has_turn.wait(30)
+                _, has_turn = start_run_on_another_thread()
+                nested_had_turn.append(has_turn.wait(10))
+            return np.eye(4)[key]
+
+    def read_the_same_operand():
+        with turn():
+            rival_has_turn.set()
+            np.asarray(matrix)
+
+    matrix = blockmm.open_matrix(Operand())
+    rival = threading.Thread(target=read_the_same_operand, daemon=True)
+    rival_has_turn = threading.Event()
+    is_armed.set()
+    with turn():
+        np.asarray(matrix)
+    rival.join()
+    assert nested_had_turn == [True]
