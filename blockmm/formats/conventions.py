@@ -66,7 +66,7 @@ def _decode_with_xarray(stored: Array, coding: dict[str, Any]) -> Array:
     return np.asarray(decode_cf_variable("x", Variable(dimensions, stored, coding)))
 
 
-def decoded(matrix: Matrix, attributes: Mapping[str, Any], default_fill: Any = None) -> Matrix:
+def decode_matrix(matrix: Matrix, attributes: Mapping[str, Any], default_fill: Any = None) -> Matrix:
     """Return the matrix with the values that xarray would show, given the array's attributes.
 
     `default_fill` is what NetCDF leaves in entries that were never written. It counts as missing unless the
@@ -80,7 +80,7 @@ def decoded(matrix: Matrix, attributes: Mapping[str, Any], default_fill: Any = N
     return matrix.with_transform(DecodeConventions(matrix, coding, default_fill))
 
 
-def coordinate(values: Array, attributes: Mapping[str, Any]) -> Array:
+def decode_coordinate(values: Array, attributes: Mapping[str, Any]) -> Array:
     """Return a coordinate's values unpacked, and with times as dates. If xarray fails, leave them be."""
     is_packed = is_scaled(attributes) or "_Unsigned" in attributes
     is_time = " since " in str(attributes.get("units"))
@@ -94,7 +94,7 @@ def coordinate(values: Array, attributes: Mapping[str, Any]) -> Array:
     return values
 
 
-def decoded_already(matrix: Matrix) -> Matrix:
+def count_nan_as_missing(matrix: Matrix) -> Matrix:
     """Note that a matrix's own library puts NaN for its fill values, so that `standardize` skips NaN."""
     return matrix.with_transform(DecodeConventions(matrix, {}))
 

@@ -19,7 +19,7 @@ def digest(values: object) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()
 
 
-def open_stretch(
+def open_raw(
     path: Path, name: str, shape: tuple[int, ...], dtype: DType, offset: int, order: str = "C"
 ) -> Matrix:
     """Open an array that lies uncompressed from byte `offset` of a file. Messages call it `name`."""

@@ -17,7 +17,7 @@ import numpy as np
 
 from blockmm.errors import InputError, log, optional_package, quoted, storage_errors
 from blockmm.formats import conventions, netcdf
-from blockmm.formats.files import MemberSource, open_stretch
+from blockmm.formats.files import MemberSource, open_raw
 from blockmm.formats.flattening import flat_chunk, read_flat
 from blockmm.formats.request import Request, member_name, sparse_refusal
 from blockmm.formats.sliced import open_sliced
@@ -124,7 +124,9 @@ def open_file(path: Path, request: Request) -> Matrix:
         shape = netcdf.full_shape(dataset)
         matrix = _open_stored(dataset, name, request, shape)
         axis_labels = [_scale_labels(netcdf.scale_of(dataset, axis), side) for axis, side in enumerate(shape)]
-        return conventions.decoded(matrix.labelled(*axis_labels), dataset.attrs, netcdf.default_fill(dataset))
+        return conventions.decode_matrix(
+            matrix.labelled(*axis_labels), dataset.attrs, netcdf.default_fill(dataset)
+        )
 
 
 def _scale_labels(scale: Any, side: int) -> Labels:
@@ -158,7 +160,7 @@ def _read_coordinate(path: Path, key: str) -> Array:
         values = dataset.asstr(errors="replace")[...] if dataset.dtype.kind in "OS" else dataset[...]
         packing = {name: dataset.attrs[name] for name in conventions.PACKING if name in dataset.attrs}
         time_units = {name: _text_attribute(dataset, name) for name in ("units", "calendar")}
-        return conventions.coordinate(values, packing | time_units)
+        return conventions.decode_coordinate(values, packing | time_units)
 
 
 def open_object(node: Any, request: Request) -> Matrix:
@@ -305,7 +307,7 @@ def _open_stored(
         dtype = np.dtype(dtype.str)
     if (offset := _plain_offset(dataset)) is not None:
         order = "F" if is_reversed else "C"
-        return open_stretch(Path(dataset.file.filename), name, shape, dtype, offset, order)
+        return open_raw(Path(dataset.file.filename), name, shape, dtype, offset, order)
     _require_filters(dataset, name)
     return Matrix.stored(
         name, shape, "C", lambda sides: DatasetSource(dataset, name, sides, dtype, shape, is_reversed)

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 
 from blockmm.errors import InputError, quoted
-from blockmm.formats.files import open_stretch
+from blockmm.formats.files import open_raw
 from blockmm.formats.request import Request
 from blockmm.matrix.matrix import Matrix
 from blockmm.util.dtypes import native_numeric
@@ -44,4 +44,4 @@ def open_file(path: Path, request: Request) -> Matrix:
             f"{size_text}, but {format_shape(shape)} {dtype.name} takes {needed:,}: "
             "check the shape, type and offset"
         )
-    return open_stretch(path, name, shape, dtype, request.offset, request.order)
+    return open_raw(path, name, shape, dtype, request.offset, request.order)

@@ -20,10 +20,10 @@ from blockmm.util.units import format_bytes
 
 _STEP_BYTES = 1 << 18
 # Deflate cannot shrink data further, so a header that implies more is wrong.
-GREATEST_DEFLATE_RATIO = 1032
+MAX_DEFLATE_RATIO = 1032
 
 
-def fill(into: Array, stored: DType, read: Callable[[int], bytes]) -> None:
+def fill_from_stream(into: Array, stored: DType, read: Callable[[int], bytes]) -> None:
     """Fill the vector `into` from a stream of values of type `stored`, in steps that need little memory."""
     for part in cut(range(len(into)), _STEP_BYTES // stored.itemsize):
         data = read(len(part) * stored.itemsize)

@@ -17,9 +17,9 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from blockmm.errors import InputError, quoted
-from blockmm.formats.files import open_stretch
-from blockmm.formats.loaded import GREATEST_DEFLATE_RATIO, LoadedSource, fill
-from blockmm.formats.request import LONGEST_INDEX, Request, member_name, require_short_index, sparse_refusal
+from blockmm.formats.files import open_raw
+from blockmm.formats.loaded import MAX_DEFLATE_RATIO, LoadedSource, fill_from_stream
+from blockmm.formats.request import MAX_INDEX_BYTES, Request, member_name, require_short_index, sparse_refusal
 from blockmm.matrix.matrix import Matrix
 from blockmm.util.dtypes import Array, DType
 
@@ -68,7 +68,7 @@ class _Element:
         self.kind, length = struct.unpack(f"{self.order}II", file.read(8))
         self.end = start + 8 + length
         self.is_compressed = self.kind == _COMPRESSED_ELEMENT
-        self.max_content_bytes = length * (GREATEST_DEFLATE_RATIO if self.is_compressed else 1)
+        self.max_content_bytes = length * (MAX_DEFLATE_RATIO if self.is_compressed else 1)
         self._file = file
         self._start = start
         self._inflater = zlib.decompressobj()
@@ -149,7 +149,7 @@ class _Element:
     def _struct_variables(self, name: str, path: tuple[str, ...]) -> Iterator[_Variable]:
         """Yield the variables in a struct, which lists its members' padded names and then the members."""
         (name_length,) = struct.unpack(f"{self.order}I", self._read_field(name))
-        member_names = self._read_field(name, LONGEST_INDEX)
+        member_names = self._read_field(name, MAX_INDEX_BYTES)
         next_member = self._position
         for offset in range(0, len(member_names), max(1, name_length)):
             self._skip_to(next_member)
@@ -188,7 +188,7 @@ class LoadedVariable(LoadedSource):
             parts = (into.real, into.imag) if self.dtype.kind == "c" else (into,)
             for part in parts:
                 stored, padding = element.read_values_tag(len(part), self.name)
-                fill(part, stored, element.read)
+                fill_from_stream(part, stored, element.read)
                 element.read(padding)
             # zlib compares its checksum only on reaching the end.
             while element.is_compressed and element.read(1 << 20):
@@ -212,7 +212,7 @@ def open_file(path: Path, request: Request) -> Matrix:
         element.seek_variable(variable.key, name)
         stored, _ = element.read_values_tag(math.prod(variable.shape), name)
         if not element.is_compressed and stored.newbyteorder("=") == dtype:
-            return open_stretch(path, name, variable.shape, stored, file.tell(), "F")
+            return open_raw(path, name, variable.shape, stored, file.tell(), "F")
     return Matrix.stored(
         name, variable.shape, "F", lambda sides: LoadedVariable(path, name, sides, dtype, variable)
     )

@@ -12,7 +12,7 @@ from blockmm.errors import InputError, quoted
 from blockmm.formats.memory import MemorySource
 from blockmm.formats.request import Request
 from blockmm.formats.sliced import open_sliced
-from blockmm.formats.strided import open_strided, order_of, reach
+from blockmm.formats.strided import open_strided, order_of, span_of
 from blockmm.matrix.matrix import Matrix
 from blockmm.util.dtypes import Array, native_numeric
 
@@ -55,7 +55,7 @@ def _find_mapped_file(array: Array) -> tuple[Path, int] | None:
     if owner.flags.owndata or not array.size or any(stride % array.itemsize for stride in array.strides):
         return None
     first_address = array.ctypes.data
-    span = reach(array.shape, array.strides)
+    span = span_of(array.shape, array.strides)
     lowest_address = first_address + span.start
     end_address = first_address + span[-1] + array.itemsize
     with suppress(OSError):

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from blockmm.errors import InputError, log, quoted, storage_errors
-from blockmm.formats.files import open_stretch
+from blockmm.formats.files import open_raw
 from blockmm.formats.request import Request, require_short_index
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.stored_labels import decode_labels
@@ -78,7 +78,7 @@ def open_file(path: Path, request: Request) -> Matrix:
     with path.open("rb") as file:
         header = read_header(file, name)
         dtype = request.type_of(header.dtype)
-        matrix = open_stretch(path, name, header.shape, dtype, header.length, header.order)
+        matrix = open_raw(path, name, header.shape, dtype, header.length, header.order)
         file.seek(header.length + header.data_bytes)
         next_line = file.readline(_MAX_HEADER_BYTES)
         labels_offset = file.tell()

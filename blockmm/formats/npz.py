@@ -5,8 +5,8 @@ from pathlib import Path
 
 from blockmm.errors import InputError, quoted
 from blockmm.formats import archives
-from blockmm.formats.files import open_stretch
-from blockmm.formats.loaded import GREATEST_DEFLATE_RATIO, LoadedSource, fill
+from blockmm.formats.files import open_raw
+from blockmm.formats.loaded import MAX_DEFLATE_RATIO, LoadedSource, fill_from_stream
 from blockmm.formats.npy import Header, read_header
 from blockmm.formats.request import Request, member_name, sparse_refusal
 from blockmm.matrix.matrix import Matrix
@@ -28,7 +28,7 @@ class CompressedMember(LoadedSource):
     def _decode(self, into: Array) -> None:
         with zipfile.ZipFile(self._path) as archive, archive.open(f"{self._key}.npy") as member:
             member.read(self._header.length)
-            fill(into, self._header.dtype, member.read)
+            fill_from_stream(into, self._header.dtype, member.read)
 
 
 def recognizes(path: Path, head: bytes) -> bool:
@@ -60,7 +60,7 @@ def open_file(path: Path, request: Request) -> Matrix:
     _require_complete(path, name, member, header)
     if member.compress_type == zipfile.ZIP_STORED:
         offset = archives.data_offset(path, member) + header.length
-        return open_stretch(path, name, header.shape, header.dtype, offset, header.order)
+        return open_raw(path, name, header.shape, header.dtype, offset, header.order)
     return Matrix.stored(
         name, header.shape, header.order, lambda sides: CompressedMember(path, key, name, sides, header)
     )
@@ -73,7 +73,7 @@ def _require_complete(path: Path, name: str, member: zipfile.ZipInfo, header: He
     if member.compress_type == zipfile.ZIP_STORED:
         available = min(available, compressed_bytes)
     elif member.compress_type == zipfile.ZIP_DEFLATED:
-        available = min(available, compressed_bytes * GREATEST_DEFLATE_RATIO)
+        available = min(available, compressed_bytes * MAX_DEFLATE_RATIO)
     needed = header.length + header.data_bytes
     if needed > available:
         raise InputError(

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from blockmm.errors import InputError, quoted
 from blockmm.formats import archives
 from blockmm.formats.request import Request, member_name, require_short_index
-from blockmm.formats.strided import open_strided, reach
+from blockmm.formats.strided import open_strided, span_of
 from blockmm.matrix.matrix import Matrix
 from blockmm.util.dtypes import as_dtype, native_numeric
 
@@ -154,7 +154,7 @@ def _open_tensor(path: Path, name: str, tensor: _Tensor, members: dict[str, zipf
         return open_strided(path, name, tensor.shape, tensor.strides, dtype, 0)
     if member.compress_type != zipfile.ZIP_STORED:
         raise InputError(f"{name} does not lie in its file as torch.save lays it: {_RESAVE_ADVICE}")
-    entries_needed = tensor.offset + reach(tensor.shape, tensor.strides).stop
+    entries_needed = tensor.offset + span_of(tensor.shape, tensor.strides).stop
     if entries_needed * dtype.itemsize > member.file_size:
         raise InputError(f"{name} is truncated: its shape needs more than its {member.file_size:,} bytes")
     start = archives.data_offset(path, member) + tensor.offset * dtype.itemsize

@@ -10,7 +10,7 @@ from blockmm.util.dtypes import DType
 from blockmm.util.units import format_shape
 
 # The most bytes that a file's header or table of contents may take, since it is parsed whole in memory.
-LONGEST_INDEX = 100_000_000
+MAX_INDEX_BYTES = 100_000_000
 _MAX_ARRAYS_LISTED = 20
 _MAX_CAUSE_CHARACTERS = 300
 # By the CF conventions, an array with such a name holds the bounds of a coordinate's cells, and not data.
@@ -48,9 +48,9 @@ class Request:
             only = candidates[0]
             if len(shapes) == 1 or not _COORDINATE_BOUNDS.search(only):
                 return only
-        raise self.undecided(name, shapes)
+        raise self.refusal_with_choices(name, shapes)
 
-    def undecided(self, name: str, shapes: Mapping[str, tuple[int, ...]]) -> InputError:
+    def refusal_with_choices(self, name: str, shapes: Mapping[str, tuple[int, ...]]) -> InputError:
         """Return the refusal that lists a container's arrays, matrices first, for the user to pick one."""
         keys = sorted(shapes, key=lambda key: len(shapes[key]) < 2)
         shown = keys[:_MAX_ARRAYS_LISTED]
@@ -91,7 +91,7 @@ def sparse_refusal(name: str) -> InputError:
     )
 
 
-def require_short_index(name: str, length: int, limit: int = LONGEST_INDEX) -> None:
+def require_short_index(name: str, length: int, limit: int = MAX_INDEX_BYTES) -> None:
     """Refuse a header that claims more than `limit` bytes, before any memory is spent on parsing it."""
     if length > limit:
         raise InputError(f"{name} claims a header of {length:,} bytes; the limit is {limit:,}")

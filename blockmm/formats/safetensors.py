@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from blockmm.errors import InputError, quoted
-from blockmm.formats.files import open_stretch
+from blockmm.formats.files import open_raw
 from blockmm.formats.request import Request, member_name, require_short_index
 from blockmm.matrix.matrix import Matrix
 from blockmm.util.dtypes import as_dtype
@@ -48,7 +48,7 @@ def open_file(path: Path, request: Request) -> Matrix:
         raise InputError(
             f"{name} is damaged: its shape needs {needed:,} bytes, not {stop - start:,}; write it again"
         )
-    return open_stretch(path, name, shape, dtype, data_start + start)
+    return open_raw(path, name, shape, dtype, data_start + start)
 
 
 def _read_table(path: Path) -> tuple[dict[str, Any], int]:

@@ -14,7 +14,7 @@ import numpy as np
 from blockmm.errors import InputError, log
 from blockmm.formats.files import digest
 from blockmm.matrix.capabilities import Sequential, Stacked
-from blockmm.matrix.labels import Labels, joined, require_aligned
+from blockmm.matrix.labels import Labels, concatenate_labels, require_aligned
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.queries import is_sequential, scan_by_reading
 from blockmm.matrix.source import Fingerprint, Source
@@ -177,7 +177,7 @@ def stack(name: str, shards: Sequence[Matrix], shard_names: Sequence[str]) -> Ma
     by_column = 2 * rows_stored_by_column > height
     matrix = Matrix(ShardedSource(name, shards, shard_names, by_column), transposed=by_column)
     row_labels = [shard.labels[0] for shard in shards if shard.sides[0] or shard is model]
-    matrix = matrix.labelled(joined(name, row_labels), model.labels[1])
+    matrix = matrix.labelled(concatenate_labels(name, row_labels), model.labels[1])
     return replace(matrix, axes=(height, *model.axes[1:])) if model.axes else matrix
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from blockmm.errors import StorageError, storage_errors
-from blockmm.formats.conventions import FILLS, decoded_already
+from blockmm.formats.conventions import FILLS, count_nan_as_missing
 from blockmm.formats.flattening import flat_chunk, read_flat
 from blockmm.matrix.capabilities import Foreign
 from blockmm.matrix.matrix import Matrix
@@ -28,7 +28,7 @@ def copy_slice(values: Any, into: Array, name: str) -> None:
     np.copyto(into, values, casting="same_kind")
 
 
-def chunked_storage(chunks: object, shape: Sequence[int], item_bytes: int) -> StorageLayout:
+def layout_of_sliced(chunks: object, shape: Sequence[int], item_bytes: int) -> StorageLayout:
     """Return the layout of an array that makes each slice afresh.
 
     `chunks` is the array's attribute of that name. Libraries use it for many things, so it is believed only
@@ -128,7 +128,7 @@ def open_sliced(
     shape = tuple(int(side) for side in array.shape)
     source_dtype = dtype or _numpy_dtype_of(array)
     chunks = None if layout else getattr(array, "chunks", None)
-    source_layout = layout or chunked_storage(chunks, shape or (1,), source_dtype.itemsize)
+    source_layout = layout or layout_of_sliced(chunks, shape or (1,), source_dtype.itemsize)
 
     def make_source(sides: tuple[int, int]) -> SlicedSource:
         return kind(array, name, sides, source_dtype, source_layout, identity or id(array))
@@ -151,7 +151,7 @@ def open_foreign(array: Any, name: str) -> Matrix:
     declares_fill = any(hasattr(array, key) for key in FILLS)
     if isinstance(first, np.ma.MaskedArray) and (declares_fill or first.dtype.kind == "f"):
         dtype = np.result_type(first.dtype, np.float32)
-        return decoded_already(open_sliced(array, name, dtype=dtype, kind=MaskingSource))
+        return count_nan_as_missing(open_sliced(array, name, dtype=dtype, kind=MaskingSource))
     # Slices that are narrower than declared lose nothing in the declared type.
     if not np.can_cast(first.dtype, matrix.dtype):
         matrix = open_sliced(array, name, dtype=first.dtype)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from blockmm.errors import InputError
-from blockmm.formats.files import open_stretch
+from blockmm.formats.files import open_raw
 from blockmm.formats.raw import RawSource
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.source import Fingerprint, Source
@@ -36,7 +36,7 @@ def order_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> str:
     return "F" if abs(strides[0]) < abs(strides[1]) else "C"
 
 
-def reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> range:
+def span_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> range:
     """Return the positions from an array's lowest entry to its highest, in the unit of `strides`.
 
     The first entry is at position 0, so the range starts below 0 if a stride is negative.
@@ -61,7 +61,7 @@ class StridedSource(Source):
         self.layout = StorageLayout("file", scratch_per_entry=2 * self.dtype.itemsize)
         self._span = span
         self._strides = strides
-        self._first_entry = -reach(shape, strides).start  # where entry [0, 0] lies in the span
+        self._first_entry = -span_of(shape, strides).start  # where entry [0, 0] lies in the span
 
     def read(self, box: Box, into: Array) -> None:
         max_entries = min(box.area, _MAX_ENTRIES_PER_READ)
@@ -77,7 +77,7 @@ class StridedSource(Source):
     def _read_piece(self, box: Box) -> Array:
         """Read all that a box spans, gaps included, and return a strided view of the box's entries."""
         row_stride, column_stride = self._strides
-        positions = reach(box.shape, self._strides)
+        positions = span_of(box.shape, self._strides)
         corner = self._first_entry + box.rows.start * row_stride + box.columns.start * column_stride
         values = np.empty((1, len(positions)), self.dtype)
         self._span.read(Box(range(1), range(corner + positions.start, corner + positions.stop)), values)
@@ -116,8 +116,8 @@ def open_strided(
         rows_are_adjacent = sides[0] == 1 or row_stride == sides[1]
         rows_are_dense = sides[1] == 1 or column_stride == 1
         if 0 in sides or (rows_are_adjacent and rows_are_dense):
-            return open_stretch(path, name, sides, dtype, offset).source
-        positions = reach(sides, (row_stride, column_stride))
+            return open_raw(path, name, sides, dtype, offset).source
+        positions = span_of(sides, (row_stride, column_stride))
         span = RawSource(path, (1, len(positions)), dtype, offset + positions.start * dtype.itemsize)
         return StridedSource(span, name, sides, (row_stride, column_stride))
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from blockmm.errors import InputError, quoted
 from blockmm.formats import headerless
-from blockmm.formats.files import open_stretch
+from blockmm.formats.files import open_raw
 from blockmm.formats.request import Request
 from blockmm.formats.strided import open_strided
 from blockmm.matrix.matrix import Matrix
@@ -51,7 +51,7 @@ def _open_bin(path: Path, dtype: DType, request: Request) -> Matrix:
     with path.open("rb") as file:
         rows, columns = struct.unpack("<II", file.read(_BIN_HEADER_BYTES).ljust(_BIN_HEADER_BYTES, b"\0"))
     if size == _BIN_HEADER_BYTES + rows * columns * dtype.itemsize:
-        return open_stretch(path, name, (rows, columns), dtype, _BIN_HEADER_BYTES)
+        return open_raw(path, name, (rows, columns), dtype, _BIN_HEADER_BYTES)
     # With a whole shape from the user, this may be a headerless file that merely has such an ending.
     if request.shape and -1 not in request.shape:
         return headerless.open_file(path, request)

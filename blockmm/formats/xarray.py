@@ -7,7 +7,7 @@ import numpy as np
 from blockmm.errors import quoted
 from blockmm.formats import conventions, dask, ndarray
 from blockmm.formats.request import Request, sparse_refusal
-from blockmm.formats.sliced import chunked_storage, open_sliced
+from blockmm.formats.sliced import layout_of_sliced, open_sliced
 from blockmm.matrix.labels import Labels
 from blockmm.matrix.matrix import Matrix
 
@@ -33,7 +33,7 @@ def open_object(labelled: Any, request: Request) -> Matrix:
     ]
     matrix = _open_variable(variable, name, request).labelled(*axis_labels)
     if _declares_fill_values(variable) and matrix.dtype.kind == "f":
-        return conventions.decoded_already(matrix)
+        return conventions.count_nan_as_missing(matrix)
     return matrix
 
 
@@ -54,5 +54,5 @@ def _open_variable(variable: Any, name: str, request: Request) -> Matrix:
         raise sparse_refusal(name)
     preferred = variable.encoding.get("preferred_chunks", {})
     chunks = [preferred.get(dimension) for dimension in variable.dims]
-    layout = chunked_storage(chunks, variable.shape or (1,), variable.dtype.itemsize)
+    layout = layout_of_sliced(chunks, variable.shape or (1,), variable.dtype.itemsize)
     return open_sliced(variable, name, layout)

@@ -50,7 +50,7 @@ def open_location(location: Location, request: Request) -> Matrix:
             "give missing=0 to standardize, or open it with xarray",
             name,
         )
-    return conventions.decoded(matrix, attributes)
+    return conventions.decode_matrix(matrix, attributes)
 
 
 def open_object(node: Any, request: Request) -> Matrix:
@@ -196,7 +196,7 @@ def _read_coordinate(location: Location) -> Array:
         values = np.asarray(array[...])
         if values.dtype.kind == "T":  # NumPy's strings of variable width
             values = values.astype(object)
-        return conventions.coordinate(values, _attributes_with_fill(array))
+        return conventions.decode_coordinate(values, _attributes_with_fill(array))
 
 
 def stored_labels(provenance: dict[str, Any], location: Location) -> Sides:

@@ -81,7 +81,7 @@ def _load_slice(labels: Labels, part: slice) -> Array:
     return selected
 
 
-def joined(name: str, parts: list[Labels]) -> Labels:
+def concatenate_labels(name: str, parts: list[Labels]) -> Labels:
     """Return the row labels of the stacked matrix `name`, given those of each shard.
 
     It has labels only if all the shards have them, and all from a column of the same name.
