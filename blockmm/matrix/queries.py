@@ -195,5 +195,5 @@ def array_for_reading(source: Source, memory: Array, box: Box) -> Array:
     """
     offset = source.file_offset(box) if isinstance(source, FileAligned) else 0
     # Entries must stay aligned in memory, which those of a file need not be.
-    start = system.in_step_with(memory, offset - offset % source.dtype.itemsize)
+    start = system.aligned_with_file(memory, offset - offset % source.dtype.itemsize)
     return system.shaped(start, box.shape, source.dtype)

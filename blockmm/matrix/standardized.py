@@ -187,7 +187,7 @@ class CentreAndScale(AffineTransform, MeasuredTransform):
         """Measure whichever of the mean and the scale was not given, within `memory` bytes."""
         # A file that is open for writing can change without any trace in its fingerprint.
         files = (path for path in locations_of(input_view) if isinstance(path, Path) and path.is_file())
-        version = _content_version(input_view) if all(map(page_cache.is_settled, files)) else None
+        version = _content_version(input_view) if all(map(page_cache.has_reliable_mtime, files)) else None
         mean, scale = self._given_mean, self._given_scale
         if mean is None or scale is None:
             measured_mean, measured_scale = measure(input_view, self._axis, self.missing, self._kind, memory)

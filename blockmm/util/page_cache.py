@@ -19,7 +19,7 @@ _MISSES_ALLOWED = 1
 _MADV_POPULATE_READ = 22  # Linux's number for it, which the mmap module lacks
 
 
-def holds(path: Path) -> bool:
+def is_mostly_cached(path: Path) -> bool:
     """Tell whether nearly all of a file is cached.
 
     The sampled pages differ from call to call, since asking about a page brings it into the cache.
@@ -37,7 +37,7 @@ def holds(path: Path) -> bool:
     return False
 
 
-def is_settled(path: Path) -> bool:
+def has_reliable_mtime(path: Path) -> bool:
     """Tell whether every change to the file from now on will update its modification time.
 
     Writing to a mapped page that is already dirty does not update it. A read lease proves that nobody has

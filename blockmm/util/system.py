@@ -38,7 +38,7 @@ def allocate(nbytes: int) -> Array:
 
 
 def allocate_for_reading(nbytes: int) -> Array:
-    """Allocate as `allocate` does, but for direct reads. A large buffer gets a spare page for `in_step_with`.
+    """Allocate memory for direct reads. A large buffer gets a spare page for `aligned_with_file`.
 
     The memory is kept from forked children, since copy-on-write could otherwise divert a direct read's data.
     """
@@ -59,7 +59,7 @@ def _map_anonymous(nbytes: int, *advice: str) -> Array:
     return np.frombuffer(pages, np.uint8, nbytes)
 
 
-def in_step_with(memory: Array, file_offset: int) -> Array:
+def aligned_with_file(memory: Array, file_offset: int) -> Array:
     """Skip the start of `memory` so that its pages line up with a file's, as direct reads need."""
     if len(memory) < _MIN_DIRECT_IO_BYTES + PAGE:
         return memory

@@ -30,7 +30,7 @@ def path(monkeypatch):
     monkeypatch.setattr(discovery, "calibrate", lambda cores: calibrate(cores)._replace(rates=RATES))
     path = Path(saved("x", X))
     with FileIO(path) as file, page_cache.window(file, 0, 1) as pages:
-        if pages is None or not page_cache.holds(path):
+        if pages is None or not page_cache.is_mostly_cached(path):
             pytest.skip("this file system gives no leases, or does not say what is cached")
     return path
 

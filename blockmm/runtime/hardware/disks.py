@@ -105,7 +105,7 @@ def _is_plain_file(source: Source) -> bool:
 def _is_in_page_cache(source: Source) -> bool:
     locations = locations_of(source)
     sampled = locations[:: ceil_div(len(locations), _SAMPLED_FILES)]
-    return all(page_cache.holds(Path(location)) for location in sampled)
+    return all(page_cache.is_mostly_cached(Path(location)) for location in sampled)
 
 
 def _probe(source: Source, machine: Machine) -> float | None:
