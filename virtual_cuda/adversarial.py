@@ -206,7 +206,7 @@ class AdversarialCuda(Runtime):
 
     def wait_for(self, work):
         """Make the host wait for some work, which runs that and all that it depends on."""
-        assert not is_in_burst(), "this wait would hold up every other card"
+        assert not is_in_burst(), "this wait would hold up every other GPU"
         work.stream.card.raise_if_failed()
         with self.lock:
             work.stream.run_through(work)

@@ -82,7 +82,7 @@ def in_fair_order(contenders: list[str], round_number: int) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.comparisons", description=__doc__)
     parser.add_argument(
         "--case",
         choices=CASES,

@@ -85,7 +85,7 @@ def run_part(title: str, arguments: argparse.Namespace) -> bool:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path(), help="where the temporary matrices go")
     parser.set_defaults(brief=False)
     parser.add_argument("--rehearse", action="store_true", help="on the virtual CUDA, at small sizes")

@@ -115,7 +115,7 @@ def _row(name: str, found: dict) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.simulations", description=__doc__)
     parser.add_argument("--case", choices=CASES, action="append", help="may be repeated; default: all")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--plans", action="store_true", help="show each case's plan")

@@ -23,7 +23,7 @@ from blockmm.devices import calibration_cache
 from blockmm.errors import log
 from blockmm.kernels import onednn
 from blockmm.kernels.libraries import LIBRARIES, Gemm, available_libraries, thread_pools
-from blockmm.kernels.switches import arithmetic
+from blockmm.kernels.switches import run_settings
 from blockmm.util import host
 
 T = TypeVar("T")
@@ -150,7 +150,7 @@ def _call_with_threads(count: int, function: Callable[[], T]) -> T:
         return function()
 
     # A thread of its own is free of the caller's autocast and default device.
-    with arithmetic(count), ThreadPoolExecutor(1) as thread:
+    with run_settings(count), ThreadPoolExecutor(1) as thread:
         return thread.submit(call).result()
 
 

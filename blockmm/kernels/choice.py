@@ -1,4 +1,4 @@
-"""Pick the kernel for the plain product of two operands."""
+"""Pick the kernel for the plain product of two operands, and bound what a choice of kernel may change."""
 
 from dataclasses import replace
 
@@ -7,6 +7,8 @@ from blockmm.kernels.base import Arithmetic, Kernel
 from blockmm.kernels.engine import REDUCED_UNITS
 from blockmm.kernels.gemm import arithmetic_in, float_gemm
 from blockmm.kernels.integers import ExactProduct
+from blockmm.matrix.matrix import Matrix
+from blockmm.matrix.mean_and_scale import LARGEST_DEFERRED_MEAN
 from blockmm.util.dtypes import FLOAT32, DType, is_exact, is_half, widened
 
 
@@ -33,3 +35,11 @@ def choose_kernel(a: DType, b: DType, result: DType, precision: str, strassen: i
                 "precision %r rounds the operands, and sums in float32 instead of %s", precision, summed
             )
     return float_gemm(replace(arithmetic, strassen_levels=strassen))
+
+
+def deferred_magnitude(matrix: Matrix) -> float:
+    """Bound what any prologue may subtract from an operand's entries only after multiplying by them.
+
+    A check of a stored result must allow for that, since it does not know which kernel was chosen.
+    """
+    return LARGEST_DEFERRED_MEAN * matrix.normalization.typical if matrix.normalization else 0.0

@@ -78,11 +78,6 @@ def _is_same_for_all_lines(mean_and_scale: MeanAndScale) -> bool:
     return len(mean_and_scale.mean) == 1
 
 
-def deferred_magnitude(matrix: Matrix) -> float:
-    """Bound the means that a kernel may take out of a matrix only after multiplying by it."""
-    return LARGEST_DEFERRED_MEAN * matrix.normalization.typical if matrix.normalization else 0.0
-
-
 def with_normalising(gemm: Kernel, a: Matrix, b: Matrix) -> Kernel:
     """Give a kernel the prologue that centres and scales its operands, for those that it suits."""
     # Other kernels inspect the normalised values, and so need them on the host.

@@ -57,16 +57,16 @@ _TF32_SWITCH = _SharedSwitches()
 
 
 @contextmanager
-def arithmetic(threads: int) -> Iterator[None]:
+def run_settings(threads: int) -> Iterator[None]:
     """Wait for this run's turn, and give it IEEE float32 on the CPU and `threads` threads for each call.
 
     Autocast needs no switch: it belongs to a thread, and products run on blockmm's own threads.
     """
-    with turn(), _RUN_SWITCHES.hold(None, _run_settings(threads)):
+    with turn(), _RUN_SWITCHES.hold(None, _apply_run_settings(threads)):
         yield
 
 
-def launching(tf32: bool) -> AbstractContextManager[None]:
+def tf32_setting(tf32: bool) -> AbstractContextManager[None]:
     """Allow or forbid TF32 around the calls that queue one step on a GPU.
 
     It is set for each step and not for the run, since a run started within another may need the opposite.
@@ -75,7 +75,7 @@ def launching(tf32: bool) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def _run_settings(threads: int) -> Iterator[None]:
+def _apply_run_settings(threads: int) -> Iterator[None]:
     """Set the precision and the thread counts of a run, and restore each of them on leaving."""
     with ExitStack() as restore:
         onednn = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]

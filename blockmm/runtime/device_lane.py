@@ -19,7 +19,7 @@ from blockmm.devices.opening import open_device
 from blockmm.errors import LaneOutOfMemory
 from blockmm.kernels.base import Kernel
 from blockmm.kernels.panels import Panel, PanelStatistics, PanelTransform, Part, stage_part
-from blockmm.kernels.switches import launching
+from blockmm.kernels.switches import tf32_setting
 from blockmm.kernels.tensors import Arena
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT, Buffers, LaneMemory, headroom, usable
@@ -137,7 +137,7 @@ class DeviceLane:
     def multiplying(self, kernel: Kernel, *buffers: Buffer) -> Iterator[None]:
         """Queue the enclosed products in the kernel's precision, after all earlier work on `buffers`."""
         is_cpu = self.processor.traits.is_synchronous  # whose switches are set once for the whole run
-        switches = nullcontext() if is_cpu else launching(kernel.arithmetic.precision == "tf32")
+        switches = nullcontext() if is_cpu else tf32_setting(kernel.arithmetic.precision == "tf32")
         with switches, self.device.compute.using(*buffers):
             yield
 

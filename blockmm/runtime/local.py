@@ -8,7 +8,7 @@ from typing import Any
 
 from blockmm.errors import NoDeviceLeftError, NoDeviceStartedError
 from blockmm.forms.base import Writer
-from blockmm.kernels.switches import arithmetic
+from blockmm.kernels.switches import run_settings
 from blockmm.matrix.queries import prepare_sources, resident_bytes
 from blockmm.planning.fitting import plan_for_tiling
 from blockmm.planning.plan import LocalPlan, Plan
@@ -85,7 +85,7 @@ class LocalRuntime(Runtime):
         cpu_start = time.process_time()
         try:
             with (
-                arithmetic(plan.machine.threads_per_lane),
+                run_settings(plan.machine.threads_per_lane),
                 delivering(product, plan, writer, checkpoint, timeline) as receiver,
             ):
                 run_tiles(product, plan, tiles, receiver, timeline, heartbeat, self_test.check_lane)

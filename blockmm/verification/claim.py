@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from blockmm.kernels.choice import deferred_magnitude
 from blockmm.kernels.gemm import OPERAND_ERROR
-from blockmm.kernels.normalising import deferred_magnitude
 from blockmm.matrix.matrix import Matrix
 from blockmm.util.dtypes import FLOAT64, Array, DType, double_of, is_exact, product_dtype, unit_roundoff
 from blockmm.util.geometry import ceil_div, cut

@@ -1,4 +1,4 @@
-"""The tools that judge the CUDA path: the check for real cards, rehearsed, and the simulator."""
+"""The tools that judge the CUDA path: the check for real GPUs, rehearsed, and the simulator."""
 
 import subprocess
 import sys

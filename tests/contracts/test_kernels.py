@@ -14,7 +14,7 @@ from blockmm.kernels.choice import choose_kernel
 from blockmm.kernels.normalising import Normalising, Standardization
 from blockmm.kernels.panels import Panel, stage_part
 from blockmm.kernels.prologue import Prologue
-from blockmm.kernels.switches import arithmetic, launching
+from blockmm.kernels.switches import run_settings, tf32_setting
 from blockmm.kernels.tensors import Arena
 from blockmm.matrix.mean_and_scale import MeanAndScale
 from blockmm.metrics.euclidean_kernel import DistanceKernel
@@ -103,7 +103,7 @@ def test_a_step_sets_or_adds_within_its_workspace_and_its_error(mode, lane):
         tile = arena(1 << 16, lane).take((rows, columns), torch_dtype(kernel.arithmetic.accumulator_dtype))
         padded = [-(-side // lane.traits.pitch) * lane.traits.pitch for side in (rows, depth, columns)]
         workspace = arena(kernel.workspace_bytes(*padded, lane), lane)
-        with arithmetic(1), launching(kernel.arithmetic.precision == "tf32"):
+        with run_settings(1), tf32_setting(kernel.arithmetic.precision == "tf32"):
             for accumulate in (False, True):
                 kernel.step(tile, *panels, accumulate, kernel.engine(lane), workspace.rest())
             found = tile.cpu().numpy()

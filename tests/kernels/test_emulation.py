@@ -190,7 +190,7 @@ def test_an_operator(device):
     ("traits", "notice"),
     [({"saturates_int8": True}, "did not pass"), ({"capability": (6, 1)}, "no int8")],
 )
-def test_a_card_without_good_int8_units_uses_float_units(virtual, notices, traits, notice):
+def test_a_gpu_without_good_int8_units_uses_float_units(virtual, notices, traits, notice):
     virtual([VirtualCard(**traits)], torch_cuda="12.6")
     a, b = operands("normal")
     result = blockmm.matmul(a, b, **EMULATED)

@@ -51,7 +51,7 @@ def test_error_on_normal_data(device, monkeypatch, options, least, most, panels)
     result = blockmm.matmul(a, b, devices=device, tile=(64, 8192 // panels, 64), **options)
     assert result.dtype == np.float32
     if options.get("precision") == "tf32" and device == "0":
-        least = 0  # a real card may take so small a product without its tensor cores
+        least = 0  # a real GPU may take so small a product without its tensor cores
     assert least < relative_error(result, product(a, b)) < most
     assert (result.stats.strassen_steps >= panels) == ("strassen" in options)
 
@@ -96,7 +96,7 @@ def test_every_cpu_library_in_every_layout(monkeypatch, library, dtype):
     "traits", [{"capability": (7, 5)}, {"capability": (6, 1)}, {"sums_halves_in_place": False}], ids=str
 )
 @pytest.mark.parametrize(("precision", "most"), [("tf32", 3.3e-4), ("bf16", 2.6e-3), ("fp16", 3.3e-4)])
-def test_a_card_that_lacks_a_mode_rounds_the_operands(virtual, notices, traits, precision, most):
+def test_a_gpu_that_lacks_a_mode_rounds_the_operands(virtual, notices, traits, precision, most):
     (card,) = virtual([VirtualCard(**traits)], torch_cuda="12.6").cards
     a, b = normal((64, 512), 1), normal((512, 64), 2)
     assert most / 3 < relative_error(blockmm.matmul(a, b, precision=precision), product(a, b)) < most

@@ -9,7 +9,7 @@ from blockmm.devices.base import Device
 from blockmm.devices.opening import open_device
 from blockmm.kernels import int8
 from blockmm.kernels.engine import Engine
-from blockmm.kernels.switches import launching
+from blockmm.kernels.switches import tf32_setting
 from blockmm.kernels.tensors import Arena
 from blockmm.planning.machine import Processor
 
@@ -60,7 +60,7 @@ def _queue_rounds(device: Device, lane: Processor, unit: str, side: int, upload_
     for _ in range(_ROUNDS):
         with device.upload.using(pinned, matrices):
             matrices.memory[:upload_bytes].copy_(pinned.memory, non_blocking=True)
-        with launching(unit == "tf32"), device.compute.using(matrices):
+        with tf32_setting(unit == "tf32"), device.compute.using(matrices):
             if unit == "int8":
                 int8.multiply(operand, operand.T, out)
             else:

@@ -16,7 +16,7 @@ from blockmm.kernels.band import Direction
 from blockmm.kernels.base import Kernel
 from blockmm.kernels.engine import REDUCED_UNITS
 from blockmm.kernels.prologue import with_arithmetic
-from blockmm.kernels.switches import arithmetic
+from blockmm.kernels.switches import run_settings
 from blockmm.matrix.kept import require_same_process
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.queries import check_unchanged_quickly, resident_bytes
@@ -205,7 +205,7 @@ class LocalPasses(Passes):
             sums[lane.name] = self._lanes[lane.name].run(job)
 
         try:
-            with arithmetic(self.plan.machine.threads_per_lane):
+            with run_settings(self.plan.machine.threads_per_lane):
                 if self._is_quicker_without_a_thread():
                     # The caller's own modes of torch must not reach the product.
                     with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
