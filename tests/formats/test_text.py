@@ -307,7 +307,8 @@ def test_a_type_is_parsed_into_and_a_shape_never_makes_text_bytes():
 
 @pytest.mark.parametrize("name", ["x.csv", "parts"])
 def test_text_that_does_not_fit_is_parsed_to_scratch(name):
-    x = normal((1500, 100), dtype=float).round(3)
+    # The mean gives it one dominant singular value, which the SVD finds in few passes.
+    x = (normal((1500, 100), dtype=float) + 1).round(3)
     Path("parts").mkdir()
     for path, rows in {"x.csv": x, "parts/0.csv": x[:700], "parts/1.csv": x[700:]}.items():
         np.savetxt(path, rows, "%.3f", ",")
