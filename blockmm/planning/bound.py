@@ -5,7 +5,7 @@ was too high would hide the best plan, so the tests compare each with the estima
 """
 
 import math
-from collections import Counter
+from collections.abc import Container
 from typing import NamedTuple
 
 from blockmm.planning.candidates import stationary_sides
@@ -22,7 +22,7 @@ from blockmm.planning.estimate import CONTENTION, penalties, small_chunk_penalty
 from blockmm.planning.lane_time import LaneTimes
 from blockmm.planning.machine import Machine, Processor
 from blockmm.planning.memory import usable
-from blockmm.planning.problem import Problem
+from blockmm.planning.problem import Chunks, Problem
 from blockmm.planning.schedules import Schedule, patches
 from blockmm.util.geometry import Side, ceil_div
 
@@ -33,7 +33,8 @@ def floor_seconds(problem: Problem, machine: Machine) -> float:
     """Return the time that a product would take with unlimited memory and no overheads."""
     rows, _, columns = problem.extents
     multiply = arithmetic_seconds(problem, machine) * problem.coverage.share
-    read = Bounds(problem, machine).min_read_seconds(rows, columns, _UNLIMITED_BYTES)
+    unlimited = Bounds(problem, machine.with_host_memory(_UNLIMITED_BYTES))
+    read = unlimited.min_read_seconds(rows, columns, _UNLIMITED_BYTES)
     result = Traffic(written_bytes=problem.result_bytes, is_written_to_disk=problem.form.on_disk)
     write = stage_seconds(result, machine, machine.fastest).write
     return max(multiply, disk_seconds(problem, read, write)) + preparing_seconds(problem, machine)
@@ -55,11 +56,14 @@ def max_read_seconds(schedule: Schedule, lanes: LaneTimes, score: float) -> floa
 
 
 class _OnePass(NamedTuple):
-    """Reading an operand once at its best rate. Both figures are 0 if lanes might take views of it."""
+    """Reading an operand once at its best rate."""
 
-    nbytes: int
-    seconds: float
+    side: Side
+    lines: int
+    patch_lines: int
     patches: int  # into which its lines are cut
+    nbytes: int  # 0 if lanes might take zero-copy views of it
+    seconds: float
 
 
 class _Fetching(NamedTuple):
@@ -80,30 +84,28 @@ class Bounds:
     def __init__(self, problem: Problem, machine: Machine) -> None:
         self._problem = problem
         self._machine = machine
-        # Lanes with the same rates are of one kind: one lane of each, with the share of the lanes like it.
-        lane_of_kind = {lane.pace: lane for lane in machine.lanes}
-        counts = Counter(lane.pace for lane in machine.lanes)
-        self._kinds = [(lane, counts[pace] / len(machine.lanes)) for pace, lane in lane_of_kind.items()]
         self._is_all_cpu = all(lane.traits.is_synchronous for lane in machine.lanes)
         self._passes: dict[tuple[Side, int], _OnePass] = {}
         self._fetchings: dict[tuple[Side, int], _Fetching] = {}
 
-    def min_score(self, tile_rows: int, tile_columns: int) -> float:
-        """Return a score that no plan with such tiles gets under, with the best patch, depth and reading."""
+    def min_score(self, tile_rows: int, tile_columns: int, chunks: Chunks | None = None) -> float:
+        """Return a score that no plan with such tiles gets under, with the best patch, depth and reading.
+
+        Without the result's `chunks`, this supposes the fewest possible: one for each tile.
+        """
         problem, machine = self._problem, self._machine
         rows, _, columns = problem.extents
         lanes = len(machine.lanes)
         down, across = ceil_div(rows, tile_rows), ceil_div(columns, tile_columns)
         waves = problem.coverage.share * down * across / lanes
-        # Unless its size is fixed, no chunk is larger than a tile.
-        chunks = problem.chunks or (tile_rows, tile_columns)
+        chunks = chunks or problem.chunks or (tile_rows, tile_columns)
         chunk_count = problem.form.chunk_count(rows, columns, chunks)
-        uploaded_bytes, kept_bytes = self._min_upload(down, across)
+        uploaded_bytes, stationary = self._min_upload(down, across)
 
         # Each kind of lane is at best as quick as its busiest stage, and their speeds add up.
         speed = write = 0.0
         multiply = all_lane_stages = math.inf
-        for lane, share in self._kinds:
+        for lane, share in machine.lane_kinds:
             traffic = self._min_traffic(lane, down, across, uploaded_bytes, chunk_count)
             seconds = stage_seconds(traffic, machine, lane)
             speed += share / max(seconds.lane.values())
@@ -113,7 +115,8 @@ class Bounds:
         on_lanes = 1 / speed
         read = math.inf
         for height, width in patches(problem.coverage, lanes, down, across):
-            read = min(read, self.min_read_seconds(tile_rows * height, tile_columns * width, kept_bytes))
+            patch = tile_rows * height, tile_columns * width
+            read = min(read, self.min_read_seconds(*patch, machine.host_memory, stationary))
         on_disk = disk_seconds(problem, read, write)
 
         if waves > 1:
@@ -132,56 +135,67 @@ class Bounds:
         contention = CONTENTION * (read + all_lane_stages + write)
         return max(on_lanes, on_disk) * (1 + small_chunk_penalty(problem, chunk_count)) + contention
 
-    def min_read_seconds(self, patch_rows: int, patch_columns: int, kept_bytes: int) -> float:
-        """Return a time that no reading gets under, for such patches and with room to keep `kept_bytes`."""
+    def min_read_seconds(
+        self, patch_rows: int, patch_columns: int, cache_bytes: int, stationary: Container[Side | None] = ()
+    ) -> float:
+        """Return a time that no reading gets under, for such patches and with a cache of this size.
+
+        `stationary` has the operands that might stay on the devices.
+        """
+        problem = self._problem
         a, b = self._one_pass("a", patch_rows), self._one_pass("b", patch_columns)
-        seconds = math.inf
+        if not (a.seconds or b.seconds):
+            return 0.0
+        least = math.inf
         for outer, inner in ((a, b), (b, a)):
-            # Each operand is supposed to have all the room. The outer one is read for every patch, unless a
-            # sweep's lines fit. What does not fit of the inner one is read again in every sweep.
-            outer_passes = 1 if outer.nbytes / outer.patches <= kept_bytes else inner.patches
-            unkept_share = max(0.0, 1 - kept_bytes / max(1, inner.nbytes))
-            inner_passes = 1 + unkept_share * (outer.patches - 1)
-            seconds = min(seconds, outer.seconds * outer_passes + inner.seconds * inner_passes)
-        # Blocks that serve as both A and B save up to half, and so does leaving out a triangle.
-        return seconds * (0.5 if self._problem.same_source else self._problem.coverage.share)
+            # Each operand is supposed to have the whole cache. The inner one keeps its last lines there.
+            seconds = self._seconds_keeping(inner, cache_bytes, outer.patches)
+            if outer.side in stationary or outer.nbytes / outer.patches <= cache_bytes:
+                seconds += outer.seconds  # Its lines can stay for their sweep, so each is read once.
+            else:
+                # It can keep lines only in blocks that it shares with the inner operand.
+                seconds += self._seconds_keeping(
+                    outer, cache_bytes if problem.same_source else 0, inner.patches
+                )
+            least = min(least, seconds)
+        # Where blocks serve as both A and B, the inner operand finds each line once among the outer one's.
+        return least - min(a.seconds, b.seconds) if problem.same_source else least
+
+    def _seconds_keeping(self, one_pass: _OnePass, kept_bytes: int, partner_patches: int) -> float:
+        """Return the time to read an operand's last `kept_bytes` once, and the rest for each patch."""
+        side, lines, patch_lines, _, nbytes, seconds = one_pass
+        if nbytes <= kept_bytes:
+            return seconds
+        unkept_lines = lines * (nbytes - kept_bytes) // nbytes
+        uses = self._problem.coverage.line_uses(side, unkept_lines, patch_lines, partner_patches)
+        return seconds * (lines - unkept_lines + uses) / lines
 
     def _one_pass(self, side: Side, patch_lines: int) -> _OnePass:
-        if known := self._passes.get((side, patch_lines)):
-            return known
-        problem, machine = self._problem, self._machine
-        operand, lines, depth = problem.operand(side), problem.lines(side), problem.extents[1]
-        # This is the smallest window that could serve such a patch.
-        if operand.rows_follow_depth:
-            window_bytes = operand.window_bytes(ceil_div(patch_lines, len(machine.lanes)), depth)
-        else:
-            window_bytes = operand.window_bytes(patch_lines, 1)
-        may_be_viewed = operand.layout.is_zero_copy or 0 < window_bytes <= usable(machine.host_memory)
-        nbytes = 0 if may_be_viewed else lines * depth * operand.item_bytes
-        seconds = streaming_seconds(operand, nbytes, machine)
-        self._passes[side, patch_lines] = _OnePass(nbytes, seconds, ceil_div(lines, patch_lines))
+        if (side, patch_lines) not in self._passes:
+            self._passes[side, patch_lines] = _least_for_one_pass(
+                self._problem, self._machine, side, patch_lines
+            )
         return self._passes[side, patch_lines]
 
-    def _min_upload(self, down: int, across: int) -> tuple[float, int]:
-        """Return the least bytes that GPUs upload for so many tiles, and the most room to keep an operand."""
+    def _min_upload(self, down: int, across: int) -> tuple[float, list[Side]]:
+        """Return the least bytes that GPUs upload for so many tiles, and the operands that could stay."""
         problem, machine = self._problem, self._machine
-        kept_bytes = machine.host_memory
         if self._is_all_cpu:
-            return 0, kept_bytes
+            return 0, []
         rows, depth, columns = problem.extents
-        lanes, device_bytes = len(machine.lanes), machine.roomiest.memory
         a_bytes = rows * depth * problem.a.panel_bytes
         b_bytes = columns * depth * problem.b.panel_bytes
         uploaded_bytes = problem.coverage.share * (a_bytes * across + b_bytes * down)
+        stationary = []
         for side in stationary_sides(problem, machine, down, across):
             staying_bytes, streamed_bytes = (a_bytes, b_bytes) if side == "a" else (b_bytes, a_bytes)
             parts = down if side == "a" else across
-            if staying_bytes / parts < device_bytes:
+            if staying_bytes / parts < machine.roomiest.memory:
                 # Each part goes once to every lane that holds it, and the other operand passes every part.
-                copies = ceil_div(lanes, parts)
+                copies = ceil_div(len(machine.lanes), parts)
                 uploaded_bytes = min(uploaded_bytes, staying_bytes * copies + streamed_bytes * parts)
-                kept_bytes = max(kept_bytes, lanes * device_bytes)
-        return uploaded_bytes, kept_bytes
+                stationary.append(side)
+        return uploaded_bytes, stationary
 
     def _min_traffic(
         self, lane: Processor, down: int, across: int, uploaded_bytes: float, chunk_count: int
@@ -221,6 +235,20 @@ class Bounds:
         if (side, parts) not in self._fetchings:
             self._fetchings[side, parts] = _ways_to_fetch(self._problem, self._machine, side, parts)
         return self._fetchings[side, parts]
+
+
+def _least_for_one_pass(problem: Problem, machine: Machine, side: Side, patch_lines: int) -> _OnePass:
+    """Count and time the least that must be read of an operand, if a patch has so many of its lines."""
+    operand, lines, depth = problem.operand(side), problem.lines(side), problem.extents[1]
+    # This is the smallest window that could serve such a patch.
+    if operand.rows_follow_depth:
+        window_bytes = operand.window_bytes(ceil_div(patch_lines, len(machine.lanes)), depth)
+    else:
+        window_bytes = operand.window_bytes(patch_lines, 1)
+    may_be_viewed = operand.layout.is_zero_copy or 0 < window_bytes <= usable(machine.host_memory)
+    nbytes = 0 if may_be_viewed else lines * depth * operand.item_bytes
+    seconds = streaming_seconds(operand, nbytes, machine)
+    return _OnePass(side, lines, patch_lines, ceil_div(lines, patch_lines), nbytes, seconds)
 
 
 def _ways_to_fetch(problem: Problem, machine: Machine, side: Side, parts: int) -> _Fetching:

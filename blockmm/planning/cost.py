@@ -173,10 +173,12 @@ def _disk_rate_in_runs(run_bytes: int, disk_rate: float) -> float:
 
 
 def arithmetic_seconds(problem: Problem, machine: Machine) -> float:
-    """Return the time for the arithmetic of all of C, if every lane is as quick as the fastest."""
-    lane = machine.fastest
-    traffic = Traffic(multiply_seconds=problem.kernel.step_seconds(*problem.extents, lane))
-    return stage_seconds(traffic, machine, lane).lane["multiply"]
+    """Return the time for all of C's arithmetic, if the lanes share it in proportion to their speeds."""
+    speed = 0.0
+    for lane, share in machine.lane_kinds:
+        traffic = Traffic(multiply_seconds=problem.kernel.step_seconds(*problem.extents, lane))
+        speed += share / stage_seconds(traffic, machine, lane).lane["multiply"]
+    return 1 / speed
 
 
 def streaming_seconds(operand: Operand, nbytes: int, machine: Machine) -> float:

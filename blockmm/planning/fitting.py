@@ -39,12 +39,6 @@ class FittedLanes(NamedTuple):
     readers: Readers
     times: LaneTimes
 
-    @property
-    def max_kept_bytes(self) -> int:
-        """The most that can be kept of the operands: in the cache, and on the devices if one stays there."""
-        on_devices = self.device_bytes * len(self.shapes) if self.shapes[0].stationary else 0
-        return self.free_bytes + on_devices
-
 
 def fit_lanes(schedule: Schedule, machine: Machine) -> FittedLanes | None:
     """Size and time the lanes for a schedule. Return None if their buffers do not fit."""

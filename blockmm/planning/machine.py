@@ -3,6 +3,7 @@
 Work is done by *lanes*. A lane is one pipeline on one device: a GPU, a whole CPU, or some of a CPU's cores.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -152,6 +153,13 @@ class Machine:
     def roomiest(self) -> Processor:
         """The lane with the most memory. Tiles are sized for it, and other lanes may take them in parts."""
         return max(self.lanes, key=lambda lane: lane.memory)
+
+    @cached_property
+    def lane_kinds(self) -> list[tuple[Processor, float]]:
+        """One lane for each set of rates, with the share of the lanes that have those rates."""
+        lane_with_pace = {lane.pace: lane for lane in self.lanes}
+        counts = Counter(lane.pace for lane in self.lanes)
+        return [(lane, counts[pace] / len(self.lanes)) for pace, lane in lane_with_pace.items()]
 
     @cached_property
     def is_synchronous(self) -> bool:

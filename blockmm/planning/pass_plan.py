@@ -74,13 +74,13 @@ class PassPlan:
 
         # Each lane is as quick as its busiest stage, and takes bands in proportion to its speed.
         speed = reading = 0.0
-        for lane in machine.lanes:
+        for lane, share in machine.lane_kinds:
             both_ways = 2 * problem.kernel.step_seconds(rows, length, columns, lane)
             traffic = Traffic(reads, uploaded_bytes=uploaded_bytes, multiply_seconds=both_ways)
             stages = stage_seconds(traffic, machine, lane)
-            speed += 1 / max(stages.lane.values())
+            speed += share / max(stages.lane.values())
             reading = stages.read
-        on_lanes = len(machine.lanes) / speed
+        on_lanes = 1 / speed
         if machine.is_synchronous and problem.a.access.is_cached:
             return on_lanes + reading  # Mapping and copying take the product's cores.
         return max(on_lanes, reading)

@@ -6,11 +6,14 @@ The search is branch and bound over three choices, each of which is looked into 
 2. A tiling with those sides (`candidates.py`), and its schedules (`schedules.py`).
 3. A way to read the operands for such a schedule (`reading.py`).
 
-`fitting.py` sizes the buffers of each choice, and `estimate.py` gives its score.
+`fitting.py` sizes the buffers of each choice, and `estimate.py` gives its score. The number of schedules that
+are tried is limited by the length of the run, so a short run may get a plan that is only nearly the best.
 """
 
+import heapq
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from blockmm.planning.bound import Bounds, max_read_seconds
 from blockmm.planning.candidates import tilings
@@ -19,12 +22,17 @@ from blockmm.planning.machine import Machine
 from blockmm.planning.plan import LocalPlan
 from blockmm.planning.problem import Problem
 from blockmm.planning.schedules import OperandStationary, Schedule, SplitK, schedules
+from blockmm.planning.strips import result_chunks
 from blockmm.planning.tile_sides import tile_sides
 from blockmm.util.tuning import TUNING
 from blockmm.util.units import format_bytes, format_seconds
 
 # A plan replaces the best so far only if it lowers the score by this share, so that near ties are skipped.
 MIN_GAIN = 0.002
+# A tile loses its turn if its bound rises by this share. Smaller corrections would only reorder near ties.
+_MIN_RISE_TO_POSTPONE = 0.03
+# Each machine gets so many tries even if the others, whose bounds may be looser, have used up the rest.
+_MIN_SCHEDULES_PER_MACHINE = 8
 # For each second that the run will take, so many more schedules may be tried, at about 0.1 ms each. The bound
 # for a CPU is tighter, so that fewer are needed there.
 _SCHEDULES_PER_SECOND_ON_GPU = 150
@@ -64,31 +72,54 @@ def runners_up(plan: LocalPlan) -> Iterator[str]:
             )
 
 
+class _Sides(NamedTuple):
+    """The sides of a tile on one of the machines, as they wait in the search's queue."""
+
+    rank: float  # a lower bound on the score of any plan with these sides, by which the queue is ordered
+    machine_index: int
+    rows: int
+    columns: int
+    knows_chunks: bool = False  # whether that bound counts the result's real chunks
+
+
 def _search(
     problem: Problem,
     machines: Sequence[Machine],
     is_wanted: Callable[[Schedule], bool] = lambda schedule: True,
 ) -> LocalPlan | None:
     """Return the best plan whose schedule `is_wanted`, or None if no such plan fits the budgets."""
-    bounds = [Bounds(problem, machine) for machine in machines]
-    ranked = sorted(
-        (bounds[index].min_score(*sides), index, sides)
+    bounds_by_machine = [Bounds(problem, machine) for machine in machines]
+    queue = [
+        _Sides(bounds_by_machine[index].min_score(rows, columns), index, rows, columns)
         for index, machine in enumerate(machines)
-        for sides in tile_sides(problem, machine)
-    )
+        for rows, columns in tile_sides(problem, machine)
+    ]
+    heapq.heapify(queue)
+
     best = None
     to_beat = math.inf
-    tried = 0
-    for min_score, index, sides in ranked:
-        machine = machines[index]
-        if min_score >= to_beat:
-            break
-        if best and tried > _max_schedules(machine, to_beat):
-            break
-        for tiling in tilings(problem, machine, *sides):
+    tried = [0] * len(machines)  # the number of schedules for each
+    while queue and queue[0].rank < to_beat:
+        sides = heapq.heappop(queue)
+        is_out_of_tries = best and sum(tried) > _max_schedules(machines[0], to_beat)
+        if is_out_of_tries and tried[sides.machine_index] >= _MIN_SCHEDULES_PER_MACHINE:
+            continue
+        machine, bounds = machines[sides.machine_index], bounds_by_machine[sides.machine_index]
+
+        if not sides.knows_chunks:
+            # The first bound supposed one chunk for each tile. A large tile is stored in many, each with its
+            # cost. Without this correction, such tiles would use up all the tries of a short run.
+            chunks = result_chunks(problem, machine, sides.rows, sides.columns)
+            if chunks != (problem.chunks or (sides.rows, sides.columns)):
+                min_score = bounds.min_score(sides.rows, sides.columns, chunks)
+                if min_score >= to_beat or min_score > sides.rank * (1 + _MIN_RISE_TO_POSTPONE):
+                    heapq.heappush(queue, sides._replace(rank=min_score, knows_chunks=True))
+                    continue
+
+        for tiling in tilings(problem, machine, sides.rows, sides.columns):
             wanted = list(filter(is_wanted, schedules(problem, tiling, len(machine.lanes))))
-            tried += len(wanted)
-            if plan := _best_of_tiling(wanted, machine, bounds[index], to_beat):
+            tried[sides.machine_index] += len(wanted)
+            if plan := _best_of_tiling(wanted, machine, bounds, to_beat):
                 best = plan
                 to_beat = plan.estimate.score * (1 - MIN_GAIN)
     return best
@@ -109,10 +140,11 @@ def _best_of_tiling(
     if lanes is None:
         return None
     best = None
+    stationary = [candidates[0].tiling.shape.stationary]
     max_seconds = max_read_seconds(candidates[0], lanes.times, to_beat)
     for schedule in candidates:
         patch_rows, patch_columns = schedule.axes["a"].patch, schedule.axes["b"].patch
-        if bounds.min_read_seconds(patch_rows, patch_columns, lanes.max_kept_bytes) >= max_seconds:
+        if bounds.min_read_seconds(patch_rows, patch_columns, lanes.free_bytes, stationary) >= max_seconds:
             continue
         plan = with_best_reading(schedule, machine, lanes, max_seconds)
         if plan and plan.estimate.score < to_beat:

@@ -49,6 +49,12 @@ def cpu_machines(cores, host_memory, rate=140e9, **rates):
     return [whole, whole.with_lane_per_core()]
 
 
+def mixed_machine(*descriptions):
+    """Return a machine with all the GPUs of several descriptions, such as "2xRTX3080" and "A100"."""
+    machines = [describe_machine(description) for description in descriptions]
+    return replace(machines[0], lanes=tuple(lane for machine in machines for lane in machine.lanes))
+
+
 def with_operands(problem, **changes):
     return replace(problem, a=replace(problem.a, **changes), b=replace(problem.b, **changes))
 

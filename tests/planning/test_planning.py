@@ -1,9 +1,11 @@
-"""The planner's invariants, from integers alone."""
+"""What holds for every plan, and what is expected of the plans for some typical jobs."""
 
+import logging
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -25,6 +27,7 @@ from blockmm.runtime.tiles.blocks import Route
 from blockmm.runtime.tiles.remainder import Remainder
 from blockmm.store.journal import History
 from blockmm.util.geometry import Box
+from tests.support.helpers import integers
 
 GB, TB = 10**9, 10**12
 
@@ -50,7 +53,9 @@ def product_of(rows, depth, columns, chunks=None, strassen=0, triangle=False, a_
     strassen=st.sampled_from([0, 0, 1]),
     triangle=st.booleans(),
 )
-def test_invariants(sides, memories, host_memory, chunks, a_chunk, strassen, triangle):
+def test_a_plan_fits_its_budgets_and_covers_the_product_once(
+    sides, memories, host_memory, chunks, a_chunk, strassen, triangle
+):
     rows, depth, columns = sides[0], sides[1], sides[0 if triangle else 2]
     product = product_of(rows, depth, columns, chunks, strassen, triangle, a_chunk)
     problem = product.problem(History())
@@ -194,3 +199,34 @@ def test_planning_and_the_command_line_import_no_heavy_library():
         )
         == "set()\n"
     )
+
+
+def test_the_order_of_a_gpu_and_the_cpu_does_not_change_the_plan(virtual):
+    virtual(1)
+    first, second = (
+        blockmm.plan("9000x9000", "9000x9000", devices=names, host_memory="1GB")
+        for names in ("0,cpu", "cpu,0")
+    )
+    assert repr(first) == repr(second)
+
+
+def test_a_verbose_plan_says_why_the_others_lost(caplog):
+    caplog.set_level(logging.INFO, "blockmm")
+    blockmm.plan("70711x70711", "70711x70711", machine="10xRTX3080", host_memory="8GB")
+    rival = next(line for line in caplog.messages if "C stays" in line)
+    assert "loses" in rival
+    assert rival.endswith("on time")
+
+
+def test_a_chain_reads_the_budgets_once():
+    with mock.patch("blockmm.util.host.usable_memory", return_value=10**9) as asked:
+        blockmm.chain([integers((8, 8))] * 4)
+    assert asked.call_count == 1
+
+
+def test_a_gram_product_whose_triangle_cannot_fit_is_computed_in_full():
+    x = integers((500, 8))
+    # A square tile of whole chunks would be all of C, which is 1 MB.
+    result = blockmm.matmul(x, x.T, "c.zarr", chunks=(101, 103), host_memory="700kB")
+    assert not result.plan.problem.coverage.is_triangular
+    assert np.array_equal(result, x @ x.T)

@@ -1,10 +1,8 @@
 """A plan's traffic is what the run then moves."""
 
-import logging
 import os
 import random
 from contextlib import suppress
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,7 +19,7 @@ CASES = int(os.environ.get("BLOCKMM_TEST_CASES", "30"))
 
 
 def draw(chance, kind):
-    """The arguments of a call for which the kind of schedule may be on offer."""
+    """Draw a function, its operands and its options, for which a schedule of this kind may be possible."""
     rows, depth, columns = (chance.randint(*span) for span in ((60, 260), (40, 300), (60, 260)))
     if kind is SplitK:
         rows, depth, columns = rows // 6, depth * 20, columns // 6
@@ -60,33 +58,3 @@ def test_a_run_reads_and_uploads_exactly_the_planned_bytes(virtual, monkeypatch,
     assert type(plan.schedule) is kind
     assert stats.bytes_read == pytest.approx(plan.bytes_read, rel=1e-6), plan
     assert stats.bytes_uploaded == pytest.approx(plan.bytes_uploaded, rel=1e-6), plan
-
-
-def test_the_order_of_a_card_and_the_cpu_does_not_change_the_plan(virtual):
-    virtual(1)
-    first, second = (
-        blockmm.plan("9000x9000", "9000x9000", devices=names, host_memory="1GB")
-        for names in ("0,cpu", "cpu,0")
-    )
-    assert repr(first) == repr(second)
-
-
-def test_a_verbose_plan_says_why_the_others_lost(caplog):
-    caplog.set_level(logging.INFO, "blockmm")
-    blockmm.plan("70711x70711", "70711x70711", machine="10xRTX3080", host_memory="8GB")
-    rival = next(line for line in caplog.messages if "C stays" in line)
-    assert "loses" in rival
-    assert rival.endswith("on time")
-
-
-def test_a_chain_reads_the_budgets_once():
-    with mock.patch("blockmm.util.host.usable_memory", return_value=10**9) as asked:
-        blockmm.chain([integers((8, 8))] * 4)
-    assert asked.call_count == 1
-
-
-def test_a_gram_product_whose_triangle_cannot_fit_is_computed_in_full():
-    x = integers((900, 8))
-    result = blockmm.matmul(x, x.T, "c.zarr", chunks=(29, 31), host_memory="500kB")
-    assert not result.plan.problem.coverage.is_triangular
-    assert np.array_equal(result, x @ x.T)
