@@ -84,6 +84,7 @@ class Roster:
     def _ask(self, function: Any, addresses: list[str]) -> dict[str, Any]:
         """Call a function on some workers, and return the answers of those that are still alive."""
         answers = self._client.run(function, workers=addresses, on_error="return") if addresses else {}
+        # Dask gives the broken connection to a dead worker as an OSError.
         for answer in answers.values():
             if isinstance(answer, Exception) and not isinstance(answer, OSError):
                 raise answer

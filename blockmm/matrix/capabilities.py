@@ -112,7 +112,11 @@ class Stacked(Source):
 
     @abstractmethod
     def for_standardizing(self, missing: float | None) -> tuple[Source, float | None]:
-        """Return the shards as they are to be standardised, and the one value that is missing in them."""
+        """Return this stack with each shard's missing values turned into one marker, and that marker.
+
+        Shards may each declare their own fill value, and statistics must skip them all. `missing` is the
+        marker that the user gave, if any.
+        """
 
 
 class Copy(Source):

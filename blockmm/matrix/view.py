@@ -127,6 +127,11 @@ class View(FileAligned, ZeroCopy, Preparable):
         return tuple(description for description, _ in self._steps())
 
     def fingerprint(self) -> Fingerprint | None:
+        """Extend the source's fingerprint by each slice and transform in turn.
+
+        Each step's text is followed by those of all earlier steps, the latest first. That repeats what
+        `content` holds, but it is the format of stored fingerprints, which must keep matching.
+        """
         content = self.source.fingerprint()
         if content is None:
             return None

@@ -1,4 +1,9 @@
-"""A claim about distances as one about a product: D² = [a, ‖a‖², 1] · [−2b, 1, ‖b‖²], about a centre."""
+"""Verify a result of Euclidean distances.
+
+Sampled distances are computed again from differences. To check all of them, their squares are restated as a
+plain product, D² = [a, ‖a‖², 1] · [−2b, 1, ‖b‖²], which Freivalds' method can check. The vectors are centred
+first, so that little cancels.
+"""
 
 from collections.abc import Hashable
 from dataclasses import replace
@@ -12,9 +17,10 @@ from blockmm.util.geometry import Box, cut, overlap, within
 from blockmm.verification.claim import Claim, Sample, ScoreCheck
 from blockmm.verification.reader import Reader
 
-# A distance that was not recomputed may have lost five bits, which is as bad as this many more additions.
-_CANCELLATION = 512
-_CENTRE_LINES = 15
+# A distance that was not rescored may have lost five bits. That is as bad as so many more additions.
+_LOSS_WITHOUT_RESCORING = 2**5
+_EQUIVALENT_ADDITIONS = 512
+_CENTRE_LINES = 15  # The centre is the median of this many rows of A.
 
 
 class _InFloat64(Source):
@@ -38,74 +44,98 @@ class _InFloat64(Source):
 
 
 class _Squared(_InFloat64):
+    """The squares of a result's distances."""
+
     def read(self, box: Box, into: Array) -> None:
         into[...] = Matrix(self._matrix.view).read(box)
         into *= np.abs(into)  # a negative distance must stay wrong
 
 
 class _Lifted(_InFloat64):
-    """Of a matrix whose rows are the vectors, and stored as that is."""
+    """The rows of `vectors`, less the centre and times `factor`, followed by the two `added_columns`."""
 
-    def __init__(self, vectors: Matrix, centre: Array, ends: Array, factor: int) -> None:
+    def __init__(self, vectors: Matrix, centre: Array, added_columns: Array, factor: int) -> None:
         super().__init__(vectors, (vectors.sides[0], vectors.sides[1] + 2))
         self._centre = centre
-        self._ends = ends
+        self._added_columns = added_columns
         self._factor = factor
 
     def read(self, box: Box, into: Array) -> None:
-        (rows, columns), into = (box.T, into.T) if self._matrix.transposed else (box, into)
+        if self._matrix.transposed:
+            box = box.T
+            into = into.T
+        rows, columns = box
         depth = len(self._centre)
         if own := overlap(columns, range(depth)):
             centred = self._matrix.read(Box(rows, own)) - self._centre[own.start : own.stop]
             np.multiply(centred, self._factor, out=into[:, within(own, columns)])
         if added := overlap(columns, range(depth, depth + 2)):
-            into[:, within(added, columns)] = self._ends[
-                rows.start : rows.stop, added.start - depth : added.stop - depth
-            ]
+            wanted = slice(added.start - depth, added.stop - depth)
+            into[:, within(added, columns)] = self._added_columns[rows.start : rows.stop, wanted]
 
 
 class DistanceCheck(ScoreCheck):
+    """Tells the verifier what a result of distances should hold."""
+
     def recompute(self, claim: Claim, sample: Sample, memory: int) -> tuple[Array, Array]:
-        reader, squares = Reader(claim, memory), np.zeros((len(sample.rows), len(sample.columns)))
-        for ks in (
-            cut(range(claim.a.sides[1]), max(1, reader.entries // len(squares))) if squares.size else ()
-        ):
-            lines = [
-                claim.a.read(Box(range(row, row + 1), ks))[0].astype(reader.dtype) for row in sample.rows
-            ]
-            for box, values in reader.blocks(claim.b, Box(ks, sample.columns)):
-                along, columns = box.within(Box(ks, sample.columns))
-                for line, total in zip(lines, squares, strict=True):
-                    total[columns] += np.square(values - line[along, None]).sum(0)
-        distances, (tiny, largest) = np.sqrt(squares), claim.rounding.limits
-        # A selection's distances are all recomputed. Those of a dense result may have lost five bits.
-        relative = (
-            claim.rounding.relative_error * (32 if sample.is_spot_check else 0)
-            + claim.stored_error(FLOAT32)[0]
-        )
-        return distances, np.where(distances <= largest, relative * distances + tiny, np.inf)
+        """Return the sampled distances, and how far the stored ones may be from them."""
+        distances = np.sqrt(_sampled_squares(claim, sample, memory))
+        relative_error = claim.stored_error(FLOAT32)[0]
+        # A thorough check samples only selections, whose distances were all rescored. A spot check may be
+        # looking at a dense result.
+        if sample.is_spot_check:
+            relative_error += _LOSS_WITHOUT_RESCORING * claim.rounding.relative_error
+        tiny, largest = claim.rounding.limits
+        return distances, np.where(distances <= largest, relative_error * distances + tiny, np.inf)
 
     def held_bytes(self, claim: Claim) -> int:
+        """Return the size of both operands' added columns, and of the rows that give the centre."""
         return 16 * (claim.a.sides[0] + claim.b.sides[1]) + 16 * _CENTRE_LINES * claim.a.sides[1]
 
     def as_product(self, claim: Claim, result: Matrix, memory: int) -> tuple[Claim, Matrix]:
-        (height, depth), reader = claim.a.sides, Reader(claim, memory)
-        rows = np.linspace(0, height - 1, min(height, _CENTRE_LINES)).astype(int)
-        lines = [
-            np.nan_to_num(
-                claim.a.read(Box(range(row, row + 1), range(depth))).astype(FLOAT64), posinf=0, neginf=0
-            )
-            for row in rows
-        ]
-        centre = np.median(np.vstack(lines), 0) if lines else np.zeros(depth)
+        """Return the claim that the squared distances are a plain product, and those squares."""
+        reader = Reader(claim, memory)
+        centre = _centre_of(claim.a)
 
-        def lifted(vectors: Matrix, place: int, factor: int) -> Matrix:
-            ends = np.ones((vectors.sides[0], 2))
-            ends[:, place] = 0
+        def lifted(vectors: Matrix, norm_column: int, factor: int) -> Matrix:
+            # One added column has the squared norms, and the other has ones.
+            added = np.ones((vectors.sides[0], 2))
+            added[:, norm_column] = 0
             for box, values in reader.blocks(vectors):
-                ends[box.slices[0], place] += np.square(values - centre[box.slices[1]]).sum(1)
-            return Matrix(_Lifted(vectors, centre, ends, factor), vectors.transposed)
+                rows, along = box.slices
+                added[rows, norm_column] += np.square(values - centre[along]).sum(1)
+            return Matrix(_Lifted(vectors, centre, added, factor), vectors.transposed)
 
-        rounding = claim.rounding._replace(longest_sum=claim.rounding.longest_sum + _CANCELLATION)
-        squares = Claim(lifted(claim.a, 0, 1), lifted(claim.b.T, 1, -2).T, rounding)
-        return squares, Matrix(_Squared(result, result.sides), result.transposed)
+        a = lifted(claim.a, norm_column=0, factor=1)
+        b = lifted(claim.b.T, norm_column=1, factor=-2).T
+        rounding = claim.rounding._replace(longest_sum=claim.rounding.longest_sum + _EQUIVALENT_ADDITIONS)
+        return Claim(a, b, rounding), Matrix(_Squared(result, result.sides), result.transposed)
+
+
+def _sampled_squares(claim: Claim, sample: Sample, memory: int) -> Array:
+    """Sum the squared differences of the sampled pairs, a stretch of the vectors at a time."""
+    squares = np.zeros((len(sample.rows), len(sample.columns)))
+    if not squares.size:
+        return squares
+    reader = Reader(claim, memory)
+    for stretch in cut(range(claim.a.sides[1]), max(1, reader.entries // len(sample.rows))):
+        rows = [
+            claim.a.read(Box(range(row, row + 1), stretch))[0].astype(reader.dtype) for row in sample.rows
+        ]
+        part_of_b = Box(stretch, sample.columns)
+        for box, values in reader.blocks(claim.b, part_of_b):
+            along, columns = box.within(part_of_b)
+            for row, totals in zip(rows, squares, strict=True):
+                totals[columns] += np.square(values - row[along, None]).sum(0)
+    return squares
+
+
+def _centre_of(vectors: Matrix) -> Array:
+    """Return the median of a few evenly spaced rows, in which anything that is not finite counts as 0."""
+    height, depth = vectors.sides
+    if not height:
+        return np.zeros(depth)
+    chosen = np.linspace(0, height - 1, min(height, _CENTRE_LINES)).astype(int)
+    rows = np.vstack([vectors.read(Box(range(row, row + 1), range(depth))).astype(FLOAT64) for row in chosen])
+    centre: Array = np.median(np.nan_to_num(rows, copy=False, posinf=0, neginf=0), 0)
+    return centre

@@ -1,7 +1,8 @@
 """Euclidean distances from one product: [a, −‖a‖²/2, 1] · [b, 1, −‖b‖²/2] = −‖a − b‖²/2.
 
 Giving each vector those two further entries is called *lifting* it. The sum cancels for near vectors, so
-they are centred first, and forms rescore the entries that are still in doubt.
+they are centred first. An entry that may still have lost too many digits is computed again, in the epilogue,
+from the vectors' differences.
 """
 
 from collections.abc import Sequence
@@ -27,9 +28,11 @@ from blockmm.util.arrays import torch_dtype
 from blockmm.util.dtypes import FLOAT32, Array, DType, is_exact
 from blockmm.util.geometry import SIDES, Side, ceil_div, round_up
 
-_LONGEST_SUM = 2048  # the bound on rounding grows with it, and with that the entries in doubt
+# Longer vectors are summed in parts, since the bound on rounding grows with a sum's length.
+_LONGEST_SUM = 2048
 _SAMPLED_LINES = 8  # of each panel, from which the centre is chosen
 _BYTES_MOVED = 40  # for each entry that is centred
+_BOUND_MARGIN = 1.01  # The bound is a share of the squared norms, which are themselves rounded.
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Lifting(PanelTransform):
 
     @property
     def parameters(self) -> Array:
+        """Every panel transform uploads two rows, an offset and a scale. The scale is 1 here."""
         return np.stack([self.centre, np.ones_like(self.centre)])
 
     @property
@@ -49,6 +53,7 @@ class Lifting(PanelTransform):
         raise TypeError("a lifted panel has no transpose")
 
     def of_lines(self, lines: slice) -> tuple[Self, slice]:
+        """Any of the panel's vectors has the same centre, and so needs all the columns of `parameters`."""
         return self, slice(None)
 
     def apply(self, stored: Array, into: Array) -> None:
@@ -56,6 +61,10 @@ class Lifting(PanelTransform):
             np.subtract(stored.astype(np.float64), self.centre, out=into)
 
     def line_offsets(self, lines: Array) -> Array:
+        """Give the host's self-check the term that lifting adds to all the sums of each centred vector.
+
+        A vector that the device may have found out of range gets infinity, which excuses its sums.
+        """
         squares = np.einsum("ik,ik->i", lines, lines)
         return np.where(squares < self.max_square / 2, self.square_factor * squares, np.inf)
 
@@ -70,14 +79,16 @@ class DistanceKernel(Prologue):
 
     @cached_property
     def traits(self) -> KernelTraits:
-        # Its sums are too short for emulation to pay.
+        # The centre is chosen from both panels together, so neither can stay on the device for another tile.
+        # The sums are too short for emulated float64 to pay.
         return replace(self.gemm.traits, inspects_pairs=True, suits_emulation=False)
 
     def upload(self, side: Side) -> Upload:
         """Upload vectors as they are stored, so that their differences lose nothing."""
         dtype = self.stored[SIDES.index(side)]
         if is_exact(dtype) and dtype != np.uint8:
-            dtype = np.result_type(dtype, np.int8)  # torch cannot gather wide unsigned integers.
+            # torch cannot gather wide unsigned integers, so they go as a signed type that holds them.
+            dtype = np.result_type(dtype, np.int8)
         return Upload(dtype, has_parameters=True)
 
     def inspect(self, panels: Sequence[Tensor]) -> list[PanelStatistics]:
@@ -93,7 +104,8 @@ class DistanceKernel(Prologue):
         for along in bands(depth, _LONGEST_SUM):
             samples = [panel[:: ceil_div(len(panel), _SAMPLED_LINES), along].double() for panel in panels]
             centre[along] = torch.cat(samples).nanmedian(0).values.nan_to_num_(0, 0, 0)
-        square_factor = -0.5 + (1.01 * self.error(depth).entrywise if self.is_optimistic else 0)
+        square_factor = -0.5 + (_BOUND_MARGIN * self.error(depth).entrywise if self.is_optimistic else 0)
+        # This leaves room for the sum of two markers, which `prepare` sets to four times as much.
         max_square = float(np.finfo(self.arithmetic.accumulator_dtype).max) / 16
         return [PanelStatistics(transform=Lifting(centre.numpy(), square_factor, max_square))] * len(panels)
 
@@ -109,6 +121,8 @@ class DistanceKernel(Prologue):
         space = scratch.rest()
         squares = self._centre_into(lifted, panel, lane, space)
         is_out_of_range = torch.ge(squares, lifting.max_square, out=space.flat(lines, torch.bool))
+        # A vector whose sums could overflow gets a huge positive term instead, so that all its pairs seem
+        # near and are rescored.
         lifted.masked_fill_(is_out_of_range[:, None], 0)
         squares.mul_(lifting.square_factor).masked_fill_(is_out_of_range, 4 * lifting.max_square)
         # A's squares meet B's ones, and the other way round.
@@ -121,7 +135,8 @@ class DistanceKernel(Prologue):
         """Write the centred vectors into the first columns of `lifted`, and return their squared norms."""
         assert panel.parameters is not None
         lines, depth = panel.values.shape
-        # The difference of two float32 numbers is rounded once in either type, so float32 then loses nothing.
+        # The centre's entries are entries of the data. The difference of two float32 numbers is rounded once
+        # in either type, so float32 then loses nothing.
         is_single = self.arithmetic.accumulator_dtype == FLOAT32 and all(
             np.can_cast(stored, FLOAT32) for stored in self.stored
         )
@@ -149,9 +164,13 @@ class DistanceKernel(Prologue):
 
     def workspace_bytes(self, rows: int, depth: int, columns: int, lane: Processor) -> int:
         width = round_up(depth + 2, lane.traits.pitch)
+        # Each vector has its lifted copy, and at most 32 bytes for its two squared norms and its mask.
         lifted = (rows + columns) * (width * self.arithmetic.panel_bytes + 32)
-        centring = 16 * _band_entries(max(rows, columns) * depth, lane) + 8 * depth + 8 * ALIGNMENT
-        return self.gemm.workspace_bytes(rows, min(width, _LONGEST_SUM), columns, lane) + lifted + centring
+        # Each of the two panels has a band in float64. The centre is converted too.
+        centring = 2 * 8 * _band_entries(max(rows, columns) * depth, lane) + 8 * depth
+        padding = 8 * ALIGNMENT  # of the eight tensors that the two panels may take
+        gemm = self.gemm.workspace_bytes(rows, min(width, _LONGEST_SUM), columns, lane)
+        return gemm + lifted + centring + padding
 
     def step_seconds(self, rows: int, depth: int, columns: int, lane: Processor) -> float:
         centring = (rows + columns) * depth * _BYTES_MOVED / lane.traits.memory_rate
@@ -167,4 +186,7 @@ class DistanceKernel(Prologue):
 
 def _band_entries(entries: int, lane: Processor) -> int:
     """Return how many of a panel's entries are centred at a time."""
-    return max(1, min(entries // 8, lane.traits.cached_entries // 16, lane.traits.piece**2))
+    small_beside_the_panel = entries // 8
+    well_within_the_cache = lane.traits.cached_entries // 16
+    enough_for_full_speed = lane.traits.piece**2
+    return max(1, min(small_beside_the_panel, well_within_the_cache, enough_for_full_speed))

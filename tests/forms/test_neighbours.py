@@ -1,4 +1,4 @@
-"""Distances, running bars and symmetric top-k, against brute force in float64."""
+"""Distances, running cutoffs and symmetric top-k, against brute force in float64."""
 
 from pathlib import Path
 
@@ -404,3 +404,10 @@ def test_slices_have_statistics_and_results_of_their_own():
 def test_other_indices_are_refused(key):
     with pytest.raises(ValueError, match="one slice with a step of 1"):
         blockmm.open_matrix(np.eye(5))[key]
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint64"])
+def test_integers_that_float64_would_round_are_refused(device, dtype):
+    vectors = np.array([[2**53 + 1, 0], [2**53, 0]], dtype)
+    with pytest.raises(blockmm.RangeError, match="whose distances would not be exact"):
+        blockmm.matmul(vectors, vectors.T, metric="euclidean", devices=device)
