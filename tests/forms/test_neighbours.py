@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
 import blockmm
+from blockmm.errors import RangeError
 from blockmm.forms.topk import TopKWriter
 from blockmm.kernels.calibration import Calibration
 from blockmm.metrics import euclidean
@@ -409,5 +410,5 @@ def test_other_indices_are_refused(key):
 @pytest.mark.parametrize("dtype", ["int64", "uint64"])
 def test_integers_that_float64_would_round_are_refused(device, dtype):
     vectors = np.array([[2**53 + 1, 0], [2**53, 0]], dtype)
-    with pytest.raises(blockmm.RangeError, match="whose distances would not be exact"):
+    with pytest.raises(RangeError, match="whose distances would not be exact"):
         blockmm.matmul(vectors, vectors.T, metric="euclidean", devices=device)
