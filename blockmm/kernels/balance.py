@@ -80,7 +80,7 @@ def balance(
 
 def lines_per_band(lines: int, depth: int, lane: Processor) -> int:
     """Return how many lines should pass through temporaries at once, so that those stay in the cache."""
-    entries = min(lane.traits.cached_entries // _BANDS_IN_CACHE, 4 * lane.traits.piece**2)
+    entries = min(lane.traits.cached_entries // _BANDS_IN_CACHE, 4 * lane.traits.piece_side**2)
     return max(1, min(lines, entries // depth))
 
 

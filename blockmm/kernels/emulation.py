@@ -124,7 +124,7 @@ class Emulation(Engine):
     @property
     def _max_piece_shape(self) -> tuple[int, int]:
         """The rows and columns of a piece. It is wide, since A's residues are taken anew for each piece."""
-        return 2 * self.piece, 4 * self.piece
+        return 2 * self.piece_side, 4 * self.piece_side
 
     def scratch_bytes(self, rows: int, depth: int, columns: int) -> int:
         if not self._has_int8_units:

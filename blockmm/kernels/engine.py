@@ -25,7 +25,7 @@ _DEPTH_EDGE = 8  # reading and writing a tile costs as much as this much more de
 
 def product_seconds(rows: int, depth: int, columns: int, rate: float, lane: Processor) -> float:
     """Predict the time of one product at a peak `rate`, of which thin products fall short."""
-    edge = lane.traits.edge
+    edge = lane.traits.extra_side
     return 2 * (rows + edge) * (depth + _DEPTH_EDGE) * (columns + edge) / rate
 
 
@@ -50,7 +50,9 @@ class Engine:
         self.lane = lane
         self.unit = unit
         self.hooks = hooks
-        self.piece = lane.traits.piece  # the side of the squares in which work that needs temporaries goes
+        self.piece_side = (
+            lane.traits.piece_side
+        )  # the side of the squares in which work that needs temporaries goes
         self._real_products = 4 if is_complex else 1
         self._gemm = LIBRARIES[lane.library]
 
@@ -59,10 +61,10 @@ class Engine:
         lane = self.lane
         if self.unit == "float32" and columns <= lane.max_thin_columns:
             return onednn.temporary_bytes(rows, depth, columns)
-        if self.unit not in REDUCED_UNITS or (self.unit in lane.rates and lane.traits.sums_halves):
+        if self.unit not in REDUCED_UNITS or (self.unit in lane.rates and lane.traits.sums_16bit_in_float32):
             return 0
         # Pieces of both panels are widened to float32, or a piece's product is held in 16 and in 32 bits.
-        widened_bytes = 4 * depth * (min(rows, self.piece) + min(columns, self.piece))
+        widened_bytes = 4 * depth * (min(rows, self.piece_side) + min(columns, self.piece_side))
         return 2 * widened_bytes + 6 * piece_entries(rows, columns, lane) + 4 * ALIGNMENT
 
     def seconds(self, rows: int, depth: int, columns: int) -> float:
@@ -101,7 +103,7 @@ class Engine:
             self._widen_each_piece(out, a, b, accumulate, scratch)
         elif self.unit == "tf32":
             self._gemm(out, a, b, accumulate)
-        elif not self.lane.traits.sums_halves:
+        elif not self.lane.traits.sums_16bit_in_float32:
             self._round_each_product(out, a, b, accumulate, scratch)
         else:
             # Without out_dtype, each panel's product would be rounded to 16 bits.
@@ -124,10 +126,10 @@ class Engine:
 
     def _widen_each_piece(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena) -> None:
         """Stand in for a reduced unit that the device lacks, by multiplying in float32."""
-        for columns in bands(out.shape[1], self.piece):
+        for columns in bands(out.shape[1], self.piece_side):
             space = scratch.rest()
             wide_b = self._widen(b[:, columns], space)
-            for rows in bands(out.shape[0], self.piece):
+            for rows in bands(out.shape[0], self.piece_side):
                 self.hooks.before_product()
                 self._gemm(out[rows, columns], self._widen(a[rows], space.rest()), wide_b, accumulate)
 
@@ -145,10 +147,10 @@ class Engine:
         self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool, scratch: Arena
     ) -> None:
         """Use a CPU's bf16 instructions, which torch offers only with a bf16 result."""
-        for columns in bands(out.shape[1], self.piece):
+        for columns in bands(out.shape[1], self.piece_side):
             space = scratch.rest()
             dense_b = space.take_like(b[:, columns]).copy_(b[:, columns])
-            for rows in bands(out.shape[0], self.piece):
+            for rows in bands(out.shape[0], self.piece_side):
                 self.hooks.before_product()
                 part = out[rows, columns]
                 temporaries = space.rest()

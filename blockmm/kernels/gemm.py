@@ -89,7 +89,11 @@ class FloatGemm(Kernel):
             return "int8"
         if is_half(arithmetic.panel_dtype):
             # A CPU's own bf16 units would round the products, so halves are widened there.
-            return "bf16" if is_bfloat16(arithmetic.panel_dtype) and lane.traits.sums_halves else "fp16"
+            return (
+                "bf16"
+                if is_bfloat16(arithmetic.panel_dtype) and lane.traits.sums_16bit_in_float32
+                else "fp16"
+            )
         return "float32" if self._sums_in_single_precision else "float64"
 
     @property
@@ -221,8 +225,8 @@ class ScaledFp16(FloatGemm):
         if not accumulate:
             tile.zero_()
         # Each step has its own scales, so its product is scaled back before it joins the tile's sums.
-        for rows in bands(tile.shape[0], engine.piece):
-            for columns in bands(tile.shape[1], engine.piece):
+        for rows in bands(tile.shape[0], engine.piece_side):
+            for columns in bands(tile.shape[1], engine.piece_side):
                 temporaries = scratch.rest()
                 part = tile[rows, columns]
                 term = temporaries.take(part.shape, tile.dtype)

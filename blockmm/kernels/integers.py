@@ -102,7 +102,9 @@ class ExactProduct(Kernel):
         return Upload(self.byte_types[SIDES.index(side)] if self.byte_types else self.panel_dtype)
 
     def unit(self, lane: Processor) -> str:
-        return self._fastest_method(lane.traits.piece, _PREFERRED_DEPTH, lane.traits.piece, lane).unit
+        return self._fastest_method(
+            lane.traits.piece_side, _PREFERRED_DEPTH, lane.traits.piece_side, lane
+        ).unit
 
     def _fastest_method(
         self, rows: int, depth: int, columns: int, lane: Processor, largest_sum: float = math.inf
@@ -125,8 +127,8 @@ class ExactProduct(Kernel):
         return min(methods, key=lambda method: _method_seconds(rows, depth, columns, lane, method))
 
     def workspace_bytes(self, rows: int, depth: int, columns: int, lane: Processor) -> int:
-        height = int8.padded(min(rows, lane.traits.piece), lane)
-        width = int8.padded(min(columns, lane.traits.piece), lane)
+        height = int8.padded(min(rows, lane.traits.piece_side), lane)
+        width = int8.padded(min(columns, lane.traits.piece_side), lane)
         if self._fastest_method(height, depth, width, lane).unit == "int8":
             # Both packed panels, a line of ones, and copies of one piece's lines, each with its int32 sum.
             lines = sum(int8.padded(side, lane) for side in (rows, columns, 1)) + height + width
@@ -228,12 +230,12 @@ def _add_product_of_bytes(tile: Tensor, a: Tensor, b: Tensor, engine: Engine, sc
         engine.hooks.before_product()
         return int8.multiply(first, second.T, int8.take_sums(first, second, torch.int32, arena))
 
-    for columns in bands(len(b_packed), engine.piece):
+    for columns in bands(len(b_packed), engine.piece_side):
         column_scratch = scratch.rest()
         b_lines = int8.without_gaps(b_packed[columns], column_scratch)
         if a_offset:
             column_sums = product(ones, b_lines, column_scratch)[0].add_(b_offset * depth)
-        for rows in bands(len(a_packed), engine.piece):
+        for rows in bands(len(a_packed), engine.piece_side):
             temporaries = column_scratch.rest()
             a_lines = int8.without_gaps(a_packed[rows], temporaries)
             sums = product(a_lines, b_lines, temporaries)
@@ -255,9 +257,9 @@ def _add_product_in_floats(
     a_limb_bits, b_limb_bits = _limb_widths(a_norm, b_norm, a.values.shape[1])
     float_dtype = getattr(torch, method.unit)
     granule = engine.lane.traits.pitch
-    for columns in even_bands(tile.shape[1], engine.piece, granule):
+    for columns in even_bands(tile.shape[1], engine.piece_side, granule):
         for b_limb in _limbs(b.values[columns], b_norm, b_limb_bits, float_dtype, scratch):
-            for rows in even_bands(tile.shape[0], engine.piece, granule):
+            for rows in even_bands(tile.shape[0], engine.piece_side, granule):
                 for a_limb in _limbs(a.values[rows], a_norm, a_limb_bits, float_dtype, b_limb.scratch):
                     _add_product_of_limbs(tile[rows, columns], a_limb, b_limb, method, engine, a_limb.scratch)
 

@@ -214,7 +214,7 @@ def _mean_and_scale_of(panel: Panel) -> MeanAndScale:
 
 def _band_entries(panel_entries: int, lane: Processor) -> int:
     """Return how many entries are normalised at once: a small share of the panel, which fits the cache."""
-    return max(1, min(panel_entries // 4, lane.traits.cached_entries // 2, lane.traits.piece**2 // 4))
+    return max(1, min(panel_entries // 4, lane.traits.cached_entries // 2, lane.traits.piece_side**2 // 4))
 
 
 def _is_safe_in_float32(mean_and_scale: MeanAndScale) -> bool:

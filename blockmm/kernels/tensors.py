@@ -36,7 +36,7 @@ def even_bands(length: int, max_size: int, granule: int = 1) -> Iterator[slice]:
 
 def piece_entries(rows: int, columns: int, lane: Processor) -> int:
     """Return the entries in the largest piece of a tile that a lane passes through temporaries at once."""
-    return min(rows, lane.traits.piece) * min(columns, lane.traits.piece)
+    return min(rows, lane.traits.piece_side) * min(columns, lane.traits.piece_side)
 
 
 def reach(shape: Sequence[int], strides: Sequence[int]) -> int:

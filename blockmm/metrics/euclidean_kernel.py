@@ -188,5 +188,5 @@ def _band_entries(entries: int, lane: Processor) -> int:
     """Return how many of a panel's entries are centred at a time."""
     small_beside_the_panel = entries // 8
     well_within_the_cache = lane.traits.cached_entries // 16
-    enough_for_full_speed = lane.traits.piece**2
+    enough_for_full_speed = lane.traits.piece_side**2
     return max(1, min(small_beside_the_panel, well_within_the_cache, enough_for_full_speed))

@@ -33,8 +33,8 @@ class BlockShape(NamedTuple):
     nbytes: int  # in the cache; 0 if lanes take zero-copy views of the operand
     run_bytes: int  # that are contiguous in the storage
     pass_seconds: float  # to read the whole operand once
-    across: int  # the blocks that one step of a patch needs
-    deep: int  # the blocks along a tile's range of k
+    per_step: int  # the blocks that one step of a patch needs
+    per_tile: int  # the blocks along a tile's range of k
     is_mapped: bool = False  # whether each lane maps its panels from the page cache
 
 
@@ -63,12 +63,12 @@ def block_shapes(operand: Operand, axis: Axis, depths: Depths, best_rate: float)
             rows, columns = operand.stored(lines, depth)
             run_bytes = operand.item_bytes * columns * (rows if columns >= operand.row_length else 1)
         seconds = read_seconds(Read(operand, read_bytes, run_bytes, nbytes), best_rate)
-        across = ceil_div(axis.patch, lines)
-        deep = ceil_div(depths.tile, depth)
-        shapes.append(BlockShape(lines, depth, nbytes, run_bytes, seconds, across, deep))
+        per_step = ceil_div(axis.patch, lines)
+        per_tile = ceil_div(depths.tile, depth)
+        shapes.append(BlockShape(lines, depth, nbytes, run_bytes, seconds, per_step, per_tile))
 
     useful: list[BlockShape] = []
-    for shape in sorted(shapes, key=lambda shape: (shape.across * shape.nbytes, shape.pass_seconds)):
+    for shape in sorted(shapes, key=lambda shape: (shape.per_step * shape.nbytes, shape.pass_seconds)):
         if not useful or shape.pass_seconds < (1 - _MIN_GAIN) * useful[-1].pass_seconds:
             useful.append(shape)
     return useful

@@ -1,7 +1,7 @@
-"""Which part of C a schedule computes: all of it, or one triangle of a symmetric product (as SYRK does).
+"""Say which part of C a schedule computes: all of it, or one triangle of a symmetric product, as SYRK does.
 
-This is the one place that knows of the triangle. Schedules, lanes and forms ask a `Coverage` what it means
-for them.
+A product's `Coverage` is the only record of that choice. Schedules, lanes and forms ask it what follows for
+them, such as how many tiles there are and how often each row of A or column of B (a *line*) is needed.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from blockmm.util.geometry import Box, Side
 
 @dataclass(frozen=True)
 class Coverage:
-    """Every entry of C is computed."""
+    """Every entry of C is computed. `UpperTriangle` overrides what differs for a symmetric product."""
 
     # A triangle has square tiles and patches, so that the diagonal crosses them from corner to corner.
     is_triangular = False
@@ -64,10 +64,10 @@ class UpperTriangle(Coverage):
         return down * (down + 1) // 2
 
     def line_uses(self, side: Side, lines: int, cell_lines: int, partner_cells: int) -> int:
-        # B's lines in the nth column of cells are needed by n cells. A's lines are needed by the others of
-        # their row, and by the one on the diagonal.
-        whole, rest = divmod(lines, cell_lines)
-        uses_of_b = cell_lines * whole * (whole + 1) // 2 + rest * (whole + 1)
+        # B's lines in the nth column of cells are needed by n cells. A's lines in the nth row are needed
+        # by the cells from the diagonal on, which are partner_cells + 1 - n.
+        whole_cells, last_lines = divmod(lines, cell_lines)
+        uses_of_b = cell_lines * whole_cells * (whole_cells + 1) // 2 + last_lines * (whole_cells + 1)
         return uses_of_b if side == "b" else (partner_cells + 1) * lines - uses_of_b
 
     def mean_tile_share(self, down: int, diagonal_share: float) -> float:

@@ -54,7 +54,7 @@ def estimate(schedule: Schedule, machine: Machine, lanes: LaneTimes, reading: Re
     # patch or a sweep is read, so they wait only for as long as reading it takes more than computing it.
     first_step = outer.first_step + inner.first_step
     patch_wait = outer.first_patch + inner.first_patch - lanes.busy * schedule.splits / schedule.patch_count
-    inner_pass = reading.blocks[schedule.inner].cut.pass_seconds
+    inner_pass = reading.blocks[schedule.inner].shape.pass_seconds
     sweep_wait = outer.first_patch + inner_pass - lanes.busy / schedule.sweeps
     waiting = max(lanes.before, first_step, max(patch_wait, sweep_wait) + lanes.step_latency)
 
@@ -100,12 +100,12 @@ class _ReadTiming(NamedTuple):
 
 def _read_timing(schedule: Schedule, machine: Machine, reading: Reading, side: Side) -> _ReadTiming:
     axis, blocks = schedule.axes[side], reading.blocks[side]
-    cut = blocks.cut
-    total = cut.pass_seconds * reading.lines_read[side] / axis.extent
-    first_patch = min(total, cut.pass_seconds * max(axis.patch, cut.lines) / axis.extent)
+    shape = blocks.shape
+    total = shape.pass_seconds * reading.lines_read[side] / axis.extent
+    first_patch = min(total, shape.pass_seconds * max(axis.patch, shape.lines) / axis.extent)
     # If there are more lanes than a patch has tiles, they start on several patches at once.
-    first_patches = 1 if blocks.lasts_a_sweep else blocks.scopes
-    first_step = first_patch * cut.depth / schedule.problem.extents[1] * first_patches
+    first_patches = 1 if blocks.lasts_a_sweep else blocks.open_scopes
+    first_step = first_patch * shape.depth / schedule.problem.extents[1] * first_patches
     later = max(0.0, total - first_step)
 
     if is_read_between_steps(schedule, machine, side):
@@ -113,8 +113,8 @@ def _read_timing(schedule: Schedule, machine: Machine, reading: Reading, side: S
     stalls = 0.0
     if blocks.buffers:
         # The lanes stand still while those blocks of the next step are read that have no spare buffer.
-        spare_buffers = blocks.buffers - blocks.scopes * cut.across
-        stalls = max(0.0, 1 - spare_buffers / cut.across) * later
+        spare_buffers = blocks.buffers - blocks.open_scopes * shape.per_step
+        stalls = max(0.0, 1 - spare_buffers / shape.per_step) * later
     share_of_cores = _share_of_cores(schedule.problem.operand(side), machine)
     return _ReadTiming(first_step, first_patch, stalls, (total - stalls) * share_of_cores)
 

@@ -199,7 +199,7 @@ def _multiply_seconds(
     seconds = tile.steps * problem.kernel.step_seconds(rows, depth, columns, lane)
     if shape.is_fused:
         # Each strip is a product of its own, and pays for being thin.
-        seconds *= (rows + strips * traits.edge) / (rows + traits.edge)
+        seconds *= (rows + strips * traits.extra_side) / (rows + traits.extra_side)
     elif problem.form.is_selective and traits.is_synchronous:
         # The sums are written out of the cache and read back, while all the lanes share the memory's rate.
         moved_bytes = _PASSES_OVER_UNCACHED_SUMS * tile.entries * problem.accumulator_bytes

@@ -22,11 +22,11 @@ class DeviceTraits:
     # Whether its calls do the work and do not queue it, so that all stages take turns on the same cores.
     is_synchronous: bool
     # Whether its products of 16-bit floats can be accumulated in float32.
-    sums_halves: bool
+    sums_16bit_in_float32: bool
     # Every row of a matrix that it multiplies starts at a multiple of so many bytes.
     pitch: int
     # Work that needs temporaries is cut into squares of this side, the least that runs at full speed.
-    piece: int
+    piece_side: int
     # Every side of an int8 product is a multiple of this.
     int8_granule: int
     # So many entries are still in its cache when a second pass over them starts.
@@ -42,7 +42,7 @@ class DeviceTraits:
     # The share of a tile's time by which one lane may fall behind the others.
     slow_lane_loss: float
     # Thin products fall short of the peak rate, as if each side of the result were this much longer.
-    edge: int
+    extra_side: int
     # Bytes a second in elementwise passes over its memory.
     memory_rate: float
     # Entries a second that an epilogue examines in one pass.
@@ -58,9 +58,9 @@ class DeviceTraits:
 CPU = DeviceTraits(
     shares_host_memory=True,
     is_synchronous=True,
-    sums_halves=False,
+    sums_16bit_in_float32=False,
     pitch=1,
-    piece=2048,
+    piece_side=2048,
     int8_granule=1,
     cached_entries=1 << 21,
     step_bytes=128 << 20,
@@ -68,7 +68,7 @@ CPU = DeviceTraits(
     tile_overhead=1e-3,
     chunk_seconds=6e-3,  # A writer that wakes from a flush must also wait for a core.
     slow_lane_loss=0.1,  # The system spreads another program's load over all the cores.
-    edge=24,
+    extra_side=24,
     memory_rate=30e9,
     scan_rate=3e9,
     filter_overhead=1e-3,
@@ -78,9 +78,9 @@ CPU = DeviceTraits(
 CUDA = DeviceTraits(
     shares_host_memory=False,
     is_synchronous=False,
-    sums_halves=True,
+    sums_16bit_in_float32=True,
     pitch=16,  # Rows that start elsewhere get tensor-core kernels that are two or three times slower.
-    piece=4096,
+    piece_side=4096,
     int8_granule=32,
     cached_entries=1 << 62,  # A further launch costs more than the cache would save.
     step_bytes=256 << 20,
@@ -88,7 +88,7 @@ CUDA = DeviceTraits(
     tile_overhead=3e-3,
     chunk_seconds=1e-3,
     slow_lane_loss=0.5,  # Another program on a shared GPU may take half of its speed.
-    edge=8,
+    extra_side=8,
     memory_rate=600e9,
     scan_rate=1.5e11,
     filter_overhead=1e-3,

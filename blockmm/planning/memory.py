@@ -212,7 +212,7 @@ def _next_smaller(problem: Problem, shape: LaneShape, chunks: Chunks) -> LaneSha
     return with_thinner_steps if shape.depth > MIN_SIDE and not shape.is_fused else None
 
 
-def most_readers(machine: Machine) -> int:
+def max_readers(machine: Machine) -> int:
     """Return the number of reader threads where memory does not limit it."""
     return min(_MAX_READERS, 2 * machine.cores)
 
@@ -224,7 +224,7 @@ def plan_readers(problem: Problem, machine: Machine) -> Readers:
         return Readers(threads=0, entries=1, scratch_bytes=0)
     if not any(operand.layout.scratch_per_entry for operand in operands):
         entries = _READ_BYTES // max(operand.item_bytes for operand in operands)
-        return Readers(most_readers(machine), entries, scratch_bytes=0)
+        return Readers(max_readers(machine), entries, scratch_bytes=0)
 
     # Reads that decode hold memory of their own. They are made smaller and fewer, to keep all of that within
     # about a twelfth of the budget, but a read is never less than one chunk.
@@ -235,5 +235,5 @@ def plan_readers(problem: Problem, machine: Machine) -> Readers:
         max(entries, math.prod(operand.layout.chunk)) * operand.layout.scratch_per_entry
         for operand in operands
     )
-    threads = max(1, min(most_readers(machine), machine.host_memory // 12 // scratch_bytes))
+    threads = max(1, min(max_readers(machine), machine.host_memory // 12 // scratch_bytes))
     return Readers(threads, entries, threads * scratch_bytes)

@@ -111,7 +111,7 @@ class LocalPlan(Plan):
         rows, columns = self.shape
         depth = len(problem.region.depth)
         models = Counter(lane.model for lane in self.machine.lanes)
-        a, b = self.reading.blocks["a"].cut, self.reading.blocks["b"].cut
+        a, b = self.reading.blocks["a"].shape, self.reading.blocks["b"].shape
         stages = ", ".join(
             f"{stage} {format_seconds(time)}" for stage, time in self.estimate.stage_seconds.items()
         )

@@ -66,22 +66,31 @@ class Operand:
 class KernelTraits:
     """The facts about a kernel that shape a plan, beside its memory and its time."""
 
-    preferred_depth: int  # of a step; a shallower one runs below the kernel's full rate
-    diagonal_bands: int = 12  # in which a tile on the diagonal is cut; it then does 1/2 + 1/24 of the work
-    products_per_step: int = 1  # between which a CPU can stop
-    inspection_passes: int = 0  # what inspecting a panel costs the host, in copies of that panel
-    inspects_pairs: bool = False  # whether a staged panel depends on its partner, and so cannot stay on a GPU
-    scales_lines: bool = False  # whether staging may scale a panel's lines, and so must copy it
-    shows_rate: bool = (
-        False  # whether its time is that of plain products, from which a device's rate is learnt
-    )
-    suits_emulation: bool = True  # whether emulated float64 could be worth suggesting
+    # A step that is shallower than this runs below the kernel's full rate.
+    preferred_depth: int
+    # A tile on the diagonal of a triangle is cut into so many bands. With 12 it does 1/2 + 1/24 of the work.
+    diagonal_bands: int = 12
+    # A step consists of so many products, between which a CPU can stop.
+    products_per_step: int = 1
+    # Inspecting a panel before it is staged costs the host as much as so many copies of it.
+    inspection_passes: int = 0
+    # Whether a staged panel depends on its partner, and so cannot stay on a GPU for the next tile.
+    inspects_pairs: bool = False
+    # Whether staging may scale a panel's lines, and so must copy it.
+    scales_lines: bool = False
+    # Whether its time is that of plain products, from which a device's rate can be learnt.
+    shows_rate: bool = False
+    # Whether emulated float64 could be worth suggesting in its place.
+    suits_emulation: bool = True
     # The units on which it often stops between products for work that one core does best.
     units_with_serial_passes: tuple[str, ...] = ()
 
 
 class KernelNeeds(Protocol):
-    """What the planner asks of a `Kernel`, which describes each member."""
+    """What the planner asks of the kernel, which multiplies panels: the memory and time of one step.
+
+    `kernels.base.Kernel` describes each member.
+    """
 
     @property
     def traits(self) -> KernelTraits: ...
@@ -91,12 +100,15 @@ class KernelNeeds(Protocol):
 
 
 class FormNeeds(Protocol):
-    """What the planner asks of a form. `forms.needs.Needs` describes each member."""
+    """What the planner asks of the form, whose *epilogue* turns each strip of sums into what is stored.
 
-    on_disk: bool
-    needs_whole_rows: bool
-    needs_vectors: bool
-    is_selective: bool
+    Sizes and times are those for one strip. `forms.needs.Needs` describes each method.
+    """
+
+    on_disk: bool  # whether the result is stored, and not returned in memory
+    needs_whole_rows: bool  # whether a row is final only when all of its tiles are
+    needs_vectors: bool  # whether the epilogue looks at the whole lines from which a strip was multiplied
+    is_selective: bool  # whether it keeps so few entries that little leaves the device
 
     def download_bytes(self, rows: int, columns: int) -> int: ...
     def side_input_bytes(self, rows: int, columns: int) -> int: ...

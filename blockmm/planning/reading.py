@@ -23,11 +23,11 @@ _READ_AHEAD_BYTES = 128_000_000  # for each lane, which is enough to ride out a 
 class OperandReading(NamedTuple):
     """How one operand is read and cached."""
 
-    cut: BlockShape
+    shape: BlockShape
     kept_from: int  # The blocks from this line on stay for the whole run.
     lasts_a_sweep: bool  # whether the other blocks stay for a sweep, or else for a patch
-    scopes: int  # how many such sweeps or patches are in progress at once
-    needed: int  # the number of buffers with which one scope can always go on
+    open_scopes: int  # how many such sweeps or patches are in progress at once
+    buffers_per_scope: int  # the number of buffers with which one scope can always go on
     buffers: int  # the size of the pool for all the blocks that do not stay for the whole run
 
 
@@ -144,7 +144,7 @@ def _reading(
     seconds = 0.0
     for side in SIDES:
         bytes_read += lines_read[side] * len(problem.region.depth) * problem.operand(side).item_bytes
-        seconds += lines_read[side] / axes[side].extent * blocks[side].cut.pass_seconds
+        seconds += lines_read[side] / axes[side].extent * blocks[side].shape.pass_seconds
     return Reading(blocks, is_shared, lines_read, cache_bytes, bytes_read, seconds)
 
 
@@ -177,9 +177,9 @@ def _keep_what_fits(
 
     # Keep the lines of as many of the last patches as leave room to read one step ahead.
     keeping_none = keeping_inner_from(inner_axis.extent)
-    step_bytes = outer.across * outer.nbytes + inner.across * inner.nbytes
+    step_bytes = outer.per_step * outer.nbytes + inner.per_step * inner.nbytes
     spare_bytes = free_bytes - _min_cache_bytes(schedule, keeping_none, is_shared) - step_bytes
-    patch_bytes = inner.across * inner.deep * inner.nbytes
+    patch_bytes = inner.per_step * inner.per_tile * inner.nbytes
     kept_patches = min(inner_axis.patches - 1, spare_bytes // patch_bytes)
     if kept_patches <= 0:
         return keeping_none
@@ -198,14 +198,14 @@ def _with_fewest_buffers(
     all_scopes = schedule.sweeps if lasts_a_sweep else schedule.patch_count
     open_scopes = min(all_scopes, ceil_div(schedule.lanes * all_scopes, schedule.tile_count))
     # A patch holds the blocks of one step at a time. A sweep holds all of k, for its later patches.
-    per_scope = shape.across * (shape.deep if lasts_a_sweep else 1)
+    per_scope = shape.per_step * (shape.per_tile if lasts_a_sweep else 1)
     buffers = per_scope * open_scopes if kept_from else 0
     return OperandReading(shape, kept_from, lasts_a_sweep, open_scopes, per_scope, buffers)
 
 
 def _block_count(schedule: Schedule, shape: BlockShape, lines: int) -> int:
     """Count the blocks that hold so many lines, over all of k."""
-    return ceil_div(lines, shape.lines) * shape.deep * schedule.splits
+    return ceil_div(lines, shape.lines) * shape.per_tile * schedule.splits
 
 
 def _min_cache_bytes(schedule: Schedule, blocks: dict[Side, OperandReading], is_shared: bool) -> int:
@@ -214,14 +214,14 @@ def _min_cache_bytes(schedule: Schedule, blocks: dict[Side, OperandReading], is_
     pool_bytes = 0
     for side, of_side in blocks.items():
         kept_lines = schedule.axes[side].extent - of_side.kept_from
-        kept_bytes.append(_block_count(schedule, of_side.cut, kept_lines) * of_side.cut.nbytes)
-        pool_bytes += of_side.buffers * of_side.cut.nbytes
+        kept_bytes.append(_block_count(schedule, of_side.shape, kept_lines) * of_side.shape.nbytes)
+        pool_bytes += of_side.buffers * of_side.shape.nbytes
     return pool_bytes + (max(kept_bytes) if is_shared else sum(kept_bytes))
 
 
 def _lines_read(schedule: Schedule, side: Side, blocks: OperandReading) -> int:
     """Count an operand's lines, each as often as it is read."""
-    if blocks.cut.is_mapped:
+    if blocks.shape.is_mapped:
         return schedule.lines_uploaded(side)  # Every tile maps its own.
     extent = schedule.axes[side].extent
     if blocks.lasts_a_sweep:
@@ -245,25 +245,27 @@ def _add_read_ahead(
     problem = schedule.problem
     rate = min(best_rate(problem.a, machine), best_rate(problem.b, machine))
     ahead_bytes = sum(_READ_AHEAD_BYTES + int(lane.startup_seconds * rate) for lane in machine.lanes)
-    patch_bytes = {side: each.cut.across * each.cut.deep * each.cut.nbytes for side, each in pooled.items()}
+    patch_bytes = {
+        side: each.shape.per_step * each.shape.per_tile * each.shape.nbytes for side, each in pooled.items()
+    }
 
     # Each operand asks for one step, then for a step of every open scope, and then for its share of the rest.
     requests, max_buffers = {}, {}
     for side, of_side in pooled.items():
-        cut = of_side.cut
+        shape = of_side.shape
         share_bytes = ahead_bytes * patch_bytes[side] // sum(patch_bytes.values())
-        requests[side] = cut.across, cut.across * of_side.scopes, share_bytes // cut.nbytes
-        max_buffers[side] = _block_count(schedule, cut, of_side.kept_from) + cut.across
+        requests[side] = shape.per_step, shape.per_step * of_side.open_scopes, share_bytes // shape.nbytes
+        max_buffers[side] = _block_count(schedule, shape, of_side.kept_from) + shape.per_step
 
     # The requests are granted in rounds, so that neither operand goes short.
     buffers = {side: of_side.buffers for side, of_side in pooled.items()}
     given_bytes = 0
     for turn in range(3):
         for side, of_side in pooled.items():
-            affordable = (spare_bytes - given_bytes) // of_side.cut.nbytes
+            affordable = (spare_bytes - given_bytes) // of_side.shape.nbytes
             granted = max(0, min(requests[side][turn], affordable, max_buffers[side] - buffers[side]))
             buffers[side] += granted
-            given_bytes += granted * of_side.cut.nbytes
+            given_bytes += granted * of_side.shape.nbytes
     for side, of_side in pooled.items():
         blocks[side] = of_side._replace(buffers=buffers[side])
     return given_bytes

@@ -159,7 +159,7 @@ class Schedule:
         """Return the operands whose panels are uploaded for a tile."""
         return SIDES
 
-    def deal(
+    def next_tile(
         self, pending: Sequence[Tile], unfinished: Sequence[Tile], held: list[range | None]
     ) -> Tile | None:
         """Choose the next tile for a free lane, or return None if it has to wait.
@@ -198,7 +198,7 @@ class OperandStationary(Schedule):
     def sides_loaded(self, tile: Tile) -> tuple[Side, ...]:
         return SIDES if self._starts_sweep(tile) else (self.inner,)
 
-    def deal(
+    def next_tile(
         self, pending: Sequence[Tile], unfinished: Sequence[Tile], held: list[range | None]
     ) -> Tile | None:
         """Prefer a tile for the lines that the lane holds, so that nothing is uploaded twice."""
@@ -239,7 +239,7 @@ class SplitK(Schedule):
         writer_bytes = form.writer_bytes(shape.rows, shape.strip_rows, shape.columns)
         return (self.open_splits + 1) * self.problem.sums_bytes + epilogue_bytes + writer_bytes
 
-    def deal(
+    def next_tile(
         self, pending: Sequence[Tile], unfinished: Sequence[Tile], held: list[range | None]
     ) -> Tile | None:
         """Take the earliest range of k, unless the host has no room for it until an older one is finished."""

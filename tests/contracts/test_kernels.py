@@ -56,14 +56,16 @@ def test_every_class_of_kernel_is_covered():
 def lane(request, virtual):
     """Its pieces are small, so that a tile has several."""
     if request.param == "cpu":
-        yield Processor("cpu", "CPU", replace(CPU, piece=16), 1 << 30, {"float32": 1e11, "float64": 5e10})
+        yield Processor(
+            "cpu", "CPU", replace(CPU, piece_side=16), 1 << 30, {"float32": 1e11, "float64": 5e10}
+        )
         return
     cuda = virtual(1)
     card = replace(describe_machine("RTX3080").lanes[0], uuid=cuda.cards[0].uuid)
     device = open_device(card, "test", lambda *span: None)
     device.start()
     with device.compute.using():
-        yield replace(card, traits=replace(card.traits, piece=32))
+        yield replace(card, traits=replace(card.traits, piece_side=32))
     device.release()
     assert cuda.odd_products == 0
 

@@ -135,7 +135,7 @@ def test_on_normal_data_the_error_is_within_twice_the_native_one(device, depth):
 @pytest.mark.parametrize("orders", ["CC", "FF"])
 def test_ragged_pieces_and_a_value_that_is_not_finite_in_some(device, monkeypatch, orders):
     for traits in (CPU, CUDA):
-        monkeypatch.setitem(vars(traits), "piece", 16)
+        monkeypatch.setitem(vars(traits), "piece_side", 16)
     a, b = (
         np.asarray(x, order=order) for x, order in zip(operands("normal", 33, 51, 67), orders, strict=True)
     )

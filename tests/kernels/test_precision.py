@@ -258,7 +258,7 @@ def test_bytes_run_on_the_units_that_are_priced(virtual, dtype, extreme, capabil
 @pytest.mark.parametrize("types", [*itertools.product(["int8", "uint8"], repeat=2)], ids=str)
 def test_bytes_in_every_layout_with_ragged_pieces(device, monkeypatch, types):
     for traits in (CPU, CUDA):
-        monkeypatch.setitem(vars(traits), "piece", 32)
+        monkeypatch.setitem(vars(traits), "piece_side", 32)
     random = np.random.default_rng(0)
     shapes = [(33, 21, 70), (1, 9, 5), (5, 1, 3), (40, 7, 1), (2, 140_000, 2)]
     for (rows, depth, columns), orders in itertools.product(shapes, ("CF", "FC")):

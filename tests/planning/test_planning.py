@@ -131,7 +131,7 @@ def test_the_reference_job_reads_each_input_once(host_memory):
 def test_terabyte_matrices():
     plan = blockmm.plan("500000x500000", "500000x500000", machine="10xRTX3080")
     assert plan.bytes_read <= 8.5 * TB
-    assert min(blocks.cut.run_bytes for blocks in plan.reading.blocks.values()) >= 256 << 10
+    assert min(blocks.shape.run_bytes for blocks in plan.reading.blocks.values()) >= 256 << 10
     assert plan.bytes_uploaded <= 30 * TB
 
 

@@ -126,7 +126,7 @@ def test_a_forced_tile_that_fits_only_without_partial_windows_is_read(plan_from_
         plan_from_cache(sweep.Job((4000, 4000, 16_000), f"{budget}MB"), tile=(2000, 500, 8000))
         for budget in range(100, 200, 10)
     ]
-    assert {plan.reading.blocks["b"].cut.is_mapped for plan in plans} == {False, True}
+    assert {plan.reading.blocks["b"].shape.is_mapped for plan in plans} == {False, True}
     for plan in plans:
         mapped = plans[-1].problem
         assert plan_for_tiling(mapped, plan.tiling, plan.machine).tiling == plan.tiling

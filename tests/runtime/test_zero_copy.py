@@ -36,7 +36,7 @@ def path(monkeypatch):
 
 
 def is_mapped(result):
-    return any(blocks.cut.is_mapped for blocks in result.plan.reading.blocks.values())
+    return any(blocks.shape.is_mapped for blocks in result.plan.reading.blocks.values())
 
 
 @pytest.mark.parametrize("devices", ["cpu", "cpu,cpu"])
@@ -134,7 +134,7 @@ for name in ("x.npy", "large.npy", "large.npy"):
     Path("/proc/self/clear_refs").write_text("5")
     before, x = resident("VmRSS"), blockmm.open_matrix(name)
     result = blockmm.matmul(x, np.ones(x.shape[1], np.float32), host_memory="40MB")
-assert result.plan.reading.blocks["a"].cut.is_mapped
+assert result.plan.reading.blocks["a"].shape.is_mapped
 print(resident("VmHWM") - before)
 """
 

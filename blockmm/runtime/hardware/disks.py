@@ -15,7 +15,7 @@ from blockmm.matrix.queries import array_for_reading, can_be_mapped, locations_o
 from blockmm.matrix.source import Source
 from blockmm.planning.layout import Access, StorageLayout
 from blockmm.planning.machine import Machine
-from blockmm.planning.memory import most_readers
+from blockmm.planning.memory import max_readers
 from blockmm.store.destination import Destination
 from blockmm.util import page_cache, system
 from blockmm.util.geometry import Box, ceil_div
@@ -118,7 +118,7 @@ def _probe(source: Source, machine: Machine) -> float | None:
     chunk_entries = math.prod(source.layout.chunk)
     first_entries = _FIRST_PIECE_BYTES // item_bytes
     affordable_entries = min(machine.host_memory, source.nbytes) // 2 // memory_per_entry
-    threads = min(most_readers(machine), affordable_entries // max(chunk_entries, first_entries))
+    threads = min(max_readers(machine), affordable_entries // max(chunk_entries, first_entries))
     if not threads or chunk_entries * item_bytes > 2 * _LARGEST_PIECE_BYTES:
         return None
     max_entries = max(chunk_entries, min(_LARGEST_PIECE_BYTES // item_bytes, affordable_entries // threads))

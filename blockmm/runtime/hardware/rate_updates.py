@@ -121,7 +121,7 @@ def _planned_reads(product: Product, plan: LocalPlan, bytes_read: int) -> _Plann
         if not key or operand.access.is_cached:
             continue
         passes = plan.reading.lines_read[side] / plan.schedule.axes[side].extent
-        seconds = share_done * passes * plan.reading.blocks[side].cut.pass_seconds
+        seconds = share_done * passes * plan.reading.blocks[side].shape.pass_seconds
         if (key, "read") in reads:  # Both operands are on one disk.
             seconds += reads[key, "read"].seconds
         reads[key, "read"] = _Planned(best_rate(operand, plan.machine), seconds)

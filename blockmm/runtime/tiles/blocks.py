@@ -29,8 +29,8 @@ class Route:
         schedule = plan.schedule
         reading = plan.reading
         self.source = product.streamed(side)
-        self.is_zero_copy = not reading.blocks[side].cut.nbytes  # and so has no blocks in the cache
-        self.is_mapped = reading.blocks[side].cut.is_mapped
+        self.is_zero_copy = not reading.blocks[side].shape.nbytes  # and so has no blocks in the cache
+        self.is_mapped = reading.blocks[side].shape.is_mapped
         self.prefetched = 0  # The blocks before this index have been asked for already.
         self._rows_follow_depth = plan.problem.operand(side).rows_follow_depth
         self._transform_of = partial(product.panel_transform, side)
@@ -45,37 +45,42 @@ class Route:
         uses_outer_blocks = reading.is_shared and (lasts_whole_run or sweep == patch)
         self.owner: Side = schedule.outer if uses_outer_blocks else side  # whose pool holds its blocks
         blocks = reading.blocks[self.owner]
-        self.cut = blocks.cut
-        self.count = ceil_div(len(tile.depth), self.cut.depth)
-        first_line = self._lines.start - offset % self.cut.lines
-        self._block_lines = overlap(range(first_line, first_line + self.cut.lines), all_lines)
+        self.block_shape = blocks.shape
+        self.count = ceil_div(len(tile.depth), self.block_shape.depth)
+        first_line = self._lines.start - offset % self.block_shape.lines
+        self._block_lines = overlap(range(first_line, first_line + self.block_shape.lines), all_lines)
 
         patch_number = (sweep * schedule.sweep_length + patch) * schedule.splits + split
         scope = sweep if blocks.lasts_a_sweep else patch_number
         self.scope = None if lasts_whole_run else scope
-        self._first_serial = scope * self.cut.deep * self.cut.across
+        self._first_serial = scope * self.block_shape.per_tile * self.block_shape.per_step
         # A sweep's blocks can go only as its last patch passes them.
         self._frees_blocks_behind_it = not blocks.lasts_a_sweep or patch == schedule.sweep_length - 1
 
     def index(self, k: int) -> int:
         """Return the index of the block that holds the panel at `k`."""
-        return (k - self._depth.start) // self.cut.depth
+        return (k - self._depth.start) // self.block_shape.depth
 
     def depth(self, index: int) -> range:
         """Return a block's range of k."""
-        start = self._depth.start + index * self.cut.depth
-        return range(start, min(start + self.cut.depth, self._depth.stop))
+        start = self._depth.start + index * self.block_shape.depth
+        return range(start, min(start + self.block_shape.depth, self._depth.stop))
 
     def key(self, index: int) -> Hashable:
         """Return a block's name in the cache, which is the same for all the routes that share it."""
-        return self.owner, self.scope, self._block_lines.start, self._depth.start + index * self.cut.depth
+        return (
+            self.owner,
+            self.scope,
+            self._block_lines.start,
+            self._depth.start + index * self.block_shape.depth,
+        )
 
     def box(self, index: int) -> Box:
         """Return a block's rectangle, in the source's own orientation."""
         return self._stored_box(self._block_lines, self.depth(index))
 
     def serial(self, index: int) -> int:
-        return self._first_serial + index * self.cut.across
+        return self._first_serial + index * self.block_shape.per_step
 
     def first_needed(self, k: int) -> int:
         """Return the first serial that its scope must keep because of this tile, which has come to `k`."""

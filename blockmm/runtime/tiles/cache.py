@@ -227,8 +227,8 @@ class HostCache:
     def _reach(self, side: Side) -> int:
         """Return how many blocks a tile may have ahead of it, so that a stalled lane leaves others theirs."""
         blocks = self._plan.reading.blocks[side]
-        sharers = blocks.scopes if self._is_strict else len(self._plan.lanes)
-        return max(blocks.needed, blocks.buffers // sharers)
+        sharers = blocks.open_scopes if self._is_strict else len(self._plan.lanes)
+        return max(blocks.buffers_per_scope, blocks.buffers // sharers)
 
     def _update_forecast(self) -> None:
         """Work out which blocks the present and the coming tiles need, unless nothing has changed."""
@@ -249,7 +249,7 @@ class HostCache:
         """Make a block's entry, if there is a buffer for it. `step_keys` are those of a step that waits."""
         if route.scope is None:
             # The plan has memory for the blocks that stay for the whole run, beside the pools.
-            memory: Array | None = system.allocate_for_reading(route.cut.nbytes)
+            memory: Array | None = system.allocate_for_reading(route.block_shape.nbytes)
         else:
             memory = self._take_buffer(route.owner, route.serial(index), step_keys)
         if memory is None:
@@ -274,7 +274,7 @@ class HostCache:
         if self._is_strict and self._would_starve_hindmost_tile(side, serial, evictable):
             return None
         if not evictable and len(pool) < blocks.buffers:
-            return system.allocate_for_reading(blocks.cut.nbytes)
+            return system.allocate_for_reading(blocks.shape.nbytes)
         if not evictable and step_keys and not self._is_strict:
             evictable = sorted((entry for entry in pool if entry.is_idle), key=lambda entry: -entry.serial)
         victim = next((entry for entry in evictable if entry.key not in step_keys), None)
@@ -302,9 +302,9 @@ class HostCache:
         if not first_needed:
             return False
         blocks = self._plan.reading.blocks[side]
-        first_ahead = min(map(min, first_needed.values())) + blocks.needed
+        first_ahead = min(map(min, first_needed.values())) + blocks.buffers_per_scope
         ahead = sum(1 for entry in self._pools[side] if entry.serial >= first_ahead and entry not in spent)
-        return serial >= first_ahead and ahead >= blocks.buffers - blocks.needed
+        return serial >= first_ahead and ahead >= blocks.buffers - blocks.buffers_per_scope
 
 
 def _patience_seconds(plan: LocalPlan) -> float:

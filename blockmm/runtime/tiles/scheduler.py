@@ -118,7 +118,7 @@ class Scheduler:
             return None
         unfinished = [tile for other in self.lanes for tile in other.unfinished]
         stationary_lines = [other.stationary_lines for other in (lane, *self.lanes)]
-        return self._schedule.deal(self._pending, unfinished, stationary_lines)
+        return self._schedule.next_tile(self._pending, unfinished, stationary_lines)
 
     def _assign_next(self, lane: LaneState) -> Tile | None:
         tile = self._next_for(lane)
