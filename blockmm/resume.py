@@ -95,7 +95,8 @@ class ProductJob(Job):
         self._add_missing_manifests(history)
         lost = self._destination.damaged_boxes(history.manifests, is_thorough=True)
         if not lost and history.sums and self._destination.damaged([history.sums], is_thorough=True):
-            # Forgetting any rectangle drops the sums, and an empty one drops nothing else.
+            # The saved sums of a split k are damaged. The journal has no record for that alone. But any lost
+            # rectangle voids the sums too, since they leave finished work out, so an empty one is reported.
             lost = [Box.of((0, 0))]
         for box in lost:
             history.forget(box)

@@ -4,6 +4,7 @@ The host recomputes a few entries of every tile in float64, from the panels as t
 the device's sums with them. Only an error that rounding cannot explain is reported.
 """
 
+import zlib
 from typing import NamedTuple
 
 import numpy as np
@@ -23,8 +24,9 @@ def sampled_lines(lines: range) -> slice:
     """Choose a few evenly spaced rows or columns of a tile, counted from its first."""
     count = max(1, min(SAMPLES, len(lines) // _MIN_LINES_PER_SAMPLE))
     stride = len(lines) // count
-    # A hash of the tile's position, so that different tiles have different places checked.
-    first = (lines.start * 2654435761 + 40503) % stride
+    # A hash of the tile's position, so that different tiles have different places checked. It must mix the
+    # bits, since positions are often multiples of the stride.
+    first = zlib.crc32(lines.start.to_bytes(8)) % stride
     return slice(first, first + stride * (count - 1) + 1, stride)
 
 
@@ -33,19 +35,21 @@ class Sample(NamedTuple):
 
     values: Array
     peaks: Array  # the kernel's bound on the magnitudes in each line
-    hidden_magnitude: float = 0.0  # by which the values that were multiplied may have been larger
+    # The amount by which the entries that the device multiplies may exceed `values`. It may leave the means
+    # in a centred panel, and take them out only after the product.
+    hidden_magnitude: float = 0.0
     line_offsets: Array | None = None  # that the kernel adds to every sum of each line
 
     @classmethod
     def of(cls, panel: Array, lines: range, statistics: PanelStatistics) -> "Sample":
-        """Sample a panel as it was read, and apply to it any transform that the device will apply."""
+        """Sample a panel as it was read, and centre or scale the sample if the device will do so."""
         chosen = sampled_lines(lines)
         values = panel[chosen].astype(double_of(panel.dtype), order="C")
         peaks = statistics.peaks if isinstance(statistics.peaks, float) else statistics.peaks[chosen].numpy()
         line_peaks = np.full(len(values), peaks)
         if statistics.transform is None:
             return cls(values, line_peaks)
-        transform, _ = statistics.transform.of_lines(chosen)
+        transform, _parameter_columns = statistics.transform.of_lines(chosen)
         with np.errstate(all="ignore"):
             transform.apply(panel[chosen], values)
             offsets = transform.line_offsets(values)
@@ -90,6 +94,8 @@ class TileCheck:
                 added = np.add.outer(a.line_offsets, b.line_offsets)
                 self._expected += added
                 self._magnitude += np.abs(added)
+            # Means that are left in make the terms larger, and so their rounding. Only full precision leaves
+            # them.
             if arithmetic.precision == "full" and (a.hidden_magnitude or b.hidden_magnitude):
                 self._magnitude += np.add.outer(
                     b.hidden_magnitude * a_sizes.sum(1), a.hidden_magnitude * b_sizes.sum(1)
@@ -98,6 +104,7 @@ class TileCheck:
                 a_peaks = np.maximum(a.peaks, a_sizes.max(1))
                 b_peaks = np.maximum(b.peaks, b_sizes.max(1))
                 self._normwise_error += error.normwise * np.outer(a_peaks, b_peaks)
+            # This serves only the integer kernel, which gives all of a panel's lines the same peak.
             self._peak_products += a.peaks[0] * b.peaks[0]
         if self._peak_products >= error.largest_sum and is_exact(arithmetic.accumulator_dtype):
             raise RangeError(
@@ -135,7 +142,7 @@ class TileCheck:
         depth = len(self._tile.depth)
         dtype = self._kernel.arithmetic.accumulator_dtype
         limits = np.finfo(np.float64 if is_exact(dtype) else dtype)
-        # Tiny products and tiny operands may be flushed to zero.
+        # Tiny products and tiny operands may be flushed to zero. The factors of 4 here are margins.
         underflow = 4 * float(limits.tiny) * (depth + np.sqrt(depth) * (row_norms + column_norms))
         bound = self._kernel.error(depth).entrywise * self._magnitude + self._normwise_error + underflow
         largest = np.maximum(self._magnitude + bound, np.maximum(row_norms, column_norms))

@@ -272,7 +272,10 @@ class Folder(ResultStore):
         path = self._partial / "lock"
         with storage_errors(f"create {quoted(self._partial)}"):
             self._partial.mkdir(parents=True, exist_ok=True)
-            lock = held.enter_context(FileIO(path, "a"))
+            try:
+                lock = held.enter_context(FileIO(path, "a"))
+            except FileNotFoundError:
+                return False  # The previous holder has just removed the folder.
         try:
             held.enter_context(system.locked(lock, wait=False))
         except BlockingIOError:

@@ -99,7 +99,11 @@ class ZarrDestination(Destination):
     def _create_folder_for(self, name: str) -> None:
         if isinstance(self.result_store, Folder):
             with storage_errors(f"write to {self.name}"):
-                (self.result_store.unpublished_path / name).mkdir(parents=True, exist_ok=True)
+                folder = self.result_store.unpublished_path / name
+                if not folder.exists():
+                    folder.mkdir(parents=True, exist_ok=True)
+                    # A chunk is durable only if the name of its folder is.
+                    system.sync_folder(folder.parent)
 
     def finalize(
         self,

@@ -58,24 +58,29 @@ def had_cores(cpu_seconds: float, core_seconds: float) -> bool:
     return cpu_seconds >= _MIN_SHARE_WITHOUT_CONTENTION * core_seconds
 
 
-def _read_words(folder: Path, name: str) -> list[str]:
-    """Return the words in a file, or none if it cannot be read."""
+def _read_text(folder: Path, name: str) -> str:
+    """Return a file's text, which is empty if it cannot be read."""
     try:
         with FileIO(f"{folder}/{name}") as file:
-            return os.fsdecode(file.read()).split()
+            return os.fsdecode(file.read())
     except OSError:
-        return []
+        return ""
+
+
+def _read_words(folder: Path, name: str) -> list[str]:
+    return _read_text(folder, name).split()
 
 
 def _cgroups(root: Path, controller: str) -> list[Path]:
     """Return the folders of the cgroups that can limit this process's "memory" or "cpu"."""
     # The process may be moved to another group, so its memberships are read anew each time.
-    memberships = tuple(_read_words(root, "proc/self/cgroup"))
+    memberships = tuple(_read_text(root, "proc/self/cgroup").splitlines())
     return _groups_with_controller(root, controller, memberships)
 
 
 @cache
 def _groups_with_controller(root: Path, controller: str, memberships: tuple[str, ...]) -> list[Path]:
+    """Return the groups in which the controller is enabled, which shows in their having its files."""
     groups = (group for line in memberships for group in _group_and_ancestors(root, controller, line))
     return [group for group in groups if any(group.glob(f"{controller}.*"))]
 

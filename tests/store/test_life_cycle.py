@@ -1,5 +1,7 @@
 """Every kind of job can be run again after an interruption, in a folder or a bucket, and leaves nothing."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -11,6 +13,7 @@ from blockmm.planning.svd import SvdPlan
 from blockmm.store.bucket import Bucket
 from blockmm.store.folder import Folder
 from blockmm.store.zarr import ZarrArray
+from blockmm.util import system
 from tests.support.helpers import Interruption, fail_on_call, integers, interrupt, saved, saved_pair
 
 X = integers((40, 30))
@@ -112,3 +115,26 @@ def test_a_scratch_file_of_any_name_counts_as_work_beside_its_journal(bucket):
     bucket.write("c.zarr.partial/aside/State of a new form")
     assert np.array_equal(blockmm.matmul("a.npy", "b.npy", out), expected)
     assert bucket.entries() == ["c.zarr"]
+
+
+def test_a_claim_outlasts_the_previous_run_removing_the_folder(monkeypatch):
+    expected = saved_pair(8, 8, 8)
+    mkdir, removed = Path.mkdir, []
+
+    def make_and_lose_once(path, *arguments, **options):
+        mkdir(path, *arguments, **options)
+        if path.name == "c.zarr.partial" and not removed:
+            removed.append(path)
+            path.rmdir()
+
+    monkeypatch.setattr(Path, "mkdir", make_and_lose_once)
+    assert np.array_equal(blockmm.matmul("a.npy", "b.npy", "c.zarr"), expected)
+    assert removed
+
+
+def test_an_arrays_folder_is_durable_before_its_first_chunk(monkeypatch):
+    saved_pair(8, 8, 8)
+    synced = []
+    monkeypatch.setattr(system, "sync_folder", lambda folder: synced.append(folder.name))
+    blockmm.topk("a.npy", "b.npy", "c.zarr", k=2)
+    assert synced.index("result") < synced.index("indices")

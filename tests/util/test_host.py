@@ -37,6 +37,11 @@ def test_cgroup_2_limits_on_a_parent(root):
     assert (host.usable_memory(root(files)), host.usable_cores(root(files))) == (200 * MB, 3)
 
 
+def test_a_cgroups_name_may_have_a_space(root):
+    files = {"proc/self/cgroup": "0::/my job\n", "sys/fs/cgroup/my job/cpu.max": "300000 100000\n"}
+    assert host.usable_cores(root(files)) == 3
+
+
 def test_cgroup_1_limits_on_a_parent(root):
     files = {
         "proc/self/cgroup": "5:memory:/job/step\n3:cpu,cpuacct:/job/step\n",

@@ -1,7 +1,8 @@
 """Take a finished tile off its device: check it, run the epilogue, download it and store it.
 
 A tile leaves in *strips* of rows, and the epilogue may yield several *parts* for each. The host stores one
-part while the device works on the next.
+part while the device works on the next. A *fused* tile is not finished beforehand: each strip is multiplied
+only as it is drained.
 """
 
 import threading
@@ -22,7 +23,8 @@ from blockmm.runtime.timeline import Timeline
 from blockmm.util.dtypes import Array
 from blockmm.util.geometry import Box, Tile, cut
 
-# A strip's rectangle, and a download of one of its parts. `nothing` marks a good moment to store.
+# A strip's rectangle, and a function that waits for the download of one of its parts. The function `nothing`
+# stands for a download of no data, and marks a good moment to store what has arrived.
 _Download = tuple[Box, Arrival]
 _Arrived = deque[tuple[Box, tuple[Array, ...]]]
 
@@ -40,7 +42,11 @@ class Drain:
     _device_turn: threading.Lock = field(default_factory=threading.Lock)
 
     def run(self, sums: TileSums) -> None:
-        """Deliver all of a tile to the receiver, and tell the scheduler that it is finished."""
+        """Deliver all of a tile to the receiver, and tell the scheduler that it is finished.
+
+        The loop stays one download ahead: it waits for a part, queues the next, and only then stores the
+        first. The link has two download buffers, so a part's arrays stay valid for just that long.
+        """
         tile = sums.tile
         is_fused = self.state.shape.is_fused
         arrived: _Arrived = deque()
@@ -64,9 +70,11 @@ class Drain:
                     raise
                 if not queued:
                     turn.close()  # so that the next tile has the device while the last parts are stored
-                # A fused tile's parts are best stored once the next strip's product has been queued.
-                may_wait = is_fused and len(arrived) < WAITING_PARTS
-                if not (may_wait and queued and queued[1] is not nothing):
+                # A fused tile's parts are best stored once the next strip's product has been queued, since
+                # the device is then busy meanwhile. Only a few may wait for that.
+                strip_has_more_parts = queued is not None and queued[1] is not nothing
+                can_wait = is_fused and strip_has_more_parts and len(arrived) < WAITING_PARTS
+                if not can_wait:
                     self._store(tile, arrived, is_last=not queued)
         self.timeline.tile_done(self.state.name, sums.check.largest_error)
         self.scheduler.finish(self.state, tile)
@@ -85,7 +93,8 @@ class Drain:
             box = Box(rows, sums.tile.columns)
             strip = sums.strip(box)
             if self.state.shape.is_fused or self.receiver.is_selective:
-                # Selecting makes the host wait, so what has arrived is stored first.
+                # A fused strip's product has just been queued, and a selection is about to make the host
+                # wait. In both cases, now is the time to store what has arrived.
                 yield box, nothing
             side_input = self.receiver.side_input(box)
             if side_input is not None:
@@ -107,6 +116,8 @@ class Drain:
                 sums.check.compare(found, self.state.name, unchecked.rows)
                 unchecked = None
             if arrival is nothing:
+                # The epilogue has no more parts. Wait for its last work, so that the buffer may be used
+                # again.
                 sums.buffer.for_host()
                 return
             yield strip.box, arrival
@@ -116,4 +127,4 @@ class Drain:
         """Commit a failing lane's rows before `first_row`, so that only the others are computed again."""
         if delivered := range(tile.rows.start, first_row):
             self.receiver.commit(tile._replace(rows=delivered))
-            self.scheduler.finish(self.state, tile, tile._replace(rows=range(first_row, tile.rows.stop)))
+            self.scheduler.finish(self.state, tile, rest=tile._replace(rows=range(first_row, tile.rows.stop)))
