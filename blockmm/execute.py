@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -41,6 +42,7 @@ from blockmm.store.manifest import ManifestEntry
 from blockmm.store.result_store import Provenance, ResultStore
 from blockmm.store.writer import ResultWriter, Stored
 from blockmm.util.geometry import Box, Tile
+from blockmm.util.turns import turn
 from blockmm.util.units import format_bytes
 from blockmm.verification.claim import Claim
 
@@ -204,7 +206,10 @@ class _Run:
         if plan.advice:
             log.warning("%s", plan.advice)
 
-        with self._result_writer.claim(), self._result_writer.checkpoint() as checkpoint:
+        # Loading the operands and verifying take this process's memory too, so they are part of the turn.
+        # On a cluster it is the workers' tasks that take turns, and they may be in this very process.
+        own_turn = turn() if self._runtime.shares_callers_memory else nullcontext()
+        with self._result_writer.claim(), own_turn, self._result_writer.checkpoint() as checkpoint:
             prepared = self._runtime.prepare(product, self._timeline)
             is_shared = not self._runtime.shares_callers_memory
             writer = prepared.writer(

@@ -9,7 +9,7 @@ import pytest
 
 import blockmm
 from blockmm.util.tuning import TUNING
-from blockmm.util.turns import callers_code, turn
+from blockmm.util.turns import callers_code, progress_callback, turn
 
 
 @pytest.fixture
@@ -61,22 +61,24 @@ def test_a_progress_function_does_not_admit_an_unrelated_run(monkeypatch):
     assert not was_admitted
 
 
-def test_the_progress_function_of_a_waiting_run_admits_nobody(quick_stall):
-    blockmm.matmul(np.eye(2), np.eye(2))  # measuring the CPU takes a turn too, before any progress
-    was_admitted = []
+def test_a_product_reports_nothing_before_its_turn():
+    blockmm.matmul(np.eye(2), np.eye(2))  # measuring the CPU takes a turn too, and would hide the fault
     was_reported = threading.Event()
+    with ThreadPoolExecutor(1) as pool, turn():
+        waiting = pool.submit(blockmm.matmul, np.eye(2), np.eye(2), progress=lambda _: was_reported.set())
+        assert not was_reported.wait(0.2)
+    waiting.result()
+    assert was_reported.is_set()
 
-    def progress(_):
-        if not was_reported.is_set():
+
+def test_a_progress_function_outside_its_runs_turn_admits_nobody(quick_stall):
+    def report():
+        with progress_callback():
             _, has_turn = start_run_on_another_thread()
-            was_admitted.append(has_turn.wait(0.1))
-            was_reported.set()
+            return has_turn.wait(0.05)
 
     with ThreadPoolExecutor(1) as pool, turn():
-        waiting = pool.submit(blockmm.matmul, np.eye(2), np.eye(2), progress=progress)
-        was_reported.wait(5)
-    waiting.result()
-    assert was_admitted == [False]
+        assert not pool.submit(report).result()
 
 
 def test_a_long_nested_run_does_not_admit_an_unrelated_one(quick_stall):
