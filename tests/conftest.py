@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from blockmm.runtime.hardware import self_test
 from blockmm.runtime.hardware.discovery import explain_running_on_cpu
 from tests.support.s3 import s3
 from tests.support.stores import bucket, place
@@ -81,11 +82,19 @@ def virtual():
         yield install
 
 
+@pytest.fixture
+def trusting(monkeypatch):
+    """Skips the GPUs' self-tests, so that their time, their memory and any fault are the run's own."""
+    monkeypatch.setattr(self_test, "check_lane", lambda kernel, lane: lane)
+
+
 def _lanes(request, virtual):
     kind, count = request.param
     if kind == "cpu":
         yield ",".join(["cpu"] * count)
     elif kind == "virtual":
+        if count > 1:
+            request.getfixturevalue("trusting")  # The case with one GPU runs the same self-test.
         cuda = virtual(count, seed=request.node.name)
         yield "all"
         assert cuda.synchronous_copies == 0

@@ -21,6 +21,7 @@ from blockmm.algorithms.pass_setup import open_passes
 from blockmm.cluster.roster import share_gpus
 from blockmm.cluster.runtime import ClusterRuntime, connected
 from blockmm.options import Options
+from blockmm.runtime.local import LocalRuntime
 from blockmm.runtime.timeline import Timeline
 from blockmm.util.tuning import TUNING
 from tests.algorithms.test_svd import TALL, assert_agrees
@@ -43,7 +44,6 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning", "ignore::ResourceWarning"),
 ]
 FILES = "a.npy", "b.npy", "c.zarr"
-SLOW = (64, 4, 64)  # a tiling whose many steps leave time to interfere
 
 
 @pytest.fixture(scope="module")
@@ -197,11 +197,15 @@ def patched_on_workers(client, target, value, workers=None):
         )
         dask_worker.patch.start()
 
+    def stop(dask_worker):
+        if patch := vars(dask_worker).pop("patch", None):  # One that has joined since has none.
+            patch.stop()
+
     client.run(start, workers=workers)
     try:
         yield
     finally:
-        client.run(lambda dask_worker: dask_worker.patch.stop() and None, workers=workers)
+        client.run(stop)
 
 
 @pytest.mark.parametrize(
@@ -275,38 +279,55 @@ def tasks_running(client):
     return sum(client.run(lambda dask_worker: dask_worker.state.executing_count).values())
 
 
+@pytest.fixture
+def stall(client):
+    """Holds up every task but that for C's first corner, until the file that it gives is removed."""
+    flag, compute = Path("stall").resolve(), LocalRuntime.compute
+    flag.touch()
+
+    def stall_and_compute(runtime, product, *arguments):
+        heartbeat = arguments[-1]
+        while flag.exists() and (product.region.rows.start or product.region.columns.start):
+            heartbeat()
+            time.sleep(0.01)
+        compute(runtime, product, *arguments)
+
+    with patched_on_workers(client, "blockmm.runtime.local.LocalRuntime.compute", stall_and_compute):
+        yield flag
+        flag.unlink(missing_ok=True)
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
-def test_a_client_that_is_stopped_ends_its_tasks_and_resumes(client, number):
-    expected = saved_pair(512, 512, 512)
-    start = "import signal; from blockmm.util.tuning import TUNING; TUNING.min_task_seconds = 1e-9;"
-    start += "signal.signal(2, signal.default_int_handler); from blockmm.cli import main; main()"
-    command = [
-        sys.executable,
-        "-c",
-        start,
-        "matmul",
-        *FILES,
-        "--tile",
-        "64,4,64",
-        "--client",
-        client.scheduler.address,
-    ]
-    with subprocess.Popen(command, env=child_environment()) as process:
+def test_a_client_that_is_stopped_ends_its_tasks_and_resumes(client, stall, number):
+    expected = saved_pair(128, 32, 128)
+    script = """
+import signal
+from blockmm.cli import main
+from blockmm.util.tuning import TUNING
+TUNING.min_task_seconds = 1e-9
+signal.signal(signal.SIGINT, signal.default_int_handler)
+main()
+"""
+    arguments = "matmul", *FILES, "--tile", "32,32,32", "--client", client.scheduler.address
+    with subprocess.Popen([sys.executable, "-c", script, *arguments], env=child_environment()) as process:
         journal = Path("c.zarr.partial/journal")
         while process.poll() is None and not (journal.exists() and b"finished" in journal.read_bytes()):
             time.sleep(0.01)
         process.send_signal(number)
     assert process.returncode == (130 if number == signal.SIGINT else -9)
+    deadline = time.monotonic() + 60
     while tasks_running(client):
+        assert time.monotonic() < deadline
         time.sleep(0.05)
+    stall.unlink()
     result = blockmm.matmul(*FILES, client=client if number == signal.SIGKILL else None)
     assert result.stats.tiles_resumed
     assert result.stats.tiles_computed
     assert np.array_equal(result, expected)
 
 
-def test_a_worker_that_is_killed_mid_task_or_joins_late_changes_nothing(client):
-    expected = saved_pair(512, 512, 512)
+def test_a_worker_that_is_killed_mid_task_or_joins_late_changes_nothing(client, stall):
+    expected = saved_pair(128, 32, 128)
     processes = client.run(os.getpid)
     victims = [min(processes)]
 
@@ -316,8 +337,9 @@ def test_a_worker_that_is_killed_mid_task_or_joins_late_changes_nothing(client):
             # Its nanny starts another, which is the one that joins late.
             while not client.nthreads().keys() - processes.keys():
                 time.sleep(0.05)
+            stall.unlink()
 
-    result = blockmm.matmul(*FILES, client=client, tile=SLOW, progress=kill_once)
+    result = blockmm.matmul(*FILES, client=client, tile=(32, 32, 32), progress=kill_once)
     assert not victims
     assert np.array_equal(result, expected)
 

@@ -18,7 +18,6 @@ from blockmm.formats.memory import MemorySource
 from blockmm.formats.raw import RawSource
 from blockmm.forms.dense import DenseWriter
 from blockmm.planning import candidates, memory, search
-from blockmm.runtime.hardware import self_test
 from blockmm.runtime.tiles import loader
 from blockmm.util.tuning import TUNING
 from tests.support.helpers import Interruption, fail_on_call, integers, product, saved_pair
@@ -33,12 +32,6 @@ def multiply(**options):
     result = blockmm.matmul(A, B, **{"devices": "all", "tile": (64, 32, 64)} | options)
     assert np.array_equal(result, EXPECTED)
     return result
-
-
-@pytest.fixture
-def trusting(monkeypatch):
-    """Skips the cards' trials, so that a fault is met by the run itself."""
-    monkeypatch.setattr(self_test, "check_lane", lambda kernel, lane: lane)
 
 
 @pytest.fixture

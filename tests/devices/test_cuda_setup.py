@@ -13,7 +13,7 @@ from blockmm.devices.cards import find_cards
 from blockmm.errors import InputError
 from blockmm.kernels import engine
 from blockmm.kernels.tensors import reach, reduce_rows
-from blockmm.runtime.hardware import self_test, speed_test
+from blockmm.runtime.hardware import speed_test
 from blockmm.util.tuning import TUNING
 from tests.support.helpers import integers, normal, product
 from virtual_cuda import PacedCuda, VirtualCard
@@ -22,12 +22,6 @@ from virtual_cuda.hardware import H100
 GB = 10**9
 A, B = integers((150, 230), 1), integers((230, 140), 2)
 EXPECTED = product(A, B)
-
-
-@pytest.fixture
-def trusting(monkeypatch):
-    """Skips the cards' trials, whose memory is not the run's."""
-    monkeypatch.setattr(self_test, "check_lane", lambda kernel, lane: lane)
 
 
 @pytest.mark.parametrize(

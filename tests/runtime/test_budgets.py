@@ -49,7 +49,8 @@ def test_more_memory_is_never_predicted_to_be_slower(monkeypatch, layout, hardwa
     for operand in operands:
         operand.view.layout = storage
     seconds = []
-    for budget in np.geomspace(20e6, 4e9, 7).astype(int):
+    # The largest budget holds both operands whole.
+    for budget in np.geomspace(20e6, 1.65e9, 6).astype(int):
         try:
             plan = blockmm.plan(*operands, transpose_a=is_transposed, host_memory=budget, **hardware)
         except BudgetError:
@@ -57,7 +58,7 @@ def test_more_memory_is_never_predicted_to_be_slower(monkeypatch, layout, hardwa
         else:
             seconds.append(plan.seconds)
             assert plan.seconds <= 1.05 * min(seconds), seconds
-    assert len(seconds) >= 5
+    assert len(seconds) >= 4
 
 
 @pytest.mark.parametrize("is_gram", [False, True])

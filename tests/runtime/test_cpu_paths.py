@@ -1,5 +1,7 @@
 """What makes the CPU fast on odd shapes: a lane for each core, partly used windows, and thin products."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -11,7 +13,7 @@ from blockmm.kernels.calibration import Calibration
 from blockmm.planning.fitting import plan_for_tiling
 from blockmm.planning.layout import Access
 from blockmm.runtime.hardware import discovery, disks
-from tests.support.helpers import integers, interrupt, normal, product, relative_error, run_python, saved_pair
+from tests.support.helpers import integers, interrupt, normal, product, relative_error, saved_pair
 
 
 def use_processor(monkeypatch, cores, rate=140e9, max_thin_columns=0):
@@ -132,25 +134,23 @@ def test_a_forced_tile_that_fits_only_without_partial_windows_is_read(plan_from_
         assert plan_for_tiling(mapped, plan.tiling, plan.machine).tiling == plan.tiling
 
 
+def rounding_to_bfloat16(a, b, *rest):
+    return (a.bfloat16() @ b.bfloat16().T).float()
+
+
 @pytest.mark.parametrize(
-    "sabotage",
-    [
-        "torch.ops.mkldnn = object()",
-        "torch.ops.mkldnn._linear_pointwise = lambda a, b, *rest: (a.bfloat16() @ b.bfloat16().T).float()",
-    ],
+    "operators",
+    [object(), SimpleNamespace(_linear_pointwise=rounding_to_bfloat16)],
     ids=["gone", "imprecise"],
 )
-def test_onednn_is_left_out_if_it_fails_its_self_test(sabotage):
-    script = f"""
-import numpy as np, torch, blockmm
-from blockmm.kernels.calibration import Calibration
-from blockmm.runtime.hardware import discovery
-{sabotage}
-discovery.calibrate = lambda cores: Calibration("torch", "torch", {{"float32": 1e11, "float64": 1e11}}, 64)
-a, b = np.full((2200, 50), 1 + 2**-12, np.float32), np.ones((50, 9), np.float32)
-print((blockmm.matmul(a, b, devices="cpu,cpu", tile=(1100, 50, 9)).array == 50 * (1 + 2**-12)).all())
-"""
-    assert run_python("-c", script).stdout == "True\n"
+def test_onednn_is_left_out_if_it_fails_its_self_test(monkeypatch, request, operators):
+    use_processor(monkeypatch, cores=1, max_thin_columns=64)
+    monkeypatch.setattr(torch.ops, "mkldnn", operators)
+    onednn.passes_self_test.cache_clear()
+    request.addfinalizer(onednn.passes_self_test.cache_clear)
+    a, b = np.full((1100, 50), 1 + 2**-12, np.float32), np.ones((50, 9), np.float32)
+    assert (blockmm.matmul(a, b, devices="cpu", tile=(1100, 50, 9)).array == 50 * (1 + 2**-12)).all()
+    assert onednn.passes_self_test.cache_info().misses == 1
 
 
 def test_the_sweep_draws_the_same_odd_jobs_for_a_seed_and_times_them(tmp_path, monkeypatch):

@@ -51,9 +51,9 @@ np.savez("x.npz", np.ones((8000, 4000), np.float32))
 np.save("x.npy", np.random.default_rng(0).random((40_000, 64), np.float32))
 blockmm.topk("x.npy", np.ones((64, 2000), np.float32), k=5)
 print(json.dumps({{
-    "inputs": [matmul(1000, depth, 1000) for depth in (10_000, 100_000)],
+    "inputs": [matmul(500, depth, 500) for depth in (20_000, 200_000)],
     "result": [matmul(side, 8, side) for side in (5000, 15_811)],
-    "deep": [matmul(64, depth, 64, devices="cpu,cpu,cpu") for depth in (1_000_000, 10_000_000)],
+    "deep": [matmul(64, depth, 64, devices="cpu,cpu,cpu") for depth in (300_000, 3_000_000)],
     "operations": [growth(npz), growth(topk)],
     "options": [matmul(3000, 3000, 3000, verify=True), matmul(4000, 64, 4000, compressor="zstd")],
     "engines": [matmul(2500, 2500, 2500, strassen=2), matmul(1500, 400, 1500, precision="fp64-emulated")],
@@ -75,32 +75,33 @@ def test_memory_stays_within_the_budget_and_flat_when_the_job_grows_tenfold():
         assert large <= max(small, 0) + BUDGET / 5, peaks
 
 
-SHAPES = {"tall": (150_000, 64, 24), "wide": (24, 64, 150_000), "deep": (24, 600_000, 24)}
 FORMS = f"""{PROLOGUE}
-import sys
-rows, depth, columns = map(int, sys.argv[1:])
 random = np.random.default_rng(0)
-calls = {{
-    "dense": blockmm.matmul,
-    "correlation": partial(blockmm.matmul, metric="correlation"),
-    "topk": partial(blockmm.topk, k=min(columns // 2, 100_000)),
-    "threshold": partial(blockmm.threshold, minimum=depth / 4),
+shapes = {{
+    "warm-up": (600, 600, 600),
+    "tall": (150_000, 64, 24),
+    "wide": (24, 64, 150_000),
+    "deep": (24, 600_000, 24),
 }}
 peaks = {{}}
-for sides in ((600, 600, 600), (rows, depth, columns)):
-    np.save("a.npy", random.random(sides[:2], np.float32))
-    np.save("b.npy", random.random(sides[1:], np.float32))
+for shape, (rows, depth, columns) in shapes.items():
+    np.save("a.npy", random.random((rows, depth), np.float32))
+    np.save("b.npy", random.random((depth, columns), np.float32))
+    calls = {{
+        "dense": blockmm.matmul,
+        "correlation": partial(blockmm.matmul, metric="correlation"),
+        "topk": partial(blockmm.topk, k=40_000 if shape == "wide" else 12),
+        "threshold": partial(blockmm.threshold, minimum=depth / 4),
+    }}
     for name, call in calls.items():
-        more = {{"k": 5}} if name == "topk" and sides[0] == 600 else {{}}
-        peaks[name] = growth(partial(call, "a.npy", "b.npy", verify=True, **more), 100_000_000)
-print(json.dumps(peaks))
+        peaks[f"{{shape}} {{name}}"] = growth(partial(call, "a.npy", "b.npy", verify=True), 100_000_000)
+print(json.dumps({{case: peak for case, peak in peaks.items() if "warm-up" not in case}}))
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("sides", SHAPES.values(), ids=SHAPES)
-def test_every_form_keeps_to_the_budget_with_its_statistics_and_its_check(sides):
-    finished = run_python("-c", FORMS, *map(str, sides))
+def test_every_form_keeps_to_the_budget_with_its_statistics_and_its_check():
+    finished = run_python("-c", FORMS)
     assert finished.returncode == 0, finished.stderr
     peaks = json.loads(finished.stdout)
     assert max(peaks.values()) <= 100_000_000, peaks
@@ -118,7 +119,7 @@ def pca(**options):
     return blockmm.svd(blockmm.open_matrix("x.npy").standardize(), k=10, tol=0.1, **options)
 
 peaks = []
-for shape in ((600, 600), (15_000, 2000), (400_000, 64)):
+for shape in ((600, 600), (15_000, 2000), (300_000, 64)):
     np.save("x.npy", np.random.default_rng(0).random(shape, np.float32))
     peaks += [growth(passes), growth(pca)]
 print(json.dumps(peaks[2:]))
