@@ -34,6 +34,7 @@ _MIN_BATCH_ROWS_OF_SCALARS = 1024  # more, since each batch costs Python some ti
 _BATCH_COPIES = 8
 _PAGE_BYTES = 4 << 20
 
+# Longer text is taken for content, such as a caption, and not for a label.
 _MAX_LABEL_LENGTH = 256
 # So many rows are read to tell whether a column of ids, or of text, has distinct values.
 _SAMPLED_IDS = 4096
@@ -60,6 +61,7 @@ class TableFile:
         return optional_package("pyarrow", purpose=purpose, install="'blockmm[arrow]'")
 
     def _open_parquet(self) -> Any:
+        """Open the file so that it is read through a small buffer, and not a whole group at a time."""
         return self._pyarrow.parquet.ParquetFile(self.path, buffer_size=1 << 16, pre_buffer=False)
 
     def schema(self) -> Any:
@@ -148,7 +150,13 @@ class TableSource(MemberSource, Sequential):
         self.layout = StorageLayout("chunks", chunk, self._scratch_per_entry(chunk))
 
     def _scratch_per_entry(self, chunk: tuple[int, int]) -> int:
-        """Estimate the bytes that decoding takes, for each entry of the largest group."""
+        """Estimate the bytes that decoding takes, for each entry of the largest group.
+
+        An Arrow file is mapped, so only its conversion to NumPy takes memory, for which three copies are
+        allowed. Parquet's decoder holds copies of a batch, and pages of each column. The pages are allowed
+        four times the column's size in the group, up to `_PAGE_BYTES`. These factors are allowances, not
+        exact counts.
+        """
         itemsize = self.dtype.itemsize
         if not self._table.is_parquet:
             return 3 * itemsize
@@ -247,7 +255,7 @@ def open_file(path: Path, request: Request) -> Matrix:
     }
     dtypes = scalar_dtypes | vector_dtypes
 
-    # pandas cannot tell the type of a column of vectors that has no rows, so an empty shard may have none.
+    # pandas cannot tell the type of a column of vectors that has no rows, so an empty file may have none.
     is_untyped = request.key not in dtypes if request.key else not dtypes
     if is_untyped and table.count_rows() == 0:
         return Matrix(TableSource(table, name, [], None, FLOAT64))
@@ -358,6 +366,7 @@ def _choose_label_column(table: TableFile, schema: Any) -> str | None:
 
 
 def _first_values(table: TableFile, key: str, rows: int) -> list[Any]:
+    """Return up to `rows` values of a column, from its first batch only."""
     with closing(table.batches([key], rows=rows)) as batches:
         return next((batch.column(0)[:rows].to_pylist() for batch in batches), [])
 

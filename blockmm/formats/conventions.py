@@ -35,7 +35,11 @@ def is_scaled(attributes: Mapping[str, Any]) -> bool:
 
 
 def _coding_of(name: str, dtype: DType, attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """Check and return the attributes that change values of this type, in the form that xarray takes."""
+    """Check and return the attributes that change values of this type, in the form that xarray takes.
+
+    `_Unsigned` is how a format with only signed integers says that they are meant as unsigned, or the
+    reverse.
+    """
     coding: dict[str, Any] = {}
     for key in (*_SCALING, *FILLS):
         if key not in attributes:
@@ -141,6 +145,10 @@ class DecodeConventions(Transform):
         return np.dtype(f"{kind}{self._stored_dtype.itemsize}") if kind else self._stored_dtype
 
     def apply(self, values: Array, box: Box, into: Array) -> None:
+        """Decode `values`, and put NaN for the user's marker and for entries that were never written.
+
+        The user's marker matches either a stored value or a decoded one.
+        """
         into[...] = self._decode(values)
         if self._also_missing is not None:
             into[is_missing(values, self._also_missing) | is_missing(into, self._also_missing)] = np.nan
@@ -164,7 +172,11 @@ class DecodeConventions(Transform):
             self._default_fill = None
 
     def for_standardizing(self, missing: float | None) -> tuple[Transform, float | None]:
-        """Have the user's marker become NaN as the declared ones do, so that only NaN is then missing."""
+        """Have the user's marker become NaN as the declared ones do, so that only NaN is then missing.
+
+        Return the step to use in place of this one, and the value that marks a missing entry in its results.
+        Integer results cannot hold NaN, so for those nothing changes.
+        """
         if self.dtype.kind != "f":
             return self, missing
         if missing is None or math.isnan(missing):
@@ -175,6 +187,10 @@ class DecodeConventions(Transform):
         return marking, math.nan
 
     def extend_fingerprint(self, content: Fingerprint, earlier_steps: str) -> Fingerprint:
+        """Add the decoding to `content`, the record by which a resumed run knows that its input is the same.
+
+        Unlike most transforms, this adds entries of its own and ignores the description of `earlier_steps`.
+        """
         if self._also_missing is not None:
             content = content | {"missing": str(self._also_missing)}
         if not self._coding:

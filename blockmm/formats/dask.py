@@ -49,6 +49,7 @@ class DaskSource(Foreign):
         # blockmm's reader threads already work in parallel, so Dask computes on the calling thread. Only
         # chunks that a cluster holds need that cluster's scheduler.
         options = {} if self._is_on_cluster else {"scheduler": "synchronous"}
+        # The graph may itself call blockmm, and `callers_code` keeps that call from waiting for this run.
         with storage_errors(f"compute {self.name}"), callers_code():
             copy_slice(self.array[box.slices].compute(**options), into, self.name)
 
@@ -69,6 +70,7 @@ def open_object(array: Any, request: Request) -> Matrix:
     request.require_no_key(_NAME)
     if any(math.isnan(side) for side in array.shape):
         raise InputError(f"{_NAME} has chunks of unknown size: call .compute_chunk_sizes() on it first")
+    # `_meta` is an empty array of the chunks' class, and only sparse arrays count their nonzeros in `nnz`.
     if hasattr(array._meta, "nnz"):
         raise sparse_refusal(_NAME)
     if isinstance(array._meta, np.ma.MaskedArray):

@@ -21,6 +21,7 @@ from blockmm.util.dtypes import Array
 from blockmm.util.geometry import Box, cut
 
 _MAX_PIECE_BYTES = 256 << 20
+# A chunk is decoded only about this many times, even if the larger parts then exceed the memory given.
 _MAX_PARTS_PER_CHUNK = 16
 
 
@@ -50,6 +51,7 @@ class DecodedSource(Copy, Located, FileAligned, Preparable):
         return 0 if self._copy else self.nbytes
 
     def prepare(self, memory: int) -> int:
+        """Write the copy within `memory` bytes unless it exists, and return the bytes that were decoded."""
         if self._copy:
             return 0
         row_bytes = self.shape[1] * self.dtype.itemsize
@@ -66,7 +68,12 @@ class DecodedSource(Copy, Located, FileAligned, Preparable):
         return self.nbytes
 
     def _decode_in_pieces(self, memory: int) -> Iterator[tuple[Box, Array]]:
-        """Yield all of the original within `memory` bytes. An array is valid until the next is asked for."""
+        """Yield all of the original within `memory` bytes. An array is valid until the next is asked for.
+
+        A sequential source, such as text, is streamed from its start. Any other is read along its chunks. The
+        quarter and the seven eighths of `memory` that these use are margins, which leave room for
+        temporaries.
+        """
         layout = self.original.layout
         item_bytes = self.dtype.itemsize
         if is_sequential(self.original):
@@ -100,7 +107,7 @@ class DecodedSource(Copy, Located, FileAligned, Preparable):
 def spilling(folder: object, budget: int) -> Callable[[Source], Source]:
     """Return a function that swaps a source for a decoded copy in `folder`, if it is too large to load.
 
-    That is a source which would be loaded whole, would take over half of `budget`, and can be scanned in
+    That is a source which would be loaded whole, would take over half of `budget`, and can be streamed in
     little memory. Other sources are returned as they are, and so are all if `folder` is not a local path.
     """
     copies: dict[Source, Source] = {}

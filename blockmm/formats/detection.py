@@ -25,7 +25,7 @@ from blockmm.formats import (
 from blockmm.formats.request import Request
 from blockmm.matrix.matrix import Matrix
 
-_HEAD_BYTES = 8200
+_HEAD_BYTES = 8200  # so much of a file's start is shown to each format; the exact number does not matter
 
 
 class Format(Protocol):
@@ -58,6 +58,7 @@ _PICKLE_REFUSAL = (
 # A headerless file may begin like a refused format by chance. So a file whose shape the user has given is
 # refused only if it has one of these endings, or a signature that is too specific for chance.
 _TELLING_ENDINGS = (".mat", ".pkl", ".pickle", ".pt", ".pth", ".csv", ".tsv", ".gz")
+# In order: Matrix Market, NetCDF-3, zip, bzip2, xz, zstd, gzip, Git LFS, two kinds of pickle, and UTF-16.
 _SURE_SIGNATURE = re.compile(
     rb"%%Matrix|CDF|PK|BZh|\xfd7z|\x28\xb5|\x1f\x8b\x08[\0\x08]|version |\x80[\x04\x05]\x95|cnumpy"
     rb"|\xff\xfe([\t-~]\0){8}"

@@ -1,4 +1,8 @@
-"""Provide what the formats that live in a single file share: opening a raw array, and noticing changes."""
+"""Provide what the formats that live in a single file share: opening a raw array, and noticing changes.
+
+A source's `identity` tells whether two operands are the same stored matrix. Its fingerprint is a few JSON
+values that change with its content, by which a resumed run knows that its input is the same.
+"""
 
 import hashlib
 import json
@@ -24,6 +28,7 @@ def open_raw(
 ) -> Matrix:
     """Open an array that lies uncompressed from byte `offset` of a file. Messages call it `name`."""
     native_numeric(dtype, name)
+    # `sides` is the shape as rows and columns in the file: flattened to two axes, and swapped for order "F".
     matrix = Matrix.stored(name, shape, order, lambda sides: RawSource(path, sides, dtype, offset))
     matrix.source.name = name
     return matrix

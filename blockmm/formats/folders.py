@@ -3,6 +3,8 @@
 Some tools write an index that lists them. Otherwise they are the largest family: a set of files whose names
 differ only in their numbers, such as part-0.npy and part-1.npy. Stacking a stray file or dropping a shard
 would silently change the product, so every file that is left out gets a notice, and doubt is a refusal.
+
+A shard is a file that holds some consecutive rows of the matrix.
 """
 
 import json
@@ -34,6 +36,7 @@ def _stem(path: Path) -> str:
 
 
 def _is_format_ending(ending: str) -> bool:
+    """Tell whether an ending names a format, as ".npy" and ".u8bin" do, and is no part of a numbering."""
     return ending[1:].isalpha() or ending in (".h5", ".hdf5", ".bz2", ".nc4") or ending.endswith("bin")
 
 
@@ -115,6 +118,7 @@ def _require_one_series(name: str, paths: list[Path]) -> None:
     """Require names such as train-00000-of-00004 to agree on their total, and on the words before it."""
     by_prefix_and_total = {match.groups(): path for path in paths if (match := _ONE_OF.match(path.name))}
     prefixes = {prefix for prefix, _ in by_prefix_and_total}
+    # A prefix that appears in two of the pairs comes with two different totals.
     has_several_totals = len(prefixes) < len(by_prefix_and_total)
     has_several_prefixes = len({_COUNTER.sub("", prefix) for prefix in prefixes}) > 1
     if has_several_totals or has_several_prefixes:

@@ -2,6 +2,9 @@
 
 A dataset that lies in its file as NumPy would hold it is read by offset, without the HDF5 library. Any other
 is read through h5py, which opens the file anew for each read.
+
+A dimension scale is a dataset that is attached to an axis of another, and holds its coordinates. A virtual
+dataset is assembled from parts of other datasets, and an external one keeps its bytes in raw files.
 """
 
 import os
@@ -114,6 +117,7 @@ def recognizes(path: Path, head: bytes) -> bool:
 
 
 def open_file(path: Path, request: Request) -> Matrix:
+    """Open the dataset that `request` means, as MATLAB or NetCDF would show it: labelled and unpacked."""
     with _open_hdf5(path) as file:
         dataset, name = _choose_dataset(file, quoted(path), request)
         if "MATLAB_class" in dataset.attrs:
@@ -139,6 +143,7 @@ def _scale_labels(scale: Any, side: int) -> Labels:
     dimension = scale.name.rpartition("/")[2]
     if netcdf.is_only_a_dimension(scale):
         return Labels(None, dimension)
+    # Only numbers and strings can be labels.
     is_plain = scale.dtype.kind in "biuf" or sys.modules["h5py"].check_string_dtype(scale.dtype)
     shape = scale.shape[:1] if _is_characters(scale) else scale.shape
     if not is_plain or shape != (side,):
@@ -176,6 +181,7 @@ def open_object(node: Any, request: Request) -> Matrix:
         dataset, name = _choose_dataset(node, name, request)
     if conventions.is_scaled(dataset.attrs):
         log.warning("%s is packed, and is used as stored: give 'path:name' to have it unpacked", name)
+    # Reading by path needs no open handle. Failing that, the caller's own object is sliced.
     if _can_reopen(dataset):
         return _open_stored(dataset, name, request, tuple(dataset.shape or ()))
     _require_filters(dataset, name)
@@ -265,6 +271,7 @@ def _choose_dataset(group: Any, container: str, request: Request) -> tuple[Any, 
     stored_keys: dict[str, str] = {}  # NetCDF stores some variables under another name than the user's
 
     def add_candidate(stored_key: str, node: Any) -> None:
+        # MATLAB keeps the contents of cell arrays and objects in these groups.
         is_internal_to_matlab = stored_key.startswith(("#refs#", "#subsystem#"))
         if not is_internal_to_matlab and (shape := _listed_shape(node)) is not None:
             key = netcdf.plain_name(stored_key)
@@ -299,7 +306,10 @@ def _is_part_of_frame(dataset: Any) -> bool:
 def _open_stored(
     dataset: Any, name: str, request: Request, shape: tuple[int, ...], is_reversed: bool = False
 ) -> Matrix:
-    """Open a dataset as an array of `shape`, in a way that does not need its file to stay open."""
+    """Open a dataset as an array of `shape`, in a way that does not need its file to stay open.
+
+    `is_reversed` says that `shape` has the dataset's axes in the opposite order, as for MATLAB.
+    """
     dtype = _as_complex_if_pairs(request.type_of(dataset.dtype))
     native_numeric(dtype, name)  # refuses a type that cannot be multiplied
     if dtype.metadata is not None:
@@ -412,7 +422,12 @@ def _find_part(own_path: Path, filename: str) -> Path | None:
 
 
 def _covers(dataset: Any, part: Any) -> bool:
-    """Tell whether `dataset` has all the entries that a virtual dataset's `part` takes from it."""
+    """Tell whether `dataset` has all the entries that a virtual dataset's `part` takes from it.
+
+    `part.src_space` is the selection within `dataset`, whose bounds are its first and last indices.
+    `part.vspace` is where those entries go in the virtual dataset. Its count is compared too, since a part
+    may record no shape for its source.
+    """
     try:
         bounds = part.src_space.get_select_bounds() if part.src_space.shape else None
         is_in_bounds = not bounds or all(

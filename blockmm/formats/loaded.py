@@ -63,6 +63,7 @@ class LoadedSource(MemberSource, Preparable, ZeroCopy):
         return self.resident_bytes if self._array is None else 0
 
     def prepare(self, memory: int) -> int:
+        """Load the array unless it is loaded, and return the bytes read. Refuse if it exceeds `memory`."""
         if self.resident_bytes > memory:
             raise BudgetError(
                 f"{self.name} cannot be read in parts, and loading it takes "

@@ -26,6 +26,7 @@ from blockmm.util.dtypes import Array, DType
 _HEADER_BYTES = 128
 # The last four bytes of the header are a version and a mark of the byte order.
 _BYTE_ORDERS = {b"\x00\x01IM": "<", b"\x01\x00MI": ">"}
+# The format's codes for the types of elements, and for the classes of arrays.
 _MATRIX_ELEMENT = 14
 _COMPRESSED_ELEMENT = 15
 _STRUCT_CLASS = 2
@@ -33,6 +34,7 @@ _SPARSE_CLASS = 5
 _MAX_STRUCT_DEPTH = 16
 _COMPLEX_FLAG = 0x800
 _MAX_FIELD_BYTES = 4096
+# The NumPy type for the code of each class, from double to uint64.
 _NUMERIC_CLASSES = {
     6: "f8",
     7: "f4",
@@ -112,6 +114,7 @@ class _Element:
 
     def _skip_to(self, position: int) -> None:
         """Move forwards to a position in the content."""
+        # A compressed element's positions also count the 8 bytes of its inner tag.
         if not self._position <= position <= self.max_content_bytes + 8:
             raise EOFError("a field lies beyond its struct")
         if not self.is_compressed:
@@ -200,6 +203,7 @@ def recognizes(path: Path, head: bytes) -> bool:
 
 
 def open_file(path: Path, request: Request) -> Matrix:
+    """Open the requested variable: in place if it is stored plainly, or else to be loaded whole."""
     with path.open("rb") as file:
         variables = {variable.key: variable for variable in _variables_in_file(file, quoted(path))}
         shapes = {key: _listed_shape(variable) for key, variable in variables.items()}
@@ -226,6 +230,7 @@ def _listed_shape(variable: _Variable) -> tuple[int, ...]:
 
 
 def _variables_in_file(file: IO[bytes], name: str) -> Iterator[_Variable]:
+    """Yield the named numeric and sparse arrays of every element. `name` is the file's, for messages."""
     size = file.seek(0, io.SEEK_END)
     start = _HEADER_BYTES
     while start < size:

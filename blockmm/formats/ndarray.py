@@ -33,6 +33,7 @@ def open_object(array: Array, request: Request, name: str = "the array") -> Matr
         if not array.flags.c_contiguous:
             return open_sliced(array, name)  # Reshaping it would copy all of it.
         flat = array.reshape(len(array), math.prod(array.shape[1:]))
+        # `axes` records the shape before flattening, which `open_matrix` requires the user to ask for.
         return replace(open_object(flat, request, name), axes=array.shape)
     if mapped := _find_mapped_file(array):
         path, offset = mapped
@@ -59,6 +60,7 @@ def _find_mapped_file(array: Array) -> tuple[Path, int] | None:
     lowest_address = first_address + span.start
     end_address = first_address + span[-1] + array.itemsize
     with suppress(OSError):
+        # Each line describes one mapping. Find the one that contains all of the array's addresses.
         for line in _PROCESS_MAPPINGS.read_bytes().splitlines():
             addresses, permissions, file_offset, _device, inode, *file_name = line.split(maxsplit=5)
             start, stop = (int(number, 16) for number in addresses.split(b"-"))
@@ -69,6 +71,7 @@ def _find_mapped_file(array: Array) -> tuple[Path, int] | None:
             if not is_shared or not file_name or file_name[0].startswith(b"/dev/"):
                 return None
             path = Path(os.fsdecode(file_name[0]))
+            # Another inode means that the name now belongs to another file.
             if path.stat().st_ino != int(inode):
                 return None
             _check_and_flush(path, is_writable=b"w" in permissions)

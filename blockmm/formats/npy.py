@@ -91,7 +91,7 @@ def open_file(path: Path, request: Request) -> Matrix:
         return matrix
     outline = json.loads(next_line.removeprefix(LABELS_MARK))
     sides = decode_labels(outline["sides"], partial(_read_to_end, path.absolute(), labels_offset))
-    # A vector keeps only one of the two sides of the product that it came from.
+    # The outline covers a product's rows and columns. "kept" says which are axes here: a vector has one.
     kept = [labels for labels, is_kept in zip(sides, outline["kept"], strict=True) if is_kept]
     return matrix.labelled(*kept)
 

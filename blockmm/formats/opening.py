@@ -1,4 +1,7 @@
-"""Tell what kind of thing an operand is, such as a path, a list of shards or an array, and open it lazily."""
+"""Tell what kind of thing an operand is, such as a path, a list of shards or an array, and open it lazily.
+
+A shard is a matrix that holds some consecutive rows of a larger one.
+"""
 
 import array
 import importlib
@@ -54,6 +57,7 @@ def open_matrix(
     """
     request = request_for(key, shape, dtype, offset, order)
     matrix = open_as_asked(source, request)
+    # `axes` is the original shape of an array that was flattened to a matrix. The user must ask for that.
     if matrix.axes and request.shape is None:
         raise InputError(
             f"{matrix.name} has {len(matrix.axes)} dimensions (shape {matrix.axes}): to reshape it "
@@ -121,6 +125,7 @@ def _require_agreement(matrix: Matrix, request: Request) -> None:
 
 def _open(source: Any, request: Request) -> Matrix:
     """Open an operand or one of its shards: a result, an operator, a path, a list of shards or an array."""
+    # blockmm's own results and linear operators give what to open in their place.
     if hasattr(source, "as_operand"):
         return _open(source.as_operand(), request)
     if isinstance(source, str | os.PathLike):
@@ -158,6 +163,7 @@ def _open_object(source: Any, name: str, request: Request) -> Matrix:
     request.require_no_key(name)
     if isinstance(source, Matrix):
         return source
+    # Sparse matrices count their nonzeros in `nnz`.
     if hasattr(source, "nnz"):
         raise sparse_refusal(name)
     if isinstance(source, list | tuple):

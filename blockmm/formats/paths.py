@@ -2,6 +2,8 @@
 
 A run builds its result in a work folder, "<out>.partial", and moves it to `out` when it is complete. Wherever
 that is found in place of an input, the user is told that the result is unfinished.
+
+Shards are files or arrays that each hold some consecutive rows of one matrix.
 """
 
 import glob
@@ -84,6 +86,7 @@ def _unfinished_error(location: Path | str) -> InputError:
 
 
 def _is_work_folder(path: Path) -> bool:
+    """Tell whether a path is a run's work folder, which holds the journal of what the run has finished."""
     return path.name.endswith(_PARTIAL) and os.path.exists(path / "journal")
 
 
@@ -178,6 +181,7 @@ def _open_checkpoint(name: str, files: dict[str, Path], request: Request) -> Mat
         shapes: dict[str, tuple[int, ...]] = {}
         for file in sorted({*files.values()}):
             with suppress(InputError):
+                # Opening fills `listing` with the file's shapes, even if it then refuses to pick a tensor.
                 _open_path(file, Request(listing=shapes))
         key = request.choose(name, {key: shape for key, shape in shapes.items() if key in files})
     return _open_path(files[key], replace(request, key=key))
@@ -196,11 +200,13 @@ def _open_folder(folder: Path, request: Request) -> Matrix:
     if folders.stacking_axis(folder):
         # The shards lie side by side, so their transposes are the row shards of the matrix's transpose.
         parts = [_open_path(file, replace(request, shape=None)) for file in files]
+        # `axes` is set for an array of three or more axes, whose flattening cannot be transposed so.
         if any(part.axes for part in parts):
             raise InputError(
                 f"{name} is not stacked along its first axis: pass dask.array.from_npy_stack(path)"
             )
         return shards.stack(name, [part.T for part in parts], _shard_names(files)).T
+    # The pattern stands for any file in the folder, except those that begin with "_", which are no shards.
     return _open_matched_files(name, files, request, pattern=f"{glob.escape(str(folder))}/[!_]*")
 
 

@@ -26,7 +26,9 @@ _BY_VARIANT = b"\x01"  # the third byte of a file whose rows are variants
 _HEADER_BYTES = 3
 _CALLS_PER_BYTE = 4
 _TABLE_ENDINGS = ".fam", ".bim"
+# The int8 that stands for a missing call. It only has to differ from the counts 0, 1 and 2.
 _MISSING = -127
+# The two-bit codes 0 to 3 mean two copies of the first allele, a missing call, one copy and none.
 _COUNT_FOR_CODE = np.array([2, _MISSING, 1, 0], np.int8)
 # The four two-bit codes in each possible byte, from its lowest bits up.
 _CODES_IN_BYTE = (np.arange(256)[:, None] >> np.arange(0, 8, 2)) & 3
@@ -37,9 +39,11 @@ _COUNTS_IN_BYTE = _COUNT_FOR_CODE[_CODES_IN_BYTE].view(np.uint32)[:, 0]
 class CallSource(MemberSource):
     """The genotype calls of a .bed file as it is stored, variants × samples, unpacked to int8."""
 
+    # A read holds the packed bytes, their copy as indices, and the counts: under 4 bytes for each call.
     layout = StorageLayout("file", scratch_per_entry=4)
 
     def __init__(self, path: Path, shape: tuple[int, int]) -> None:
+        # The .bed file does not state its number of samples, so that goes into the key that identifies it.
         super().__init__(path, f"{shape[1]} samples")
         self.name = quoted(path)
         self.shape = shape
@@ -71,6 +75,7 @@ def recognizes(path: Path, head: bytes) -> bool:
 
 
 def open_file(path: Path, request: Request) -> Matrix:
+    """Open a .bed file as floats, with NaN for missing calls, after checking its size against its tables."""
     name = quoted(path)
     tables = [path.absolute().with_suffix(ending) for ending in _TABLE_ENDINGS]
     request.require_no_key(name)

@@ -60,6 +60,9 @@ class _StandIn:
     name = ""
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+        # A tensor is rebuilt from its storage, offset, shape, strides, `requires_grad` and hooks. Version 3
+        # then has the type. Any last argument holds the flags of a lazy conjugate or negative. Parameters and
+        # subclasses only wrap a tensor, which is returned bare.
         match cls.name, arguments:
             case "_rebuild_tensor_v2", ((key, storage_class), offset, shape, strides, _, _, *flags):
                 dtype = _STORAGE_DTYPES.get(storage_class.removesuffix("Storage"), storage_class)
@@ -129,6 +132,7 @@ def _choose_tensor(content: Any, name: str, request: Request) -> tuple[str, _Ten
     """Return the key and the tensor that `request` means, among nested dicts and lists."""
     leaves = dict(_leaves(content, "", set()))
     tensors = {key: leaf for key, leaf in leaves.items() if isinstance(leaf, _Tensor)}
+    # Here no plain tensor was named, and the file also holds objects that were replaced with stand-ins.
     if request.key not in tensors and len(tensors) < len(leaves):
         # A stand-in for a module or a sparse tensor may be the matrix that is meant, so do not pick another.
         may_mean_other = request.key in leaves or not tensors or any(map(_may_hold_tensors, leaves.values()))
@@ -150,6 +154,7 @@ def _open_tensor(path: Path, name: str, tensor: _Tensor, members: dict[str, zipf
     numbers = (tensor.offset, *tensor.shape, *tensor.strides)
     if not all(type(number) is int and number >= 0 for number in numbers):
         raise InputError(f"{name} is damaged: its shape is {tensor.shape!r:.60}")
+    # An empty tensor reads nothing, so its storage needs no checks.
     if 0 in tensor.shape:
         return open_strided(path, name, tensor.shape, tensor.strides, dtype, 0)
     if member.compress_type != zipfile.ZIP_STORED:

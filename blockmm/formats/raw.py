@@ -1,4 +1,8 @@
-"""Read or map a matrix that lies uncompressed in one contiguous range of a file, and notice if it changes."""
+"""Read or map a matrix that lies uncompressed in one contiguous range of a file, and notice if it changes.
+
+A fingerprint is a few JSON values that change with the content, by which a resumed run knows that its input
+is the same.
+"""
 
 import hashlib
 import os
@@ -83,6 +87,10 @@ class RawSource(Located, FileAligned, ZeroCopy, QuicklyChecked):
             into.byteswap(inplace=True)
 
     def can_be_mapped(self) -> bool:
+        """Tell whether the entries are native and aligned, and a trial mapping of one byte is granted.
+
+        `page_cache.window` gives None unless it can keep others from truncating the file while it is mapped.
+        """
         if self._is_byte_swapped or self._offset % self.dtype.itemsize:
             return False
         with (

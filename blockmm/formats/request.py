@@ -46,6 +46,7 @@ class Request:
         candidates = matrices or list(shapes)
         if self.key is None and len(candidates) == 1:
             only = candidates[0]
+            # A lone matrix of bounds, beside vectors, is not picked: the data is then one of the vectors.
             if len(shapes) == 1 or not _COORDINATE_BOUNDS.search(only):
                 return only
         raise self.refusal_with_choices(name, shapes)

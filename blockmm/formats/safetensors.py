@@ -17,6 +17,7 @@ from blockmm.formats.request import Request, member_name, require_short_index
 from blockmm.matrix.matrix import Matrix
 from blockmm.util.dtypes import as_dtype
 
+# The start of a JSON object whose first value is an object, or null, as the metadata may be.
 _START_OF_TABLE = re.compile(rb'\{\s*"[^"\x00-\x1f]*"\s*:\s*(\{|null)')
 _PRINTABLE_START = re.compile(rb"[\s -~]{8}")
 _TYPES = {
@@ -72,6 +73,7 @@ def _read_table(path: Path) -> tuple[dict[str, Any], int]:
 
 
 def _is_valid_entry(entry: object) -> bool:
+    """Tell whether a tensor's entry has a type, and a shape and two offsets that are integers from 0 up."""
     match entry:
         case {"dtype": str(), "shape": [*sides], "data_offsets": [start, stop]}:
             return all(type(number) is int and number >= 0 for number in (*sides, start, stop))

@@ -1,4 +1,8 @@
-"""Stack several matrices, the shards, as the consecutive rows of one, without copying them."""
+"""Stack several matrices, the shards, as the consecutive rows of one, without copying them.
+
+Each shard is a `Matrix`. Its `sides` are its numbers of rows and columns, with a vector as one row. Its
+`view` reads its entries as they are stored, which is the transpose if the shard is `transposed`.
+"""
 
 import bisect
 import re
@@ -47,7 +51,9 @@ class ShardedSource(Stacked, Sequential):
         if len(dtypes) == 1:
             self.dtype = shards[0].dtype
         else:
+            # NumPy cannot promote bfloat16 with every type, and float32 holds it exactly.
             self.dtype = np.result_type(*(FLOAT32 if is_bfloat16(dtype) else dtype for dtype in dtypes))
+        # A scan goes shard by shard if some shard, such as a text, can be streamed but not read in parts.
         self.is_sequential = not by_column and any(is_sequential(shard.view) for shard in shards)
         self.layout = self._combined_layout()
 
@@ -104,6 +110,7 @@ class ShardedSource(Stacked, Sequential):
                 shard.view.read(piece, into[piece.within(box)])
 
     def scan(self, entries: int, box: Box | None = None) -> Iterator[tuple[Box, Array]]:
+        """Yield a box about `entries` at a time. A scan of everything lets sequential shards stream."""
         if not self.is_sequential or box not in (None, Box.of(self.shape)):
             yield from scan_by_reading(self, entries, box)
             return
@@ -113,7 +120,11 @@ class ShardedSource(Stacked, Sequential):
                 yield shifted, np.ascontiguousarray(values, self.dtype)
 
     def for_standardizing(self, missing: float | None) -> tuple[Source, float | None]:
-        """Have each shard mark its declared missing values, and require that they all use one marker."""
+        """Have each shard mark its declared missing values, and require that they all use one marker.
+
+        `missing` is the value that the user says marks a missing entry, if any. Return the source to
+        standardise, and the value that marks missing entries in it.
+        """
         shards, markers = zip(*(shard.for_standardizing(missing) for shard in self._shards), strict=True)
         if len({str(marker) for marker in markers}) > 1:  # as text, since NaN does not equal itself
             raise InputError(f"only some shards of {self.name} declare missing values: give missing=np.nan")
@@ -178,6 +189,7 @@ def stack(name: str, shards: Sequence[Matrix], shard_names: Sequence[str]) -> Ma
     matrix = Matrix(ShardedSource(name, shards, shard_names, by_column), transposed=by_column)
     row_labels = [shard.labels[0] for shard in shards if shard.sides[0] or shard is model]
     matrix = matrix.labelled(concatenate_labels(name, row_labels), model.labels[1])
+    # `axes` is the shape of an array that was flattened to a matrix. The stack has that of its shards.
     return replace(matrix, axes=(height, *model.axes[1:])) if model.axes else matrix
 
 
@@ -226,6 +238,7 @@ def warn_of_numbering(name: str, shard_names: Sequence[str]) -> None:
         counter = varying[0]
         numbers = fields[counter]
         _warn_of_order_and_gaps(name, numbers)
+        # In a name such as train-00000-of-00004, the number after the counter is the total.
         states_total = words[counter + 1] in ("-of-", "_of_") and counter + 1 < len(fields)
         if states_total and len(numbers) < (total := fields[counter + 1][0]):
             log.warning("%s has %d of %d shards: are rows missing?", name, len(numbers), total)

@@ -42,6 +42,8 @@ def layout_of_sliced(chunks: object, shape: Sequence[int], item_bytes: int) -> S
     ):
         chunk_sides = chunks
     chunk = flat_chunk(chunk_sides, shape)
+    # The memory that a read holds is an allowance, as the library is unknown: two copies of the slice, and a
+    # third if it is decoded from chunks. The medium "file" means that any part can be read by itself.
     if chunk == (1, 1):
         return StorageLayout("file", scratch_per_entry=2 * item_bytes)
     return StorageLayout("chunks", chunk, scratch_per_entry=3 * item_bytes)
@@ -76,7 +78,8 @@ class SlicedSource(Foreign):
     def read(self, box: Box, into: Array) -> None:
         if not box.area:
             return
-        # Waiting for the lock counts as a callback too, since its holder may be waiting for a nested run.
+        # The array's code may itself call blockmm, and `callers_code` keeps that nested run from waiting for
+        # this one. It also covers the wait for the lock, whose holder may be waiting for such a run.
         with storage_errors(f"read {self.name}"), callers_code(), self._lock:
             values = read_flat(self._array.__getitem__, self._array.shape, box)
             copy_slice(self._fill_masked(values), into, self.name)

@@ -32,6 +32,7 @@ def order_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> str:
     if len(shape) != 2:
         return "C"
     if 1 in shape or abs(strides[0]) == abs(strides[1]):
+        # Transposing swaps these two tuples, and so reverses the comparison unless they are equal.
         return "F" if (shape[0], strides[1]) > (shape[1], strides[0]) else "C"
     return "F" if abs(strides[0]) < abs(strides[1]) else "C"
 
@@ -64,6 +65,11 @@ class StridedSource(Source):
         self._first_entry = -span_of(shape, strides).start  # where entry [0, 0] lies in the span
 
     def read(self, box: Box, into: Array) -> None:
+        """Read a box in pieces that each span a limited part of the file, gaps included.
+
+        Several rows are read together only if the gap between one row's end and the next one's start is
+        small.
+        """
         max_entries = min(box.area, _MAX_ENTRIES_PER_READ)
         row_step, column_step = (max(1, abs(stride)) for stride in self._strides)
         gap_bytes = (row_step - column_step * len(box.columns)) * self.dtype.itemsize

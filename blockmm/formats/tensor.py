@@ -1,4 +1,8 @@
-"""Open a torch tensor on any device. One in host memory is opened as a NumPy array, without a copy."""
+"""Open a torch tensor on any device. One in host memory is opened as a NumPy array, without a copy.
+
+A lazy conjugate or negative is a tensor whose memory holds the original values, with a flag that torch
+applies on use.
+"""
 
 from collections.abc import Hashable
 from types import SimpleNamespace
@@ -62,6 +66,7 @@ class TensorSource(SharesMemory):
         self.name = f"a tensor on {tensor.device}"
         self.shape = (tensor.shape[0], tensor.shape[1])
         self.dtype = dense_type(tensor, self.name)
+        # A read may hold two copies of the box: one on the host, and one with the lazy flags applied.
         self.layout = StorageLayout("memory", scratch_per_entry=2 * self.dtype.itemsize)
         self._tensor = tensor
         # Reader threads use other streams than the one on which the caller may still be computing it.

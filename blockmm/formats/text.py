@@ -2,6 +2,8 @@
 
 Opening a file guesses its layout from the first lines and counts its rows. The numbers are parsed only when
 they are needed: either once into memory, or as a stream for a caller that scans the whole file.
+
+A band is a run of whole rows that are parsed together.
 """
 
 import io
@@ -86,7 +88,11 @@ def _lines(path: Path, grid: tuple[str, int] | None = None) -> Generator[Line, N
 
 
 def _first_lines(path: Path, grid: tuple[str, int] | None = None) -> list[Line]:
-    """Return the first lines that are not blank, from which the layout is guessed."""
+    """Return the first lines that are not blank, from which the layout is guessed.
+
+    Reading stops at `HEAD_LINES` lines, or earlier in a file of long lines, but not before there are nine, so
+    that the guess has some rows to go by. `grid` is as for `_lines`.
+    """
     head = []
     size = 0
     with closing(_lines(path, grid)) as lines:
@@ -159,6 +165,7 @@ class TextSource(LoadedSource, Sequential):
 
     def __init__(self, path: Path, layout: TableLayout, rows: int, dtype: DType) -> None:
         super().__init__(path, f"text as {dtype}", quoted(path), (rows, layout.width), dtype)
+        # The columns' names may be many, and parsing does not need them.
         self._layout = layout._replace(names=None)
 
     def _decode(self, into: Array) -> None:
@@ -166,6 +173,7 @@ class TextSource(LoadedSource, Sequential):
             into.reshape(self.shape)[box.slices] = values
 
     def scan(self, entries: int, box: Box | None = None) -> Iterator[tuple[Box, Array]]:
+        """Yield a box in parts. All of a file that is not loaded is streamed, and anything else is loaded."""
         is_loaded = self._array is not None
         if is_loaded or box not in (None, Box.of(self.shape)):
             yield from scan_by_reading(self, entries, box)
@@ -285,6 +293,7 @@ def recognizes(path: Path, head: bytes) -> bool:
             return False
         try:
             with ExitStack() as stack:
+                # The extra bytes are a margin, so that a small compressed file still shows enough text.
                 head = _open_decompressed(path, stack).read(len(head) + 8192)
         except Exception:
             return False
@@ -296,6 +305,7 @@ def recognizes(path: Path, head: bytes) -> bool:
 
 
 def open_file(path: Path, request: Request) -> Matrix:
+    """Guess the table's layout and count its rows, without parsing its numbers yet."""
     name = quoted(path)
     path = path.absolute()
     request.require_no_key(name)
@@ -313,6 +323,7 @@ def open_file(path: Path, request: Request) -> Matrix:
 
 
 def _read_layout(path: Path, name: str) -> TableLayout:
+    """Guess the separator, the header and the labels from the file's first lines."""
     head = _first_lines(path)
     if not head:
         raise InputError(f"{name} is text, but holds no numbers")
@@ -326,6 +337,7 @@ def _read_layout(path: Path, name: str) -> TableLayout:
 
 
 def _column_labels(layout: TableLayout) -> Labels:
+    """Return the header's names. Names that are just 0, 1, 2 and so on count as positions, not labels."""
     if not layout.names:
         return Labels()
     if counts_up(layout.names):

@@ -78,6 +78,7 @@ def find_grid(head: list[str]) -> tuple[str, int]:
     """Guess the separator from a file's first lines, and count the cells of a usual data row (0 if none)."""
     uncommented = [line for line in head if not has_comment_mark(line)]
     # Titles and headers come first, so the later lines are the likeliest to be data.
+    # The last 20 of them are taken to be enough.
     sample = uncommented[len(uncommented) // 2 :][-20:] or head[-1:]
     shares = {each: _share_of_values([split(line, each) for line in sample]) for each in _SEPARATORS}
     separator = max(shares, key=shares.__getitem__)
@@ -124,6 +125,7 @@ def is_table(start: bytes) -> bool:
     if _has_regular_separators(lines):
         return True
     texts = [line[:SAMPLED_CHARACTERS].decode("latin-1") for line in lines]
+    # Bytes that all happen to be digits would pass for one huge number, so such lines are no evidence.
     texts = [text for text in texts if not _RUN_OF_DIGITS.fullmatch(text)]
     if not texts:
         return False

@@ -5,6 +5,9 @@ first column may hold labels. All but the data may be missing, and names and lab
 these are guesses. A doubtful guess gets a notice, and a file that could as well be read two ways is refused.
 
 The "corner" is a header's first cell, above the row labels. pandas leaves it empty, and R leaves it out.
+
+A "value" is a cell that holds a number or marks a missing one, and a data row is mostly values. A "notice" is
+a logged warning. `cell_count` is the number of cells in a usual data row, including any label.
 """
 
 import re
@@ -188,6 +191,7 @@ def _reclaim_comments(
     for row in rows[: rows.index(data[0])]:
         if row.is_comment:
             as_data = _split_row(row.number, row.line, separator, is_comment=False)
+            # It is a row if it has a row's length, and at least half of the cells after its label are values.
             if len(as_data.cells) == cell_count and 2 * sum(map(is_value, as_data.cells)) >= cell_count - 1:
                 reclaimed[row.number] = as_data
     return [reclaimed.get(row.number, row) for row in rows], [*reclaimed.values(), *data]
@@ -212,7 +216,11 @@ def _first_line_to_read(rows: list[_Row], header: _Row | None, data: list[_Row])
 
 
 def _could_be_header(row: _Row, data: list[_Row], lengths: range, has_text_labels: bool) -> bool:
-    """Tell whether a line above the data could name its columns. A header has one of `lengths` cells."""
+    """Tell whether a line above the data could name its columns. A header has one of `lengths` cells.
+
+    It may also be one cell short, if it leaves out the corner above a column that could hold labels. A
+    comment with an empty corner likewise counts only above such a column.
+    """
     cells = row.cells
     # A spreadsheet pads a title with empty cells.
     if 2 * sum(map(bool, cells[1:] or cells)) < len(cells) - 1:
@@ -233,7 +241,11 @@ def _could_be_header(row: _Row, data: list[_Row], lengths: range, has_text_label
 def _has_row_labels(
     name: str, header: _Row | None, names: list[str] | None, data: list[_Row], has_text_labels: bool
 ) -> bool:
-    """Decide whether the first column labels the rows, with a notice if it could be values instead."""
+    """Decide whether the first column labels the rows, with a notice if it could be values instead.
+
+    `names` are the header's cells, with an empty corner added if it had none. `has_text_labels` says that
+    most of the first column is text.
+    """
     if has_text_labels:
         first_column = _first_column(data)
         is_sure = _are_distinct(first_column) and not all(map(_WITH_UNIT.fullmatch, first_column))
@@ -287,6 +299,7 @@ def _is_header_of_numbers(name: str, header: _Row | None, data: list[_Row], has_
     if not cells or not all(map(is_number, cells)) or not _are_distinct(cells):
         return False
     if is_corner_text and not has_text_labels:
+        # A word above a column of numbers begins a header if rising integers, such as years, follow it.
         return len(cells) > 1 and _are_integers(cells) and sorted(cells, key=float) == cells
     cells_below = [cell for each in below for cell in each.cells[-len(cells) :][:SAMPLED_CELLS]]
     numbers_below = [cell for cell in cells_below if is_number(cell)]
@@ -304,6 +317,11 @@ def _stands_out(
     """Decide whether a row's distinct numbers, `cells`, are so unlike those below that they must be names.
 
     Either decision gets a notice if there is any sign of names.
+
+    The rules are heuristics. The row is a header if it counts 0, 1, 2 above fractions, or if two signs of
+    names agree and there are at least three rows below and three cells. Otherwise a row of four or more cells
+    that counts 0, 1, 2 is refused as ambiguous. `line` is the row's number, and `numbers_below` are sampled
+    from the `rows_below` rows under it.
     """
     own = _to_floats(cells)
     others = _to_floats(numbers_below)

@@ -78,5 +78,6 @@ def _open_vecs(path: Path, dtype: DType) -> Matrix:
             raise InputError(
                 f"{name} is truncated, or its rows are not all {columns:,} long: copy or write it again"
             )
+    # Starting after the first length, a stride of one whole record steps over each of the others.
     strides = (row_bytes // dtype.itemsize, 1)
     return open_strided(path, name, (rows, columns), strides, dtype, _LENGTH_BYTES)

@@ -40,6 +40,7 @@ def open_object(labelled: Any, request: Request) -> Matrix:
 def _declares_fill_values(variable: Any) -> bool:
     """Tell whether the variable's file declared a fill value other than NaN, which xarray has made NaN."""
     fills = (variable.encoding.get(key) for key in conventions.FILLS)
+    # Only NaN is unequal to itself.
     return any(fill is not None and np.all(fill == fill) for fill in fills)
 
 
@@ -50,6 +51,7 @@ def _open_variable(variable: Any, name: str, request: Request) -> Matrix:
     # Asking a variable that is still on disk for its data would load all of it.
     if getattr(variable, "_in_memory", False):
         return ndarray.open_object(variable.values, request, name)
+    # Sparse arrays count their nonzeros in `nnz`.
     if hasattr(variable._data, "nnz"):
         raise sparse_refusal(name)
     preferred = variable.encoding.get("preferred_chunks", {})

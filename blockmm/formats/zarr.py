@@ -2,6 +2,8 @@
 
 This module finds the array that is meant, its labels, and what its attributes say of its values.
 `zarr_source.py` reads it.
+
+Values are "packed" if the attributes give a scale and an offset by which to decode them, as xarray writes.
 """
 
 import base64
@@ -64,6 +66,7 @@ def open_object(node: Any, request: Request) -> Matrix:
         # Another store may carry credentials or state that no URL would bring back.
         return _open_array(array, name, None)
     location = (array.store.root / array.path).absolute()
+    # Open it anew and read-only, so that the metadata is what the folder holds now.
     array = zarr.open_array(open_store(location), mode="r", zarr_format=array.metadata.zarr_format)
     return _open_array(array, name, location).labelled(*_find_labels(array, location))
 
@@ -131,6 +134,7 @@ def _copies_faster_by_column(array: Any) -> bool:
         return bool(rows > columns)
     if array.metadata.zarr_format == 2:
         return bool(array.metadata.order == "F")
+    # Format 3 stores a chunk by column through a codec that swaps its two axes.
     return any(getattr(codec, "order", None) == (1, 0) for codec in array.filters)
 
 
@@ -144,6 +148,7 @@ def _attributes_with_fill(array: Any) -> dict[str, Any]:
         fill = struct.unpack("<d", base64.b64decode(declared))[0] if is_base64 else float(declared)
         attributes["_FillValue"] = fill
     elif array.dtype.kind == "c":
+        # Only real fill values can be decoded, so that of a complex array is ignored.
         attributes.pop("_FillValue", None)
     else:
         # A fill value of 0 is also what other writers leave by default, so it counts only for packed values.
@@ -200,7 +205,10 @@ def _read_coordinate(location: Location) -> Array:
 
 
 def stored_labels(provenance: dict[str, Any], location: Location) -> Sides:
-    """Return the lazy labels of the result at `location`, given its "blockmm" attribute."""
+    """Return the lazy labels of the result at `location`, given its "blockmm" attribute.
+
+    The attribute's "labels" outline says which sides have labels, and names the file that holds them.
+    """
     outline = provenance.get("labels")
     if not outline:
         return UNLABELLED

@@ -1,4 +1,8 @@
-"""Read rectangles of a zarr array within a known amount of memory, and take its fingerprint."""
+"""Read rectangles of a zarr array within a known amount of memory, and take its fingerprint.
+
+A fingerprint is a few JSON values that change with the content, by which a resumed run knows that its input
+is the same.
+"""
 
 import hashlib
 import json
@@ -63,6 +67,7 @@ class ZarrSource(Located):
         rows, columns = flat_chunk(array.chunks, array.shape)
         copies_to_flatten = 2 if array.ndim > 2 else 0
         copies = _copies_while_decoding(array) + copies_to_flatten
+        # The bytes that a read holds beside its destination, for each entry of the chunks that it touches.
         scratch = copies * self.dtype.itemsize + ceil_div(_OVERHEAD_BYTES_PER_CHUNK, rows * columns)
         self.layout = StorageLayout("chunks", (columns, rows) if by_column else (rows, columns), scratch)
         self._array = array
@@ -109,6 +114,10 @@ class ZarrSource(Located):
         return self._identity
 
     def fingerprint(self) -> Fingerprint | None:
+        """Digest the metadata and the chunks' sizes, times and content, or return None if they are unknown.
+
+        The content is sampled in a folder. On an object store, the store's own digests stand for it.
+        """
         if self._location is None:
             return None
         with storage_errors(f"read {self.name}"):

@@ -3,6 +3,9 @@
 Each capability describes the source itself, and not its children: the functions in `queries.py` look through
 those. They are base classes rather than `typing.Protocol`s because `isinstance` is asked for every block that
 is read, and is many times slower for a `Protocol`.
+
+A source is a stored matrix from which a box, a rectangle of rows and columns, can be read. Its children are
+the sources that it wraps. Its fingerprint is a few JSON values that change when its content does.
 """
 
 from abc import abstractmethod

@@ -12,7 +12,7 @@ from blockmm.util.dtypes import Array, DType, as_dtype, native_numeric
 from blockmm.util.geometry import Box
 
 _DESCRIPTION = re.compile(r"(?P<rows>\d{1,99})[x×](?P<columns>\d{1,99})(?::(?P<dtype>\w+))?")
-_MAX_SIDE = 10**15
+_MAX_SIDE = 10**15  # an arbitrary limit, far beyond any real matrix
 
 
 class DescribedSource(Source):

@@ -1,4 +1,8 @@
-"""Let an operator serve as an operand, so that the rows which it keeps in memory are not read again."""
+"""Let an operator serve as an operand, so that the rows which it keeps in memory are not read again.
+
+An operator is blockmm's SciPy `LinearOperator`. A solver multiplies by it many times, so it keeps as much of
+its matrix in memory as it can.
+"""
 
 import os
 from contextlib import AbstractContextManager, nullcontext
@@ -34,7 +38,8 @@ class KeptSource(Copy, ZeroCopy):
         if box.shape == self.shape:
             self.layout = StorageLayout("memory", is_zero_copy=True)
         else:
-            # With scratch memory it gets a measured rate of its own, and is not taken to show its disk's.
+            # Declaring scratch memory, even one byte, marks a source that is not a plain file. Its speed of
+            # reading is then measured by itself, and is not taken for that of its disk.
             scratch = max(1, original.layout.scratch_per_entry)
             self.layout = replace(original.layout, scratch_per_entry=scratch, is_zero_copy=False)
 
@@ -50,12 +55,15 @@ class KeptSource(Copy, ZeroCopy):
             self.original.read(rest, into[rest.within(box)])
 
     def zero_copy_view(self, box: Box) -> AbstractContextManager[Array]:
+        """Give a box of `values`. The layout offers this only if they are the whole matrix."""
         return nullcontext(self._values[box.slices])
 
     def fingerprint(self) -> Fingerprint | None:
+        """Return the original's record of its content, but refuse in a process that was forked since."""
         require_same_process(self._process)
         return super().fingerprint()
 
 
 def _unchanged(source: Source) -> Source:
+    """Return the argument. Unpickling needs a function to call, and this one gives the original."""
     return source

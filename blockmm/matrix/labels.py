@@ -111,6 +111,7 @@ def require_aligned(a: Sides, b: Sides, what: tuple[str, str] = ("A's columns", 
     blockmm matches entries by position, whereas pandas and xarray match them by label. So this refuses where
     those would give another answer, and gives a notice where the labels merely differ.
     """
+    # An operand's inner side is the one that is summed over, and its outer side is the other.
     a_inner, b_inner = a[1], b[0]
     if a_inner.name and b_inner.name and a_inner.name != b_inner.name:
         names = f"{what[0]} are {quoted(a_inner.name)} and {what[1]} are {quoted(b_inner.name)}"

@@ -1,4 +1,9 @@
-"""Describe an operand without reading it: what is stored, which part of it, and what is done to that part."""
+"""Describe an operand without reading it: what is stored, which part of it, and what is done to that part.
+
+A line is a row or a column: whichever has its own mean and scale when the matrix is standardised. A transform
+is an elementwise step, and its domain is the rectangle of the source that the matrix covered when it was
+added.
+"""
 
 import math
 import numbers
@@ -45,9 +50,10 @@ class Matrix:
     transforms: tuple[Transform, ...] = ()
     source_labels: Sides = field(default=UNLABELLED, compare=False)  # the labels of `rows` and `columns`
     is_vector: bool = False  # whether it has one dimension, in which case it is stored as one row
-    # For a product within a chain: the digest of what it was made from, or "" if that cannot be told.
+    # For an intermediate result in a chain of products: the digest of its inputs, or "" if that is unknown.
     origin: str | None = None
-    # The shape of an array that was flattened, until the user is seen to have asked for that.
+    # The original shape of an array of three or more axes that was flattened to this matrix. `open_matrix`
+    # clears it if the user gave the flat shape, and refuses the array if not.
     axes: tuple[int, ...] | None = None
     # The object behind `view`. As a field it survives `replace` and pickling, for as long as it is valid.
     _view: Source | None = field(default=None, compare=False)
@@ -98,6 +104,7 @@ class Matrix:
         if order != "F":
             return cls(make((rows, columns)), axes=axes)
         source = make((columns, rows))
+        # Column-major storage runs through the flattened axes in another order than `reshape` does.
         if sum(side > 1 for side in shape[1:]) > 1:
             source = ReorderedSource(source, shape[1:])
         return cls(source, transposed=True, axes=axes)
@@ -267,13 +274,19 @@ class Matrix:
         mean: ArrayLike | None = None,
         scale: ArrayLike | None = None,
     ) -> "Matrix":
-        """Return the matrix normalised for `standardize` or for a metric, in `least_dtype` or a wider one."""
+        """Return the matrix normalised for `standardize` or for a metric, in `least_dtype` or a wider one.
+
+        `kind` chooses the divisor of each line: "standard" is its standard deviation, "correlation" its norm
+        once it is centred, and "cosine" its norm, without centring. The other options are those of
+        `standardize`.
+        """
         if not isinstance(missing, numbers.Real | np.bool_ | None):
             raise InputError(f"missing is {missing!r}: give a number, or np.nan")
         if not isinstance(axis, numbers.Integral) or not -len(self.shape) <= axis < len(self.shape):
             raise InputError(f"axis is {axis!r}, but {self.name} has {len(self.shape)} dimensions")
         if self.dtype.kind == "c":
             raise InputError(f"{self.name} is complex, and only real matrices can be normalised")
+        # Convert the axis, which may be negative, to 0 or 1 of the source, where a vector is one row.
         stored_axis = 1 if self.is_vector else (1 - axis if self.transposed else axis) % 2
         lines = self.view.shape[1 - stored_axis]
         means = _one_for_each_line(mean, "mean", lines)
@@ -294,7 +307,11 @@ class Matrix:
         return matrix.with_transform(transform)
 
     def for_standardizing(self, missing: float | None) -> tuple["Matrix", float | None]:
-        """Return what to standardise, and the one value that marks both `missing` and declared fills."""
+        """Return what to standardise, and the one value that marks both `missing` and declared fills.
+
+        Declared fills are the values that a file itself names as missing. The last transform knows of them,
+        or if there is none, the shards that the source stacks may.
+        """
         last = self._last_transform
         if last is None:
             source, marker = _source_for_standardizing(self.source, missing)
@@ -371,6 +388,7 @@ class Matrix:
         stored = self._oriented(box)
         values = np.empty(stored.shape, self.dtype)
         # A read holds scratch memory in proportion to its size, so a large one is made in a few pieces.
+        # Each is about a quarter of the box, but not so small that the calls would dominate.
         for piece in self.view.layout.pieces(stored, max(stored.area // 4, 1 << 16)):
             self.view.read(piece, values[piece.within(stored)])
         return values.T if self.transposed else values
@@ -396,6 +414,8 @@ class Matrix:
     def count_nan_rows(self, memory: int) -> int:
         """Count the rows that hold a NaN, reading the matrix within `memory` bytes."""
         holds_nan = np.zeros(self.sides[0], bool)
+        # An entry takes its value, a byte of mask, and the read's scratch. Half of `memory` is left as a
+        # margin.
         bytes_per_entry = self.dtype.itemsize + 1 + self.view.layout.scratch_per_entry
         entries = max(1, min(1 << 20, memory // 2 // bytes_per_entry))
         for box, values in self.scan(entries):
@@ -403,7 +423,11 @@ class Matrix:
         return int(np.count_nonzero(holds_nan))
 
     def fingerprint(self) -> Fingerprint | None:
-        """Look up the JSON values by which a stored run knows this operand, or None if it cannot."""
+        """Look up the JSON values by which a stored run knows this operand, or None if it cannot.
+
+        A resumed run compares them to know that its input is the same. An intermediate result is known by its
+        `origin`. The type is the one from before any `in_float64`, which does not make it another input.
+        """
         if self.origin is not None:
             return {"the inputs of an earlier product": self.origin} if self.origin else None
         content = self.view.fingerprint()

@@ -18,7 +18,7 @@ class MeanAndScale(NamedTuple):
     mean: Array  # in float64, as one column or one row, so that it broadcasts over the matrix
     scale: Array  # shaped like `mean`, and infinite for a line that counts as all zeros
     missing: float | None  # the stored value that marks a missing entry, which may be NaN
-    typical: float  # the size of a usual result, or 0 if the user gave the scale and so it is unknown
+    typical: float  # the usual magnitude of an entry once it is scaled, or 0 if that is unknown
     filler: float = 0.0  # the result for a missing entry
 
     @property

@@ -2,6 +2,9 @@
 
 Each function looks through `children` for the capabilities that it needs. That is why a slice, a set of
 shards or a copy behaves as what it wraps, without forwarding anything itself.
+
+A source is a stored matrix, and its children are the sources that it wraps. Shards are sources that are
+stacked by rows. To prepare a source is to do what must precede its first read, such as loading it whole.
 """
 
 import math
@@ -106,6 +109,7 @@ def check_unchanged_quickly(source: Source) -> bool:
     children = source.children
     if not 0 < len(children) <= _MAX_SHARDS_TO_CHECK_QUICKLY:
         return False
+    # A list, so that every child is checked and may raise, even after one has returned False.
     were_checked = [check_unchanged_quickly(child) for child in children]
     return all(were_checked)
 
@@ -147,6 +151,7 @@ def _prepare(source: Source, memory: int) -> int:
             f"{format_bytes(max(memory, 0))}: raise host_memory, or save each shard with np.save"
         )
     spare = memory - held_by_children
+    # Each child may use its own share, and whatever none of the children will keep.
     bytes_read = sum(_prepare(child, spare + resident_bytes(child)) for child in children)
     if isinstance(source, Preparable):
         bytes_read += source.prepare(spare)
@@ -192,6 +197,8 @@ def array_for_reading(source: Source, memory: Array, box: Box) -> Array:
     """Return an array within `memory` that is aligned so that the box can be read past the page cache.
 
     `memory` comes from `system.allocate_for_reading`, which leaves room for the alignment.
+
+    Such a direct read needs an address that lies as far into a page as the box's offset in the file does.
     """
     offset = source.file_offset(box) if isinstance(source, FileAligned) else 0
     # Entries must stay aligned in memory, which those of a file need not be.

@@ -18,7 +18,8 @@ class ReorderedSource(Source):
         self.name = stored.name
         self.shape = stored.shape
         self.dtype = stored.dtype
-        # Reading row by row is slower than the disk. With scratch memory, it gets a measured rate of its own.
+        # Reading row by row is slower than the disk. Declaring scratch memory, even one byte, marks a source
+        # that is not a plain file, so that its speed of reading is measured by itself.
         scratch = max(1, stored.layout.scratch_per_entry)
         self.layout = replace(stored.layout, scratch_per_entry=scratch, is_zero_copy=False)
         self.description = f"axes {axes}"  # part of stored fingerprints
@@ -32,6 +33,7 @@ class ReorderedSource(Source):
     def read(self, box: Box, into: Array) -> None:
         if not box.area:
             return
+        # Turn each row's number into an index along each axis in C order, and back into a number in F order.
         stored_rows = np.ravel_multi_index(np.unravel_index(box.rows, self._axes), self._axes, order="F")
         for index, row in enumerate(stored_rows.tolist()):
             self._stored.read(Box(range(row, row + 1), box.columns), into[index : index + 1])

@@ -2,6 +2,11 @@
 
 An operand whose last transform is of this kind is uploaded as it is stored, which for int8 or PLINK is a
 quarter of the bytes, and its means and scales travel beside it.
+
+A line is a row or a column: whichever has its own mean and scale. A transform's domain is the rectangle of
+the source over which it was defined. A fingerprint is the record of an operand's content by which a resumed
+run knows it again. The `kind` says what a line is divided by: its standard deviation ("standard"), its norm
+("cosine"), or its norm once it is centred ("correlation").
 """
 
 import copy
@@ -34,7 +39,7 @@ class AffineTransform(Transform):
     """A transform that a `MeanAndScale` describes completely, so that a device can apply it."""
 
     missing: float | None  # the input value that marks a missing entry
-    typical: float  # the size of a usual result, or 0 if that is unknown
+    typical: float  # the usual magnitude of an entry once it is scaled, or 0 if that is unknown
 
     def __init__(self, domain: Box, input_dtype: DType, least_dtype: DType, missing: float | None) -> None:
         self.domain = domain
@@ -52,10 +57,14 @@ class AffineTransform(Transform):
         self.mean_and_scale(box).apply(values, into)
 
     def extend_fingerprint(self, content: Fingerprint, earlier_steps: str) -> Fingerprint:
+        """Append this step to the fingerprint's own entry for normalisations, ignoring `earlier_steps`."""
         return content | {"normalisation": content.get("normalisation", "") + self.description}
 
     def in_float64(self) -> Self:
-        """Return the same step without rounding, for a product whose job key says it is summed in float64."""
+        """Return the same step with float64 results, for a product that is summed in float64.
+
+        The fingerprint stays as it was, since the product's options already record that precision.
+        """
         widened = copy.copy(self)
         widened.dtype = FLOAT64
         return widened
@@ -77,7 +86,10 @@ class MarkMissing(AffineTransform):
         return MeanAndScale(np.zeros(shape), np.ones(shape), self.missing, self.typical, filler=math.nan)
 
     def for_standardizing(self, missing: float | None) -> tuple[None, float | None]:
-        """Step aside, so that the integers are standardised directly and can be uploaded as they are."""
+        """Step aside, so that the integers are standardised directly and can be uploaded as they are.
+
+        Return None in place of this step, and the marker. A `missing` that is a valid value is refused.
+        """
         if missing is not None and missing in self._valid_values:
             raise InputError(
                 f"{self._name} marks its own missing values, and {missing} is none: leave missing out"
@@ -129,6 +141,7 @@ class CentreAndScale(AffineTransform, MeasuredTransform):
         elif kind == "standard":
             self.typical = 1.0
         else:
+            # A line of n entries with a norm of 1 has entries of about 1 / sqrt(n).
             self.typical = 1 / math.sqrt(max(1, domain.shape[axis]))
         digests = [hashlib.sha256(each.tobytes()).hexdigest() for each in (mean, scale) if each is not None]
         # Stored fingerprints contain this text. Its form, and the names of the kinds, must not change.
@@ -148,11 +161,13 @@ class CentreAndScale(AffineTransform, MeasuredTransform):
         return 0 if self._cached(input_view) else self._bytes_to_scan(input_view)
 
     def measure_on_demand(self, input_view: Source) -> None:
+        """Load the source if it must be, and measure within a small fixed memory, as no run sets a budget."""
         source = stored_source(input_view)
         prepare_sources([source], resident_bytes(source) + _MEMORY_TO_MEASURE_ON_DEMAND)
         self.measure(input_view, self.resident_bytes + _MEMORY_TO_MEASURE_ON_DEMAND)
 
     def measure(self, input_view: Source, memory: int) -> int:
+        """Take the statistics from the cache, or else measure and cache them. Return the bytes read."""
         # Earlier statistics stay until they are replaced, since another thread may be reading with them.
         statistics = self._cached(input_view)
         bytes_read = 0
@@ -215,7 +230,8 @@ def _replace_zeros_with_infinity(scale: Array) -> int:
 def _cache_owner(view: Source) -> Source:
     """Return the source under which a view's statistics are cached.
 
-    An operator makes a new `KeptSource` each time that it is used as an operand, so those are looked through.
+    A linear operator wraps its matrix in a new `KeptSource` whenever it is an operand, so those are
+    unwrapped.
     """
     source = stored_source(view)
     while isinstance(source, KeptSource):
@@ -224,7 +240,11 @@ def _cache_owner(view: Source) -> Source:
 
 
 def _content_version(view: Source) -> object:
-    """Return a value that stays equal for as long as the content does, or None if that cannot be told."""
+    """Return a value that stays equal for as long as the content does, or None if that cannot be told.
+
+    That is the fingerprint. Without one, it is the name of the linear operator that keeps the matrix in
+    memory, if any does, since a matrix is taken not to change during its operator's life.
+    """
     source = stored_source(view)
     return source.fingerprint() or (source.owner if isinstance(source, KeptSource) else None)
 

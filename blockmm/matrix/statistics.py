@@ -17,7 +17,11 @@ _TEMPORARY_BYTES_PER_ENTRY = 160  # the worst case, in which every entry of a bl
 
 
 def bytes_per_line(dtype: DType, missing: float | None) -> int:
-    """Return the memory for a line's mean and scale, and for any count and unit while they are measured."""
+    """Return the memory for a line's mean and scale, and for any count and unit while they are measured.
+
+    Each is a float64. A count is needed only if entries may be missing, and a unit, the power of two by which
+    a line is divided to keep its squares in range, only for float64 entries.
+    """
     return 16 + (0 if missing is None else 8) + (8 if dtype == FLOAT64 else 0)
 
 
@@ -56,6 +60,7 @@ class _Moments:
         axis = self._axis
         lines = box.slices[1 - axis]
         values = stored.astype(FLOAT64)
+        # Blocks come in order, so a block's start is the number of entries that its lines have had so far.
         earlier_count: Any = box[axis].start
         block_count: Any = box.shape[axis]
         absent = None
@@ -69,11 +74,14 @@ class _Moments:
         self._convert_to_units(values, lines)
 
         block_mean = np.zeros(box.shape[1 - axis])
+        # For the cosine, lines are not centred: the means stay 0, and the squares add up to the squared norm.
         if self._kind != "cosine":
             block_mean = values.sum(axis) / np.maximum(block_count, 1)
             values -= np.expand_dims(block_mean, axis)
             if absent is not None:
                 values[absent] = 0
+        # Chan's update: merging m new entries into n, whose means differ by `shift`, moves the mean by shift
+        # * m / (n + m), and adds shift**2 * n * m / (n + m) to the two sums of squared deviations.
         shift = block_mean - self._mean[lines]
         share = block_count / np.maximum(earlier_count + block_count, 1)
         block_squares = np.square(values, out=values).sum(axis)
@@ -85,6 +93,8 @@ class _Moments:
         if self._units is None:
             return
         units = self._units[lines]
+        # `ldexp(0.5, exponent)` is the largest power of two that is at most the number given to `frexp`. Half
+        # a unit is added because `frexp` gives 0 the exponent 0, which would raise a tiny unit to 0.5.
         _, exponents = np.frexp(np.abs(values).max(self._axis) + units / 2)
         new_units = np.maximum(units, np.ldexp(0.5, exponents))
         ratio = units / new_units
@@ -102,7 +112,7 @@ class _Moments:
             unit = 1 if self._units is None else self._units[lines]
             deviation = np.sqrt(squares[lines] / np.maximum(count, 1))
             spread = deviation if self._kind == "standard" else np.sqrt(squares[lines])
-            # The mean of a constant line is rounded, which leaves the line a trace of spread.
+            # The mean of a constant line is rounded, which leaves it a trace of spread. 64 is a margin.
             is_constant = deviation <= 64 * np.finfo(FLOAT64).eps * np.abs(mean[lines])
             scale = np.where(is_constant, 0, spread) * unit
             # A norm that overflows must not turn its line into zeros.

@@ -1,4 +1,8 @@
-"""Define the elementwise steps that a matrix applies to its entries as they are read."""
+"""Define the elementwise steps that a matrix applies to its entries as they are read.
+
+A fingerprint is a few JSON values that describe a matrix's content and the steps applied to it. A resumed run
+compares them with those that it stored, to know that its input is the same.
+"""
 
 from abc import ABC, abstractmethod
 
@@ -31,13 +35,18 @@ class Transform(ABC):
         """Fill `into` with the results for `values`, which are the entries in that box of the source."""
 
     def extend_fingerprint(self, content: Fingerprint, earlier_steps: str) -> Fingerprint:
-        """Return the fingerprint of the results, given that of the input."""
+        """Return the fingerprint of the results, given that of the input.
+
+        `earlier_steps` joins the descriptions of the slices and transforms before this one, the latest first.
+        """
         return with_view_step(content, self.description + earlier_steps)
 
     def for_standardizing(self, missing: float | None) -> tuple["Transform | None", float | None]:
         """Return what takes this step's place beneath `standardize`, and the value that is then missing.
 
         A step that knows of missing values uses this to have them count as missing there too.
+
+        `missing` is the marker that the user gave, if any. Returning None for the step removes it.
         """
         return self, missing
 

@@ -1,4 +1,9 @@
-"""Present a matrix's entries, sliced and transformed, as one `Source`."""
+"""Present a matrix's entries, sliced and transformed, as one `Source`.
+
+A transform is an elementwise step, and its domain is the rectangle of the source that the matrix covered when
+it was added. A measured transform, such as standardising, needs statistics of all its domain before it can be
+applied.
+"""
 
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager
@@ -71,11 +76,13 @@ class View(FileAligned, ZeroCopy, Preparable):
             return
         earlier, last = transforms[:-1], transforms[-1]
         input_dtype = earlier[-1].dtype if earlier else self.source.dtype
+        # A transform that declares no scratch memory works in place, so its input is read into `into`.
         values = np.empty(box.shape, input_dtype) if last.scratch_per_entry else into.view(input_dtype)
         self._read_through(earlier, box, values)
         last.apply(values, box, into)
 
     def file_offset(self, box: Box) -> int:
+        """Return where a box begins in its file, or 0 if it is not read as stored and needs no alignment."""
         if self.transforms or not isinstance(self.source, FileAligned):
             return 0
         return self.source.file_offset(self.in_source(box))
@@ -100,6 +107,7 @@ class View(FileAligned, ZeroCopy, Preparable):
         return sum(each.measuring_bytes(self._input_of(each)) for each in self._measured_transforms)
 
     def prepare(self, memory: int) -> int:
+        """Take each measured transform's statistics in turn, within `memory`, and return the bytes read."""
         bytes_read = 0
         for transform in self._measured_transforms:
             bytes_read += transform.measure(self._input_of(transform), memory)
