@@ -206,8 +206,8 @@ class HostCache:
             for route, k in wave:
                 index = self._first_missing(route, k)
                 if index < route.count and self._is_within_reach(route, index, k):
-                    distance = route.depth(index).start - k
-                    candidates.append((distance, route, index))
+                    k_ahead = route.depth(index).start - k
+                    candidates.append((k_ahead, route, index))
             for _, route, index in sorted(candidates, key=lambda candidate: candidate[0]):
                 if self._try_to_add(route, index):
                     return True
