@@ -382,6 +382,7 @@ def plan(
         out = "result.zarr"
     product = Product.of(described(a), described(b), out, options, form)
     with open_runtime(options, machine) as runtime:
+        # An empty history plans the whole product, whatever an earlier run may have finished.
         _, decided = choose_plan(product, runtime, History(), options.verify)
     if isinstance(decided, LocalPlan) and log.isEnabledFor(logging.INFO):
         for rival in runners_up(decided):

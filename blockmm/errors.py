@@ -1,7 +1,8 @@
 """Define blockmm's errors and its logger, and translate other libraries' errors into ours.
 
 A message names the thing, the cause and the remedy. Each error also derives from the built-in exception
-that fits it, so that a caller can catch either.
+that fits it, so that a caller can catch either. A lane is one pipeline of uploads, products and downloads
+on one device, and a tile is a rectangle of the result that a lane computes.
 """
 
 import importlib
@@ -46,7 +47,7 @@ class HostBudgetError(BudgetError):
     """host_memory leaves less than the `buffer_bytes` that the buffers need.
 
     The planner raises this, and knows only of buffers. Its caller adds the run's other needs, and tells the
-    user which budget would work.
+    user which budget would work. `hint` is a phrase that follows "too small" in the message.
     """
 
     def __init__(self, buffer_bytes: int, hint: str = "") -> None:

@@ -1,4 +1,10 @@
-"""Drives a product from start to end: refuse what cannot work, resume, compute, check and publish."""
+"""Drives a product from start to end: refuse what cannot work, resume, compute, check and publish.
+
+A product's form decides what is kept of C = A @ B: all of it, or a selection such as `topk`. A stored result
+is built out of sight, and published by putting it at `out` once it is whole. Meanwhile a journal records each
+finished rectangle with its manifest, the sizes and checksums of its files, and a later run reads that back as
+a `History`. A claim is what a check needs in order to judge a result: the operands and their rounding.
+"""
 
 import os
 import time
@@ -102,10 +108,13 @@ def require_unrelated(result_store: ResultStore | None, operands: list[Matrix], 
 
 
 def _warn_of_misaligned_addend(product: Product, addend: Matrix) -> None:
+    """Warn if the addend's row or column labels disagree with the product's."""
+    # A vector is held as a row, but is added as a column if the result has a row axis.
     is_column = addend.is_vector and product.form.sums.shape.kept[0]
     sides = addend.labels[::-1] if is_column else addend.labels
     for ours, theirs, what in zip(product.labels, sides, ("A's rows", "B's columns"), strict=True):
         try:
+            # This compares one matrix's column labels with the next one's row labels, hence the pairs.
             require_aligned((Labels(), ours), (theirs, Labels()), (what, "the addend's"))
         except InputError as error:
             log.warning("the addend is added by position, but %s", error)
@@ -138,6 +147,7 @@ class _Run:
         self._result_writer = ResultWriter(job, options.overwrite)
 
     def reuse_or_compute(self) -> _Done:
+        """Return this job's published result if it is whole and passes any spot check, or else compute it."""
         if self._result_writer.inspect() is Stored.INTACT:
             chosen, plan = choose_plan(self._product, self._runtime, History(), self._options.verify)
             if not self._can_check_entries(chosen, plan) or self._has_right_entries():
@@ -152,6 +162,7 @@ class _Run:
         if any(isinstance(source, DescribedSource) for source in self._product.sources):
             return False
         # Text that does not fit in memory is not parsed again only for a spot check.
+        # The `chosen` product then reads it from a scratch file, and so holds less memory.
         is_spilled = chosen.held_bytes(plan.host_budget) < self._product.held_bytes(plan.host_budget)
         return self._options.verify or not is_spilled
 
@@ -159,6 +170,7 @@ class _Run:
         """Spot check the published result. With `verify`, check all of it, and raise if it is wrong."""
         assert self._job.result_store
         provenance = self._job.result_store.provenance() or {}
+        # The most additions that a term went through bounds the rounding. If unrecorded, assume all of k.
         longest_sum = provenance.get("longest_sum", len(self._product.region.depth))
         try:
             prepared = self._runtime.prepare(self._product, self._timeline)
@@ -224,6 +236,11 @@ class _Run:
         return _Done(plan, self._destination.open(writer.arrays), tiles_resumed)
 
     def _compute_tiles(self, product: Product, plan: Plan, writer: Writer, checkpoint: Checkpoint) -> None:
+        """Compute the unfinished tiles into `writer`.
+
+        The runtime calls `heartbeat` now and then, to journal finished work and to report the multiply-adds
+        done.
+        """
         counts = self._timeline.tally.counts
         total, done = _total_and_finished_work(product, plan, checkpoint.history)
         with reporting(self._options.progress, total, done) as report:
@@ -234,6 +251,7 @@ class _Run:
 
             self._runtime.compute(product, plan, writer, checkpoint, self._timeline, heartbeat)
         checkpoint.flush(at_any_cost=True)
+        # This counts the tiles that ended after a selection had first left out an entry for being NaN.
         if counts["tiles_after_nan"]:
             for notice in self._runtime.call(_nan_notices, product):
                 log.warning("%s", notice)
@@ -241,6 +259,7 @@ class _Run:
     def _check_and_finalize(
         self, product: Product, plan: Plan, writer: Writer, checkpoint: Checkpoint
     ) -> None:
+        """Check the inputs, the files and, with `verify`, the entries. Then write the result's metadata."""
         if self._job.result_store is None:
             # A journal checks the inputs whenever it is flushed, but a result in memory has none.
             self._job.require_same_inputs()
@@ -283,6 +302,7 @@ def _require_room(product: Product, plan: Plan, history: History) -> None:
         return
     total, done = _total_and_finished_work(product, plan, history)
     # Saved sums are work done, but take none of the result's room.
+    # They are partial sums along k, and no entry is stored until its sum is complete.
     share_left = 1 if history.summed_depth else 1 - done / max(1, total)
     if product.needs.stored_bytes(plan.chunks) * share_left > free_bytes:
         raise BudgetError(
@@ -296,9 +316,11 @@ def _record_wrong_entries(error: VerificationError, product: Product, checkpoint
     """Have the next run compute the part that failed verification again."""
 
     def span(wrong_lines: Any, all_lines: range) -> range:
+        """Return the range around the wrong rows or columns, or all of them if the error names none."""
         return range(min(wrong_lines), max(wrong_lines) + 1) if wrong_lines else all_lines
 
     wrong = Box(span(error.rows, product.region.rows), span(error.columns, product.region.columns))
+    # Where only one triangle is computed, a wrong entry may have come from its mirror image.
     for box in {wrong, wrong.T} if product.is_triangular else {wrong}:
         checkpoint.record_wrong(box)
 
@@ -309,10 +331,13 @@ def _record_wrong_entries(error: VerificationError, product: Product, checkpoint
 
 def _check_published(budget: int, product: Product, longest_sum: int, is_thorough: bool) -> None:
     """Raise a `VerificationError` if the published result disagrees with the operands."""
+    # The step depth of 1 is a placeholder. It only decides `longest_sum`, which the next line replaces.
     claim = product.claim(1)
     claim = claim._replace(rounding=claim.rounding._replace(longest_sum=longest_sum))
     matrices = {}
     for name, array in product.form.destination.open({}).items():
+        # The check takes matrices. A scalar becomes 1 × 1, and a vector becomes a column, unless it is the
+        # whole result and that has no row axis.
         matrix = open_matrix(array if array.ndim else np.reshape(array[...], 1))
         is_column = product.form.sums.shape.kept[0] or name != WHOLE
         matrices[name] = matrix.two_dimensional(as_column=is_column)

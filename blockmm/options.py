@@ -116,7 +116,10 @@ def parse_dtype(value: Any, name: str = "dtype") -> DType:
 
 
 def _parse_factor(value: Any, name: str) -> complex:
-    """Return `alpha` or `beta` as the simplest Python number that equals it: an int, a float or a complex."""
+    """Return `alpha` or `beta` as the simplest Python number that equals it: an int, a float or a complex.
+
+    An int is kept within int64, in which exact products are summed.
+    """
     number = complex(np.nan)
     if isinstance(value, numbers.Number | np.bool_):
         with suppress(OverflowError):
@@ -152,6 +155,7 @@ def _parse_trace(value: Any, name: str) -> Path | None:
 
 
 def _is_trace(path: Path) -> bool:
+    """Tell whether a file begins as the traces that blockmm writes do."""
     with path.open("rb") as file:
         return file.read(16).startswith(b'{"traceEvents"')
 
@@ -167,6 +171,7 @@ def _chunks_from_text(text: str) -> int | tuple[int, ...]:
 
 
 def _number_from_text(text: str) -> complex:
+    """Parse `alpha` or `beta`. Digits alone become an int, since a float would round a large one."""
     return int(text) if re.fullmatch(r"[+-]?\d+", text) else complex(text)
 
 

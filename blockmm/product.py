@@ -1,4 +1,10 @@
-"""What was asked for. The planner's problem, the journal's job key and the provenance all derive from it."""
+"""What was asked for. The planner's problem, the journal's job key and the provenance all derive from it.
+
+In C = A @ B, the depth is the inner dimension k. A kernel is the arithmetic of one step, which multiplies a
+panel of A by a panel of B: some rows or columns over a part of k. A form decides what is kept of the sums:
+all of them, or a selection such as `topk`. An operand's `source` is what is stored, and its `view` is that
+source sliced and transformed, but not transposed.
+"""
 
 import json
 import math
@@ -39,7 +45,7 @@ from blockmm.util.geometry import Box, ResultShape, Side, Tile
 from blockmm.util.units import format_shape
 from blockmm.verification.claim import Claim, Rounding, ScoreCheck
 
-RESULT_VERSION = 2
+RESULT_VERSION = 2  # of the stored format, as each result's provenance records it
 
 
 @dataclass(frozen=True)
@@ -55,8 +61,8 @@ class Product:
     kernel: Kernel
     form: Form
     region: Tile  # all of the product, except in a cluster's task
-    forced_tile: tuple[int, int, int] | None = None
-    coverage: Coverage = ALL_OF_C
+    forced_tile: tuple[int, int, int] | None = None  # the user's `tile`: rows, depth and columns
+    coverage: Coverage = ALL_OF_C  # which tiles are computed: all, or those of the upper triangle
 
     @classmethod
     def of(
@@ -77,12 +83,15 @@ class Product:
         )
         result_form = form(sums, destination)
         is_selective = result_form.needs(ALL_OF_C).is_selective
+        # A form that keeps few entries can recompute those exactly, so its metric may offer another kernel.
         kernel = computation.selecting_kernel if is_selective else computation.kernel
 
         region = Tile(range(shape.sides[0]), range(shape.sides[1]), range(depth))
         product = cls(computation.a, computation.b, kernel, result_form, region, options.tile)
         if isinstance(destination, MemoryDestination) and destination.target is not None:
             product._require_apart(destination.target)
+            # A lazy operand runs the caller's code, which may read `out` unseen. If that code can reach it,
+            # the result is built elsewhere and copied in at the end.
             foreign = [each for source in product.sources for each in foreign_objects(source)]
             destination.is_deferred = refers_to(foreign, destination.target)
         return product
@@ -98,6 +107,7 @@ class Product:
 
     @property
     def operands(self) -> dict[str, Matrix]:
+        """Every matrix that the product reads, by name: A, B and any of the form's, such as an addend."""
         return {"A": self.a, "B": self.b, **self.form.operands}
 
     @cached_property
@@ -116,6 +126,7 @@ class Product:
 
     @property
     def labels(self) -> Sides:
+        """The labels of the result's rows and columns, which are those of A's rows and B's columns."""
         return self.a.labels[0], self.b.labels[1]
 
     @property
@@ -129,6 +140,7 @@ class Product:
 
         def renew(matrix: Matrix) -> Matrix:
             matrix = matrix.with_source(change(matrix.source))
+            # Operands with equal views must share one object again, or they would be read and counted twice.
             for other in renewed:
                 matrix = matrix.sharing_view_of(other)
             renewed.append(matrix)
@@ -153,7 +165,10 @@ class Product:
         )
 
     def raw_sums(self) -> "Product":
-        """Return the product whose result, in memory, is this one's sums before any metric or form."""
+        """Return the product whose result, in memory, is this one's sums before any metric or form.
+
+        A symmetric one is computed on its triangle, whichever tiles this product covers.
+        """
         dtype = self.form.sums.dtype
         sums = Sums(ResultShape(self.form.sums.shape.sides), dtype, dtype, self.form.sums.depth)
         whole = replace(self, form=DenseForm(sums, MemoryDestination()), coverage=ALL_OF_C)
@@ -169,7 +184,7 @@ class Product:
         return matrix.normalization if self.kernel.upload(side).is_untransformed else None
 
     def streamed(self, side: Side) -> Source:
-        """Return what the lanes read of an operand, which lacks any transform that the kernel applies."""
+        """Return what is read and uploaded of an operand, without any transform that the kernel applies."""
         transform = self._on_device(side)
         return transform.input if transform else (self.a if side == "a" else self.b).view
 
@@ -179,7 +194,11 @@ class Product:
         return Standardization(transform.mean_and_scale(box)) if transform else None
 
     def problem(self, history: History, access: Mapping[Side, Access] | None = None) -> Problem:
-        """Describe, in plain numbers for the planner, what `history` leaves to be done."""
+        """Describe, in plain numbers for the planner, what `history` leaves to be done.
+
+        `access` says how quickly each operand can be read. The region starts after the part of k for which
+        earlier runs saved their sums.
+        """
 
         def operand(side: Side, matrix: Matrix) -> Operand:
             source = self.streamed(side)
@@ -189,7 +208,9 @@ class Product:
                 panel_bytes=upload.dtype.itemsize,
                 layout=source.layout,
                 row_length=source.shape[1],
+                # Stored rows run along k in an A that is not transposed, and in a B that is.
                 rows_follow_depth=matrix.transposed == (side == "b"),
+                # A panel must be copied if it is converted, or if the kernel scales its rows or columns.
                 is_usable_in_place=source.dtype == upload.dtype and not self.kernel.traits.scales_lines,
                 has_parameters=upload.has_parameters,
                 access=access[side] if access else Access(),
@@ -235,6 +256,8 @@ class Product:
             "precision": self.kernel.arithmetic.precision,
             "strassen": self.kernel.arithmetic.strassen_levels,
             "metric": self.form.sums.metric.name,
+            # These three are defaults, which a dense form's options replace. Factors are text, since JSON has
+            # no complex numbers.
             "alpha": "1",
             "beta": "1",
             "addend": False,
@@ -248,6 +271,7 @@ class Product:
         """
         inputs = {name: matrix.fingerprint() for name, matrix in self.operands.items()}
         options = self._options | self.form.destination.options
+        # Going through JSON turns tuples into lists, so that the key equals one read back from a journal.
         job_key: JobKey = json.loads(
             json.dumps(inputs | {"options": options, "result": {"shape": self.form.sums.shape.shape}})
         )
@@ -261,7 +285,7 @@ class Product:
         made = {
             "version": RESULT_VERSION,
             "made_by": f"blockmm {__version__}",
-            "recipe": job_key_digest(job_key),
+            "recipe": job_key_digest(job_key),  # the stored format's name for the job key
             "sides": list(self.form.sums.shape.sides),
         }
         # JSON has no infinity.
@@ -277,7 +301,8 @@ def open_operands(
 ) -> tuple[Matrix, Matrix, ResultShape, int | None]:
     """Open two operands that can be multiplied, with the metric's transforms in `least_dtype` or wider.
 
-    Returns them, the shape of their product, and its `Sums.self_column`.
+    Returns them as matrices, the shape of their product, and `self_column`. Where A's rows and B's columns
+    are vectors of one stored matrix, that is the column which is A's first row. Otherwise it is None.
     """
     left = open_matrix(a)
     right = open_matrix(b)
@@ -292,6 +317,7 @@ def open_operands(
             f"A is {format_shape(left.shape)} ({left.name}) and B is {format_shape(right.shape)} "
             f"({right.name}): A's columns must match B's rows{hint}"
         )
+    # As in NumPy, a vector operand leaves the result without the axis on its side.
     kept = not left.is_vector, not right.is_vector
     left, right = left.two_dimensional(), right.two_dimensional(as_column=True)
     require_aligned(left.labels, right.labels)

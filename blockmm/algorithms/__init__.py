@@ -1,4 +1,5 @@
 """Builds larger operations, such as chains and the SVD, from products and passes.
 
-They ask a runtime for those, and know nothing of lanes or devices.
+A pass reads a matrix once, to multiply it by a few vectors. The algorithms ask a runtime for products and
+passes, and know nothing of devices.
 """

@@ -1,4 +1,9 @@
-"""Decides in which type an SVD works, when it has converged, and which of its values deserve a warning."""
+"""Decides in which type an SVD works, when it has converged, and which of its values deserve a warning.
+
+The SVD finds eigenpairs of Aᴴ A, whose values are the squared singular values. A pass reads A once, to
+multiply some vectors by it. A pair's residual is the norm of Aᴴ A v − λ v. A singular value's residual is the
+bound that this gives on its error.
+"""
 
 import math
 import numbers
@@ -23,7 +28,7 @@ from blockmm.util.dtypes import (
 
 # The rounding errors of one pass add up to at most about this many units of roundoff.
 _MAX_ROUNDINGS_PER_PASS = 32
-# Errors from rounding the operands mostly cancel, and leave this share of the worst case.
+# Errors from rounding the operands mostly cancel. This share of the worst case is an estimate of the rest.
 _USUAL_SHARE_OF_OPERAND_ERROR = 1 / 8
 
 
@@ -45,6 +50,7 @@ class Accuracy(NamedTuple):
             raise InputError(f"tol is {tolerance!r}: give a number between 0 and 1")
         dtype = _working_type(stored, options)
         rounding = unit_roundoff(dtype)
+        # This is the relative error from rounding the operands to a reduced precision, such as bf16.
         operand_error = OPERAND_ERROR[options.precision]
         largest_error = _MAX_ROUNDINGS_PER_PASS * rounding + operand_error
         return cls(
@@ -69,6 +75,7 @@ class Accuracy(NamedTuple):
 
     def warn_of_doubtful_values(self, values: Array, residuals: Array, passes: int) -> None:
         """Warn of singular values that are too small for the arithmetic, and of those not yet converged."""
+        # A pass errs by largest_error · s₀², which is more than tolerance · s² for any s below this.
         smallest_accurate = float(values[0]) * math.sqrt(self.largest_error / self.tolerance)
         too_small_count = int((values < smallest_accurate).sum())
         if too_small_count:
@@ -101,6 +108,7 @@ def _working_type(stored: DType, options: Options) -> DType:
         summed = summed_in(options.precision)
         if options.dtype and options.dtype != summed:
             raise InputError(f"precision {options.precision!r} sums in {summed}: leave dtype out")
+        # A complex matrix keeps its type, since `summed` is real.
         return default if default.kind == "c" else summed
     asked = options.dtype or default
     is_wide_enough = asked.kind == default.kind and asked == product_dtype(asked, stored, FLOAT32)

@@ -1,4 +1,9 @@
-"""Multiplies several matrices, two at a time, in the order that takes the least arithmetic."""
+"""Multiplies several matrices, two at a time, in the order that takes the least arithmetic.
+
+Every product but the last is a step, and gives an intermediate. A product is described when its intermediates
+are stand-ins with a shape and a type but no values. That is enough for its job key, the fingerprints and
+options by which a run recognises stored work.
+"""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -132,6 +137,7 @@ class Chain:
         return replace(result, plan=ChainPlan(format_order(self._tree), tuple(self._plans)), stats=stats)
 
     def _describe_last_product(self) -> Product:
+        """Return the last product with stand-ins for its intermediates. Nothing is computed."""
         with ExitStack() as reservations:
             return self._last_product(reservations, is_described=True)
 
@@ -152,6 +158,7 @@ class Chain:
         return result
 
     def _execute_step(self, product: Product, options: Options) -> Result:
+        """Compute an intermediate, or find it stored, and note its plan and figures."""
         result: Result = execute_step(
             product, self._runtime, replace(options, overwrite=self._options.overwrite)
         )
@@ -167,6 +174,7 @@ class Chain:
             return self._factors[tree]
         left, right = (self._intermediate(branch, reservations, is_described) for branch in tree)
         options = Options(dtype=self._dtype, **{name: getattr(self._options, name) for name in _STEP_OPTIONS})
+        # The product is first set up in memory, to learn its size, which decides where it goes.
         product = Product.of(left, right, None, options, DenseForm)
         origin = _origin_of(product)
         shape = product.form.sums.shape
@@ -191,14 +199,17 @@ class Chain:
             matrix = open_matrix(self._execute_step(product, options))
         if not location:
             reservations.enter_context(self._runtime.budget.reserve(nbytes))
+        # `origin` replaces the matrix's own fingerprint. A vector takes the labels of its one axis only.
         return replace(matrix, origin=origin).labelled(*compress(product.labels, shape.kept))
 
     def _location_of(self, tree: Tree, nbytes: int) -> Path | str | None:
         """Return where an intermediate of this size is stored, or None if it stays in memory."""
         label = format_order(tree).replace(" ", "")
+        # An older release may have begun this intermediate in another place, where its work then goes on.
         old_store = self._old_intermediates.find(label)
         budget = self._runtime.budget
         fits = budget.reserved_bytes + nbytes <= budget.total_bytes // _BUDGET_PARTS
+        # A cluster's workers cannot read this process's memory, so there every intermediate is stored.
         if fits and self._runtime.shares_callers_memory:
             return None
         if self._result_store is None:
@@ -235,6 +246,7 @@ def _intermediate_dtype(factors: list[Matrix], options: Options) -> DType:
 def _origin_of(intermediate: Product) -> str:
     """Fingerprint an intermediate by its inputs, so that the next product resumes after it is recomputed.
 
-    The fingerprint is empty if an input is in memory. It leaves out the shape in every stored format.
+    The fingerprint is empty if an input is in memory. It leaves out the shape, as version 1 of the stored
+    format did, so that it is the same in every version.
     """
     return job_key_digest(without_result_shape(intermediate.job_key())) or ""

@@ -25,7 +25,7 @@ from blockmm.util.geometry import Box, ResultShape, cut_on_grid, within
 from blockmm.util.units import format_bytes
 
 _MAX_CHUNK_BYTES = 32_000_000
-_MIN_CHUNKS_IN_BUDGET = 16
+_MIN_CHUNKS_IN_BUDGET = 16  # a margin for the copies that reading, converting and compressing a chunk make
 
 
 class _ConversionJob(Job):
@@ -60,7 +60,9 @@ def convert(matrix: Matrix, out: str, options: Options) -> None:
     result_writer = ResultWriter(job, options.overwrite)
     result_writer.require_writable()
 
+    # A vector is held as one row, and is stored without the row axis.
     shape = ResultShape(matrix.sides, (not matrix.is_vector, True))
+    # NumPy has no bfloat16 of its own, and float32 holds it exactly.
     dtype = FLOAT32 if is_bfloat16(matrix.dtype) else matrix.dtype
     max_entries = max(1, min(_MAX_CHUNK_BYTES, budget // _MIN_CHUNKS_IN_BUDGET) // dtype.itemsize)
     chunks = chunks_of(options.chunks, shape) if options.chunks else _default_chunks(matrix, max_entries)
@@ -120,6 +122,7 @@ def _require_room(result_store: ResultStore, nbytes: int) -> None:
 
 
 def _provenance(spec: ArraySpec) -> Provenance:
+    """Return the record of how the copy was made. `verify` needs "summed_in" of any result that has one."""
     return {
         "version": RESULT_VERSION,
         "made_by": f"blockmm {__version__}",

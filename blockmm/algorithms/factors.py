@@ -2,6 +2,8 @@
 
 A V is factored as Q R, a segment of rows at a time, and R by a small SVD. So the singular values are measured
 without squaring, and the long vectors are orthonormal whatever the rank.
+
+A pass reads A once, to multiply it by some vectors. An eigenvector's image is Aᴴ A times it.
 """
 
 from collections.abc import Callable, Iterator
@@ -42,6 +44,7 @@ class FactorWriter:
 
         `pass_error` is the rounding error of a pass, as a share of the largest squared singular value.
         """
+        # With A V = Q R and R = left · values · right, A (V rightᴴ) = (Q left) · values.
         left, values, right = np.linalg.svd(self._factor_as_qr(pairs.vectors, multiply))
         short_vectors = pairs.vectors @ right.conj().T
         images = pairs.images @ right.conj().T
@@ -56,6 +59,7 @@ class FactorWriter:
         short_name, long_name = ("u", "vt") if self._is_transposed else ("vt", "u")
         length, k = short_vectors.shape
         self._create_vectors(short_name, length, length, k)
+        # `vt` holds the conjugates of the right vectors. If A is the transpose, they are the user's `u`.
         self._write_vectors(short_name, range(length), (short_vectors * phases).conj())
         self._create_vectors(long_name, self._height, len(self._segments[0]), k)
         for rows, part in self._q_times(left * phases):
@@ -72,7 +76,7 @@ class FactorWriter:
         which say how to combine the earlier segments, and then its own rows.
         """
         block = vectors.astype(self._dtype)
-        r = vectors[:0]
+        r = vectors[:0]  # R starts with no rows
         for rows in self._segments:
             q, r = np.linalg.qr(np.vstack([r, multiply(block, rows)]))
             data = np.ascontiguousarray(q, self._dtype).reshape(-1).view(np.uint8)
@@ -110,6 +114,7 @@ class FactorWriter:
 
     def _write_numbers(self, name: str, numbers: Array) -> None:
         """Store one real number for each component."""
+        # This is a column without its column axis, and so is stored as a vector.
         shape = ResultShape((len(numbers), 1), (True, False))
         real_dtype = np.finfo(self._dtype).dtype
         spec = ArraySpec(shape, real_dtype, shape.sides, ("component", ""), checksums=True)
@@ -122,7 +127,11 @@ def _scratch_key(rows: range) -> str:
 
 
 def _residuals(values: Array, vectors: Array, images: Array, pass_error: float) -> Array:
-    """Return a bound on the distance from each singular value to a true one."""
+    """Return a bound on the distance from each singular value to a true one.
+
+    The residual of a value s and its vector v is the norm of Aᴴ A v − s² v. It is taken to be at least
+    `pass_error`, since the images are no more accurate than that.
+    """
     # Everything is in units of the largest value, so that no square of a square is formed.
     unit = values[0] or 1.0
     relative_values = values / unit

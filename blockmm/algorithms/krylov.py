@@ -1,6 +1,9 @@
 """Finds the leading eigenpairs of Aᴴ A by block Lanczos, with full reorthogonalisation and thick restarts.
 
 This is only the small dense algebra. The caller multiplies each block by Aᴴ A, and decides when to stop.
+
+The basis grows by a block of vectors at a time, each made orthogonal to all before it. Ritz pairs are the
+best approximate eigenpairs within its span. A thick restart shrinks a full basis to its leading Ritz vectors.
 """
 
 from typing import NamedTuple
@@ -77,6 +80,7 @@ class Subspace:
             residuals = pairs.residuals[:, :width]
             peaks = np.abs(residuals).max(0)
             count = len(peaks)
+            # Each residual is scaled to a largest entry of 1. One that is zero leaves only the noise.
             block[:, :count] = _NOISE * block[:, :count] + residuals / np.where(peaks, peaks, 1)
         # Orthogonalising twice removes what rounding leaves of the first time.
         for _ in range(2):

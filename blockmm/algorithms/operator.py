@@ -1,4 +1,8 @@
-"""Presents a matrix of any size as a scipy `LinearOperator`, so that iterative solvers can use it."""
+"""Presents a matrix of any size as a scipy `LinearOperator`, so that iterative solvers can use it.
+
+Each product is a pass, which goes through the matrix once. With M for what the passes run over, "forward"
+gives M v, "backward" gives Mᵀ v, and "gram" gives Mᴴ (M v).
+"""
 
 import time
 from dataclasses import dataclass
@@ -113,6 +117,7 @@ class Operator(LinearOperator):  # type: ignore[misc]
         return super().dot(v) if isinstance(v, LinearOperator) or np.isscalar(v) else self.matmat(v)
 
     def __rmatmul__(self, v: Any) -> Any:
+        """Return v A, which is (Aᵀ vᵀ)ᵀ."""
         v = v if isinstance(v, torch.Tensor) else np.asanyarray(v)
         return self.T.matmat(v.T).T if v.ndim == 2 else self.T.matmat(v)
 
@@ -143,6 +148,7 @@ class Operator(LinearOperator):  # type: ignore[misc]
         return torch.from_numpy(result).to(v.device) if isinstance(v, torch.Tensor) else result
 
     def _multiply(self, direction: Direction, block: Array) -> Array:
+        """Run a pass over a block of vectors, and take care of complex values and of conjugation."""
         passes = self._shared.passes
         if block.dtype.kind != "c":
             return passes.run(direction, block)
@@ -151,6 +157,7 @@ class Operator(LinearOperator):  # type: ignore[misc]
             parts = passes.run(direction, block.view(block.real.dtype))
             return parts.view(np.result_type(parts, np.complex64))
         if self._is_conjugate:
+            # conj(M) v is conj(M conj(v)), so the matrix itself is never conjugated.
             return passes.run(direction, block.conj()).conj()
         return passes.run(direction, block)
 
@@ -168,7 +175,7 @@ class Operator(LinearOperator):  # type: ignore[misc]
 
 def _as_array(v: Any) -> Array:
     """Return any operand as a NumPy array. A solver's own float arrays take the quick way."""
-    if type(v) is np.ndarray and v.dtype.char in "fdFD":
+    if type(v) is np.ndarray and v.dtype.char in "fdFD":  # single or double, real or complex
         return v
     matrix = open_matrix(v)
     return matrix.read(Box.of(matrix.sides)).reshape(matrix.shape)

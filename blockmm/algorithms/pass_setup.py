@@ -1,4 +1,7 @@
-"""Sets up the passes over a matrix that the operator and the SVD both use, and locates its NaN for them."""
+"""Sets up the passes over a matrix that the operator and the SVD both use, and locates its NaN for them.
+
+A pass reads the matrix once, a band of whole rows at a time, to multiply it by a block of vectors.
+"""
 
 from contextlib import suppress
 from typing import NamedTuple
@@ -60,11 +63,13 @@ def open_passes(
     """
 
     def passes_over(oriented: Matrix) -> Passes:
+        """Plan passes over one orientation, as its product with a stand-in block that has only a shape."""
         block = Matrix(DescribedSource("the block", (oriented.sides[1], columns), dtype))
         product = Product.of(oriented, block, destination, Options(precision=options.precision), DenseForm)
         try:
             return runtime.passes(product, timeline, keeps)
         except HostBudgetError as error:
+            # The message asks for twice this, as a margin.
             least = error.buffer_bytes + runtime.budget.reserved_bytes + resident_bytes(matrix.view)
             raise BudgetError(
                 f"host_memory is {format_bytes(runtime.budget.total_bytes)}, which is too small{error.hint}: "
@@ -81,6 +86,7 @@ def open_passes(
                 chosen = OrientedPasses(by_columns, is_transposed=True)
 
     plan = chosen.passes.plan
+    # Only the rows that do not stay in memory are read again in every pass.
     if plan.unkept_rows and plan.slowdown > _MIN_SLOWDOWN_TO_WARN:
         log.warning(
             "%s is stored so that reading it in bands is about %d times as slow: more host_memory would help",

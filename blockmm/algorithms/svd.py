@@ -2,6 +2,10 @@
 
 The eigenvectors of Aᴴ A come either from block Lanczos, with one pass over A for each block, or from one
 Gram product and LAPACK, whichever is predicted to be quicker. A last pass turns them into the factors.
+
+A pass reads A once, a band of whole rows at a time, to multiply it by a block of vectors. The Gram product is
+all of Aᴴ A. With A made tall, its left singular vectors are called the long ones. They need not fit in
+memory, and are handled in segments of rows.
 """
 
 import math
@@ -45,7 +49,8 @@ from blockmm.util.units import format_bytes, format_shape
 # Lanczos gives up if the worst residual has not fallen to this share of its best within so many passes.
 _IMPROVEMENT = 0.9
 _MAX_PASSES_WITHOUT_IMPROVEMENT = 20
-# It yields to the Gram product only once it has also taken this many times the passes that were expected.
+# It yields to the Gram product once its passes have cost as much as that would, and it has also taken this
+# many times the passes that were expected. These three figures are heuristics.
 _OVERRUN_BEFORE_GRAM = 1.5
 # A segment of the long vectors gets one part in so many of the host budget.
 _BUDGET_PARTS = 8
@@ -148,6 +153,7 @@ class Svd:
                 factors = self._write_factors(pairs)
 
             self._job.require_same_inputs()
+            # The 1 is a placeholder for the depth of a product's step, which an SVD does not have.
             provenance = self._product.provenance(self._job.key, 1)
             provenance |= self._arguments | {"passes": self._passes_made}
             self._destination.finalize(factors.arrays, provenance, factors.manifest, self._matrix.labels)
@@ -189,12 +195,14 @@ class Svd:
         """Set aside what the solver and the factors need, so that the passes take only the rest."""
         budget = self._runtime.budget
         height, width = self._oriented.sides
+        # Factors in memory count the long vectors twice: as scratch, and in their final form.
         factor_bytes = self._destination.held_bytes((2 * height + width) * self._k * self._dtype.itemsize)
         solver_bytes = self._eigenproblem(width).solver_bytes(budget.total_bytes)
         segment_bytes = budget.total_bytes // _BUDGET_PARTS
         needed = factor_bytes + solver_bytes + segment_bytes
         # The passes must be left at least as much as a segment gets.
         if _BUDGET_PARTS * (budget.total_bytes - needed) < budget.total_bytes:
+            # With twice this, a segment and the passes' least share fit in the other half.
             enough = format_bytes(2 * (factor_bytes + solver_bytes), at_least=True)
             remedy = ", or an out path for the factors" if 2 * factor_bytes > needed else ""
             raise BudgetError(
@@ -204,8 +212,13 @@ class Svd:
         return budget.reserve(needed)
 
     def _open_passes(self, *, may_transpose: bool = False, keeps: bool = True) -> None:
-        """Plan passes over the oriented matrix. With `keeps`, they keep what fits of it for the next pass."""
+        """Plan passes over the oriented matrix. With `keeps`, they keep what fits of it for the next pass.
+
+        With `may_transpose`, the orientation flips if the storage is much quicker to read the other way.
+        """
         height, _ = self._oriented.sides
+        # Transposed, the eigenvectors have `height` entries. The smallest solver, which is what a budget of 0
+        # gives, must then fit in half of the budget.
         least_bytes_if_transposed = self._eigenproblem(height).solver_bytes(0)
         can_transpose = 2 * least_bytes_if_transposed < self._runtime.budget.total_bytes
         with self._reserve_memory():
@@ -278,6 +291,7 @@ class Svd:
     def _eigenpairs_by_lanczos(self, plan: SvdPlan, checkpoint: Checkpoint) -> Eigenpairs | None:
         """Iterate until the pairs converge or stall. Return None where the Gram product is the cheaper."""
         space = self._starting_subspace(plan, checkpoint)
+        # The journal keeps the number of passes as its summed depth, and the subspace as its sums.
         if checkpoint.history.summed_depth:
             self._passes_made = checkpoint.history.summed_depth
             log.warning("resuming %s: %s passes are done", self._destination.name, self._passes_made)
@@ -325,6 +339,7 @@ class Svd:
         self._require_finite(images)
         space.extend(block, images)
         self._passes_made += 1
+        # The subspace is saved as the journal's sums, with the passes as their depth and this pass as 1 tile.
         checkpoint.save_sums(space.state, self._passes_made, 1)
 
     def _eigenpairs_by_gram(self) -> Eigenpairs:
@@ -371,12 +386,14 @@ class Svd:
         self._timeline.count("bytes_written", (height + width) * self._k * self._dtype.itemsize)
         limits = np.finfo(self._dtype)
         # Below this, squares that matter have underflowed.
+        # Those are the squares of values down to eps times the largest, which must be at least `tiny`.
         if 0 < values[0] < math.sqrt(limits.tiny) / float(limits.eps):
             raise self._range_error()
         return writer
 
     def _segment_rows(self) -> int:
         """Return how many rows of the long vectors are handled, and stored as a chunk, at a time."""
+        # BLOCK_COPY_BYTES allows for all the copies that are made of one entry of a pass's product.
         entries_in_budget = self._runtime.budget.total_bytes // _BUDGET_PARTS // BLOCK_COPY_BYTES
         entries_in_chunk = TUNING.svd_chunk_bytes // self._dtype.itemsize
         max_rows = min(entries_in_budget, entries_in_chunk) // self._k

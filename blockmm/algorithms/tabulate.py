@@ -32,7 +32,8 @@ from blockmm.store.writer import ResultWriter, Stored
 from blockmm.util import system
 from blockmm.util.dtypes import Array
 
-# A table is written in parts, with so much of the budget for each entry that a part's text is a small share.
+# A table is written in parts, of one entry for so many bytes of the budget. The figure is a generous margin,
+# which keeps a part's text to a small share of the budget.
 _BUDGET_BYTES_PER_ENTRY = 2000
 _MIN_PART_ENTRIES = 64
 _MAX_PART_ENTRIES = 1 << 20
@@ -48,7 +49,7 @@ class _TableJob(ProductJob):
         self.result_store = table
 
     def inspect(self, provenance: Provenance) -> Stored:
-        """Take a table that was edited for the user's own file, which only `overwrite` replaces."""
+        """Count an edited table as the user's own and not as damaged, so only `overwrite` replaces it."""
         is_unchanged = provenance.get("stored") == file_fingerprint(self.result_store.location)
         return Stored.INTACT if self.has_made(provenance) and is_unchanged else Stored.ABSENT
 

@@ -1,4 +1,7 @@
-"""Checks a published product, blockmm's or another tool's, against its inputs."""
+"""Checks a published product, blockmm's or another tool's, against its inputs.
+
+A provenance is the record that blockmm stores with a result, of how it was made.
+"""
 
 import os
 from collections.abc import Mapping
@@ -47,6 +50,7 @@ def verify_result(
 
     # Another tool's result does not say how it was summed, so the usual way is assumed.
     summed_dtype = as_dtype(provenance["summed_in"]) if provenance else widened(result.dtype)
+    # This is the most additions that any term went through, which bounds the rounding error.
     longest_sum = provenance.get("longest_sum", Rounding.assumed_sum(left.sides[1]))
     rounding = Rounding(summed_dtype, options.precision, options.strassen, longest_sum)
     addend = addend_of(options, shape)

@@ -78,6 +78,7 @@ def _pop_operand_flags(side: str, options: FlagValues) -> FlagValues:
 def _operand(side: str, path: str, options: FlagValues) -> object:
     """Return operand "a" or "b" as its flags describe it, and remove those flags from `options`."""
     keywords = _pop_operand_flags(side, options)
+    # A switch is always among the options, as True or False. Other flags are there only if given.
     is_standardized = keywords.pop("standardize")
     missing = keywords.pop("missing", None)
     if is_standardized:

@@ -31,6 +31,7 @@ def run_demo(parent: str, options: dict[str, Any], summarise: Callable[[Any], No
     `options` go to `matmul`, and its result to `summarise`.
     """
     side = TUNING.demo_side
+    # A is side × depth and B is depth × side, at 4 bytes an entry.
     depth = 2 * side
     budget = TUNING.demo_budget_bytes
     with storage_errors("make the demo's folder"):

@@ -2,6 +2,10 @@
 
 `gather_facts` returns what --json prints, and `format_facts` lays that out for a person. The command must
 answer at once, so it imports no torch and reads little beyond headers.
+
+An unfinished run keeps its work in `<path>.partial`, with a journal of what is done. The journal's job key
+has the inputs' shapes and the options. A finished result has a provenance, the stored record of how it was
+made. A corner is a matrix's first few rows and columns.
 """
 
 import csv
@@ -112,6 +116,7 @@ def _unfinished_facts(result_store: ResultStore) -> Facts | None:
     shapes = {name: job_key[name].get("shape") for name in ("A", "B") if job_key.get(name)}
     facts: Facts = {"options": _notable_options(job_key["options"]), "inputs": shapes}
     if history.tiling is None:  # an SVD, which works in passes and not in tiles
+        # Its journal keeps the number of passes as the summed depth.
         return facts | {"passes": history.summed_depth}
     if shapes.get("A") and shapes.get("B"):
         facts["share"] = _share_done(history, shapes["A"], shapes["B"])
@@ -120,7 +125,7 @@ def _unfinished_facts(result_store: ResultStore) -> Facts | None:
 
 def _unfinished_step_facts(result_store: ResultStore) -> Facts | None:
     """Describe a run that keeps each of its steps as a result of its own, as a chain does."""
-    folder = result_store.step_location("")
+    folder = result_store.step_location("")  # with no label, the folder that holds all steps
     steps = sorted(folder.iterdir()) if isinstance(folder, Path) and folder.is_dir() else []
     for step in steps:
         if facts := _unfinished_facts(result_store_at(str(step).removesuffix(".partial"))):
@@ -167,6 +172,7 @@ def _matrix_facts(matrix: Matrix) -> Facts:
     # Only the head of a long text file is read, so its number of rows is unknown.
     is_partial = row_count_is_partial(matrix.source)
     facts: Facts = {
+        # `axes` is the shape of an array of over two dimensions, before it was flattened to a matrix.
         "shape": [None, matrix.shape[1]] if is_partial else list(matrix.axes or matrix.shape),
         "dtype": matrix.dtype.name,
         "bytes": None if is_partial else matrix.view.nbytes,
@@ -178,6 +184,7 @@ def _matrix_facts(matrix: Matrix) -> Facts:
 
 
 def _describe_layout(matrix: Matrix) -> str:
+    """Say how a matrix is stored. One that is stored by column is held as the transpose of its source."""
     storage = matrix.view.layout
     if storage.medium == "chunks":
         text = f"in chunks of {format_shape(storage.chunk[::-1] if matrix.transposed else storage.chunk)}"
@@ -196,6 +203,7 @@ def _is_corner_cheap(matrix: Matrix) -> bool:
     if is_sequential(matrix.source) and storage.medium == "chunks":
         return True  # a stream is decoded only as far as it is read
     chunk_bytes = storage.chunk[0] * storage.chunk[1] * matrix.dtype.itemsize
+    # A source that is loaded whole costs its resident bytes. The others have none, and cost one chunk.
     return (resident_bytes(matrix.source) or chunk_bytes) <= _MAX_BYTES_TO_DECODE
 
 

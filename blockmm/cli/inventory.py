@@ -10,7 +10,11 @@ from blockmm.util.units import format_bytes
 
 
 def _state(card: Card) -> str:
-    """Say in one word whether a run could use this GPU."""
+    """Say in one word whether a run could use this GPU.
+
+    It is "unsupported" if torch has no code for it, "held" if another process has it exclusively, and "full"
+    if it has too little free memory. A "busy" one works, but somebody else seems to be using it.
+    """
     if not card.has_kernels:
         return "unsupported"
     if not card.is_usable:
@@ -29,6 +33,7 @@ def take_inventory() -> dict[str, Any]:
             "free_bytes": card.free_memory,
             "total_bytes": card.total_memory,
             "load": card.load,
+            # float64 is emulated by int8 products, so it needs the units for those.
             "precisions": ["full", *card.reduced_units, *(["fp64-emulated"] if "int8" in card.rates else [])],
             "state": _state(card),
         }

@@ -1,1 +1,1 @@
-"""Find devices, and give lanes their buffers, streams and events."""
+"""Find devices, and give each lane (a pipeline of work on one device) its buffers, streams and events."""

@@ -144,7 +144,7 @@ class Device(ABC):
     def reserve(self, scratch_bytes: int, headroom_bytes: int) -> None:
         """Secure the memory that is allocated only as the work goes on, or raise `LaneOutOfMemory`.
 
-        `scratch_bytes` are set aside for the temporaries of the download stream, on which forms select.
+        `scratch_bytes` are set aside for the temporaries of the download stream, where selections run.
         `headroom_bytes` must be free beyond that, for libraries' workspaces and the allocator's rounding.
         """
 

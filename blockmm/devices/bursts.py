@@ -1,4 +1,4 @@
-"""Let GPU lanes take turns at queueing a burst: a long run of short calls into torch.
+"""Let the threads that drive GPUs take turns at queueing a burst: a long run of short calls into torch.
 
 Each call into torch releases Python's global lock. Threads that all make short calls hand that lock round
 at every call, which costs as much again as the calls themselves.
@@ -20,8 +20,8 @@ _lease_ends = 0.0  # on the clock of `time.monotonic`
 def burst() -> Iterator[None]:
     """Make the enclosed calls to a GPU while other threads' bursts wait. Bursts do not nest.
 
-    None of the calls should wait for the GPU. If one blocks anyway, the thread loses its turn when its lease
-    ends, so that a GPU that hangs cannot stop the others.
+    None of the calls should wait for the GPU. If one blocks anyway, the thread loses its turn after a fixed
+    time, its lease, so that a GPU that hangs cannot stop the others.
     """
     global _bursting_thread, _lease_ends
     with _burst_ended:

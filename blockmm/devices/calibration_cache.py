@@ -26,6 +26,7 @@ _write_lock = threading.Lock()
 
 @cache
 def _path_in(folder: str | None) -> Path:
+    """Return the cache's file in `folder`, or in the user's cache folder if that is None."""
     return Path(folder or platformdirs.user_cache_dir("blockmm"), "hardware.json")
 
 
@@ -49,6 +50,7 @@ def _read(path: Path) -> dict[str, Facts]:
 
 
 def _is_plausible(name: str, fact: object) -> bool:
+    """Tell whether a fact is a library's name, or a number in the range of real rates, sizes and dates."""
     if name.endswith("library"):
         return isinstance(fact, str)
     return isinstance(fact, int | float) and 1 <= fact <= _MAX_FIGURE

@@ -16,9 +16,10 @@ from blockmm.util.units import format_bytes
 
 _NEARLY_FULL_BYTES = 200_000_000
 _TF32_OVERRIDE = "NVIDIA_TF32_OVERRIDE"
+# These two are heuristics, which let a GPU count as idle despite light use, such as driving a display.
 _MAX_IDLE_LOAD_PERCENT = 10
 _MAX_IDLE_MEMORY_SHARE = 0.2
-_DEFAULT_LINK_RATE = 12e9  # bytes a second
+_DEFAULT_LINK_RATE = 12e9  # bytes a second, about what PCIe 3.0 x16 delivers
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Card:
 
     @property
     def is_busy(self) -> bool:
+        """Whether its load is too high for an idle GPU. An unknown load counts as none."""
         return (self.load or 0) > _MAX_IDLE_LOAD_PERCENT
 
     @property
@@ -85,18 +87,25 @@ class Card:
 
     @property
     def rates(self) -> dict[str, float]:
-        """The operations a second to expect in each precision that this GPU supports."""
+        """The operations a second to expect in each precision that this GPU supports.
+
+        The peak figures come from a table of known models, or else from an estimate. `attainable` lowers them
+        to what real products reach.
+        """
         known_model = known_gpu(self.model)
         rates = KNOWN_GPUS[known_model].rates if known_model else attainable(self._estimate_peak_rates())
         supported = ["float32", "float64", *self.reduced_units]
-        if self.capability >= (7, 5):
+        if self.capability >= (7, 5):  # Turing brought int8 tensor cores
             supported.append("int8")
         return {unit: rates[unit] for unit in supported if unit in rates}
 
     def _estimate_peak_rates(self) -> dict[str, float]:
         """Estimate the rates of a model whose vendor figures we lack, from its number of multiprocessors."""
         major, minor = self.capability
+        # All of these figures are rough. A multiprocessor has 128 float32 units from capability 8.6 on, and
+        # mostly 64 before. Each does two operations a cycle, at about 1.5 to 1.7 GHz.
         float32 = self.multiprocessors * (0.43e12 if self.capability >= (8, 6) else 0.19e12)
+        # Models x.0 before 12.0 run float64 at half speed. Others reach 1/32 or 1/64, and 48 lies between.
         is_data_centre_model = minor == 0 and major < 12
         return {
             "float32": float32,

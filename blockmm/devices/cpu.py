@@ -54,5 +54,6 @@ class CpuDevice(Device):
         """Do nothing, since the system hands out a page only when it is first written."""
 
     def release(self) -> None:
+        """Take the memory from each buffer, so that it is freed even if something still holds the buffer."""
         while self._buffers:
             del self._buffers.pop().memory

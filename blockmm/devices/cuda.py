@@ -1,6 +1,7 @@
 """Implement `Device` for NVIDIA GPUs.
 
-No other module calls `torch.cuda`, names a CUDA device or pins memory.
+No other module calls `torch.cuda`, names a CUDA device or pins memory. A lane is one pipeline of uploads,
+products and downloads on one GPU. Each of those three stages has its own stream.
 """
 
 import re
@@ -36,8 +37,9 @@ NO_KERNELS = (
     "this torch has no code for it; install a build that has "
     "(cu126 for Pascal and Volta, or the latest for a new GPU)"
 )
-_READ_BACK_BYTES = 64
+_READ_BACK_BYTES = 64  # room for the few numbers that `read_back` is given, up to eight of 64 bits
 # torch's allocator serves requests of over 1 MiB from its large blocks, and the others from a separate pool.
+# The anchor (see `CudaDevice.reserve`) must come from a large block, so it is just over that size.
 _ANCHOR_BYTES = (1 << 20) + 512
 
 # Host memory that a lost GPU could not unpin. The driver still counts its addresses as pinned, so if it were
@@ -87,6 +89,7 @@ def visible_cards() -> list[CardProperties]:
 
 def _has_kernels_for(major: int, minor: int) -> bool:
     """Tell whether torch was built for a compute capability. In doubt, the GPU's self-test decides."""
+    # torch lists targets such as "sm_86" or "compute_120", whose last digit is the minor version.
     targets = re.findall(r"\b(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
     for kind, built_major, built_minor in targets:
         is_new_enough = (major, minor) >= (int(built_major), int(built_minor))
@@ -193,6 +196,7 @@ class CudaStream(Stream):
         self._unreported: deque[tuple[Any, Any]] = deque()  # the events before and after each piece of work
 
     def read_back(self, values: Tensor) -> list[Any]:
+        """Copy the numbers to pinned memory, and sleep until they are there. `tolist` would spin a core."""
         if self._read_back_buffer is None:
             self._read_back_buffer = self._allocate_on_host(_READ_BACK_BYTES)
         on_host = self._read_back_buffer.memory[: values.nbytes].view(values.dtype)
@@ -221,6 +225,7 @@ class CudaStream(Stream):
         """Tell the listener the times of the work that has ended, without waiting for the rest."""
         while self._unreported and self._unreported[0][1].query():
             started, ended = self._unreported.popleft()
+            # `elapsed_time` gives milliseconds.
             start = self._origin_time + self._origin.elapsed_time(started) / 1000
             self._listener(self._stage, start, start + started.elapsed_time(ended) / 1000)
 
@@ -282,11 +287,13 @@ class CudaDevice(Device):
         anchor_bytes = min(_ANCHOR_BYTES, headroom_bytes) if scratch_bytes else 0
         if scratch_bytes:
             with self.download.using():
+                # This tensor is freed at once, which leaves its block in the cache for the anchor.
                 torch.empty(scratch_bytes + anchor_bytes, dtype=torch.uint8, device=self._device)
                 anchor = torch.empty(anchor_bytes, dtype=torch.uint8, device=self._device)
                 self._buffers.append(Buffer(anchor))
         with _faults_of(self._device):
             free_bytes, _ = torch.cuda.mem_get_info(self._device)
+        # The anchor counts as part of the headroom.
         if free_bytes + anchor_bytes < headroom_bytes:
             raise LaneOutOfMemory("it has no memory left for the workspace of cuBLAS")
 

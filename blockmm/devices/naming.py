@@ -12,9 +12,10 @@ _MIN_UUID_PREFIX_LENGTH = 8
 
 
 def named_devices(names: Sequence[str], cards: list[Card]) -> list[Card | None]:
-    """Return a device for each lane: one of the visible `cards`, or None for the CPU.
+    """Return the devices that `names` stand for: each one of the visible GPUs, or None for the CPU.
 
-    The GPUs come first, so that "0,cpu" and "cpu,0" get the same plan.
+    The GPUs come first, so that "0,cpu" and "cpu,0" get the same plan. A device that is named twice is listed
+    twice, and so gets two pipelines of work.
     """
     gpus = [cards[index] for name in names if name != "cpu" for index in _gpu_indices(name, cards)]
     cpus = [None for name in names if name == "cpu"]

@@ -85,6 +85,7 @@ def lazy_if_stored(array: Any) -> Any:
 
     if isinstance(array, np.memmap):
         empty = np.empty((0,) * array.ndim, array.dtype)
+        # `name=False` keeps dask from hashing the array, and `meta` from slicing it to learn its type.
         return dask.array.from_array(_NpySlicer(array), name=False, meta=empty)
     return array if isinstance(array, np.ndarray) else dask.array.from_zarr(array)
 

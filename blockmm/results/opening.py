@@ -1,4 +1,7 @@
-"""Reopen a stored result as the kind of object that its run returned."""
+"""Reopen a stored result as the kind of object that its run returned.
+
+A provenance is the record that blockmm stores with a result, of how it was made.
+"""
 
 import os
 from pathlib import Path
@@ -49,6 +52,8 @@ def _kept_axes(array: Any, provenance: dict[str, Any]) -> tuple[bool, bool]:
     """Tell whether a stored product has its row axis, and whether it has its column axis."""
     if array.ndim != 1:
         return bool(array.ndim), bool(array.ndim)
+    # "sides" is the product's shape as a matrix. A vector is a column if it is as long as that has rows, or
+    # if no shape was recorded.
     is_row = provenance.get("sides", array.shape)[0] != array.shape[0]
     return not is_row, is_row
 
@@ -79,6 +84,7 @@ def _zarr_result(location: Path | str, provenance: dict[str, Any]) -> Outcome:
     arrays = members_of(zarr.open(open_store(location), mode="r"))
     common: dict[str, Any] = {"plan": None, "stats": None, "location": location, "provenance": provenance}
     common["labels"] = stored_labels(provenance, location)
+    # WHOLE names a lone array, which is a dense product. The other kinds of result are groups.
     if WHOLE in arrays:
         return Result(**common, array=arrays[WHOLE], kept=_kept_axes(arrays[WHOLE], provenance))
     if "u" in arrays:

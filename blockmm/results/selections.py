@@ -44,6 +44,7 @@ class Selected(Outcome, ABC):
 
     def parts(self, entries: int = _ENTRIES_AT_ONCE) -> Iterator[dict[str, Array]]:
         """List all entries in parts of about `entries`. An empty result gives one empty part."""
+        # An item of `values` is a row of k entries in a `TopK`, and a single entry in `Entries`.
         entries_per_item = int(np.prod(self.values.shape[1:]))
         items_per_part = max(1, entries // entries_per_item)
         for part in cut(range(max(1, len(self))), items_per_part):
@@ -67,6 +68,7 @@ class Selected(Outcome, ABC):
         return pandas.DataFrame(self.with_labels(self.list_entries(part)))
 
     def corner(self) -> Any:
+        # The first rows of a `TopK` give k lines each, so the lines are limited too.
         return self._frame(slice(CORNER))[: 2 * CORNER]
 
 

@@ -1,6 +1,10 @@
 """Report what a run did: as figures, as a summary in words, and as a timeline.
 
 A run collects raw figures in a `Tally`. When it ends, they become the `Stats` that the user sees.
+
+A lane is one pipeline of work on one device, and a tile is a rectangle of the result that a lane computes.
+The stages are the kinds of work in `_REMEDIES`. The one called "stage" copies operands on the host, ready for
+upload.
 """
 
 import json
@@ -51,7 +55,7 @@ class Tally:
     )
     disk_seconds: float = 0.0  # the time for which anything was being read or written
     tiles_by_lane: Counter[str] = field(default_factory=Counter)
-    sampled_error: float = 0.0
+    sampled_error: float = 0.0  # as in `Stats`
     spans: list[Span] = field(default_factory=list)
 
     def add_busy(self, lane: str, stage: str, seconds: float) -> None:
@@ -64,7 +68,8 @@ class Tally:
     def absorb(self, other: "Tally", prefix: str = "") -> None:
         """Add another tally's figures to this one.
 
-        `prefix` goes before its lanes' names, to tell machines apart.
+        `prefix` goes before its lanes' names, to tell machines apart. `modelled` and `disk_seconds` are not
+        added.
         """
         self.counts.update(other.counts)
         self.tiles_by_lane.update({prefix + lane: count for lane, count in other.tiles_by_lane.items()})
@@ -85,12 +90,15 @@ class Stats:
     bytes_written: int
     tiles_computed: int
     tiles_resumed: int
+    # With `strassen`: the multiplications that used it, and those that fell back to the classical method.
     strassen_steps: int
     classical_steps: int
+    # With "fp64-emulated": the parts of the product made from int8, and those that fell back to float64.
     emulated_pieces: int
     native_pieces: int
+    # The largest error among the entries that the host recomputed, relative to ‖row‖·‖column‖.
     sampled_error: float
-    limited_by: str
+    limited_by: str  # the stage that held the run back
     # For each lane: "tiles", and the seconds that it spent in each stage.
     devices: dict[str, dict[str, float]]
     _tally: Tally = field(compare=False)
@@ -100,6 +108,7 @@ class Stats:
     def of(cls, tally: Tally, seconds: float, tiles_resumed: int, advice: str = "") -> "Stats":
         """Summarise the tally of a run that took `seconds`."""
         stages = {stage for busy in tally.busy.values() for stage in busy}
+        # Lanes work side by side, so a stage's time is the mean over those that have it.
         mean_busy = {
             stage: fmean(busy[stage] for busy in tally.busy.values() if stage in busy) for stage in stages
         }
@@ -153,7 +162,7 @@ class Stats:
         if self.tiles_resumed:
             tiles += f" ({self.tiles_resumed:,} more were resumed)"
         lanes = next(iter(self.devices)) if len(self.devices) == 1 else f"{len(self.devices)} lanes"
-        gflops = 2 * self._tally.counts["work"] / self.seconds / 1e9
+        gflops = 2 * self._tally.counts["work"] / self.seconds / 1e9  # a multiply-add is two operations
         text = f"Computed {tiles} on {lanes} in {format_seconds(self.seconds)}, at {gflops:,.1f} GFLOP/s."
         if self.strassen_steps:
             text += f" {self.strassen_steps:,} steps were Strassen's, and {self.classical_steps:,} classical."

@@ -115,6 +115,7 @@ def read_table(path: Path, provenance: Provenance) -> Selected:
     values = frame["value"].to_numpy().astype(provenance["dtype"])
 
     def read_labels(axis: int, positions: Array) -> Labels:
+        """Rebuild the labels of the rows (axis 0) or columns (1) from the lines that mention them."""
         name, is_labelled = provenance["labels"]["sides"][axis]
         if not is_labelled:
             return Labels(None, name)

@@ -2,6 +2,9 @@
 
 Objects cannot be renamed, so chunks are written straight to `out`, and the metadata that lets them open is
 written last. The other unfinished work lies under `<out>.partial/`, with the same names as in a folder.
+
+There, "journal/" has the records of finished work, "aside/" the scratch files, "steps/" the results of a
+job's steps, and "incoming/" the temporary files of one run.
 """
 
 import posixpath
@@ -44,7 +47,7 @@ _REQUESTS_AT_ONCE = 16
 # zarr opens a result as soon as one of these is at its root.
 _OPENING_DOCUMENTS = {"zarr.json", ".zarray", ".zgroup"}
 # Keys within `<out>.partial/`.
-_RECORD_KEY = re.compile(r"journal/\d{20}-[0-9a-f]{8}")
+_RECORD_KEY = re.compile(r"journal/\d{20}-[0-9a-f]{8}")  # nanoseconds, and a random suffix
 _USUAL_WORK_KEY = re.compile(r"aside/[a-z]+-[-0-9a-f]+|(steps|incoming)/.+")
 
 
@@ -132,6 +135,7 @@ class Bucket(ResultStore):
         self.name = quoted(url)
         self.location = url.rstrip("/")
         _, path = filesystem(url)
+        # fsspec's in-memory file system has no buckets, so a name at its root will do.
         self._is_whole_bucket = "/" not in path.strip("/") and not url.startswith("memory:")
         self.unpublished = self.published = _Objects(self.location)
         self._partial = _Objects(f"{self.location}.partial")
@@ -143,6 +147,10 @@ class Bucket(ResultStore):
         return _Objects(f"{self._partial.url}/{folder}")
 
     def require_unrelated(self, inputs: Iterable[Path | str], patterns: Iterable[str] = ()) -> None:
+        """Refuse a whole bucket, or a URL that is an input, holds one or lies within one.
+
+        Unlike a folder, it does not look at the inputs' glob `patterns`.
+        """
         if self._is_whole_bucket:
             raise InputError(
                 f"{self.name} is a whole bucket, with no room beside it for a journal: name a path within it"
@@ -156,6 +164,7 @@ class Bucket(ResultStore):
                 )
 
     def require_replaceable(self, overwrite: bool) -> None:
+        """Refuse all at `out` but an unfinished result, even with `overwrite`, and a foreign .partial."""
         keys = self.published.names()
         if keys and not self._is_unfinished_result(keys):
             if overwrite:
@@ -203,6 +212,7 @@ class Bucket(ResultStore):
         self._within_partial("steps").clear()
 
     def discard_work(self) -> None:
+        # The unpublished and the published objects are the same, so a published result must be spared.
         if self.provenance() is None:
             self.unpublished.clear()
         self.scratch.clear()

@@ -1,4 +1,8 @@
-"""Lets a form store its arrays by name, without knowing whether they go to zarr, a .npy file or memory."""
+"""Lets a form store its arrays by name, without knowing whether they go to zarr, a .npy file or memory.
+
+A form is what a call keeps of a product: all entries, or a selection such as `topk`. A manifest lists written
+files with their sizes and checksums, and a provenance is the stored record of how a result was made.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable
@@ -62,6 +66,7 @@ class UnpublishedSource(Source):
         self.shape = spec.shape.sides
         self.dtype = spec.dtype
         self._array = array
+        # Reading takes the array that `StoredArray.read` returns, and as many copies as writing does.
         scratch_per_entry = (1 + destination.scratch_copies) * self.dtype.itemsize
         chunks = spec.chunks if destination.is_chunked else (1, 1)
         self.layout = StorageLayout("chunks", chunks, scratch_per_entry)
@@ -75,6 +80,7 @@ class UnpublishedSource(Source):
         return id(self)
 
     def fingerprint(self) -> None:
+        # No later run has to recognise this source.
         return None
 
 
@@ -110,7 +116,11 @@ class Destination(ABC):
         return 0
 
     def begin(self) -> None:  # noqa: B027
-        """Create the unpublished result without any array, since a journal counts only beside one."""
+        """Create the unpublished result without any array.
+
+        A folder ignores a journal that has no unpublished result beside it. So a job that records work before
+        it creates its arrays calls this first.
+        """
 
     @abstractmethod
     def create(self, name: str, spec: ArraySpec) -> StoredArray:

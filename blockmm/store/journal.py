@@ -2,6 +2,9 @@
 
 A run reports its progress to a `Checkpoint`. The `Journal` is the checkpoint that survives the process, and
 a `History` is what the next run learns from it. `records.py` holds the stored format.
+
+A manifest lists the files that hold some work, with their sizes and checksums. Where the inner dimension k of
+C = A @ B is split into ranges, the work is saved as sums: C summed over k up to some depth.
 """
 
 import threading
@@ -38,9 +41,9 @@ class History:
     """What earlier runs achieved, according to their journal."""
 
     job_key: JobKey | None = None  # the inputs and options that decide the result's bytes
-    chunks: tuple[int, int] | None = None
+    chunks: tuple[int, int] | None = None  # the shape of the result's chunks
     settings: str | None = None  # the devices and budgets that `tiling` was made for
-    tiling: Tiling | None = None
+    tiling: Tiling | None = None  # how the product was cut up, which decides the order of its additions
     triangle: bool | None = None  # whether finished rectangles stand for their mirror images too
     # The files of each finished rectangle, or None where a journal of version 1 lists none.
     finished: dict[Box, list[ManifestEntry] | None] = field(default_factory=dict)
@@ -171,6 +174,11 @@ class Journal(Checkpoint):
         self.flush()
 
     def flush(self, *, at_any_cost: bool = False) -> None:
+        """Check the inputs and record the waiting rectangles, unless the checks have used up their time.
+
+        All checks together may take a fixed time plus a share of the run so far. `at_any_cost` checks
+        regardless.
+        """
         with self._lock:
             now = time.monotonic()
             waiting = self.finished[self._recorded_count :]
@@ -184,6 +192,7 @@ class Journal(Checkpoint):
             self._recorded_count += len(waiting)
 
     def save_sums(self, sums: Array, depth: int, tiles: int) -> None:
+        """Write the sums to a new file, record it, and only then remove the older sums."""
         scratch = self._result_store.scratch
         key = sum_key(depth)
         data = sums.reshape(-1).view(np.uint8)

@@ -62,6 +62,7 @@ def current_entries(
 def _current_entry(
     files: Files, sizes: dict[str, int], is_thorough: bool, recorded: ManifestEntry
 ) -> ManifestEntry | None:
+    """Describe one file as it is now, with only the facts that `recorded` has, or give None if it is gone."""
     size = sizes.get(recorded.name)
     if size is None:
         return None
@@ -82,6 +83,7 @@ def _current_entry(
 
 
 def _sampled_parts(size: int) -> list[slice]:
+    """Return the bytes that a file's sample covers: all of a small file, or else three pages."""
     if size <= _MAX_BYTES_SAMPLED_WHOLE:
         return [slice(0, size)]
     return [slice(start, start + _PAGE_BYTES) for start in (0, size // 2, size - _PAGE_BYTES)]

@@ -47,6 +47,7 @@ class MemoryArray(StoredArray):
         self.values = values
 
     def _view_of(self, box: Box) -> Any:
+        """Return the view of a rectangle, without the axes that a vector or a scalar result lacks."""
         # The ellipsis makes even a scalar result's one entry a view.
         return self.values[(*self.spec.shape.squeeze(box.slices), ...)]
 
@@ -82,6 +83,7 @@ class MemoryDestination(Destination):
         # Set if an operand may read from the target. The result is then built in a new array, and copied
         # into the target at the end.
         self.is_deferred = False
+        # The copies of a chunk that the budget allows for. A tensor may be on a GPU, and is read through one.
         self.scratch_copies = 1 if isinstance(target, torch.Tensor) else 0
 
     @property
@@ -89,6 +91,7 @@ class MemoryDestination(Destination):
         return self.target is None or self.is_deferred
 
     def require_group(self) -> None:
+        """Refuse a result of several arrays if there is a target, which can hold only one."""
         if self.target is not None:
             super().require_group()
 
@@ -102,6 +105,7 @@ class MemoryDestination(Destination):
             )
 
     def held_bytes(self, nbytes: int) -> int:
+        """Count only new arrays against the host budget, since the target is the caller's own memory."""
         return nbytes if self._makes_new_arrays else 0
 
     def create(self, name: str, spec: ArraySpec) -> StoredArray:

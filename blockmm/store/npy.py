@@ -2,6 +2,9 @@
 
 Threads and hosts write their rectangles straight into the file. Its header stays blank until the end, so
 that NumPy refuses to open it unfinished.
+
+A manifest lists the written files with their sizes and checksums, so that a resumed run can check them. A
+provenance is the record of how a result was made.
 """
 
 import io
@@ -30,6 +33,7 @@ from blockmm.util.geometry import Box, cut_on_grid, within
 
 
 def _header(spec: ArraySpec) -> bytes:
+    """Return the .npy header of an array. The data begins right after it."""
     header = io.BytesIO()
     fields = {"descr": spec.dtype.str, "fortran_order": False, "shape": spec.shape.shape}
     npy_format.write_array_header_1_0(header, fields)
@@ -77,6 +81,7 @@ class _ExtentFiles(Files):
 
     def __init__(self, folder: Folder, is_shared: bool = False) -> None:
         self._folder = folder
+        # A shared file is one that other hosts write to as well.
         self._is_shared = is_shared
 
     @contextmanager
@@ -167,7 +172,7 @@ class NpyDestination(Destination):
     """Lays a result's one array out as a .npy file. Labels follow the data, where NumPy ignores them."""
 
     result_store: Folder
-    scratch_copies = 1
+    scratch_copies = 1  # a rectangle may be copied once, to make it contiguous for writing
 
     def __init__(self, result_store: Folder) -> None:
         self.name = result_store.name
@@ -196,9 +201,11 @@ class NpyDestination(Destination):
         manifest: list[ManifestEntry],
         labels: Sides,
     ) -> None:
+        """Append any labels, write the header that lets the file open, and attach the provenance."""
         spec = arrays[WHOLE].spec
         with _ExtentFiles(self.result_store, spec.is_shared).opened_for_writing() as file:
             if encoded_labels := encode_labels(labels):
+                # The summary tells which sides have labels, so that a reader need not load them to know.
                 summary = json.dumps({"sides": outline_labels(labels), "kept": spec.shape.kept}).encode()
                 trailer = np.frombuffer(LABELS_MARK + summary + b"\n" + encoded_labels, np.uint8)
                 end = file.seek(0, io.SEEK_END)
@@ -208,6 +215,7 @@ class NpyDestination(Destination):
         attach_provenance(self.result_store.unpublished_path, provenance)
 
     def is_intact(self, provenance: Provenance) -> bool:
+        """Tell whether the file still has the fingerprint that `attach_provenance` recorded."""
         return bool(provenance["stored"] == file_fingerprint(self.result_store.location))
 
     def open(self, arrays: dict[str, StoredArray]) -> dict[str, Any]:

@@ -6,6 +6,9 @@ Version 1 differs from the current format in these ways:
 - Its journals name some fields differently, and have no manifests. Only names and sizes can be checked.
 - Its results have no digest of their chunks, and its groups do not list their arrays.
 - Its chains keep each intermediate beside the result, and make that location part of its fingerprint.
+
+A job key holds the inputs' fingerprints and the options, and a provenance is the record that is stored with a
+published result. A manifest lists the files that hold a finished rectangle, with their sizes and checksums.
 """
 
 import math
@@ -45,7 +48,11 @@ def job_key_as_in_journal(job_key: JobKey, begun: JobKey) -> JobKey:
 
 
 def upgrade_record(fields: dict[str, Any]) -> dict[str, Any]:
-    """Return the fields of a journal's record under their current names."""
+    """Return the fields of a journal's record under their current names.
+
+    Only the record that starts a run has a version. Version 1 gave the buffer sizes as a list, "shape", which
+    may stop short of the last names in `_LANE_FIELDS`.
+    """
     if fields.get("version") != 1:
         return fields
     return fields | {
@@ -94,6 +101,7 @@ def least_sides_of_selection(arrays: dict[str, Any]) -> tuple[int, int]:
 
 def _least_length(positions: Any) -> int:
     """Return the length of the shortest axis that has all the positions in a zarr array."""
+    # Only one chunk is loaded at a time. `cdata_shape` is the number of chunks along each axis.
     blocks = (positions.blocks[index] for index in range(positions.cdata_shape[0]))
     return max((int(block.max(initial=-1)) + 1 for block in blocks), default=0)
 
@@ -112,12 +120,14 @@ def expected_manifests(
     destination: Destination,
 ) -> dict[Box, list[ManifestEntry]]:
     """Return the manifests that the journal lacks for finished rectangles of the product `spec`."""
+    # The job key's options tell the kind of result: "minimum" is threshold's, and "k" is topk's.
     if "minimum" in options:
         return dict.fromkeys(boxes, _expected_threshold_files(spec.dtype, destination))
     if "k" in options:
         return {box: _expected_topk_files(box, options["k"], spec, destination) for box in boxes}
     manifests = {}
     for box in boxes:
+        # Where only one triangle was computed, each rectangle's mirror image was stored too.
         parts = {box, box.T} if is_triangular else {box}
         manifests[box] = [entry for part in parts for entry in destination.expected_files(WHOLE, spec, part)]
     return manifests
@@ -125,6 +135,8 @@ def expected_manifests(
 
 def _expected_threshold_files(dtype: DType, destination: Destination) -> list[ManifestEntry]:
     """Expect each file of found entries to hold whole entries. Nothing says which files there should be."""
+    # An entry is a row, a column and a value. A file that is empty, or ends within an entry, is given a size
+    # that it does not have, and so is found damaged.
     entry_bytes = 2 * INT64.itemsize + dtype.itemsize
     scratch = destination.scratch
     sizes = scratch.sizes([name for name in scratch.names() if name.startswith("found-")])
@@ -135,6 +147,7 @@ def _expected_threshold_files(dtype: DType, destination: Destination) -> list[Ma
 
 
 def _expected_topk_files(box: Box, k: int, spec: ArraySpec, destination: Destination) -> list[ManifestEntry]:
+    """Expect the chunks of `indices` and `values`, each k columns wide, for the rows of `box`."""
     shape = ResultShape((spec.shape.sides[0], k))
     chunks = (spec.chunks[0], k)
     part = Box(box.rows, range(k))

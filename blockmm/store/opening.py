@@ -34,7 +34,10 @@ def is_table(out: object) -> bool:
 
 
 def open_destination(out: Any, options: Options) -> Destination:
-    """Return the destination for a path, a URL, an array, a tensor or None. Nothing is created."""
+    """Return the destination for a path, a URL, an array, a tensor or None. Nothing is created.
+
+    A destination is the format in which the result's arrays are kept: zarr, a .npy file or memory.
+    """
     if isinstance(out, Destination):
         return out
     if not isinstance(out, str | os.PathLike):
@@ -74,6 +77,7 @@ def refuse_zarr_options(options: Options, kind_of_result: str) -> None:
 
 
 def _memory_destination(out: Any, options: Options) -> Destination:
+    """Return the destination that fills the caller's array or tensor, or makes new arrays for None."""
     # These are imported late, so that `info` and `open_result` need no torch.
     import torch
 

@@ -1,6 +1,10 @@
 """Turns the journal's records into bytes and back. docs/operations.md describes the format.
 
 Every stored name is spelt out here, so that renaming a class or a field elsewhere cannot change the format.
+
+The journal is the log from which an interrupted run resumes. A job key (stored as "recipe") holds the inputs'
+fingerprints and the options, and a manifest lists the sizes and checksums of files. A tiling is how C = A @ B
+was cut up, and its lane shape gives the sizes of one device's buffers.
 """
 
 import json
@@ -24,14 +28,14 @@ class TilesBegun(NamedTuple):
     job_key: JobKey
     settings: str  # the devices and budgets that `tiling` was made for
     tiling: Tiling
-    is_triangular: bool
+    is_triangular: bool  # whether only the tiles on and above the diagonal are computed
 
 
 class PassesBegun(NamedTuple):
     """The start of a run that computes an SVD."""
 
     job_key: JobKey
-    is_transposed: bool
+    is_transposed: bool  # whether its passes run over the matrix's transpose
 
 
 class ConversionBegun(NamedTuple):
@@ -46,7 +50,7 @@ class BoxFinished(NamedTuple):
 
 
 class SumsSaved(NamedTuple):
-    """A saved split-k sum, or an SVD's saved basis."""
+    """A saved sum of C over the first part of the inner dimension k, or an SVD's saved basis."""
 
     depth: int  # how far along k the sum reaches, or the number of an SVD's passes
     tiles: int  # how many tiles it holds beyond the sum that was saved before it
@@ -154,6 +158,7 @@ def _encode_lane(lane: LaneShape) -> dict[str, Any]:
 
 
 def _decode_lane(fields: dict[str, Any]) -> LaneShape:
+    """Rebuild a lane shape. The last two fields have defaults, since older journals may lack them."""
     return LaneShape(
         rows=fields["rows"],
         depth=fields["depth"],

@@ -93,7 +93,10 @@ class ResultStore(ABC):
 
     @abstractmethod
     def step_location(self, label: str) -> Path | str:
-        """Return where to store the result of one step of a job. It is kept until the job is published."""
+        """Return where to store the result of one step of a job, such as a chain's intermediate product.
+
+        It is kept until the job is published.
+        """
 
     @abstractmethod
     def temporary_location(self, label: str) -> Path | str:

@@ -1,4 +1,9 @@
-"""The one life cycle of anything that blockmm stores: a product, an SVD, a table, a conversion or a chain."""
+"""The one life cycle of anything that blockmm stores: a product, an SVD, a table, a conversion or a chain.
+
+A result is built out of sight, and published by putting it at `out` once it is whole. Its provenance is the
+stored record of how it was made. Until then a journal records the finished work under a job key, the inputs'
+fingerprints and the options, and a later run reads that back as a `History`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -82,7 +87,10 @@ class ResultWriter:
         return stored
 
     def keep_published(self, inputs: str = "inputs") -> None:
-        """Tell the user that the result is complete already, and clear away what its run left behind."""
+        """Tell the user that the result is complete already, and clear away what its run left behind.
+
+        `inputs` is the word that the notice uses for the job's operands.
+        """
         assert self._store
         log.warning("%s is already complete, from the same %s and options", self._store.name, inputs)
         self._store.tidy()
@@ -185,6 +193,7 @@ class ResultWriter:
             store.scratch.remove(name)
 
     def _keep_or_discard_work(self, store: ResultStore, error: BaseException) -> None:
+        """After an error, keep the work if a later run could resume from it, and say so. Else remove it."""
         if self._job.is_resumable and parse_journal(store.journal.read(), store.name).has_work:
             error.add_note(f"Finished work is kept beside {store.name}: run the same command again to go on.")
         else:

@@ -40,7 +40,10 @@ def copy_into(into: Array, values: Array) -> None:
 
 
 def add_into(total: Array, more: Array) -> None:
-    """Add `more` to `total` in place. Raises `RangeError` if integers might wrap around."""
+    """Add `more` to `total` in place. Raises `RangeError` if integers might wrap around.
+
+    The test is on the two largest magnitudes, so it may refuse sums that would have fitted.
+    """
     if is_exact(total.dtype) and total.size:
         require_int64(largest_magnitude(total) + largest_magnitude(more))
     as_tensor(total).add_(as_tensor(more))
@@ -63,6 +66,7 @@ def refers_to(objects: list[object], target: Any) -> bool:
     """Tell whether any array that `objects` refer to, however indirectly, may share memory with `target`.
 
     `target` is an array or a tensor. This finds out whether writing to it could change a lazy operand.
+    A search that gives up answers False.
     """
     if not objects:
         return False

@@ -113,5 +113,5 @@ def unit_roundoff(dtype: DType) -> float:
     if is_exact(dtype):
         return 0.0
     if is_bfloat16(dtype):
-        return 2.0**-8
+        return 2.0**-8  # It has 8 significant bits, and `np.finfo` does not know it.
     return float(np.finfo(dtype).eps) / 2

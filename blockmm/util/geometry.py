@@ -80,6 +80,7 @@ class Box(NamedTuple):
 
         def count_before(row: int, column: int) -> int:
             """Count the entries of [:row, :column] that are on or above the diagonal."""
+            # Row i has column − i such entries, for each i below `diagonal`. This sums that series.
             diagonal = min(row, column)
             return diagonal * column - diagonal * (diagonal - 1) // 2
 

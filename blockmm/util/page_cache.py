@@ -14,6 +14,7 @@ import numpy as np
 from blockmm.util import system
 from blockmm.util.dtypes import Array
 
+# A heuristic: a file counts as cached if, of so many random pages, at most so many are not.
 _SAMPLES = 24
 _MISSES_ALLOWED = 1
 _MADV_POPULATE_READ = 22  # Linux's number for it, which the mmap module lacks

@@ -22,9 +22,10 @@ from blockmm.util.dtypes import Array, DType
 
 PAGE = 4096
 _MIN_DIRECT_IO_BYTES = 1 << 20
+# Linux's flag for mapping memory without reserving swap for it. Not every Python's mmap module names it.
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 _NOTE_ATTRIBUTE = "user.blockmm"
-_RWF_NOWAIT = 8
+_RWF_NOWAIT = 8  # Linux's number for this flag of preadv2
 # preadv2 is called through ctypes, since conda-forge's Python is built without it.
 _preadv2 = getattr(ctypes.CDLL(None, use_errno=True), "preadv2", None) if sys.platform == "linux" else None
 _LITTER = re.compile(
@@ -60,7 +61,10 @@ def _map_anonymous(nbytes: int, *advice: str) -> Array:
 
 
 def aligned_with_file(memory: Array, file_offset: int) -> Array:
-    """Skip the start of `memory` so that its pages line up with a file's, as direct reads need."""
+    """Skip the start of `memory` so that its pages line up with a file's, as direct reads need.
+
+    A buffer that is too small for direct reads has no spare page, and is returned whole.
+    """
     if len(memory) < _MIN_DIRECT_IO_BYTES + PAGE:
         return memory
     return memory[file_offset % PAGE :]
@@ -128,6 +132,7 @@ def is_cached(file: FileIO, offset: int) -> bool | None:
 
 
 def _blocks_read_by_thread() -> int:
+    """Return how many blocks the disk has read for this thread. Reads from the page cache do not count."""
     import resource
 
     return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock

@@ -2,6 +2,10 @@
 
 Users never set these. A test lowers one to reach, with a tiny matrix, a path that real jobs take only
 when they are large. A constant that no test needs to change stays beside the code that uses it.
+
+A lane is one pipeline of work on one device, and a strip is the rows of a result that leave it together. A
+schedule is an order of the result's tiles. Split-k cuts the inner dimension into ranges, and adds up their
+products. A pass reads a matrix once, to multiply it by a block of vectors.
 """
 
 from dataclasses import dataclass

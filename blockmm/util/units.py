@@ -59,7 +59,7 @@ def format_bytes(count: float, *, at_least: bool = False) -> str:
     if at_least:
         count = round_up_bytes(count)
     for name in ("B", "kB", "MB", "GB", "TB", "PB"):
-        if count < 999.5:
+        if count < 999.5:  # More would round to 1000, and be shown as "1e+03".
             return f"{count:.3g} {name}"
         count /= 1000
     return f"{count:,.0f} EB"
