@@ -42,7 +42,7 @@ class Hardware:
     # The rates of pinning host memory, before and after its pages have been written.
     pin_untouched: float = 2e9
     pin_touched: float = 10e9
-    odd_pitch_slowdown: float = 2.5  # of tensor cores, on rows that start off a multiple of 16 bytes
+    odd_pitch_slowdown: float = 2.5  # of tensor cores, on rows that start or end off a multiple of 16 bytes
 
     @property
     def touch_rate(self):

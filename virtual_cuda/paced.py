@@ -24,6 +24,7 @@ from virtual_cuda.card import Allocation
 from virtual_cuda.hardware import Hardware
 from virtual_cuda.rules import (
     has_odd_pitch,
+    has_ragged_rows,
     multiply_int8,
     require_32_bit_offsets,
     require_int8_rules,
@@ -328,10 +329,10 @@ class PacedCuda(Runtime):
         unit = _unit_for(card, a.dtype)
         operations = (8 if a.is_complex() else 2) * a.numel() * b.shape[1]
         seconds = operations / hardware.product_rate(unit)
-        if any(map(has_odd_pitch, (a, b, out))):
-            self.odd_products += 1
-            if unit in ("half", "tf32"):
-                seconds *= hardware.odd_pitch_slowdown
+        is_odd = any(map(has_odd_pitch, (a, b, out)))
+        self.odd_products += is_odd
+        if unit in ("half", "tf32") and (is_odd or any(map(has_ragged_rows, (a, b, out)))):
+            seconds *= hardware.odd_pitch_slowdown
         return max(seconds, (2 * out.nbytes + a.nbytes + b.nbytes) / hardware.card_memory)
 
 

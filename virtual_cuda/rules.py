@@ -13,6 +13,12 @@ def has_odd_pitch(matrix):
     return any(offset * matrix.itemsize % 16 for offset in offsets)
 
 
+def has_ragged_rows(matrix):
+    """Tell whether the rows, or the columns of a column-major matrix, end off a multiple of 16 bytes."""
+    length = matrix.shape[1 if matrix.stride(1) == 1 else 0]
+    return bool(length * matrix.itemsize % 16)
+
+
 def require_32_bit_offsets(*matrices):
     """Refuse a product whose matrix spans 2³¹ entries or more, from its first to its last."""
     for matrix in matrices:

@@ -10,7 +10,9 @@ import torch
 import blockmm
 from benchmarks.comparisons.gpu_ceilings import seconds_on_gpu
 from blockmm.devices.cards import Card, find_cards
+from blockmm.kernels.cutting import Call, with_aligned_rows
 from blockmm.planning.gpus import CONTEXT_SECONDS
+from blockmm.planning.machine import CUDA
 from blockmm.util import host, system
 from blockmm.util.dtypes import bfloat16
 
@@ -72,9 +74,23 @@ def _time_the_hardware(shrink: int) -> None:
     _time_library_product(gpu, "float32", torch.float32, side, side)
     _time_library_product(gpu, "float64", torch.float64, side // 2, side // 2)
     if "bf16" in gpu.rates:
-        # An odd side with aligned rows and without, to show what an odd pitch costs tensor cores.
-        for pitch in (side, side - 1):
-            _time_library_product(gpu, "bf16", torch.bfloat16, side - 1, pitch)
+        # Rows that are whole 16 bytes, rows that only start on such a boundary, and rows that do neither.
+        for length, pitch in ((side, side), (side - 1, side), (side - 1, side - 1)):
+            _time_library_product(gpu, "bf16", torch.bfloat16, length, pitch)
+        _time_cut_product(gpu, side - 1, side)
+
+
+def _time_cut_product(gpu: Card, side: int, pitch: int) -> None:
+    """Time a bf16 product with ragged rows as blockmm makes it, with its edges in calls of their own."""
+    a = torch.ones(side, pitch, dtype=torch.bfloat16, device=gpu.name)[:, :side]
+    out = torch.zeros(side, pitch, device=gpu.name)[:, :side]
+
+    def multiply() -> None:
+        for call in with_aligned_rows(Call(out, a, a, True), CUDA.pitch):
+            torch.addmm(call.out, call.a, call.b, out_dtype=torch.float32, out=call.out)
+
+    rate = 2 * side**3 / seconds_on_gpu(multiply)
+    _show(f"bf16 product, side {side:,}, edges cut off", rate / 1e12, gpu.rates["bf16"] / 1e12, "TFLOP/s")
 
 
 def _time_products(shrink: int) -> None:

@@ -65,10 +65,11 @@ def test_the_simulator_runs_matmul_and_charges_its_start(dtype, on_disk):
 
 
 def test_the_simulator_slows_odd_pitches_and_lets_no_kernel_overtake():
-    def seconds_until_a_small_kernel_ends(side):
+    def seconds_until_a_small_kernel_ends(side, pitch):
         with PacedCuda([VirtualCard()], replace(Hardware(), context_seconds=0)).installed():
             a, out = (
-                torch.empty(side, side, dtype=t, device="cuda:0") for t in (torch.bfloat16, torch.float32)
+                torch.empty(side, pitch, dtype=t, device="cuda:0")[:, :side]
+                for t in (torch.bfloat16, torch.float32)
             )
             start, other, end = time.perf_counter(), torch.cuda.Stream("cuda:0"), torch.cuda.Event()
             torch.addmm(out, a, a, out_dtype=torch.float32, out=out)
@@ -79,5 +80,6 @@ def test_the_simulator_slows_odd_pitches_and_lets_no_kernel_overtake():
 
     # These are times that the simulator has booked, and nothing waits for them.
     attainable = 2 * 40_000**3 / (0.75 * 59.5e12)
-    assert seconds_until_a_small_kernel_ends(40_000) == pytest.approx(attainable, rel=0.2)
-    assert seconds_until_a_small_kernel_ends(40_001) == pytest.approx(2.5 * attainable, rel=0.2)
+    assert seconds_until_a_small_kernel_ends(40_000, 40_000) == pytest.approx(attainable, rel=0.2)
+    for side, pitch in ((40_000, 40_001), (40_001, 40_008)):
+        assert seconds_until_a_small_kernel_ends(side, pitch) == pytest.approx(2.5 * attainable, rel=0.2)
