@@ -1,4 +1,9 @@
-"""The contract of a form, which decides what becomes of a product's sums: all are kept, or only some."""
+"""The contract of a form, which decides what becomes of a product's sums: all are kept, or only some.
+
+The product C is computed in rectangles called *tiles*, by *lanes*, each of which is one pipeline on one
+device. A tile leaves its device in *strips* of rows. To *rescore* an entry is to compute it again, more
+precisely, from the row of A and the column of B that it comes from, which are its *vectors*.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -31,7 +36,7 @@ class Sums(NamedTuple):
     shape: ResultShape
     dtype: DType  # of the values that leave the device
     result_dtype: DType  # that the user expects
-    depth: int = 0
+    depth: int = 0  # the number of terms in each sum
     metric: Metric = METRICS["dot"]
     error: float = math.inf  # the bound from `Metric.entry_error`
     # Where the rows and the columns are vectors of one matrix, this is the column of row 0's own vector.
@@ -48,7 +53,7 @@ class Strip(NamedTuple):
     box: Box
     side_input: Tensor | None = None  # what `Writer.side_input` gave for it
     vectors: PanelPair | None = None  # if the form's needs include them
-    coverage: Coverage = ALL_OF_C  # of the whole product
+    coverage: Coverage = ALL_OF_C  # whether all of C is computed, or only its upper triangle
 
     @property
     def T(self) -> "Strip":
@@ -70,8 +75,8 @@ class Strip(NamedTuple):
 class WriterSetup(NamedTuple):
     """What a writer takes from the plan."""
 
-    chunks: Chunks
-    budget: int  # of host memory
+    chunks: Chunks  # the rows and columns of each stored part of the result
+    budget: int  # of host memory, in bytes
     checksums: bool = False  # whether the manifest has a checksum of every byte
     is_shared: bool = False  # whether several hosts write
     coverage: Coverage = ALL_OF_C
@@ -113,7 +118,10 @@ class Writer(ABC):
         """Note that all of a tile has been put, and return what has thereby become final and durable."""
 
     def assemble(self) -> list[ManifestEntry]:
-        """Bring the finished work into its final form, and return the manifest of whatever that wrote."""
+        """Bring the finished work into its final form, and return the manifest of whatever that wrote.
+
+        A manifest lists the stored files, so that they can be checked later.
+        """
         return []
 
 
@@ -134,7 +142,7 @@ class Form(ABC):
     @property
     @abstractmethod
     def options(self) -> dict[str, Any]:
-        """The options that change the result's numbers, as JSON values for the job key."""
+        """The options that change the result's numbers, as JSON for the key that identifies the job."""
 
     @abstractmethod
     def needs(self, coverage: Coverage) -> Needs:

@@ -1,4 +1,10 @@
-"""Find, on the device, the entries of a strip that may be among their rows' k best."""
+"""Find, on the device, the entries of a strip that may be among their rows' k best.
+
+A *strip* is a rectangle of the product on a device. A filter passes the entries whose score, of which a
+higher one is better, reaches their row's *cutoff*. It knows the maximum of each *group* of neighbouring
+entries in a row. To *rescore* an entry is to compute it again more precisely. The *blank* is the lowest
+scoring entry, which was written over those that must not be selected.
+"""
 
 import math
 from collections.abc import Generator, Iterator
@@ -31,6 +37,7 @@ def _candidates_of(filters: list[Filter], cutoffs: Tensor, k: int) -> Iterator[C
     """Yield the candidates of launched filters, with higher cutoffs wherever too many entries passed."""
     while filters:
         strip_filter = filters.pop(0)  # A filter that is done must let go of its memory.
+        # A place is a group on a GPU and an entry on a CPU, and a hit is a place that passed.
         hits, places_per_row = strip_filter.hit_counts()
         rows, width = strip_filter.strip.box.shape
         # Most entries pass while the cutoff is low: in a row's first strip, or if scores keep rising.
@@ -53,6 +60,7 @@ def _raise_cutoffs(strip_filter: Filter, cutoffs: Tensor, k: int) -> Generator[C
     nan_flag = strip_filter.nan_flag
     # A NaN hides its group's maximum, so groups are no guide where there is one.
     by_groups = 2 * k < strip_filter.group_maxima.shape[1] and not math.isnan(*read_back(nan_flag[0]))
+    # The rows go in batches, so that their copied scores stay within the filter's memory.
     examined_per_row = k * strip_filter.group_width if by_groups else sums.shape[1]
     for batch in bands(len(sums), max(1, strip_filter.capacity.examined // 2 // examined_per_row)):
         rows = torch.arange(batch.start, batch.stop, device=sums.device)[:, None]

@@ -1,4 +1,9 @@
-"""The form that keeps the whole product: `alpha * sums + beta * addend`, in the result's type."""
+"""The form that keeps the whole product: `alpha * sums + beta * addend`, in the result's type.
+
+The product C is computed in rectangles called *tiles*, which leave their device in *strips* of rows, and it
+is stored in rectangular *chunks*. Where a metric's sums only estimate its values, the doubtful ones are
+*rescored*: computed again from their row of A and column of B.
+"""
 
 import logging
 import math
@@ -80,6 +85,7 @@ class DenseForm(Form):
         return ArraySpec(self.sums.shape, self.sums.result_dtype, chunks)
 
     def epilogue(self, strip: Strip) -> Iterator[tuple[Tensor, ...]]:
+        """Yield the whole strip, as rescored values or as sums clamped to the metric's range."""
         limit = self.sums.metric.limit
         if self.rescoring:
             yield (rescored_values(strip, self.sums, self.rescoring),)
@@ -119,6 +125,7 @@ class DenseForm(Form):
 
     @property
     def options(self) -> dict[str, Any]:
+        # The chunks count only for a zarr result, whose stored files they decide.
         options = {"alpha": repr(self.alpha), "beta": repr(self.beta), "addend": self.addend is not None}
         return options | ({"chunks": self.asked_chunks} if "zarr_format" in self.destination.options else {})
 
@@ -126,6 +133,7 @@ class DenseForm(Form):
         return is_symmetric
 
     def checking_bytes(self, claim: Claim, chunks: Chunks) -> int:
+        """Return the least memory for `check`, from a stand-in with the layout of the unwritten result."""
         return least_memory(
             self._with_scaling(claim), Matrix(UnpublishedSource(self.destination, self.spec(chunks)))
         )
@@ -173,12 +181,14 @@ class DenseNeeds(Needs):
         form = self._form
         summed_bytes = form.sums.dtype.itemsize
         stored_bytes = form.sums.result_dtype.itemsize
+        # The destination copies a chunk so many times while it writes it.
         per_entry = self.destination.scratch_copies * stored_bytes
         if form.alpha != 1 or form.addend:
             per_entry += 3 * max(summed_bytes, stored_bytes)  # two scaled terms, and their converted sum
         elif form.sums.dtype != form.sums.result_dtype:
             per_entry += stored_bytes + 2  # a converted copy, and two masks to find an overflow
         if form.addend:
+            # The addend's entries are held too, with the temporaries of reading them.
             per_entry += form.addend.dtype.itemsize + form.addend.view.layout.scratch_per_entry
         return strip_rows * columns * per_entry
 
@@ -223,6 +233,7 @@ class DenseWriter(Writer):
     def __init__(self, form: DenseForm, setup: WriterSetup) -> None:
         super().__init__(form, setup)
         self._form = form
+        # In a triangle, these are the sides of the squares that are mirrored, each of whole chunks.
         self._square = form.needs(setup.coverage).tile_grid(setup.chunks)
         self._array = self.create(WHOLE, form.spec(setup.chunks))
         self._manifest: dict[int, list[ManifestEntry]] = defaultdict(list)  # of each thread's tile
@@ -267,6 +278,7 @@ def as_result(matrix: Matrix, shape: ResultShape, name: str) -> Matrix:
         raise InputError(
             f"{name} is {format_shape(matrix.shape)}, and the product {format_shape(shape.shape)}"
         )
+    # `kept` says which of C's two axes the result has. A vector that has the rows' axis is a column.
     return matrix.two_dimensional(as_column=shape.kept[0])
 
 
@@ -275,6 +287,7 @@ def chunks_of(asked: int | tuple[int, ...], shape: ResultShape) -> Chunks:
     sides = (asked,) * len(shape.shape) if isinstance(asked, int) else asked
     if len(sides) != len(shape.shape):
         raise InputError(f"chunks is {asked!r}: give {len(shape.shape)} positive ints, one for each side")
+    # An axis that the result lacks gets 1. The others get what was asked for, up to their length.
     given = iter(sides)
     rows, columns = (min(next(given), side or 1) if kept else 1 for side, kept in zip(*shape, strict=True))
     return rows, columns

@@ -1,6 +1,10 @@
 """Find the few entries of a strip that reach their row's cutoff, in one pass over the strip.
 
 Selections drop nearly every entry, so this pass decides their speed. A GPU and a CPU each have their own way.
+
+A *strip* is a rectangle of the product C on a device. A row's *cutoff* is the least score that is still
+wanted in it, and a group of entries is a *hit* if its best score reaches that. To *rescore* an entry is to
+compute it again, more precisely, from its row of A and its column of B.
 """
 
 import math
@@ -36,14 +40,21 @@ class Capacity(NamedTuple):
 
     @classmethod
     def of(cls, rows: int, columns: int) -> "Capacity":
-        """Return the capacity for a strip of this shape."""
+        """Return the capacity for a strip of this shape.
+
+        The shares are heuristics. A filter examines a quarter of a small strip, and of a large one as many
+        entries as it has groups, but always a whole row or column. It downloads at most a quarter of those.
+        """
         area = rows * columns
         examined = max(area // GROUP_WIDTH, min(area // 4, _AMPLE_EXAMINED), rows, columns)
         downloaded = min(examined // 4, max(_AMPLE_DOWNLOADED, examined // GROUP_WIDTH))
         return cls(examined, max(1, downloaded))
 
     def scratch_bytes(self, rows: int, columns: int, order: Order) -> int:
-        """Return the most that filtering a strip allocates on the device."""
+        """Return the most that filtering a strip allocates on the device.
+
+        The bytes for each item are allowances for its temporaries, and the last term is a margin.
+        """
         item_bytes = order.sums.dtype.itemsize
         group_count = rows * columns // GROUP_WIDTH + 2 * (rows + columns)
         # Groups and entries have copies of their values, masks, and positions in int64.
@@ -134,12 +145,14 @@ class Filter(ABC):
     def values(self, rows: Tensor, columns: Tensor, entries: Tensor) -> Tensor:
         """Return the final values of the entries at these positions of the strip, rescored if need be."""
         examined = self.capacity.examined
+        # This limits how many numbers of A and B are copied at once for rescoring.
         max_numbers = min(examined, _CPU_CACHE_ENTRIES) if entries.is_cpu else examined
         max_numbers = max(max_numbers, _min_rescored_numbers(self.order))
         return self.order.values(entries, rows, columns, self.strip.vectors, max_numbers)
 
     def as_candidates(self, rows: Tensor, columns: Tensor, entries: Tensor, nan_flag: Tensor) -> Candidates:
         """Give the entries at these positions of the strip their values and their positions in C."""
+        # These are the strip's first row and column in C.
         top, left = (lines.start for lines in self.strip.box)
         return Candidates(rows + top, columns + left, self.values(rows, columns, entries), nan_flag)
 
@@ -248,8 +261,10 @@ class _MaskFilter(Filter):
             for part in bands(len(passed), self.capacity.downloaded):
                 down, across = np.divmod(passed[part], self._stored.shape[1])
                 entries = self._stored[down, across]
+                # Every NaN passes the comparison, so the maximum of what passed is NaN if there is one.
                 nan_flag = entries.max(keepdims=True)
                 rows, columns = (across, down) if self._is_transposed else (down, across)
+                # Candidates must be sorted by row, which those of a transposed strip are not yet.
                 kept = rows.argsort() if self._is_transposed else np.arange(len(rows))
                 if has_nan(nan_flag):
                     kept = kept[~np.isnan(entries[kept])]
@@ -264,6 +279,8 @@ def above_diagonal(strip: Strip, blank: float, capacity: Capacity) -> Strip:
     shift = rows.start - columns.start  # Row i of the strip keeps the columns from i + shift on.
     # The bands are low enough for the mask of a band's corner to fit the filter's memory.
     for band in bands(len(rows), math.isqrt(4 * capacity.examined)):
+        # The columns before `left` lie below the diagonal in all these rows, and the diagonal crosses the
+        # corner from `left` to `right`.
         left, right = (max(0, min(len(columns), row + shift)) for row in (band.start, band.stop - 1))
         if left:
             strip.sums[band, :left].fill_(blank)

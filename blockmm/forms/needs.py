@@ -1,4 +1,9 @@
-"""What a form needs in memory, time and shape, which is all that the planner knows of it."""
+"""What a form needs in memory, time and shape, which is all that the planner knows of it.
+
+A *form* is a kind of result. The product C is computed in rectangles called *tiles*, by *lanes*, each of
+which is one pipeline on one device. The form's *epilogue* runs there on each *strip* of a tile's rows, and
+its *writer* stores what that yields, in rectangular *chunks*.
+"""
 
 from blockmm.planning.machine import Processor
 from blockmm.planning.problem import Chunks
@@ -16,7 +21,9 @@ class Needs:
     """
 
     needs_whole_rows = True  # whether a row is final only when all of its tiles are
-    needs_vectors = False  # whether it rescores entries, for which a tile must be one step over all of k
+    # Whether it recomputes entries from whole vectors of A and B, so that a tile must be one step over all of
+    # the summed dimension.
+    needs_vectors = False
     is_selective = False  # whether so little leaves the device that strips may be as large as memory allows
     chunks: Chunks | None = None  # of the result, if the user has fixed them
 
@@ -32,7 +39,7 @@ class Needs:
         return rows * self.item_bytes
 
     def side_input_bytes(self, rows: int, columns: int) -> int:
-        """Return the largest size of `Writer.side_input`."""
+        """Return the largest size of `Writer.side_input`, the vector that is uploaded for the epilogue."""
         return 0
 
     def scratch_bytes(self, rows: int, columns: int) -> int:
@@ -40,6 +47,7 @@ class Needs:
         return 2 * rows * columns * self.item_bytes
 
     def epilogue_seconds(self, rows: int, columns: int, lane: Processor) -> float:
+        """Predict the epilogue's time. By default it is that of one pass over the strip's entries."""
         return rows * columns / lane.traits.scan_rate
 
     def writer_bytes(self, tile_rows: int, strip_rows: int, columns: int) -> int:
@@ -63,6 +71,7 @@ class Needs:
         self, tile_rows: int, tile_columns: int, chunks: Chunks | None, strip_bytes: int
     ) -> tuple[Chunks, int]:
         """Choose the result's chunks, unless they are given, and the height of strips of `strip_bytes`."""
+        # A strip's row costs its sums, its share of two download buffers, and the writer's memory for it.
         row_bytes = tile_columns * self.item_bytes
         row_bytes += 2 * self.download_bytes(1, tile_columns) + self.writer_bytes(1, 1, tile_columns)
         return chunks or (tile_rows, tile_columns), max(1, min(tile_rows, strip_bytes // row_bytes))

@@ -1,4 +1,9 @@
-"""How a selection compares the entries of a strip."""
+"""How a selection compares the entries of a strip.
+
+A *selection* is a result that keeps only some entries, and a *strip* is a rectangle of the product on a
+device. A *rescoring* computes values again from the `vectors`, which are the strip's rows of A and columns of
+B.
+"""
 
 import math
 from dataclasses import dataclass
@@ -44,7 +49,10 @@ class Order:
         return 0 if self.absolute else self.lowest
 
     def scores(self, values: Values) -> Values:
-        """Return the scores of a result's values."""
+        """Return the scores of a result's values.
+
+        Values for which lower is better, such as distances, are negated. Their entries are negated already.
+        """
         return -values if self.sums.metric.lower_is_better else self.entry_scores(values)
 
     def entry_scores(self, entries: Values) -> Values:

@@ -28,7 +28,7 @@ class Ranking:
     def cutoffs(self, rows: slice, first_column: int) -> Array:
         """Return the score that an entry of these rows needs, if it lies in this column or a later one."""
         cutoffs = self._cutoffs[rows]
-        # An entry that would lose a tie with the k-th best must beat it.
+        # Ties go to the lower column, so an entry to the right of the k-th best must beat it.
         loses_ties = self.columns[rows, -1] < first_column
         with np.errstate(all="ignore"):
             just_above = cutoffs + 1 if is_exact(cutoffs.dtype) else np.nextafter(cutoffs, np.inf)
@@ -44,6 +44,7 @@ class Ranking:
         counts = np.diff(row_starts, append=len(rows))
 
         # Rows with about as many new entries are padded to one width, so that one call sorts them all.
+        # Each round takes the rows with over `fewest` and up to `most` of them. The bounds are heuristics.
         fewest = 0
         most = max(4, self._k // 2)
         while fewest < counts.max(initial=0):
@@ -51,6 +52,7 @@ class Ranking:
             width = int(counts[alike].max(initial=0))
             for batch in bands(len(alike), max(1, max_entries // (self._k + width))):
                 starts = row_starts[alike[batch]]
+                # Each row takes `width` entries from its start on. Those beyond its own become empty places.
                 sources = np.minimum(starts[:, None] + np.arange(width), len(rows) - 1)
                 is_padding = np.arange(width) >= counts[alike[batch], None]
                 self._insert(rows[starts], np.where(is_padding, NO_COLUMN, columns[sources]), values[sources])
@@ -109,6 +111,7 @@ def _drop_repeats(columns: Array) -> None:
     is_repeat = (ascending[:, 1:] == ascending[:, :-1]) & (ascending[:, 1:] != NO_COLUMN)
     if is_repeat.any():
         rows = np.flatnonzero(is_repeat.any(1))
+        # A repeat is found at a rank in the sorted row. The stable order leads back to its later place.
         row, rank = np.nonzero(is_repeat[rows])
         places = columns[rows].argsort(stable=True)[row, rank + 1]
         columns[rows[row], places] = NO_COLUMN

@@ -1,4 +1,8 @@
-"""On the device: all the values of a strip, for a metric whose entries are not yet values."""
+"""On the device: all the values of a strip, for a metric whose entries are not yet values.
+
+A *strip* is a rectangle of the product C, and its *entries* are the kernel's sums, such as minus half of a
+squared distance. To *rescore* one is to compute its value directly from its row of A and its column of B.
+"""
 
 from torch import Tensor
 
@@ -16,9 +20,11 @@ def rescored_values(strip: Strip, sums: Sums, rescoring: DenseRescoring) -> Tens
     result = rescoring.estimates(strip.sums)
     capacity = Capacity.of(*strip.box.shape)
     max_entries = max(capacity.examined, min(sums.depth, _MAX_WHOLE_VECTOR))
+    # An entry that reaches its row's cutoff is in doubt. The filter finds those and rescores them.
     cutoffs = rescoring.doubt_cutoffs(strip.vectors, strip.sums.dtype, max_entries)
 
     top, left = (lines.start for lines in strip.box)
+    # If only C's upper triangle is computed, the columns before the diagonal hold nothing of use.
     computed = strip.from_column(strip.coverage.first_column(top))
     for strip_filter in Filter.over(computed, Order(sums, rescoring=rescoring), capacity):
         for rows, columns, values, _ in strip_filter.launch(cutoffs).candidates():

@@ -1,4 +1,7 @@
-"""A writer for forms in which a row's result depends on all of that row's tiles."""
+"""A writer for forms in which a row's result depends on all of that row's tiles.
+
+A *form* is a kind of result, and a *tile* is a rectangle of the product that is computed as a unit.
+"""
 
 import threading
 from abc import abstractmethod
@@ -47,6 +50,8 @@ class RowBandWriter(Writer, Generic[State]):
 
     def create_by_row(self, name: str, dtype: DType, width: int | None = None, axis_name: str = "") -> None:
         """Add an array that has `width` values for each row, or a vector with one value for each."""
+        # The two flags say which axes the array has: always that of the rows, and the other only with a
+        # width.
         shape = ResultShape((self.row_count, width or 1), (True, width is not None))
         self.create(name, ArraySpec(shape, dtype, (self.setup.chunks[0], width or 1), ("row", axis_name)))
 
@@ -60,6 +65,7 @@ class RowBandWriter(Writer, Generic[State]):
                 yield band.state, within(shared, band.rows), within(shared, rows)
 
     def commit(self, box: Box) -> list[Finished]:
+        """Count a tile's entries towards its bands, and store and return those that are thereby complete."""
         finished = []
         for band, shared in self._bands_over(box.rows):
             with band.lock:
@@ -86,6 +92,7 @@ class RowBandWriter(Writer, Generic[State]):
             yield band, shared
 
     def _store(self, band: _Band[State]) -> list[ManifestEntry]:
+        """Forget a band, write its rows of each array, and return the record of the files written."""
         with self._bands_lock:
             del self._bands[band.rows.start]
         manifest = []

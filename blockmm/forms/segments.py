@@ -27,6 +27,7 @@ class SegmentSorter:
     """Reads all the segments among some scratch files. A *position* counts C's entries row by row."""
 
     def __init__(self, scratch: Files, record: DType, sides: tuple[int, int], segment_length: int) -> None:
+        """List the segments. `sides` are C's, and `segment_length` is the most records in a new one."""
         self._scratch = scratch
         self._record = record
         self._height, self._width = sides
@@ -75,6 +76,7 @@ class SegmentSorter:
         # An earlier run may have had more memory and longer segments, so a segment is read in parts.
         part_bytes = self._segment_length * self._record.itemsize
         for key, size in self._sizes.items():
+            # The name is "found-<first row>-<last row>-<unique id>".
             first_row, last_row = map(int, key.split("-")[1:3])
             if first_row * self._width >= positions.stop or (last_row + 1) * self._width <= positions.start:
                 continue

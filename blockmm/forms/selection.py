@@ -1,4 +1,8 @@
-"""What the forms that keep only some entries, top-k and threshold, have in common."""
+"""What the forms that keep only some entries, top-k and threshold, have in common.
+
+The product is computed in rectangles called *tiles*, which leave their device in *strips* of rows. A filter
+there lets only the entries through that reach their row's *cutoff*, and downloads a bounded number at a time.
+"""
 
 from blockmm.errors import InputError
 from blockmm.forms.base import Sums
@@ -33,26 +37,31 @@ class SelectionNeeds(Needs):
         super().__init__(order.sums.shape.sides, order.sums.dtype, destination)
         self.needs_vectors = order.rescoring is not None
         self._order = order
+        # The largest magnitude takes one pass for the maximum, and another for the minimum.
         self._passes_over_strip = 2 if order.absolute else 1
 
     def download_bytes(self, rows: int, columns: int) -> int:
-        # Each entry comes with its row and its column, in int64.
+        # Each entry comes with its row and its column, in int64. The rest is a margin.
         return Capacity.of(rows, columns).downloaded * (16 + self.item_bytes) + 1024
 
     def side_input_bytes(self, rows: int, columns: int) -> int:
+        # There is a cutoff of up to 8 bytes for each row, and for each column if those select too.
         return 8 * (rows + columns)
 
     def scratch_bytes(self, rows: int, columns: int) -> int:
         return Capacity.of(rows, columns).scratch_bytes(rows, columns, self._order)
 
     def epilogue_seconds(self, rows: int, columns: int, lane: Processor) -> float:
+        # A pass reads every entry, and has a fixed overhead in Python and in waits.
         one_pass = rows * columns / lane.traits.scan_rate + lane.traits.filter_overhead
         return self._passes_over_strip * one_pass
 
     def writer_bytes(self, tile_rows: int, strip_rows: int, columns: int) -> int:
+        # The second term is an allowance for the cutoffs, and the temporaries that make them.
         return Capacity.of(strip_rows, columns).downloaded * _SORTING_BYTES + 32 * (strip_rows + columns)
 
     def chunks_and_strip_rows(
         self, tile_rows: int, tile_columns: int, chunks: Chunks | None, strip_bytes: int
     ) -> tuple[Chunks, int]:
+        """Make a whole tile one strip, whatever `strip_bytes` is, since so little of it leaves the device."""
         return chunks or (tile_rows, tile_columns), tile_rows

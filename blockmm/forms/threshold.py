@@ -1,4 +1,9 @@
-"""The form that keeps the entries which reach a minimum, sorted by row and column."""
+"""The form that keeps the entries which reach a minimum, sorted by row and column.
+
+The product C is computed in rectangles called *tiles*, and filtered on the device in *strips* of rows. The
+entries that pass wait in *segments*, which are unsorted scratch files, until all are sorted at the end. To
+*rescore* an entry is to compute it again, more precisely, from its row of A and its column of B.
+"""
 
 import math
 import numbers
@@ -71,6 +76,7 @@ class ThresholdForm(Form):
         number = int(bound) if isinstance(bound, numbers.Integral) else float(bound)
         least_score = -number if sums.metric.lower_is_better else number
         rescoring = sums.metric.rescoring_for_minimum(sums.dtype, sums.error, least_score)
+        # Rescoring needs a bound on each entry's error to find its candidates, and Strassen gives none.
         if rescoring and rescoring.is_optional and sums.error == math.inf:
             log.warning("with strassen, rounding may keep duplicates under a minimum so near to 1")
             rescoring = None
@@ -107,6 +113,7 @@ class ThresholdForm(Form):
     @property
     def least_passing(self) -> float:
         """The least value of the sums' type that reaches the minimum. torch would round to the nearest."""
+        # Integers are kept above the least int64, which marks the entries that must not be selected.
         if is_exact(self.sums.dtype):
             return math.ceil(max(-(2**63) + 1, min(2**63 - 1, self.minimum)))
         largest = float(np.finfo(self.sums.dtype).max)
@@ -131,6 +138,7 @@ class ThresholdForm(Form):
                 entries[: max(0, row + 1 - sample.columns.start)] = np.nan  # They are not eligible.
             return self.order.scores(entries)
 
+        # A thorough check samples whole rows. A quick one looks around one kept entry, if there is any.
         length = arrays["rows"].sides[0]
         if is_thorough:
             sample = sample_rows(claim, memory)
@@ -141,6 +149,7 @@ class ThresholdForm(Form):
         else:
             sample = sample_around(claim, 0, 0)
 
+        # The empty read gives `concatenate` something to join even if nothing was kept.
         found = [read(range(0))]
         for entries in cut(range(length), self.segment_length(memory)):
             rows, columns, values = read(entries)
@@ -176,6 +185,7 @@ class ThresholdNeeds(SelectionNeeds):
         self._form = form
 
     def result_bytes(self, rows: int, columns: int) -> int:
+        """Return 0, which says that the size depends on the data."""
         return 0
 
     def held_bytes(self, budget: int) -> int:
@@ -232,6 +242,7 @@ class ThresholdWriter(Writer):
         return np.full(len(box.rows), cutoff, form.sums.dtype)
 
     def put(self, box: Box, parts: tuple[Array, ...]) -> int:
+        """Keep the downloaded candidates whose final values pass and that lie in the wanted part of C."""
         form = self._form
         rows, columns, values, nan_flag = parts
         self.saw_nan |= has_nan(nan_flag)
@@ -261,8 +272,10 @@ class ThresholdWriter(Writer):
         free, found = self._free_bytes, self._found_bytes
         if free is None:
             return
+        # This extrapolates from the entries seen so far to all of C.
         expected = found * math.prod(self._form.sums.shape.sides) // self._seen_entries
-        # The first strips may be unlike the rest, so an early or narrow projection does not count.
+        # The first strips may be unlike the rest, so a projection counts only if it exceeds the room twice
+        # over, and a 50th of the room is already used. Both are heuristics.
         is_projected_too_large = expected > 2 * free and found > free // 50
         if 2 * found <= free and not is_projected_too_large:
             return

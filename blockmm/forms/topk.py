@@ -1,4 +1,10 @@
-"""The form that keeps each row's best entries, sorted. Ties go to the lower column, and NaN comes last."""
+"""The form that keeps each row's best entries, sorted. Ties go to the lower column, and NaN comes last.
+
+The product C is computed in rectangles called *tiles*, and filtered on the device in *strips* of rows. An
+entry is a *candidate* if it reaches its row's *cutoff*, the score of the k-th best so far. Of a symmetric
+product only the upper *triangle* may be computed, and then entry (i, j) is a candidate for both row i and row
+j.
+"""
 
 import math
 import uuid
@@ -89,6 +95,7 @@ class TopKForm(Form):
         rows, columns = strip.box
         capacity = Capacity.of(*strip.box.shape)
         if self.self_column is not None:
+            # Each row's own column lies on this diagonal of the strip, which gets the lowest score.
             offset = rows.start + self.self_column - columns.start
             if -len(rows) < offset < len(columns):
                 strip.sums.diagonal(offset).fill_(self.order.blank)
@@ -111,6 +118,8 @@ class TopKForm(Form):
             # Both passes are queued on the device before the host waits for either.
             yield from chain(candidates(strip, row_cutoffs), candidates(strip.T, column_cutoffs))
             return
+        # The strip reaches below C's diagonal. What lies there gets the lowest score, and since that may
+        # still pass a low cutoff, such candidates are marked for the writer to drop.
         strip = above_diagonal(strip, self.order.blank, capacity)
         if not strip.box.area:
             return
@@ -127,12 +136,14 @@ class TopKForm(Form):
 
     @property
     def options(self) -> dict[str, Any]:
-        # Stored digests cover these. The triangle is the planner's choice, and the rest appear only if set.
+        # Stored results are recognised by a hash of these, so their form must not change. Hence "triangle"
+        # stays, as a constant, since that is the planner's choice; and the unusual ones appear only if set.
         unusual = {"absolute": self.absolute, "self_column": self.self_column}
         options = {"k": self.k, "exclude_self": self.self_column is not None, "triangle": False}
         return options | {name: value for name, value in unusual.items() if value}
 
     def checking_bytes(self, claim: Claim, chunks: Chunks) -> int:
+        """Return the memory for a sample, and for one chunk of the result with the copies made of it."""
         chunk_bytes = self.needs(ALL_OF_C).result_bytes(chunks[0], self.k)
         return LEAST_MEMORY + (1 + self.destination.scratch_copies) * chunk_bytes
 
@@ -154,6 +165,7 @@ class TopKForm(Form):
             return scores
 
         sample = sample_rows(claim, memory)
+        # A quick check looks only around the best entry of one of those rows.
         if not is_thorough and len(sample.rows):
             row = int(sample.rows[0])
             best_columns, _, _ = kept(row)
@@ -193,7 +205,9 @@ class TopKNeeds(SelectionNeeds):
         )
 
     def epilogue_seconds(self, rows: int, columns: int, lane: Processor) -> float:
-        # In no particular order, a row that has seen m entries meets a better one k times in m.
+        """Estimate the time to filter a strip, to handle its candidates, and to sort them into rankings."""
+        # In no particular order, a row's m-th entry is among its k best so far with the chance k/m. Summed
+        # over the columns after its first strip, that is k times the logarithm below.
         width = max(1, self.sides[1])
         first_strip_width = max(1, rows if self._ranks_columns else columns)
         candidates_per_row = self._k * (_FIRST_STRIP_COST + math.log(max(1, width / first_strip_width)))
@@ -273,6 +287,7 @@ class SymmetricTopKWriter(TopKWriter):
         # They are gathered first, so that no ranking is locked while a file is written.
         best = [
             ranking.entries_in(rows, side.columns)
+            # A tile on the diagonal is its own mirror image, and is taken once.
             for side in dict.fromkeys(self.setup.coverage.mirror_images(box))
             for ranking, rows, _ in self.states(side.rows)
         ]
@@ -288,6 +303,7 @@ class SymmetricTopKWriter(TopKWriter):
 
     def assemble(self) -> list[ManifestEntry]:
         keys = [key for key in self._scratch.names() if key.startswith("best-") and key not in self._own_logs]
+        # So many entries take a small share of the host budget while they are merged.
         max_entries = max(16, min(1 << 20, self.setup.budget // 1024))
         for key, size in sorted(self._scratch.sizes(keys).items()):
             for part in cut(range(size), max_entries * self._record.itemsize):

@@ -1,4 +1,8 @@
-"""Tell the user when the precision that was asked for will not pay, or when another would."""
+"""Tell the user when the precision that was asked for will not pay, or when another would.
+
+A *kernel* multiplies on a device, in *steps* whose sides are (rows, depth, columns). A *lane* is the device
+that takes them, and its `rates` name the kinds of arithmetic for which it has fast units.
+"""
 
 from dataclasses import replace
 

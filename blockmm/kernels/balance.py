@@ -8,6 +8,9 @@ which round nothing:
   caller multiplies the product by those scales again.
 - Each position along k is multiplied by a *weight* in one panel, and divided by it in the other, so that
   both have about the same peak there. The weights cancel in the product.
+
+A *panel* is a part of an operand, held as (lines × depth). A *line* is a row of A or a column of B, and the
+depth runs along k, the dimension that is summed over.
 """
 
 from typing import NamedTuple
@@ -23,7 +26,7 @@ from blockmm.planning.memory import ALIGNMENT
 _EXPONENT_MASKS = {torch.float32: (torch.int32, 0xFF << 23), torch.float64: (torch.int64, 0x7FF << 52)}
 # The float64 values that `balance` and its caller may hold for each line and each position along k.
 _MAX_VECTORS = 12
-_BANDS_IN_CACHE = 8
+_BANDS_IN_CACHE = 8  # The lines in work at once get this fraction of the cache, as a heuristic.
 
 
 class BalancedPanel(NamedTuple):
@@ -80,6 +83,7 @@ def balance(
 
 def lines_per_band(lines: int, depth: int, lane: Processor) -> int:
     """Return how many lines should pass through temporaries at once, so that those stay in the cache."""
+    # The second limit, of a few squares that run at full speed, is the one that applies on a GPU.
     entries = min(lane.traits.cached_entries // _BANDS_IN_CACHE, 4 * lane.traits.piece_side**2)
     return max(1, min(lines, entries // depth))
 

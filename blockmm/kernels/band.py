@@ -2,6 +2,10 @@
 
 A pass may need the band's product, its transpose's, or one after the other. The band is converted or
 transformed only once for both, a few rows at a time.
+
+A *lane* is one pipeline on one device. A *panel* is an operand as a kernel takes it, with each row of the
+left one, or each column of the right one, as a *line*. For fp16, each line is divided by a *scale* to fit
+that type's range. The *pitch* is the number of bytes to whose multiples the device pads rows.
 """
 
 from typing import Literal
@@ -98,6 +102,7 @@ class BandProduct:
         is_converted = not band.statistics.transform and band.values.dtype != torch_dtype(
             arithmetic.panel_dtype
         )
+        # Heights are multiples of the pitch, which keeps each part aligned however the band is stored.
         while rows > pitch:
             needed_bytes = workspace_bytes(
                 self._kernel, arithmetic.accumulator_bytes, is_converted, rows, length, columns, self._lane

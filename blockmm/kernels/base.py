@@ -1,4 +1,10 @@
-"""The contract of a kernel, which multiplies two panels on a device and states what that costs."""
+"""The contract of a kernel, which multiplies two panels on a device and states what that costs.
+
+A *tile* is a rectangle of the product's sums on a device. A *panel* holds the tile's rows of A, or its
+columns of B, over a stretch of the summed dimension, whose length is the *depth*. Each such row or column is
+a *line*, and its *peak* is its largest magnitude. A *lane* is one pipeline on one device. To *stage* a panel
+is to convert and copy it for its upload.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -23,7 +29,7 @@ class Arithmetic:
 
     panel_dtype: DType  # of the entries that are multiplied
     accumulator_dtype: DType  # of the sums
-    precision: str = "full"
+    precision: str = "full"  # or "tf32", "bf16", "fp16" or "fp64-emulated"
     strassen_levels: int = 0
 
     @property
@@ -73,7 +79,7 @@ class Kernel(ABC):
         """Name the lane's arithmetic units that do the multiplying, such as "float32" or "int8"."""
 
     def engine(self, lane: Processor, hooks: Hooks = NO_HOOKS) -> Engine:
-        """Make the engine that a lane must pass to `step`."""
+        """Make the engine, which makes the library calls, that a lane must pass to `step`."""
         return Engine(lane, self.unit(lane), hooks, self.arithmetic.accumulator_dtype.kind == "c")
 
     def upload(self, side: Side) -> Upload:
@@ -92,7 +98,8 @@ class Kernel(ABC):
     ) -> Panel:
         """Do once the work on a panel that each of several steps with it would otherwise repeat.
 
-        Given the `partner_lines` of those steps, a kernel may leave to them what they can do more cheaply.
+        `partner_lines` is the number of lines in those steps' other panel. Given that, a kernel may leave to
+        them what they can do more cheaply.
         """
         return panel
 

@@ -3,6 +3,9 @@
 On a shared server, other programs usually run during the measurement. So everything that decides *how* to
 multiply is timed on one thread by that thread's own CPU time, which a neighbour does not stretch. Only the
 gain from using all the cores needs the wall clock, and it is trusted only if the process had those cores.
+
+A *unit* is a kind of arithmetic: the *full* ones are float32 and float64, and the *narrow* ones bf16 and
+int8. A *thin* product has a right operand of only a few columns.
 """
 
 import hashlib
@@ -99,6 +102,7 @@ def _encode(calibration: Calibration) -> calibration_cache.Facts:
 
 
 def _decode(facts: calibration_cache.Facts) -> Calibration:
+    """Return the calibration that `_encode` stored. Its short lifetime shows that the CPU was busy."""
     return Calibration(
         facts["single library"],
         facts["double library"],
@@ -242,6 +246,7 @@ def _torch_can_use(unit: str) -> bool:
         saturates = unit == "int8" and (products["narrow"]() != 127 * 127 * _SMALL_SQUARE[1]).any()
     except RuntimeError:
         return False
+    # The quarter is a loose bar, which only rules out that loop. The real gain is measured later.
     return rates["narrow"] > rates["float32"] / 4 and not saturates
 
 
@@ -263,6 +268,7 @@ def _max_thin_columns(library: str) -> int:
 
 def _speedup_of_all_cores(one_core: Calibration, cores: int) -> float | None:
     """Return how many times faster all the cores multiply than one, or None if others were using them."""
+    # Many cores need a larger product to keep them all at work.
     side = 1024 if cores < 16 else 2048
     product = _product_call(LIBRARIES[one_core.single_library], (side, side, side), "float32")
     start = time.perf_counter()

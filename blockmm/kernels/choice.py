@@ -14,6 +14,7 @@ from blockmm.util.dtypes import FLOAT32, DType, is_exact, is_half, widened
 
 def choose_kernel(a: DType, b: DType, result: DType, precision: str, strassen: int) -> Kernel:
     """Return the kernel for operands of these types, whose product is wanted in the type `result`."""
+    # Narrow types are summed in wider ones. The exact types are the integers, and halves are 16-bit floats.
     summed = widened(result)
     if is_exact(summed):
         if strassen or precision != "full":
@@ -38,8 +39,9 @@ def choose_kernel(a: DType, b: DType, result: DType, precision: str, strassen: i
 
 
 def deferred_magnitude(matrix: Matrix) -> float:
-    """Bound what any prologue may subtract from an operand's entries only after multiplying by them.
+    """Bound the mean that a kernel may subtract from an operand's entries only after multiplying by them.
 
-    A check of a stored result must allow for that, since it does not know which kernel was chosen.
+    Kernels do that only for means within `LARGEST_DEFERRED_MEAN` times a typical normalised entry. A check of
+    a stored result must allow for it, since it does not know which kernel was chosen.
     """
     return LARGEST_DEFERRED_MEAN * matrix.normalization.typical if matrix.normalization else 0.0

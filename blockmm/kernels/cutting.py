@@ -50,6 +50,7 @@ def within_32_bit_offsets(call: Call, granule: int) -> Iterator[Call]:
     if reach(matrix.shape, matrix.stride()) <= TUNING.max_operand_entries:
         yield call
         return
+    # The cut goes across the axis that contributes most to the span of the widest-spanning matrix.
     axis = max(range(2), key=lambda axis: (matrix.shape[axis] - 1) * matrix.stride(axis))
     length = matrix.shape[axis]
     middle = round_up(length // 2, granule) if length > 2 * granule else length // 2
@@ -60,12 +61,13 @@ def within_32_bit_offsets(call: Call, granule: int) -> Iterator[Call]:
 def with_aligned_rows(call: Call, row_bytes: int) -> list[Call]:
     """Cut the ragged edges off a large product, so that the stored rows of its bulk are whole `row_bytes`.
 
-    cuBLAS has its fast tensor-core kernels only for such rows. An aligned pitch is not enough for them.
+    cuBLAS has its fast tensor-core kernels only for such rows. Padding the rows is not enough for them.
     The edges go to slower kernels, but they are only a few entries wide.
     """
     if min(*call.a.shape, *call.b.shape) < TUNING.min_side_to_align:
         return [call]
     granule = row_bytes // call.a.itemsize
+    # These are the dimensions along which some matrix has its entries adjacent in memory.
     along_stored_rows = {across if is_row_major(matrix) else down for matrix, (down, across) in call.matrices}
     bulk = call
     edges: list[Call] = []

@@ -12,6 +12,10 @@ This is Ozaki scheme II (arXiv 2504.08009). It pays on GPUs whose float64 units 
 Step 1 loses what lies far below a line's norm. So one more int8 product, of the lines' coarse magnitudes,
 bounds |A|·|B| from below. This *guard* shows whether every entry will be within float64's usual bound of
 depth · u · |A|·|B|, where u is the unit roundoff. If not, the piece is multiplied in native float64.
+
+A *line* is a row of A or a column of B, and a *panel* holds some lines over a stretch of the summed
+dimension, whose length is the *depth*. The *tile* is the output, and a *piece* is a rectangle of it that is
+computed at once. In a *burst*, one thread queues many calls to its GPU without interruption.
 """
 
 import math
@@ -91,6 +95,7 @@ class _IntegerLines(NamedTuple):
 
 
 def _magnitude_step(depth: int) -> float:
+    """Return the size of the steps in which the guard counts the magnitudes of a line's integers."""
     return _MAX_INTEGER_NORM / math.sqrt(depth) / _MAGNITUDE_STEPS_IN_RMS
 
 
@@ -107,6 +112,7 @@ def min_magnitude_product(depth: int) -> int:
     # product of residues, of at most depth · 128², times a fraction of at most 1/2.
     fractions_error = 18 * 2.0**-24 * len(MODULI) * depth * 128**2 / 2 * _WEIGHTED_SUM_UNIT
     allowed_per_unit = (depth - _FINAL_ROUNDINGS) * _UNIT_ROUNDOFF * _magnitude_step(depth) ** 2
+    # The extra hundredth is a margin.
     return math.ceil(1.01 * (rounding_error + fractions_error) / allowed_per_unit)
 
 
@@ -127,6 +133,7 @@ class Emulation(Engine):
         return 2 * self.piece_side, 4 * self.piece_side
 
     def scratch_bytes(self, rows: int, depth: int, columns: int) -> int:
+        """Return the memory for one piece's int8 operands, the balancing factors, and their temporaries."""
         if not self._has_int8_units:
             return 0
         lane = self.lane
@@ -141,9 +148,11 @@ class Emulation(Engine):
         band_entries = (lines_per_band(max(rows, columns), depth, lane) + lane.traits.pitch) * depth
         band_bytes = (_BYTES_PER_BAND_ENTRY + len(MODULI) * conversion_bytes) * band_entries
         sum_bytes = (_BYTES_PER_SUM + conversion_bytes) * height * width
+        # The last term allows for the padding that aligns each tensor.
         return held_bytes + max(band_bytes, sum_bytes) + 11 * ALIGNMENT
 
     def seconds(self, rows: int, depth: int, columns: int) -> float:
+        """Predict the time of the int8 products and the passes over memory, if the guard rejects no piece."""
         if not self._has_int8_units:
             return super().seconds(rows, depth, columns)
         pieces_across = ceil_div(columns, self._max_piece_shape[1])

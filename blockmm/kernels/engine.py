@@ -1,6 +1,11 @@
 """The engine that multiplies two matrices on a device, with whatever units and libraries that has.
 
 Strassen's method and emulated float64 are engines too, which wrap this one.
+
+A *lane* is one pipeline on one device, and its `rates` name the kinds of arithmetic for which it has fast
+units. The operands are *panels* and the output is a *tile*. Work that needs temporaries goes in square
+*pieces* of the tile. The *pitch* is the number of bytes to whose multiples the device pads rows, which is 1
+on a CPU.
 """
 
 from collections.abc import Callable
@@ -25,6 +30,7 @@ _DEPTH_EDGE = 8  # reading and writing a tile costs as much as this much more de
 
 def product_seconds(rows: int, depth: int, columns: int, rate: float, lane: Processor) -> float:
     """Predict the time of one product at a peak `rate`, of which thin products fall short."""
+    # The shortfall is modelled by making each side a little longer than it is.
     edge = lane.traits.extra_side
     return 2 * (rows + edge) * (depth + _DEPTH_EDGE) * (columns + edge) / rate
 
@@ -50,9 +56,7 @@ class Engine:
         self.lane = lane
         self.unit = unit
         self.hooks = hooks
-        self.piece_side = (
-            lane.traits.piece_side
-        )  # the side of the squares in which work that needs temporaries goes
+        self.piece_side = lane.traits.piece_side
         self._real_products = 4 if is_complex else 1
         self._gemm = LIBRARIES[lane.library]
 
@@ -65,6 +69,7 @@ class Engine:
             return 0
         # Pieces of both panels are widened to float32, or a piece's product is held in 16 and in 32 bits.
         widened_bytes = 4 * depth * (min(rows, self.piece_side) + min(columns, self.piece_side))
+        # Twice the widened size leaves room for padding and for a mask of NaNs.
         return 2 * widened_bytes + 6 * piece_entries(rows, columns, lane) + 4 * ALIGNMENT
 
     def seconds(self, rows: int, depth: int, columns: int) -> float:
@@ -113,6 +118,7 @@ class Engine:
         """Choose the fastest call for a product in full precision."""
         rows, depth = a.shape
         columns = b.shape[1]
+        # Only a CPU's tensors are in host memory, where NumPy can multiply them.
         if self.lane.traits.shares_host_memory and 1 in (rows, columns):
             return numpy_gemv
         if a.dtype == torch.float32 and onednn.is_thin(rows, depth, columns, self.lane.max_thin_columns):
@@ -137,7 +143,8 @@ class Engine:
         """Copy a panel into float32. For tf32, round it as tensor cores would."""
         wide = scratch.take_like(panel, torch.float32).copy_(panel)
         if self.unit == "tf32":
-            # Round to ten bits. The carry could turn a NaN into a number, so NaNs are put back.
+            # Round the mantissa to ten bits, by adding half of the last kept bit and clearing the 13 below
+            # it. The carry could turn a NaN into a number, so NaNs are put back.
             wide.view(torch.int32).add_(0x1000).bitwise_and_(-0x2000)
             is_nan = torch.ne(panel, panel, out=scratch.rest().take_like(panel, torch.bool))
             wide.masked_fill_(is_nan, torch.nan)

@@ -1,4 +1,10 @@
-"""The floating-point product, in any precision and on any engine."""
+"""The floating-point product, in any precision and on any engine.
+
+A *step* adds the product of two *panels* to a *tile* of sums. A panel holds rows of A or columns of B, its
+*lines*, over a stretch of the summed dimension, whose length is the *depth*. A line's *peak* is its largest
+magnitude. A *lane* is one pipeline on one device, whose `rates` name the arithmetic for which it has fast
+units.
+"""
 
 import math
 from collections.abc import Sequence
@@ -76,9 +82,12 @@ class FloatGemm(Kernel):
     def traits(self) -> KernelTraits:
         arithmetic = self.arithmetic
         if arithmetic.precision == EMULATED or arithmetic.strassen_levels:
-            # These engines pass over the tile once a step, and over a whole panel for each diagonal band.
+            # These engines pass over the tile once a step, so they prefer deep steps. They also pass over a
+            # whole panel for each band into which a tile on a symmetric product's diagonal is cut, so they
+            # prefer few bands.
             products = 7**arithmetic.strassen_levels
             return KernelTraits(preferred_depth=16384, diagonal_bands=4, products_per_step=products)
+        # The depths are heuristics. `shows_rate` lets a run's time correct the device's measured rate.
         return KernelTraits(preferred_depth=2048 if arithmetic.panel_bytes == 2 else 1024, shows_rate=True)
 
     def unit(self, lane: Processor) -> str:
@@ -89,6 +98,7 @@ class FloatGemm(Kernel):
             return "int8"
         if is_half(arithmetic.panel_dtype):
             # A CPU's own bf16 units would round the products, so halves are widened there.
+            # Naming "fp16", a unit that no CPU is credited with, makes the engine do that.
             return (
                 "bf16"
                 if is_bfloat16(arithmetic.panel_dtype) and lane.traits.sums_16bit_in_float32
@@ -132,7 +142,7 @@ class FloatGemm(Kernel):
     def prepare(
         self, panel: Panel, side: Side, lane: Processor, scratch: Arena, partner_lines: int | None = None
     ) -> Panel:
-        """Convert a panel that an operator keeps on the device in its stored type."""
+        """Convert a panel that was kept on the device in its stored type to the type that is multiplied."""
         dtype = torch_dtype(self.arithmetic.panel_dtype)
         if panel.values.dtype == dtype:
             return panel
@@ -156,6 +166,7 @@ class FloatGemm(Kernel):
             return ErrorBound(self._classical_error(depth), self._underflow_error(depth))
         # Strassen's error is that of its smallest products, and of the sums of panels that feed them. It is
         # normwise, since a line is mixed with others, whose peaks may be `MAX_PEAK_RATIO` times its own.
+        # The sixes and the four below are allowances for Strassen's additions of operands and of results.
         leaf_depth = ceil_div(depth, 2**levels)
         operand_error = max(unit_roundoff(arithmetic.panel_dtype), OPERAND_ERROR[arithmetic.precision])
         term_error = self._classical_error(leaf_depth + 6) + 6 * levels * operand_error
@@ -167,6 +178,8 @@ class FloatGemm(Kernel):
         """Return the entrywise bound of an ordinary dot product."""
         summed = self.arithmetic.accumulator_dtype
         # Tensor cores truncate their sums, and a complex product is four real ones.
+        # So each addition is allowed two roundoffs, or six if it is complex. The four further terms below are
+        # a margin.
         per_sum = (6 if summed.kind == "c" else 2) * unit_roundoff(summed)
         # Both operands are rounded, and a CPU's bf16 units round the product too.
         rounding = 3 * OPERAND_ERROR[self.arithmetic.precision]
@@ -213,6 +226,7 @@ class ScaledFp16(FloatGemm):
         if peak <= _MAX_SAFE_FP16_PEAK and scaling.lower_bound_on_peaks(panel) >= _MIN_SAFE_FP16_PEAK:
             return PanelStatistics(peaks=peak)
         self._require_in_range(panel)
+        # The scales are kept within the normal numbers of float32, in which they are multiplied back.
         scales = scaling.round_up_to_powers_of_two(scaling.finite_peaks(panel)).clamp_(2.0**-126, 2.0**127)
         return PanelStatistics(peaks=scales, line_scales=scales)
 
@@ -239,5 +253,6 @@ class ScaledFp16(FloatGemm):
         return super().workspace_bytes(rows, depth, columns, lane) + scaling_bytes
 
     def _underflow_error(self, depth: int) -> float:
-        # A subnormal is off by up to 2⁻²⁵, in a line whose peak is 2⁻⁸ or more.
+        # A subnormal is off by up to 2⁻²⁵, in a line whose peak is 2⁻⁸ or more. That is 2⁻¹⁷ of the peak in
+        # each of the two operands, and twice their sum is allowed for each term.
         return depth * 2.0**-15

@@ -3,6 +3,10 @@
 On a GPU that function needs over 16 rows, the other sides in multiples of 8, and a contiguous result. It is
 also several times slower unless both operands are contiguous along k. So operands are first *packed*: stored
 row by row as (lines × depth), with both sides padded.
+
+A *line* is a row of A or a column of B, the depth runs along k, the summed dimension, and a *panel* is some
+lines. The `lane` describes the device, whose `int8_granule` is the multiple to which sides are padded: 1 on a
+CPU.
 """
 
 import torch

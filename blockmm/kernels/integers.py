@@ -4,6 +4,11 @@ No device has a fast product of wide integers. But a float32 holds every whole n
 up to 2⁵³, so a floating-point product is exact as long as no partial sum passes that limit. There are two
 ways to stay under it: cut k into *slices* whose products are added as integers, or cut each entry into
 *limbs* of fewer bits, whose products are shifted and added.
+
+A *step* adds the product of two *panels* to a *tile* of sums, in square *pieces* that bound its temporaries.
+A panel holds rows of A or columns of B, its *lines*, over a stretch of k, the summed dimension, whose length
+is the *depth*. A *lane* is one pipeline on one device, whose `rates` name the arithmetic for which it has
+fast units.
 """
 
 import math
@@ -102,6 +107,7 @@ class ExactProduct(Kernel):
         return Upload(self.byte_types[SIDES.index(side)] if self.byte_types else self.panel_dtype)
 
     def unit(self, lane: Processor) -> str:
+        """Name the units that a typical step uses. A step of another shape or with other data may differ."""
         return self._fastest_method(
             lane.traits.piece_side, _PREFERRED_DEPTH, lane.traits.piece_side, lane
         ).unit
@@ -139,6 +145,7 @@ class ExactProduct(Kernel):
             operand_bytes = (height + width) * depth * (16 if self.panel_dtype.itemsize > 1 else 8)
         # A piece's product in float64, the int32 total of its slices, and its conversion to int64.
         sum_bytes = (8 + 4 + 8) * height * width
+        # The last term allows for the padding that aligns each tensor.
         return operand_bytes + sum_bytes + 12 * ALIGNMENT
 
     def step_seconds(self, rows: int, depth: int, columns: int, lane: Processor) -> float:
@@ -205,6 +212,7 @@ def _method_seconds(rows: int, depth: int, columns: int, lane: Processor, method
     slices = ceil_div(depth, method.slice_depth)
     if slices > 1:
         traffic += rows * columns * _SLICE_TRAFFIC * slices
+    # A device that needs padded sides, as a GPU does, copies the panels into that layout.
     if method.unit == "int8" and lane.traits.int8_granule > 1:
         traffic += (rows + columns) * depth * _PACKING_TRAFFIC
     multiply_seconds = product_seconds(rows, depth, columns, lane.rate(method.unit), lane)
@@ -314,7 +322,7 @@ def _entry_bits(norm: float) -> int:
 def _limb_widths(a_norm: float, b_norm: float, depth: int) -> tuple[int, int]:
     """Return the bits in a limb of A and of B that need the fewest products, with no sum beyond 2⁵³."""
     if a_norm * b_norm <= 2**_FLOAT64_BITS:
-        return 64, 64
+        return 64, 64  # Each entry is one limb, since no sum can lose a bit.
 
     def product_count(widths: tuple[int, int]) -> int:
         return math.ceil(_entry_bits(a_norm) / widths[0]) * math.ceil(_entry_bits(b_norm) / widths[1])

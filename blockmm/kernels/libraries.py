@@ -60,6 +60,7 @@ def threads_between_products(library: str) -> AbstractContextManager[object]:
 
 
 def _one_torch_thread() -> AbstractContextManager[object]:
+    """Limit OpenMP, on which torch's own threads run, to one thread within the context."""
     limit: AbstractContextManager[object] = thread_pools().limit(limits=1, user_api="openmp")
     return limit
 

@@ -6,6 +6,10 @@ Usually each panel is normalised into a copy, which is then multiplied. But on a
 - `multiply_then_normalise` multiplies the stored values, and corrects the small product afterwards. This
   *deferring* is allowed only where subtracting the means' share cancels few bits.
 - `normalise_then_multiply` normalises and multiplies one small band at a time, while it is in the cache.
+
+A *step* adds the product of two *panels* to a *tile* of sums. A panel holds rows of A or columns of B, its
+*lines*, over a stretch of k, the summed dimension, whose length is the *depth*. A *lane* is one pipeline on
+one device.
 """
 
 import math
@@ -70,6 +74,7 @@ class Standardization(PanelTransform):
     @property
     def hidden_magnitude(self) -> float:
         # With deferring, the device multiplies entries that still contain the means, and then the means.
+        # Each of the two adds at most the largest mean that may be deferred, in typical normalised entries.
         return 2 * LARGEST_DEFERRED_MEAN * self.mean_and_scale.typical
 
 
@@ -135,8 +140,10 @@ class Normalising(Prologue):
         # A smaller tile at an edge may be lopsided where this one is not, or the reverse. Both must fit.
         for lines, partner_lines in self._normalised_sides(rows, columns):
             is_lopsided = self._is_lopsided(lines, partner_lines, lane)
+            # A panel with more lines than this is lopsided, and so is not copied.
             copied_lines = _MIN_WIDE_RATIO * partner_lines if is_lopsided else lines
             total += copied_lines * depth * arithmetic.panel_bytes
+            # If any partner could be thin enough, there must be room for its product and for its copies.
             if self._is_lopsided(lines, 1, lane):
                 thin_lines = min(partner_lines, _MAX_THIN_LINES, lines // _MIN_WIDE_RATIO)
                 total += thin_lines * lines * arithmetic.accumulator_bytes
@@ -245,6 +252,7 @@ class _Normaliser:
         )
         self._work_dtype = torch.float32 if works_in_float32 else torch.float64
         self._values = panel.values
+        # Entries that equal this stored value count as missing, and become the filler.
         self._missing_marker = mean_and_scale.missing_marker(stored_dtype)
         self._filler = mean_and_scale.filler
         self._scratch = scratch

@@ -2,6 +2,10 @@
 
 A *panel* is the part of an operand that one step multiplies. Both panels of a step are (lines × depth),
 where a *line* is a row of A or a column of B, and the depth runs along k.
+
+k is the dimension that is summed over. To *stage* a panel is to convert and copy it for its upload. A
+kernel's *prologue* may transform it on the device before the product, and a *lane* is the pipeline that
+drives one device.
 """
 
 from abc import ABC, abstractmethod
@@ -99,7 +103,7 @@ class Panel(NamedTuple):
 
 
 class PanelPair(NamedTuple):
-    """The whole vectors of a strip's rows and columns, as they were uploaded."""
+    """The rows of A and the columns of B, whole and as uploaded, that belong to a rectangle of sums."""
 
     rows: Panel
     columns: Panel
@@ -118,6 +122,7 @@ def stage_part(panel: Tensor, statistics: PanelStatistics, part: Part, into: Ten
     if statistics.line_scales is None:
         into.copy_(values)
         return
+    # A scale of 0 has no inverse, and makes its line zeros.
     inverses = statistics.line_scales[part[0]].reciprocal().nan_to_num_(posinf=0.0)
     for lines, depth in host_bands(values):
         into[lines, depth].copy_(as_double(values[lines, depth]).mul_(inverses[lines, None]))

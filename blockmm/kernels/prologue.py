@@ -1,4 +1,7 @@
-"""Kernels that transform their panels on the device, and leave the product to another kernel."""
+"""Kernels that transform their panels on the device, and leave the product to another kernel.
+
+A *panel* is the part of an operand that is multiplied at once, and a *prologue* is such a transform of it.
+"""
 
 from abc import ABC
 from collections.abc import Sequence

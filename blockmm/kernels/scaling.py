@@ -1,4 +1,8 @@
-"""Find the magnitudes in a panel on the host, and scale lines by powers of two, which rounds nothing."""
+"""Find the magnitudes in a panel on the host, and scale lines by powers of two, which rounds nothing.
+
+A *panel* is a part of an operand, with one *line*, a row of A or a column of B, in each of its rows. A line's
+*peak* is its largest magnitude.
+"""
 
 import torch
 from torch import Tensor

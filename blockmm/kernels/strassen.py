@@ -7,6 +7,11 @@ classical product if they hold values that are not finite or could overflow.
 
 The products accumulate in the tile's own quadrants and in one more, over all of a step's depth. So the deeper
 the step that memory allows, the less often they must be combined.
+
+A *step* adds the product of two *panels* to a *tile* of sums. A panel holds rows of A or columns of B, its
+*lines*, over a stretch of k, the summed dimension, whose length is the *depth*. A line's *peak* is its
+largest magnitude. To *balance* panels is to scale them by powers of two until their peaks are alike. The
+*pitch* is the number of bytes at whose multiples the device's rows must start.
 """
 
 import math
@@ -73,6 +78,7 @@ class Strassen(Engine):
     def scratch_bytes(self, rows: int, depth: int, columns: int) -> int:
         """Return the memory for panels that must be balanced, which need the most."""
         pitch = self.lane.traits.pitch
+        # Balancing holds a few lines at a time in the type of the sums, and its vectors of factors.
         band_lines = lines_per_band(max(rows, columns), depth, self.lane) + pitch
         total = self._leaf_engine.scratch_bytes(rows, depth, columns)
         total += vector_bytes(rows, depth, columns) + 2 * ALIGNMENT
@@ -194,6 +200,7 @@ class Strassen(Engine):
             panel.lines(lines).write_balanced(band)
             # The weights along k have changed the lines' peaks, so the lines are scaled once more.
             peaks = row_peaks(band, scales.dtype, temporaries)
+            # `scales` gets 1, or 0 for a line of zeros, and is then multiplied in place by the divisors.
             is_nonzero = torch.sign(peaks, out=scales[lines])
             divisors = round_down_to_powers_of_two(peaks)
             is_nonzero.mul_(divisors)
@@ -282,6 +289,7 @@ class Strassen(Engine):
 
 def _max_safe_peak(real: torch.dtype) -> float:
     """Return the factor from 1 within which no product of two values, or two scales, leaves the range."""
+    # The root would just keep one product finite. The divisor is a margin for the sums of such products.
     return math.sqrt(torch.finfo(real).max) / 2**14
 
 

@@ -62,6 +62,7 @@ def run_settings(threads: int) -> Iterator[None]:
 
     Autocast needs no switch: it belongs to a thread, and products run on blockmm's own threads.
     """
+    # Runs in one process take turns. One that starts within another keeps the outer run's settings.
     with turn(), _RUN_SWITCHES.hold(None, _apply_run_settings(threads)):
         yield
 

@@ -35,7 +35,10 @@ def even_bands(length: int, max_size: int, granule: int = 1) -> Iterator[slice]:
 
 
 def piece_entries(rows: int, columns: int, lane: Processor) -> int:
-    """Return the entries in the largest piece of a tile that a lane passes through temporaries at once."""
+    """Return how many entries of a rows × columns output go through temporaries at once on a device.
+
+    Such work is cut into square *pieces*, whose side depends on the kind of device.
+    """
     return min(rows, lane.traits.piece_side) * min(columns, lane.traits.piece_side)
 
 
@@ -122,6 +125,7 @@ class Arena:
         return other
 
     def _cut(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Hand out the next bytes as a tensor, and move on to the next aligned offset."""
         item_bytes = dtype.itemsize
         total_bytes = self._memory.shape[0]
         start = self._used_bytes

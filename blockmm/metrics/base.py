@@ -1,4 +1,8 @@
-"""The contract of a metric, which turns the score of two vectors into a matrix product and back."""
+"""The contract of a metric, which turns the score of two vectors into a matrix product and back.
+
+A *kernel* multiplies on a device, and a *strip* is a rectangle of its sums there. A *form* is a kind of
+result, and a *selection* is a form that keeps only the best scores.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -85,7 +89,12 @@ class Metric(ABC):
         """Choose the types and the kernel for operands from `transformed`, or refuse the options."""
 
     def entry_error(self, kernel: Kernel, depth: int) -> float:
-        """Bound an entry's error for vectors of length 1. Strassen has no such bound, so that is infinite."""
+        """Bound an entry's error for vectors of length 1. Strassen has no such bound, so that is infinite.
+
+        It is the kernel's bound relative to |a|·|b|, which is at most 1 here, plus an allowance for its bound
+        relative to the vectors' largest entries. It is capped at 0.5, and infinite too for vectors with no
+        entries.
+        """
         if kernel.arithmetic.strassen_levels or not depth:
             return math.inf
         bound = kernel.error(depth)

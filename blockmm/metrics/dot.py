@@ -1,4 +1,8 @@
-"""The dot product, which makes an ordinary matrix product, and the types that it is computed in."""
+"""The dot product, which makes an ordinary matrix product, and the types that it is computed in.
+
+The `REDUCED_UNITS` are the precisions that round the operands and sum in float32. `EMULATED` is the precision
+that gets float64 products from int8 arithmetic. The *exact* types are the integers and bool.
+"""
 
 import numpy as np
 
@@ -21,6 +25,7 @@ class DotProduct(Metric):
         a, b = self._for_sums_in(summed, a, b)
         gemm = choose_kernel(a.dtype, b.dtype, summed, options.precision, options.strassen)
         kernel = with_normalising(gemm, a, b)
+        # The same kernel serves a dense result and one that keeps only some entries.
         return Computation(a, b, kernel, kernel, kernel.arithmetic.accumulator_dtype, result_dtype)
 
     def _for_sums_in(self, summed: DType, a: Matrix, b: Matrix) -> tuple[Matrix, Matrix]:
@@ -51,10 +56,12 @@ def _result_dtype(plain: DType, asked: DType | None, options: Options) -> DType:
 
 def _summed_dtype(plain: DType, result: DType, was_asked_for: bool, precision: str) -> DType:
     """Return the type in which `a @ b` should be summed for a result of the given type."""
+    # Integers are multiplied exactly, even if a factor or the addend makes the result a float.
     if is_exact(plain) and not was_asked_for:
         return plain
     if result.kind == "c" and plain.kind != "c":
         return np.finfo(result).dtype  # Only the factors or the addend are complex.
+    # The kernel will sum in float32 anyway. It is given the operands' type, to warn if that is another.
     if precision in REDUCED_UNITS and not was_asked_for:
         return plain
     return result

@@ -1,4 +1,9 @@
-"""The Euclidean distance. An entry is minus half of a squared distance, so a higher entry is nearer."""
+"""The Euclidean distance. An entry is minus half of a squared distance, so a higher entry is nearer.
+
+An *entry* is a sum from the kernel, and a *value* is the distance in the result. The kernel first subtracts a
+common *centre* from the vectors of each *tile*, a rectangle of the product. Its sums still cancel for near
+pairs, so those are *rescored*: computed again from their differences.
+"""
 
 import math
 
@@ -50,6 +55,7 @@ class Euclidean(Metric):
 
 
 def _refuse_unsuited(asked_dtype: DType | None, options: Options) -> None:
+    """Raise an error for the first option given that distances do not support."""
     is_used = {
         "strassen": options.strassen,
         "precision 'fp16'": options.precision == "fp16",
@@ -64,6 +70,8 @@ def _refuse_unsuited(asked_dtype: DType | None, options: Options) -> None:
 
 def _kernel(stored: tuple[DType, DType], result: DType, precision: str, only_ranks: bool) -> Kernel:
     """Make the kernel. Sums that only rank the pairs to be rescored need be no finer than the data."""
+    # float32 holds every value of such types. An optimistic kernel raises each entry by its bound on
+    # rounding, so that no near pair is filtered out.
     is_narrow = all(dtype.itemsize <= (2 if is_exact(dtype) else 4) for dtype in stored)
     summed = FLOAT32 if result == FLOAT32 or (only_ranks and is_narrow) else FLOAT64
     arithmetic = Arithmetic(summed, summed) if precision == "full" else arithmetic_in(precision)
@@ -74,7 +82,12 @@ class DistanceRescoring(DenseRescoring):
     """Computes distances from the differences of two vectors, which cannot cancel."""
 
     def entry_cutoffs(self, cutoffs: Tensor, entry_dtype: torch.dtype) -> Tensor:
-        # A cutoff is minus a distance. It was rounded to the values' type, and now is to the entries'.
+        """Turn each cutoff, which is minus a distance d, into −d²/2, lowered a little so as to miss no pair.
+
+        A positive cutoff, which no distance can reach, becomes infinity.
+        """
+        # A cutoff was rounded to the values' type, and now is to the entries'. The margins cover both
+        # roundings, and squares so small that they underflow.
         coarser = max(map(torch.finfo, (entry_dtype, torch_dtype(self.dtype))), key=lambda limits: limits.eps)
         half_squares = cutoffs.double().square().mul_(0.5 + 8 * coarser.eps).add_(coarser.tiny / coarser.eps)
         return half_squares.neg_().to(entry_dtype).masked_fill_(cutoffs > 0, math.inf)
@@ -91,6 +104,11 @@ class DistanceRescoring(DenseRescoring):
         return copy.mul_(-2).sqrt_()
 
     def doubt_cutoffs(self, vectors: PanelPair, entry_dtype: torch.dtype, max_entries: int) -> Tensor:
+        """Return minus half the squared distance within which each row's pairs must be rescored.
+
+        The rounding of a near pair's sum is proportional to its row's squared distance from the centre. So
+        the limit is a share of that, with a margin over the error bound, and another for underflow.
+        """
         limits = torch.finfo(entry_dtype)
         least_share = _CANCELLED_SHARE_IF_COARSE if self.error > _COARSE_ERROR else _CANCELLED_SHARE
         share = max(least_share, 8 * self.error)
@@ -102,6 +120,7 @@ def _squares_about_centre(vectors: PanelPair, max_entries: int) -> Tensor:
     """Return each row's squared distance from the tile's centre, in float64."""
     values = vectors.rows.values
     assert vectors.rows.parameters is not None
+    # The kernel uploads the centre as the first row of the parameters.
     centre = vectors.rows.parameters[0]
     squares = torch.zeros(len(values), dtype=torch.float64, device=values.device)
     for rows, along in stored_bands(values, max_entries):

@@ -28,6 +28,7 @@ class _InFloat64(Source):
 
     def __init__(self, matrix: Matrix, sides: tuple[int, int]) -> None:
         layout = matrix.view.layout
+        # Reading an entry also holds the stored one, and a temporary in float64.
         scratch = layout.scratch_per_entry + matrix.dtype.itemsize + 8
         self.name = matrix.name
         self.shape = sides[::-1] if matrix.transposed else sides
@@ -40,6 +41,7 @@ class _InFloat64(Source):
         return id(self)
 
     def fingerprint(self) -> None:
+        # These matrices exist only during a check, so no stored result needs to recognise them.
         return None
 
 
@@ -80,11 +82,14 @@ class DistanceCheck(ScoreCheck):
     def recompute(self, claim: Claim, sample: Sample, memory: int) -> tuple[Array, Array]:
         """Return the sampled distances, and how far the stored ones may be from them."""
         distances = np.sqrt(_sampled_squares(claim, sample, memory))
+        # A rescored distance is allowed the relative error of a value that is stored in float32.
         relative_error = claim.stored_error(FLOAT32)[0]
         # A thorough check samples only selections, whose distances were all rescored. A spot check may be
         # looking at a dense result.
         if sample.is_spot_check:
             relative_error += _LOSS_WITHOUT_RESCORING * claim.rounding.relative_error
+        # Distances under `tiny` may be flushed to zero. Those over `largest` may overflow, and so are
+        # excused.
         tiny, largest = claim.rounding.limits
         return distances, np.where(distances <= largest, relative_error * distances + tiny, np.inf)
 

@@ -3,6 +3,9 @@
 Giving each vector those two further entries is called *lifting* it. The sum cancels for near vectors, so
 they are centred first. An entry that may still have lost too many digits is computed again, in the epilogue,
 from the vectors' differences.
+
+A *tile* is a rectangle of the product, and its two *panels* hold its vectors, or *lines*, of A and of B, one
+in each row. A *lane* is the device, or the share of one, that computes it.
 """
 
 from collections.abc import Sequence
@@ -105,7 +108,8 @@ class DistanceKernel(Prologue):
             samples = [panel[:: ceil_div(len(panel), _SAMPLED_LINES), along].double() for panel in panels]
             centre[along] = torch.cat(samples).nanmedian(0).values.nan_to_num_(0, 0, 0)
         square_factor = -0.5 + (_BOUND_MARGIN * self.error(depth).entrywise if self.is_optimistic else 0)
-        # This leaves room for the sum of two markers, which `prepare` sets to four times as much.
+        # This leaves room for the sum of two of the huge terms, of four times as much, that `prepare` gives
+        # to vectors out of range.
         max_square = float(np.finfo(self.arithmetic.accumulator_dtype).max) / 16
         return [PanelStatistics(transform=Lifting(centre.numpy(), square_factor, max_square))] * len(panels)
 

@@ -1,4 +1,8 @@
-"""Recompute single entries of a strip from the differences of their vectors, which cannot cancel."""
+"""Recompute single entries of a strip from the differences of their vectors, which cannot cancel.
+
+A *strip* is a rectangle of the product on a device. Its rows of A and its columns of B are there too, as two
+*panels*, which hold one vector, or *line*, in each row.
+"""
 
 import numpy as np
 import torch
@@ -30,6 +34,7 @@ def pair_distances(
     if signs is not None or not types <= _SINGLE_PRECISION:
         return _roots(_squares(vectors, rows, columns, max_entries, torch.float64, signs))
     squares = _squares(vectors, rows, columns, max_entries, torch.float32)
+    # Sums that may have overflowed or underflowed in float32, and NaNs, are taken again in float64.
     unsafe = true_positions(squares.clamp(*_SAFE_SQUARES) != squares)[:, 0]
     if len(unsafe):
         in_float64 = _squares(vectors, rows[unsafe], columns[unsafe], max_entries, torch.float64)
@@ -73,6 +78,7 @@ def _gather(panel: Panel, lines: Tensor, along: slice, dtype: torch.dtype) -> Te
     if panel.parameters is not None and isinstance(panel.statistics.transform, Standardization):
         mean, scale = (panel.parameters[row].index_select(0, lines)[:, None] for row in range(2))
         return values.sub_(mean).div_(scale)
+    # These vectors were divided by their scales before the upload, to fit a narrow type.
     if panel.line_scales is not None:
         values.mul_(panel.line_scales.index_select(0, lines)[:, None])
     return values

@@ -2,6 +2,10 @@
 
 The tolerances here are probabilistic. The rigorous bound, depth · u · |A|·|B|, grows so much faster with k
 than the entries do that it would pass a lost chunk of a deep product.
+
+There, k or the *depth* is the number of terms in a sum, and u is the unit roundoff. A *line* is a row of A or
+a column of B, its *peak* is its largest magnitude, and a *panel* is the stretch of k that is multiplied at
+once.
 """
 
 import math
@@ -40,6 +44,7 @@ class Rounding(NamedTuple):
     def relative_error(self) -> float:
         """The error that a sum may have, as a share of the size of its terms and partial sums."""
         # The roundings of a sum of like terms add up in one direction. Others add up as a random walk.
+        # The coefficients of both terms, and the constant, are heuristic margins.
         roundings = self.longest_sum / 4 + 4 * math.sqrt(self.longest_sum) + 8
         # The check's own float64 sums are rounded too.
         sum_error = max(unit_roundoff(self.sum_dtype), 4 * unit_roundoff(FLOAT64)) * roundings
@@ -59,6 +64,8 @@ class Rounding(NamedTuple):
 
         It is a share of that peak times the norm of the other operand's line.
         """
+        # A subnormal fp16 is off by up to 2⁻²⁵, and a line's peak is 2⁻⁸ or more, which gives the ratio. The
+        # errors of a whole line have √depth times that norm.
         return 2.0**-17 * math.sqrt(depth) if self.precision == "fp16" else 0.0
 
 
@@ -125,7 +132,7 @@ class Claim(NamedTuple):
 
     @property
     def deferred_offsets(self) -> tuple[float, float]:
-        """For A and for B, how much a prologue may have subtracted from each entry only after multiplying.
+        """For A and for B, the largest mean that may have been subtracted only after multiplying.
 
         The sums were then rounded as those of operands that much larger. Only the plain product does this.
         """
@@ -135,6 +142,7 @@ class Claim(NamedTuple):
 
     def stored_error(self, stored: DType) -> tuple[float, float]:
         """Return the relative and the absolute error of scaling the sums, adding to them and storing them."""
+        # The last of these is a margin for the check's own arithmetic in float64.
         roundoff = max(
             unit_roundoff(stored), unit_roundoff(self.rounding.sum_dtype), 64 * unit_roundoff(FLOAT64)
         )

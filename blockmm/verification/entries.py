@@ -2,6 +2,9 @@
 
 This serves the quick spot check of any result, and the thorough check of one that keeps only some entries,
 to which Freivalds' method does not apply.
+
+A `Claim` says what the result should be, and how it was rounded. A *line* is a row of A or a column of B, and
+its *peak* is its largest magnitude.
 """
 
 import math
@@ -124,7 +127,7 @@ class _SampledProduct(NamedTuple):
 
     sums: Array
     term_norms: Array  # for each entry, the norm of the terms that it is the sum of
-    part_sizes: Array  # and the magnitudes of its sums over the `parts_of_k`, added up
+    part_sizes: Array  # and the magnitudes of its sums over a few stretches of the depth, added up
     a_rows: LineSizes
     b_columns: LineSizes
 
@@ -152,6 +155,7 @@ def _multiply_sample(claim: Claim, sample: Sample, reader: Reader) -> _SampledPr
                 b_magnitudes = RowMagnitudes.of(b_values.T)
                 product.b_columns.add(b_magnitudes, columns)
                 part_sums[:, columns] += a_values[:, along] @ b_values
+                # This gives √Σ(a·b)² for each entry, with the peaks taken out so that no square overflows.
                 squares = a_magnitudes.relative_squares[:, along] @ b_magnitudes.relative_squares.T
                 block_norms = np.sqrt(squares) * a_magnitudes.peaks[:, None] * b_magnitudes.peaks
                 term_norms[:, columns] = np.hypot(term_norms[:, columns], block_norms)
@@ -176,8 +180,10 @@ def _tolerances(claim: Claim, product: _SampledProduct, allows_worst_case: bool)
     elif allows_worst_case:
         sizes = max_sums
     else:
+        # Typically, only the terms themselves and a few partial sums set the size.
         sizes = np.minimum(max_sums, SAFETY_FACTOR * (product.term_norms + product.part_sizes))
     a_offset, b_offset = claim.deferred_offsets
+    # Means of up to these sizes may have been subtracted only after the product, and were rounded in it.
     if a_offset or b_offset:
         sizes = sizes + np.add.outer(b_offset * a.norms, a_offset * b.norms)
 
@@ -185,5 +191,6 @@ def _tolerances(claim: Claim, product: _SampledProduct, allows_worst_case: bool)
     underflow = SAFETY_FACTOR * tiny * (depth + math.sqrt(depth) * np.add.outer(a.norms, b.norms))
     tolerances = rounding.relative_error * sizes + underflow
     tolerances += rounding.subnormal_error(depth) * (np.outer(a.peaks, b.norms) + np.outer(a.norms, b.peaks))
+    # An entry whose sums or operands may have overflowed cannot be judged.
     max_values = np.maximum(max_sums * max(1, abs(claim.alpha)), np.maximum.outer(a.peaks, b.peaks))
     return np.where(max_values <= largest, tolerances, np.inf)

@@ -18,9 +18,11 @@ from blockmm.verification.row_check import MIN_VECTORS, RowCheck, vector_bytes
 def least_memory(claim: Claim, c: Matrix) -> int:
     """Return the smallest budget with which `check_product` works."""
     # The vectors and one decoded chunk get half of the memory. Blocks and bands of rows get the rest.
+    # The constant is a margin for the smallest blocks.
     least = 2 * (vector_bytes(claim, MIN_VECTORS) + Reader(claim, 0, c).chunk_bytes + 8192)
     if claim.score_check:
-        # The matrices that stand in for the inputs need more memory to read, and hold some of their own.
+        # Other scores are checked as a plain product of matrices that are derived from the inputs. Those
+        # need more memory to read, for which half as much again is allowed, and hold some of their own.
         least += least // 2 + claim.score_check.held_bytes(claim)
     return least
 
@@ -35,6 +37,7 @@ def check_product(claim: Claim, c: Matrix, memory: int) -> Verification:
         )
     with np.errstate(all="ignore"):
         if claim.score_check:
+            # A result that holds other scores than dot products is first restated as a plain product.
             memory -= claim.score_check.held_bytes(claim)
             claim, c = claim.score_check.as_product(claim, c, memory)
         findings = RowCheck(claim, c, memory).run()

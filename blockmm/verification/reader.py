@@ -43,6 +43,7 @@ class Reader:
 
 
 def _read_bytes_per_entry(matrix: Matrix) -> int:
+    """Return the bytes of an entry, with those of the temporaries that reading and decoding it takes."""
     return matrix.dtype.itemsize + matrix.view.layout.scratch_per_entry
 
 
@@ -66,7 +67,7 @@ class RowMagnitudes(NamedTuple):
 
 
 class LineSizes:
-    """The largest magnitude and the norm of each of some lines, gathered from blocks of them."""
+    """The largest magnitude and the norm of each of some rows or columns, gathered from blocks of them."""
 
     def __init__(self, count: int) -> None:
         self.peaks = np.zeros(count)

@@ -6,6 +6,10 @@ of the size of the row's terms and partial sums, which does not outgrow the entr
 
 The columns of B and C are first multiplied by *weights* that make them alike in size, so that damage in a
 small column shows as well as in a large one. All sizes here are those of the weighted matrices.
+
+A *line* is a row or a column, and its *peak* is its largest magnitude. A *band* is some consecutive rows.
+Strassen's algorithm *mixes* lines: it adds them together before it multiplies, so that they share their
+errors.
 """
 
 import math
@@ -83,6 +87,7 @@ class RowCheck:
         self._c = c
         self._reader = Reader(claim, memory, c)
         self._vector_count = _most_vectors(claim, memory // 2 - self._reader.chunk_bytes)
+        # This allows for eight arrays with a value for each vector, and for the row's other figures.
         bytes_per_band_row = 8 * self._vector_count * claim.dtype.itemsize + 128
         self._band_height = max(1, memory // 4 // bytes_per_band_row)
 
@@ -112,12 +117,14 @@ class RowCheck:
         if rounding.strassen_levels:
             # A column shares the errors of those that it was added to, whose peaks may be higher.
             np.minimum(self._b_peak, MAX_PEAK_RATIO * peaks, out=peaks)
+        # A column of zeros has no size of its own, and so takes that of the largest.
         if self._claim.addend is None:
             peaks[peaks == 0] = self._b_peak or 1
         else:
             # An addend has a size of its own, which the weight of a tiny column of B must not blow up.
             peaks[:] = self._b_peak or 1
         tiny, _ = rounding.limits
+        # This floor keeps the weights, and their squares, finite.
         np.maximum(peaks, math.sqrt(tiny), out=peaks)
         weights: Array = np.divide(1, peaks, out=peaks)
         weights[self._is_masked_column] = 0
@@ -165,6 +172,7 @@ class RowCheck:
         if not is_judged.any() or not len(weights):
             return Verification(0.0, masked_rows, masked_columns, is_conclusive=0 in self._c.sides)
 
+        # This undoes a typical column's weight, so that the report is in the units of C.
         column_scale = 1 / np.median(weights)
         # A fault shows for certain only if it outweighs the tolerance and the residual that is there already.
         sensitivity = np.median((tolerances + rows.residuals)[is_judged]) * column_scale
@@ -180,6 +188,7 @@ class RowCheck:
 
     def _measure_all_rows(self) -> _RowFigures:
         height = self._c.sides[0]
+        # The five fields of numbers come first, and the mask last.
         figures = _RowFigures._make([*np.zeros((5, height)), np.zeros(height, bool)])
         for band in cut(range(height), self._band_height):
             for of_all_rows, of_band in zip(figures, self._measure_band(band), strict=True):
@@ -240,6 +249,7 @@ class RowCheck:
         # Independent roundings add up as the terms' squares do, and like ones as the partial sums do.
         sizes = np.hypot(term_norms, np.maximum(part_norms, row_norms(products)))
         a_offset, b_offset = claim.deferred_offsets
+        # Means of up to these sizes may have been subtracted only after the product, and were rounded in it.
         if a_offset or b_offset:
             sizes = np.hypot(sizes, a_offset * self._b_norm + b_offset * self._weights_norm * a_rows.norms)
         if claim.rounding.strassen_levels:
@@ -268,6 +278,7 @@ class RowCheck:
     def _may_overflow(self, a_rows: LineSizes) -> Array:
         """Mark the rows whose operands or sums may have been too large for the type of the sums."""
         claim = self._claim
+        # By the Cauchy–Schwarz inequality, with √depth times B's peak as a bound on a column's norm.
         max_sums = a_rows.norms * self._b_peak * math.sqrt(claim.a.sides[1]) * max(1, abs(claim.alpha))
         max_operands = np.maximum(a_rows.peaks, self._b_peak)
         _, largest = claim.rounding.limits
