@@ -77,7 +77,7 @@ class Roster:
     def _gpus_of(self, address: str) -> list[str] | None:
         """Return a worker's usable GPUs, or None if it has died. If it can use none, tell the user why."""
         gpus: list[str] | None = self._ask(worker.usable_gpus, [address]).get(address)
-        if gpus == [] and (reason := self._ask(worker.why_no_card_is_usable, [address]).get(address)):
+        if gpus == [] and (reason := self._ask(worker.why_no_gpu_is_usable, [address]).get(address)):
             log.warning("the worker %s can use no GPU: %s", address, reason)
         return gpus
 

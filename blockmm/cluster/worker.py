@@ -45,7 +45,7 @@ def usable_gpus(dask_worker: Any) -> list[str]:
     return [gpu.uuid for gpu in Tenants.of(dask_worker).gpus() if gpu.is_usable]
 
 
-def why_no_card_is_usable() -> str | None:
+def why_no_gpu_is_usable() -> str | None:
     """Explain why a worker that has no usable GPU has none, unless its machine simply has no GPU."""
     obstacles = [f"{gpu.name}: {gpu.obstacle}" for gpu in find_cards() if gpu.obstacle]
     return "; ".join(obstacles) or why_gpus_are_unavailable()

@@ -238,7 +238,7 @@ def test_an_object_store(client, s3):
 
 
 @pytest.mark.parametrize("is_rotated", [False, True])
-def test_workers_on_one_node_never_share_a_card(client, is_rotated):
+def test_workers_on_one_node_never_share_a_gpu(client, is_rotated):
     def install(dask_worker):
         from virtual_cuda import AdversarialCuda, VirtualCard
 
@@ -262,7 +262,7 @@ def test_workers_on_one_node_never_share_a_card(client, is_rotated):
     assert not is_rotated or {index for index, _ in used} == {0}
 
 
-def test_cards_are_shared_out():
+def test_gpus_are_shared_out():
     def cards(**visible):
         return {
             name: "".join(share.gpus)

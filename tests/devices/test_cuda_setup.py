@@ -8,7 +8,7 @@ import torch
 
 import blockmm
 from blockmm.cli.inventory import describe_inventory, take_inventory
-from blockmm.cluster.worker import why_no_card_is_usable
+from blockmm.cluster.worker import why_no_gpu_is_usable
 from blockmm.devices.cards import find_cards
 from blockmm.errors import InputError
 from blockmm.kernels import engine
@@ -42,7 +42,7 @@ def test_gpus_that_torch_cannot_see_are_explained_everywhere(virtual, notices, i
         notices(),
         str(refusal.value),
         describe_inventory(take_inventory()),
-        why_no_card_is_usable(),
+        why_no_gpu_is_usable(),
     ):
         assert cause in text
         assert remedy in text
@@ -61,7 +61,7 @@ def test_a_machine_without_gpus_gets_no_advice_to_install_anything(virtual, noti
     virtual(0, **installation)
     blockmm.matmul(A, B)
     assert notices() == "no GPU was found, so this runs on the CPU"
-    assert why_no_card_is_usable() is None
+    assert why_no_gpu_is_usable() is None
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("hardware", [{"devices": "cpu"}, {"machine": "4xRTX3080"}], ids=["cpu", "cards"])
+@pytest.mark.parametrize("hardware", [{"devices": "cpu"}, {"machine": "4xRTX3080"}], ids=["cpu", "GPUs"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_more_memory_is_never_predicted_to_be_slower(monkeypatch, layout, hardware):
     monkeypatch.setattr(TUNING, "larger_budget_factors", ())

@@ -34,7 +34,7 @@ from virtual_cuda.hardware import Hardware
 
 @pytest.fixture(autouse=True)
 def kept(tmp_path_factory, monkeypatch):
-    """The record's file, which is new for each test."""
+    """The calibration cache's file, which is new for each test."""
     folder = tmp_path_factory.mktemp("record")
     monkeypatch.setenv("BLOCKMM_CACHE_DIR", str(folder))
     return folder / "hardware.json"
@@ -58,7 +58,7 @@ def test_the_processor_is_measured_once_and_remembered(kept, monkeypatch):
         assert calibration.calibrate(1) == again
 
 
-def test_a_record_that_cannot_be_written_serves_its_process(kept, monkeypatch):
+def test_a_calibration_cache_that_cannot_be_written_serves_its_process(kept, monkeypatch):
     kept.touch()
     monkeypatch.setenv("BLOCKMM_CACHE_DIR", str(kept / "within a file"))
     calibration_cache.remember("disk", {"read": 5.0})
@@ -75,7 +75,9 @@ def test_a_record_that_cannot_be_written_serves_its_process(kept, monkeypatch):
         ("int8", []),
     ],
 )
-def test_a_damaged_record_is_ignored_with_one_notice_and_replaced(kept, notices, monkeypatch, name, fact):
+def test_a_damaged_calibration_cache_is_ignored_with_one_notice_and_replaced(
+    kept, notices, monkeypatch, name, fact
+):
     good = calibration.Calibration("torch", "torch", {"float32": 2e11, "float64": 1e11})
     monkeypatch.setattr(calibration, "measure_processor", lambda cores: good)
     calibration.calibrate(1)
@@ -182,7 +184,7 @@ def test_a_slow_run_lowers_the_processors_rate_only_if_it_had_the_cores(devices,
 
 
 @pytest.mark.parametrize("load", [0, 90])
-def test_a_card_that_a_neighbour_is_using_is_not_timed(virtual, monkeypatch, load):
+def test_a_gpu_that_a_neighbour_is_using_is_not_timed(virtual, monkeypatch, load):
     card = virtual([VirtualCard(load=load, taken=10**9)]).cards[0]
     x = integers((9, 9))
     with monkeypatch.context() as patch:
@@ -228,7 +230,7 @@ def test_an_unknown_machine_is_known_after_one_run():
 @pytest.mark.parametrize(
     ("is_starting", "slowdown", "gain"), [(False, 1.3, 1 / 1.3), (True, 1.3, 1), (True, 3, 1 / 3)]
 )
-def test_a_disk_is_not_blamed_for_cards_that_are_starting(is_starting, slowdown, gain):
+def test_a_disk_is_not_blamed_for_gpus_that_are_starting(is_starting, slowdown, gain):
     a, b = sparse("a.npy", (20_000, 20_000)), sparse("b.npy", (20_000, 20_000))
     product = Product.of(a, b, "c.zarr", Options(), DenseForm)
     machine = describe_machine("RTX3080")
@@ -246,7 +248,7 @@ def test_a_disk_is_not_blamed_for_cards_that_are_starting(is_starting, slowdown,
 
 
 @pytest.mark.parametrize("unit", ["float32", "float64", "tf32", "bf16"])
-def test_the_speed_trial_keeps_to_the_rules_of_streams(virtual, unit):
+def test_the_speed_test_keeps_to_the_rules_of_streams(virtual, unit):
     cuda = virtual(1, is_timed=True)
     lane = describe_machine("RTX3080").lanes[0]
     assert speed_test.time_gpu(replace(lane, rates={unit: 1e9}, uuid=cuda.cards[0].uuid), unit).keys() == {
@@ -268,7 +270,7 @@ def test_a_slow_disk_is_probed_once(monkeypatch):
 
 
 def test_storage_rate_stands_in_for_the_measurement(kept, monkeypatch):
-    monkeypatch.setattr(disks, "_probe", None)
+    monkeypatch.setattr(disks, "probe_read_rate", None)
     a, b = sparse("a.npy", (5000, 5000)), sparse("b.npy", (5000, 5000))
     for rate in ("1MB", "1 MB/s", 1e6, 1_000_000):
         assert blockmm.plan(a, b, storage_rate=rate).seconds == pytest.approx(300, rel=0.1)

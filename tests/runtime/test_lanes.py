@@ -92,10 +92,11 @@ def test_an_interrupt_while_a_thread_starts_leaves_nothing_running(request, monk
 
 
 @pytest.mark.parametrize("free_bytes", [280_000, 90_000])
-def test_a_gpu_with_too_little_memory_for_its_bands_takes_them_in_parts(virtual, notices, free_bytes):
+def test_a_gpu_with_too_little_memory_for_its_bands_takes_them_in_parts(
+    virtual, trusting, notices, free_bytes
+):
     card = virtual(1).cards[0]
-    x, v, w = integers((900, 64), 1), integers((64, 40), 2), integers((900, 3), 3)
-    blockmm.matmul(X, V, devices="0")  # so that the self-test has run
+    x, v, w = integers((900, 64), 1), integers((64, 100), 2), integers((900, 3), 3)
     with blockmm.operator(x, devices="0", device_memory="1MB") as op:
         card.taken_unseen = card.capacity - free_bytes
         assert np.array_equal(op @ v, x @ v)
@@ -120,7 +121,7 @@ def test_rows_are_still_right_when_the_cpu_takes_over_with_other_bands(virtual, 
     passes.close()
 
 
-def test_passes_say_once_that_a_precision_gains_nothing(virtual, small_bands, notices):
+def test_passes_say_once_that_a_precision_gains_nothing(virtual, trusting, small_bands, notices):
     virtual([VirtualCard(capability=(7, 5))])
     with blockmm.operator(X, precision="bf16") as op:
         op.gram(op.gram(V))
@@ -128,7 +129,7 @@ def test_passes_say_once_that_a_precision_gains_nothing(virtual, small_bands, no
 
 
 @pytest.mark.parametrize(("dtype", "faster"), [("float32", "cuda:0"), ("float64", "cuda:1")])
-def test_work_goes_to_the_gpu_that_is_faster_in_its_type(virtual, small_bands, dtype, faster):
+def test_work_goes_to_the_gpu_that_is_faster_in_its_type(virtual, trusting, small_bands, dtype, faster):
     virtual([VirtualCard(), VirtualCard(model="NVIDIA A100", capability=(8, 0))])
     with blockmm.operator(X.astype(dtype), devices="all") as op:
         op @ V.astype(dtype)

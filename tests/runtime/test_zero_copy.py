@@ -106,7 +106,7 @@ def test_a_file_that_is_shortened_while_it_is_mapped_gives_an_error(path, monkey
     assert cutters[0].wait() == 0
 
 
-def test_cards_are_not_lent_files(path, virtual):
+def test_files_are_not_mapped_for_gpus(path, virtual):
     virtual(1)
     assert not is_mapped(blockmm.matmul(path, V))
 

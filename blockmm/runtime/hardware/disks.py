@@ -83,7 +83,7 @@ def access(
                 # Each core may have a lane, and each lane a window on either operand.
                 window = machine.host_memory // (2 * machine.cores)
                 return Access(is_cached=True, can_be_mapped=is_mappable, max_partial_window=window)
-        if "read" not in calibration_cache.recall(key) and (rate := _probe(source, machine)):
+        if "read" not in calibration_cache.recall(key) and (rate := probe_read_rate(source, machine)):
             log.info("%s is read at %s a second", source.name, format_bytes(rate))
             calibration_cache.remember(key, {"read": rate})
     return Access(calibration_cache.recall(key).get("read"))
@@ -108,7 +108,7 @@ def _is_in_page_cache(source: Source) -> bool:
     return all(page_cache.is_mostly_cached(Path(location)) for location in sampled)
 
 
-def _probe(source: Source, machine: Machine) -> float | None:
+def probe_read_rate(source: Source, machine: Machine) -> float | None:
     """Measure the bytes a second at which several threads read pieces from random places in a source.
 
     It returns None if memory is too short for that, or a chunk too large.

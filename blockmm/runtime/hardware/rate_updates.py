@@ -40,6 +40,7 @@ _PlannedRates = dict[tuple[str, str], _Planned]
 
 
 def gpu_cache_key(uuid: str) -> str:
+    """Return the key under which the calibration cache has a GPU's rates."""
     return f"card {uuid}"
 
 

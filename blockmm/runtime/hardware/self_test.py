@@ -69,7 +69,7 @@ def check_lane(kernel: Kernel, lane: Processor) -> Processor:
         for case in _required_cases(kernel):
             if fault := _fault_in(lane, case):
                 raise LaneFault(fault)
-        log.debug("%s has passed its trials", lane.name)
+        log.debug("%s has passed its self-test", lane.name)
         unit = kernel.unit(lane)
         if unit not in lane.rates:
             return lane
