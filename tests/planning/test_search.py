@@ -79,8 +79,8 @@ HARD_CASES = {
     # The last lines of a triangle are needed by the most patches, and those are the ones that are kept.
     "a triangle that is partly kept": (
         {"sides": (80_000, 40_000, 80_000), "is_symmetric": True},
-        replace(describe_machine("2xRTX3080"), host_memory=8 * GB),
-        (4096, 4096),
+        replace(describe_machine("2xRTX3080"), host_memory=12 * GB),
+        (2048, 2048),
     ),
     # A device holds twice as many entries of it as the host could in the same memory.
     "a stationary operand in bf16": (
@@ -103,9 +103,9 @@ def test_the_bounds_hold_in_cases_that_few_drawn_jobs_reach(name):
     assert assert_bounds_hold(problem_of(**description), machine, [sides])
 
 
-def test_the_floor_lets_long_cached_rows_be_mapped_however_small_the_budget():
-    _, machine = cpu_machines(cores=8, host_memory=2 * GB, rate=560e9)
-    problem = in_page_cache(problem_of((5929, 100_000, 24), "float64"), machine)
+def test_the_floor_lets_long_cached_rows_be_mapped_though_all_of_them_exceed_the_budget():
+    machine, _ = cpu_machines(cores=8, host_memory=8 * GB, rate=560e9)
+    problem = in_page_cache(problem_of((5929, 286_913, 24), "float64"), machine)
     assert floor_seconds(problem, machine) <= make_plan(problem, machine).seconds
 
 

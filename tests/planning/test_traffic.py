@@ -4,6 +4,7 @@ import os
 import random
 from contextlib import suppress
 
+import h5py
 import numpy as np
 import pytest
 
@@ -18,6 +19,18 @@ KINDS = Schedule, OperandStationary, SplitK
 CASES = int(os.environ.get("BLOCKMM_TEST_CASES", "30"))
 
 
+def stored_somehow(chance, values):
+    """Return an operand in memory, in chunks, or in a file in either order."""
+    medium = chance.choice(["memory", "chunks", "file", "file"])
+    if medium == "chunks":
+        chunks = tuple(side // chance.randint(2, 6) + 1 for side in values.shape)
+        with h5py.File(name := f"b{chance.getrandbits(32)}.h5", "w") as file:
+            file.create_dataset("b", data=values, chunks=chunks, compression="lzf")
+        return name
+    values = np.asarray(values, order=chance.choice("CF"))
+    return values if medium == "memory" else saved("b", values)
+
+
 def draw(chance, kind):
     """Draw a function, its operands and its options, for which a schedule of this kind may be possible."""
     rows, depth, columns = (chance.randint(*span) for span in ((60, 260), (40, 300), (60, 260)))
@@ -25,8 +38,7 @@ def draw(chance, kind):
         rows, depth, columns = rows // 6, depth * 20, columns // 6
     is_gram = chance.random() < 0.4
     a = blockmm.open_matrix(saved("a", np.asarray(integers((rows, depth), 1), order=chance.choice("CF"))))
-    b = np.asarray(integers((depth, columns), 2), order=chance.choice("CF"))
-    b = a.T if is_gram else b if chance.random() < 0.2 else saved("b", b)
+    b = a.T if is_gram else stored_somehow(chance, integers((depth, columns), 2))
     options = {
         "host_memory": int(2 ** chance.uniform(17, 21)),
         "metric": chance.choice(["dot", "dot", "cosine", "correlation"]),
