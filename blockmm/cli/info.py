@@ -102,7 +102,8 @@ def _notable_options(options: Facts) -> Facts:
         name: value
         for name, value in options.items()
         if name not in _HIDDEN_PROVENANCE
-        and value not in (None, False)
+        and value is not None
+        and value is not False  # A bound of 0 equals False, but is worth showing.
         and value != _DEFAULT_OPTIONS.get(name)
     }
 

@@ -69,6 +69,7 @@ def test_verify_chain_topk_threshold_and_devices():
     assert np.array_equal(zarr.load("top.zarr/values")[:, 0], expected.max(1))
     blockmm("threshold a.npy a.npy near.zarr --transpose-b --metric euclidean --maximum 0")
     assert np.array_equal(zarr.open_group("near.zarr")["rows"], zarr.open_group("near.zarr")["columns"])
+    assert "maximum" in blockmm("info near.zarr").stdout
     blockmm("threshold a.npy b.npy over.zarr --minimum 20 --absolute --upper")
     assert len(zarr.load("over.zarr/rows")) == np.triu(np.abs(expected) >= 20, 1).sum()
     assert json.loads(blockmm("devices --json").stdout)["gpus"] == []
