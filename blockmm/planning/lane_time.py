@@ -1,10 +1,12 @@
 """Predict how long the lanes take for a schedule, supposing that they never wait for a block to be read.
 
 This counts the schedule's traffic, has `cost.py` price it, and then follows the tiles through the lanes. A
-*wave* is one tile for each lane, and it moves at the pace of its slowest stage.
+*lane* is one device's pipeline, whose stages overlap. A *wave* is one tile for each lane, and it moves at the
+pace of its slowest stage. A tile is multiplied in *steps* along k, and leaves its device in *strips* of rows.
+A *fused* tile is one step, whose strips are each multiplied just before they leave.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from typing import NamedTuple
 
 from blockmm.planning.cost import Traffic, page_fault_seconds, stage_seconds
@@ -13,6 +15,7 @@ from blockmm.planning.schedules import LaneShape, Schedule
 from blockmm.util.geometry import SIDES, ceil_div
 
 # The share of a tile's arithmetic that is done if the diagonal crosses it, and it is cut into bands.
+# With n bands that is (1 + 1/n) / 2, and kernels take 4 to 12.
 _DIAGONAL_SHARE = 0.56
 # Sums that leave a CPU's cache before their epilogue cost about so many passes over memory.
 _PASSES_OVER_UNCACHED_SUMS = 3
@@ -21,7 +24,7 @@ _PASSES_OVER_UNCACHED_SUMS = 3
 class LaneTimes(NamedTuple):
     """The lanes' part of a run, in seconds."""
 
-    stages: dict[str, float]  # the busy time of each stage from "stage" to "write"
+    stages: dict[str, float]  # the busy time of each stage but reading
     bytes_uploaded: int
     before: float  # until the first step can start
     busy: float  # from the first step to the last
@@ -30,63 +33,53 @@ class LaneTimes(NamedTuple):
     slow_lane: float  # that would be lost if one lane fell behind the others
 
 
+class _KindTimes(NamedTuple):
+    """The seconds that lanes of one kind would take, if all the machine's lanes were like them."""
+
+    stages: dict[str, float]  # the busy time of each of a lane's own stages, over the whole run
+    write: float  # of the whole result
+    bytes_uploaded: float
+    tile: float  # from the start of one tile to the start of the next
+    part: float  # the same for one part of a tile, if the lane is too small to take it whole
+    drain: float  # from a tile's last step until it is stored
+    step_latency: float
+
+
 def lane_times(
     schedule: Schedule, machine: Machine, shapes: tuple[LaneShape, ...], new_bytes: int
 ) -> LaneTimes:
     """Time lanes with these buffers. They must first touch the `new_bytes` of host memory that they take."""
-    planned, waves = schedule.tiling.shape, schedule.waves
-    lanes = len(shapes)
-    tiles_per_lane = schedule.tile_count / lanes
-    steps_per_tile = ceil_div(schedule.tiling.tile_depth, planned.depth)
-
+    waves = schedule.waves
     # Lanes with the same buffers and rates are of one kind, which is timed once.
-    kinds = [(shape, lane.pace) for shape, lane in zip(shapes, machine.lanes, strict=True)]
-    lane_counts = Counter(kinds)
-    lane_of_kind = dict(zip(kinds, machine.lanes, strict=True))
+    keys = [(shape, lane.pace) for shape, lane in zip(shapes, machine.lanes, strict=True)]
+    lane_of_kind = dict(zip(keys, machine.lanes, strict=True))
+    kinds = [_time_kind(schedule, machine, shape, lane) for (shape, _), lane in lane_of_kind.items()]
 
     # Lanes take tiles as they become free, so each kind counts in proportion to the tiles that it finishes.
-    total_tile_rate = weighted_upload = 0.0
-    weighted_stages: dict[str, float] = defaultdict(float)
-    drain = longest_part = step_latency = write = 0.0
-    for (shape, pace), lane in lane_of_kind.items():
-        traffic = _traffic(schedule, machine, shape, lane)
-        seconds = stage_seconds(traffic, machine, lane)
-        write = seconds.write
-        per_tile = {stage: total / tiles_per_lane for stage, total in seconds.lane.items()}
+    tile_rates = [count / kind.tile for kind, count in zip(kinds, Counter(keys).values(), strict=True)]
+    total_tile_rate = sum(tile_rates)
+    stages: dict[str, float] = {}
+    bytes_uploaded = 0.0
+    for kind, tile_rate in zip(kinds, tile_rates, strict=True):
+        share = tile_rate / total_tile_rate
+        bytes_uploaded += share * kind.bytes_uploaded
+        for stage, seconds in kind.stages.items():
+            stages[stage] = stages.get(stage, 0.0) + share * seconds
+    stages["write"] = max(kind.write for kind in kinds)
+    drain = max(kind.drain for kind in kinds)
+    step_latency = max(kind.step_latency for kind in kinds)
 
-        # After its last step a tile drains: it is downloaded, and then written or added to the sum over k.
-        storing = (seconds.reduce if schedule.is_split_k else write) / waves
-        drain = max(drain, storing, per_tile.get("download", 0))
-        tile_seconds = max(per_tile.values())
-        if waves > 1:
-            # With a second accumulator, the next tile is multiplied while this one drains.
-            tile_seconds = max(tile_seconds, drain) if shape.accumulators > 1 else tile_seconds + drain
-
-        tile_rate = lane_counts[shape, pace] / tile_seconds
-        total_tile_rate += tile_rate
-        weighted_upload += tile_rate * traffic.uploaded_bytes
-        for stage, total in seconds.lane.items():
-            weighted_stages[stage] += tile_rate * total
-        # A lane that is too small for a tile takes it in parts, each of which is over sooner.
-        part_share = shape.rows * shape.columns / (planned.rows * planned.columns)
-        longest_part = max(longest_part, tile_seconds * part_share)
-        # A fused tile is multiplied strip by strip as it drains, so its product is not a delay in between.
-        passage = sum(per_tile.values()) - (per_tile["multiply"] if shape.is_fused else 0)
-        step_latency = max(step_latency, passage / steps_per_tile)
-    stages = {stage: weighted / total_tile_rate for stage, weighted in weighted_stages.items()}
-    stages["write"] = write
-
-    if len(lane_of_kind) == 1:
-        busy = waves * longest_part
+    if len(kinds) == 1:
+        busy = waves * kinds[0].tile  # Equal lanes all hold whole tiles, and keep in step.
     else:
-        # There are no waves. On average, the slowest lane has half of its tile left when the tiles run out.
-        busy = schedule.tile_count / total_tile_rate + longest_part / 2
-    if planned.accumulators == 1 and waves > 1:
-        busy -= drain  # The last one is counted in `after`.
+        # There are no waves. On average, the slowest lane has half of its part left when the tiles run out.
+        busy = schedule.tile_count / total_tile_rate + max(kind.part for kind in kinds) / 2
+    if schedule.tiling.shape.accumulators == 1 and waves > 1:
+        busy -= drain  # Each tile's time includes its drain, and the last one is counted in `after`.
 
     after = drain
     if schedule.is_split_k:
-        after += write  # Nothing is final until all of k has been added up.
+        after += stages["write"]  # Nothing is final until all of k has been added up.
     if not machine.is_synchronous:
         after += step_latency
 
@@ -94,13 +87,36 @@ def lane_times(
     at_risk = busy if schedule.binds_lanes else stages["multiply"] / waves
     return LaneTimes(
         stages,
-        bytes_uploaded=round(weighted_upload / total_tile_rate),
-        before=page_fault_seconds(new_bytes, lanes),
+        bytes_uploaded=round(bytes_uploaded),
+        before=page_fault_seconds(new_bytes, len(shapes)),
         busy=busy,
         after=after,
         step_latency=step_latency,
-        slow_lane=machine.fastest.traits.slow_lane_loss * at_risk if lanes > 1 else 0.0,
+        slow_lane=machine.fastest.traits.slow_lane_loss * at_risk if len(shapes) > 1 else 0.0,
     )
+
+
+def _time_kind(schedule: Schedule, machine: Machine, shape: LaneShape, lane: Processor) -> _KindTimes:
+    """Follow an average tile through one lane with these buffers."""
+    planned = schedule.tiling.shape
+    traffic = _traffic(schedule, machine, shape, lane)
+    seconds = stage_seconds(traffic, machine, lane)
+    tiles_per_lane = schedule.tile_count / len(machine.lanes)
+    per_tile = {stage: total / tiles_per_lane for stage, total in seconds.lane.items()}
+
+    # After its last step a tile drains: it is downloaded, and then written or added to the sum over k.
+    storing = (seconds.reduce if schedule.is_split_k else seconds.write) / schedule.waves
+    drain = max(storing, per_tile.get("download", 0))
+    tile = max(per_tile.values())
+    if schedule.waves > 1:
+        # With a second accumulator, the next tile is multiplied while this one drains.
+        tile = max(tile, drain) if shape.accumulators > 1 else tile + drain
+    part = tile * shape.rows * shape.columns / (planned.rows * planned.columns)
+
+    # A fused tile is multiplied strip by strip as it drains, so its product is not a delay in between.
+    passage = sum(per_tile.values()) - (per_tile["multiply"] if shape.is_fused else 0)
+    step_latency = passage / ceil_div(schedule.tiling.tile_depth, planned.depth)
+    return _KindTimes(seconds.lane, seconds.write, traffic.uploaded_bytes, tile, part, drain, step_latency)
 
 
 def _traffic(schedule: Schedule, machine: Machine, shape: LaneShape, lane: Processor) -> Traffic:
@@ -198,10 +214,11 @@ def _multiply_seconds(
 
     seconds = tile.steps * problem.kernel.step_seconds(rows, depth, columns, lane)
     if shape.is_fused:
-        # Each strip is a product of its own, and pays for being thin.
+        # Each strip is a product of its own. A thin one takes as long as if it had `edge` more rows.
         seconds *= (rows + strips * traits.extra_side) / (rows + traits.extra_side)
     elif problem.form.is_selective and traits.is_synchronous:
-        # The sums are written out of the cache and read back, while all the lanes share the memory's rate.
+        # A CPU selects from whole tiles here. So the sums are written out of its cache and read back, while
+        # all the lanes share the memory's rate.
         moved_bytes = _PASSES_OVER_UNCACHED_SUMS * tile.entries * problem.accumulator_bytes
         seconds += moved_bytes * len(machine.lanes) / traits.memory_rate / schedule.splits
 
@@ -210,5 +227,6 @@ def _multiply_seconds(
     seconds += tile.strips * strip_seconds / schedule.splits
 
     # On the diagonal, each strip of a fused tile starts at its own first row: a staircase of `strips` steps.
+    # That matters only where one triangle of a symmetric product is computed.
     diagonal_share = (1 + 1 / strips) / 2 if shape.is_fused else _DIAGONAL_SHARE
     return seconds * problem.coverage.mean_tile_share(schedule.axes["a"].tiles, diagonal_share)

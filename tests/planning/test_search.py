@@ -152,3 +152,14 @@ def test_a_tiling_is_planned_again_as_it_was_found(seed):
     repeated = plan_for_tiling(problem, found.tiling, *machines)
     assert repeated.tiling == found.tiling
     assert repeated.estimate.score <= found.estimate.score * ROUNDING
+
+
+def test_the_order_of_unlike_lanes_does_not_change_the_prediction():
+    machine = replace(describe_machine("2xRTX3080"), write_rate=1e12)
+    fast = machine.lanes[0]
+    slow = replace(machine.lanes[1], link_rate=fast.link_rate / 20)
+    problem = problem_of((40_000, 512, 40_000))
+    forwards, backwards = (
+        make_plan(problem, replace(machine, lanes=lanes)) for lanes in ((fast, slow), (slow, fast))
+    )
+    assert forwards.seconds == pytest.approx(backwards.seconds, rel=1e-9)
