@@ -1,5 +1,9 @@
 """List the shapes of block in which an operand is worth reading, each with its size and its speed.
 
+C = A B is computed in rectangular *tiles*, each by one *lane* (a pipeline on one device), in *steps* along
+the summed dimension k. A *line* is a row of A or a column of B, and a *panel* is a tile's lines over one
+step's part of k. A *patch* is a group of adjacent tiles that are computed together and share what is read.
+
 A *block* is what is read at once and kept in the host cache. It holds whole panels. Larger blocks have
 longer contiguous runs and decode fewer chunks twice, but they leave room for fewer others.
 """
@@ -18,34 +22,44 @@ _MIN_GAIN = 0.003  # A larger block is worth trying only if it saves this share 
 
 
 class Depths(NamedTuple):
-    """Lengths along k."""
+    """The three lengths along k that limit the depth of a block, from the shortest to the longest."""
 
-    step: int
-    tile: int
-    whole: int
+    step: int  # that is multiplied at once. A block holds a whole number of steps.
+    tile: int  # that one tile sums, and so the most that a block holds. It is all of k, unless k is split.
+    whole: int  # all of k
 
 
 class BlockShape(NamedTuple):
-    """One way to cut an operand into blocks."""
+    """One way to cut an operand into blocks of `lines` by `depth` entries, with what that costs.
+
+    An operand that is viewed in place or mapped needs no cache. It is one block, of no bytes and no time.
+    """
 
     lines: int  # rows of A, or columns of B
     depth: int  # along k
-    nbytes: int  # in the cache; 0 if lanes take zero-copy views of the operand
-    run_bytes: int  # that are contiguous in the storage
+    nbytes: int  # of one block in the cache; 0 if the operand needs no cache
+    run_bytes: int  # of a block that are contiguous in the storage, and so are read together
     pass_seconds: float  # to read the whole operand once
-    per_step: int  # the blocks that one step of a patch needs
-    per_tile: int  # the blocks along a tile's range of k
+    per_step: int  # how many blocks side by side cover a patch's lines, and so are needed for each step
+    per_tile: int  # how many blocks one after another cover a tile's range of k
     is_mapped: bool = False  # whether each lane maps its panels from the page cache
 
 
 @lru_cache(maxsize=2048)
 def block_shapes(operand: Operand, axis: Axis, depths: Depths, best_rate: float) -> list[BlockShape]:
-    """Return the useful shapes by rising need for memory, each of them quicker than all before it."""
+    """Return the useful shapes by rising need for memory, each of them quicker than all before it.
+
+    `axis` has the numbers of this operand's lines in all (`extent`), in a tile and in a patch. `best_rate` is
+    the bytes a second at which it is read in long runs.
+    """
     whole_bytes = axis.extent * depths.whole * operand.item_bytes
+    # `window_bytes` is what would be mapped from the file for one panel, or 0 if panels cannot be mapped.
     is_mapped = operand.window_bytes(axis.tile, depths.step) > 0
     if is_mapped or operand.layout.is_zero_copy:
         return [BlockShape(axis.extent, depths.whole, 0, whole_bytes, 0.0, 1, 1, is_mapped)]
 
+    # `stored` converts (lines, depth) to the storage's (rows, columns), or back. Lines are rows if
+    # `rows_follow_depth`, which says that stored rows run along k. Storage without chunks has them as 1 × 1.
     chunk_lines, chunk_depth = operand.stored(*operand.layout.chunk)
     # More lines help only if they make runs longer, or cover more of each chunk.
     wider_helps = not operand.rows_follow_depth or chunk_lines > 1
@@ -75,17 +89,20 @@ def block_shapes(operand: Operand, axis: Axis, depths: Depths, best_rate: float)
 
 
 def _block_depths(operand: Operand, depths: Depths) -> set[int]:
-    """Return the depths to try, from one step to a tile's whole range of k. Each is a number of steps."""
+    """Return the depths of block to try, in entries: multiples of a step, and a tile's whole range of k."""
     chunk_depth = operand.stored(*operand.layout.chunk)[1]
     # Unless more depth makes runs longer or covers more of each chunk, it saves only the cost per block.
     deeper_helps = operand.rows_follow_depth or chunk_depth > 1
+    # So try a fine geometric series where depth helps, and otherwise just 1 and 8 steps. The numbers are
+    # heuristics that keep the search short.
     growth = 1.5 if deeper_helps else 8
     max_count = 20 if deeper_helps else 2
     rising = [depths.step]
     while rising[-1] < depths.tile and len(rising) < max_count:
         rising.append(round_up(int(rising[-1] * growth), depths.step))
 
-    # The least depths that give the same numbers of blocks, and the next ones that end on a chunk's edge.
+    # Shrink each depth to the least that covers the tile in as many blocks, which saves memory at no cost.
+    # Also try each of those rounded up to whole chunks, so that no chunk is decoded for two blocks.
     block_counts = {ceil_div(depths.tile, depth) for depth in rising}
     even = {round_up(ceil_div(depths.tile, count), depths.step) for count in block_counts}
     aligned = {round_up(depth, math.lcm(depths.step, chunk_depth)) for depth in even}
@@ -98,5 +115,6 @@ def _decoded_per_wanted(block_side: int, chunk_side: int, extent: int) -> float:
     Wherever an edge between two blocks falls inside a chunk, that chunk is decoded for both.
     """
     edges = ceil_div(extent, block_side) - 1
+    # Of the multiples of `block_side`, one in every chunk_side / gcd is also the edge of a chunk.
     share_inside_chunks = 1 - math.gcd(block_side, chunk_side) / chunk_side
     return 1 + edges * share_inside_chunks * min(chunk_side, extent) / extent

@@ -2,6 +2,12 @@
 
 Each bound counts the least traffic that a family of plans can have, and has `cost.py` price it. A bound that
 was too high would hide the best plan, so the tests compare each with the estimates that it stands for.
+
+A plan's *score* is its time plus penalties. C = A B is cut into `down` by `across` *tiles*, each computed by
+a *lane*, a pipeline on one device. A *wave* is one tile for each lane. A *line* is a row of A or a column of
+B. A *patch* is a group of tiles that share what is read. In a *sweep* of patches, the *outer* operand's lines
+stay the same while all of the *inner* one's go by. A *window* is the whole stored rows that a CPU lane maps
+from a file in place of reading them. `coverage.share` is the part of C that is computed: all, or a half.
 """
 
 import math
@@ -47,9 +53,12 @@ def max_read_seconds(schedule: Schedule, lanes: LaneTimes, score: float) -> floa
     lanes never wait for a block.
     """
     on_lanes = lanes.before + lanes.busy + lanes.after
+    # With r seconds of reading, the score is at least the longer path, plus CONTENTION × (r + the other
+    # stages), plus the penalties. `left` is what remains of it for the path and for CONTENTION × r.
     left = score - CONTENTION * sum(lanes.stages.values()) - sum(penalties(schedule, on_lanes).values())
     # On the lanes' path, reading counts only as contention. On the disk's path it also counts in full.
     by_lanes = (left - on_lanes - lanes.slow_lane) / CONTENTION
+    # Beside r, that path has one step's way through a lane, and the writes if they share the disk.
     on_disk = lanes.step_latency + (lanes.stages["write"] if schedule.problem.reads_from_disk else 0)
     by_disk = (left - on_disk) / (1 + CONTENTION)
     return min(by_lanes, by_disk)
@@ -122,9 +131,11 @@ class Bounds:
         if waves > 1:
             # The last wave is written after its steps, and a slow lane may hold up a part of that wave.
             slow_lane = multiply * machine.fastest.traits.slow_lane_loss if lanes > 1 else 0
+            # `waves` is a fraction here, so dividing by waves + 1 errs on the low side.
             on_lanes += (write + slow_lane) / (waves + 1)
             holds_whole_tiles = not (problem.form.is_selective or problem.form.needs_vectors)
             if self._is_all_cpu and holds_whole_tiles:
+                # The first touch of new memory costs page faults.
                 # Each lane touches the sums of one tile. It then touches a second, or waits for every write.
                 sums_bytes = lanes * tile_rows * tile_columns * problem.accumulator_bytes
                 touching = page_fault_seconds(sums_bytes, lanes)
@@ -146,6 +157,7 @@ class Bounds:
         a, b = self._one_pass("a", patch_rows), self._one_pass("b", patch_columns)
         if not (a.seconds or b.seconds):
             return 0.0
+        # Either operand could be the outer one, so take the better order.
         least = math.inf
         for outer, inner in ((a, b), (b, a)):
             # Each operand is supposed to have the whole cache. The inner one keeps its last lines there.
@@ -162,7 +174,10 @@ class Bounds:
         return least - min(a.seconds, b.seconds) if problem.same_source else least
 
     def _seconds_keeping(self, one_pass: _OnePass, kept_bytes: int, partner_patches: int) -> float:
-        """Return the time to read an operand's last `kept_bytes` once, and the rest for each patch."""
+        """Return the time to read an operand's last `kept_bytes` once, and the rest for each patch.
+
+        The other operand's lines are cut into `partner_patches`, each of which meets this one's lines anew.
+        """
         side, lines, patch_lines, _, nbytes, seconds = one_pass
         if nbytes <= kept_bytes:
             return seconds
@@ -171,6 +186,7 @@ class Bounds:
         return seconds * (lines - unkept_lines + uses) / lines
 
     def _one_pass(self, side: Side, patch_lines: int) -> _OnePass:
+        """Return `_least_for_one_pass`, which is computed once for each side and size of patch."""
         if (side, patch_lines) not in self._passes:
             self._passes[side, patch_lines] = _least_for_one_pass(
                 self._problem, self._machine, side, patch_lines
@@ -185,6 +201,7 @@ class Bounds:
         rows, depth, columns = problem.extents
         a_bytes = rows * depth * problem.a.panel_bytes
         b_bytes = columns * depth * problem.b.panel_bytes
+        # If nothing stays, A is uploaded once for each column of tiles, and B once for each row.
         uploaded_bytes = problem.coverage.share * (a_bytes * across + b_bytes * down)
         stationary = []
         for side in stationary_sides(problem, machine, down, across):
@@ -207,6 +224,7 @@ class Bounds:
         python_seconds = traits.tile_overhead
         copied_bytes = mapped_bytes = 0.0
         if traits.is_synchronous:
+            # A CPU uploads nothing. It fetches each cached operand in the cheaper of two ways.
             python_seconds += traits.step_overhead
             if self._is_all_cpu and not problem.same_source:
                 for fetching, uses in (
@@ -218,6 +236,7 @@ class Bounds:
                     else:
                         copied_bytes += fetching.copied_bytes
         else:
+            # What a GPU uploads is first copied to pinned memory. Inspecting it counts as further copies.
             copied_bytes = uploaded_bytes * (1 + problem.kernel.traits.inspection_passes)
         return Traffic(
             copied_bytes=copied_bytes,
@@ -232,6 +251,7 @@ class Bounds:
         )
 
     def _fetching(self, side: Side, parts: int) -> _Fetching:
+        """Return `_ways_to_fetch`, which is computed once for each side and number of parts."""
         if (side, parts) not in self._fetchings:
             self._fetchings[side, parts] = _ways_to_fetch(self._problem, self._machine, side, parts)
         return self._fetchings[side, parts]
@@ -240,7 +260,8 @@ class Bounds:
 def _least_for_one_pass(problem: Problem, machine: Machine, side: Side, patch_lines: int) -> _OnePass:
     """Count and time the least that must be read of an operand, if a patch has so many of its lines."""
     operand, lines, depth = problem.operand(side), problem.lines(side), problem.extents[1]
-    # This is the smallest window that could serve such a patch.
+    # Find the smallest window that could serve such a patch, or 0 if it cannot be mapped. If stored rows run
+    # along k, that has one lane's share of the lines. Otherwise it is one stored row.
     if operand.rows_follow_depth:
         window_bytes = operand.window_bytes(ceil_div(patch_lines, len(machine.lanes)), depth)
     else:
@@ -266,4 +287,5 @@ def _ways_to_fetch(problem: Problem, machine: Machine, side: Side, parts: int) -
     mapped_bytes = nbytes * (1 if operand.rows_follow_depth else parts)
     copying = stage_seconds(Traffic(copied_bytes=copied_bytes), machine, machine.fastest)
     mapping = stage_seconds(Traffic(mapped_bytes=mapped_bytes), machine, machine.fastest)
+    # All of a CPU lane's time is under "multiply". One copy costs as much as this ratio of mappings.
     return _Fetching(copied_bytes, mapped_bytes, copying.lane["multiply"] / mapping.lane["multiply"])

@@ -1,8 +1,13 @@
 """List the tilings that are worth timing for a tile of given sides.
 
-What is left to choose is how k is divided among tiles and into steps, whether an operand stays on the
-devices, whether a second accumulator hides each tile's download, and whether the tile is *fused*: multiplied
-in one step, a strip at a time, just before that strip's epilogue.
+A *tile* is a rectangle of C = A B that one *lane*, a pipeline on one device, sums in *steps* along the inner
+dimension k. Each step multiplies two *panels*: the tile's rows of A and columns of B over that part of k. The
+sums leave in *strips* of rows, which an *epilogue* turns into the *form* of result that was asked for. A form
+`is_selective` if it keeps few entries, and `needs_vectors` if its epilogue reads panels that span all of k.
+
+What is left to choose is how k is divided among tiles and into steps, whether an operand is *stationary*
+(stays on the devices from tile to tile), whether a second accumulator hides each tile's download, and whether
+the tile is *fused*: multiplied in one step, a strip at a time, just before that strip's epilogue.
 """
 
 import math
@@ -35,6 +40,7 @@ def tilings(problem: Problem, machine: Machine, tile_rows: int, tile_columns: in
     if fused:
         yield fused
         # Holding a whole tile of sums pays only where it lets the panels be much thinner than all of k.
+        # `preferred_depth` is the thinnest step that runs at the kernel's full rate.
         if depth <= 2 * problem.kernel.traits.preferred_depth:
             return
     sums_bytes = tile_rows * tile_columns * problem.accumulator_bytes
@@ -44,7 +50,8 @@ def tilings(problem: Problem, machine: Machine, tile_rows: int, tile_columns: in
     down, across = ceil_div(rows, tile_rows), ceil_div(columns, tile_columns)
     chunks, strip_rows = chunks_and_strip_rows(problem, machine, tile_rows, tile_columns)
     for tile_depth in _tile_depths(problem, machine, tile_rows, tile_columns):
-        # A second accumulator and a stationary operand help only a lane that has a next tile.
+        # A second accumulator and a stationary operand help only a lane that has a next tile. A *wave* is
+        # one tile for each lane.
         has_several_waves = down * across * ceil_div(depth, tile_depth) > len(machine.lanes)
         accumulator_counts = (1, 2) if has_several_waves else (1,)
         stationary_choices: list[Side | None] = [None]
@@ -75,7 +82,13 @@ def smallest_tiling(problem: Problem, machine: Machine) -> Tiling:
 
 
 def stationary_sides(problem: Problem, machine: Machine, down: int, across: int) -> list[Side]:
-    """Return the operands that could stay on the devices, when C is `down` by `across` tiles."""
+    """Return the operands that could stay on the devices, when C is `down` by `across` tiles.
+
+    Such an operand is cut into *parts*: A into one for each row of tiles, and B into one for each column. In
+    a *sweep*, each lane holds one part while the other operand streams past.
+    """
+    # No panel can stay if it is prepared anew for each partner (`inspects_pairs`). A run that resumes from
+    # partial sums must split k. In a triangle of C, the parts would have unequal amounts of work.
     if problem.kernel.traits.inspects_pairs or problem.has_saved_sums or problem.coverage.is_triangular:
         return []
     if any(lane.traits.shares_host_memory for lane in machine.lanes):
@@ -94,13 +107,19 @@ def stationary_sides(problem: Problem, machine: Machine, down: int, across: int)
 
 
 def _fused_tiling(problem: Problem, machine: Machine, rows: int, columns: int) -> Tiling | None:
-    """Return the fused tiling with the tallest strips that fit beside its panels, if any do."""
+    """Return the fused tiling with the tallest strips that fit beside its panels, if any do.
+
+    Taller strips are quicker, but their sums need more memory, and each is one product that cannot be
+    interrupted. The thinnest strips are accepted whenever they fit, however long they take.
+    """
     depth, lane = problem.extents[1], machine.roomiest
     chunks, strip_rows = chunks_and_strip_rows(problem, machine, rows, columns, is_fused=True)
+    # A GPU loads the next tile while it finishes this one. A synchronous lane, a CPU, does one at a time.
     tiles_in_flight = 1 if any(each.traits.is_synchronous for each in machine.lanes) else 2
+    # The host's cache must hold at least one tile's two panels.
     cached_bytes = depth * (rows * problem.a.item_bytes + columns * problem.b.item_bytes)
-    # Where strips would have to be thinner than this, a smaller tile does better. Unfiltered strips are
-    # whole chunks, so their height is fixed.
+    # Unless the form is selective, strips are the result's chunks, so their height is fixed. Otherwise they
+    # may shrink to a heuristic floor, below which a smaller tile does better.
     min_strip_rows = strip_rows
     if problem.form.is_selective:
         min_strip_rows = max(MIN_SIDE, min(TENSOR_CORE_SIDE, rows // 8))
@@ -114,6 +133,7 @@ def _fused_tiling(problem: Problem, machine: Machine, rows: int, columns: int) -
             return Tiling(shape, chunks, depth) if fits else None
         if fits and problem.kernel.step_seconds(strip_rows, depth, columns, lane) <= _MAX_PRODUCT_SECONDS:
             return Tiling(shape, chunks, depth)
+        # Try strips that are thinner by about an eighth, and by at least one row.
         strip_rows = even_strip_rows(rows, strip_rows - 1 - strip_rows // 8)
 
 
@@ -126,6 +146,7 @@ def _tile_depths(problem: Problem, machine: Machine, rows: int, columns: int) ->
     all_rows, depth, all_columns = problem.extents
     lanes = len(machine.lanes)
     tiles = ceil_div(all_rows, rows) * ceil_div(all_columns, columns)
+    # With so many ranges of k, every lane has a tile.
     splits_per_wave = ceil_div(lanes, tiles)
     # The host holds a copy of C for each range in flight, for one that waits, and for the sum so far.
     sums_bytes = problem.sums_bytes * (splits_per_wave + 2)
@@ -136,6 +157,7 @@ def _tile_depths(problem: Problem, machine: Machine, rows: int, columns: int) ->
     reading = streaming_seconds(problem.a, rows * depth * problem.a.item_bytes, machine)
     reading += streaming_seconds(problem.b, columns * depth * problem.b.item_bytes, machine)
     tile_seconds = max(problem.kernel.step_seconds(rows, depth, columns, machine.fastest), reading * lanes)
+    # Aim at half of the longest time that a tile should take, as a margin for this rough estimate.
     min_splits = math.ceil(2 * tile_seconds / MAX_TILE_SECONDS)
 
     counts = {1, min_splits, round_up(min_splits, splits_per_wave)}
@@ -146,13 +168,15 @@ def _tile_depths(problem: Problem, machine: Machine, rows: int, columns: int) ->
 
 
 def _with_steps_that_fit(problem: Problem, machine: Machine, one_step: LaneShape) -> Iterator[LaneShape]:
-    """Yield a shape with the deepest useful steps that fit, and with thinner ones if those crowd the cache.
+    """Yield copies of `one_step` that differ in the depth of a step and fit the memory, the deepest first.
 
-    `one_step` is that shape with the tile's whole range of k as its depth.
+    `one_step` has the tile's whole range of k as its depth. Deep steps multiply best, but their panels take
+    host memory from reading ahead. So thinner ones follow, until one leaves plenty or a few have been tried.
     """
     lane, lanes = machine.roomiest, len(machine.lanes)
     host_bytes = usable(machine.host_memory)
     depths = _step_depths(problem, lane, one_step)
+    # A single step that is too deep to be among those may still win, by mapping an operand.
     if one_step.depth not in depths and _can_map_in_one_step(problem, lane, one_step):
         yield one_step
 
@@ -162,21 +186,28 @@ def _with_steps_that_fit(problem: Problem, machine: Machine, one_step: LaneShape
         shape = one_step._replace(depth=depth)
         memory = lane_memory(problem, shape, lane)
         panel_bytes = depth * bytes_per_depth
-        # The cache holds at least one step of a patch. A square one needs the least: √lanes pairs of panels.
+        # The host's cache holds at least one step's panels for the tiles that all lanes work on together.
+        # Those share the most if they form a square, which needs √lanes panels of each operand.
         spare_bytes = host_bytes - lanes * memory.host_bytes - panel_bytes * math.isqrt(lanes)
         if spare_bytes < 0 or memory.device_bytes > usable(lane.memory):
             continue
         yield shape
         found += 1
+        # As a rule of thumb, room for four more steps of every lane is plenty.
         can_read_far_ahead = spare_bytes >= 4 * lanes * panel_bytes
         if can_read_far_ahead or found == _MAX_STEP_DEPTHS_TO_TRY:
             return
 
 
 def _can_map_in_one_step(problem: Problem, lane: Processor, shape: LaneShape) -> bool:
-    """Return whether a step over all of k, though deeper than the product needs, saves reading an operand."""
+    """Return whether one step as deep as `shape` could map an operand from its file, and so not copy it.
+
+    Only whole stored rows are mapped. If those run along k, a thin step would use too little of each, and its
+    panel is copied instead. The deep step must also fit the lane, and be short enough to stop promptly.
+    """
     if problem.forced_tile or shape.depth > _MAX_MAPPED_STEP_DEPTH:
         return False
+    # `window_bytes` is the size of the mapping for so many rows or columns, or 0 if they cannot be mapped.
     has_mappable_rows = any(
         operand.rows_follow_depth and operand.window_bytes(1, shape.depth)
         for operand in (problem.a, problem.b)
@@ -193,7 +224,8 @@ def _step_depths(problem: Problem, lane: Processor, one_step: LaneShape) -> list
     tile_depth = one_step.depth
     if problem.forced_tile:
         return [min(tile_depth, problem.forced_tile[1])]
-    # Below a sixteenth of the tile's shorter side, or 128, a step spends its time on moving the sums.
+    # Every step reads and writes all of the tile's sums, so a thin one spends its time on that. The
+    # heuristic floor is a sixteenth of the tile's shorter side, but no more than 2048 / 16 = 128.
     min_depth = min(tile_depth, max(MIN_SIDE, min(one_step.rows, one_step.columns, 2048) // 16))
     depths = set()
     depth = min(tile_depth, _max_useful_depth(problem, lane, one_step))
@@ -211,11 +243,13 @@ def _max_useful_depth(problem: Problem, lane: Processor, one_step: LaneShape) ->
         streamed_bytes_per_depth += one_step.rows * problem.a.panel_bytes
     if one_step.stationary != "b":
         streamed_bytes_per_depth += one_step.columns * problem.b.panel_bytes
+    # A step should let the kernel reach its full rate, and load enough bytes to outweigh its overhead.
     wanted = max(kernel.traits.preferred_depth, traits.step_bytes // streamed_bytes_per_depth)
     depth = min(1 << (wanted.bit_length() - 1), MAX_STEP_DEPTH)
 
     max_products = _MAX_PRODUCTS_PER_STEP_ON_CPU if traits.is_synchronous else _MAX_PRODUCTS_PER_STEP_ON_GPU
     max_seconds = min(kernel.traits.products_per_step, max_products) * _MAX_PRODUCT_SECONDS
+    # Halve a step that takes too long, but not below a heuristic floor.
     while depth > 256:
         if (
             kernel.step_seconds(one_step.rows, min(depth, one_step.depth), one_step.columns, lane)
@@ -227,7 +261,10 @@ def _max_useful_depth(problem: Problem, lane: Processor, one_step: LaneShape) ->
 
 
 def _aligned_with_chunks(problem: Problem, depth: int) -> int:
-    """Return a depth near `depth` whose multiples fall on the edges of the operands' chunks, if one does."""
+    """Return a multiple or divisor of the depth of the operands' chunks that is within twofold of `depth`.
+
+    Steps then share their edges with the chunks. If there is no such number, return `depth` itself.
+    """
     chunk_depth = max(operand.stored(*operand.layout.chunk)[1] for operand in (problem.a, problem.b))
     if chunk_depth <= 2 * depth:
         return chunk_depth * max(1, depth // chunk_depth)

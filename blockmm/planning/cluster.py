@@ -1,4 +1,8 @@
-"""Cut a product into tasks for a cluster. Each task is then planned and tiled by the worker that runs it."""
+"""Cut a product into tasks for a cluster. Each task is then planned and tiled by the worker that runs it.
+
+A task is a rectangle of C = A B over a range of the summed dimension k, whose length is its *depth*. If k is
+*split*, each task is all of C over a part of k. A problem's `form` is the kind of result that is stored.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -91,10 +95,11 @@ def plan_cluster(problem: Problem, workers: Sequence[Machine], client_memory: in
 def _should_split_k(problem: Problem, host_memory: int) -> bool:
     """Return whether each task should be all of C over a range of k, which reads every operand only once."""
     if problem.has_saved_sums:
-        return True
+        return True  # An earlier run split k, and this one adds to its sums.
     rows, depth, columns = problem.extents
     is_deep = depth >= _MIN_DEPTH_RATIO_TO_SPLIT * max(rows, columns)
     has_room = _MIN_COPIES_TO_SPLIT * problem.sums_bytes <= host_memory
+    # A form that `needs_vectors` reads whole rows of A and columns of B, so each task must have all of k.
     return is_deep and has_room and not problem.form.needs_vectors
 
 
@@ -103,6 +108,7 @@ def _task_count(seconds: float, workers: int) -> int:
     seconds_per_worker = seconds / workers
     # Tasks should be long beside the scheduler's delay, but short enough that losing one costs little.
     wanted = min(_TASKS_PER_WORKER, seconds_per_worker / TUNING.min_task_seconds)
+    # A task aims at half of the longest time that a tile should take, as a margin for this rough estimate.
     tasks_per_worker = max(1, wanted, 2 * seconds_per_worker / MAX_TILE_SECONDS)
     return min(_MAX_TASKS, math.ceil(tasks_per_worker) * workers)
 
@@ -113,6 +119,7 @@ def _task_sides(problem: Problem, task_count: int, is_split_k: bool) -> tuple[in
     if is_split_k:
         return rows, ceil_div(depth, task_count), columns
     if problem.coverage.is_triangular:
+        # Only about `share` of an n × n grid lies in the computed triangle, so n² × share is the task count.
         side = ceil_div(rows, math.ceil(math.sqrt(task_count / problem.coverage.share)))
         return side, depth, side
     if problem.form.needs_whole_rows:
@@ -126,6 +133,7 @@ def _task_sides(problem: Problem, task_count: int, is_split_k: bool) -> tuple[in
 def _task_grid(problem: Problem, chunks: Chunks) -> tuple[int, int]:
     """Return the numbers of which a task's sides must be multiples, so that no two tasks share a chunk."""
     row_unit, column_unit = problem.form.tile_grid(chunks)
+    # Even if the form lets tiles start at any row, all the rows of a stored chunk must go to one task.
     row_unit = math.lcm(row_unit, chunks[0])
     if problem.coverage.is_triangular:
         column_unit = math.lcm(row_unit, column_unit)  # A task on the diagonal must be square.

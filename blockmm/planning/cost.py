@@ -5,6 +5,9 @@ keeps each stage of the pipeline busy:
 
     read ──> stage ──> upload ──> multiply ──> download ──> write
 
+A *lane* is one such pipeline on one device. To *stage* is to copy *panels*, the pieces of A and B that are
+multiplied next, into pinned memory. An *epilogue* turns sums into the *form* of result that is stored.
+
 A plan's estimate, the bounds that prune the search, a pass and a cluster's tasks are all timed in this way,
 so they cannot drift apart. How far the stages overlap depends on the schedule, and is left to the caller.
 """
@@ -111,6 +114,7 @@ def _gpu_lane_seconds(traffic: Traffic, machine: Machine, lane: Processor) -> di
     if traffic.round_trip_seconds:
         # At each round trip the lane queues for Python's lock while its GPU is idle. If the other lanes hold
         # the lock for a share u of the time, a simple queue makes it wait 1 / (1 - u) - 1 turns.
+        # Over a run of multiply / lanes seconds, the others hold it for python × (lanes - 1) / lanes.
         share_held_by_others = python * (lanes - 1) / multiply
         turns = 1 / max(1e-9, 1 - share_held_by_others) - 1
         multiply += traffic.round_trip_seconds * min(_MAX_TURNS_IN_QUEUE, turns)
@@ -133,6 +137,7 @@ def best_rate(operand: Operand, machine: Machine) -> float:
         return operand.access.rate
     if operand.layout.medium == "file":
         return machine.disk_rate
+    # Chunks are limited by the disk or by decoding, and each also takes a fixed time to open.
     decoding_rate = min(machine.disk_rate, machine.decode_rate * machine.cores)
     return 1 / (1 / decoding_rate + _SECONDS_TO_OPEN_CHUNK / operand.chunk_bytes)
 
@@ -153,6 +158,7 @@ def read_seconds(read: Read, best_rate: float) -> float:
 
 def short_run_slowdown(run_bytes: int) -> float:
     """Return how many times longer a usual disk takes to read a file in such runs than in one."""
+    # On the class, `disk_rate` is the field's default.
     return Machine.disk_rate / _disk_rate_in_runs(run_bytes, Machine.disk_rate)
 
 
@@ -177,6 +183,7 @@ def arithmetic_seconds(problem: Problem, machine: Machine) -> float:
     speed = 0.0
     for lane, share in machine.lane_kinds:
         traffic = Traffic(multiply_seconds=problem.kernel.step_seconds(*problem.extents, lane))
+        # This is the speed if all lanes were of this kind, weighted by the share of them that are.
         speed += share / stage_seconds(traffic, machine, lane).lane["multiply"]
     return 1 / speed
 
@@ -188,6 +195,7 @@ def streaming_seconds(operand: Operand, nbytes: int, machine: Machine) -> float:
 
 def preparing_seconds(problem: Problem, machine: Machine) -> float:
     """Return the time for the passes over the operands that come before the product, as for statistics."""
+    # The bytes are not told apart by operand, so take the slowest rate that could apply.
     rate = min(_STATISTICS_RATE, best_rate(problem.a, machine), best_rate(problem.b, machine))
     return problem.preparing_bytes / rate
 
@@ -198,6 +206,7 @@ def page_fault_seconds(nbytes: int, threads: int) -> float:
 
 
 def checksum_seconds(nbytes: int, threads: int) -> float:
+    """Return the time that so many threads take to compute checksums of `nbytes` between them."""
     return nbytes / _CHECKSUM_RATE / threads
 
 

@@ -1,7 +1,8 @@
 """Say which part of C a schedule computes: all of it, or one triangle of a symmetric product, as SYRK does.
 
 A product's `Coverage` is the only record of that choice. Schedules, lanes and forms ask it what follows for
-them, such as how many tiles there are and how often each row of A or column of B (a *line*) is needed.
+them, such as how many tiles there are and how often each row of A or column of B (a *line*) is needed. A
+*tile* is a rectangle of C that is computed as a unit, and a *patch* is a group of tiles computed together.
 """
 
 from dataclasses import dataclass
@@ -36,7 +37,7 @@ class Coverage:
     def mean_tile_share(self, down: int, diagonal_share: float) -> float:
         """Return the share of a whole tile's arithmetic that an average tile does, if C is `down` tiles high.
 
-        `diagonal_share` is that of a tile which is only partly computed.
+        `diagonal_share` is that of a tile which a triangle's diagonal crosses. Here there is no such tile.
         """
         return 1.0
 
@@ -45,13 +46,13 @@ class Coverage:
         return 0
 
     def mirror_images(self, box: Box) -> list[Box]:
-        """Return the rectangles of C whose entries follow from those that are computed in `box`."""
+        """Return the rectangles of C that computing `box` gives: itself, and in a triangle its transpose."""
         return [box]
 
 
 @dataclass(frozen=True)
 class UpperTriangle(Coverage):
-    """Only the entries on and above the diagonal are computed."""
+    """Only the entries on and above the diagonal are computed. Grids are square, so `across` is `down`."""
 
     is_triangular = True
     share = 0.5
@@ -66,6 +67,7 @@ class UpperTriangle(Coverage):
     def line_uses(self, side: Side, lines: int, cell_lines: int, partner_cells: int) -> int:
         # B's lines in the nth column of cells are needed by n cells. A's lines in the nth row are needed
         # by the cells from the diagonal on, which are partner_cells + 1 - n.
+        # So B's whole cells add up to cell_lines × (1 + 2 + …), and A's count is the complement of B's.
         whole_cells, last_lines = divmod(lines, cell_lines)
         uses_of_b = cell_lines * whole_cells * (whole_cells + 1) // 2 + last_lines * (whole_cells + 1)
         return uses_of_b if side == "b" else (partner_cells + 1) * lines - uses_of_b

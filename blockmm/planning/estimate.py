@@ -6,6 +6,11 @@ A run takes as long as the longer of two paths:
 - The disk's path: all the reads and writes, one after another.
 
 The score is that time plus penalties, in seconds, for what makes a plan fragile or awkward.
+
+A *lane* is a pipeline on one device. It computes *tiles* of C = A B, each in *steps* along k, and a *wave* is
+one tile for each lane. A *patch* is a group of tiles that share the *blocks* that are read into the host's
+cache. In a *sweep* of patches, the *outer* operand's *lines* (rows of A, or columns of B) stay the same while
+all of the *inner* one's go by. A block stays in the cache for a *scope*: a patch, a sweep or the whole run.
 """
 
 from typing import NamedTuple
@@ -53,9 +58,11 @@ def estimate(schedule: Schedule, machine: Machine, lanes: LaneTimes, reading: Re
     # The lanes cannot finish the first step, patch or sweep before it has been read. They work while a
     # patch or a sweep is read, so they wait only for as long as reading it takes more than computing it.
     first_step = outer.first_step + inner.first_step
+    # `first_patch` covers all of k, but `patch_count` counts a patch once for each of k's `splits`.
     patch_wait = outer.first_patch + inner.first_patch - lanes.busy * schedule.splits / schedule.patch_count
     inner_pass = reading.blocks[schedule.inner].shape.pass_seconds
     sweep_wait = outer.first_patch + inner_pass - lanes.busy / schedule.sweeps
+    # `before` is the lanes' own setting up. `step_latency` is the time for one step to pass through a lane.
     waiting = max(lanes.before, first_step, max(patch_wait, sweep_wait) + lanes.step_latency)
 
     on_lanes = waiting + (outer.stalls + inner.stalls) + lanes.busy + lanes.after
@@ -74,6 +81,7 @@ def estimate(schedule: Schedule, machine: Machine, lanes: LaneTimes, reading: Re
     terms = {
         "time": seconds,
         "the risk of a slow lane": max(on_lanes + lanes.slow_lane, on_disk) - seconds,
+        # Counting the first step's reading again favours plans that start sooner.
         "traffic": CONTENTION * (sum(stages.values()) + first_step),
     } | penalties(schedule, seconds)
 
@@ -99,20 +107,25 @@ class _ReadTiming(NamedTuple):
 
 
 def _read_timing(schedule: Schedule, machine: Machine, reading: Reading, side: Side) -> _ReadTiming:
+    """Divide the time for reading one operand into the ways in which it delays the lanes."""
     axis, blocks = schedule.axes[side], reading.blocks[side]
     shape = blocks.shape
+    # `pass_seconds` reads all `axis.extent` lines once over all of k. The other times are shares of that.
     total = shape.pass_seconds * reading.lines_read[side] / axis.extent
     first_patch = min(total, shape.pass_seconds * max(axis.patch, shape.lines) / axis.extent)
     # If there are more lanes than a patch has tiles, they start on several patches at once.
     first_patches = 1 if blocks.lasts_a_sweep else blocks.open_scopes
+    # The first step needs only the first block along k, whose whole length is `extents[1]`.
     first_step = first_patch * shape.depth / schedule.problem.extents[1] * first_patches
     later = max(0.0, total - first_step)
 
     if is_read_between_steps(schedule, machine, side):
+        # The product stands still for all the later reading, which a few threads share.
         return _ReadTiming(first_step, first_patch, later / min(machine.cores, _MAX_PARALLEL_COPIES), 0.0)
     stalls = 0.0
     if blocks.buffers:
         # The lanes stand still while those blocks of the next step are read that have no spare buffer.
+        # Each scope that is in progress occupies `per_step` buffers with its present step.
         spare_buffers = blocks.buffers - blocks.open_scopes * shape.per_step
         stalls = max(0.0, 1 - spare_buffers / shape.per_step) * later
     share_of_cores = _share_of_cores(schedule.problem.operand(side), machine)
@@ -133,6 +146,7 @@ def penalties(schedule: Schedule, seconds: float) -> dict[str, float]:
     return {
         "idle lanes": seconds * idle_share,
         "small chunks": seconds * small_chunk_penalty(schedule.problem, schedule.chunk_count),
+        # The run's time is held against it again, times the share by which a tile overruns the limit.
         "long tiles": seconds * max(0.0, tile_seconds / MAX_TILE_SECONDS - 1),
     }
 

@@ -2,6 +2,10 @@
 
 This goes in two stages, so that the search can give up after the first: `fit_lanes` sizes and times the
 lanes, and `with_best_reading` gives the host memory that is left to the cache.
+
+A *lane* is a pipeline on one device, and its *shape* gives the sides of its buffers. A *tiling* says how C is
+cut into tiles, and a *schedule* puts those in order. A *reading* says how A and B are read and cached. A CPU
+lane may instead map a *window* of whole stored rows from a file.
 """
 
 import math
@@ -43,6 +47,7 @@ class FittedLanes(NamedTuple):
 def fit_lanes(schedule: Schedule, machine: Machine) -> FittedLanes | None:
     """Size and time the lanes for a schedule. Return None if their buffers do not fit."""
     planned = schedule.tiling.shape
+    # Lanes of the same model and memory are sized only once.
     largest: dict[tuple[str, int], tuple[LaneShape, LaneMemory]] = {}
     shapes, memories = [], []
     for lane in machine.lanes:
@@ -63,6 +68,7 @@ def fit_lanes(schedule: Schedule, machine: Machine) -> FittedLanes | None:
     free_bytes = usable(machine.host_memory) - host_bytes
     if free_bytes < 0:
         return None
+    # New buffers cost page faults when they are first touched. Windows are in the page cache already.
     allocated_bytes = lane_bytes - sum(memory.windows for memory in memories)
     times = lane_times(schedule, machine, tuple(shapes), allocated_bytes)
     device_bytes = max(memory.device_bytes for memory in memories)
@@ -93,7 +99,7 @@ def plan_for_schedule(schedule: Schedule, machine: Machine) -> LocalPlan | None:
 def plan_for_tiling(problem: Problem, tiling: Tiling, *machines: Machine) -> LocalPlan | None:
     """Return the best plan with exactly this tiling, so that a run's bits repeat, if one fits any machine."""
     if problem.form.needs_vectors and not tiling.shape.is_fused:
-        return None
+        return None  # Such a result needs tiles that are one step over all of k, and these are not.
     plans = [
         plan
         for machine in machines
@@ -102,6 +108,7 @@ def plan_for_tiling(problem: Problem, tiling: Tiling, *machines: Machine) -> Loc
     ]
     if plans:
         return min(plans, key=lambda plan: plan.estimate.score)
+    # A window of which only a part is needed takes more memory than a copy of that part. Try without those.
     frugal = problem.without_partial_windows()
     return plan_for_tiling(frugal, tiling, *machines) if frugal != problem else None
 
@@ -110,8 +117,10 @@ def smallest_plan(problem: Problem, machine: Machine) -> LocalPlan | None:
     """Return the plan that needs the least memory, if even that fits."""
     tiling = smallest_tiling(problem, machine)
     if problem.has_saved_sums:
+        # An earlier run summed a part of k, and only a schedule that splits k can add to that.
         return plan_for_tiling(problem, tiling, machine)
-    # Each patch is one tile, so that no lane waits for another in what little memory there is.
+    # Each patch, a group of tiles that share what is read, is just 1 × 1, so that no lane waits for another
+    # in what little memory there is. The tiles go along the rows of C.
     return plan_for_schedule(Schedule(problem, tiling, (1, 1), "a", len(machine.lanes)), machine)
 
 
@@ -138,11 +147,13 @@ def budget_error(problem: Problem, machine: Machine) -> BudgetError:
 def _why_so_much(problem: Problem, machine: Machine) -> str:
     """Return the words for an error that say what keeps the buffers from being smaller, if anything does."""
     for name, operand in (("B", problem.b), ("A", problem.a)):
+        # As a rule of thumb, a chunk is to blame if it takes over an eighth of the budget.
         if operand.layout.medium == "chunks" and 8 * operand.chunk_bytes > machine.host_memory:
             size = format_bytes(operand.chunk_bytes)
             return f", since one chunk of {name} is {size} and must be decoded whole"
     if problem.forced_tile:
         return " with this tile"
+    # Fixed chunks matter only if they force the sides of a tile to be multiples of theirs.
     if problem.chunks and problem.tile_grid != (1, 1):
         return f" with result chunks of {format_shape(problem.chunks)}"
     return ""
@@ -160,6 +171,7 @@ def _largest_shape(schedule: Schedule, lane: Processor) -> tuple[LaneShape, Lane
 def _assemble(
     schedule: Schedule, machine: Machine, lanes: FittedLanes, estimate: Estimate, reading: Reading
 ) -> LocalPlan:
+    """Gather the chosen parts, and the figures that users see, into a plan."""
     problem, tiling = schedule.problem, schedule.tiling
     return LocalPlan(
         shape=problem.region.box.shape,

@@ -15,7 +15,10 @@ _BUSY_LINKS = 4  # A server can feed so many links at their full rate.
 
 
 def attainable(peaks: Mapping[str, float]) -> dict[str, float]:
-    """Return the rates that real products reach: 65 to 80% of the peak, and more on the few float64 units."""
+    """Return the rates that real products reach: 65 to 80% of the peak, and more on the few float64 units.
+
+    A *unit* is the arithmetic hardware for one type, such as "float32" or "bf16".
+    """
     return {unit: peak * (0.9 if unit == "float64" else 0.72) for unit, peak in peaks.items()}
 
 

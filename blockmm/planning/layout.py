@@ -15,9 +15,9 @@ class Access(NamedTuple):
     rate: float | None = None
     # Whether the matrix is in the page cache, so that reading is a copy in memory and leaves the disk free.
     is_cached: bool = False
-    # Whether CPU lanes could map whole stored rows into memory, and multiply them without a copy.
+    # Whether a CPU could map whole stored rows into memory, and multiply them without a copy.
     can_be_mapped: bool = False
-    # Whole rows of up to so many bytes may also be mapped for a panel that needs only a part of each row.
+    # Whole rows may also be mapped for a product that needs only a part of each, up to so many bytes in all.
     max_partial_window: int = 0
 
 
@@ -30,7 +30,7 @@ class StorageLayout:
     chunk: tuple[int, int] = (1, 1)
     # What one read holds beside its destination, in bytes for each entry of the chunks that it touches.
     scratch_per_entry: int = 0
-    # Whether lanes take their panels as views of the matrix, so that nothing is read or cached.
+    # Whether products take their pieces as views of the matrix, so that nothing is read or cached.
     is_zero_copy: bool = False
 
     def pieces(self, block: Box, entries: int) -> Iterator[Box]:
@@ -38,6 +38,7 @@ class StorageLayout:
         height, width = self.chunk
         chunks_per_read = max(1, entries // (height * width))
         chunks_across = math.ceil(block.columns.stop / width) - block.columns.start // width
+        # A read is a part of one row of chunks if such a row is too large, and otherwise several whole rows.
         if chunks_across > chunks_per_read:
             return block.cut_on_grid((height, chunks_per_read * width))
         chunks_down = chunks_per_read // max(chunks_across, 1)

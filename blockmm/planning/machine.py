@@ -1,6 +1,9 @@
 """Describe a machine as the planner sees it: the sizes of its memories and the rates of its parts.
 
 Work is done by *lanes*. A lane is one pipeline on one device: a GPU, a whole CPU, or some of a CPU's cores.
+It computes *tiles* of C = A B, each in *steps* along the summed dimension k. The sums leave in *strips* of
+rows, through an *epilogue* that turns them into what is stored. An epilogue that *filters* keeps only the
+entries that pass their row's cutoff.
 """
 
 from collections import Counter
@@ -176,7 +179,10 @@ class Machine:
         return sum(lane.startup_seconds for lane in self.lanes)
 
     def has_own_budget(self, lane: Processor) -> bool:
-        """Return whether a lane is limited by `device_memory`, and not only by the host's budget."""
+        """Return whether a lane is limited by `device_memory`, and not only by the host's budget.
+
+        A GPU always is. A CPU lane has all of the host's budget as its `memory`, unless it was given less.
+        """
         return not lane.traits.shares_host_memory or lane.memory < self.host_memory
 
     def with_host_memory(self, nbytes: int) -> "Machine":

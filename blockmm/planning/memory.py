@@ -1,6 +1,15 @@
 """Give the size of every buffer that a run in tiles needs.
 
 The planner budgets by these numbers and the lanes allocate by them, which is why budgets hold.
+
+A *lane* is a pipeline on one device. It sums a *tile* of C = A B in *steps* along k. Each step multiplies two
+*panels*, the tile's *lines* (rows of A, or columns of B) over that part of k, which lie in buffers called
+*slots*. The sums leave in *strips* of rows, which an *epilogue* turns into the *form* of result that a writer
+stores. A *fused* tile is one step, and holds the sums of only one strip at a time. A *stationary* operand
+keeps its panels for all of k on the device. A CPU lane may map a panel's stored rows, as a *window*.
+
+A device's `pitch` is the multiple of bytes to which it pads each row. The small multiples of `ALIGNMENT` are
+margins for aligning the tensors within a buffer.
 """
 
 import math
@@ -110,6 +119,7 @@ def lane_memory(problem: Problem, shape: LaneShape, lane: Processor, is_split_k:
         writer_bytes = form.writer_bytes(shape.rows, shape.strip_rows, shape.columns)
         if shape.is_fused:
             # A fused tile's parts are copied, and its last are stored while the next tile is drained.
+            # For a fused shape, `accumulators` is just the number of tiles in flight.
             writer_bytes = shape.accumulators * (writer_bytes + WAITING_PARTS * strip_bytes)
 
     transfer = NO_TRANSFER_BUFFERS
@@ -128,6 +138,7 @@ def lane_memory(problem: Problem, shape: LaneShape, lane: Processor, is_split_k:
     device_bytes += workspace + scratch + side_input + 2 * ALIGNMENT
     host_bytes = windows + checking_bytes + writer_bytes + side_input + transfer.total_bytes
     if traits.shares_host_memory:
+        # It is all one memory, so each total counts everything.
         device_bytes = host_bytes = device_bytes + host_bytes
     return LaneMemory(
         accumulators, workspace, slots, *transfer, device_bytes, host_bytes, side_input, scratch, windows
@@ -139,15 +150,17 @@ def _slots(problem: Problem, side: Side, shape: LaneShape, lane: Processor) -> B
     operand = problem.operand(side)
     lines = shape.rows if side == "a" else shape.columns
     nbytes = 0
+    # A CPU needs no room for entries that it can multiply where they lie.
     if not (lane.traits.shares_host_memory and operand.is_usable_in_place):
         rows, columns = operand.stored(lines, shape.depth)
         # A panel may come with a float64 scale for each line.
         nbytes += _matrix_bytes(rows, columns, operand.panel_bytes, lane) + 8 * lines
     if operand.has_parameters:
-        # A transform has two float64 parameters for each line, or for each position along k.
+        # A transform of the entries has two float64 parameters for each line, or for each position along k.
         nbytes += _matrix_bytes(2, max(lines, shape.depth), 8, lane)
     if shape.stationary == side:
         return Buffers(ceil_div(problem.extents[1], shape.depth), nbytes)
+    # A GPU uploads one panel while it multiplies another. A synchronous lane, a CPU, does one at a time.
     return Buffers(1 if lane.traits.is_synchronous else _DOUBLE_BUFFERED, nbytes)
 
 
@@ -175,6 +188,7 @@ def usable(budget: int) -> int:
 
 def budget_to_hold(nbytes: int) -> int:
     """Return a budget of which so many bytes are usable."""
+    # This inverts `usable` but ignores the cap on headroom, so a large budget is more than enough.
     return nbytes * _HEADROOM_DIVISOR // (_HEADROOM_DIVISOR - 1) + 1
 
 
@@ -187,12 +201,17 @@ def smaller_shapes(problem: Problem, shape: LaneShape, chunks: Chunks) -> Iterat
 
 
 def _next_smaller(problem: Problem, shape: LaneShape, chunks: Chunks) -> LaneShape | None:
-    """Give up whatever costs the least speed for the memory that it frees. Return None if nothing is left."""
+    """Give up whatever costs the least speed for the memory that it frees. Return None if nothing is left.
+
+    The order of the choices, and the numbers at which one gives way to the next, are heuristics.
+    """
     if shape.stationary:
         return shape._replace(stationary=None)
+    # A selective form keeps few entries, so its strips are not tied to stored chunks and can be thinner.
     if problem.form.is_selective and shape.strip_rows > max(MIN_SIDE, shape.rows // 16):
         return shape._replace(strip_rows=ceil_div(shape.strip_rows, 2))
     with_thinner_steps = shape._replace(depth=ceil_div(shape.depth, 2))
+    # Two slots for each panel hold 2 × depth × (rows + columns) entries. They dominate at half of the tile's.
     panels_dominate = 4 * shape.depth * (shape.rows + shape.columns) > shape.rows * shape.columns
     if panels_dominate and shape.depth > 256 and not shape.is_fused:
         return with_thinner_steps
@@ -228,6 +247,7 @@ def plan_readers(problem: Problem, machine: Machine) -> Readers:
 
     # Reads that decode hold memory of their own. They are made smaller and fewer, to keep all of that within
     # about a twelfth of the budget, but a read is never less than one chunk.
+    # The divisors 128 and 4 are heuristics for the size of a read. The count of threads enforces the limit.
     read_bytes = min(_READ_BYTES, max(machine.host_memory // 128, 1024))
     entry_bytes = max(operand.item_bytes + operand.layout.scratch_per_entry // 4 for operand in operands)
     entries = max(1, read_bytes // entry_bytes)

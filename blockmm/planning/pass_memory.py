@@ -1,7 +1,11 @@
 """Give the size of every buffer that passes need, as `memory.py` does for tiles.
 
 A pass multiplies a matrix, one *band* of whole rows at a time, by a thin *block* of vectors. It may go
-forwards (A v), backwards (Aᴴ u), or both ways in one reading (Aᴴ A v).
+forwards (A v), backwards (Aᴴ u), or both ways in one reading (Aᴴ A v). The bands are shared among
+*lanes*, each a pipeline on one device, whose *slots* are buffers that are filled in turn.
+
+A device's `pitch` is the multiple of bytes to which it pads each row. The small multiples of `ALIGNMENT` are
+margins for aligning the tensors within a buffer.
 """
 
 from blockmm.planning.machine import Processor
@@ -42,6 +46,7 @@ def sample_bytes(problem: Problem, band_rows: int) -> int:
     length = problem.extents[1]
     sampled_rows = min(SAMPLES, ceil_div(band_rows, _LINES_PER_SAMPLE))
     sampled_columns = min(SAMPLES, ceil_div(length, _LINES_PER_SAMPLE))
+    # Samples are widened to float64 or complex128. Twice the size of a sum is enough for either.
     double_precision_bytes = max(8, 2 * problem.accumulator_bytes)
     return (sampled_rows * length + sampled_columns * band_rows) * double_precision_bytes
 
@@ -56,6 +61,7 @@ def band_lane_memory(
     """
     operand, length, traits = problem.a, problem.extents[1], lane.traits
     band_bytes = _band_slot_bytes(problem, lane, band_rows)
+    # A GPU uploads one band while it multiplies another. A synchronous lane, a CPU, does one at a time.
     slots: dict[Side, Buffers] = {
         "a": Buffers(1 if traits.is_synchronous else 2, band_bytes),
         "b": Buffers(2, band_rows * block_bytes + ALIGNMENT),
@@ -63,12 +69,13 @@ def band_lane_memory(
     accumulators = Buffers(2, length * block_bytes + ALIGNMENT)
 
     def workspace_for(rows: int, columns: int) -> int:
-        # A block in float64 doubles what the kernel needs.
+        # The plan may be for float32, but a later block in float64 doubles what the kernel needs.
         return 2 * workspace_bytes(
             problem.kernel, problem.accumulator_bytes, True, rows, length, columns, lane
         )
 
     # With too little workspace for a whole band, the kernel takes it in parts, down to a row and a vector.
+    # A block has the most vectors if its entries are the smallest, of 4 bytes.
     for_whole_band = workspace_for(band_rows, block_bytes // 4)
     workspace = max(workspace_for(1, 1), min(for_whole_band, max_workspace))
     device_bytes = workspace + accumulators.total_bytes + slots["a"].total_bytes + slots["b"].total_bytes
@@ -76,10 +83,12 @@ def band_lane_memory(
     host_bytes = _SAMPLED_BANDS_IN_FLIGHT * sample_bytes(problem, band_rows)
     if not operand.layout.is_zero_copy:
         host_bytes += READS_AHEAD * band_rows * length * operand.item_bytes
+        # Mapping a band from its file may bring in a huge page at each end.
         host_bytes += WINDOW_EDGE_BYTES if operand.access.can_be_mapped else 0
 
     if traits.shares_host_memory:
         transfer = NO_TRANSFER_BUFFERS
+        # It is all one memory, so each total counts everything.
         device_bytes = host_bytes = device_bytes + host_bytes
     else:
         vectors_bytes = max(band_rows, length) * block_bytes + 3 * ALIGNMENT
@@ -89,7 +98,7 @@ def band_lane_memory(
 
 
 def _band_slot_bytes(problem: Problem, lane: Processor, band_rows: int) -> int:
-    """Return the size of a device's buffer for one band."""
+    """Return the size of a device's buffer for one band. A CPU may need no copy of the band's entries."""
     operand, length = problem.a, problem.extents[1]
     nbytes = 4 * ALIGNMENT
     if not (lane.traits.shares_host_memory and operand.is_usable_in_place):
@@ -97,6 +106,6 @@ def _band_slot_bytes(problem: Problem, lane: Processor, band_rows: int) -> int:
         # A band may come with a float64 scale for each of its rows.
         nbytes += rows * round_up(columns * operand.panel_bytes, lane.traits.pitch) + 8 * band_rows
     if operand.has_parameters:
-        # A transform has two float64 parameters for each row, or for each column.
+        # A transform of the entries has two float64 parameters for each row, or for each column.
         nbytes += 16 * max(band_rows, length)
     return nbytes

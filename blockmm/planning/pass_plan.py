@@ -1,7 +1,10 @@
 """Plan repeated passes over one matrix: the height of its bands, and how many stay on each GPU and the host.
 
 A solver multiplies the same matrix by many thin *blocks* of vectors, one *band* of whole rows at a time. So
-whatever memory the buffers leave is used to keep bands from one pass to the next.
+whatever memory the buffers leave is used to keep bands from one pass to the next. The bands are shared among
+*lanes*, each of which is a pipeline on one device. A band that stays on its lane's GPU is *resident*.
+
+A problem's `extents` are here the matrix's rows, the length of a row, and the vectors expected in a block.
 """
 
 from dataclasses import dataclass
@@ -17,9 +20,9 @@ from blockmm.util.tuning import TUNING
 from blockmm.util.units import format_bytes
 
 BLOCK_COPY_BYTES = 64  # A caller may spend so much host memory on each entry of one band's product.
-_BANDS_IN_MEMORY = (8, 16, 32, 64, 256)  # Bands are tried of which a lane's memory would hold so many.
-_READING_SLACK = 1.05  # Larger bands are worth so many times the least reading.
-_USUAL_PASSES = 20  # The first reading of the whole matrix is spread over so many.
+_BANDS_IN_MEMORY = (8, 16, 32, 64, 256)  # The sizes of band to try are a lane's memory divided by these.
+_READING_SLACK = 1.05  # Larger bands are preferred even if they read 5% more than the best plan.
+_USUAL_PASSES = 20  # a guess at the number of passes, which share the cost of the first reading
 # The bytes in one row of a block: at least one complex128, and a multiple of that.
 _MIN_BLOCK_BYTES = 16
 _MAX_BLOCK_BYTES = 4096
@@ -63,7 +66,11 @@ class PassPlan:
         return short_run_slowdown(self.band_rows * operand.item_bytes)
 
     def seconds(self, columns: int) -> float:
-        """Predict the time of Aᴴ (A V) for so many vectors, once the bands that can be kept have been."""
+        """Predict the time of Aᴴ (A V) for so many vectors, once the bands that can be kept have been.
+
+        It is the longer of the time to read the bands that are not kept, and the lanes' time to upload those
+        that are not resident and to multiply them all.
+        """
         problem, machine = self.problem, self.machine
         rows, length, _ = problem.extents
         row_bytes = length * problem.a.item_bytes
@@ -72,31 +79,36 @@ class PassPlan:
         reads = (Read(problem.a, passes * self.unkept_rows * row_bytes * self.slowdown),)
         uploaded_bytes = passes * self._non_resident_rows * row_bytes
 
-        # Each lane is as quick as its busiest stage, and takes bands in proportion to its speed.
+        # Each lane is as quick as its busiest stage, and takes bands in proportion to its speed. So time
+        # the work as if all lanes were of one kind, and average those speeds by each kind's share of lanes.
         speed = reading = 0.0
         for lane, share in machine.lane_kinds:
+            # Each band is multiplied twice: by V, and then as Aᴴ by the outcome.
             both_ways = 2 * problem.kernel.step_seconds(rows, length, columns, lane)
             traffic = Traffic(reads, uploaded_bytes=uploaded_bytes, multiply_seconds=both_ways)
             stages = stage_seconds(traffic, machine, lane)
             speed += share / max(stages.lane.values())
-            reading = stages.read
+            reading = stages.read  # This is the same for every kind.
         on_lanes = 1 / speed
         if machine.is_synchronous and problem.a.access.is_cached:
-            return on_lanes + reading  # Mapping and copying take the product's cores.
+            # A CPU reads from the page cache with the cores that multiply, so the two cannot overlap.
+            return on_lanes + reading
         return max(on_lanes, reading)
 
 
 def plan_passes(problem: Problem, machine: Machine, keeps: bool) -> PassPlan:
-    """Return the plan with the largest bands that read hardly more than any, or raise a `BudgetError`.
+    """Of the plans that read within 5% of the least, return the one with the largest bands.
 
-    Buffers take memory from what could be kept, so small bands can save reading. `keeps` says whether more
-    than one pass is expected, so that bands are worth keeping at all.
+    Large bands have less overhead, but their buffers take memory from what could be kept, so small ones can
+    save reading. `keeps` says whether more than one pass is expected, so that bands are worth keeping at all.
+    Raise a `BudgetError` if no plan fits.
     """
     plans = _plans_that_fit(problem, machine, keeps)
     if not plans:
         raise _budget_error(problem, machine)
 
     def reading_per_pass(plan: PassPlan) -> float:
+        """Count the rows that an average pass reads, weighted by how slowly such bands are read."""
         return (plan.unkept_rows + problem.extents[0] / _USUAL_PASSES) * plan.slowdown
 
     least = min(map(reading_per_pass, plans))
@@ -132,12 +144,18 @@ def _band_rows(problem: Problem, machine: Machine, max_band_bytes: int) -> int:
 
 
 def _plan_with_bands(problem: Problem, machine: Machine, max_band_bytes: int, keeps: bool) -> PassPlan | None:
-    """Size the buffers for such bands, and keep bands in what is left. Return None if nothing fits."""
+    """Return the plan for bands of up to `max_band_bytes`, or None if its buffers do not fit.
+
+    The working buffers come first. What they leave of each GPU holds resident bands, and what they leave of
+    the host holds further bands.
+    """
     rows, length, _ = problem.extents
     operand = problem.a
     band_rows = _band_rows(problem, machine, max_band_bytes)
     readers = plan_readers(problem, machine)
-    # The buffers for vectors, two of each length, may together be as large as a band. So may the workspace.
+    # A lane has two buffers of `length` rows, for the block and for its sum over bands, and two of
+    # `band_rows` rows, for products of a band. Each row has `block_bytes`, which is chosen so that the four
+    # together are no larger than a band. The kernel's workspace gets the same allowance.
     block_bytes = min(_MAX_BLOCK_BYTES, max_band_bytes // (2 * (band_rows + length)))
     block_bytes = max(_MIN_BLOCK_BYTES, block_bytes - block_bytes % _MIN_BLOCK_BYTES)
 
@@ -149,9 +167,10 @@ def _plan_with_bands(problem: Problem, machine: Machine, max_band_bytes: int, ke
             return None
         keeps_on_device = keeps and not lane.traits.shares_host_memory
         memories.append(memory)
+        # A resident band takes as much as one of the buffers ("slots") into which bands of A are uploaded.
         resident_bands.append(free_on_device // memory.slots["a"].nbytes if keeps_on_device else 0)
 
-    # The host keeps a few lines of each resident band, by which that band's products are checked.
+    # The host keeps a few rows and columns of each kept band, by which that band's products are checked.
     samples = sample_bytes(problem, band_rows)
     resident_samples = min(sum(resident_bands), ceil_div(rows, band_rows)) * samples
     lane_bytes = sum(memory.host_bytes for memory in memories)
@@ -181,6 +200,7 @@ def _budget_error(problem: Problem, machine: Machine) -> BudgetError:
                 f"device_memory on {lane.name} is {format_bytes(lane.memory)}, which is too small for "
                 f"rows of {length:,} entries: give {format_bytes(needed + 1, at_least=True)} or more"
             )
+    # No device is too small, so the host is. Raise its budget by a sixteenth at a time until a plan fits.
     budget = max(1024, machine.host_memory)
     while budget < 1 << 60:
         budget += budget // 16

@@ -1,4 +1,9 @@
-"""Hold what the planner has decided, for the run to follow and for users to read."""
+"""Hold what the planner has decided, for the run to follow and for users to read.
+
+A *lane* is a pipeline on one device. It computes *tiles* of C = A B, each in *steps* along the summed
+dimension k. A *patch* is a group of tiles that share the *blocks* in which A and B are read. A *fused* tile
+is one step, multiplied a *strip* of rows at a time. A *kernel* is the method by which a step is multiplied.
+"""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -90,6 +95,7 @@ class LocalPlan(Plan):
         step = (*self.tile, self.machine.fastest)
         ratio = kernel.step_seconds(*step) / self.problem.kernel.step_seconds(*step)
         other_stages = stages | {"multiply": stages["multiply"] * ratio}
+        # Only the time to multiply changes. The run is taken to last as long as its busiest stage or disk.
         disk = disk_seconds(self.problem, stages["read"], stages["write"])
         return max(disk, *stages.values()) - max(disk, *other_stages.values())
 

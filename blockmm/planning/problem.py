@@ -5,7 +5,8 @@ two protocols here.
 
 A *line* is a row of A or a column of B, and *depth* is a length along the inner dimension k. A *tile* is a
 rectangle of C that one lane computes, in *steps* along k. Each step multiplies two *panels*, which are the
-tile's lines over that part of k. A finished tile leaves its device in *strips* of rows.
+tile's lines over that part of k. A finished tile leaves its device in *strips* of rows. A *lane* is a
+pipeline on one device. A *form* is a kind of result, such as all of C or only some entries of each row.
 """
 
 import math
@@ -22,7 +23,7 @@ Chunks = tuple[int, int]
 
 MAX_STEP_DEPTH = 1 << 16  # Rounding errors grow with the depth of a step.
 WINDOW_EDGE_BYTES = 2 * (2 << 20)  # Each end of a mapped window may bring in a huge page.
-_MIN_SHARE_OF_MAPPED_ROWS = 1 / 8  # A panel that uses less of each row is copied sooner than they are mapped.
+_MIN_SHARE_OF_MAPPED_ROWS = 1 / 8  # A panel that uses less of each stored row is quicker to copy than to map.
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,12 @@ class Operand:
     """A or B: the sizes of its entries, and how it is stored."""
 
     item_bytes: int  # of an entry as it is read
-    panel_bytes: int  # of an entry as it is staged and uploaded
+    panel_bytes: int  # of an entry as it is staged (made ready for the device) and uploaded
     layout: StorageLayout
     row_length: int  # the entries in a stored row
     rows_follow_depth: bool  # whether stored rows run along k, as those of a C-order A do
     is_usable_in_place: bool  # whether a lane in host memory can multiply its blocks without a copy
-    has_parameters: bool  # whether the parameters of a transform are uploaded with each panel
+    has_parameters: bool  # whether each panel comes with the parameters by which the device transforms it
     access: Access
 
     @property
@@ -143,9 +144,7 @@ class Problem:
     chunks: Chunks | None = None  # of the result, if the user or a journal has fixed them
     forced_tile: tuple[int, int, int] | None = None  # rows, depth and columns, if the user has fixed them
     has_saved_sums: bool = False  # whether an earlier run has summed the part of k before the region
-    preparing_bytes: int = (
-        0  # that are read before the product starts, for statistics or to decode an operand
-    )
+    preparing_bytes: int = 0  # that are read before the product, for statistics or to decode an operand
 
     @cached_property
     def extents(self) -> tuple[int, int, int]:
@@ -185,6 +184,7 @@ class Problem:
         if self.form.needs_vectors:
             return True
         max_depth = min(MAX_STEP_DEPTH, self.forced_tile[1]) if self.forced_tile else MAX_STEP_DEPTH
+        # Sums saved by an earlier run cover a part of k, so one step can no longer cover all of it.
         return self.form.is_selective and 0 < len(self.region.depth) <= max_depth and not self.has_saved_sums
 
     def operand(self, side: Side) -> Operand:

@@ -1,7 +1,13 @@
 """Choose the blocks in which A and B are read for a schedule, and how long each stays in the host cache.
 
-A block stays for one *scope*: a patch, a sweep, or the whole run (`schedules.py` draws the first two). It is
-read once in each scope that needs it. The cache keeps to that rule, so the bytes read are an exact formula.
+A *lane*, a pipeline on one device, computes *tiles* of C = A B in *steps* along k. A *line* is a row of A or
+a column of B, and a *block* is some lines over a part of k. A *patch* is a group of tiles that are computed
+together. In a *sweep* of patches, the *outer* operand's lines stay the same while all of the *inner* one's go
+by. An operand's `Axis` counts its lines in all (`extent`), in a tile and in a patch. A *pass* reads them all
+once. A step of a patch needs `per_step` blocks side by side, and a tile's range of k is `per_tile` deep.
+
+A block stays for one *scope*: a patch, a sweep, or the whole run. It is read once in each scope that needs
+it. The cache keeps to that rule, so the bytes read are an exact formula.
 
 Spare memory goes first to keeping the outer operand's blocks for a sweep, then to keeping the inner operand
 for the whole run, or as much of it as fits, and last to reading ahead.
@@ -24,7 +30,7 @@ class OperandReading(NamedTuple):
     """How one operand is read and cached."""
 
     shape: BlockShape
-    kept_from: int  # The blocks from this line on stay for the whole run.
+    kept_from: int  # The blocks from this line on stay for the whole run: all if 0, none if it is the extent.
     lasts_a_sweep: bool  # whether the other blocks stay for a sweep, or else for a patch
     open_scopes: int  # how many such sweeps or patches are in progress at once
     buffers_per_scope: int  # the number of buffers with which one scope can always go on
@@ -48,6 +54,7 @@ def readings(schedule: Schedule, machine: Machine, free_bytes: int, max_seconds:
     Those that would certainly take `max_seconds` or more may be left out.
     """
     outer_axis = schedule.axes[schedule.outer]
+    # `lines_needed(side, n)` counts the first n lines, each once for every patch that needs it.
     is_outer_needed_again = schedule.lines_needed(schedule.outer, 1) > 1
     passes_if_read_per_patch = schedule.lines_needed(schedule.outer, outer_axis.extent) / outer_axis.extent
     min_inner_passes = _min_inner_passes(schedule, free_bytes)
@@ -56,12 +63,14 @@ def readings(schedule: Schedule, machine: Machine, free_bytes: int, max_seconds:
         seconds_for_outer = max_seconds - inner.pass_seconds * min_inner_passes
         if outer.pass_seconds >= seconds_for_outer:
             continue
+        # Try keeping the outer blocks for a sweep, and then for only a patch, which leaves the inner more.
         if is_outer_needed_again:
             per_sweep = _reading(schedule, machine, free_bytes, outer, inner, outer_lasts_a_sweep=True)
             if per_sweep:
                 yield per_sweep
                 if per_sweep.cache_bytes <= free_bytes / 2:
                     continue  # With so much memory to spare, reading the outer blocks again gains nothing.
+        # Shared blocks, and those wider than a patch, may still stay for the whole run and be read once.
         may_be_kept = schedule.problem.same_source or outer.lines > outer_axis.patch
         min_outer_passes = 1 if may_be_kept else passes_if_read_per_patch
         if outer.pass_seconds * min_outer_passes < seconds_for_outer:
@@ -158,19 +167,22 @@ def _keep_what_fits(
 ) -> dict[Side, OperandReading]:
     """Decide which blocks stay for the whole run. Every sweep needs the inner operand, so it comes first."""
     outer_axis, inner_axis = schedule.axes[schedule.outer], schedule.axes[schedule.inner]
+    # Unless the two share blocks, the outer operand is kept whole if it must be, and otherwise not at all.
     outer_line_if_apart = 0 if _must_be_kept(outer, outer_axis) else outer_axis.extent
 
     def keeping_inner_from(line: int) -> dict[Side, OperandReading]:
+        """Keep the inner operand's lines from `line` on. Shared blocks keep the outer one's with them."""
         outer_line = line if is_shared else outer_line_if_apart
         return {
             schedule.outer: _with_fewest_buffers(schedule, outer, outer_line, outer_lasts_a_sweep),
             schedule.inner: _with_fewest_buffers(schedule, inner, line, lasts_a_sweep=False),
         }
 
+    # Blocks that are shared between different tilings have all of the lines, so they too must be kept.
     if _must_be_kept(inner, inner_axis) or (is_shared and outer_axis != inner_axis):
         return keeping_inner_from(0)
     if schedule.sweeps == 1:
-        return keeping_inner_from(inner_axis.extent)
+        return keeping_inner_from(inner_axis.extent)  # No later sweep would use what was kept.
     keeping_all = keeping_inner_from(0)
     if _min_cache_bytes(schedule, keeping_all, is_shared) <= free_bytes:
         return keeping_all
@@ -196,10 +208,11 @@ def _with_fewest_buffers(
 ) -> OperandReading:
     """Size an operand's pool of buffers so that every lane can work, but nothing can be read ahead."""
     all_scopes = schedule.sweeps if lasts_a_sweep else schedule.patch_count
+    # A scope has tile_count / all_scopes tiles on average, so it takes this many to give every lane one.
     open_scopes = min(all_scopes, ceil_div(schedule.lanes * all_scopes, schedule.tile_count))
     # A patch holds the blocks of one step at a time. A sweep holds all of k, for its later patches.
     per_scope = shape.per_step * (shape.per_tile if lasts_a_sweep else 1)
-    buffers = per_scope * open_scopes if kept_from else 0
+    buffers = per_scope * open_scopes if kept_from else 0  # If every block is kept, no pool is needed.
     return OperandReading(shape, kept_from, lasts_a_sweep, open_scopes, per_scope, buffers)
 
 
@@ -216,6 +229,7 @@ def _min_cache_bytes(schedule: Schedule, blocks: dict[Side, OperandReading], is_
         kept_lines = schedule.axes[side].extent - of_side.kept_from
         kept_bytes.append(_block_count(schedule, of_side.shape, kept_lines) * of_side.shape.nbytes)
         pool_bytes += of_side.buffers * of_side.shape.nbytes
+    # Kept blocks that serve both operands are held only once.
     return pool_bytes + (max(kept_bytes) if is_shared else sum(kept_bytes))
 
 
@@ -226,6 +240,7 @@ def _lines_read(schedule: Schedule, side: Side, blocks: OperandReading) -> int:
     extent = schedule.axes[side].extent
     if blocks.lasts_a_sweep:
         return extent
+    # The lines before `kept_from` are read for every patch that needs them, and the rest once.
     return schedule.lines_needed(side, blocks.kept_from) + extent - blocks.kept_from
 
 
@@ -255,6 +270,7 @@ def _add_read_ahead(
         shape = of_side.shape
         share_bytes = ahead_bytes * patch_bytes[side] // sum(patch_bytes.values())
         requests[side] = shape.per_step, shape.per_step * of_side.open_scopes, share_bytes // shape.nbytes
+        # There is no use for more buffers than all the blocks that are not kept, and one step's beside them.
         max_buffers[side] = _block_count(schedule, shape, of_side.kept_from) + shape.per_step
 
     # The requests are granted in rounds, so that neither operand goes short.

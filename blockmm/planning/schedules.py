@@ -4,6 +4,10 @@
 - `OperandStationary`: A or B stays on the devices while the other streams past.
 - `SplitK`: C is small and k is long, so the lanes take different ranges of k.
 
+A *tile* is a rectangle of C = A B that one *lane*, a pipeline on one device, sums in *steps* along k. A
+*line* is a row of A or a column of B, and a *panel* is a tile's lines over one step. The sums leave in
+*strips* of rows, which an *epilogue* turns into the *form* of result that is stored.
+
 Tiles come in *patches*, whose tiles are in flight together and share what is read. Patches come in *sweeps*:
 the lines of the *outer* operand stay the same for a sweep, while those of the *inner* operand go by.
 
@@ -90,7 +94,7 @@ class Schedule:
         }
         self.splits = ceil_div(depth, tiling.tile_depth)  # the number of ranges of k
         self.sweeps = self.axes[outer].patches
-        self.sweep_length = self.axes[self.inner].patches
+        self.sweep_length = self.axes[self.inner].patches  # the patches in a sweep
         tiles_per_split = problem.coverage.cell_count(self.axes["a"].tiles, self.axes["b"].tiles)
         self.tile_count = self.splits * tiles_per_split
         self.patch_count = self.splits * problem.coverage.cell_count(self.sweeps, self.sweep_length)
@@ -165,7 +169,8 @@ class Schedule:
         """Choose the next tile for a free lane, or return None if it has to wait.
 
         `pending` are the next tiles that no lane has, and `unfinished` those in flight. `held` has the
-        stationary lines that are on each lane's device, those of the free lane first.
+        stationary lines that are on each lane's device, those of the free lane first. Here any lane can take
+        any tile, so only the other schedules look at the last two.
         """
         return pending[0]
 
@@ -183,6 +188,7 @@ class OperandStationary(Schedule):
 
     @property
     def binds_lanes(self) -> bool:
+        # If the stationary operand has several parts, a tile can go only to a lane that holds its part.
         return self.axes[self.outer].tiles > 1
 
     def lines_uploaded(self, side: Side) -> int:
@@ -193,6 +199,7 @@ class OperandStationary(Schedule):
         return self.axes[side].extent * ceil_div(inner.patch, inner.tile)
 
     def lines_needed(self, side: Side, stop: int) -> int:
+        # Only the first patch of a sweep takes the stationary lines from the host.
         return stop if side == self.outer else super().lines_needed(side, stop)
 
     def sides_loaded(self, tile: Tile) -> tuple[Side, ...]:
@@ -229,6 +236,7 @@ class SplitK(Schedule):
     @property
     def open_splits(self) -> int:
         """How many ranges may be unfinished at once: enough for the lanes, and one that waits its turn."""
+        # A range has tile_count / splits tiles, so the quotient is the ranges that give every lane a tile.
         return min(self.splits, ceil_div(self.lanes * self.splits, self.tile_count) + 1)
 
     @property
@@ -253,14 +261,18 @@ def schedules(problem: Problem, tiling: Tiling, lanes: int) -> Iterator[Schedule
     """Yield every schedule that suits a tiling, with each shape of patch and each choice of outer operand."""
     rows, depth, columns = problem.extents
     down, across = ceil_div(rows, tiling.shape.rows), ceil_div(columns, tiling.shape.columns)
+    # Sums that an earlier run saved are on the host, so what is left of k must be added to them there.
     if tiling.tile_depth < depth or problem.has_saved_sums:
         yield SplitK(problem, tiling, (down, across), "a", lanes)
     elif side := tiling.shape.stationary:
+        # A patch has one tile for each lane. Lanes hold different parts of the stationary operand as far as
+        # there are parts, and beyond that several hold the same part.
         parts = min(lanes, down if side == "a" else across)
         lanes_per_part = lanes // parts
         patch = (parts, lanes_per_part) if side == "a" else (lanes_per_part, parts)
         yield OperandStationary(problem, tiling, patch, side, lanes)
     else:
+        # With A as the outer operand, each sweep finishes some rows of C. If C is one patch, order is moot.
         must_go_by_rows = problem.coverage.is_triangular or problem.form.needs_whole_rows
         for patch in patches(problem.coverage, lanes, down, across):
             yield Schedule(problem, tiling, patch, "a", lanes)
@@ -277,6 +289,7 @@ def patches(coverage: Coverage, lanes: int, down: int, across: int) -> tuple[tup
     if coverage.is_triangular:
         side = down if coverage.cell_count(down, across) <= lanes else min(down, math.isqrt(lanes))
         return ((side, side),)
+    # Try the divisors of `lanes` and a square. Clip each to C, and let the other side take up the slack.
     heights = {height for height in range(1, lanes + 1) if lanes % height == 0} | {math.isqrt(lanes)}
     widths = {min(across, lanes // min(height, down)) for height in heights}
     return tuple({(min(down, lanes // width), width) for width in widths})

@@ -1,5 +1,8 @@
 """Find the plan with the best score, in a small fraction of the time that the run will take.
 
+A plan's *score* is its predicted time plus penalties. C is cut into *tiles*, for *lanes* that are each a
+pipeline on one device. A *tiling* adds how the summed dimension is cut, and a *schedule* orders the tiles.
+
 The search is branch and bound over three choices, each of which is looked into only if it could still win:
 
 1. The sides of a tile (`tile_sides.py`), taken in the order of a lower bound on their score (`bound.py`).
@@ -47,6 +50,7 @@ def make_plan(problem: Problem, *machines: Machine) -> LocalPlan:
     plan = _search(problem, machines) or smallest_plan(problem, machines[0])
     if plan:
         return plan
+    # Mapping whole stored rows for a part of each takes more memory than copying that part. Try without it.
     frugal = problem.without_partial_windows()
     if frugal != problem:
         return make_plan(frugal, *machines)
@@ -59,6 +63,7 @@ def runners_up(plan: LocalPlan) -> Iterator[str]:
     for kind in (Schedule, OperandStationary, SplitK):
 
         def is_rival(schedule: Schedule, kind: type = kind) -> bool:
+            """Accept schedules of this kind with other tiles. The default binds the loop's present `kind`."""
             shape = schedule.tiling.shape
             return type(schedule) is kind and (shape.rows, shape.columns) != (rows, columns)
 
@@ -140,6 +145,8 @@ def _best_of_tiling(
     if lanes is None:
         return None
     best = None
+    # This is the operand that stays on the devices, or None. A schedule can win only if it reads for less
+    # than `max_seconds`, so those whose bound is higher are skipped.
     stationary = [candidates[0].tiling.shape.stationary]
     max_seconds = max_read_seconds(candidates[0], lanes.times, to_beat)
     for schedule in candidates:

@@ -1,4 +1,10 @@
-"""Choose the result's chunks for a tile, and the height of the *strips* in which it leaves its device."""
+"""Choose the result's chunks for a tile, and the height of the *strips* in which it leaves its device.
+
+A *tile* is a rectangle of C that one *lane*, a pipeline on one device, computes. The *form* is the kind of
+result. It `is_selective` if it filters each strip on the device and keeps few entries, and it `needs_vectors`
+if it recomputes entries there from whole rows of A and columns of B. A *fused* tile is multiplied one strip
+at a time, from *panels* of A and B that span all of the summed dimension.
+"""
 
 from blockmm.planning.machine import Machine
 from blockmm.planning.memory import MIN_SIDE
@@ -32,12 +38,14 @@ def chunks_and_strip_rows(
         return chunks, height
 
     def fits(height: int) -> bool:
+        """Return whether the writer's memory and the filter's temporaries for a strip are within limits."""
         fits_host = form.writer_bytes(1, height, columns) <= _max_host_bytes(machine)
         return (
             fits_host and form.scratch_bytes(height, columns) <= lane.memory // _MAX_DEVICE_SHARE_FOR_SCRATCH
         )
 
-    # Little of a filtered strip is downloaded, and each costs a round trip, so they are as tall as can be.
+    # Little of a filtered strip is downloaded, and the host must wait to learn how much. So strips are as
+    # tall and as few as can be.
     height = even_strip_rows(rows, max(lane.traits.strip_entries // columns, TENSOR_CORE_SIDE))
     while not is_fused and height > 1 and not fits(height):
         height = even_strip_rows(rows, height // 2)

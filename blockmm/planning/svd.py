@@ -24,7 +24,7 @@ class SvdPlan:
     block: int  # the vectors in each pass
     basis: int  # the most vectors that the basis holds
     krylov_passes: float  # how many the Krylov solver is expected to need
-    passes_before_gram: float  # how many cost as much as the Gram method; infinite if that is impossible
+    passes_before_gram: float  # how many cost as much as the Gram method; infinite if it cannot be used
 
     @property
     def starts_with_gram(self) -> bool:
@@ -32,6 +32,7 @@ class SvdPlan:
 
     def __repr__(self) -> str:
         if self.starts_with_gram:
+            # The Gram matrix gives A's right singular vectors. A pass then gives the left ones.
             return "one Gram product, and a pass for the long vectors"
         return f"about {math.ceil(self.krylov_passes) + 1} passes with blocks of {self.block:,} columns"
 
@@ -61,6 +62,7 @@ class Eigenproblem:
         block. By Chebyshev's bound, each pass divides the error by exp(acosh(2 × that ratio − 1)).
         """
         ratio = (block + 1) / self.k
+        # One pass starts the basis, and the others bring the error from 1 down to the tolerance.
         passes = 1 + math.log(1 / self.tolerance) / math.acosh(2 * ratio - 1)
         passes_to_span_everything = math.ceil(self.length / block)
         return min(passes_to_span_everything, passes)
@@ -90,10 +92,11 @@ class Eigenproblem:
 
     @property
     def _min_block(self) -> int:
+        """The width of the narrowest block: the wanted vectors and a few more, if A has so many columns."""
         return min(self.length, round_up(self.k + _OVERSAMPLING, _BLOCK_GRANULE))
 
     def _blocks_to_try(self, max_basis: int) -> list[int]:
-        """Return the narrowest block, and those wider ones of which the basis holds more than the fewest."""
+        """Return the narrowest block, and the wider ones that leave the basis a block beyond its minimum."""
         blocks = [self._min_block]
         for factor in TUNING.svd_block_factors:
             block = min(self.length, round_up(round(self._min_block * factor), _BLOCK_GRANULE))
@@ -111,5 +114,5 @@ class Eigenproblem:
         max_block = round(self._min_block * max(TUNING.svd_block_factors))
         vectors = min(self.length, TUNING.svd_max_blocks * max_block)
         while vectors > min_vectors and self._basis_bytes(vectors) > budget // 4:
-            vectors -= 1 + vectors // 32
+            vectors -= 1 + vectors // 32  # Shrink by about 3% at a time.
         return max(min_vectors, vectors)

@@ -1,4 +1,8 @@
-"""List the heights and widths of tile that the search should try."""
+"""List the heights and widths of tile that the search should try.
+
+A *tile* is a rectangle of C = A B that one *lane*, a pipeline on one device, sums over the inner dimension k.
+A problem's `tile_grid` has the numbers of which a tile's sides must be multiples, to suit the stored chunks.
+"""
 
 from functools import lru_cache
 from itertools import product
@@ -24,6 +28,7 @@ def tile_sides(problem: Problem, machine: Machine) -> list[tuple[int, int]]:
     rows, _, columns = problem.extents
     row_unit, column_unit = problem.tile_grid
     lanes = len(machine.lanes)
+    # A synchronous machine is a CPU. A selective form is a result that keeps only a few of C's entries.
     needs_even_tiles = machine.is_synchronous and lanes > 1 and not problem.form.is_selective
     max_fine_side = _MAX_FINE_SIDE_ON_CPU_LANES if needs_even_tiles else _MAX_FINE_SIDE
     heights = _even_sides(rows, row_unit, lanes, max_fine_side)
@@ -67,8 +72,9 @@ def _range_of_entries(problem: Problem, machine: Machine) -> tuple[int, int]:
     max_for_sharing = 2 * ceil_div(rows * columns, lanes)
     max_for_sums = min(max_for_sharing, lane_bytes // problem.accumulator_bytes)
     # Tiles of under 1/256 of the largest help only where host memory, and not the device's, is scarce.
+    # So the floor falls with a lane's share of the host. Its numbers are heuristics that shorten the search.
     min_entries = min(max_for_sums, machine.host_memory // (8 * lanes), 400_000_000) // 256
-    # A fused tile holds only one strip of sums at a time, so it may be larger than the memory.
+    # A fused tile holds the sums of only a few rows at a time, so it may be larger than the memory.
     return min_entries, max_for_sharing if problem.may_be_fused else max_for_sums
 
 
