@@ -1,4 +1,9 @@
-"""Tells a `ResultWriter` which of the things at `out` belong to a product, and which of those are whole."""
+"""Tells a `ResultWriter` which of the things at `out` belong to a product, and which of those are whole.
+
+*Provenance* is the record of its making that a published result carries, in which "recipe" is the digest of
+its job key. The *journal* logs an unfinished run's work, and a *manifest* lists the files that hold a
+finished rectangle. `old_formats` translates for what earlier versions of blockmm wrote.
+"""
 
 from typing import Any
 
@@ -46,6 +51,10 @@ class ProductJob(Job):
         return self.has_made(store.provenance() or {}) or self.conflict_with(begun) is None
 
     def inspect(self, provenance: Provenance) -> Stored:
+        """Tell whether the published result is this job's, and if so, whether it is whole.
+
+        One that another job made counts as absent.
+        """
         if not self.has_made(provenance):
             return Stored.ABSENT
         try:
@@ -66,11 +75,13 @@ class ProductJob(Job):
         return Stored.INTACT
 
     def _has_intact_files(self, provenance: Provenance) -> bool:
+        """Compare the files with the result's digest. An older result has none, and needs only its chunks."""
         if old_formats.lacks_digest(provenance):
             return old_formats.has_every_chunk(self._destination)
         return self._destination.is_intact(provenance)
 
     def conflict_with(self, begun: JobKey | None) -> str | None:
+        """Say why work begun under the journal's job key cannot be resumed, or return None if it can."""
         if begun:
             changes = differences(begun, old_formats.job_key_as_in_journal(self.key, begun))
         else:
@@ -82,6 +93,7 @@ class ProductJob(Job):
         )
 
     def require_same_inputs(self) -> None:
+        """Raise if an operand's fingerprint has changed since the key was taken. One in memory has none."""
         operands = {name: matrix for name, matrix in self._product.operands.items() if self.key[name]}
         before = {name: self.key[name] for name in operands}
         now = {name: matrix.fingerprint() for name, matrix in operands.items()}
@@ -89,9 +101,14 @@ class ProductJob(Job):
             raise StorageError(f"an input was changed during the run: {'; '.join(changes)}")
 
     def require_repairable(self) -> None:
+        """Raise if a damaged result cannot be replaced where it is, as one in a bucket cannot."""
         self._destination.require_repairable()
 
     def forget_damaged_work(self, history: History) -> list[Box]:
+        """Take the rectangles whose files are lost or changed out of `history`, and return them.
+
+        The *sums* are the saved partial result of a run that adds up the inner dimension k in ranges.
+        """
         self._add_missing_manifests(history)
         lost = self._destination.damaged_boxes(history.manifests, is_thorough=True)
         if not lost and history.sums and self._destination.damaged([history.sums], is_thorough=True):

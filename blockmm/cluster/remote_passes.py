@@ -1,4 +1,8 @@
-"""Passes on a cluster. Each worker keeps its share of the rows, and the client adds up their sums."""
+"""Passes on a cluster. Each worker keeps its share of the rows, and the client adds up their sums.
+
+A *pass* multiplies one large matrix A by a thin *block* of vectors: "forward" is A @ block, "backward" is Aᵀ
+@ block, and "gram" is Aᴴ @ A @ block. Workers keep *bands* of whole rows of A in memory between passes.
+"""
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator
@@ -27,6 +31,7 @@ class ClusterPasses(Passes):
     plan: PassPlan  # for one share of the rows, on the worker with the least memory
     worker_count: int
     prepare: Callable[[], Product]  # returns the product with its operands ready to be read
+    # Runs tasks on the workers, and yields their values in the order of the tasks.
     run_in_order: Callable[[Iterable[Task], Heartbeat], Iterator[Any]]
     release: Callable[[], None]  # has the workers drop their bands
     timeline: Timeline
@@ -47,6 +52,7 @@ class ClusterPasses(Passes):
         wanted = region.rows if rows is None else rows
 
         def task(share: range) -> Task:
+            # Only in a backward pass does the block have a row for each row of A.
             share_of_block = block[within(share, wanted)] if direction == "backward" else block
             pickled = pickle.dumps(replace(self._product, region=region._replace(rows=share)))
             return worker.run_pass, pickled, share, direction, share_of_block, keeps

@@ -19,6 +19,7 @@ def share_gpus(visible: dict[str, list[str]]) -> dict[str, Share]:
     distinct_sets = {frozenset(gpus) for gpus in visible.values()}
     distinct_orders = {tuple(gpus) for gpus in visible.values()}
     is_rotated = len(distinct_sets) < len(distinct_orders)
+    # The GPUs are dealt in rounds. In each, every worker takes its first that is still free.
     rounds = 1 if is_rotated else max(map(len, visible.values()))
     given: dict[str, list[str]] = {address: [] for address in sorted(visible)}
     taken: set[str] = set()
@@ -39,7 +40,10 @@ class Roster:
     """The workers that take part in a call, with the `shares` of their nodes. Workers may come and go."""
 
     def __init__(self, client: Any, paths: dict[Path, int | None], divides_gpus: bool) -> None:
-        """Every worker must see all `paths`, and those that are files must have the size given."""
+        """Every worker must see all `paths`, and those that are files must have the size given.
+
+        Unless it `divides_gpus`, the workers' GPUs are not looked at, since the user has named the devices.
+        """
         self._client = client
         self._paths = paths
         self._divides_gpus = divides_gpus
@@ -67,6 +71,7 @@ class Roster:
         self.shares = self._divide_nodes()
 
     def _divide_nodes(self) -> dict[str, Share]:
+        """Group the workers that can take part by the host in their address, and share out each host."""
         by_node: dict[str, dict[str, list[str]]] = defaultdict(dict)
         for address in self._present:
             if (gpus := self._visible_gpus.get(address)) is not None:

@@ -1,6 +1,10 @@
 """Run products on a Dask cluster.
 
 Workers read and write the data. Only the client keeps the journal, and adds up the ranges of a split k.
+
+Each task computes one *region*: a rectangle of C, with a range of the inner dimension k. Where k is *split*,
+several tasks return partial sums for the same rectangle. *Passes* are repeated products of one matrix with a
+few vectors, for which each worker keeps a share of the rows.
 """
 
 import pickle
@@ -81,6 +85,7 @@ class ClusterRuntime(Runtime):
     def __init__(self, client: Any, options: Options) -> None:
         self._client = client
         self._token = uuid.uuid4().hex  # by which workers tell this call from others
+        # Workers get only the options about resources. The client's own budget is the default one.
         self._options = Options(
             options.devices, options.device_memory, options.host_memory, options.storage_rate
         )
@@ -97,6 +102,7 @@ class ClusterRuntime(Runtime):
                 self._client.run(function, self._token, on_error="ignore")
 
     def settings(self, product: Product) -> str:
+        """Return a constant, since `plan` does not compare settings to reuse the journal's tiling."""
         return "cluster"
 
     @property
@@ -108,6 +114,7 @@ class ClusterRuntime(Runtime):
         return plan_cluster(product.problem(history, access), machines, self.budget.total_bytes)
 
     def passes(self, product: Product, timeline: Timeline, keeps: bool) -> Passes:
+        """Plan for one worker's share of the rows, on the worker with the least memory."""
         # A dask array is stored beside the result first.
         has_dask_array = any(isinstance(stored_source(source), DaskSource) for source in product.sources)
         machines, access = self._enlist_workers(product, needs_result_store=has_dask_array)
@@ -137,6 +144,7 @@ class ClusterRuntime(Runtime):
         self._roster.refresh(strict=True)
         if not self._roster.shares:
             raise InputError("the cluster has no workers: start some")
+        # Describing a worker needs only a dask array's shape and type, so its graph is not sent.
         headers = product.with_stored(lambda s: s.header() if isinstance(s, DaskSource) else s)
         live_clients = self._client.run_on_scheduler(lambda dask_scheduler: list(dask_scheduler.clients))
         described = self._client.run(
@@ -150,6 +158,7 @@ class ClusterRuntime(Runtime):
         return machines, access[0]
 
     def prepare(self, product: Product, timeline: Timeline) -> Product:
+        """Store any dask arrays where workers can read them, and have a worker measure means and scales."""
         stored: dict[Any, Source] = {}
 
         def store_if_lazy(source: Source) -> Source:
@@ -180,6 +189,7 @@ class ClusterRuntime(Runtime):
         timeline: Timeline,
         heartbeat: Heartbeat,
     ) -> None:
+        """Run a task for each unfinished region, and journal what it stored or add up what it returned."""
         remainder = Remainder(checkpoint.history.finished)
         regions = [region for region in plan.tiles() if any(remainder.tiles([region], plan.problem))]
         # Where k is split, a task stores nothing, and returns its raw sums.
@@ -199,6 +209,7 @@ class ClusterRuntime(Runtime):
         ):
             for index, report in enumerate(reports):
                 if plan.is_split_k:
+                    # The task only wrote to its own memory. What is really stored is counted by the receiver.
                     del report.tally.counts["bytes_written"]
                     for tile in remainder.tiles([regions[index]], plan.problem):
                         receiver.put(tile.box, tile.depth, (report.arrays[WHOLE][tile.box.slices],))
@@ -211,7 +222,10 @@ class ClusterRuntime(Runtime):
     def _run(
         self, tasks: Iterable[Task], heartbeat: Heartbeat, in_order: bool = False
     ) -> Generator[Any, None, None]:
-        """Yield the tasks' values. Each worker has one task at a time, which Dask moves if it is lost."""
+        """Yield the tasks' values. Each worker has one task at a time, which Dask moves if it is lost.
+
+        They come as they end, or `in_order` of the tasks. Any that are left when it is closed are cancelled.
+        """
         queue = deque(tasks)
         submitted: dict[Any, str] = {}  # futures, each with the address of its worker
         any_ended = threading.Event()
@@ -269,6 +283,7 @@ def _paths_and_sizes(product: Product) -> dict[Path, int | None]:
     paths = [path for source in product.sources for path in locations_of(source) if isinstance(path, Path)]
     result_store = product.form.destination.result_store
     if result_store and isinstance(result_store.location, Path):
+        # The result may not exist yet, so workers must see the nearest folder above it that does.
         paths.append(next(parent for parent in result_store.location.parents if parent.exists()))
     return {path: path.stat().st_size if path.is_file() else None for path in paths}
 

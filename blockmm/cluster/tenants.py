@@ -3,6 +3,9 @@
 A worker runs one task at a time, so a task may use everything but the bands that other calls keep between
 their passes. Where bands are kept, each call gets an equal part. A call whose bands took more before another
 arrived reads them once again, and is then left in peace.
+
+A *tenant* is such a call. A *pass* multiplies a large matrix by a few vectors, and a *band* is some of that
+matrix's rows. A call with the *divisor* n plans for 1/n of the worker's memory.
 """
 
 from collections import deque
@@ -25,7 +28,7 @@ from blockmm.util import host
 
 T = TypeVar("T")
 
-_SHARE_OF_PAUSE = 0.92  # of the memory at which Dask would pause the worker
+_SHARE_OF_PAUSE = 0.92  # of the memory at which Dask would pause the worker; the rest is a margin
 _REMEMBERED_DEPARTURES = 1000
 
 
@@ -46,6 +49,8 @@ class Assignment(NamedTuple):
 
 
 class KeptPasses(NamedTuple):
+    """A call's open passes over some rows, whose bands stay in the worker's memory between tasks."""
+
     rows: range
     passes: LocalPasses
     timeline: Timeline
@@ -84,6 +89,7 @@ class Tenants:
 
     @classmethod
     def of(cls, worker: Any) -> "Tenants":
+        """Return a worker's one instance, which is kept as an attribute of the worker."""
         tenants: Tenants = vars(worker).setdefault("blockmm", cls(worker))
         return tenants
 
@@ -113,7 +119,10 @@ class Tenants:
     def passes(
         self, assignment: Assignment, rows: range, product: Callable[[], Product], keeps: bool
     ) -> KeptPasses:
-        """Return a call's passes over some rows, which are its last ones if those had the same rows."""
+        """Return a call's passes over some rows, which are its last ones if those had the same rows.
+
+        `product` is called only if new passes must be opened. Unless it `keeps`, they hold on to no band.
+        """
         tenant = self._tenant(assignment)
         kept = tenant.kept
         if kept and kept.rows == rows:
@@ -126,6 +135,7 @@ class Tenants:
             return KeptPasses(rows, passes, timeline, divisor)
 
         tenant.drop_passes()
+        # Bands outlast the task, so they get only an equal part, even if the other calls keep none yet.
         kept = tenant.kept = self._with_part(assignment, 1 + len(self._others(assignment)), open_passes)
         return kept
 
@@ -147,6 +157,10 @@ class Tenants:
                 tenant.drop_passes()
 
     def _tenant(self, assignment: Assignment) -> _Tenant:
+        """Return a call's record, and measure the worker afresh if no call is using it.
+
+        A call that has left gets a record that is not kept.
+        """
         if not self._tenants:
             self._gpus = None
             self._resident_bytes = psutil.Process().memory_info().rss
@@ -163,6 +177,8 @@ class Tenants:
         """Make room for a call's part, and call `use` with its divisor. If it needs more, it gets all."""
         for tenant in self._others(assignment):
             kept = tenant.kept
+            # Another call loses its bands if this one takes everything, or if they were planned for a larger
+            # part than this one's.
             if kept and (divisor == 1 or kept.divisor < divisor):
                 tenant.drop_passes()
         try:
@@ -179,6 +195,8 @@ class Tenants:
             pause = dask.config.get("distributed.worker.memory.pause") or 0.8
             memory = int(limit * pause * _SHARE_OF_PAUSE) - self._resident_bytes
         else:
+            # Without a limit, the node's workers share what a local run takes by default: 60% of the free
+            # memory.
             memory = self._usable_bytes * 3 // 5 // share.neighbours
         if memory <= 0:
             raise BudgetError(f"the worker {worker.address} has no memory to spare: raise its --memory-limit")

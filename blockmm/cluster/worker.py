@@ -2,6 +2,9 @@
 
 Those with a `dask_worker` parameter are called at once on every worker, by `Client.run`. The others are
 tasks. Products arrive pickled, so that a task that runs twice starts afresh.
+
+An `assignment` names the call that a task belongs to, with its options and each worker's GPUs. A `token` is
+just that call's name. `Tenants` divides the worker's memory among the calls that use it at once.
 """
 
 import pickle
@@ -54,7 +57,10 @@ def why_no_gpu_is_usable() -> str | None:
 def describe(
     assignment: Assignment, pickled: bytes, live_clients: list[str], dask_worker: Any
 ) -> tuple[Machine, dict[Side, Access]]:
-    """Take on a call, and return this worker as a machine to plan for, with how it reads the operands."""
+    """Take on a call, and return this worker as a machine to plan for, with how it reads the operands.
+
+    `live_clients` are all that the scheduler knows. What is held for any other client is freed first.
+    """
     tenants = Tenants.of(dask_worker)
     tenants.forget_dead_clients(live_clients)
     product = pickle.loads(pickled)
@@ -63,10 +69,12 @@ def describe(
 
 
 def drop_passes(token: str, dask_worker: Any) -> None:
+    """Free the rows of the matrix that this worker keeps between a call's calls of `run_pass`."""
     Tenants.of(dask_worker).drop_passes(token)
 
 
 def leave(token: str, dask_worker: Any) -> None:
+    """Free all that this worker holds for a call that has ended."""
     Tenants.of(dask_worker).leave(token)
 
 
@@ -79,7 +87,11 @@ def call(assignment: Assignment, pickled: bytes) -> Any:
 def run_pass(
     assignment: Assignment, pickled: bytes, rows: range, direction: Direction, block: Array, keeps: bool
 ) -> tuple[str, Tally, Array]:
-    """Multiply a block by the product's rows, which stay here for the next pass."""
+    """Multiply a block by the product's rows, which stay here for the next pass.
+
+    `block` is a thin matrix of vectors. The rows stay only if it `keeps`. Return the worker's name, the
+    figures of this pass alone, and the result.
+    """
     with _turn() as (worker, stop_if_cancelled):
         kept = Tenants.of(worker).passes(assignment, rows, lambda: pickle.loads(pickled), keeps)
         tally = kept.timeline.tally = Tally()
@@ -90,7 +102,11 @@ def run_pass(
 def run_task(
     assignment: Assignment, pickled: bytes, history: History, setup: WriterSetup, keep_spans: bool
 ) -> Report:
-    """Compute a product's region, and store it durably or return it."""
+    """Compute a product's region, and store it durably or return it.
+
+    `history` says what is finished already. The checkpoint here has no journal: it only collects the finished
+    rectangles, which the client records.
+    """
     checkpoint = Checkpoint(history)
     timeline = Timeline(keep_spans)
     with _turn() as (worker, stop_if_cancelled):

@@ -1,4 +1,8 @@
-"""The contract of a place to compute, which is this machine or a cluster."""
+"""The contract of a place to compute, which is this machine or a cluster.
+
+A `Product` is the request to compute C = A @ B. Its *tiling* is how a plan cuts it into pieces, which decides
+the order of the additions. The *journal* logs finished work, and a `History` is what it says of earlier runs.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable

@@ -1,6 +1,11 @@
 """What every lane does with its device, whether it computes tiles or passes over bands.
 
 A *lane* is one pipeline of uploads, products and downloads on one device. A device may have several.
+
+A *tile* is a rectangle of C, which is summed in *steps* along the inner dimension k. A *panel* is the part of
+an operand that one step multiplies, and its *lines* are rows of A or columns of B. A *band* is a panel of
+whole rows. The *kernel* is the arithmetic of a step, and a *unit* is a kind of arithmetic hardware, such as
+"bf16".
 """
 
 import time
@@ -43,8 +48,9 @@ MIN_SHARE_OF_PLANNED = 1 / 256
 class LaneBuffers(NamedTuple):
     """The buffers on a device that a `LaneMemory` describes."""
 
-    accumulators: list[Buffer]
-    workspace: Buffer
+    accumulators: list[Buffer]  # for sums
+    workspace: Buffer  # for the kernel's temporaries
+    # A slot holds one panel of A or of B.
     slots: dict[Side, Iterator[Buffer]]  # each iterator gives the buffer whose last use is the oldest
 
 
@@ -102,6 +108,7 @@ class DeviceLane:
         raise LaneOutOfMemory(reason)
 
     def _allocate_all(self, memory: LaneMemory) -> LaneBuffers:
+        """Allocate one set of buffers and the link, or raise `LaneOutOfMemory`."""
         device = self.device
 
         def allocate(buffers: Buffers) -> list[Buffer]:
@@ -111,6 +118,8 @@ class DeviceLane:
         workspace = device.allocate(memory.workspace + ALIGNMENT)
         slots: dict[Side, Iterator[Buffer]] = {side: cycle(allocate(memory.slots[side])) for side in SIDES}
         self._link = open_link(device, self.processor, memory)
+        # Headroom stays free for the device's libraries. Scratch is set aside for the temporaries of
+        # selections.
         self._headroom_bytes = headroom(memory.device_bytes)
         device.reserve(memory.scratch, self._headroom_bytes)
         return LaneBuffers(accumulators, workspace, slots)
@@ -130,7 +139,10 @@ class DeviceLane:
         self.device.release()
 
     def arena(self, buffer: Buffer) -> Arena:
-        """Return an arena that cuts matrices from a buffer, with the pitch that the device needs."""
+        """Return an arena that cuts matrices from a buffer, with the pitch that the device needs.
+
+        The *pitch* is the multiple to which each stored row is padded.
+        """
         return Arena(buffer.memory, self.processor.traits.pitch)
 
     @contextmanager
@@ -144,7 +156,11 @@ class DeviceLane:
     def inspect(
         self, kernel: Kernel, panels: list[Tensor], transforms: list[PanelTransform | None]
     ) -> list[PanelStatistics]:
-        """Have the kernel inspect a step's panels, and add the transforms that their operands bring."""
+        """Have the kernel inspect a step's panels, and add the transforms that their operands bring.
+
+        It finds what the upload and the check need, such as the lines' largest magnitudes. A *transform* is a
+        centring or scaling that is left for the device to apply.
+        """
         with self._staging():
             found = kernel.inspect(panels)
         return [
@@ -155,7 +171,11 @@ class DeviceLane:
     def upload_panel(
         self, kernel: Kernel, panel: Tensor, statistics: PanelStatistics, upload_dtype: DType, slot: Buffer
     ) -> Panel:
-        """Queue a panel's transfer into `slot`. A lane in host memory uses it where it lies, if it can."""
+        """Queue a panel's transfer into `slot`. A lane in host memory uses it where it lies, if it can.
+
+        Otherwise it is *staged*: converted to `upload_dtype`, and scaled if its statistics have
+        `line_scales`, as it is copied. Those scales and any transform's parameters go into the same slot.
+        """
         dtype = torch_dtype(upload_dtype)
         line_scales = statistics.line_scales
         space = self.arena(slot)

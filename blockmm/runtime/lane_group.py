@@ -3,6 +3,10 @@
 Ctrl-C may interrupt the calling thread anywhere, even while it starts a thread or waits for one. So a task
 starts only if its run has not been stopped, and holds a lock while it works. To be sure that nothing works
 any more, the caller stops the run and takes each of those locks once.
+
+A *lane* is one pipeline of uploads, products and downloads on one device. The `Monitor` is a run's shared
+lock and its signal to stop. The *heartbeat* is the caller's function that is called a few times a second
+during the wait, and may raise to stop the run.
 """
 
 import threading
@@ -79,6 +83,7 @@ class LaneGroup:
     def _lose(
         self, lane: DeviceLane, reason: str, on_loss: Callable[[DeviceLane], object], monitor: Monitor
     ) -> None:
+        """Drop a lane whose device has failed, and free its buffers. Raise if it was the last."""
         with monitor.lock:
             self.lanes.remove(lane)
             self.faults[lane.name] = reason
@@ -133,10 +138,12 @@ class LaneGroup:
             return False
         finally:
             if time.perf_counter() - start > _SUSPENDED_SECONDS:
+                # This keeps the run's times from being taken for the machine's speed.
                 self._timeline.count("suspensions")
         return True
 
     def _thread(self, name: str) -> "_TaskThread":
+        """Return the thread of this name, and start it if it is new."""
         if name not in self._threads:
             thread = _TaskThread(name)
             try:

@@ -1,4 +1,9 @@
-"""Move matrices between the host and a lane's device, so that lanes need not know which device that is."""
+"""Move matrices between the host and a lane's device, so that lanes need not know which device that is.
+
+A *lane* is one pipeline of uploads, products and downloads on one device. Work that is queued in a stream's
+`using(buffers)` runs after all earlier work on those buffers, and a buffer's `for_host()` waits until the
+host may touch it.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -43,11 +48,17 @@ class Link(ABC):
 
     @abstractmethod
     def download(self, select: Callable[[], Sequence[Tensor]], source: Buffer) -> Arrival:
-        """Queue `select`, which works on `source`, and the transfer of the tensors that it returns."""
+        """Queue `select`, which works on `source`, and the transfer of the tensors that it returns.
+
+        `select` is a function, so that any work that it does on the device is queued on the download stream.
+        """
 
     @abstractmethod
     def send(self, vector: Array) -> Tensor:
-        """Upload a side input of at most `LaneMemory.side_input` bytes, for the next `select`."""
+        """Upload a side input of at most `LaneMemory.side_input` bytes, for the next `select`.
+
+        A *side input* is a small vector that the selection needs, such as a cutoff for each row.
+        """
 
 
 class SharedMemory(Link):
@@ -92,12 +103,14 @@ class PinnedRings(Link):
             self._side_input_buffers = pinned, device.allocate(memory.side_input)
         # Every call into torch gives up Python's lock and waits to get it back, so views are kept.
         self._views = lru_cache(64)(_views)
+        # Ordinary host memory, in which a download that is too large for a pinned buffer is put together.
         self._assembly = torch.from_numpy(system.allocate(memory.assembly))
 
     def _ring(self, buffers: Buffers) -> Iterator[Buffer]:
         return cycle([self._device.allocate_on_host(buffers.nbytes) for _ in range(buffers.number)])
 
     def upload(self, fill: Fill, matrix: Tensor, slot: Buffer) -> None:
+        """Fill one pinned buffer after another with a piece of the matrix, and queue the copy of each."""
         on_device = footprint(matrix)
         strides = matrix.stride()
         for rows, columns in _pieces(matrix, self._memory.upload_buffers.nbytes // matrix.itemsize):
@@ -111,6 +124,7 @@ class PinnedRings(Link):
                 on_device[start:stop].copy_(staged.footprint, non_blocking=True)
 
     def download(self, select: Callable[[], Sequence[Tensor]], source: Buffer) -> Arrival:
+        """Use the next pinned buffer. What is too large for it travels only once it is waited for."""
         pinned = self._next_download_buffer
         with self._device.download.using(source, pinned):
             tensors = select()
@@ -132,6 +146,7 @@ class PinnedRings(Link):
         return arrival
 
     def send(self, vector: Array) -> Tensor:
+        """Copy it on the download stream, since that is where the `select` that needs it will run."""
         assert self._side_input_buffers
         pinned, on_device = self._side_input_buffers
         values = torch.from_numpy(vector)
@@ -144,6 +159,8 @@ class PinnedRings(Link):
         copies = _views(self._assembly, *map(_strided_shape, tensors))
         for copy, tensor in zip(copies, tensors, strict=True):
             flat = footprint(tensor)
+            # `bands` cuts a length into slices. Each leaves room in the buffer for rounding up to the
+            # alignment.
             parts = list(
                 bands(len(flat), (self._memory.download_buffers.nbytes - ALIGNMENT) // flat.itemsize)
             )
@@ -178,7 +195,10 @@ def _strided_shape(tensor: Tensor) -> _StridedShape:
 
 
 def _views(memory: Tensor, *wanted: _StridedShape) -> list[_View]:
-    """Lay out a tensor of each shape in `memory`, one after another."""
+    """Lay out a tensor of each shape in `memory`, one after another.
+
+    Each comes with its footprint: a flat view of all the memory from its first entry to its last.
+    """
     space = Arena(memory)
     views = []
     for shape, strides, dtype in wanted:

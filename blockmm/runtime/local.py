@@ -1,4 +1,8 @@
-"""Plan and compute products on this machine, and learn its rates from each run."""
+"""Plan and compute products on this machine, and learn its rates from each run.
+
+`Runtime` states the contract of each method. A *lane* is one pipeline of work on one device, and a *tiling*
+is how a plan cuts the product into the tiles that lanes compute.
+"""
 
 import copy
 import time
@@ -41,7 +45,9 @@ class LocalRuntime(Runtime):
         return repr((devices, options.device_memory, options.host_memory, product.forced_tile))
 
     def plan(self, product: Product, history: History) -> LocalPlan:
+        """Plan for the host memory that the inputs and the result leave, with any way to divide the CPU."""
         for source in product.sources:
+            # Resident bytes are those of an input that cannot be read in parts, and must be loaded whole.
             if resident_bytes(source) > self.budget.total_bytes:
                 # This raises the source's own refusal, which says how to store it so that it streams.
                 prepare_sources([source], self.budget.total_bytes)
@@ -63,6 +69,7 @@ class LocalRuntime(Runtime):
         return other
 
     def prepare(self, product: Product, timeline: Timeline) -> Product:
+        """Load the inputs that cannot stream, and measure any means and scales, in the free memory."""
         memory = self.budget.free_bytes - product.needs.held_bytes(self.budget.total_bytes)
         with timeline.host_span("read", "statistics"):
             timeline.count("bytes_read", prepare_sources(product.sources, memory))
@@ -77,6 +84,7 @@ class LocalRuntime(Runtime):
         timeline: Timeline,
         heartbeat: Heartbeat,
     ) -> None:
+        """Run the unfinished tiles, and then correct the recorded rates by how long they took."""
         assert isinstance(plan, LocalPlan)
         self.hardware.notices.give(product.kernel, plan.tile, plan.machine)
         tiles = Remainder(checkpoint.history.finished).tiles(plan.tiles(), plan.problem)

@@ -13,7 +13,10 @@ class PrecisionNotices:
         self._given: set[tuple[str, str]] = set()
 
     def give(self, kernel: Kernel, sides: tuple[int, int, int], machine: Machine) -> None:
-        """Warn of each device on which steps with these sides gain nothing from the kernel's precision."""
+        """Warn of each device on which steps with these sides gain nothing from the kernel's precision.
+
+        A *step* is one product on a device, and `sides` are its rows, depth and columns.
+        """
         for processor in machine.lanes:
             notice = precision_notice(kernel, sides, processor)
             if notice and (processor.name, notice) not in self._given:

@@ -44,7 +44,10 @@ def reporting(option: ProgressOption, total: int, resumed: int) -> Iterator[Call
 
 
 def _open_display(option: ProgressOption, resumed: int) -> AbstractContextManager[_Display]:
-    """Choose the user's callback, a bar where someone is watching, or lines if progress was asked for."""
+    """Choose the user's callback, a bar where someone is watching, or lines if progress was asked for.
+
+    Someone is watching in a terminal or a notebook. An `option` of False shows nothing even there.
+    """
     if callable(option):
         return nullcontext(option)
     is_terminal = sys.stderr is not None and sys.stderr.isatty()
@@ -67,6 +70,10 @@ class _Pace:
         return time.monotonic() - self._start
 
     def describe(self, progress: Progress) -> str:
+        """Return the speed and the time left, such as "120 GFLOP/s, 3 min left".
+
+        A multiply-add is two operations. Once all is multiplied, only the writing is left.
+        """
         done = progress.done - self._resumed
         if done <= 0:
             return "starting"

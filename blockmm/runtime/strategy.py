@@ -2,6 +2,11 @@
 
 Three choices are nested here, from the outside in: whether the form rescores from whole vectors, whether
 compressed inputs are decoded once to scratch files, and whether only one triangle of C is computed.
+
+The *form* is what becomes of the sums: all are kept, or only a selection. To *rescore* is to recompute an
+entry from its two whole vectors, which needs all of the inner dimension k on the device at once. One triangle
+is enough where C is symmetric. A product's *held* bytes are host memory that its result and inputs take
+throughout, and that buffers cannot use. `history` is what earlier runs finished.
 """
 
 from contextlib import suppress
@@ -102,7 +107,11 @@ def _decoding_seconds(product: Product, plan: LocalPlan) -> dict[Source, float]:
 
 
 def _plan_triangular_if_faster(product: Product, runtime: Runtime, history: History, verify: bool) -> Choice:
-    """Compute one triangle of C where that is enough and fits. Unfinished work keeps its choice."""
+    """Compute one triangle of C where that is enough and fits. Unfinished work keeps its choice.
+
+    `history.triangle` is that choice, or None if no run has begun. All of C is planned as well only where the
+    triangle looks costly: it holds more, and is slow or holds over half of the budget.
+    """
     triangular = product.on_triangle() if history.triangle is not False else None
     if triangular is None:
         return Choice(product, _plan_or_refuse(product, runtime, history, verify))
@@ -140,6 +149,7 @@ def _plan_or_refuse(product: Product, runtime: Runtime, history: History, verify
         return outcome
     least = _least_working_budget(product, runtime, history, verify, outcome)
     hint = outcome.hint
+    # The result is blamed if it would take over half of the budget.
     if not product.needs.on_disk and 2 * product.needs.held_bytes(least) > min(least, outcome.budget):
         hint += f"{' and' if hint else ''} to hold the result, unless you give an out path"
     raise BudgetError(
@@ -189,13 +199,19 @@ def _plan_or_shortfall(
         # Chunks grow with the budget, to a twelfth of it, and a few copies of one are held while it is read.
         buffer_bytes *= 2
     needed = buffer_bytes
+    # What is taken grows with the budget, so the budget is raised until it covers both. The extra 1% ends
+    # this in a few rounds.
     while needed < (total := buffer_bytes + taken_from(needed)):
         needed = total + total // 100
     return _Shortfall(budget, needed, hint)
 
 
 def _is_far_from_floor(plan: Plan, min_seconds: float = 0.1) -> bool:
-    """Tell whether a plan takes `min_seconds`, and another could take half as long, start-up aside."""
+    """Tell whether a plan takes `min_seconds`, and another could take half as long, start-up aside.
+
+    The *floor* is the time with unlimited memory and no overheads. A cluster's plan has none, and is judged
+    by its length alone.
+    """
     if not isinstance(plan, LocalPlan):
         return plan.seconds >= min_seconds
     floor = floor_seconds(plan.problem, plan.machine)
@@ -208,6 +224,7 @@ def _advise_more_memory(product: Product, runtime: Runtime, plan: Plan, verify: 
     if not isinstance(runtime, LocalRuntime) or not _is_far_from_floor(plan, min_seconds):
         return ""
     advice = ""
+    # From the largest budget down, for as long as the time is still halved.
     for factor in reversed(TUNING.larger_budget_factors):
         budget = round_up_bytes(factor * runtime.budget.total_bytes)
         with suppress(BudgetError):
@@ -223,6 +240,8 @@ def _advise_emulation(product: Product, plan: Plan) -> str:
     """Suggest emulated float64 if it would be much faster.
 
     It is priced in this plan's tiles, since a second search would hold up the run.
+
+    Emulation builds float64 products from several in narrower types, which many GPUs multiply far faster.
     """
     kernel = emulated_variant(product.kernel)
     local = plan.task_plan if isinstance(plan, ClusterPlan) else plan

@@ -2,6 +2,10 @@
 
 The host recomputes a few entries of every tile in float64, from the panels as they were read, and compares
 the device's sums with them. Only an error that rounding cannot explain is reported.
+
+A *tile* is a rectangle of C, which is summed in *steps* along the inner dimension k. A *panel* is the part of
+an operand that one step multiplies, here always as (lines × depth), and the *kernel* is the arithmetic that
+does so.
 """
 
 import zlib
@@ -42,7 +46,10 @@ class Sample(NamedTuple):
 
     @classmethod
     def of(cls, panel: Array, lines: range, statistics: PanelStatistics) -> "Sample":
-        """Sample a panel as it was read, and centre or scale the sample if the device will do so."""
+        """Sample a panel as it was read, and centre or scale the sample if the device will do so.
+
+        `lines` are the panel's positions in its operand, and `statistics` what the kernel found in it.
+        """
         chosen = sampled_lines(lines)
         values = panel[chosen].astype(double_of(panel.dtype), order="C")
         peaks = statistics.peaks if isinstance(statistics.peaks, float) else statistics.peaks[chosen].numpy()
@@ -63,6 +70,7 @@ class TileCheck:
     """
 
     def __init__(self, kernel: Kernel, tile: Tile, coverage: Coverage = ALL_OF_C) -> None:
+        """`coverage` says which entries are computed at all: every one, or those of C's upper triangle."""
         self._kernel = kernel
         self._tile = tile
         self.positions = sampled_lines(tile.rows), sampled_lines(tile.columns)
@@ -73,6 +81,7 @@ class TileCheck:
         shape = len(self._rows), len(self._columns)
         self._expected = np.zeros(shape, double_of(kernel.arithmetic.accumulator_dtype))
         self._magnitude = np.zeros(shape)  # the same entries of |A| @ |B|
+        # Error that is bounded by the lines' largest entries, and not by the terms of the sum.
         self._normwise_error = np.zeros(shape)
         self._row_squares = np.zeros(len(self._rows))
         self._column_squares = np.zeros(len(self._columns))
@@ -105,6 +114,7 @@ class TileCheck:
                 b_peaks = np.maximum(b.peaks, b_sizes.max(1))
                 self._normwise_error += error.normwise * np.outer(a_peaks, b_peaks)
             # This serves only the integer kernel, which gives all of a panel's lines the same peak.
+            # Exact sums are sure to fit while the steps' products of peaks add up to less than `largest_sum`.
             self._peak_products += a.peaks[0] * b.peaks[0]
         if self._peak_products >= error.largest_sum and is_exact(arithmetic.accumulator_dtype):
             raise RangeError(
@@ -113,7 +123,11 @@ class TileCheck:
             )
 
     def compare(self, entries: Array, device: str, rows: slice = slice(None)) -> float:
-        """Check a device's entries for some of the sampled rows, and return the largest error so far."""
+        """Check a device's entries for some of the sampled rows, and return the largest error so far.
+
+        `rows` says which of the sampled rows `entries` has. An entry beyond its bound raises
+        `WrongTileError`.
+        """
         found = np.zeros(self._expected.shape, entries.dtype)
         found[rows] = entries
         is_given = np.zeros(self._expected.shape, bool)
@@ -143,6 +157,8 @@ class TileCheck:
         dtype = self._kernel.arithmetic.accumulator_dtype
         limits = np.finfo(np.float64 if is_exact(dtype) else dtype)
         # Tiny products and tiny operands may be flushed to zero. The factors of 4 here are margins.
+        # Each of the `depth` products may lose `tiny`. A flushed operand loses `tiny` times its partner, and
+        # the magnitudes in a line add up to at most √depth times its norm.
         underflow = 4 * float(limits.tiny) * (depth + np.sqrt(depth) * (row_norms + column_norms))
         bound = self._kernel.error(depth).entrywise * self._magnitude + self._normwise_error + underflow
         largest = np.maximum(self._magnitude + bound, np.maximum(row_norms, column_norms))

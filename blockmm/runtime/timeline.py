@@ -1,4 +1,8 @@
-"""Record where a run's time and bytes go, for its statistics, its trace and the calibration."""
+"""Record where a run's time and bytes go, for its statistics, its trace and the calibration.
+
+A *lane* is one pipeline of work on one device, a *stage* is a kind of work such as "read" or "multiply", and
+a *span* is one interval that was spent in a stage.
+"""
 
 import threading
 import time
@@ -16,6 +20,7 @@ class Timeline:
         self.tally = Tally()
         self.keeps_spans = keep_spans
         self._lock = threading.Lock()
+        # This turns a reading of `perf_counter` into the time of day, which workers' traces have in common.
         self._clock_offset = time.time() - time.perf_counter()
         self._threads_in: Counter[str] = Counter()  # by stage of the host
         self._active_since: dict[str, float] = {}  # by stage, while any thread is in it
@@ -26,6 +31,7 @@ class Timeline:
             self.tally.counts[name] += amount
 
     def tile_done(self, lane: str, sampled_error: float) -> None:
+        """Count a tile of C that a lane has finished, with the largest error among its checked entries."""
         with self._lock:
             self.tally.counts["tiles_computed"] += 1
             self.tally.tiles_by_lane[lane] += 1
@@ -61,6 +67,7 @@ class Timeline:
             with self._lock:
                 self._threads_in[stage] -= 1
                 if not self._threads_in[stage]:
+                    # The host's own time is filed under the empty name of a lane.
                     self.tally.add_busy("", stage, end - self._active_since.pop(stage))
                 if not self._threads_in.total():
                     self.tally.disk_seconds += end - self._disk_active_since

@@ -9,6 +9,9 @@ The result is built under `<out>.partial`, and published by renaming it. That fo
     incoming/  files that are being written, and a run's temporary files
     steps/     the results of a job's steps
     replaced   the old result, while the new one takes its place
+
+`ResultStore`, `Files` and `Log` state the contract of each method. A run *claims* the result by taking the
+lock. A job's *steps* are its intermediate products, and *provenance* is a result's record of how it was made.
 """
 
 import fnmatch
@@ -132,6 +135,7 @@ class Folder(ResultStore):
         self._is_claimed = False
 
     def require_unrelated(self, inputs: Iterable[Path | str], patterns: Iterable[str] = ()) -> None:
+        """Refuse an `out` that is an input, holds one, lies within one, or would match an input's glob."""
         own_identity = self.location.exists() and system.file_identity(self.location)
         input_paths = [location.resolve() for location in inputs if isinstance(location, Path)]
         for path in input_paths:
@@ -149,6 +153,10 @@ class Folder(ResultStore):
             )
 
     def require_replaceable(self, overwrite: bool) -> None:
+        """Refuse an `out` that cannot be written, or that holds something which must not be lost.
+
+        An empty folder may always be replaced, a lone result only with `overwrite`, and anything else never.
+        """
         out = self.location
         parent = self._nearest_existing_parent()
         if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
@@ -185,6 +193,7 @@ class Folder(ResultStore):
         if not names or (lock.is_file() and not lock.stat().st_size):
             return True
         journal = self._partial / "journal"
+        # Without the lock file, a journal that begins as blockmm's do is proof enough.
         return journal.is_file() and b'{"version":' in journal.read_bytes()[:32]
 
     def _holds_only_a_result(self) -> bool:
@@ -199,6 +208,7 @@ class Folder(ResultStore):
         return provenance is not None and names <= set(provenance.get("arrays", old_formats.GROUP_MEMBERS))
 
     def provenance(self) -> Provenance | None:
+        """Read it from a zarr result's attributes, or from a single file's extended attribute."""
         if self.location.is_file():
             return zarr_provenance([system.attached_note(self.location) or b""])
         paths = (self.location / name for name in ("zarr.json", ".zattrs"))
@@ -212,6 +222,7 @@ class Folder(ResultStore):
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
+        """Hold the lock, with `<out>.partial` ready for work. A claim within a claim does nothing."""
         if self._is_claimed:
             yield
             return
@@ -235,6 +246,7 @@ class Folder(ResultStore):
                 (self._partial / name).mkdir(exist_ok=True)
 
     def _put_back_old_result(self) -> None:
+        """Return the old result to `out`, if `publish` was interrupted between its two renames."""
         if self._is_between_renames():
             self._replaced.rename(self.location)
 
@@ -297,6 +309,7 @@ class Folder(ResultStore):
         shutil.rmtree(self._partial / "steps", ignore_errors=True)
 
     def discard_work(self) -> None:
+        """Remove the journal, the unpublished result and the scratch files. The steps' results stay."""
         journal = self._partial / "journal"
         with storage_errors(f"clear {quoted(self._partial)}"):
             # The journal goes first, so that no record outlives its files.
@@ -326,6 +339,7 @@ class Folder(ResultStore):
             shutil.rmtree(path, ignore_errors=True)
 
     def tidy(self) -> None:
+        """Remove an `<out>.partial` with no unpublished result, as a kill just after publishing leaves."""
         if not self.unpublished_path.exists() and self._is_partial_ours():
             # Releasing the claim removes the rest. If another run holds it, that run tidies up.
             with suppress(BlockmmError), self.claimed():
@@ -338,6 +352,7 @@ def _entries(folder: Path) -> set[str]:
 
 
 def _is_npy_or_table(path: Path) -> bool:
+    """Tell whether a path is a .npy file, by its first bytes, or a table, by its name."""
     try:
         if not path.is_file():
             return False
@@ -348,6 +363,7 @@ def _is_npy_or_table(path: Path) -> bool:
 
 
 def _is_zarr_array(folder: Path) -> bool:
+    """Tell whether a folder is a zarr array of format 3, or else of format 2, and not a group."""
     try:
         return bool(json.loads((folder / "zarr.json").read_bytes()).get("node_type") == "array")
     except (OSError, ValueError, AttributeError):
@@ -356,9 +372,10 @@ def _is_zarr_array(folder: Path) -> bool:
 
 def _would_match(path: Path, pattern: str) -> bool:
     """Tell whether a glob pattern would find `path`, if that existed."""
-    if path.name.startswith("."):
+    if path.name.startswith("."):  # Wildcards pass over hidden files.
         return False
     if "**" in pattern:
+        # "**" stands for any folders, so only what precedes it and the last name are compared.
         root_pattern, _, rest = pattern.partition("**")
         name_pattern = os.path.basename(rest) or "*"
         is_in_folder = any(path.is_relative_to(root) for root in _real_matches(root_pattern))

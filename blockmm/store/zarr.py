@@ -2,6 +2,10 @@
 
 The zarr library only encodes the metadata and compresses chunks, both in memory. The bytes go to the result
 store from here, since letting zarr write through a store of ours took a fifth longer.
+
+A *manifest* lists the files that were written, each with up to three facts: its size, a checksum of a sample,
+and one of all its bytes. Its *detail* is how many of those it has. *Provenance* is the record of how a result
+was made, which goes into its attributes. `WHOLE` names an array that is the result by itself.
 """
 
 import hashlib
@@ -27,7 +31,7 @@ from blockmm.util.dtypes import Array, DType
 from blockmm.util.geometry import Box
 from blockmm.util.units import format_bytes
 
-_MAX_COMPRESSED_CHUNK_BYTES = 2**31 - 64
+_MAX_COMPRESSED_CHUNK_BYTES = 2**31 - 64  # Blosc's sizes are int32, and its header needs some room.
 # NumPy transposes several times faster in squares that stay in the cache.
 _TRANSPOSED_SQUARE = (256, 256)
 # The fields of an array's metadata that decide how its chunks are read.
@@ -58,6 +62,7 @@ class ZarrDestination(Destination):
         self.scratch = result_store.scratch
         self.compressor = None if compressor == "none" else compressor
         self.zarr_format = zarr_format
+        # The copies of a chunk that are in memory while it is written, which the budget must allow for.
         self.scratch_copies = 1  # to pad a chunk
         if not isinstance(result_store, Folder):
             self.scratch_copies += 1  # in the object store's client
@@ -66,6 +71,7 @@ class ZarrDestination(Destination):
             self._require_working_compressor()
 
     def _require_working_compressor(self) -> None:
+        """Compress one entry, so that a codec which zarr cannot use is refused before any work is done."""
         try:
             self.array_in_memory({}, (1,), (1,), np.dtype(np.float32))[...] = 1
         except (TypeError, ValueError, AttributeError, KeyError) as error:
@@ -90,6 +96,7 @@ class ZarrDestination(Destination):
             )
 
     def begin(self) -> None:
+        """Create the unpublished result's folder, without which a journal beside it would be ignored."""
         self._create_folder_for(WHOLE)
 
     def create(self, name: str, spec: ArraySpec) -> StoredArray:
@@ -97,6 +104,7 @@ class ZarrDestination(Destination):
         return ZarrArray(spec, self, name)
 
     def _create_folder_for(self, name: str) -> None:
+        """Create an array's folder durably. A bucket has no folders, and needs nothing."""
         if isinstance(self.result_store, Folder):
             with storage_errors(f"write to {self.name}"):
                 folder = self.result_store.unpublished_path / name
@@ -112,6 +120,7 @@ class ZarrDestination(Destination):
         manifest: list[ManifestEntry],
         labels: Sides,
     ) -> None:
+        """Remove stray chunks, and write the labels and metadata, with a digest for `is_intact`."""
         files = self.result_store.unpublished
         chunks = {entry.name: entry for entry in manifest if not entry.is_scratch}
         # An earlier run may have written chunks that lie outside the final arrays.
@@ -143,6 +152,7 @@ class ZarrDestination(Destination):
 
     def _array_documents(self, name: str, spec: ArraySpec, attributes: dict[str, Any]) -> _Documents:
         """Return an array's metadata files, in the order in which they are to be written."""
+        # Results are 2-D internally. `squeeze` drops the axes that a vector or a scalar does not have.
         dimensions = spec.shape.squeeze(spec.dimensions)
         # xarray needs the dimensions named, and each zarr format has its own way to do that.
         if self.zarr_format == 3:
@@ -161,12 +171,14 @@ class ZarrDestination(Destination):
         return _documents_in(store, WHOLE)
 
     def expected_files(self, name: str, spec: ArraySpec, box: Box) -> list[ManifestEntry]:
+        """List the chunk files that hold a rectangle, with their sizes unless they are compressed."""
         array = ZarrArray(spec, self, name)
         size = None if self.compressor else math.prod(spec.chunks) * spec.dtype.itemsize
         keys = map(array.key, box.cut_on_grid(spec.chunks))
         return [ManifestEntry(key, is_scratch=False, size=size) for key in keys]
 
     def is_intact(self, provenance: Provenance) -> bool:
+        """Tell whether the published chunks and metadata still give the digest that `finalize` recorded."""
         files = self.result_store.published
         keys = files.names()
         if "labels" in provenance and provenance["labels"]["file"] not in keys:
@@ -274,6 +286,7 @@ class ZarrArray(StoredArray):
         return posixpath.join(self._name, self._key_within_array(chunk))
 
     def _key_within_array(self, chunk: Box) -> str:
+        """Name a chunk's file: "c.1.2" in zarr format 3, and "1.2" in 2. A scalar has "c" or "0"."""
         height, width = self.spec.chunks
         index = self.spec.shape.squeeze((chunk.rows.start // height, chunk.columns.start // width))
         parts = [str(position) for position in index]
@@ -282,6 +295,7 @@ class ZarrArray(StoredArray):
         return ".".join(parts) or "0"
 
     def write(self, box: Box, values: Array) -> list[ManifestEntry]:
+        """Store a rectangle of whole chunks, of which those at the array's edges are padded with zeros."""
         manifest = []
         for chunk in box.cut_on_grid(self.spec.chunks):
             data = values[chunk.within(box)]
@@ -313,6 +327,7 @@ class ZarrArray(StoredArray):
         return chunk
 
     def read(self, box: Box) -> Array:
+        """Read back any rectangle of the unpublished array, by decoding each chunk that it touches."""
         height, width = self.spec.chunks
         values = np.empty(box.shape, self.spec.dtype)
         for part in box.cut_on_grid(self.spec.chunks):
@@ -327,6 +342,7 @@ class ZarrArray(StoredArray):
         return values
 
     def _compressed(self, chunk: Array) -> Array:
+        """Return a chunk's compressed bytes, by having zarr write it into a dict."""
         store: dict[str, Any] = {}
         with storage_errors(f"compress a chunk of {self._destination.name}"):
             array, key = self._array_of_one_chunk(store)

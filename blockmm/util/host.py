@@ -17,8 +17,8 @@ from blockmm.util import system
 
 _ROOT = Path("/")
 _MIB = 1 << 20
-_UNLIMITED = 1 << 62
-_MIN_SHARE_WITHOUT_CONTENTION = 0.85
+_UNLIMITED = 1 << 62  # Version 1 of cgroups gives "no limit" as a number near 2**63.
+_MIN_SHARE_WITHOUT_CONTENTION = 0.85  # a heuristic, which allows for short waits
 
 
 def usable_memory(root: Path = _ROOT) -> int:
@@ -54,7 +54,10 @@ def usable_cores(root: Path = _ROOT) -> int:
 
 
 def had_cores(cpu_seconds: float, core_seconds: float) -> bool:
-    """Tell whether threads that wanted to run for `core_seconds` did so, or had to share their cores."""
+    """Tell whether threads that wanted to run for `core_seconds` did so, or had to share their cores.
+
+    `core_seconds` is their number times the time on the clock, and `cpu_seconds` the CPU time that they got.
+    """
     return cpu_seconds >= _MIN_SHARE_WITHOUT_CONTENTION * core_seconds
 
 
@@ -100,6 +103,7 @@ def _group_and_ancestors(root: Path, controller: str, membership: str) -> list[P
 
 
 def _cgroup_memory_limit(group: Path) -> int:
+    """Return the lowest of a cgroup's limits. It is throttled above "high", and killed above "max"."""
     names = "memory.max", "memory.high", "memory.limit_in_bytes"  # the last is version 1's
     limits = [int(word) for name in names for word in _read_words(group, name) if word.isdigit()]
     return min(limits, default=_UNLIMITED)
@@ -122,6 +126,7 @@ def _slurm_number(variable: str) -> int:
 
 
 def _slurm_cores() -> int:
+    """Return the cores that Slurm granted to this task, or else on this node, or 0 outside a job."""
     return _slurm_number("SLURM_CPUS_PER_TASK") or _slurm_number("SLURM_CPUS_ON_NODE")
 
 

@@ -1,4 +1,10 @@
-"""Choose the memory, cores and devices that a product may use, and describe them to the planner."""
+"""Choose the memory, cores and devices that a product may use, and describe them to the planner.
+
+A *lane* is one pipeline of uploads, products and downloads, which a `Processor` describes. A device may have
+several. A lane holds a *tile* of C, and in each *step* multiplies a *panel* of A by one of B with the
+product's *kernel*. A *unit* is a kind of arithmetic hardware, such as "bf16", and a GPU's *link* is its
+connection to the host. To *select* is to keep only some entries of C. The limits below are heuristics.
+"""
 
 import math
 from collections import Counter
@@ -37,8 +43,8 @@ _BUSY_LINKS = 4  # that a server can feed at once
 _ALIKE_RATIO = 1.15  # GPUs of one model whose measured rates are this close count as equal.
 
 _MIN_MEMORY_TO_MAP = 24_000_000  # for each lane, since smaller windows on a file cost more than copying
-_LONGEST_MAPPED_SECONDS = 5
-_THIN_SIDE = 1024
+_LONGEST_MAPPED_SECONDS = 5  # for one step, which holds its windows meanwhile
+_THIN_SIDE = 1024  # A C whose shorter side is at most this is selected from quickly.
 
 # The CPU is divided into a lane for each core only if each has this much memory and this many entries of C.
 _MIN_MEMORY_PER_CORE = 64_000_000
@@ -110,6 +116,7 @@ class Hardware:
         return replace(machine, write_rate=disks.write_rate(product.form.destination)), access
 
     def _machine(self, product: Product, reserved_bytes: int, bytes_to_keep: int) -> Machine:
+        """Choose the devices, and describe a lane for each time that one is listed."""
         budget = max(1, self.host_budget - reserved_bytes)
         if self._described:
             lanes = tuple(
@@ -152,13 +159,14 @@ class Hardware:
         return [machine, machine.with_lane_per_core()]
 
     def _has_room_for_lane_per_core(self, budget: int) -> bool:
+        """Tell whether the budget suffices. A user's `device_memory` keeps the CPU to one lane."""
         has_memory = not self.options.device_memory and budget >= self._cores * _MIN_MEMORY_PER_CORE
         return self._cores > 1 and has_memory
 
     def _needs_lane_per_core(self, product: Product, budget: int) -> bool:
         """Tell whether much of the work takes only one core, for which one lane's others would wait.
 
-        That is so of selecting, and of the passes that some kernels make beside their products.
+        That is so of selecting, and of the elementwise work that some kernels do beside their products.
         """
         rows, columns, depth = map(len, product.region)
         is_small = rows * columns < self._cores * _MIN_ENTRIES_PER_CORE
@@ -170,11 +178,15 @@ class Hardware:
         return selects_much or unit in kernel.traits.units_with_serial_passes
 
     def _access(self, product: Product, machine: Machine, is_reread: bool) -> dict[Side, Access]:
-        """Find out how fast each operand is read, and whether it can be mapped from the page cache."""
+        """Find out how fast each operand is read, and whether it can be mapped from the page cache.
+
+        `is_reread` says that the matrix will be read many times, as an iterative solver reads it.
+        """
         stored = {side: stored_source(product.streamed(side)) for side in SIDES}
         sources = set(stored.values())
         nbytes = sum(source.nbytes for source in sources)
         # Our own buffers would push larger inputs out of the page cache.
+        # The buffers are taken to be as large as the inputs, up to the budget.
         may_stay_cached = nbytes + min(nbytes, self.host_budget) <= self._free_memory
         may_map = _may_map(product, machine)
         by_source = {
@@ -212,7 +224,7 @@ class Hardware:
             """Put the least loaded first, then the fastest in this arithmetic, then the roomiest."""
             unit = kernel.unit(self._gpu_lane(gpu, 1))
             rate = gpu.rates.get(unit, gpu.rates["float32"])
-            # Load and memory are rounded, so that small changes do not change the order.
+            # Load and memory are rounded, to 20% and 256 MiB, so that small changes keep the order.
             return (gpu.load or 0) // 20, -rate, -(gpu.free_memory >> 28)
 
         candidates = sorted([gpu for gpu in usable if gpu.is_idle] or usable, key=rank)
@@ -220,6 +232,7 @@ class Hardware:
         rows, columns, depth = map(len, product.region)
         bytes_moved = (rows * depth + depth * columns + rows * columns) * kernel.arithmetic.panel_bytes
         seconds_on_one = max(kernel.step_seconds(rows, depth, columns, lane), bytes_moved / lane.link_rate)
+        # There is a GPU for each `_MIN_SECONDS_PER_GPU` of work, or as many as it takes to keep the matrix.
         count_for_speed = seconds_on_one / _MIN_SECONDS_PER_GPU
         count_for_keeping = bytes_to_keep / (_SHARE_FOR_KEEPING * max(1, lane.memory))
         return [*candidates[: math.ceil(max(count_for_speed, count_for_keeping))]]
@@ -271,6 +284,7 @@ class Hardware:
         rates = {unit: rate / lane_count for unit, rate in calibration.rates.items()}
         memory = min(budget, budget_bytes(self.options.device_memory, budget))
         lane = Processor("cpu", "CPU", CPU, memory, rates, max_thin_columns=calibration.max_thin_columns)
+        # The calibration finds the faster library for float32 and for float64. "int8" takes the latter.
         uses_doubles = kernel.unit(lane) in ("float64", "int8")
         return replace(
             lane, library=calibration.double_library if uses_doubles else calibration.single_library
@@ -292,11 +306,13 @@ def _may_map(product: Product, machine: Machine) -> bool:
     """Tell whether lanes may multiply panels through windows on cached files, instead of copying them.
 
     A window is held under a lease on its file, which the system breaks if it is not given back in time.
+
+    A *window* is a part of a file that is mapped into memory.
     """
     memory = min(machine.fastest.memory, machine.host_memory // len(machine.lanes))
     if memory < _MIN_MEMORY_TO_MAP or not all(lane.traits.shares_host_memory for lane in machine.lanes):
         return False
-    # A fused tile holds its windows while it is selected from, which may take long if it is large.
+    # A tile that is rescored or selected from may hold its windows meanwhile, for long if it is large.
     needs = product.needs
     if needs.needs_vectors or (needs.is_selective and min(product.region.box.shape) > _THIN_SIDE):
         return False
@@ -316,6 +332,7 @@ def _with_noise_removed(lanes: tuple[Processor, ...]) -> tuple[Processor, ...]:
 
 
 def _are_alike(lane: Processor, other: Processor) -> bool:
+    """Tell whether two lanes are of one model, and all their rates (their `pace`) are close."""
     return lane.model == other.model and all(
         ours <= _ALIKE_RATIO * theirs and theirs <= _ALIKE_RATIO * ours
         for ours, theirs in zip(lane.pace, other.pace, strict=True)

@@ -1,4 +1,8 @@
-"""Find how fast the inputs can be read and the result written, from the calibration cache or a probe."""
+"""Find how fast the inputs can be read and the result written, from the calibration cache or a probe.
+
+The *calibration cache* keeps measured rates between runs, by a key for the disk or the matrix, and a name
+such as "read". A *probe* times a few reads. All rates are in bytes a second.
+"""
 
 import hashlib
 import math
@@ -22,7 +26,7 @@ from blockmm.util.geometry import Box, ceil_div
 from blockmm.util.tuning import TUNING
 from blockmm.util.units import format_bytes
 
-_OBJECT_STORE_RATE = 0.2e9
+_OBJECT_STORE_RATE = 0.2e9  # assumed until a run has measured it
 _PROBE_SECONDS = 0.15
 _FIRST_PIECE_BYTES = 1 << 20
 _LARGEST_PIECE_BYTES = 16 << 20
@@ -70,7 +74,11 @@ def write_rate(destination: Destination) -> float:
 def access(
     source: Source, machine: Machine, *, may_stay_cached: bool, may_map: bool, is_reread: bool
 ) -> Access:
-    """Find out whether a source is in the page cache and can be mapped, or else how fast it is read."""
+    """Find out whether a source is in the page cache and can be mapped, or else how fast it is read.
+
+    `may_stay_cached` says that the page cache has room for the inputs, `may_map` that the run can multiply
+    straight from mapped files, and `is_reread` that the source will be read many times.
+    """
     key = reading_key(source)
     if key is None:
         return Access()
@@ -80,7 +88,7 @@ def access(
             is_mappable = may_map and can_be_mapped(source)
             # Mapping brings a file into the cache, which is worth a slower first pass if more will follow.
             if (is_reread and is_mappable) or _is_in_page_cache(source):
-                # Each core may have a lane, and each lane a window on either operand.
+                # Each core may have a part of both operands mapped at once, and all must fit the budget.
                 window = machine.host_memory // (2 * machine.cores)
                 return Access(is_cached=True, can_be_mapped=is_mappable, max_partial_window=window)
         if "read" not in calibration_cache.recall(key) and (rate := probe_read_rate(source, machine)):
@@ -99,6 +107,7 @@ def _volume_key(location: Path | str) -> str:
 
 
 def _is_plain_file(source: Source) -> bool:
+    """Tell whether a source's entries lie in its files as they are, with no chunks and nothing to decode."""
     return source.layout == StorageLayout("file")
 
 
@@ -117,6 +126,7 @@ def probe_read_rate(source: Source, machine: Machine) -> float | None:
     memory_per_entry = item_bytes + source.layout.scratch_per_entry
     chunk_entries = math.prod(source.layout.chunk)
     first_entries = _FIRST_PIECE_BYTES // item_bytes
+    # The threads' buffers together take at most half of the budget, and half of the source's size.
     affordable_entries = min(machine.host_memory, source.nbytes) // 2 // memory_per_entry
     threads = min(max_readers(machine), affordable_entries // max(chunk_entries, first_entries))
     if not threads or chunk_entries * item_bytes > 2 * _LARGEST_PIECE_BYTES:
@@ -133,7 +143,7 @@ def probe_read_rate(source: Source, machine: Machine) -> float | None:
             piece = _random_piece(source, min(entries, max_entries), chance)
             source.read(piece, array_for_reading(source, buffer, piece))
             bytes_read += piece.area * item_bytes
-            if bytes_read * threads > source.nbytes:
+            if bytes_read * threads > source.nbytes:  # Further reads would mostly repeat earlier ones.
                 break
             # Pieces grow only early on, so that a slow disk does not make the probe long.
             if spent < _PROBE_SECONDS / 4:

@@ -2,6 +2,11 @@
 
 Each stage's busy time is set against the time that the plan's rates gave for the same work. The ratio of the
 two, the *gain*, is over 1 if the stage was faster than planned.
+
+The calibration cache keeps measured rates between runs. A *stage* is reading, uploading, multiplying or
+writing. A *lane* is one pipeline of work on one device, and a *unit* is a kind of arithmetic, such as "bf16".
+A `Tally` has each lane's seconds in each stage: `busy` as measured, and `modelled` as the plan's rates give
+them. The limits below are heuristics.
 """
 
 from collections import Counter
@@ -40,7 +45,10 @@ _PlannedRates = dict[tuple[str, str], _Planned]
 
 
 def gpu_cache_key(uuid: str) -> str:
-    """Return the key under which the calibration cache has a GPU's rates."""
+    """Return the key under which the calibration cache has a GPU's rates.
+
+    Return the key under which the calibration cache keeps a GPU's rates.
+    """
     return f"card {uuid}"
 
 
@@ -58,6 +66,11 @@ def update_device_rates(
 
 
 def _update_gpu_rates(lane: Processor, unit: str | None, tally: Tally, seconds: float) -> None:
+    """Correct a GPU's rate of arithmetic, if `unit` is given, and that of its link to the host.
+
+    A stage counts only if it was busy for long enough to be measured, and for no longer than the run. A GPU
+    that another program was using can only have its rates raised.
+    """
     key = gpu_cache_key(lane.uuid)
     modelled = tally.modelled[lane.name]
     multiplying = tally.busy[lane.name].get("multiply", 0.0)
@@ -95,7 +108,10 @@ def _measurable_unit(product: Product, plan: LocalPlan, lane: Processor) -> str 
 
 
 def update_storage_rates(product: Product, plan: LocalPlan, figures: Counter[str], seconds: float) -> None:
-    """Correct the rates of reading and writing, from the `Tally.host_figures` of a run of `seconds`."""
+    """Correct the rates of reading and writing, from the `Tally.host_figures` of a run of `seconds`.
+
+    "read" and "write" are the seconds in which any thread did so, and "disk" those in which any did either.
+    """
     reads = _planned_reads(product, plan, figures["bytes_read"])
     writes = _planned_writes(product, plan, figures["bytes_written"])
     is_shared = plan.problem.reads_from_disk
@@ -107,6 +123,7 @@ def update_storage_rates(product: Product, plan: LocalPlan, figures: Counter[str
     # While GPUs start, the few that write leave the disk idle between their files.
     expected = sum(planned.seconds for planned in (*reads.values(), *writes.values()))
     had_to_start = plan.machine.startup_seconds > 0
+    # A small slowdown in a run that had to start GPUs is not held against the disk.
     is_excused = had_to_start and figures["disk"] < _SLOWDOWN_WHILE_STARTING * expected
     for stage, rates in (("read", reads), ("write", writes)):
         is_limiting = figures["disk" if is_shared else stage] >= _LIMITING_SHARE * seconds
@@ -114,6 +131,7 @@ def update_storage_rates(product: Product, plan: LocalPlan, figures: Counter[str
 
 
 def _planned_reads(product: Product, plan: LocalPlan, bytes_read: int) -> _PlannedRates:
+    """Return each uncached input's planned rate, and its planned time, scaled to the bytes really read."""
     share_done = bytes_read / max(1, plan.reading.bytes_read)
     reads: _PlannedRates = {}
     for side in SIDES:
@@ -121,6 +139,7 @@ def _planned_reads(product: Product, plan: LocalPlan, bytes_read: int) -> _Plann
         key = disks.reading_key(stored_source(product.streamed(side)))
         if not key or operand.access.is_cached:
             continue
+        # The number of times that the plan reads the whole operand, each of which takes `pass_seconds`.
         passes = plan.reading.lines_read[side] / plan.schedule.axes[side].extent
         seconds = share_done * passes * plan.reading.blocks[side].shape.pass_seconds
         if (key, "read") in reads:  # Both operands are on one disk.
@@ -130,6 +149,7 @@ def _planned_reads(product: Product, plan: LocalPlan, bytes_read: int) -> _Plann
 
 
 def _planned_writes(product: Product, plan: LocalPlan, bytes_written: int) -> _PlannedRates:
+    """Return the planned rate and time of writing, or nothing if this run says little about the disk."""
     key_and_name = disks.writing_key(product.form.destination)
     # Time that goes on adding up ranges of k, or on selecting, is not the disk's.
     stores_most_sums = not plan.is_split_k and plan.bytes_written >= plan.problem.sums_bytes / 4

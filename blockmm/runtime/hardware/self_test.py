@@ -2,6 +2,10 @@
 
 The cases are "works" (any product), "ieee" (float32 is not rounded to TF32), and one for each kind of narrow
 arithmetic unit. A GPU that fails one of the first two is left out. One that fails another loses that unit.
+
+A *lane* is the pipeline that uploads, multiplies and downloads on one device, and a `Processor` describes it.
+A *unit*, such as "int8" or "bf16", counts as present while it has an entry in the processor's `rates`. The
+case `EMULATED` tests float64 that is built from products on such units.
 """
 
 import threading
@@ -32,8 +36,8 @@ from blockmm.util.dtypes import FLOAT32, FLOAT64, Array, as_dtype, product_dtype
 # Rows, depth and columns. They leave a ragged last tile along each side.
 _SIDES = 139, 150, 131
 _TILE = 128, 64, 128
-_EMULATED_SIDES = 41, 59, 43
-_MEMORY = 1 << 26
+_EMULATED_SIDES = 41, 59, 43  # smaller, since each emulated product takes many narrow ones
+_MEMORY = 1 << 26  # the budget of a test, on the GPU and on the host
 _HALF_DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
 FORCES_TF32 = (
     "it rounds float32 products to TF32 although that is switched off; unset NVIDIA_TF32_OVERRIDE, "
@@ -61,7 +65,7 @@ def known_fault(uuid: str, kernel: Kernel) -> str | None:
 def check_lane(kernel: Kernel, lane: Processor) -> Processor:
     """Return a lane's processor without any units that fail their test, or raise a `LaneFault`.
 
-    It runs on the lane's thread, under the run's `switches.arithmetic`.
+    It runs on the lane's thread, under the run's `switches.run_settings`.
     """
     if lane.traits == CPU:
         return lane
@@ -71,6 +75,7 @@ def check_lane(kernel: Kernel, lane: Processor) -> Processor:
                 raise LaneFault(fault)
         log.debug("%s has passed its self-test", lane.name)
         unit = kernel.unit(lane)
+        # The GPU lacks this unit, so the kernel will not use it.
         if unit not in lane.rates:
             return lane
         if _unit_works(lane, unit, kernel.arithmetic.precision):
@@ -90,6 +95,7 @@ def _required_cases(kernel: Kernel) -> list[str]:
 
 
 def _unit_works(lane: Processor, unit: str, precision: str) -> bool:
+    """Test a narrow unit. Any other has no test of its own, and counts as working."""
     if unit != "int8" and unit not in _HALF_DTYPES:
         return True
     with suppress(LaneFault):
@@ -114,6 +120,7 @@ def _fault_in(lane: Processor, case: str) -> str | None:
 
 
 def _run_case(lane: Processor, case: str) -> str | None:
+    """Compute a case's product on the GPU, and return what is wrong with it, or None."""
     a, b, options = _operands_and_options(case)
     expected = a.astype(FLOAT64) @ b.astype(FLOAT64)
     found = np.zeros(expected.shape, options.dtype or product_dtype(a.dtype, b.dtype))
@@ -140,10 +147,12 @@ def _run_case(lane: Processor, case: str) -> str | None:
 def _operands_and_options(case: str) -> tuple[Array, Array, Options]:
     """Return a case's operands, whose product float64 holds exactly."""
     if case == EMULATED:
+        # Products of 44 bits are beyond float32, and 59 of them still add up exactly in float64.
         a, b = _random_integers(1 << 22, _EMULATED_SIDES)
         return a, b, Options(precision=EMULATED, dtype=FLOAT64)
     if case == "int8":
         a, b = _random_integers(128, _SIDES)
+        # Negative entries wrap round, so A covers all of uint8, and B all of int8.
         return a.astype(np.uint8), b.astype(np.int8), Options(tile=_TILE)
     a, b = _random_integers(4, _SIDES)
     if case == "ieee":

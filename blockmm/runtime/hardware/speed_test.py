@@ -1,4 +1,8 @@
-"""Time a GPU's products and its link, the first time that it is used with a kind of arithmetic."""
+"""Time a GPU's products and its link, the first time that it is used with a kind of arithmetic.
+
+The *link* is its connection to the host, and a *unit* is a kind of arithmetic, such as "bf16". A `lane`
+describes the GPU, with the memory that may be used and the rates that are assumed so far.
+"""
 
 import math
 from collections import defaultdict
@@ -19,21 +23,25 @@ _OPERAND_DTYPES = {
     "fp16": torch.float16,
     "int8": torch.int8,
 }
-_PRODUCT_SECONDS = 0.008
+_PRODUCT_SECONDS = 0.008  # that one product should take at the assumed rate
 _ROUNDS = 4  # The first round loads cuBLAS's code, and clocks take a moment to rise.
 _LARGEST_SIDE = 8192
-_GRANULE = 128
+_GRANULE = 128  # Sides are multiples of this, so that no ragged edge slows the product.
 _UPLOAD_BYTES = 16 << 20
 
 
 def time_gpu(lane: Processor, unit: str) -> dict[str, float]:
-    """Return the rates of `unit` and of the "link", or none if the lane's memory is too small for that."""
+    """Return the rates of `unit` and of the "link", or none if the lane's memory is too small for that.
+
+    They are in operations and in bytes a second, each from its quickest round.
+    """
+    # A square product takes 2 · side³ operations.
     wanted_side = min(math.cbrt(_PRODUCT_SECONDS * lane.rates[unit] / 2), _LARGEST_SIDE)
     affordable_side = math.sqrt(lane.memory / 32)  # Two matrices of float64 then take half of the memory.
     side = int(min(wanted_side, affordable_side)) // _GRANULE * _GRANULE
     if side < wanted_side / 2:
         return {}
-    upload_bytes = min(_UPLOAD_BYTES, side * side * 4)
+    upload_bytes = min(_UPLOAD_BYTES, side * side * 4)  # so that it fits the matrices' buffer
     seconds: dict[str, list[float]] = defaultdict(list)  # of each span, by stage
     device = open_device(lane, lane.name, lambda stage, start, end: seconds[stage].append(end - start))
     try:
@@ -46,7 +54,10 @@ def time_gpu(lane: Processor, unit: str) -> dict[str, float]:
 
 
 def _queue_rounds(device: Device, lane: Processor, unit: str, side: int, upload_bytes: int) -> None:
-    """Queue uploads and square products in turn, so that they do not overlap."""
+    """Queue uploads and square products in turn, so that they do not overlap.
+
+    Both use one buffer, so each waits for the other. The device times whatever is queued on its streams.
+    """
     dtype = _OPERAND_DTYPES.get(unit, torch.float32)
     sum_dtype = torch.promote_types(dtype, torch.int32 if unit == "int8" else torch.float32)
     matrices = device.allocate(side * side * (dtype.itemsize + sum_dtype.itemsize))

@@ -1,4 +1,9 @@
-"""One lane's share of a matrix: the bands that it multiplies in every pass, and those that it keeps."""
+"""One lane's share of a matrix: the bands that it multiplies in every pass, and those that it keeps.
+
+A *lane* is one pipeline of work on one device. A *pass* multiplies the matrix by a thin *block* of vectors,
+one *band* of whole rows at a time. A *slot* is a buffer on the device for one band, the *workspace* holds the
+kernel's temporaries, and the *store* supplies the bands on the host.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -61,6 +66,8 @@ class BandLane:
         if kernel not in self._max_columns:
             sum_bytes = kernel.arithmetic.accumulator_bytes
             length = self._plan.problem.extents[1]
+            # `block_bytes` is the room for one row of the block. The width is then halved until the workspace
+            # for a single row of the matrix, converted to the sums' type, is at most half of what there is.
             columns = self._plan.block_bytes // sum_bytes
             while columns > 1:
                 needed = workspace_bytes(kernel, sum_bytes, True, 1, length, columns, self.lane.processor)
@@ -100,6 +107,7 @@ class BandLane:
         return self._plan.lanes[self._index]
 
     def _allocate(self) -> LaneBuffers:
+        """Allocate the planned buffers, or else those of a smaller plan, which it then follows."""
         plan, buffers = self.lane.allocate(self._plans_to_try())
         if plan is not self._plan:
             log.warning("%s has less free memory than planned, and uses smaller bands", self.lane.name)
@@ -123,6 +131,7 @@ class BandLane:
             budget //= 2
 
     def _keep_no_more(self) -> None:
+        """Keep the bands that are on the device already, and give up on all others."""
         self._to_keep = set(self._kept)
         self._max_kept = len(self._kept)
 
@@ -144,6 +153,7 @@ class BandLane:
         tensor = as_tensor(values)
         (statistics,) = self.lane.inspect(kernel, [tensor], [self._store.transform(rows)])
         panel = self.lane.upload_panel(kernel, tensor, statistics, self._dtype, slot)
+        # The host checks the products by a few rows and columns, which it must copy while it has the band.
         sampled_rows = Sample.of(values, rows, statistics)
         sampled_columns = Sample.of(values.T, range(values.shape[1]), statistics.T)
         loaded = LoadedBand(rows, panel, slot, sampled_rows, sampled_columns)

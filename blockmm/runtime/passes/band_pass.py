@@ -1,4 +1,9 @@
-"""One lane's arithmetic in one pass: multiply band after band by the block, and check each product."""
+"""One lane's arithmetic in one pass: multiply band after band by the block, and check each product.
+
+A *lane* is one pipeline of work on one device. A *pass* multiplies a matrix A by a thin *block* of vectors,
+one *band* of whole rows at a time: "forward" is A @ block, "backward" is Aᵀ @ block, and "gram" is Aᴴ @ A @
+block. The host checks each product by recomputing a few entries from *sampled* rows and columns.
+"""
 
 from typing import NamedTuple
 
@@ -35,8 +40,8 @@ class LoadedBand(NamedTuple):
     """Some whole rows of the matrix on a device, and a few lines by which the host checks their products."""
 
     rows: range
-    panel: Panel
-    slot: Buffer
+    panel: Panel  # the values on the device
+    slot: Buffer  # that holds them
     sampled_rows: Sample
     sampled_columns: Sample
 
@@ -76,6 +81,7 @@ class BandPass:
             self._block_sample = _sample_columns(job.block)
         if job.direction != "forward":
             self._sums = self._thin_matrix(job.row_length, self._sums_buffer)
+            # The sums are (row length × vectors), and add up over the lane's rows.
             self._sums_check = TileCheck(job.kernel, Tile(self._depth, self._columns, range(row_count)))
 
     def add(self, band: LoadedBand) -> None:
@@ -86,6 +92,7 @@ class BandPass:
         if job.direction == "backward":
             block_rows = job.block[within(band.rows, job.rows)]
             self._multiply(band, self._upload(block_rows, buffer), buffer)
+            # The host has this thin matrix already, so nothing is downloaded.
             arrival: Arrival = lambda: (block_rows,)  # noqa: E731
         else:
             thin = self._thin_matrix(len(band.rows), buffer)
@@ -115,6 +122,7 @@ class BandPass:
         return self._lane.upload_matrix(as_tensor(values), self._lane.arena(buffer), buffer)
 
     def _multiply(self, band: LoadedBand, thin: Tensor, thin_buffer: Buffer) -> None:
+        """Queue a band's products. The first band overwrites the lane's sums, and later ones add to them."""
         accumulate = self._queued is not None
         workspace = self._buffers.workspace.memory
         used = band.slot, thin_buffer, self._block_buffer, self._sums_buffer
@@ -134,12 +142,14 @@ class BandPass:
             job.out[within(band.rows, job.rows)] = thin
         else:
             sample = _sample_columns(thin)
+            # The device computes Aᵀ conj(A @ block), and the caller conjugates the total.
             if job.direction == "gram":
                 sample = sample._replace(values=sample.values.conj())
             self._sums_check.add_step(band.sampled_columns, sample)
         products = 2 if job.direction == "gram" else 1
         timeline = self._lane.timeline
         timeline.count("work", products * thin.size * job.row_length)
+        # The statistics count a band as a tile of one step, which does not use Strassen's method.
         timeline.count("classical_steps")
         timeline.tile_done(self._lane.name, error)
 

@@ -1,4 +1,9 @@
-"""Where a pass finds its bands on the host: kept in memory, in the source's own memory, or read ahead."""
+"""Where a pass finds its bands on the host: kept in memory, in the source's own memory, or read ahead.
+
+A *pass* multiplies the matrix by a few vectors, one *band* of whole rows at a time. A *lane* is the pipeline
+of one device, and has its own share of the bands. A *zero-copy* source is in memory already, so its bands are
+only viewed.
+"""
 
 import uuid
 from collections import deque
@@ -49,7 +54,7 @@ class BandStore:
             self._kept_values = array_for_reading(self._source, memory, self._kept_box)
         self._loaded: set[range] = set()  # the bands among the kept rows that have been read
         self._readers = ThreadPoolExecutor(max(1, plan.readers.threads), "blockmm reader")
-        self._name = uuid.uuid4().hex
+        self._name = uuid.uuid4().hex  # marks this store as the owner of what `as_matrix` gives
 
     def _box(self, rows: range) -> Box:
         """Return the rectangle of some rows, in the source's own orientation."""
@@ -65,7 +70,10 @@ class BandStore:
         return [self._allocate(self._plan.band_rows) for _ in range(READS_AHEAD)]
 
     def transform(self, band: range) -> PanelTransform | None:
-        """Return the transform that the kernel is to apply to a band, if there is one."""
+        """Return the transform that the kernel is to apply to a band, if there is one.
+
+        That is a centring or scaling which is left for the device, so bands are read and kept without it.
+        """
         transform = self._product.panel_transform("a", self._box(band))
         return transform.T if transform and self._product.a.transposed else transform
 
@@ -74,9 +82,11 @@ class BandStore:
         return band in self._loaded
 
     def needs_reading(self, band: range) -> bool:
+        """Tell whether a band must be copied from the source, since it cannot be viewed where it lies."""
         return not (self._source.layout.is_zero_copy or self.holds(band) or self._is_mapped(band))
 
     def _is_to_be_kept(self, band: range) -> bool:
+        """Tell whether a band is among the leading rows of which the store keeps a copy."""
         return band.start in self._kept_rows and not self._source.layout.is_zero_copy
 
     def _is_mapped(self, band: range) -> bool:
@@ -190,6 +200,7 @@ class BandReader:
         self._reads: dict[range, _Read] = {}
 
     def read_next(self, buffer: Array) -> None:
+        """Start to read the next band, if one is left, with a buffer that has become free."""
         if self._unread:
             band, is_kept = self._unread.popleft()
             self._reads[band] = self._store.start_reading(band, buffer, is_kept)

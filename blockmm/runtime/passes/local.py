@@ -1,4 +1,8 @@
-"""Passes over a matrix on this machine, by lanes that last from one pass to the next."""
+"""Passes over a matrix on this machine, by lanes that last from one pass to the next.
+
+A *pass* multiplies the matrix by a thin *block* of vectors, one *band* of whole rows at a time. A *lane* is
+one pipeline of work on one device. A *reduced* precision rounds the operands to a narrower type.
+"""
 
 import os
 import threading
@@ -49,6 +53,7 @@ def problem_of_passes(problem: Problem, product: Product) -> Problem:
     # A band that is kept as it is stored is converted as it is multiplied, so a CPU needs no copy of it.
     is_usable_in_place = not is_reduced or problem.a.is_usable_in_place
     a = replace(problem.a, panel_bytes=_band_dtype(product).itemsize, is_usable_in_place=is_usable_in_place)
+    # The block is not read from storage, so A stands in for the second operand.
     return replace(problem, a=a, b=a)
 
 
@@ -105,6 +110,8 @@ class LocalPasses(Passes):
             for index, lane in enumerate(self._group.lanes)
         }
         self._has_unassigned_bands = True
+        # This frees the lanes and the store once, on `close` or on garbage collection. Its `alive` means
+        # "open".
         self._finalizer = weakref.finalize(
             self, _release, self._group, self._lanes, self._store, self._process
         )
@@ -115,6 +122,7 @@ class LocalPasses(Passes):
             self._finalizer()
 
     def _require_ready(self) -> None:
+        """Refuse if the passes are closed, and prepare the matrix if this is its first use."""
         if not self._finalizer.alive:
             raise InputError("the operator is closed: use it within its with block, or make another")
         if not self._is_prepared:
@@ -141,6 +149,7 @@ class LocalPasses(Passes):
         rows: range | None = None,
         heartbeat: Heartbeat = lambda: None,
     ) -> Array:
+        """Multiply as `Passes.run` says. A block that is too wide for the buffers takes several passes."""
         require_same_process(self._process)
         region = self._product.region
         rows = region.rows if rows is None else rows
@@ -179,6 +188,7 @@ class LocalPasses(Passes):
 
         Lanes that can keep a band come first. They get the last bands, since the host keeps the first.
         """
+        # If every lane was lost, the passes are planned anew without those devices.
         if not self._lanes:
             self._finalizer()
             self._plan_lanes()
@@ -215,7 +225,7 @@ class LocalPasses(Passes):
                     heartbeat()
         except (BlockTooWide, NoDeviceLeftError):
             return False
-        if self._has_unassigned_bands:
+        if self._has_unassigned_bands:  # A lane was lost during the pass, so its rows are missing.
             return False
         for name in self._lanes:
             if (part := sums[name]) is not None:
@@ -231,6 +241,7 @@ class LocalPasses(Passes):
         return is_one_cpu and self.plan.band_rows >= len(rows) and not self._store.needs_reading(rows)
 
     def _forget_lane(self, lane: DeviceLane) -> None:
+        """Drop a lost lane, so that its bands are dealt out again and later plans leave its device out."""
         self._has_unassigned_bands = True
         self._hardware.leave_out(self._group.faults)
         self._lanes.pop(lane.name).drop_bands()
@@ -246,6 +257,11 @@ class _ChangeDetector:
         self._comparing_seconds = 0.0
 
     def require_unchanged(self) -> None:
+        """Raise if the matrix has changed.
+
+        A source's quick check runs every time. The full fingerprint is compared only now and then if there is
+        such a check, or if it is slow to take. A matrix in memory has none.
+        """
         start = time.monotonic()
         had_quick_check = check_unchanged_quickly(self._matrix.source)
         may_wait = had_quick_check or self._comparing_seconds > _QUICK_FINGERPRINT_SECONDS

@@ -4,6 +4,10 @@ A *block* is a rectangle of an operand that is read at once and kept in the host
 of A or columns of B. It stays in the cache for one *scope*, which `planning/reading.py` has chosen: a *patch*
 (the tiles that are in flight together), a *sweep* (the patches with the same lines of the outer operand), or
 the whole run.
+
+A *tile* is a rectangle of C, which is summed in *steps* along the inner dimension k, and a *panel* is its
+lines of one operand over one step. The *outer* operand is the one whose lines a sweep holds on to while all
+of the other goes past.
 """
 
 from collections.abc import Hashable, Iterator
@@ -26,12 +30,14 @@ class Route:
     """
 
     def __init__(self, product: Product, plan: LocalPlan, side: Side, tile: Tile) -> None:
+        """Work out where the plan puts the blocks of operand `side` for this tile."""
         schedule = plan.schedule
         reading = plan.reading
         self.source = product.streamed(side)
         self.is_zero_copy = not reading.blocks[side].shape.nbytes  # and so has no blocks in the cache
         self.is_mapped = reading.blocks[side].shape.is_mapped
         self.prefetched = 0  # The blocks before this index have been asked for already.
+        # Whether the source is stored as (lines × depth), and not as the transpose of that.
         self._rows_follow_depth = plan.problem.operand(side).rows_follow_depth
         self._transform_of = partial(product.panel_transform, side)
         self._lines = tile.lines(side)
@@ -39,6 +45,7 @@ class Route:
 
         all_lines = plan.problem.region.lines(side)
         offset = self._lines.start - all_lines.start
+        # The indices of its sweep, of its patch within that sweep, and of its range of k.
         sweep, patch, split = schedule.position(tile)
         lasts_whole_run = offset >= reading.blocks[side].kept_from
         # Where A and B are one matrix, the outer operand's blocks serve both on the diagonal.
@@ -47,9 +54,12 @@ class Route:
         blocks = reading.blocks[self.owner]
         self.block_shape = blocks.shape
         self.count = ceil_div(len(tile.depth), self.block_shape.depth)
+        # Blocks lie on a grid from the operand's first line, so one may start before the tile does.
         first_line = self._lines.start - offset % self.block_shape.lines
         self._block_lines = overlap(range(first_line, first_line + self.block_shape.lines), all_lines)
 
+        # Scopes are numbered in the plan's order. Each takes `per_tile` (blocks along k) times `per_step`
+        # (blocks across a patch's lines) serials.
         patch_number = (sweep * schedule.sweep_length + patch) * schedule.splits + split
         scope = sweep if blocks.lasts_a_sweep else patch_number
         self.scope = None if lasts_whole_run else scope
@@ -80,6 +90,7 @@ class Route:
         return self._stored_box(self._block_lines, self.depth(index))
 
     def serial(self, index: int) -> int:
+        """Return a block's serial. The blocks of one scope that have the same range of k share it."""
         return self._first_serial + index * self.block_shape.per_step
 
     def first_needed(self, k: int) -> int:

@@ -1,9 +1,14 @@
 """The host cache: blocks of A and B that all lanes share, which are read ahead, and once in each scope.
 
-`blocks.py` explains blocks, scopes and serials. Each operand has a fixed pool of buffers. While the cache is
-*strict*, the tile that is furthest behind can always have the blocks that it needs, and a lane that runs
-ahead waits for a free buffer. So nothing is read twice, and the plan's traffic is exact. If the lanes are
-unlike, or one is lost or slow, the cache stops being strict: lanes then evict whatever is in their way.
+A *lane* is one device's pipeline. It sums a *tile* of C in *steps* along the inner dimension k. A *block* is
+a rectangle of an operand that is cached as one, and a *route* lists those that a tile needs of one operand. A
+block's *scope* numbers the group of tiles for which it stays, or is None for the whole run. Its *serial* is
+its place in the plan's order of reading. A *wave* is one tile for each lane.
+
+Each operand has a fixed pool of buffers. While the cache is *strict*, the tile that is furthest behind can
+always have the blocks that it needs, and a lane that runs ahead waits for a free buffer. So nothing is read
+twice, and the plan's traffic is exact. If the lanes are unlike, or one is lost or slow, the cache stops being
+strict: lanes then evict whatever is in their way.
 """
 
 import math
@@ -65,6 +70,7 @@ class HostCache:
     def __init__(
         self, product: Product, plan: LocalPlan, scheduler: Scheduler, monitor: Monitor, timeline: Timeline
     ) -> None:
+        # `route(side, tile)` gives a tile's route. Those of the present and the coming tiles are remembered.
         self.route = lru_cache(64 * len(plan.lanes))(partial(Route, product, plan))
         self._plan = plan
         self._scheduler = scheduler
@@ -145,7 +151,10 @@ class HostCache:
         self._unread_entries.clear()
 
     def _claim(self, request: Request, waiting_since: float) -> list[_Entry] | None:
-        """Hold the entries of a step's blocks, or return None if the lane must go on waiting for buffers."""
+        """Hold the entries of a step's blocks, or return None if the lane must go on waiting for buffers.
+
+        A lane that has run out of patience, or is deadlocked, ends the cache's strictness and tries again.
+        """
         if not self._try_to_add_all(request):
             has_patience = time.perf_counter() - waiting_since < self._patience_seconds
             if has_patience and not self._is_deadlocked():
@@ -177,6 +186,7 @@ class HostCache:
         return not any(entry.readers for pool in self._pools.values() for entry in pool)
 
     def _allow_eviction(self) -> None:
+        """Stop being strict, for the rest of the run."""
         if self._is_strict:
             log.info("the lanes are out of step, so some blocks will be read again")
             self._is_strict = False
@@ -222,10 +232,15 @@ class HostCache:
         return index
 
     def _is_within_reach(self, route: Route, index: int, k: int) -> bool:
+        """Tell whether a block is near enough to a tile that has come to `k` to be read ahead for it."""
         return route.scope is None or route.serial(index) < route.first_needed(k) + self._reach(route.owner)
 
     def _reach(self, side: Side) -> int:
-        """Return how many blocks a tile may have ahead of it, so that a stalled lane leaves others theirs."""
+        """Return how many blocks a tile may have ahead of it, so that a stalled lane leaves others theirs.
+
+        That is an equal share of the pool, but at least the `buffers_per_scope` with which a scope can go on.
+        `open_scopes` is the number of scopes that are in progress at once.
+        """
         blocks = self._plan.reading.blocks[side]
         sharers = blocks.open_scopes if self._is_strict else len(self._plan.lanes)
         return max(blocks.buffers_per_scope, blocks.buffers // sharers)
@@ -302,6 +317,8 @@ class HostCache:
         if not first_needed:
             return False
         blocks = self._plan.reading.blocks[side]
+        # The hindmost tile needs the `buffers_per_scope` serials from its first on. Blocks beyond those may
+        # have only the rest of the pool.
         first_ahead = min(map(min, first_needed.values())) + blocks.buffers_per_scope
         ahead = sum(1 for entry in self._pools[side] if entry.serial >= first_ahead and entry not in spent)
         return serial >= first_ahead and ahead >= blocks.buffers - blocks.buffers_per_scope

@@ -1,4 +1,9 @@
-"""Hand the sums that lanes finish to the form and its writer, and journal what has become durable."""
+"""Hand the sums that lanes finish to the form and its writer, and journal what has become durable.
+
+A *lane* is one device's pipeline. It sums a *tile* of C over a range of the inner dimension k, and sends it
+off in *strips* of rows. The *form* decides what is kept of the sums: its *epilogue* runs on the device, and
+turns a strip into the *parts* that are downloaded, such as all of its sums or only the best of each row.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -54,6 +59,7 @@ class Delivery(Receiver):
         return self._writer.side_input(box)
 
     def epilogue(self, strip: Strip) -> Iterator[tuple[Tensor, ...]]:
+        """Run the form's epilogue, and tell it whether all of C or only one triangle is computed."""
         parts = self._product.form.epilogue(strip._replace(coverage=self._product.coverage))
 
         def next_part() -> tuple[Tensor, ...]:
@@ -67,6 +73,7 @@ class Delivery(Receiver):
         self._timeline.count("bytes_written", self._writer.put(box, parts))
 
     def commit(self, tile: Tile) -> None:
+        """Journal whatever the writer has now made durable, and note if a selection has left out a NaN."""
         for finished in self._writer.commit(tile.box):
             self._checkpoint.record_finished(finished)
         if self._writer.saw_nan:

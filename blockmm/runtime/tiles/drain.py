@@ -3,6 +3,10 @@
 A tile leaves in *strips* of rows, and the epilogue may yield several *parts* for each. The host stores one
 part while the device works on the next. A *fused* tile is not finished beforehand: each strip is multiplied
 only as it is drained.
+
+A *tile* is a rectangle of C, and a *lane* is the pipeline that computes tiles on one device. The *epilogue*
+is the receiver's work on the device, which decides what is downloaded: all of the sums, or a *selection*. Its
+*side input* is a vector that it needs from the host, such as a cutoff for each row.
 """
 
 import threading
@@ -80,6 +84,7 @@ class Drain:
         self.scheduler.finish(self.state, tile)
 
     def _store(self, tile: Tile, arrived: _Arrived, is_last: bool) -> None:
+        """Give the receiver every part that has arrived, and commit the tile after its last."""
         with self.timeline.host_span("write", f"{self.state.name} write"):
             while arrived:
                 strip, parts = arrived.popleft()
@@ -102,7 +107,11 @@ class Drain:
             yield from self._part_downloads(sums, strip)
 
     def _part_downloads(self, sums: TileSums, strip: Strip) -> Iterator[_Download]:
-        """Queue the epilogue and the download of each of its parts. Check the strip before yielding any."""
+        """Queue the epilogue and the download of each of its parts. Check the strip before yielding any.
+
+        The check compares a few sampled entries with the host's own sums. They are downloaded first, and
+        compared once the first part has been queued.
+        """
         unchecked = sums.samples(strip)
         parts = self.receiver.epilogue(strip)
         samples_arrival: Arrival = nothing

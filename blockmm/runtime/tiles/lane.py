@@ -1,4 +1,9 @@
-"""One lane's work on tiles: its thread feeds the device, while other threads drain the finished tiles."""
+"""One lane's work on tiles: its thread feeds the device, while other threads drain the finished tiles.
+
+A *lane* is one pipeline of work on one device, and a *tile* is a rectangle of C. A tile is summed in an
+*accumulator*, in *steps* along the inner dimension k, each of which multiplies a *panel* of A by one of B. A
+*fused* tile has only one step, and is multiplied a few rows at a time as it is drained.
+"""
 
 from collections import deque
 from collections.abc import Iterator
@@ -73,10 +78,12 @@ class TileLane:
         draining: deque[Future[Buffer]] = deque()
 
         def drain_and_free(sums: TileSums) -> Buffer:
+            # This may run on a drain thread, which must be prepared to use the device.
             lane.device.attach()
             drain.run(sums)
             return sums.buffer
 
+        # Fused tiles take turns at the device, so one can be multiplied while another's last rows are stored.
         drain_threads = shape.accumulators if shape.is_fused else 1
         with ThreadPoolExecutor(drain_threads, f"blockmm {lane.name} drain") as drainers:
             while True:
@@ -105,7 +112,11 @@ class TileLane:
 
     @contextmanager
     def _steps_queued(self, sums: TileSums, loader: Loader) -> Iterator[None]:
-        """Load and queue all of a tile's steps. A fused tile's panels are held until the context ends."""
+        """Load and queue all of a tile's steps. A fused tile's panels are held until the context ends.
+
+        After each step the lane's `demand` says from which k on it still needs panels, so that the cache can
+        free what lies behind and read further ahead.
+        """
         tile = sums.tile
         demand = self.state.demand
         assert demand

@@ -1,4 +1,9 @@
-"""Bring the two panels of each step from the host cache to a lane's device."""
+"""Bring the two panels of each step from the host cache to a lane's device.
+
+A *lane* is one pipeline of work on one device. It sums a *tile* of C in *steps* along the inner dimension k.
+A *panel* is the part of an operand that one step multiplies, and a *slot* is a device's buffer for one. The
+cache holds *blocks* of whole panels, and a *route* finds those of one tile and operand.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -55,6 +60,7 @@ class Loader:
                 for route, block in zip(routes, blocks, strict=True)
             ]
             for route, view in zip(routes, views, strict=True):
+                # No reader thread copies a mapped panel, so its bytes are counted here.
                 if route.is_mapped:
                     self.lane.timeline.count("bytes_read", view.nbytes)
             loaded = self._upload(demand.tile, views, [route.transform(step) for route in routes], slots)
@@ -64,6 +70,7 @@ class Loader:
             if self.stationary in demand.sides:
                 self._stationary_panels[step] = loaded[self.stationary]
             yield (
+                # `demand.sides` leaves out an operand whose panel is on the device from an earlier tile.
                 loaded.get("a") or self._stationary_panels[step],
                 loaded.get("b") or self._stationary_panels[step],
             )

@@ -1,4 +1,8 @@
-"""Put together the scheduler, the host cache and the lanes that compute a plan's tiles, and run them."""
+"""Put together the scheduler, the host cache and the lanes that compute a plan's tiles, and run them.
+
+A *tile* is a rectangle of C, and a *lane* is the pipeline that computes tiles on one device. Reader threads
+fill the host cache with the operands, and the `receiver` takes the finished sums.
+"""
 
 from collections.abc import Iterable
 from functools import partial
@@ -26,7 +30,7 @@ def run_tiles(
     heartbeat: Heartbeat = lambda: None,
     self_test: SelfTest = lambda kernel, processor: processor,
 ) -> None:
-    """Compute `tiles`, which are the plan's or parts of them, under the caller's `switches.arithmetic`."""
+    """Compute `tiles`, which are the plan's or parts of them, under the caller's `switches.run_settings`."""
     monitor = Monitor()
     scheduler = Scheduler(plan, tiles, lane_names(plan.devices), monitor)
     if scheduler.is_finished:

@@ -12,6 +12,7 @@ class Remainder:
     """The part of C that lies outside some finished rectangles."""
 
     def __init__(self, finished: Iterable[Box]) -> None:
+        """Join the rectangles side by side, and then, by transposing them, one above another."""
         # Tiles finish more or less in order, so even a million of them join into a few rectangles.
         joined_across = _join_sideways(finished)
         self._finished = [box.T for box in _join_sideways(box.T for box in joined_across)]
@@ -33,7 +34,11 @@ class Remainder:
         return parts
 
     def tiles(self, tiles: Iterable[Tile], problem: Problem) -> Iterator[Tile]:
-        """Yield what is left of each tile, except for parts in which the problem computes no entry."""
+        """Yield what is left of each tile, except for parts in which the problem computes no entry.
+
+        A tile is a rectangle of C with a range of the inner dimension. Of a symmetric C, only the upper
+        triangle may be computed, so parts below the diagonal have no work.
+        """
         for tile in tiles:
             for box in self.of(tile.box):
                 if problem.work(part := Tile(*box, tile.depth)):

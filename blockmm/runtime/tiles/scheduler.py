@@ -1,4 +1,9 @@
-"""Give tiles to lanes as they become free, and take them back from lanes that fail."""
+"""Give tiles to lanes as they become free, and take them back from lanes that fail.
+
+A *tile* is a rectangle of C with a range of the inner dimension k, and a *lane* is the pipeline that computes
+tiles on one device. A *panel* is a piece of A or B that is uploaded at once. In some plans one operand is
+*stationary*: its *lines* (rows of A or columns of B) stay on a device from tile to tile.
+"""
 
 from collections import deque
 from collections.abc import Iterable
@@ -109,6 +114,7 @@ class Scheduler:
         return sum(1 for lane in self.lanes if lane.demand or self._next_for(lane))
 
     def _refill(self) -> None:
+        """Draw tiles from the plan, which makes them lazily, until enough are pending."""
         missing = _LOOKAHEAD * self._schedule.lanes - len(self._pending)
         self._pending += islice(self._tiles, max(0, missing))
 
@@ -117,10 +123,12 @@ class Scheduler:
         if not self._pending:
             return None
         unfinished = [tile for other in self.lanes for tile in other.unfinished]
+        # The schedule expects the asking lane's lines first, and then those of every lane.
         stationary_lines = [other.stationary_lines for other in (lane, *self.lanes)]
         return self._schedule.next_tile(self._pending, unfinished, stationary_lines)
 
     def _assign_next(self, lane: LaneState) -> Tile | None:
+        """Give a lane the pending tile that the schedule chooses, if it chooses one."""
         tile = self._next_for(lane)
         if tile is None:
             return None
@@ -135,11 +143,13 @@ class Scheduler:
             for rows in cut(whole.rows, lane.shape.rows)
             for columns in cut(whole.columns, lane.shape.columns)
         )
+        # Where only a triangle of C is computed, parts below the diagonal have no work.
         tile, *others = filter(self._schedule.problem.work, parts)
         self._pending.extendleft(reversed(others))
         self._changed.notify_all()
         stationary_lines = tile.lines(lane.shape.stationary) if lane.shape.stationary else None
         has_them_already = stationary_lines and stationary_lines == lane.stationary_lines
+        # The schedule may skip the stationary operand only if this lane really holds those lines.
         sides = self._schedule.sides_loaded(tile) if has_them_already else SIDES
         lane.demand = Demand(tile, sides, tile.depth.start)
         lane.stationary_lines = stationary_lines

@@ -2,6 +2,9 @@
 
 A small C with a huge k is split so, to give every lane work. The sum so far is saved now and then, so that
 an interrupted run can go on from it.
+
+k is the inner dimension. A *lane* is one device's pipeline, and computes *tiles*: rectangles of C, each over
+one range of k, its `depth`. The *epilogue* turns *strips* of rows of the total into what is stored.
 """
 
 import threading
@@ -56,12 +59,14 @@ class SplitKReduction(Receiver):
         self._adding = threading.RLock()
 
     def put(self, box: Box, depth: range, parts: tuple[Array, ...]) -> None:
+        """Copy a strip's raw sums into the array for its range of k."""
         with self._allocating:
             if depth not in self._partial_sums:
                 self._partial_sums[depth] = self._free_array()
         copy_into(self._partial_sums[depth][box.within(self._whole)], parts[0])
 
     def _free_array(self) -> Array:
+        """Return an array of C's shape with any contents: that of a range which was added, or a new one."""
         if self._spare_arrays:
             return self._spare_arrays.pop()
         return system.allocate_matrix(self._whole.shape, self._dtype)
@@ -71,6 +76,10 @@ class SplitKReduction(Receiver):
         return self._plan.problem.work(Tile(*box, range(1)))
 
     def commit(self, tile: Tile) -> None:
+        """Count a tile, add every range that is whole and next in order, and deliver or save the total.
+
+        Entries are counted rather than tiles, since a lane may take a tile in parts.
+        """
         with self._adding:
             self._committed_entries[tile.depth] += self._entry_count(tile.box)
             self._committed_tiles[tile.depth] += 1
@@ -85,6 +94,7 @@ class SplitKReduction(Receiver):
                 self.save()
 
     def _add_next_range(self) -> None:
+        """Add the earliest range's sums to the total. If there is no total yet, they become it."""
         if self._spoilt_by:
             raise self._spoilt_by
         depth = self._ranges_to_add[0]
@@ -102,6 +112,7 @@ class SplitKReduction(Receiver):
             raise
 
     def _is_time_to_save(self, total: Array) -> bool:
+        """Tell whether a save would cost only a small share of the time since the last, or is overdue."""
         save_seconds = _FLUSH_SECONDS + total.nbytes / _SAVE_RATE
         interval = min(_LONGEST_UNSAVED_SECONDS, TUNING.work_per_save * save_seconds)
         return time.monotonic() - self._saved_at > interval

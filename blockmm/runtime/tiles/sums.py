@@ -1,4 +1,10 @@
-"""The two ways in which a lane computes a tile's sums: step by step along k, or strip by strip."""
+"""The two ways in which a lane computes a tile's sums: step by step along k, or strip by strip.
+
+A *lane* is one device's pipeline, and a *tile* is a rectangle of C. Each *step* multiplies a *panel* of A by
+one of B, over a range of the inner dimension k. A panel lies in a *slot* on the device. A *strip* is some
+rows of the tile, on which the *epilogue* then runs to decide what is downloaded. A device's *pitch* is the
+multiple to which it wants rows padded and aligned. The *coverage* is all of C, or only its upper triangle.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -64,7 +70,7 @@ class TileSums(ABC):
     def add_step(self, step: range, a: Loaded, b: Loaded) -> None:
         """Take the panels for one range of k."""
         self.check.add_step(a.sample, b.sample)
-        # An engine that may split a step counts for itself, as it chooses.
+        # The statistics count classical steps and Strassen's. An engine that may use either counts its own.
         if self._kernel.traits.products_per_step == 1:
             self._lane.timeline.count("classical_steps")
 
@@ -87,10 +93,11 @@ class Accumulated(TileSums):
         super().__init__(tile, multiplier, buffer)
         self._space = self._lane.arena(buffer)
         self._sums = self._space.take(tile.box.shape, self._dtype)
+        # A tile that crosses the diagonal is multiplied in bands of rows, to skip most of what lies below it.
         band_count = self._kernel.traits.diagonal_bands
         pitch = self._lane.processor.traits.pitch
         self._bands = _diagonal_bands(tile, multiplier.problem.coverage, band_count, pitch)
-        # Otherwise the first step overwrites all of the sums.
+        # Bands only add, and an empty k has no step. Otherwise the first step overwrites all of the sums.
         if self._bands or not tile.depth:
             with self._lane.device.compute.using(buffer):
                 self._sums.zero_()
@@ -110,6 +117,7 @@ class Accumulated(TileSums):
         self._multiplier.record(tile._replace(depth=step), shapes or [tile.box.shape])
 
     def end_steps(self) -> None:
+        """Copy the entries that the host will check into a small dense matrix beside the sums."""
         sampled = self._sums[self.check.positions]
         # They are gathered here, since a copy on the drain's stream would wait for the next tile's product.
         with self._lane.device.compute.using(self.buffer):
@@ -119,6 +127,7 @@ class Accumulated(TileSums):
         return Strip(self._sums[within(box.rows, self.tile.rows)], box)
 
     def samples(self, strip: Strip) -> SampledEntries | None:
+        """Give all of the tile's sampled entries with its first strip, so that no strip is stored before."""
         is_first = strip.box.rows.start == self.tile.rows.start
         return SampledEntries(slice(None), self._samples) if is_first else None
 
@@ -132,11 +141,13 @@ class Fused(TileSums):
     _prepared: tuple[Panel, Panel, Arena] | None = None  # both panels, and what they left of the workspace
 
     def add_step(self, step: range, a: Loaded, b: Loaded) -> None:
+        """Sample the panels for the check, and remember them for `strip`, which multiplies them."""
         super().add_step(step, a, b)
         self._a = a
         self._b = b
 
     def strip(self, box: Box) -> Strip:
+        """Queue the product of these rows, over the last strip's sums. The epilogue also gets the panels."""
         multiplier = self._multiplier
         rows = within(box.rows, self.tile.rows)
         # Columns that need not be computed are skipped, as far as the pitch of the rest allows.
@@ -164,11 +175,13 @@ class Fused(TileSums):
         return a, b, scratch
 
     def samples(self, strip: Strip) -> SampledEntries | None:
+        """Gather the sampled entries whose rows lie in this strip, since no other strip is on the device."""
         row_positions, column_positions = self.check.positions
         sampled_rows = self.tile.rows[row_positions]
         strip_rows = strip.box.rows
 
         def samples_before(row: int) -> int:
+            """Count the sampled rows above a row of C. Past the last, it may overshoot, as a slice may."""
             return max(0, ceil_div(row - sampled_rows.start, sampled_rows.step))
 
         in_strip = slice(samples_before(strip_rows.start), samples_before(strip_rows.stop))
