@@ -24,7 +24,7 @@ from blockmm.planning.cost import (
     stage_seconds,
     streaming_seconds,
 )
-from blockmm.planning.estimate import CONTENTION, penalties, small_chunk_penalty
+from blockmm.planning.estimate import CONTENTION, MAX_PARALLEL_COPIES, penalties, small_chunk_penalty
 from blockmm.planning.lane_time import LaneTimes
 from blockmm.planning.machine import Machine, Processor
 from blockmm.planning.memory import usable
@@ -278,7 +278,9 @@ def _ways_to_fetch(problem: Problem, machine: Machine, side: Side, parts: int) -
     if not operand.access.is_cached:
         return _Fetching(copied_bytes=0)
     nbytes = problem.coverage.share * lines * depth * operand.item_bytes
-    copied_bytes = nbytes / machine.threads_per_lane  # All of a lane's threads could take part.
+    # Several threads copy at once, though only a few of them gain anything on a single lane.
+    threads = min(machine.cores, MAX_PARALLEL_COPIES) if len(machine.lanes) == 1 else machine.threads_per_lane
+    copied_bytes = nbytes / threads
     # One stored row of a panel is enough to tell, unless the rows run along k.
     window_bytes = operand.window_bytes(ceil_div(lines, parts), depth if operand.rows_follow_depth else 1)
     if not 0 < window_bytes * len(machine.lanes) <= usable(machine.host_memory):

@@ -59,7 +59,10 @@ def tilings(problem: Problem, machine: Machine, tile_rows: int, tile_columns: in
             stationary_choices += stationary_sides(problem, machine, down, across)
         for accumulators, stationary in product(accumulator_counts, stationary_choices):
             one_step = LaneShape(tile_rows, tile_depth, tile_columns, strip_rows, accumulators, stationary)
-            for shape in _with_steps_that_fit(problem, machine, one_step):
+            shapes = list(_with_steps_that_fit(problem, machine, one_step))
+            if one_step not in shapes and _can_map_in_one_step(problem, machine, one_step):
+                shapes.insert(0, one_step)
+            for shape in shapes:
                 yield Tiling(shape, chunks, min(depth, round_up(tile_depth, shape.depth)))
 
 
@@ -175,14 +178,9 @@ def _with_steps_that_fit(problem: Problem, machine: Machine, one_step: LaneShape
     """
     lane, lanes = machine.roomiest, len(machine.lanes)
     host_bytes = usable(machine.host_memory)
-    depths = _step_depths(problem, lane, one_step)
-    # A single step that is too deep to be among those may still win, by mapping an operand.
-    if one_step.depth not in depths and _can_map_in_one_step(problem, lane, one_step):
-        yield one_step
-
     bytes_per_depth = one_step.rows * problem.a.item_bytes + one_step.columns * problem.b.item_bytes
     found = 0
-    for depth in depths:
+    for depth in _step_depths(problem, lane, one_step):
         shape = one_step._replace(depth=depth)
         memory = lane_memory(problem, shape, lane)
         panel_bytes = depth * bytes_per_depth
@@ -199,24 +197,23 @@ def _with_steps_that_fit(problem: Problem, machine: Machine, one_step: LaneShape
             return
 
 
-def _can_map_in_one_step(problem: Problem, lane: Processor, shape: LaneShape) -> bool:
-    """Return whether one step as deep as `shape` could map an operand from its file, and so not copy it.
+def _can_map_in_one_step(problem: Problem, machine: Machine, shape: LaneShape) -> bool:
+    """Return whether a step over all of k is possible, and would map an operand instead of reading it.
 
-    Only whole stored rows are mapped. If those run along k, a thin step would use too little of each, and its
-    panel is copied instead. The deep step must also fit the lane, and be short enough to stop promptly.
+    Such a step is worth trying even if it is deeper than the product needs, or leaves no room to cache that
+    operand, since mapped rows are neither copied nor cached.
     """
     if problem.forced_tile or shape.depth > _MAX_MAPPED_STEP_DEPTH:
         return False
-    # `window_bytes` is the size of the mapping for so many rows or columns, or 0 if they cannot be mapped.
-    has_mappable_rows = any(
-        operand.rows_follow_depth and operand.window_bytes(1, shape.depth)
-        for operand in (problem.a, problem.b)
-    )
-    return (
-        has_mappable_rows
-        and problem.kernel.step_seconds(shape.rows, shape.depth, shape.columns, lane) <= _MAX_PRODUCT_SECONDS
-        and lane_memory(problem, shape, lane).device_bytes <= usable(lane.memory)
-    )
+    operands = problem.a, problem.b
+    if not any(operand.rows_follow_depth and operand.window_bytes(1, shape.depth) for operand in operands):
+        return False
+    lane = machine.roomiest
+    if problem.kernel.step_seconds(shape.rows, shape.depth, shape.columns, lane) > _MAX_PRODUCT_SECONDS:
+        return False
+    memory = lane_memory(problem, shape, lane)
+    fits_host = len(machine.lanes) * memory.host_bytes <= usable(machine.host_memory)
+    return fits_host and memory.device_bytes <= usable(lane.memory)
 
 
 def _step_depths(problem: Problem, lane: Processor, one_step: LaneShape) -> list[int]:

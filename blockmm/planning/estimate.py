@@ -28,7 +28,7 @@ MAX_TILE_SECONDS = 240
 # Stages never overlap perfectly, so this share of every stage's time counts against a plan.
 CONTENTION = 0.04
 
-_MAX_PARALLEL_COPIES = 2  # Further reader threads queue for Python's lock.
+MAX_PARALLEL_COPIES = 2  # Further reader threads queue for Python's lock.
 _CORE_SHARE_OF_DISK_READ = 0.3  # A read from a disk occupies a core for this share of its time.
 # A result is slow to list and to read if its chunks are both smaller and more than this.
 _SMALL_CHUNK_BYTES = 25_000_000
@@ -121,7 +121,7 @@ def _read_timing(schedule: Schedule, machine: Machine, reading: Reading, side: S
 
     if is_read_between_steps(schedule, machine, side):
         # The product stands still for all the later reading, which a few threads share.
-        return _ReadTiming(first_step, first_patch, later / min(machine.cores, _MAX_PARALLEL_COPIES), 0.0)
+        return _ReadTiming(first_step, first_patch, later / min(machine.cores, MAX_PARALLEL_COPIES), 0.0)
     stalls = 0.0
     if blocks.buffers:
         # The lanes stand still while those blocks of the next step are read that have no spare buffer.

@@ -11,6 +11,7 @@ from blockmm.planning.bound import Bounds, floor_seconds, max_read_seconds
 from blockmm.planning.candidates import tilings
 from blockmm.planning.fitting import fit_lanes, plan_for_tiling, with_best_reading
 from blockmm.planning.gpus import describe_machine
+from blockmm.planning.layout import StorageLayout
 from blockmm.planning.reading import readings
 from blockmm.planning.schedules import schedules
 from blockmm.planning.search import MIN_GAIN, make_plan
@@ -107,6 +108,15 @@ def test_the_floor_lets_long_cached_rows_be_mapped_though_all_of_them_exceed_the
     machine, _ = cpu_machines(cores=8, host_memory=8 * GB, rate=560e9)
     problem = in_page_cache(problem_of((5929, 286_913, 24), "float64"), machine)
     assert floor_seconds(problem, machine) <= make_plan(problem, machine).seconds
+
+
+@pytest.mark.parametrize("cores", [1, 2, 8])
+def test_a_cached_matrix_times_a_vector_is_mapped_in_a_small_budget(cores):
+    machine, _ = cpu_machines(cores, 40 * MB, rate=100e9)
+    problem = problem_of((50_000, 1024, 1))
+    vector = replace(problem.b, layout=StorageLayout("memory", is_zero_copy=True))
+    plan = make_plan(replace(in_page_cache(problem, machine), b=vector), machine)
+    assert plan.reading.blocks["a"].shape.is_mapped
 
 
 def has_few_tiles(seed):
