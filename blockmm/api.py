@@ -262,11 +262,12 @@ def operator(
     host_memory: Budget | None = None,
     storage_rate: Budget | None = None,
     precision: str = "full",
+    trace: Location | None = None,
 ) -> "Operator":
     """Wrap `x` as a `scipy.sparse.linalg.LinearOperator`, which caches as much of it as the budgets allow.
 
     `x` is whatever `open_matrix` takes. `gram(v)` gives Aᴴ (A v) in one read of A. Use it in a `with`
-    block, or `close` it, to free its memory and its GPUs.
+    block, or `close` it, to free its memory and its GPUs, and to write any trace.
     """
     options = Options.parse(locals())
     from blockmm.algorithms.operator import Operator
@@ -293,6 +294,7 @@ def svd(
     zarr_format: int = 3,
     overwrite: bool = False,
     progress: ProgressOption = None,
+    trace: Location | None = None,
 ) -> Factors:
     """Find the `k` largest singular values of `x` and their vectors: `x ≈ u * s @ vt`.
 

@@ -35,7 +35,7 @@ from blockmm.planning.plan import Plan
 from blockmm.product import Product
 from blockmm.results.base import Outcome
 from blockmm.results.opening import open_result
-from blockmm.results.stats import Stats, write_trace
+from blockmm.results.stats import Stats
 from blockmm.resume import ProductJob
 from blockmm.runtime.base import Runtime
 from blockmm.runtime.progress import reporting
@@ -63,14 +63,8 @@ def execute(product: Product, runtime: Runtime, options: Options) -> Any:
     require_unrelated(job.result_store, inputs, options)
     if options.addend and "addend" in product.operands:
         _warn_of_misaligned_addend(product, options.addend)
-    try:
+    with timeline.traced_to(options.trace):
         done = _Run(product, job, runtime, options, timeline).reuse_or_compute()
-    except BaseException:
-        if options.trace and timeline.tally.counts["work"]:
-            write_trace(options.trace, timeline.tally)
-        raise
-    if options.trace:
-        write_trace(options.trace, timeline.tally)
     stats = Stats.of(timeline.tally, time.perf_counter() - start_time, done.tiles_resumed, done.plan.advice)
     location = job.result_store.location if job.result_store else None
     provenance = product.provenance(job.key, done.plan.step_depth)

@@ -359,7 +359,7 @@ class Options:
     trace: Path | None = _option(
         "Result",
         "Write a timeline that Perfetto opens.",
-        functions=_PRODUCTS,
+        functions=_COMPUTING,
         placeholder="FILE",
         parse=_parse_trace,
     )

@@ -6,6 +6,7 @@ gives M v, "backward" gives Mᵀ v, and "gram" gives Mᴴ (M v).
 
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from scipy.sparse.linalg import LinearOperator
 
 from blockmm.algorithms.pass_setup import open_passes, require_finite
 from blockmm.errors import InputError
+from blockmm.execute import require_unrelated
 from blockmm.formats.opening import open_matrix
 from blockmm.kernels.band import Direction
 from blockmm.kernels.gemm import summed_in
@@ -37,6 +39,7 @@ class _SharedState:
     are_passes_transposed: bool  # whether they run over the matrix's transpose
     timeline: Timeline
     dtype: DType
+    trace: Path | None
     seconds: float = 0.0  # spent in products so far
     is_known_finite: bool = False  # whether the matrix has been searched for NaN, and has none
 
@@ -58,14 +61,15 @@ class Operator(LinearOperator):  # type: ignore[misc]
     @classmethod
     def of(cls, matrix: Matrix, runtime: Runtime, options: Options) -> Self:
         """Plan the passes over a matrix. Nothing is read or allocated until the first product."""
-        timeline = Timeline()
+        require_unrelated(None, [matrix], options)
+        timeline = Timeline(keep_spans=options.trace is not None)
         passes, are_passes_transposed = open_passes(matrix, runtime, options, timeline)
         assert isinstance(passes, LocalPasses)
         if options.precision != "full":
             dtype = summed_in(options.precision)
         else:
             dtype = FLOAT64 if is_exact(matrix.dtype) else product_dtype(matrix.dtype)
-        return cls(_SharedState(matrix, passes, are_passes_transposed, timeline, dtype))
+        return cls(_SharedState(matrix, passes, are_passes_transposed, timeline, dtype, options.trace))
 
     @property
     def _runs_backward(self) -> bool:
@@ -84,8 +88,9 @@ class Operator(LinearOperator):  # type: ignore[misc]
         return Stats.total([Stats.of(self._shared.timeline.tally, self._shared.seconds, 0)])
 
     def close(self) -> None:
-        """Free its memory, its GPUs and its threads, which its transposes share."""
-        self._shared.passes.close()
+        """Free its memory, its GPUs and its threads, which its transposes share, and write any trace."""
+        with self._shared.timeline.traced_to(self._shared.trace):
+            self._shared.passes.close()
 
     def __enter__(self) -> Self:
         return self

@@ -105,20 +105,21 @@ class Svd:
         self._product = self._gram_product(matrix, self._destination)
         self._arguments = {"k": self._k, "tol": self._accuracy.tolerance, "seed": self._seed}
         self._job = ProductJob(self._product, self._arguments)
-        self._timeline = Timeline()
+        self._timeline = Timeline(keep_spans=options.trace is not None)
         self._passes_made = 0
 
     def run(self) -> Factors:
         """Compute the factors, or find them complete."""
         start_time = time.perf_counter()
         result_writer = ResultWriter(self._job, self._options.overwrite)
-        if self._result_store and result_writer.inspect() is Stored.INTACT:
-            result_writer.keep_published("input")
-            plan = None
-            provenance = self._result_store.provenance() or {}
-            arrays = self._destination.open({})
-        else:
-            plan, provenance, arrays = self._compute(result_writer)
+        with self._timeline.traced_to(self._options.trace):
+            if self._result_store and result_writer.inspect() is Stored.INTACT:
+                result_writer.keep_published("input")
+                plan = None
+                provenance = self._result_store.provenance() or {}
+                arrays = self._destination.open({})
+            else:
+                plan, provenance, arrays = self._compute(result_writer)
 
         values = np.asarray(arrays["s"])
         residuals = np.asarray(arrays["residuals"])
@@ -364,7 +365,8 @@ class Svd:
             self._report(work_before + progress.done, work_before + progress.total + self._work_of_last_pass)
 
         # A Gram product that another job left is of no use to anyone, so it is always overwritten.
-        result = execute_step(self._gram_step(), self._runtime, Options(overwrite=True, progress=report))
+        options = Options(overwrite=True, progress=report, trace=self._options.trace)
+        result = execute_step(self._gram_step(), self._runtime, options)
         self._timeline.tally.absorb(result.stats._tally)
         return np.asarray(result, FLOAT64)
 

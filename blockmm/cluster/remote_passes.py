@@ -55,7 +55,15 @@ class ClusterPasses(Passes):
             # Only in a backward pass does the block have a row for each row of A.
             share_of_block = block[within(share, wanted)] if direction == "backward" else block
             pickled = pickle.dumps(replace(self._product, region=region._replace(rows=share)))
-            return worker.run_pass, pickled, share, direction, share_of_block, keeps
+            return (
+                worker.run_pass,
+                pickled,
+                share,
+                direction,
+                share_of_block,
+                keeps,
+                self.timeline.keeps_spans,
+            )
 
         shares = cut(wanted, ceil_div(len(wanted), self.worker_count))
         parts: list[Array] = []

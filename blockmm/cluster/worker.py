@@ -85,7 +85,13 @@ def call(assignment: Assignment, pickled: bytes) -> Any:
 
 
 def run_pass(
-    assignment: Assignment, pickled: bytes, rows: range, direction: Direction, block: Array, keeps: bool
+    assignment: Assignment,
+    pickled: bytes,
+    rows: range,
+    direction: Direction,
+    block: Array,
+    keeps: bool,
+    keep_spans: bool,
 ) -> tuple[str, Tally, Array]:
     """Multiply a block by the product's rows, which stay here for the next pass.
 
@@ -94,6 +100,7 @@ def run_pass(
     """
     with _turn() as (worker, stop_if_cancelled):
         kept = Tenants.of(worker).passes(assignment, rows, lambda: pickle.loads(pickled), keeps)
+        kept.timeline.keeps_spans = keep_spans
         tally = kept.timeline.tally = Tally()
         result = kept.passes.run(direction, block, heartbeat=stop_if_cancelled)
     return str(worker.name), tally, result

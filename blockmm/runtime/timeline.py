@@ -9,8 +9,9 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
-from blockmm.results.stats import Span, Tally
+from blockmm.results.stats import Span, Tally, write_trace
 
 
 class Timeline:
@@ -72,6 +73,18 @@ class Timeline:
                 if not self._threads_in.total():
                     self.tally.disk_seconds += end - self._disk_active_since
                 self._keep_span(track, stage, start, end)
+
+    @contextmanager
+    def traced_to(self, path: Path | None) -> Iterator[None]:
+        """Write a trace of the enclosed work, if there is a path. A failure before any work leaves none."""
+        try:
+            yield
+        except BaseException:
+            if path and self.tally.counts["work"]:
+                write_trace(path, self.tally)
+            raise
+        if path:
+            write_trace(path, self.tally)
 
     def _keep_span(self, track: str, stage: str, start: float, end: float) -> None:
         if self.keeps_spans:

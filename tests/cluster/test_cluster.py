@@ -347,9 +347,12 @@ def test_a_worker_that_is_killed_mid_task_or_joins_late_changes_nothing(client, 
 @pytest.mark.parametrize("out", [None, "f.zarr"])
 def test_svd(client, out):
     x = TALL * 9 + 1
-    factors = blockmm.svd(blockmm.open_matrix(saved("x", x)).standardize(), out, k=4, client=client)
+    factors = blockmm.svd(
+        blockmm.open_matrix(saved("x", x)).standardize(), out, k=4, client=client, trace="t.json"
+    )
     assert_agrees(factors, (x - x.mean(0, float)) / x.std(0, float))
     assert len(factors.stats.devices) == 2
+    assert all(f"{lane} multiply" in Path("t.json").read_text() for lane in factors.stats.devices)
     # For the statistics, for all the passes that follow, and for the long vectors.
     assert factors.stats.bytes_read <= 4 * x.nbytes
     assert not lanes_alive(client)

@@ -1,12 +1,15 @@
 """What tiles and passes share: interrupts, lost lanes, buffers that shrink, and notices."""
 
+import json
 import os
 import signal
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
+import zarr
 
 import blockmm
 from blockmm.algorithms.pass_setup import open_passes
@@ -136,3 +139,18 @@ def test_work_goes_to_the_gpu_that_is_faster_in_its_type(virtual, trusting, smal
         bands = {lane: figures["tiles"] for lane, figures in op.stats.devices.items()}
     assert bands[faster] > sum(bands.values()) / 2
     assert blockmm.plan(X.astype(dtype), V).devices == (faster,)
+
+
+def traced_products(path):
+    return sum(event["name"] == "multiply" for event in json.loads(Path(path).read_text())["traceEvents"])
+
+
+def test_passes_write_a_trace(small_bands):
+    with blockmm.operator(saved("x", X), trace="operator.json") as op:
+        op.gram(op.gram(V))
+    assert traced_products("operator.json") == op.stats.tiles_computed > 2
+    factors = blockmm.svd("x.npy", k=2, trace="svd.json")
+    assert traced_products("svd.json") >= factors.stats.tiles_computed > 2
+    zarr.create_array("x.zarr", data=X)
+    with pytest.raises(ValueError, match="over or into a matrix"):
+        blockmm.operator("x.zarr", trace="x.zarr/trace.json")
