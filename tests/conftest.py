@@ -93,9 +93,10 @@ def _lanes(request, virtual):
     if kind == "cpu":
         yield ",".join(["cpu"] * count)
     elif kind == "virtual":
-        if count > 1:
-            request.getfixturevalue("trusting")  # The case with one GPU runs the same self-test.
-        cuda = virtual(count, seed=request.node.name)
+        # blockmm tests a GPU once a process, and knows it by its UUID. So these pass each self-test only
+        # once.
+        gpus = [VirtualCard(uuid=f"shared-{index}") for index in range(count)]
+        cuda = virtual(gpus, seed=request.node.name)
         yield "all"
         assert cuda.synchronous_copies == 0
     else:

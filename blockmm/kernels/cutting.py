@@ -46,11 +46,11 @@ def within_32_bit_offsets(call: Call, granule: int) -> Iterator[Call]:
 
     Cuts fall on multiples of `granule` where they can, which keeps the parts' rows aligned.
     """
-    matrix, dimensions = max(call.matrices, key=lambda each: reach(each[0].shape, each[0].stride()))
-    if reach(matrix.shape, matrix.stride()) <= TUNING.max_operand_entries:
+    reaches = [reach(matrix.shape, matrix.stride()) for matrix in (call.out, call.a, call.b)]
+    if max(reaches) <= TUNING.max_operand_entries:
         yield call
         return
-    # The cut goes across the axis that contributes most to the span of the widest-spanning matrix.
+    matrix, dimensions = call.matrices[reaches.index(max(reaches))]
     axis = max(range(2), key=lambda axis: (matrix.shape[axis] - 1) * matrix.stride(axis))
     length = matrix.shape[axis]
     middle = round_up(length // 2, granule) if length > 2 * granule else length // 2

@@ -9,6 +9,7 @@ does so.
 """
 
 import zlib
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ from blockmm.util.geometry import Tile
 _MIN_LINES_PER_SAMPLE = 64  # so that checking a small tile costs little beside multiplying it
 
 
+@lru_cache(maxsize=1024)  # An operator asks about the same bands in every pass.
 def sampled_lines(lines: range) -> slice:
     """Choose a few evenly spaced rows or columns of a tile, counted from its first."""
     count = max(1, min(SAMPLES, len(lines) // _MIN_LINES_PER_SAMPLE))

@@ -278,7 +278,7 @@ def test_bytes_are_durable_before_the_journal_speaks_of_them(monkeypatch):
     blockmm.matmul(*FILES, tile=TILE)
     stored = lambda key: ["sync file", f"move to {key}", "sync result"]  # noqa: E731
     assert events == [
-        *("sync journal", "sync c.zarr.partial", "sync ."),
+        *("sync c.zarr.partial", "sync journal", "sync c.zarr.partial", "sync ."),
         *(*stored("c.0.0"), "sync journal", *stored("c.1.0"), "sync journal"),
         *(*stored("zarr.json"), "move to c.zarr", "sync ."),
     ]
