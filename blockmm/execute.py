@@ -82,7 +82,8 @@ def execute_step(product: Product, runtime: Runtime, options: Options) -> Any:
         if ResultWriter(ProductJob(product), overwrite=False).inspect() is Stored.INTACT:
             options = replace(options, overwrite=False)
         else:
-            # An object store replaces no result, but nobody has been given this one.
+            # `overwrite` alone would not do on an object store, where a published result is never replaced.
+            # This one is private to the larger job, so it is safe to delete.
             result_store.remove()
     return execute(product, runtime, options)
 
@@ -152,7 +153,8 @@ class _Run:
 
     def _can_check_entries(self, chosen: Product, plan: Plan) -> bool:
         """Tell whether the operands are at hand to recompute some entries of the published result."""
-        # The operands of a chain's last product are gone, and can only be described.
+        # A finished chain, such as (A @ B) @ C, has deleted its intermediate A @ B. When it is run again, a
+        # `DescribedSource` stands in for that, which has a shape and a type but no entries.
         if any(isinstance(source, DescribedSource) for source in self._product.sources):
             return False
         # Text that does not fit in memory is not parsed again only for a spot check.
@@ -245,7 +247,7 @@ class _Run:
 
             self._runtime.compute(product, plan, writer, checkpoint, self._timeline, heartbeat)
         checkpoint.flush(at_any_cost=True)
-        # This counts the tiles that ended after a selection had first left out an entry for being NaN.
+        # This count is positive if a selection has left out any entry for being NaN.
         if counts["tiles_after_nan"]:
             for notice in self._runtime.call(_nan_notices, product):
                 log.warning("%s", notice)

@@ -165,9 +165,11 @@ class Product:
         )
 
     def raw_sums(self) -> "Product":
-        """Return the product whose result, in memory, is this one's sums before any metric or form.
+        """Return the product whose result, in memory, is this one's sums as the kernel leaves them.
 
-        A symmetric one is computed on its triangle, whichever tiles this product covers.
+        A cluster's task computes this where k is split, since the client must add up the ranges of k before
+        the form can see them. The operands' transforms still apply. A symmetric product is computed on its
+        triangle, whichever tiles this product covers.
         """
         dtype = self.form.sums.dtype
         sums = Sums(ResultShape(self.form.sums.shape.sides), dtype, dtype, self.form.sums.depth)
@@ -327,6 +329,6 @@ def open_operands(
     return left, right, ResultShape((left.sides[0], right.sides[1]), kept), self_column
 
 
-def reference_for(metric: str) -> ScoreCheck | None:
+def score_check_for(metric: str) -> ScoreCheck | None:
     """Return how the scores of the metric with this name are verified, unless they are plain products."""
     return METRICS[metric].check

@@ -12,7 +12,7 @@ from blockmm.formats.opening import open_matrix
 from blockmm.forms.dense import addend_of, as_result
 from blockmm.matrix.queries import prepare_sources, resident_bytes
 from blockmm.options import Options
-from blockmm.product import open_operands, reference_for
+from blockmm.product import open_operands, score_check_for
 from blockmm.results.dense import Result
 from blockmm.runtime.base import Runtime
 from blockmm.store.opening import result_store_at
@@ -54,7 +54,7 @@ def verify_result(
     longest_sum = provenance.get("longest_sum", Rounding.assumed_sum(left.sides[1]))
     rounding = Rounding(summed_dtype, options.precision, options.strassen, longest_sum)
     addend = addend_of(options, shape)
-    claim = Claim(left, right, rounding, options.alpha, options.beta, addend, reference_for(options.metric))
+    claim = Claim(left, right, rounding, options.alpha, options.beta, addend, score_check_for(options.metric))
 
     # Two matrices may share a source, which is then prepared and counted once.
     matrices = [matrix for matrix in (left, right, result, addend) if matrix]

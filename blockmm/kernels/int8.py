@@ -64,7 +64,7 @@ def subtract_128(unsigned_bytes: Tensor) -> None:
 def without_gaps(operand: Tensor, scratch: Arena) -> Tensor:
     """Return some lines of a packed operand, copied if they are contiguous in neither order.
 
-    On a GPU they are contiguous already.
+    `torch._int_mm` is only given dense operands. On a GPU, packed lines are contiguous already.
     """
     if operand.is_contiguous() or operand.T.is_contiguous():
         return operand

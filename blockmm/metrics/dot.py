@@ -29,7 +29,11 @@ class DotProduct(Metric):
         return Computation(a, b, kernel, kernel, kernel.arithmetic.accumulator_dtype, result_dtype)
 
     def _for_sums_in(self, summed: DType, a: Matrix, b: Matrix) -> tuple[Matrix, Matrix]:
-        """Return the operands with the metric's own transforms as precise as the sums will be."""
+        """Return the operands with the metric's own transforms as precise as the sums will be.
+
+        The plain dot product has no transforms. The cosine overrides this, to normalise in float64 if need
+        be.
+        """
         return a, b
 
 
@@ -61,7 +65,7 @@ def _summed_dtype(plain: DType, result: DType, was_asked_for: bool, precision: s
         return plain
     if result.kind == "c" and plain.kind != "c":
         return np.finfo(result).dtype  # Only the factors or the addend are complex.
-    # The kernel will sum in float32 anyway. It is given the operands' type, to warn if that is another.
+    # The kernel will sum in float32 anyway. It is given the operands' type, to warn if that is wider.
     if precision in REDUCED_UNITS and not was_asked_for:
         return plain
     return result
