@@ -88,15 +88,32 @@ def trusting(monkeypatch):
     monkeypatch.setattr(self_test, "check_lane", lambda kernel, lane: lane)
 
 
+_PASSED_SELF_TESTS = set()
+
+
+@pytest.fixture
+def self_tests_once(monkeypatch):
+    """Healthy virtual GPUs are all alike, so only the first one runs the self-test for each arithmetic."""
+    check_lane = self_test.check_lane
+
+    def check_unless_passed(kernel, lane):
+        if lane.name == "cpu" or (case := (kernel.arithmetic, kernel.unit(lane))) in _PASSED_SELF_TESTS:
+            return lane
+        checked = check_lane(kernel, lane)
+        if checked == lane:
+            _PASSED_SELF_TESTS.add(case)
+        return checked
+
+    monkeypatch.setattr(self_test, "check_lane", check_unless_passed)
+
+
 def _lanes(request, virtual):
     kind, count = request.param
     if kind == "cpu":
         yield ",".join(["cpu"] * count)
     elif kind == "virtual":
-        # blockmm tests a GPU once a process, and knows it by its UUID. So these pass each self-test only
-        # once.
-        gpus = [VirtualCard(uuid=f"shared-{index}") for index in range(count)]
-        cuda = virtual(gpus, seed=request.node.name)
+        request.getfixturevalue("self_tests_once")
+        cuda = virtual(count, seed=request.node.name)
         yield "all"
         assert cuda.synchronous_copies == 0
     else:

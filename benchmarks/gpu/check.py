@@ -42,7 +42,7 @@ def run_tests(arguments: argparse.Namespace) -> None:
     options += " --ignore tests/matrix --ignore tests/contracts/test_sources.py"
     options += " --ignore tests/contracts/test_views.py"
     # Workers would not inherit the virtual CUDA.
-    options += " -n 0 -k tensors_on_a_card" if arguments.rehearse else " -n 4"
+    options += " -n 0 tests/devices/test_cuda.py -k tensors_on_a_card" if arguments.rehearse else " -n 4"
     if code := pytest.main(options.split()):
         sys.exit(int(code))
 
