@@ -70,6 +70,7 @@ class ProductJob(Job):
             log.debug("%s does not open: %r", self._destination.name, error)
             return Stored.DAMAGED
         sums = self._product.form.sums
+        # Version 1 left the shape out of its job key, so another job's result may have matched until here.
         if old_formats.has_other_shape(provenance, arrays, sums.shape, sums.result_dtype):
             return Stored.ABSENT
         return Stored.INTACT
@@ -113,7 +114,8 @@ class ProductJob(Job):
         lost = self._destination.damaged_boxes(history.manifests, is_thorough=True)
         if not lost and history.sums and self._destination.damaged([history.sums], is_thorough=True):
             # The saved sums of a split k are damaged. The journal has no record for that alone. But any lost
-            # rectangle voids the sums too, since they leave finished work out, so an empty one is reported.
+            # rectangle voids the sums too, since they cover only the part of C that was unfinished. So an
+            # empty rectangle is reported.
             lost = [Box.of((0, 0))]
         for box in lost:
             history.forget(box)

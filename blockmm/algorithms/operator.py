@@ -61,6 +61,7 @@ class Operator(LinearOperator):  # type: ignore[misc]
     @classmethod
     def of(cls, matrix: Matrix, runtime: Runtime, options: Options) -> Self:
         """Plan the passes over a matrix. Nothing is read or allocated until the first product."""
+        # An operator stores no result, so this only keeps a trace from being written over the matrix.
         require_unrelated(None, [matrix], options)
         timeline = Timeline(keep_spans=options.trace is not None)
         passes, are_passes_transposed = open_passes(matrix, runtime, options, timeline)
@@ -85,7 +86,9 @@ class Operator(LinearOperator):  # type: ignore[misc]
     @property
     def stats(self) -> Stats:
         """The figures of all its products so far, added up."""
-        return Stats.total([Stats.of(self._shared.timeline.tally, self._shared.seconds, 0)])
+        live = Stats.of(self._shared.timeline.tally, self._shared.seconds, tiles_resumed=0)
+        # `total` copies the tally, so that later products do not change what the caller holds.
+        return Stats.total([live])
 
     def close(self) -> None:
         """Free its memory, its GPUs and its threads, which its transposes share, and write any trace."""

@@ -114,7 +114,8 @@ class Svd:
         result_writer = ResultWriter(self._job, self._options.overwrite)
         with self._timeline.traced_to(self._options.trace):
             if self._result_store and result_writer.inspect() is Stored.INTACT:
-                result_writer.keep_published("input")
+                # This clears away leftovers, and says that the result is complete, "from the same input".
+                result_writer.keep_published(inputs="input")
                 plan = None
                 provenance = self._result_store.provenance() or {}
                 arrays = self._destination.open({})

@@ -120,10 +120,11 @@ class ShardedSource(Stacked, Sequential):
                 yield shifted, np.ascontiguousarray(values, self.dtype)
 
     def for_standardizing(self, missing: float | None) -> tuple[Source, float | None]:
-        """Have each shard mark its declared missing values, and require that they all use one marker.
+        """Make the shards' missing entries recognisable, so that a line's mean and scale can leave them out.
 
-        `missing` is the value that the user says marks a missing entry, if any. Return the source to
-        standardise, and the value that marks missing entries in it.
+        A file may declare a fill value for missing entries, as NetCDF does, which is then read as NaN.
+        `missing` is the marker that the user gave, if any. Return the source to take statistics of, and the
+        one marker that all of its shards use.
         """
         shards, markers = zip(*(shard.for_standardizing(missing) for shard in self._shards), strict=True)
         if len({str(marker) for marker in markers}) > 1:  # as text, since NaN does not equal itself
@@ -131,11 +132,12 @@ class ShardedSource(Stacked, Sequential):
         if list(shards) == self._shards:
             return self, markers[0]
         marked = ShardedSource(self.name, shards, self._shard_names, self._by_column)
-        marked.patterns = self.patterns
+        marked.patterns = self.patterns  # the globs that found the shards
         return marked, markers[0]
 
     @property
     def identity(self) -> Hashable:
+        """A key that shows, within this process, that two operands are the same shards, as in A @ A.T."""
         return tuple((shard.view.identity, shard.transposed) for shard in self._shards)
 
     def fingerprint(self) -> Fingerprint | None:

@@ -90,8 +90,8 @@ class Ranking:
     def fill_with_nans(self, self_column: int | None) -> None:
         """Fill the places that are empty after all of a row was seen.
 
-        Only NaNs were left out, so they take those places, from the lowest column up. If `self_column` is
-        given, row i may not take the column i + `self_column`.
+        Only NaNs were left out, so they take those places, from the lowest column up. `self_column` is given
+        if a vector may not be its own neighbour: row i of C has its own vector in column i + `self_column`.
         """
         for row in np.flatnonzero(self.columns[:, -1] == NO_COLUMN):
             taken = list(self.columns[row])

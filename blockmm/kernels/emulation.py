@@ -108,7 +108,8 @@ def min_magnitude_product(depth: int) -> int:
     # Each integer is off by up to 1/2. That meets the other line, whose 1-norm is at most √depth times its
     # norm, and the other line's own error.
     rounding_error = math.sqrt(depth) * _MAX_INTEGER_NORM + depth / 4
-    # The sum of the fractions is rounded 18 times in float32. It has a term for each modulus, which is a
+    # A term of the fractions' sum is allowed 18 roundings in float32: one for each modulus as the sum grows,
+    # and three for making the term. The sum has a term for each modulus, which is a
     # product of residues, of at most depth · 128², times a fraction of at most 1/2.
     fractions_error = 18 * 2.0**-24 * len(MODULI) * depth * 128**2 / 2 * _WEIGHTED_SUM_UNIT
     allowed_per_unit = (depth - _FINAL_ROUNDINGS) * _UNIT_ROUNDOFF * _magnitude_step(depth) ** 2
@@ -164,9 +165,11 @@ class Emulation(Engine):
         return _INT8_PRODUCTS * one_product_seconds + memory_seconds
 
     def interleaving(self) -> AbstractContextManager[object]:
-        """Do nothing around emulated products, which need neither a burst nor a limit on threads.
+        """Give Strassen's method no special setting for a whole step, in which it mixes products and sums.
 
-        They wait for the guard's verdict, which a burst must not. On a CPU they use torch's own threads.
+        One burst around the step would enclose the waits for the guard's verdict, which a burst must not, so
+        `multiply` takes shorter ones itself. On a CPU the products use torch's own threads, and need no
+        limit.
         """
         return nullcontext() if self._has_int8_units else super().interleaving()
 
@@ -188,6 +191,8 @@ class Emulation(Engine):
     ) -> None:
         """Emulate each piece of a product that passes the guard, and multiply the others natively."""
         with self.burst():
+            # Balancing scales A and B inversely along k, within a limit that keeps their norms in range.
+            # Fewer entries then lie far below the rest of their line, so more pieces pass the guard.
             a_panel, b_panel = balance(a, b.T, torch.float64, 1 / _MIN_BALANCED_NORM, self.lane, scratch)
             moduli = _moduli_on_device(scratch)
         max_height, max_width = self._max_piece_shape

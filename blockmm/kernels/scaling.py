@@ -27,7 +27,10 @@ def largest(panel: Tensor) -> float:
 
 
 def lower_bound_on_peaks(panel: Tensor) -> float:
-    """Return a magnitude that every line reaches. Only the first entries of each are read, to save a pass."""
+    """Return a magnitude that every line reaches. Only the first entries of each are read, to save a pass.
+
+    If it is large enough, no line can underflow in fp16, and so none needs to be scaled.
+    """
     sample = panel[:, :_SAMPLED_ENTRIES]
     if not sample.is_floating_point():
         sample = as_double(sample)

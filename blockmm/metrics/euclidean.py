@@ -36,15 +36,16 @@ class Euclidean(Metric):
     lower_is_better = True
 
     def computation(self, a: Matrix, b: Matrix, asked_dtype: DType | None, options: Options) -> Computation:
+        """Make two kernels: one for a dense result, and one for a selection such as `topk`."""
         plain = product_dtype(a.dtype, b.dtype)
         _refuse_unsuited(asked_dtype, options)
         if plain.kind == "c" or not a.sides[1]:
             raise InputError("metric 'euclidean' is for real vectors of one entry or more")
         dtype = asked_dtype or (FLOAT64 if is_exact(plain) or options.precision == EMULATED else plain)
         stored = a.dtype, b.dtype
-        kernel = _kernel(stored, dtype, options.precision, only_ranks=False)
-        selecting_kernel = _kernel(stored, dtype, options.precision, only_ranks=True)
-        return Computation(a, b, kernel, selecting_kernel, dtype, dtype)
+        kernel = _kernel(stored, dtype, options.precision, for_selection=False)
+        selecting_kernel = _kernel(stored, dtype, options.precision, for_selection=True)
+        return Computation(a, b, kernel, selecting_kernel, delivered_dtype=dtype, result_dtype=dtype)
 
     def rescoring(self, dtype: DType, error: float) -> DenseRescoring:
         return DistanceRescoring(dtype, error)
@@ -68,14 +69,17 @@ def _refuse_unsuited(asked_dtype: DType | None, options: Options) -> None:
         raise InputError(f"{unsuited[0]} cannot be used with metric 'euclidean': leave it out")
 
 
-def _kernel(stored: tuple[DType, DType], result: DType, precision: str, only_ranks: bool) -> Kernel:
-    """Make the kernel. Sums that only rank the pairs to be rescored need be no finer than the data."""
-    # float32 holds every value of such types. An optimistic kernel raises each entry by its bound on
-    # rounding, so that no near pair is filtered out.
+def _kernel(stored: tuple[DType, DType], result: DType, precision: str, for_selection: bool) -> Kernel:
+    """Make the kernel for operands of the `stored` types.
+
+    A selection rescores every pair that it keeps, so its sums need be no finer than the data. They are also
+    *optimistic*: each is raised by its bound on rounding, so that no near pair is filtered out.
+    """
+    # float32 holds every integer of up to 16 bits, and every float of up to 32.
     is_narrow = all(dtype.itemsize <= (2 if is_exact(dtype) else 4) for dtype in stored)
-    summed = FLOAT32 if result == FLOAT32 or (only_ranks and is_narrow) else FLOAT64
+    summed = FLOAT32 if result == FLOAT32 or (for_selection and is_narrow) else FLOAT64
     arithmetic = Arithmetic(summed, summed) if precision == "full" else arithmetic_in(precision)
-    return DistanceKernel(FloatGemm(arithmetic), stored, is_optimistic=only_ranks)
+    return DistanceKernel(FloatGemm(arithmetic), stored, is_optimistic=for_selection)
 
 
 class DistanceRescoring(DenseRescoring):
@@ -100,6 +104,11 @@ class DistanceRescoring(DenseRescoring):
         return pair_distances(vectors, rows, columns, max_entries, digits).to(value_dtype)
 
     def estimates(self, entries: Tensor) -> Tensor:
+        """Return the distances of a whole strip, for a dense result.
+
+        An entry that rounding has made positive gives NaN. It is also beyond its row's `doubt_cutoffs`, so
+        the caller replaces it, as it does every doubtful estimate, by one from `values`.
+        """
         copy = entries.to(torch_dtype(self.dtype), copy=True, memory_format=torch.contiguous_format)
         return copy.mul_(-2).sqrt_()
 

@@ -58,7 +58,9 @@ def fit_lanes(schedule: Schedule, machine: Machine) -> FittedLanes | None:
         largest[kind] = fitted
         shapes.append(fitted[0])
         memories.append(fitted[1])
-    # Some lanes may take tiles in parts, but not all of them, and not if an operand is to stay on each.
+    # Some lanes may take tiles in parts. If all had to, a smaller tiling would do the same, and is tried
+    # anyway. Nor may a lane lack the room for a stationary operand, which the schedule counts on staying on
+    # its device.
     if planned not in shapes or any(shape.stationary != planned.stationary for shape in shapes):
         return None
 
@@ -99,7 +101,8 @@ def plan_for_schedule(schedule: Schedule, machine: Machine) -> LocalPlan | None:
 def plan_for_tiling(problem: Problem, tiling: Tiling, *machines: Machine) -> LocalPlan | None:
     """Return the best plan with exactly this tiling, so that a run's bits repeat, if one fits any machine."""
     if problem.form.needs_vectors and not tiling.shape.is_fused:
-        return None  # Such a result needs tiles that are one step over all of k, and these are not.
+        # The epilogue recomputes entries from whole rows of A and columns of B, so a tile must be one step.
+        return None
     plans = [
         plan
         for machine in machines

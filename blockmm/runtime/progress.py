@@ -35,6 +35,7 @@ def reporting(option: ProgressOption, total: int, resumed: int) -> Iterator[Call
         def report(work: int, new_total: int = 0) -> None:
             nonlocal total
             total = new_total or total
+            # `show` may be the user's code and call blockmm, which must not wait for this run's turn to end.
             with progress_callback():
                 show(Progress(min(total, resumed + work), total))
 

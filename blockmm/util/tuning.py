@@ -37,7 +37,8 @@ class Tuning:
     min_side_to_align: int = 1024
     # A call may block in the driver, on a full queue or a GPU that hangs. It holds up other lanes this long.
     burst_lease_seconds: float = 0.05
-    # A callback that has gone on for this long may be waiting for another thread's run, and so admits one.
+    # The runs of one process take turns. A callback that has gone on for this long may be waiting for a run
+    # on another thread, so one waiting run may then start out of turn.
     callback_stall_seconds: float = 0.5
 
     # Split-k saves its running sum after this many times as long as a save takes, so saving costs about 2%.

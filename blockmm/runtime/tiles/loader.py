@@ -49,7 +49,8 @@ class Loader:
         """
         slots = {side: next(self.slots[side]) for side in demand.sides}
         for slot in slots.values():
-            # A GPU that is behind waits for its products here, where it holds no block.
+            # Block this thread until the GPU has finished with the slot's last panel. Waiting here, before
+            # any block is taken from the cache, keeps a slow GPU from holding blocks that other lanes need.
             slot.for_host()
         routes = [self.cache.route(side, demand.tile) for side in demand.sides]
         request = [(route, route.index(step.start)) for route in routes]

@@ -70,7 +70,8 @@ class TileSums(ABC):
     def add_step(self, step: range, a: Loaded, b: Loaded) -> None:
         """Take the panels for one range of k."""
         self.check.add_step(a.sample, b.sample)
-        # The statistics count classical steps and Strassen's. An engine that may use either counts its own.
+        # The statistics count classical steps and Strassen's. A kernel with several products a step uses
+        # Strassen's method where the data allows, so it counts its steps itself.
         if self._kernel.traits.products_per_step == 1:
             self._lane.timeline.count("classical_steps")
 
@@ -119,7 +120,8 @@ class Accumulated(TileSums):
     def end_steps(self) -> None:
         """Copy the entries that the host will check into a small dense matrix beside the sums."""
         sampled = self._sums[self.check.positions]
-        # They are gathered here, since a copy on the drain's stream would wait for the next tile's product.
+        # Gathering takes a GPU kernel. Queued later on the download stream, that could not start before the
+        # next tile's product had ended, so it is queued here, right behind this tile's.
         with self._lane.device.compute.using(self.buffer):
             self._samples = self._space.take(sampled.shape, sampled.dtype).copy_(sampled)
 
