@@ -203,7 +203,11 @@ def svd(x: str, options: FlagValues, as_json: bool, **keywords: Any) -> None:
     _print("\n".join(lines), factors.stats.as_dict() | figures, as_json)
 
 
-_INFO_FLAGS = {name: OPERAND_FLAGS[name] for name in ("a_shape", "a_dtype", "a_offset", "a_order")}
+_INFO_FLAGS = {
+    name: declared
+    for name, declared in operand_flags("a").items()
+    if name not in ("a_standardize", "a_missing")
+}
 
 
 @_command(_INFO_FLAGS, "path", is_quick=True)

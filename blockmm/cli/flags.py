@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import groupby
-from typing import Any
+from typing import Any, Literal
 
 import click
 
@@ -14,6 +14,25 @@ from blockmm.options import Declaration, accept_as_given, ints_from_text
 def _flag(heading: str, placeholder: str, help: str, from_text: Any = str) -> Declaration:
     """Declare a flag that only the command line has."""
     return Declaration(heading, placeholder, help, accept_as_given, from_text, functions=())
+
+
+def _means_none(text: str) -> bool:
+    """Tell whether a flag's text stands for the keyword's False."""
+    return text.lower() in ("none", "false")
+
+
+def _column_from_text(text: str) -> str | int:
+    if _means_none(text):
+        return False
+    return int(text) if text.isdecimal() else text
+
+
+def _labels_from_text(text: str) -> list[str] | Literal[False]:
+    return False if _means_none(text) else text.split(",")
+
+
+def _line_from_text(text: str) -> int:
+    return False if _means_none(text) else int(text)
 
 
 def operand_flags(side: str) -> dict[str, Declaration]:
@@ -32,6 +51,22 @@ def operand_flags(side: str) -> dict[str, Declaration]:
         ),
         f"{side}_offset": _flag(heading, "BYTES", "Where its data begins.", int),
         f"{side}_order": _flag(heading, "C|F", "Whether it is stored by row or by column."),
+        f"{side}_row_labels": _flag(
+            heading,
+            "COLUMN|false",
+            "The column that labels its rows, by name or by number from 0.",
+            _column_from_text,
+        ),
+        f"{side}_column_labels": _flag(
+            heading, "A,B,...|false", "Labels for its columns, in place of its own.", _labels_from_text
+        ),
+        f"{side}_header": _flag(
+            heading,
+            "LINE|false",
+            f"The line of a text {name} that names the columns, from 0.",
+            _line_from_text,
+        ),
+        f"{side}_encoding": _flag(heading, "NAME", "Its encoding, such as cp1252, if that is not UTF-8."),
         f"{side}_standardize": _flag(
             heading, "", f"Centre and scale the columns of {name}, as it is stored."
         ),

@@ -21,7 +21,7 @@ import numpy as np
 
 from blockmm.errors import InputError, quoted
 from blockmm.formats.opening import open_as_asked
-from blockmm.formats.request import Request
+from blockmm.formats.request import Reading, Request
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.queries import is_sequential, notes_of, resident_bytes, row_count_is_partial
 from blockmm.results.base import CORNER
@@ -34,6 +34,7 @@ from blockmm.util.units import format_bytes, format_shape
 Facts = dict[str, Any]
 
 _MAX_ARRAYS_LISTED = 40
+_MAX_COLUMNS_LISTED = 20
 _MAX_BYTES_TO_DECODE = 64_000_000  # in order to show a corner
 _MAX_LABELS_TO_READ = 300_000
 _MAX_CELL_LENGTH = 16
@@ -93,7 +94,15 @@ def _content_facts(path: str, request: Request, is_result: bool) -> Facts:
         if is_result and member:
             facts |= {"shown": member} | _matrix_facts(open_as_asked(path, Request(member)))
         return facts
-    return ({"arrays": shapes} if shapes else {}) | _matrix_facts(matrix)
+    return ({"arrays": shapes} if shapes else {}) | _matrix_facts(matrix) | _reading_facts(request.reading)
+
+
+def _reading_facts(reading: Reading) -> Facts:
+    """Say how a table was read, in the values that `header=` and `row_labels=` take."""
+    facts: Facts = {} if reading.header is None else {"header": reading.header}
+    if reading.is_table:
+        facts |= {"label_column": reading.label_column, "ignored_columns": reading.ignored_columns}
+    return facts
 
 
 def _notable_options(options: Facts) -> Facts:
@@ -259,6 +268,12 @@ def format_facts(facts: Facts) -> str:
             sections["shape"] = format_shape(shape)
         sections["type"] = facts["dtype"] + (f", {format_bytes(facts['bytes'])}" if facts["bytes"] else "")
     sections["layout"] = facts.get("layout", "")
+    if "header" in facts:
+        sections["header"] = "none" if facts["header"] is False else f"line {facts['header']}, counted from 0"
+    if "label_column" in facts:
+        label = facts["label_column"]
+        sections["labels"] = "in no column" if label is None else _format_columns([label])
+        sections["ignored"] = _format_columns(facts["ignored_columns"])
     sections["corner"] = _format_grid(facts.get("corner", []))
     return "\n".join(
         heading.ljust(_HEADING_WIDTH) + text.replace("\n", "\n" + " " * _HEADING_WIDTH)
@@ -279,6 +294,14 @@ def _format_progress(unfinished: Facts) -> str:
 
 def _format_options(options: Facts) -> str:
     return ", ".join(f"{_format_cell(name)} {_format_cell(value)}" for name, value in options.items())
+
+
+def _format_columns(columns: list[str | int]) -> str:
+    """List columns by name, and by number those that have none."""
+    shown = [quoted(column) if isinstance(column, str) else f"column {column}" for column in columns]
+    if len(shown) > _MAX_COLUMNS_LISTED:
+        shown[_MAX_COLUMNS_LISTED:] = [f"and {len(shown) - _MAX_COLUMNS_LISTED:,} more"]
+    return ", ".join(shown)
 
 
 def _format_listing(shapes: dict[str, tuple[int, ...]]) -> str:

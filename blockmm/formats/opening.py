@@ -5,22 +5,24 @@ A shard is a matrix that holds some consecutive rows of a larger one.
 
 import array
 import importlib
+import io
 import operator
 import os
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from blockmm.errors import InputError
+from blockmm.errors import InputError, quoted
 from blockmm.formats import ndarray, paths
 from blockmm.formats.request import Request, opening_errors, sparse_refusal
 from blockmm.formats.sliced import open_foreign
+from blockmm.matrix.labels import Labels
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.transforms import Reinterpret
-from blockmm.util.dtypes import as_dtype, bfloat16, is_bfloat16
+from blockmm.util.dtypes import Array, as_dtype, bfloat16, is_bfloat16
 from blockmm.util.units import format_shape
 
 # Each entry names a library, its array classes, and the module of this package whose `open_object` takes
@@ -46,6 +48,10 @@ def open_matrix(
     dtype: object = None,
     offset: int = 0,
     order: str = "C",
+    row_labels: str | int | Sequence[object] | Array | Literal[False] | None = None,
+    column_labels: Sequence[object] | Array | Literal[False] | None = None,
+    header: int | Literal[False] | None = None,
+    encoding: str | None = None,
 ) -> Matrix:
     """Open a matrix or vector lazily. Only headers are read.
 
@@ -54,8 +60,13 @@ def open_matrix(
     `key` picks one array of a file or group. `shape`, `dtype`, `offset` (in bytes) and `order` ("C" or
     "F") describe a headerless file; one side of `shape` may be -1. For an array of three or more
     axes, `shape` flattens all but the first. Any other source must agree with a `shape` or `dtype`.
+
+    `row_labels` and `column_labels` replace the source's own with a sequence, or with none if False. For a
+    table, `row_labels` may also be the name or number of the column that holds them, and False makes data
+    of every column of numbers. For text, `header` is the line with the columns' names, counted from 0, or
+    False if there is none, and `encoding` is that of the file if it is not UTF-8.
     """
-    request = request_for(key, shape, dtype, offset, order)
+    request = request_for(key, shape, dtype, offset, order, row_labels, column_labels, header, encoding)
     matrix = open_as_asked(source, request)
     # `axes` is the original shape of an array that was flattened to a matrix. The user must ask for that.
     if matrix.axes and request.shape is None:
@@ -68,7 +79,15 @@ def open_matrix(
 
 
 def request_for(
-    key: Any = None, shape: Any = None, dtype: Any = None, offset: Any = 0, order: Any = "C"
+    key: Any = None,
+    shape: Any = None,
+    dtype: Any = None,
+    offset: Any = 0,
+    order: Any = "C",
+    row_labels: Any = None,
+    column_labels: Any = None,
+    header: Any = None,
+    encoding: Any = None,
 ) -> Request:
     """Check the options of `open_matrix`, and gather them in a request."""
     if key is not None and not isinstance(key, str):
@@ -77,13 +96,27 @@ def request_for(
         raise InputError(f"offset is {offset!r}: give a count of bytes, 0 or more")
     if order not in ("C", "F"):
         raise InputError(f"order is {order!r}: give 'C' for row by row, or 'F' for column by column")
-    sides = _parse_shape(shape)
-    return Request(key, sides, None if dtype is None else as_dtype(dtype), int(offset), order)
+    label_column = _parse_label_column(row_labels)
+    names_a_column = label_column is not None and label_column is not False
+    return Request(
+        key=key,
+        shape=_parse_shape(shape),
+        dtype=None if dtype is None else as_dtype(dtype),
+        offset=int(offset),
+        order=order,
+        header=_parse_header(header),
+        encoding=_parse_encoding(encoding),
+        label_column=label_column,
+        row_labels=None if names_a_column else _parse_labels("row_labels", row_labels),
+        column_labels=_parse_labels("column_labels", column_labels),
+    )
 
 
 def open_as_asked(source: object, request: Request) -> Matrix:
     """Open an operand as `open_matrix` does, but do not hold it to the requested shape and type."""
     matrix = _open(source, request)
+    _require_table_options_used(matrix.name, request)
+    matrix = _with_given_labels(matrix, request)
     # Most formats have no bfloat16, so it is often stored as 16-bit integers.
     if is_bfloat16(request.dtype) and matrix.dtype in (np.uint16, np.int16):
         return matrix.with_transform(Reinterpret(matrix.selection, bfloat16()))
@@ -101,6 +134,93 @@ def _parse_shape(shape: Any) -> tuple[int, ...] | None:
     if not sides or min(sides) < -1 or sides.count(-1) > 1:
         raise InputError(f"shape is {shape!r}: give (rows, columns) as integers, of which one may be -1")
     return sides
+
+
+def _is_count(value: object) -> bool:
+    """Tell whether a value is an integer of 0 or more, and no bool."""
+    return isinstance(value, int | np.integer) and not isinstance(value, bool) and int(value) >= 0
+
+
+def _parse_header(header: Any) -> int | Literal[False] | None:
+    if header is None or header is False:
+        return header
+    if not _is_count(header):
+        raise InputError(
+            f"header is {header!r:.60}: give the number of the line with the columns' names, from 0, or False"
+        )
+    return int(header)
+
+
+def _parse_encoding(encoding: Any) -> str | None:
+    if encoding is None:
+        return None
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding)
+    except (LookupError, TypeError, ValueError) as error:
+        raise InputError(
+            f"encoding is {encoding!r:.60}: give one that Python knows, such as 'cp1252' or 'utf-16'"
+        ) from error
+    return str(encoding)
+
+
+def _parse_label_column(row_labels: Any) -> str | int | Literal[False] | None:
+    """Return the column that `row_labels` names, False if it rules one out, and None if it does neither."""
+    if row_labels is False or isinstance(row_labels, str):
+        return row_labels
+    return int(row_labels) if _is_count(row_labels) else None
+
+
+def _parse_labels(option: str, labels: Any) -> Labels | None:
+    """Copy the labels that the user gave as a sequence. False gives those of a side that has none."""
+    if labels is None:
+        return None
+    if labels is False:
+        return Labels()
+    values = None
+    if hasattr(labels, "__array__") or isinstance(labels, range):
+        values = np.asarray(labels).copy()
+    elif isinstance(labels, Sequence) and not isinstance(labels, str | bytes):
+        values = np.fromiter(labels, object, len(labels))  # Tuples and mixed types stay as they are.
+    if values is None or values.ndim != 1:
+        column = " a column's name or number from 0," if option == "row_labels" else ""
+        raise InputError(f"{option} is {labels!r:.60}: give a sequence of labels,{column} or False")
+    return replace(Labels.of(values), length=len(values))
+
+
+def _require_table_options_used(name: str, request: Request) -> None:
+    """Refuse an option for text or for tables if the operand turned out to be neither."""
+    if request.reading.header is None:
+        for option, value in (("header", request.header), ("encoding", request.encoding)):
+            if value is not None:
+                raise InputError(f"{name} is not a text file, so {option}= does not apply: leave it out")
+    column = request.label_column
+    if column is not None and column is not False and not request.reading.is_table:
+        shown = quoted(column) if isinstance(column, str) else column
+        raise InputError(
+            f"{name} is not a table, so it has no column {shown} to take labels from: "
+            "give row_labels= as a sequence"
+        )
+
+
+def _with_given_labels(matrix: Matrix, request: Request) -> Matrix:
+    """Replace the matrix's labels with any that the user gave. A vector's entries count as its rows."""
+    if request.row_labels is None and request.column_labels is None:
+        return matrix
+    if matrix.is_vector and request.column_labels is not None and request.column_labels.length is not None:
+        raise InputError(f"{matrix.name} is a vector, which has no columns: give its labels as row_labels=")
+    axes = list(matrix.labels[1:] if matrix.is_vector else matrix.labels)
+    given = {"row": request.row_labels, "column": request.column_labels}
+    for axis, ((side, labels), length) in enumerate(zip(given.items(), matrix.shape, strict=False)):
+        if labels is None:
+            continue
+        if labels.length not in (None, length):
+            raise InputError(
+                f"{matrix.name} has {length:,} {side}s, and {side}_labels has {labels.length:,} labels: "
+                f"give one for each {side}"
+            )
+        axes[axis] = replace(labels, dimension=axes[axis].dimension)
+    # `labelled` would drop the column labels of a flattened array, taking them for those of one axis.
+    return replace(replace(matrix, axes=None).labelled(*axes), axes=matrix.axes)
 
 
 def _require_agreement(matrix: Matrix, request: Request) -> None:

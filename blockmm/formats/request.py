@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Literal
 
 from blockmm.errors import InputError, MissingFileError, RefusalError, quoted
+from blockmm.matrix.labels import Labels
 from blockmm.util.dtypes import DType
 from blockmm.util.units import format_shape
 
@@ -17,6 +19,21 @@ _MAX_CAUSE_CHARACTERS = 300
 _COORDINATE_BOUNDS = re.compile(r"_(bnds|bounds)$")
 
 
+@dataclass
+class Reading:
+    """How a table was read. Formats fill it in, and of several shards, the last one counts.
+
+    `blockmm info` shows it. It also tells whether any format had a use for the options that are for tables.
+    """
+
+    # `sort_columns` sets these three. A column without a name is given by its number.
+    is_table: bool = False
+    label_column: str | int | None = None
+    ignored_columns: list[str | int] = field(default_factory=list)
+    # Only text sets this: to the header's line, counted from 0 as in `header=`, or to False if it has none.
+    header: int | Literal[False] | None = None
+
+
 @dataclass(frozen=True)
 class Request:
     """The options of `open_matrix`, already checked, and the ways in which every format applies them."""
@@ -26,6 +43,14 @@ class Request:
     dtype: DType | None = None
     offset: int = 0
     order: str = "C"
+    # None leaves each of the next five to the format. Test for False with `is`, since 0 equals it.
+    header: int | Literal[False] | None = None  # the line of a text with the columns' names, counted from 0
+    encoding: str | None = None  # of a text
+    label_column: str | int | Literal[False] | None = None  # the name or number that `row_labels=` gave
+    # These replace the labels of the whole matrix once it is open, so no format needs to look at them.
+    row_labels: Labels | None = None
+    column_labels: Labels | None = None
+    reading: Reading = field(default_factory=Reading, compare=False)  # shared by copies of the request
     # `blockmm info` gives a dictionary, which is filled with the name and shape of each array in the file.
     # Its presence also means that a long text need not be read to its end.
     listing: dict[str, tuple[int, ...]] | None = field(default=None, compare=False)
