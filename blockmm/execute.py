@@ -26,10 +26,11 @@ from blockmm.errors import (
 from blockmm.formats.opening import open_matrix
 from blockmm.forms.base import Writer, WriterSetup
 from blockmm.matrix.described import DescribedSource
-from blockmm.matrix.labels import Labels, require_aligned
+from blockmm.matrix.kept_labels import pack_labels, reserve_labels
+from blockmm.matrix.labels import check_alignment
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.queries import locations_of, patterns_of
-from blockmm.matrix.stored_labels import encode_labels
+from blockmm.matrix.stored_labels import are_stored_alike, describe_labels
 from blockmm.options import Options
 from blockmm.planning.plan import Plan
 from blockmm.product import Product
@@ -63,12 +64,15 @@ def execute(product: Product, runtime: Runtime, options: Options) -> Any:
     require_unrelated(job.result_store, inputs, options)
     if options.addend and "addend" in product.operands:
         _warn_of_misaligned_addend(product, options.addend)
-    with timeline.traced_to(options.trace):
+    labels = product.labels
+    with timeline.traced_to(options.trace), reserve_labels(labels, runtime.budget, bool(job.result_store)):
         done = _Run(product, job, runtime, options, timeline).reuse_or_compute()
     stats = Stats.of(timeline.tally, time.perf_counter() - start_time, done.tiles_resumed, done.plan.advice)
     location = job.result_store.location if job.result_store else None
     provenance = product.provenance(job.key, done.plan.step_depth)
-    return product.form.result(Outcome(done.plan, stats, location, provenance, product.labels), done.arrays)
+    if location and not pack_labels(labels, runtime.budget.free_bytes):
+        labels = open_result(location).labels  # They are read back if they are ever asked for.
+    return product.form.result(Outcome(done.plan, stats, location, provenance, labels), done.arrays)
 
 
 def execute_step(product: Product, runtime: Runtime, options: Options) -> Any:
@@ -108,11 +112,7 @@ def _warn_of_misaligned_addend(product: Product, addend: Matrix) -> None:
     is_column = addend.is_vector and product.form.sums.shape.kept[0]
     sides = addend.labels[::-1] if is_column else addend.labels
     for ours, theirs, what in zip(product.labels, sides, ("A's rows", "B's columns"), strict=True):
-        try:
-            # This compares one matrix's column labels with the next one's row labels, hence the pairs.
-            require_aligned((Labels(), ours), (theirs, Labels()), (what, "the addend's"))
-        except InputError as error:
-            log.warning("the addend is added by position, but %s", error)
+        check_alignment(ours, theirs, (what, "the addend's"), refuses=False)
 
 
 class _Done(NamedTuple):
@@ -181,8 +181,11 @@ class _Run:
         # A zarr array's coordinates lie beside it, and are no part of its fingerprint.
         result_store = self._job.result_store
         assert result_store
-        labels = encode_labels(self._product.labels)
-        if labels and encode_labels(open_result(result_store.location).labels) != labels:
+        labels = self._product.labels
+        pack_labels(labels, self._runtime.budget.free_bytes)
+        if describe_labels(labels) and not are_stored_alike(
+            open_result(result_store.location).labels, labels
+        ):
             log.warning(
                 "%s was stored without the labels that its inputs have now: "
                 "pass overwrite (--overwrite) to store them",
@@ -371,4 +374,6 @@ def _finalize(
             for name, array in writer.arrays.items()
         }
         product.form.check(matrices, claim, budget - product.held_bytes(budget), is_thorough=True)
+    # Labels that fit are read from the inputs only once, for both the file and the returned result.
+    pack_labels(product.labels, budget)
     destination.finalize(writer.arrays, provenance, manifest, product.labels)

@@ -25,6 +25,7 @@ from blockmm.errors import BudgetError, InputError, RangeError, log
 from blockmm.execute import execute_step, require_unrelated
 from blockmm.formats.decoded import spilling
 from blockmm.forms.dense import DenseForm
+from blockmm.matrix.kept_labels import pack_labels, reserve_labels
 from blockmm.matrix.matrix import Matrix
 from blockmm.options import Options
 from blockmm.planning.pass_plan import BLOCK_COPY_BYTES
@@ -32,6 +33,7 @@ from blockmm.planning.svd import Eigenproblem, SvdPlan
 from blockmm.product import Product
 from blockmm.results.base import Outcome
 from blockmm.results.factors import Factors
+from blockmm.results.opening import open_result
 from blockmm.results.stats import Stats
 from blockmm.resume import ProductJob
 from blockmm.runtime.base import Runtime
@@ -112,7 +114,10 @@ class Svd:
         """Compute the factors, or find them complete."""
         start_time = time.perf_counter()
         result_writer = ResultWriter(self._job, self._options.overwrite)
-        with self._timeline.traced_to(self._options.trace):
+        labels = self._matrix.labels
+        budget = self._runtime.budget
+        is_stored = self._result_store is not None
+        with self._timeline.traced_to(self._options.trace), reserve_labels(labels, budget, is_stored):
             if self._result_store and result_writer.inspect() is Stored.INTACT:
                 # This clears away leftovers, and says that the result is complete, "from the same input".
                 result_writer.keep_published(inputs="input")
@@ -128,7 +133,9 @@ class Svd:
         self._accuracy.warn_of_doubtful_values(values, residuals, passes)
         stats = Stats.of(self._timeline.tally, time.perf_counter() - start_time, 0)
         location = self._result_store.location if self._result_store else None
-        outcome = Outcome(plan, stats, location, provenance, self._matrix.labels)
+        if location and not pack_labels(labels, budget.free_bytes):
+            labels = open_result(location).labels  # They are read back if they are ever asked for.
+        outcome = Outcome(plan, stats, location, provenance, labels)
         return Factors(
             **vars(outcome), u=arrays["u"], s=values, vt=arrays["vt"], residuals=residuals, passes=passes
         )

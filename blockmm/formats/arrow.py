@@ -17,7 +17,7 @@ from blockmm.errors import InputError, StorageError, log, optional_package, quot
 from blockmm.formats.files import MemberSource, digest
 from blockmm.formats.request import Request, member_name
 from blockmm.matrix.capabilities import Sequential
-from blockmm.matrix.labels import IDENTIFIER, Labels
+from blockmm.matrix.labels import IDENTIFIER, PIECE_LENGTH, Labels
 from blockmm.matrix.matrix import Matrix
 from blockmm.planning.layout import StorageLayout
 from blockmm.util.dtypes import FLOAT64, Array, DType, is_exact, native_numeric
@@ -389,8 +389,8 @@ def _row_labels(table: TableFile, schema: Any, key: str | None, height: int) -> 
     )
 
 
-def _read_column(table: TableFile, key: str) -> Array:
-    """Read a whole column of labels."""
+def _read_column(table: TableFile, key: str) -> Iterator[Array]:
+    """Yield a column of labels in parts."""
 
     def to_numpy(column: Any) -> Array:
         # pyarrow cannot convert categories to NumPy if polars wrote them.
@@ -399,5 +399,6 @@ def _read_column(table: TableFile, key: str) -> Array:
         return np.array(column.to_numpy(zero_copy_only=False))
 
     with storage_errors(f"read {member_name(quoted(table.path), key)}"):
-        parts = [to_numpy(batch.column(0)) for batch in table.batches([key])]
-    return np.concatenate(parts) if parts else np.empty(0, object)
+        for batch in table.batches([key]):
+            for start in range(0, len(batch), PIECE_LENGTH):
+                yield to_numpy(batch.column(0)[start : start + PIECE_LENGTH])

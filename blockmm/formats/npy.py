@@ -5,11 +5,12 @@ import json
 import math
 import struct
 import tokenize
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO, NamedTuple
 
-import numpy as np
 from numpy.lib import format as npy_format
 
 from blockmm.errors import InputError, log, quoted, storage_errors
@@ -90,12 +91,14 @@ def open_file(path: Path, request: Request) -> Matrix:
     if not next_line.startswith(LABELS_MARK):
         return matrix
     outline = json.loads(next_line.removeprefix(LABELS_MARK))
-    sides = decode_labels(outline["sides"], partial(_read_to_end, path.absolute(), labels_offset))
+    sides = decode_labels(outline, partial(_opened_at, path.absolute(), labels_offset))
     # The outline covers a product's rows and columns. "kept" says which are axes here: a vector has one.
     kept = [labels for labels, is_kept in zip(sides, outline["kept"], strict=True) if is_kept]
     return matrix.labelled(*kept)
 
 
-def _read_to_end(path: Path, offset: int) -> bytes:
-    with storage_errors(f"read {quoted(path)}"):
-        return np.fromfile(path, np.uint8, offset=offset).tobytes()
+@contextmanager
+def _opened_at(path: Path, offset: int) -> Iterator[IO[bytes]]:
+    with storage_errors(f"read {quoted(path)}"), path.open("rb") as file:
+        file.seek(offset)
+        yield file

@@ -8,9 +8,11 @@ Values are "packed" if the attributes give a scale and an offset by which to dec
 
 import base64
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import zarr
@@ -20,11 +22,12 @@ from blockmm.errors import InputError, log, quoted, storage_errors
 from blockmm.formats import conventions
 from blockmm.formats.request import Request, member_name, require_short_index, sparse_refusal
 from blockmm.formats.zarr_source import METADATA_FILES, Location, ZarrSource, codec_names, is_http, open_store
-from blockmm.matrix.labels import UNLABELLED, Labels, Sides
+from blockmm.matrix.labels import PIECE_LENGTH, UNLABELLED, Labels, Sides
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.stored_labels import decode_labels
 from blockmm.util import remote
 from blockmm.util.dtypes import Array, native_numeric
+from blockmm.util.geometry import ceil_div
 from blockmm.util.quiet import ignoring_warnings
 
 # NumPy copies rows of fewer entries than this at a fraction of its usual speed.
@@ -194,14 +197,20 @@ def _open_group_if_any(location: Location) -> Any:
         return None
 
 
-def _read_coordinate(location: Location) -> Array:
-    """Read the one-dimensional array that labels an axis, and decode it as xarray would."""
-    with storage_errors(f"read {quoted(location)}"), ignoring_warnings():
-        array = zarr.open_array(open_store(location), mode="r")
-        values = np.asarray(array[...])
-        if values.dtype.kind == "T":  # NumPy's strings of variable width
-            values = values.astype(object)
-        return conventions.decode_coordinate(values, _attributes_with_fill(array))
+def _read_coordinate(location: Location) -> Iterator[Array]:
+    """Yield the one-dimensional array that labels an axis in parts, decoded as xarray would decode it."""
+    with storage_errors(f"read {quoted(location)}"):
+        with ignoring_warnings():
+            array = zarr.open_array(open_store(location), mode="r")
+        # A part has whole chunks, so that none is decoded twice.
+        step = ceil_div(PIECE_LENGTH, array.chunks[0]) * array.chunks[0]
+        for start in range(0, max(1, array.shape[0]), step):
+            with ignoring_warnings():
+                values = np.asarray(array[start : start + step])
+                if values.dtype.kind == "T":  # NumPy's strings of variable width
+                    values = values.astype(object)
+                values = conventions.decode_coordinate(values, _attributes_with_fill(array))
+            yield values
 
 
 def stored_labels(provenance: dict[str, Any], location: Location) -> Sides:
@@ -212,12 +221,16 @@ def stored_labels(provenance: dict[str, Any], location: Location) -> Sides:
     outline = provenance.get("labels")
     if not outline:
         return UNLABELLED
-    return decode_labels(outline["sides"], partial(_read_file, _join(location, outline["file"])))
+    return decode_labels(outline, partial(_opened, _join(location, outline["file"])))
 
 
-def _read_file(location: Location) -> bytes:
+@contextmanager
+def _opened(location: Location) -> Iterator[IO[bytes]]:
     with storage_errors(f"read {quoted(location)}"):
         if isinstance(location, Path):
-            return location.read_bytes()
-        files, path = remote.filesystem(location)
-        return bytes(files.cat_file(path))
+            opened = location.open("rb")
+        else:
+            files, path = remote.filesystem(location)
+            opened = files.open(path, "rb", block_size=remote.STREAM_BLOCK_BYTES)
+        with opened as file:
+            yield file

@@ -30,11 +30,6 @@ class Outcome:
     provenance: Provenance  # how it was made, as it is stored with the result
     labels: Sides  # of the rows and of the columns
 
-    def __post_init__(self) -> None:
-        # Load a new result's labels now. They come from its inputs, which may be rewritten or removed later.
-        if self.stats is not None:
-            _ = self.row_labels, self.column_labels
-
     @property
     def row_labels(self) -> Array | None:
         return self.labels[0].values

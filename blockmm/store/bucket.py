@@ -41,7 +41,7 @@ from blockmm.store.result_store import (
 )
 from blockmm.util import system
 from blockmm.util.dtypes import Array
-from blockmm.util.remote import filesystem
+from blockmm.util.remote import STREAM_BLOCK_BYTES, filesystem
 
 _REQUESTS_AT_ONCE = 16
 # zarr opens a result as soon as one of these is at its root.
@@ -66,6 +66,18 @@ class _Objects(Files):
     def write(self, key: str, data: Array) -> None:
         with self._connected("write to") as (files, root):
             files.pipe_file(f"{root}/{key}", data.tobytes())
+
+    def write_pieces(self, key: str, pieces: Iterable[bytes]) -> None:
+        with self._connected("write to") as (files, root):
+            try:
+                with files.open(f"{root}/{key}", "wb", block_size=STREAM_BLOCK_BYTES) as file:
+                    for piece in pieces:
+                        file.write(piece)
+            except BaseException:
+                # Closing the file has uploaded whatever was written so far.
+                with suppress(OSError):
+                    files.rm_file(f"{root}/{key}")
+                raise
 
     def read(self, key: str, part: slice = slice(None)) -> Array:
         with self._connected("read") as (files, root):

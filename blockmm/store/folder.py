@@ -56,11 +56,23 @@ class _FolderFiles(Files):
     root: Path
 
     def write(self, key: str, data: Array) -> None:
+        with self._incoming(key) as path:
+            system.write_durably(path, data)
+
+    def write_pieces(self, key: str, pieces: Iterable[bytes]) -> None:
+        with self._incoming(key) as path, path.open("wb") as file:
+            file.writelines(pieces)
+            file.flush()
+            system.flush(file.fileno())
+
+    @contextmanager
+    def _incoming(self, key: str) -> Iterator[Path]:
+        """Give a temporary path to write, and rename it to `key` afterwards."""
         incoming = self.root.with_name("incoming") / uuid.uuid4().hex
         path = self.root / key
         with storage_errors(f"write to {quoted(self.root.parent)}"):
             try:
-                system.write_durably(incoming, data)
+                yield incoming
                 path.parent.mkdir(exist_ok=True)
                 incoming.replace(path)
             finally:

@@ -12,6 +12,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from io import FileIO
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -22,7 +23,7 @@ from blockmm.errors import log, storage_errors
 from blockmm.formats.npy import LABELS_MARK
 from blockmm.formats.raw import file_fingerprint
 from blockmm.matrix.labels import Sides
-from blockmm.matrix.stored_labels import encode_labels, outline_labels
+from blockmm.matrix.stored_labels import describe_labels, encode_labels
 from blockmm.store.destination import WHOLE, ArraySpec, Destination, StoredArray
 from blockmm.store.folder import Folder
 from blockmm.store.manifest import ManifestEntry, manifest_entry_for
@@ -204,12 +205,11 @@ class NpyDestination(Destination):
         """Append any labels, write the header that lets the file open, and attach the provenance."""
         spec = arrays[WHOLE].spec
         with _ExtentFiles(self.result_store, spec.is_shared).opened_for_writing() as file:
-            if encoded_labels := encode_labels(labels):
+            if description := describe_labels(labels):
                 # The summary tells which sides have labels, so that a reader need not load them to know.
-                summary = json.dumps({"sides": outline_labels(labels), "kept": spec.shape.kept}).encode()
-                trailer = np.frombuffer(LABELS_MARK + summary + b"\n" + encoded_labels, np.uint8)
-                end = file.seek(0, io.SEEK_END)
-                system.write_at(file, end, trailer)
+                summary = json.dumps(description | {"kept": spec.shape.kept}).encode()
+                for piece in chain([LABELS_MARK + summary + b"\n"], encode_labels(labels)):
+                    system.write_at(file, file.seek(0, io.SEEK_END), np.frombuffer(piece, np.uint8))
                 file.seek(0)
             file.write(_header(spec))
         attach_provenance(self.result_store.unpublished_path, provenance)

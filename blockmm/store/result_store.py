@@ -11,6 +11,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from blockmm.util.dtypes import Array
 
 # How a result was made: its job key's digest, its options and its checksums. It is stored with the result.
@@ -27,6 +29,10 @@ class Files(ABC):
     @abstractmethod
     def write(self, key: str, data: Array) -> None:
         """Write a file durably, and either whole or not at all."""
+
+    def write_pieces(self, key: str, pieces: Iterable[bytes]) -> None:
+        """Write a file as `write` does. Folders and buckets do so without holding all of it in memory."""
+        self.write(key, np.frombuffer(b"".join(pieces), np.uint8))
 
     @abstractmethod
     def read(self, key: str, part: slice = slice(None)) -> Array:

@@ -21,7 +21,7 @@ import numpy as np
 
 from blockmm.errors import InputError, ResultExistsError, storage_errors
 from blockmm.matrix.labels import Sides
-from blockmm.matrix.stored_labels import encode_labels, outline_labels
+from blockmm.matrix.stored_labels import describe_labels, encode_labels
 from blockmm.store.destination import WHOLE, ArraySpec, Destination, StoredArray
 from blockmm.store.folder import Folder
 from blockmm.store.manifest import ManifestEntry, current_entries, manifest_digest, manifest_entry_for
@@ -136,11 +136,11 @@ class ZarrDestination(Destination):
         digest = _digest([entry.reduced_to(detail) for entry in chunks.values()], documents)
         provenance = provenance | {"stored": {"detail": detail, "digest": digest}}
 
-        if encoded_labels := encode_labels(labels):
+        if description := describe_labels(labels):
             # They go into an array's folder, since zarr warns of an unknown file in a group's.
             key = posixpath.join(min(arrays), LABELS_FILE)
-            files.write(key, np.frombuffer(encoded_labels, np.uint8))
-            provenance["labels"] = {"file": key, "sides": outline_labels(labels)}
+            files.write_pieces(key, encode_labels(labels))
+            provenance["labels"] = {"file": key} | description
 
         # The root's documents come last, since the result opens as soon as they exist.
         if WHOLE in arrays:

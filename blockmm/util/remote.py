@@ -21,6 +21,9 @@ _PACKAGE_FOR_SCHEME = {
     "https": "'fsspec[http]'",
 }
 
+# A long object is read or written this much at a time, which is the least that S3 takes as part of an upload.
+STREAM_BLOCK_BYTES = 5 << 20
+
 
 def is_url(text: object) -> bool:
     return isinstance(text, str) and _URL.fullmatch(text) is not None

@@ -69,10 +69,6 @@ def test_the_shared_side_must_not_be_in_another_order(notices):
             blockmm.matmul(a, b)
     with pytest.raises(ValueError, match="same labels in another order"):
         blockmm.chain([FRAME.T, FRAME, weights])
-    with pytest.raises(ValueError, match="transpose that one"):
-        blockmm.matmul(
-            xr.DataArray(np.eye(3), dims=("time", "space")), xr.DataArray(np.eye(3), dims=("mode", "space"))
-        )
     blockmm.matmul(FRAME, weights.to_numpy()), blockmm.matmul(FRAME, weights.reset_index(drop=True))
     assert "labels" not in notices()
     assert np.allclose(
@@ -86,8 +82,10 @@ def test_sides_that_cannot_be_confused_are_matched_by_position(notices):
     for b in (xr.DataArray(np.ones((4, 5)), dims=("x", "z")), xr.DataArray(np.ones(4), dims="x")):
         assert len(blockmm.matmul(a, b)) == 3
     assert "'y' and B's rows are 'x'" in notices()
-    with pytest.raises(ValueError, match="transpose that one"):
-        blockmm.matmul(blockmm.open_matrix(a)[:, :3], b[:3])
+    assert "transpose" not in notices()
+    # A square matrix may be symmetric, as a covariance is, so the names alone prove no mistake.
+    assert np.array_equal(blockmm.matmul(blockmm.open_matrix(a)[:, :3], b[:3]), np.asarray(a)[:, :3].sum(1))
+    assert "If that is not meant, transpose" in notices()
     gappy = FRAME.set_axis(pd.Index([None, *"vwxyz"], dtype="string"), axis=1)
     assert np.allclose(blockmm.matmul(gappy, gappy.T), SCORES)
 
