@@ -10,6 +10,8 @@ rest. The rule has three parts:
 
 Names, types and places decide what is data, and values never do. So shards of one table agree on it, whatever
 rows each has. Values only decide between candidates for the labels, and whether a notice is needed.
+
+A table may instead hold its matrix in one column of vectors, which `pick_column` finds.
 """
 
 import re
@@ -17,13 +19,13 @@ from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from blockmm.errors import InputError, log, quoted
+from blockmm.errors import InputError, quoted
 from blockmm.formats.request import Request
 
 # Integers under such a name are taken for identifiers.
 IDENTIFIER = re.compile(r"(?i)(.*[_ .])?id|index|unnamed: 0|__index_level_0__")
 # Such a name only hints at identifiers, as GeneID does. It may also be a measurement's, as "lipid" is.
-_HINTS_AT_IDENTIFIER = re.compile(r"(?i)ids?$|(^|[\W_])(id|idx|index|key|code|no|nr)($|[\W_])")
+_HINTS_AT_IDENTIFIER = re.compile(r"(?i)ids?$|(^|[\W_])(id|idx|index|key|code|no|nr|unnamed)($|[\W_])")
 UNNAMED_INDEX = "__index_level_0__"  # the column in which pandas stores an index that has no name
 
 SAMPLED_ROWS = 4096  # a longer sample is of no use
@@ -32,6 +34,7 @@ _MAX_LABEL_LENGTH = 256  # longer text is taken for content, such as a caption
 _MIN_ROWS_TO_DOUBT_BY_PLACE = 4  # fewer integers are distinct or in order too often by chance
 _NEIGHBOURS_COMPARED = 5
 _MAX_COLUMNS_LISTED = 10
+_MAX_COLUMNS_SAMPLED = 100  # for each purpose, since a sample of a wide file takes a while
 
 
 class Kind(Enum):
@@ -42,7 +45,11 @@ class Kind(Enum):
     VECTOR = auto()  # a list of numbers in each row
     TEXT = auto()
     DATE = auto()  # dates, times and durations
-    OTHER = auto()
+    OTHER = auto()  # any other single values, such as bytes
+    NESTED = auto()  # records, and lists of anything but numbers
+
+
+_KINDS_OF_LABELS = (Kind.TEXT, Kind.DATE, Kind.OTHER)
 
 
 class Column(NamedTuple):
@@ -76,39 +83,79 @@ class Roles(NamedTuple):
 def sort_columns(name: str, columns: Sequence[Column], request: Request) -> Roles:
     """Give each column of the table `name` its role, with notices, and record the roles for `blockmm info`.
 
-    `data` is empty if the table has no column of numbers, which the caller refuses in its own words.
+    `data` is empty if the table has no column of numbers. The caller may then raise `no_data_refusal`.
     """
-    label, data = _label_and_data(name, columns, request)
+    identifiers = _identifiers(columns, request)
+    label = _choose_label(name, columns, identifiers, request)
+    not_data = {label, *identifiers}
+    data = [position for position in _numeric(columns) if position not in not_data]
     roles = _record(columns, label, data, request)
     if data:
         _notify_of_label(name, columns, label, request)
-        _notify_of_ignored(name, columns, roles.ignored)
+        _notify_of_ignored(name, columns, roles.ignored, request)
         _notify_of_possible_identifiers(name, columns, data, request)
     return roles
 
 
-def _label_and_data(name: str, columns: Sequence[Column], request: Request) -> tuple[int | None, list[int]]:
-    """Return the position of the labels, if any, and those of the columns of numbers that are data."""
-    numeric = [position for position, column in enumerate(columns) if column.holds_numbers]
-    if request.label_column is False:
-        return None, numeric
-    identifiers = {position for position in numeric if _is_identifier(columns, position)}
-    if request.label_column is not None:
-        label: int | None = _find_column(name, columns, request.label_column)
+def no_data_refusal(name: str, columns: Sequence[Column]) -> InputError:
+    """Return the error for a table that has columns, but none to multiply."""
+    remedy = "convert those that are meant to a type of numbers"
+    if any(column.holds_numbers and not column.is_index for column in columns):
+        remedy = "give row_labels=False to multiply the column that was taken as labels"
+    listed = _listed(columns, range(len(columns)))
+    return InputError(f"{name} holds no numeric array among its columns {listed}: {remedy}")
+
+
+def means_one_column(columns: Sequence[Column], request: Request) -> bool:
+    """Tell whether `pick_column` applies, because the user names a column or the table has vectors."""
+    return request.key is not None or any(column.kind is Kind.VECTOR for column in columns)
+
+
+def pick_column(
+    name: str, columns: Sequence[Column], request: Request, shape_of: Callable[[int], tuple[int, ...]]
+) -> Roles:
+    """Take as data the column that the user names, or else the only one of vectors, and find its labels.
+
+    `shape_of` gives the shape of the matrix or vector in the column at a position. The other columns are
+    plainly not meant, so they get no notice.
+    """
+    choices = {
+        column.name or str(position): position
+        for position, column in enumerate(columns)
+        if (column.holds_numbers or column.kind is Kind.VECTOR) and not column.is_index
+    }
+    if request.key in choices and request.listing is None:
+        chosen = choices[request.key]  # The other columns' shapes may take a while to find.
     else:
-        if request.shape is not None and request.shape[1:] == (len(numeric),):
-            identifiers = set()  # The user's shape has room for them, and wins over a guess.
-        label = _guess_label(columns, identifiers)
-    return label, [position for position in numeric if position != label and position not in identifiers]
+        chosen = choices[request.choose(name, {key: shape_of(position) for key, position in choices.items()})]
+    identifiers = {position for position in _numeric(columns) if _is_identifier(columns, position)}
+    label = _choose_label(name, columns, identifiers - {chosen}, request)
+    return _record(columns, label, [chosen], request)
+
+
+def _numeric(columns: Sequence[Column]) -> list[int]:
+    return [position for position, column in enumerate(columns) if column.holds_numbers]
+
+
+def _identifiers(columns: Sequence[Column], request: Request) -> set[int]:
+    """Return the positions of the columns of numbers that are not data."""
+    numeric = _numeric(columns)
+    indexes = {position for position in numeric if columns[position].is_index}
+    guessed = {position for position in numeric if _is_identifier(columns, position)}
+    # A guess yields to the user's word, to a shape that has room for all, and to a table with no other data.
+    has_room_for_all = request.shape is not None and request.shape[1:] == (len(numeric) - len(indexes),)
+    if request.label_column is False or has_room_for_all or len(guessed) == len(numeric):
+        return indexes
+    return guessed
 
 
 def _is_identifier(columns: Sequence[Column], position: int) -> bool:
-    """Tell whether a column of numbers plainly identifies the rows, and so is not data."""
+    """Tell whether a column of numbers plainly identifies the rows."""
     column = columns[position]
     if column.is_index:
         return True
-    if position > 0 or len(columns) == 1:
-        return column.kind is Kind.INTEGER and _is_named_as_identifier(column) and len(columns) > 1
+    if position > 0:
+        return column.kind is Kind.INTEGER and _is_named_as_identifier(column)
     # R quotes the names of the rows, even if they are numbers, and leaves the data unquoted.
     is_alone_in_quotes = column.is_quoted and not any(
         other.is_quoted for other in columns[1:] if other.holds_numbers
@@ -122,6 +169,23 @@ def _is_identifier(columns: Sequence[Column], position: int) -> bool:
 
 def _is_named_as_identifier(column: Column) -> bool:
     return IDENTIFIER.fullmatch(column.name or "") is not None
+
+
+def _choose_label(
+    name: str, columns: Sequence[Column], identifiers: set[int], request: Request
+) -> int | None:
+    """Return the position of the labels: as the user says, or else by a guess."""
+    if request.row_labels is not None:  # a sequence, or False
+        return None
+    if request.label_column is None:
+        return _guess_label(columns, identifiers, request)
+    position = _find_column(name, columns, request.label_column)
+    if columns[position].kind in (Kind.VECTOR, Kind.NESTED):
+        raise InputError(
+            f"{name} has lists or records in column {_shown(columns, position)}, which cannot be labels: "
+            "give row_labels= another column"
+        )
+    return position
 
 
 def _find_column(name: str, columns: Sequence[Column], wanted: str | int) -> int:
@@ -148,13 +212,17 @@ def _find_column(name: str, columns: Sequence[Column], wanted: str | int) -> int
     )
 
 
-def _guess_label(columns: Sequence[Column], identifiers: set[int]) -> int | None:
+def _guess_label(columns: Sequence[Column], identifiers: set[int], request: Request) -> int | None:
     """Choose the column that labels the rows. `identifiers` are the columns of numbers that are not data."""
-    candidates = {
-        position: column
+    guessed = [
+        position
         for position, column in enumerate(columns)
-        if position in identifiers or column.is_index or column.kind in (Kind.TEXT, Kind.DATE)
-    }
+        if (position in identifiers or column.kind in _KINDS_OF_LABELS) and not column.is_index
+    ]
+    indexes = [position for position, column in enumerate(columns) if column.is_index]
+    candidates = sorted(indexes + guessed[:_MAX_COLUMNS_SAMPLED])
+    # Beside a column of vectors, the first is as likely to be a caption or a class as a label.
+    first = None if not columns or means_one_column(columns, request) else columns[0]
     # From the surest sign to the least sure.
     signs: list[Callable[[Column], bool]] = [
         lambda column: column.is_index and column.name != UNNAMED_INDEX,
@@ -164,10 +232,10 @@ def _guess_label(columns: Sequence[Column], identifiers: set[int]) -> int | None
         lambda column: _is_named_as_identifier(column) and not column.is_index and _is_distinct(column),
         _holds_distinct_short_texts,
         lambda column: _is_named_as_identifier(column) and not column.is_index,
-        lambda column: column is columns[0],
+        lambda column: column is first and column.kind is not Kind.OTHER,
         lambda column: column.is_index,
     ]
-    matches = (position for sign in signs for position, column in candidates.items() if sign(column))
+    matches = (position for sign in signs for position in candidates if sign(columns[position]))
     return next(matches, None)
 
 
@@ -180,7 +248,9 @@ def _holds_distinct_short_texts(column: Column) -> bool:
     if column.kind is not Kind.TEXT:
         return False
     texts = column.sample()[:_SAMPLED_TEXTS]
-    return len(set(texts)) == len(texts) and all(0 < len(text or "") <= _MAX_LABEL_LENGTH for text in texts)
+    return len(set(texts)) == len(texts) and all(
+        text and len(str(text)) <= _MAX_LABEL_LENGTH for text in texts
+    )
 
 
 def _record(columns: Sequence[Column], label: int | None, data: list[int], request: Request) -> Roles:
@@ -214,33 +284,46 @@ def _notify_of_label(name: str, columns: Sequence[Column], label: int | None, re
     if label is None or request.label_column is not None or columns[label].is_index:
         return
     column = columns[label]
-    taken = f"{name}: column {_shown(columns, label)} is taken as the labels of the rows"
-    if column.holds_numbers:
-        if column.name != "" or not column.is_quoted:
-            log.warning("%s; to multiply it, give row_labels=False", taken)
-    elif request.row_labels is None and not _is_distinct(column):
-        log.warning("%s, though it has repeats; row_labels= takes another column, or False", taken)
+    if column.holds_numbers and (column.name != "" or not column.is_quoted):
+        remedy = "to multiply it, give row_labels=False"
+    elif not column.holds_numbers and not _is_distinct(column):
+        remedy = "it has repeats, so you may want to give another as row_labels=, or False"
+    else:
+        return
+    request.reading.notify(
+        "%s: column %s is taken as the labels of the rows; %s", name, _shown(columns, label), remedy
+    )
 
 
-def _notify_of_ignored(name: str, columns: Sequence[Column], ignored: list[int]) -> None:
-    """Name the columns that are left out, apart from an index, which nobody expects to be multiplied."""
-    left_out = [position for position in ignored if not columns[position].is_index]
-    if identifiers := [position for position in left_out if columns[position].holds_numbers]:
-        log.warning(
-            "not taken as numbers of %s: the columns %s, which are named as identifiers; "
+def _notify_of_ignored(name: str, columns: Sequence[Column], ignored: list[int], request: Request) -> None:
+    """Name the columns that are left out."""
+    identifiers, others = [], []
+    for position in ignored:
+        column = columns[position]
+        if column.is_index:
+            # Only a named level is worth a word, and only if the user has not chosen the labels.
+            if column.name and column.name != UNNAMED_INDEX and request.label_column is None:
+                others.append(position)
+        elif column.holds_numbers:
+            identifiers.append(position)
+        else:
+            others.append(position)
+    if identifiers:
+        request.reading.notify(
+            "not taken as numbers of %s: the columns %s, which are taken for identifiers; "
             "to multiply them, give row_labels=False",
             name,
             _listed(columns, identifiers),
         )
-    if others := [position for position in left_out if not columns[position].holds_numbers]:
-        log.warning("not taken as numbers of %s: the columns %s", name, _listed(columns, others))
+    if others:
+        request.reading.notify("not taken as numbers of %s: the columns %s", name, _listed(columns, others))
 
 
 def _notify_of_possible_identifiers(
     name: str, columns: Sequence[Column], data: list[int], request: Request
 ) -> None:
     """Name the data columns of distinct integers that may be identifiers, by their names or their place."""
-    if request.label_column is False or len(data) == 1:
+    if request.label_column is False:
         return
     hinted = [
         position
@@ -248,11 +331,11 @@ def _notify_of_possible_identifiers(
         if columns[position].kind is Kind.INTEGER
         and _HINTS_AT_IDENTIFIER.search(columns[position].name or "")
     ]
-    doubtful = [position for position in hinted[:_MAX_COLUMNS_LISTED] if _likeness(columns[position])]
+    doubtful = [position for position in hinted[:_MAX_COLUMNS_SAMPLED] if _likeness(columns[position])]
     if request.label_column is None and data[0] not in doubtful and _stands_apart(columns, data):
         doubtful.insert(0, data[0])
-    for position in doubtful:
-        log.warning(
+    for position in doubtful[:_MAX_COLUMNS_LISTED]:
+        request.reading.notify(
             "%s: column %s is multiplied, though its distinct integers may identify the rows; "
             "if they do, give row_labels=%s, and if not, row_labels=False",
             name,
@@ -265,7 +348,10 @@ def _likeness(column: Column) -> int:
     """Rate how like identifiers a column is: 2 for rising integers, 1 for distinct ones, and otherwise 0."""
     if column.kind is not Kind.INTEGER:
         return 0
-    integers = [int(value) for value in column.sample() if value is not None]
+    try:
+        integers = [int(value) for value in column.sample() if value is not None]
+    except (TypeError, ValueError, OverflowError):
+        return 0  # The kind was judged by fewer values than the sample has.
     if len(integers) < 2 or len(set(integers)) < len(integers):
         return 0
     return 2 if integers == sorted(integers) else 1

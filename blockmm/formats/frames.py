@@ -3,19 +3,34 @@
 The libraries are told apart by their methods, so that none has to be imported. Only pandas has an `index`.
 """
 
+import datetime
 import numbers
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from blockmm.errors import InputError, quoted
+from blockmm.errors import InputError, log
 from blockmm.formats import ndarray
-from blockmm.formats.request import Request
-from blockmm.matrix.labels import Labels
+from blockmm.formats.columns import (
+    SAMPLED_ROWS,
+    Column,
+    Kind,
+    means_one_column,
+    no_data_refusal,
+    pick_column,
+    sort_columns,
+)
+from blockmm.formats.request import Request, member_name
+from blockmm.formats.rounding import notify_of_rounding, would_be_rounded
+from blockmm.matrix.labels import PIECE_LENGTH, Labels
 from blockmm.matrix.matrix import Matrix
-from blockmm.util.dtypes import Array
+from blockmm.util.dtypes import Array, is_exact
+
+_DATE_TYPES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 
 
 def open_object(table: Any, request: Request) -> Matrix:
@@ -27,44 +42,79 @@ def open_object(table: Any, request: Request) -> Matrix:
     if not hasattr(table, "columns"):
         return ndarray.open_object(_values(table, name), request, name).labelled(row_labels, Labels())
 
-    def open_values(values: Array, row_labels: Labels, column_labels: Labels) -> Matrix:
-        matrix = ndarray.open_object(values, replace(request, key=None), name)
-        return matrix.labelled(row_labels, column_labels)
+    columns = _describe_columns(table)
+    width = len(columns)
+    # The index comes last, so that the columns have the numbers that pandas gives them.
+    if hasattr(table, "index") and (not row_labels.are_positions or table.index.name is not None):
+        index_name = "" if table.index.name is None else str(table.index.name)
+        columns.append(Column(index_name, Kind.OTHER, list, is_index=True))
+        row_labels = replace(row_labels, are_positions=False)
 
-    column_names = list(table.columns)
-    if request.key is None and all(map(_is_numpy_number, table.dtypes)):
-        # pandas can often give such a table's values without a copy.
-        values = table.to_numpy(np.result_type(*table.dtypes) if column_names else float)
-        return open_values(values, row_labels, _labels(table.columns))
+    if means_one_column(columns, request):
+        label, (position,), _ = pick_column(name, columns, request, partial(_shape_of, table, columns))
+        if label is None and request.label_column is None:
+            # Text that is long or repeats is not worth loading from a file, but here it is at hand.
+            label = next((place for place, column in enumerate(columns) if column.kind is Kind.TEXT), None)
+        values = _values(_column(table, position), member_name(name, columns[position].name or ""))
+        column_labels = Labels()
+    else:
+        label, data, _ = sort_columns(name, columns, request)
+        if width and not data:
+            raise no_data_refusal(name, columns)
+        numeric = table if len(data) == width else _select(table, data)
+        values = _side_by_side(numeric, [columns[position] for position in data], name)
+        column_labels = _labels(numeric.columns)
 
-    columns = [column for _, column in table.items()] if hasattr(table, "items") else table.get_columns()
-    text_columns = [index for index, column in enumerate(columns) if isinstance(_first_value(column), str)]
-    label_column = None
-    if text_columns and row_labels.values is None:
-        label_column = text_columns[0]
-        row_labels = Labels.of(columns[label_column].to_numpy())
+    if label is not None and label < width:
+        row_labels = _column_as_labels(_column(table, label))
+    return ndarray.open_object(values, replace(request, key=None), name).labelled(row_labels, column_labels)
 
-    keys = [str(column_name) for column_name in column_names]
-    vector_shapes = {
-        key: (len(table), len(first))
-        for key, column in zip(keys, columns, strict=True)
-        if np.ndim(first := _first_value(column)) == 1
-    }
-    if vector_shapes or request.key is not None:
-        # One column is meant: the one that was asked for, or else the only one of vectors.
-        scalar_shapes = {key: (len(table),) for index, key in enumerate(keys) if index not in text_columns}
-        key = request.choose(name, scalar_shapes | vector_shapes)
-        values = _values(columns[keys.index(key)], f"{quoted(key)} in {name}")
-        return open_values(values, row_labels, Labels())
 
-    # All columns are meant. Text is left out only if it is the first column and serves as the labels.
-    start = 1 if label_column == 0 else 0
-    parts = [
-        _values(column, f"{quoted(key)} in {name}")
-        for key, column in zip(keys[start:], columns[start:], strict=True)
+def _select(table: Any, positions: list[int]) -> Any:
+    return table.iloc[:, positions] if hasattr(table, "iloc") else table[:, positions]
+
+
+def _column(table: Any, position: int) -> Any:
+    return table.iloc[:, position] if hasattr(table, "iloc") else table.to_series(position)
+
+
+def _describe_columns(table: Any) -> list[Column]:
+    return [
+        Column(str(key), _kind_of(table, position, dtype), partial(_first_values, table, position))
+        for position, (key, dtype) in enumerate(zip(table.columns, table.dtypes, strict=True))
     ]
-    values = np.stack(parts).T if parts else np.empty((len(table), 0))
-    return open_values(values, row_labels, _labels(table.columns[start:]))
+
+
+def _kind_of(table: Any, position: int, dtype: Any) -> Kind:
+    """Tell a column's kind by its type if that is NumPy's, and otherwise by its first value."""
+    if _is_numpy_number(dtype):
+        return Kind.INTEGER if is_exact(dtype) else Kind.FLOAT
+    first = _first_value(_column(table, position))
+    if first is None:
+        return Kind.TEXT if str(dtype).lower() in ("str", "string") else Kind.FLOAT
+    if isinstance(first, str):
+        return Kind.TEXT
+    if isinstance(first, _DATE_TYPES):
+        return Kind.DATE
+    if isinstance(first, numbers.Integral | np.bool_):
+        return Kind.INTEGER
+    if isinstance(first, numbers.Number):
+        return Kind.FLOAT
+    if isinstance(first, bytes) or not hasattr(first, "__len__"):
+        return Kind.OTHER
+    holds_numbers = all(np.ndim(item) == 0 and not isinstance(item, str | dict) for item in islice(first, 1))
+    return Kind.VECTOR if holds_numbers else Kind.NESTED
+
+
+def _first_values(table: Any, position: int) -> list[Any]:
+    head = _column(table, position).head(SAMPLED_ROWS)
+    return [None if is_null else value for value, is_null in zip(head.to_list(), _is_null(head), strict=True)]
+
+
+def _shape_of(table: Any, columns: list[Column], position: int) -> tuple[int, ...]:
+    if columns[position].kind is Kind.VECTOR:
+        return len(table), len(_first_value(_column(table, position)))
+    return (len(table),)
 
 
 def _is_numpy_number(dtype: object) -> bool:
@@ -78,13 +128,48 @@ def _labels(index: Any) -> Labels:
         is_made_up = index == [f"column_{number}" for number in range(len(index))]
         return Labels() if is_made_up else Labels.of(index)
     are_positions = index.dtype.kind == "i" and np.array_equal(index, np.arange(len(index)))
-    return Labels(partial(np.asarray, index), are_positions=are_positions)
+    return replace(Labels.of(index), are_positions=are_positions)
+
+
+def _column_as_labels(column: Any) -> Labels:
+    """Return a column as labels, without making a Python object of each until it is needed."""
+    return Labels.of(column.array) if hasattr(column, "iloc") else Labels(partial(_polars_pieces, column))
+
+
+def _polars_pieces(column: Any) -> Iterator[Array]:
+    for start in range(0, len(column), PIECE_LENGTH):
+        yield column.slice(start, PIECE_LENGTH).to_numpy()
 
 
 def _first_value(column: Any) -> Any:
     """Return a column's first entry that is not null, or None."""
     present = column.dropna() if hasattr(column, "dropna") else column.drop_nulls()
     return next(iter(present), None)
+
+
+def _is_null(column: Any) -> Array:
+    return np.asarray(column.isna() if hasattr(column, "isna") else column.is_null())
+
+
+def _side_by_side(table: Any, columns: list[Column], name: str) -> Array:
+    """Return a table of numbers as a matrix, in a type that suits all its `columns`."""
+    dtypes = set(table.dtypes)
+    values: Array
+    if all(map(_is_numpy_number, dtypes)):
+        # pandas can often give such a table's values without a copy.
+        values = table.to_numpy(np.result_type(*dtypes)) if dtypes else np.empty((len(table), 0))
+    else:
+        parts = [
+            _values(_column(table, position), member_name(name, column.name or ""))
+            for position, column in enumerate(columns)
+        ]
+        values = np.stack(parts).T
+    if not is_exact(values.dtype):
+        for position, column in enumerate(columns):
+            if column.kind is Kind.INTEGER and would_be_rounded(values[:, position].real):
+                notify_of_rounding(name, column.name or "")
+                break
+    return values
 
 
 def _values(column: Any, name: str) -> Array:
@@ -96,18 +181,29 @@ def _values(column: Any, name: str) -> Array:
         return values
     first = _first_value(column)
     if np.ndim(first) == 1:
-        for row, vector in enumerate(values):
-            if np.shape(vector) != np.shape(first):
-                raise InputError(
-                    f"{name} has no vector of {len(first):,} numbers in row {row:,}: drop that row"
-                )
-        return np.stack(list(values))
-    is_null = np.asarray(column.isna() if hasattr(column, "isna") else column.is_null())
+        return _stack_vectors(values, name)
+    is_null = _is_null(column)
     for row in np.flatnonzero(~is_null).tolist():
         if not isinstance(values[row], numbers.Number | np.bool_):
             raise InputError(
-                f"{name} holds {values[row]!r:.40} in row {row:,}, which is no number: drop that column"
+                f"{name} holds {values[row]!r:.40} in row {row:,}, which is no number: "
+                "correct it, or drop that column"
             )
     numeric = np.array(np.where(is_null, np.nan, values).tolist())
+    if not numeric.dtype.hasobject:
+        return numeric
     # Numbers such as Decimals are still objects.
-    return numeric.astype(float) if numeric.dtype.hasobject else numeric
+    floats = numeric.astype(float)
+    at_limits = np.isinf(floats) | (floats == 0)
+    if any(float(number) != number for number in numeric[at_limits]):
+        log.warning("%s has numbers beyond the range of float64, which become 0 or infinite", name)
+    return floats
+
+
+def _stack_vectors(vectors: Array, name: str) -> Array:
+    """Return a column's vectors as the rows of a matrix, after checking their lengths."""
+    length = next((len(vector) for vector in vectors if np.ndim(vector) == 1 and len(vector)), 0)
+    for row, vector in enumerate(vectors):
+        if np.shape(vector) != (length,):
+            raise InputError(f"{name} has no vector of {length:,} numbers in row {row:,}: drop that row")
+    return np.stack(list(vectors))

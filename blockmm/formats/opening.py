@@ -15,14 +15,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from blockmm.errors import InputError, quoted
+from blockmm.errors import InputError, log, quoted
 from blockmm.formats import ndarray, paths
 from blockmm.formats.request import Request, opening_errors, sparse_refusal
 from blockmm.formats.sliced import open_foreign
 from blockmm.matrix.labels import Labels
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.transforms import Reinterpret
-from blockmm.util.dtypes import Array, as_dtype, bfloat16, is_bfloat16
+from blockmm.util.dtypes import Array, as_dtype, bfloat16, is_bfloat16, is_exact
 from blockmm.util.units import format_shape
 
 # Each entry names a library, its array classes, and the module of this package whose `open_object` takes
@@ -308,6 +308,25 @@ def _array_from_lists(rows: Sequence[Any], name: str, request: Request) -> Any:
     if any(isinstance(row, np.ma.MaskedArray) for row in rows):
         raise InputError(f"{name} holds masked arrays: fill them first, with 0 or NaN")
     try:
-        return np.array(rows, request.dtype)
-    except (ValueError, TypeError, OverflowError) as error:
+        with np.errstate(all="ignore"):
+            values = np.array(rows, request.dtype)
+    except OverflowError as error:
+        raise InputError(
+            f"{name} has a number that {request.dtype} cannot hold: give a wider dtype"
+        ) from error
+    except (ValueError, TypeError) as error:
         raise InputError(f"{name} is not a matrix: its rows must be numbers, equally many in each") from error
+    if request.dtype is not None and _loses_values(np.array(rows), values):
+        log.warning(
+            "%s has numbers that %s cannot hold, which are changed: give a wider dtype", name, values.dtype
+        )
+    return values
+
+
+def _loses_values(given: Array, cast: Array) -> bool:
+    """Tell whether a cast did more than round floats: it changed an integer, or made a 0 or an infinity."""
+    if given.dtype.kind not in "biufc":
+        return False
+    if is_exact(cast.dtype):
+        return not np.array_equal(given, cast)
+    return bool(np.any((np.isinf(cast) != np.isinf(given)) | ((cast == 0) != (given == 0))))

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
 
-from blockmm.errors import InputError, MissingFileError, RefusalError, quoted
+from blockmm.errors import InputError, MissingFileError, RefusalError, log, quoted
 from blockmm.matrix.labels import Labels
 from blockmm.util.dtypes import DType
 from blockmm.util.units import format_shape
@@ -32,6 +32,13 @@ class Reading:
     ignored_columns: list[str | int] = field(default_factory=list)
     # Only text sets this: to the header's line, counted from 0 as in `header=`, or to False if it has none.
     header: int | Literal[False] | None = None
+    _notices: set[tuple[str, ...]] = field(default_factory=set, repr=False)
+
+    def notify(self, template: str, name: str, *details: str) -> None:
+        """Give a notice about the table `name`, unless an earlier shard had the same one."""
+        if (template, *details) not in self._notices:
+            self._notices.add((template, *details))
+            log.warning(template, name, *details)
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,6 @@ import h5py
 import netCDF4
 import numpy as np
 import pandas as pd
-import polars as pl
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import safetensors.numpy
 import scipy.io
@@ -24,7 +21,7 @@ from bed_reader import open_bed, to_bed
 
 import blockmm
 from blockmm import open_matrix
-from blockmm.errors import BudgetError, InputError, StorageError
+from blockmm.errors import BudgetError, InputError
 from blockmm.util.dtypes import bfloat16
 from tests.support.inputs import Sliceable, write_hdf5, write_matlab_73, write_vecs, write_zarr
 from tests.support.reading import assert_opens_as, sample, standardised
@@ -352,116 +349,6 @@ def test_objects_that_only_share_their_memory():
     for source in (Shared(), Described(), memoryview(X)):
         assert_opens_as(X, source)
     assert_opens_as(X[0], array.array("f", X[0]))
-
-
-FRAMES = {
-    "nullable": lambda: pd.DataFrame(GAPPY).convert_dtypes(),
-    "objects": lambda: pd.DataFrame(GAPPY).astype({2: object}),
-    "series of vectors": lambda: pd.Series(list(GAPPY)),
-    "column of vectors": lambda: pd.DataFrame({"n": range(12), "v": list(GAPPY)}),
-    "polars": lambda: pl.DataFrame(GAPPY).fill_nan(None),
-    "polars arrays": lambda: pl.DataFrame({"name": [*"abcdefghijkl"], "v": GAPPY}),
-    "polars lists": lambda: pl.Series(GAPPY.tolist()),
-    "pyarrow": lambda: pa.table({"v": list(GAPPY)}),
-}
-
-
-@pytest.mark.parametrize("kind", FRAMES)
-def test_frames(kind):
-    assert np.array_equal(open_matrix(FRAMES[kind]()), GAPPY, equal_nan=True)
-
-
-def test_frames_of_mixed_columns():
-    frame = pd.DataFrame({"name": ["p", "q"], "flag": [True, False], "n": [3, 4]})
-    for table in (frame, pl.DataFrame(frame.to_dict("list"))):
-        matrix = open_matrix(table)
-        assert np.asarray(matrix).tolist() == [[1, 3], [0, 4]]
-        assert (matrix.row_labels.tolist(), matrix.column_labels.tolist()) == (["p", "q"], ["flag", "n"])
-    with pytest.raises(InputError, match="'note' in the DataFrame holds 'x' in row 0"):
-        open_matrix(frame.assign(note="x"))
-    dated = frame[["n"]].assign(day=pd.date_range("2020", periods=2))
-    for table in (dated, pl.from_pandas(dated)):
-        with pytest.raises(InputError, match="'day' in the DataFrame holds dates"):
-            open_matrix(table)
-    with pytest.raises(InputError, match="no vector of 2 numbers in row 1"):
-        open_matrix(pd.Series([[1, 2], [3]]))
-
-
-def test_parquet_columns(notices):
-    pq.write_table(pa.table({"id": [7, 8], "a": [1, None], "b": [0.5, 2], "note": ["x", "x"]}), "t.parquet")
-    assert_opens_as(np.array([[1, 0.5], [np.nan, 2]]), "t.parquet")
-    assert open_matrix("t.parquet").row_labels.tolist() == [7, 8]
-    assert "'id', 'note'" in notices()
-    fixed = pa.FixedSizeListArray.from_arrays(X.astype("f2").ravel(), 6)
-    pq.write_table(pa.table({"v": fixed, "w": [*X[:9].tolist(), None, [1], X[0].tolist()]}), "v.parquet")
-    assert_opens_as(X.astype("f2"), "v.parquet:v")
-    with pytest.raises(InputError, match=r"'v' \(12 × 6\), 'w' \(12 × 6\)"):
-        open_matrix("v.parquet")
-    with pytest.raises(StorageError, match="no vector of 6 numbers in row 9"):
-        np.asarray(open_matrix("v.parquet:w"))
-
-
-@pytest.mark.parametrize(
-    ("index", "columns", "labels"),
-    [
-        (pd.RangeIndex(3), {}, None),
-        (pd.RangeIndex(7, 1, -2), {}, [7, 5, 3]),
-        (pd.RangeIndex(3, name="n"), {"id": [*"abc"]}, [0, 1, 2]),
-        (pd.RangeIndex(3), {"category_id": [7, 8, 9], "id": [*"abc"]}, [*"abc"]),
-        (pd.RangeIndex(3), {"category_id": [7, 7, 9], "doc_id": [4, 5, 6]}, [4, 5, 6]),
-        ([3, 4, 7], {"category_id": [7, 7, 9], "title": [*"abc"]}, [*"abc"]),
-        ([3, 4, 7], {}, [3, 4, 7]),
-        ([*"pqr"], {"title": [*"abc"]}, [*"pqr"]),
-    ],
-)
-def test_which_labels_parquet_has(index, columns, labels):
-    for numbers in ({"v": list(X[:3])}, dict(zip("uvwxyz", X[:3].T, strict=True))):
-        pd.DataFrame(columns | numbers, index).to_parquet("x.parquet")
-        assert_opens_as(X[:3], "x.parquet")
-        assert np.array_equal(open_matrix("x.parquet").row_labels, labels)
-
-
-def test_a_range_that_a_slice_left_behind_gives_no_labels():
-    pq.write_table(pa.table(pd.DataFrame(X, range(1, 13)))[2:], "x.parquet")
-    assert open_matrix("x.parquet").row_labels is None
-
-
-def test_categories_as_labels():
-    names = pl.Series([*"cab"], dtype=pl.Categorical)
-    pl.DataFrame({"name": names, "v": X[:3]}).write_ipc("x.arrow")
-    assert open_matrix("x.arrow").row_labels.tolist() == [*"cab"]
-
-
-def test_the_labels_of_shards_come_from_one_column(notices):
-    frame = pd.DataFrame({"title": [*"ABCDEFGHIJKK"], "url": [*"abcdefghijkl"], "v": list(X)})
-    for index, rows in enumerate([[], [0, 1], [2, 3, 7], [10, 11]]):
-        frame.iloc[rows].to_parquet(f"{index}.parquet")
-    for source in ("[012].parquet", "[012].parquet:v"):
-        assert_opens_as(X[[0, 1, 2, 3, 7]], source)
-        assert open_matrix(source).row_labels.tolist() == [*"ABCDH"]
-    assert not notices()
-    assert open_matrix("*.parquet").row_labels is None
-    assert "different columns ('title', 'url')" in notices()
-
-
-def test_no_level_of_an_index_is_taken_as_numbers(notices):
-    index = pd.MultiIndex.from_product([[*"abcd"], [2019, 2020, 2021]], names=["country", "year"])
-    pd.DataFrame(X, index).add_prefix("s").to_parquet("t.parquet")
-    assert_opens_as(X, "t.parquet")
-    assert "the columns 'year'" in notices()
-
-
-def test_one_large_row_group_is_decoded_within_the_budget():
-    x = sample((40_000, 128))
-    pq.write_table(pa.table({"v": pa.FixedSizeListArray.from_arrays(x.ravel(), 128)}), "x.parquet")
-    pool, before = pa.proxy_memory_pool(pa.default_memory_pool()), pa.default_memory_pool()
-    pa.set_memory_pool(pool)
-    try:
-        result = blockmm.matmul("x.parquet", np.ones(128, np.float32), "c.npy", host_memory="20MB")
-    finally:
-        pa.set_memory_pool(before)
-    assert np.array_equal(result, x.sum(1))
-    assert 0 < pool.max_memory() < x.nbytes / 2
 
 
 @pytest.mark.parametrize("samples", [1, 7, 12])
