@@ -214,7 +214,7 @@ _INFO_FLAGS = {
 def info(path: str, options: FlagValues, as_json: bool) -> None:
     """Show an input, a result or an unfinished run."""
     from blockmm.cli.info import format_facts, gather_facts
-    from blockmm.formats.opening import request_for
+    from blockmm.formats.keywords import request_for
 
     request = request_for(**_pop_operand_flags("a", options))
     facts = gather_facts(path, request)

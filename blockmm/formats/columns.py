@@ -101,7 +101,7 @@ def no_data_refusal(name: str, columns: Sequence[Column]) -> InputError:
     """Return the error for a table that has columns, but none to multiply."""
     remedy = "convert those that are meant to a type of numbers"
     if any(column.holds_numbers and not column.is_index for column in columns):
-        remedy = "give row_labels=False to multiply the column that was taken as labels"
+        remedy += ", or give row_labels=False to multiply those that were taken for identifiers"
     listed = _listed(columns, range(len(columns)))
     return InputError(f"{name} holds no numeric array among its columns {listed}: {remedy}")
 
@@ -119,16 +119,17 @@ def pick_column(
     `shape_of` gives the shape of the matrix or vector in the column at a position. The other columns are
     plainly not meant, so they get no notice.
     """
+    identifiers = {position for position in _numeric(columns) if _is_identifier(columns, position)}
     choices = {
         column.name or str(position): position
         for position, column in enumerate(columns)
         if (column.holds_numbers or column.kind is Kind.VECTOR) and not column.is_index
+        if position not in identifiers or column.name == request.key
     }
     if request.key in choices and request.listing is None:
         chosen = choices[request.key]  # The other columns' shapes may take a while to find.
     else:
         chosen = choices[request.choose(name, {key: shape_of(position) for key, position in choices.items()})]
-    identifiers = {position for position in _numeric(columns) if _is_identifier(columns, position)}
     label = _choose_label(name, columns, identifiers - {chosen}, request)
     return _record(columns, label, [chosen], request)
 
@@ -142,9 +143,13 @@ def _identifiers(columns: Sequence[Column], request: Request) -> set[int]:
     numeric = _numeric(columns)
     indexes = {position for position in numeric if columns[position].is_index}
     guessed = {position for position in numeric if _is_identifier(columns, position)}
-    # A guess yields to the user's word, to a shape that has room for all, and to a table with no other data.
+    # A guess yields to the user's word, and to a shape that has room for all the columns.
     has_room_for_all = request.shape is not None and request.shape[1:] == (len(numeric) - len(indexes),)
-    if request.label_column is False or has_room_for_all or len(guessed) == len(numeric):
+    # It also yields if it would leave nothing, unless the data may be in a column that is no numbers.
+    leaves_nothing = len(guessed) == len(numeric) and all(
+        column.holds_numbers or column.is_index for column in columns[1:]
+    )
+    if request.label_column is False or has_room_for_all or leaves_nothing:
         return indexes
     return guessed
 
