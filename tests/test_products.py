@@ -264,6 +264,8 @@ def test_a_chain_is_refused_before_its_first_product():
 
 
 def test_the_recipes_in_the_docs():
+    from sklearn.neighbors import NearestNeighbors
+
     embeddings, expression = normal((300, 32), 1), normal((200, 40), 2)
     expression[7] = expression[3] * -2 + 5
     genotypes = np.random.default_rng(3).integers(-1, 3, (50, 400)).astype(np.int8)
@@ -276,8 +278,8 @@ def test_the_recipes_in_the_docs():
 
     unit = embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True)
     assert np.array_equal(found["neighbours"].indices, best(product(unit, unit.T), 10, exclude_self=True)[0])
-    squares = np.square(embeddings[100:200, None] - embeddings).sum(2)
-    assert np.array_equal(found["graph"].indices.reshape(100, 10), squares.argsort()[:, 1:11])
+    from_graph = NearestNeighbors(n_neighbors=10, metric="precomputed").fit(found["graph"]).kneighbors()[1]
+    assert np.array_equal(from_graph, NearestNeighbors(n_neighbors=10).fit(embeddings).kneighbors()[1])
     assert list(zip(*found["network"].nonzero(), strict=True)) == [(3, 7)]
     called = np.where(genotypes < 0, np.nan, genotypes)
     z = np.nan_to_num((called - np.nanmean(called, 0)) / np.nanstd(called, 0))

@@ -67,15 +67,16 @@ def tabulate(product_at: Callable[[Path], Product], out: Any, runtime: Runtime, 
     # Only the zarr group can be verified, so `verify` computes a complete table again.
     if result_writer.inspect() is Stored.INTACT and not options.verify:
         result_writer.keep_published()
-        stored = read_table(table.location, table.provenance() or {})
+        stored = read_table(table.location, table.provenance())
         return replace(stored, labels=product.labels, stats=Stats.of(Tally(), 0, 0))
 
     result_writer.require_writable()
     with result_writer.claim(has_steps=True), result_writer.checkpoint():
         result = execute_step(product, runtime, options)
+        provenance = result.provenance | {"labels": {"sides": outline_labels(result.labels)}}
+        result = replace(result, provenance=provenance)
         with storage_errors(f"write to {table.name}"):
             result = _write_and_copy(result, table, ending, runtime.budget.total_bytes)
-            provenance = result.provenance | {"labels": {"sides": outline_labels(result.labels)}}
             attach_provenance(table.unpublished_path, provenance)
         result_writer.publish()
     return replace(result, location=table.location)

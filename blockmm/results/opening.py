@@ -39,7 +39,7 @@ def open_result(path: str | os.PathLike[str]) -> Any:
                 provenance = None
             if location.suffix.lower() == ".npy":
                 return _npy_result(location, provenance or {})
-            if provenance and is_table(location):
+            if is_table(location):
                 return read_table(location, provenance)
         elif provenance:
             return _zarr_result(location, provenance)

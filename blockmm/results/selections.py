@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from blockmm.errors import InputError
 from blockmm.matrix.labels import Labels
 from blockmm.results.base import (
     CORNER,
@@ -26,6 +27,7 @@ from blockmm.util.geometry import cut
 from blockmm.util.units import format_shape
 
 _ENTRIES_AT_ONCE = 1 << 20
+_SIMILARITIES = "cosine", "correlation"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -57,6 +59,32 @@ class Selected(Outcome, ABC):
             "row": labels_at(row_labels, entries["row"]),
             "column": labels_at(column_labels, entries["column"]),
         }
+
+    def _graph(self, row_starts: Array, columns: Array, values: Array) -> Any:
+        """Return a CSR array that keeps the given order within each row, and any values that are zero."""
+        from scipy import sparse
+
+        index_dtype = np.int32 if max(len(columns), *self.shape) < 2**31 else np.int64
+        indices = columns.astype(index_dtype)
+        return sparse.csr_array((values, indices, row_starts.astype(index_dtype)), shape=self.shape)
+
+    @property
+    def _metric(self) -> str:
+        """The metric's name, which a table that was copied as plain text no longer knows."""
+        if "metric" not in self.provenance:
+            raise InputError(
+                "this table does not record its metric, so its values cannot be made distances: "
+                "pass distances=False, or store the result as .parquet or zarr"
+            )
+        return str(self.provenance["metric"])
+
+    def _as_distances(self, values: Array) -> Array:
+        """Turn a cosine or a correlation into 1 − value, and leave a distance as it is."""
+        if self._metric in _SIMILARITIES:
+            return 1 - (np.abs(values) if self.provenance.get("absolute") else values)
+        if self._metric == "dot":
+            raise InputError("dot products are no distances: pass distances=False, or search with a metric")
+        return values
 
     def to_pandas(self) -> Any:
         """Load the entries into a DataFrame, with a line for each."""
@@ -110,21 +138,18 @@ class TopK(Selected):
             values=values,
         )
 
-    def to_scipy(self) -> Any:
+    def to_scipy(self, distances: bool | None = None) -> Any:
         """Return the graph of neighbours as a sparse array, with each row's nearest first.
 
-        A cosine or a correlation becomes a distance, 1 − value.
+        With `distances`, a cosine or a correlation becomes 1 − value. That is the default for every metric
+        but the dot product.
         """
-        from scipy import sparse
-
+        if distances is None:
+            distances = self._metric != "dot"
         indices = self.indices[...]
-        values = self.values[...]
-        if self.provenance["metric"] in ("cosine", "correlation"):
-            values = 1 - (np.abs(values) if self.provenance.get("absolute") else values)
-        index_dtype = np.int32 if max(indices.size, *self.shape) < 2**31 else np.int64
-        row_starts = np.arange(len(indices) + 1, dtype=index_dtype) * indices.shape[1]
-        columns = indices.astype(index_dtype).ravel()
-        return sparse.csr_array((values.flatten(), columns, row_starts), shape=self.shape)
+        values = self.values[...].flatten()
+        row_starts = np.arange(len(indices) + 1) * indices.shape[1]
+        return self._graph(row_starts, indices.ravel(), self._as_distances(values) if distances else values)
 
     def to_xarray(self) -> Any:
         """Return a Dataset of `indices` and `values`, without loading them."""
@@ -193,11 +218,22 @@ class Entries(Selected):
             values=values,
         )
 
-    def to_scipy(self) -> Any:
-        """Load the entries into a sparse array of the product's shape."""
+    def to_scipy(self, distances: bool = False) -> Any:
+        """Load the entries into a sparse array of the product's shape.
+
+        With `distances`, a cosine or a correlation becomes 1 − value, and each row's nearest come first.
+        """
         from scipy import sparse
 
-        return sparse.csr_array((self.values[...], (self.rows[...], self.columns[...])), shape=self.shape)
+        rows = self.rows[...]
+        columns = self.columns[...]
+        values = self.values[...]
+        if not distances:
+            return sparse.csr_array((values, (rows, columns)), shape=self.shape)
+        values = self._as_distances(values)
+        order = np.lexsort((values, rows))
+        row_starts = np.searchsorted(rows[order], np.arange(self.shape[0] + 1))
+        return self._graph(row_starts, columns[order], values[order])
 
     def to_xarray(self) -> Any:
         """Return a Dataset of `rows`, `columns` and `values`, without loading them."""
