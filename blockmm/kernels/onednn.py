@@ -50,6 +50,7 @@ def multiply(out: Tensor, a: Tensor, b: Tensor, accumulate: bool, gemm: Gemm = t
                 out[rows].add_(product)
             else:
                 out[rows].copy_(product)
+            del product  # Otherwise the next band's result would be allocated beside this one.
             top += height
     if top < len(a):
         gemm(out[top:], a[top:], b, accumulate)

@@ -46,6 +46,7 @@ def topk(**options):
 
 # Code is paged in on first use, and belongs to the imports.
 matmul(600, 600, 600)
+matmul(5000, 24, 24)  # oneDNN takes this one, on processors where it is the faster.
 matmul(300, 300, 300, precision="fp64-emulated")
 np.savez("x.npz", np.ones((8000, 4000), np.float32))
 np.save("x.npy", np.random.default_rng(0).random((40_000, 64), np.float32))
@@ -57,7 +58,7 @@ print(json.dumps({{
     "operations": [growth(npz), growth(topk)],
     "options": [matmul(3000, 3000, 3000, verify=True), matmul(4000, 64, 4000, compressor="zstd")],
     "engines": [matmul(2500, 2500, 2500, strassen=2), matmul(1500, 400, 1500, precision="fp64-emulated")],
-    "planned": planned[2:8],
+    "planned": planned[3:9],
 }}))
 """
 
