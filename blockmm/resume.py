@@ -5,11 +5,14 @@ its job key. The *journal* logs an unfinished run's work, and a *manifest* lists
 finished rectangle. `old_formats` translates for what earlier versions of blockmm wrote.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from blockmm.errors import BlockmmError, StorageError, log
+from blockmm.matrix.matrix import Matrix
+from blockmm.matrix.queries import stored_source
 from blockmm.product import Product
 from blockmm.store import old_formats
 from blockmm.store.destination import ArraySpec
@@ -18,6 +21,8 @@ from blockmm.store.journal import History, parse_journal, sum_key
 from blockmm.store.result_store import Provenance
 from blockmm.store.writer import Job, Stored
 from blockmm.util.geometry import Box
+
+_MEMORY_TO_LOOK_FOR_NAN = 4 << 20
 
 
 class ProductJob(Job):
@@ -39,8 +44,28 @@ class ProductJob(Job):
 
     def has_made(self, provenance: Provenance) -> bool:
         """Tell whether a published result claims to be this job's."""
-        digest = job_key_digest(old_formats.job_key_as_in_result(self.key, provenance))
-        return digest is not None and provenance.get("recipe") == digest
+
+        def is_recorded(key: JobKey) -> bool:
+            digest = job_key_digest(old_formats.job_key_as_in_result(key, provenance))
+            return digest is not None and provenance.get("recipe") == digest
+
+        return self._is_same_job(is_recorded)
+
+    def _is_same_job(self, is_recorded: Callable[[JobKey], bool]) -> bool:
+        """Tell whether stored work has this job's key, or an earlier form of it that gave the same numbers.
+
+        Work that did not count a declared NaN as missing is right only if the operand holds no NaN.
+        """
+        if is_recorded(self.key):
+            return True
+        operands = self._product.operands
+        earlier = {
+            name: old_formats.without_declared_nan(self.key[name]) for name in operands if self.key[name]
+        }
+        if not is_recorded(self.key | earlier):
+            return False
+        changed = {stored_source(operands[name].view) for name in earlier if earlier[name] != self.key[name]}
+        return not any(Matrix(source).count_nan_rows(_MEMORY_TO_LOOK_FOR_NAN) for source in changed)
 
     def has_begun(self) -> bool:
         """Tell whether a published result or a journal claims to be this job's. No file is checked."""
@@ -83,12 +108,15 @@ class ProductJob(Job):
 
     def conflict_with(self, begun: JobKey | None) -> str | None:
         """Say why work begun under the journal's job key cannot be resumed, or return None if it can."""
-        if begun:
-            changes = differences(begun, old_formats.job_key_as_in_journal(self.key, begun))
-        else:
-            changes = ["its journal is damaged"]
-        if not changes:
+
+        def changes_to(key: JobKey) -> list[str]:
+            if not begun:
+                return ["its journal is damaged"]
+            return differences(begun, old_formats.job_key_as_in_journal(key, begun))
+
+        if self._is_same_job(lambda key: not changes_to(key)):
             return None
+        changes = changes_to(self.key)
         return (
             f"{'; '.join(changes)}. Pass overwrite (--overwrite) to discard that work, or choose another out"
         )

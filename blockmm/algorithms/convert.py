@@ -89,7 +89,7 @@ def convert(matrix: Matrix, out: str, options: Options) -> None:
             entries_done += box.area
             report(entries_done)
         job.require_same_inputs()
-        destination.finalize({WHOLE: array}, _provenance(spec), manifest, matrix.labels)
+        destination.finalize({WHOLE: array}, _provenance(spec, matrix), manifest, matrix.labels)
         result_writer.publish()
 
 
@@ -121,7 +121,7 @@ def _require_room(result_store: ResultStore, nbytes: int) -> None:
         )
 
 
-def _provenance(spec: ArraySpec) -> Provenance:
+def _provenance(spec: ArraySpec, matrix: Matrix) -> Provenance:
     """Return the record of how the copy was made. `verify` needs "summed_in" of any result that has one."""
     return {
         "version": RESULT_VERSION,
@@ -129,6 +129,7 @@ def _provenance(spec: ArraySpec) -> Provenance:
         "summed_in": widened(spec.dtype).name,
         "converted": True,
         "sides": list(spec.shape.sides),
+        "nan_is_missing": matrix.declares_missing,
     }
 
 

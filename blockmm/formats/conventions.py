@@ -9,6 +9,7 @@ import copy
 import math
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -80,7 +81,9 @@ def decode_matrix(matrix: Matrix, attributes: Mapping[str, Any], default_fill: A
     if "_FillValue" in attributes:
         default_fill = None
     if not coding and default_fill is None:
-        return matrix
+        # Any fill value that is left without needing to be decoded is NaN, which is xarray's default.
+        declares_nan = matrix.dtype.kind == "f" and any(key in attributes for key in FILLS)
+        return count_nan_as_missing(matrix) if declares_nan else matrix
     return matrix.with_transform(DecodeConventions(matrix, coding, default_fill))
 
 
@@ -99,8 +102,8 @@ def decode_coordinate(values: Array, attributes: Mapping[str, Any]) -> Array:
 
 
 def count_nan_as_missing(matrix: Matrix) -> Matrix:
-    """Note that a matrix's own library puts NaN for its fill values, so that `standardize` skips NaN."""
-    return matrix.with_transform(DecodeConventions(matrix, {}))
+    """Note that NaN stands for a matrix's missing values, so that `standardize` skips it."""
+    return replace(matrix, nan_is_missing=True)
 
 
 class DecodeConventions(Transform):

@@ -7,6 +7,7 @@ import struct
 import tokenize
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -94,7 +95,7 @@ def open_file(path: Path, request: Request) -> Matrix:
     sides = decode_labels(outline, partial(_opened_at, path.absolute(), labels_offset))
     # The outline covers a product's rows and columns. "kept" says which are axes here: a vector has one.
     kept = [labels for labels, is_kept in zip(sides, outline["kept"], strict=True) if is_kept]
-    return matrix.labelled(*kept)
+    return replace(matrix.labelled(*kept), nan_is_missing=outline.get("nan_is_missing", False))
 
 
 @contextmanager

@@ -126,7 +126,14 @@ class ShardedSource(Stacked, Sequential):
         `missing` is the marker that the user gave, if any. Return the source to take statistics of, and the
         one marker that all of its shards use.
         """
-        shards, markers = zip(*(shard.for_standardizing(missing) for shard in self._shards), strict=True)
+        declared = self._shards
+        if any(shard.nan_is_missing for shard in declared):
+            # xarray declares NaN by default, so a stack in which only some shards do is no contradiction.
+            declared = [
+                replace(shard, nan_is_missing=True) if missing is None or shard.dtype.kind == "f" else shard
+                for shard in declared
+            ]
+        shards, markers = zip(*(shard.for_standardizing(missing) for shard in declared), strict=True)
         if len({str(marker) for marker in markers}) > 1:  # as text, since NaN does not equal itself
             raise InputError(f"only some shards of {self.name} declare missing values: give missing=np.nan")
         if list(shards) == self._shards:

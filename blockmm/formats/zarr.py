@@ -55,7 +55,7 @@ def open_location(location: Location, request: Request) -> Matrix:
             "give missing=0 to standardize, or open it with xarray",
             name,
         )
-    return conventions.decode_matrix(matrix, attributes)
+    return _with_recorded_missing(conventions.decode_matrix(matrix, attributes), array)
 
 
 def open_object(node: Any, request: Request) -> Matrix:
@@ -71,7 +71,14 @@ def open_object(node: Any, request: Request) -> Matrix:
     location = (array.store.root / array.path).absolute()
     # Open it anew and read-only, so that the metadata is what the folder holds now.
     array = zarr.open_array(open_store(location), mode="r", zarr_format=array.metadata.zarr_format)
-    return _open_array(array, name, location).labelled(*_find_labels(array, location))
+    matrix = _open_array(array, name, location).labelled(*_find_labels(array, location))
+    return _with_recorded_missing(matrix, array)
+
+
+def _with_recorded_missing(matrix: Matrix, array: Any) -> Matrix:
+    """Count NaN as missing in a copy that blockmm made of a matrix with declared missing values."""
+    is_recorded = array.attrs.get("blockmm", {}).get("nan_is_missing")
+    return conventions.count_nan_as_missing(matrix) if is_recorded else matrix
 
 
 def _open_node(location: Location) -> Any:

@@ -22,7 +22,7 @@ from blockmm.matrix.reordered import ReorderedSource
 from blockmm.matrix.source import Fingerprint, Source
 from blockmm.matrix.standardized import AffineTransform, CentreAndScale, Normalization
 from blockmm.matrix.statistics import Kind
-from blockmm.matrix.transforms import Conjugate, Transform
+from blockmm.matrix.transforms import Conjugate, MarkerToNan, Transform
 from blockmm.matrix.view import View, view_of
 from blockmm.util.dtypes import FLOAT32, Array, DType
 from blockmm.util.geometry import Box
@@ -50,6 +50,8 @@ class Matrix:
     transforms: tuple[Transform, ...] = ()
     source_labels: Sides = field(default=UNLABELLED, compare=False)  # the labels of `rows` and `columns`
     is_vector: bool = False  # whether it has one dimension, in which case it is stored as one row
+    # Whether the file declares that NaN marks a missing entry. NaN needs no decoding, so it is no transform.
+    nan_is_missing: bool = False
     # For an intermediate result in a chain of products: the digest of its inputs, or "" if that is unknown.
     origin: str | None = None
     # The original shape of an array of three or more axes that was flattened to this matrix. `open_matrix`
@@ -304,7 +306,8 @@ class Matrix:
             mean=means,
             scale=scales,
         )
-        return matrix.with_transform(transform)
+        # Once standardised, no entry is missing any more.
+        return replace(matrix.with_transform(transform), nan_is_missing=False)
 
     def for_standardizing(self, missing: float | None) -> tuple["Matrix", float | None]:
         """Return what to standardise, and the one value that marks both `missing` and declared fills.
@@ -312,12 +315,24 @@ class Matrix:
         Declared fills are the values that a file itself names as missing. The last transform knows of them,
         or if there is none, the shards that the source stacks may.
         """
+        if self.nan_is_missing:
+            if missing is None or math.isnan(missing):
+                return self, math.nan
+            return self.with_transform(MarkerToNan(self.selection, self.dtype, missing)), math.nan
         last = self._last_transform
         if last is None:
             source, marker = _source_for_standardizing(self.source, missing)
             return self.with_source(source), marker
         replacement, marker = last.for_standardizing(missing)
         return self._replacing_last_transform(replacement), marker
+
+    @property
+    def declares_missing(self) -> bool:
+        """Whether the matrix's NaN entries stand for values that its file declares missing."""
+        try:
+            return self.for_standardizing(None)[1] is not None
+        except InputError:
+            return False  # Its shards disagree on what is missing.
 
     @property
     def mean(self) -> Array:

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
+from blockmm.matrix.mean_and_scale import is_missing
 from blockmm.matrix.source import Fingerprint, Source
 from blockmm.util.dtypes import Array, DType
 from blockmm.util.geometry import Box
@@ -100,6 +101,24 @@ class Reinterpret(Transform):
 
     def apply(self, values: Array, box: Box, into: Array) -> None:
         """Do nothing: the bits were read into their place."""
+
+
+class MarkerToNan(Transform):
+    """NaN in place of a marker of missing values, for a matrix in which NaN is missing as well."""
+
+    def __init__(self, domain: Box, dtype: DType, marker: float) -> None:
+        self.domain = domain
+        self.dtype = dtype
+        self.description = f"{marker} becomes NaN"
+        self.scratch_per_entry = dtype.itemsize + 1  # the input, and a mask
+        self._marker = marker
+
+    def apply(self, values: Array, box: Box, into: Array) -> None:
+        into[...] = values
+        into[is_missing(values, self._marker)] = np.nan
+
+    def extend_fingerprint(self, content: Fingerprint, earlier_steps: str) -> Fingerprint:
+        return content | {"missing": str(self._marker)}
 
 
 def with_view_step(content: Fingerprint, steps: str) -> Fingerprint:

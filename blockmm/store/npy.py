@@ -23,7 +23,7 @@ from blockmm.errors import log, storage_errors
 from blockmm.formats.npy import LABELS_MARK
 from blockmm.formats.raw import file_fingerprint
 from blockmm.matrix.labels import Sides
-from blockmm.matrix.stored_labels import describe_labels, encode_labels
+from blockmm.matrix.stored_labels import describe_labels, encode_labels, outline_labels
 from blockmm.store.destination import WHOLE, ArraySpec, Destination, StoredArray
 from blockmm.store.folder import Folder
 from blockmm.store.manifest import ManifestEntry, manifest_entry_for
@@ -205,7 +205,11 @@ class NpyDestination(Destination):
         """Append any labels, write the header that lets the file open, and attach the provenance."""
         spec = arrays[WHOLE].spec
         with _ExtentFiles(self.result_store, spec.is_shared).opened_for_writing() as file:
-            if description := describe_labels(labels):
+            description = describe_labels(labels)
+            if provenance.get("nan_is_missing"):
+                # This must survive a plain copy, which the provenance does not.
+                description = (description or {"sides": outline_labels(labels)}) | {"nan_is_missing": True}
+            if description:
                 # The summary tells which sides have labels, so that a reader need not load them to know.
                 summary = json.dumps(description | {"kept": spec.shape.kept}).encode()
                 for piece in chain([LABELS_MARK + summary + b"\n"], encode_labels(labels)):

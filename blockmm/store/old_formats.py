@@ -7,12 +7,15 @@ Version 1 differs from the current format in these ways:
 - Its results have no digest of their chunks, and its groups do not list their arrays.
 - Its chains keep each intermediate beside the result, and make that location part of its fingerprint.
 
+Besides, work of versions 1 and 2 may have been standardised without counting a declared NaN as missing.
+
 A job key holds the inputs' fingerprints and the options, and a provenance is the record that is stored with a
 published result. A manifest lists the files that hold a finished rectangle, with their sizes and checksums.
 """
 
 import math
 import posixpath
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -29,6 +32,7 @@ from blockmm.util.geometry import Box, ResultShape
 
 # The arrays that a group may hold if it does not list them.
 GROUP_MEMBERS = frozenset({"indices", "values", "rows", "columns"})
+_STANDARDISED_WITH_NAN = re.compile(r"^(\('standard', \d, )'nan'")
 _LANE_FIELDS = ("rows", "depth", "columns", "strip_rows", "accumulators", "stationary")
 
 
@@ -45,6 +49,15 @@ def job_key_as_in_result(job_key: JobKey, provenance: Provenance) -> JobKey:
 def job_key_as_in_journal(job_key: JobKey, begun: JobKey) -> JobKey:
     """Return `job_key` as the version that journaled the key `begun` would have written it."""
     return job_key if "result" in begun else without_result_shape(job_key)
+
+
+def without_declared_nan(fingerprint: dict[str, Any]) -> dict[str, Any]:
+    """Return an operand's fingerprint as it was when a fill value of NaN did not count as missing."""
+    earlier = dict(fingerprint)
+    if "normalisation" in earlier:
+        marker = earlier.pop("missing", "None")  # the user's own, which was then the only one
+        earlier["normalisation"] = _STANDARDISED_WITH_NAN.sub(rf"\1'{marker}'", earlier["normalisation"], 1)
+    return earlier
 
 
 def upgrade_record(fields: dict[str, Any]) -> dict[str, Any]:
