@@ -188,7 +188,7 @@ def _provenance_in_metadata(path: Path) -> Provenance | None:
 
 def _provenance_from_entries(path: Path, frame: Any, rows: Array, columns: Array) -> Provenance:
     """Return as much of a provenance as a table's entries show, and give a notice of the rest."""
-    sides = [int(positions.max(initial=-1)) + 1 for positions in (rows, columns)]
+    sides = tuple(int(positions.max(initial=-1)) + 1 for positions in (rows, columns))
     log.warning(
         "%s has lost the record of how it was made, as a copy does: its metric is unknown, and its shape is "
         "taken to be %s, the least that holds its entries",
@@ -197,7 +197,7 @@ def _provenance_from_entries(path: Path, frame: Any, rows: Array, columns: Array
     )
     # If only one side has labels, the other repeats its numbers in their place.
     are_labelled = [not frame[side].equals(frame.get(f"{side}_number", frame[side])) for side in _SIDES]
-    provenance = {
+    provenance: Provenance = {
         "sides": sides,
         "dtype": _dtype_of_values(frame["value"]),
         "labels": {"sides": [[None, is_labelled] for is_labelled in are_labelled]},
