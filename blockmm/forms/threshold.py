@@ -316,9 +316,8 @@ class ThresholdWriter(Writer):
     def assemble(self) -> list[ManifestEntry]:
         """Sort the segments of this run, of earlier ones and of other workers into the result's arrays."""
         form = self._form
-        sorter = SegmentSorter(
-            form.destination.scratch, self._record, form.sums.shape.sides, self._segment_length
-        )
+        width = form.sums.shape.sides[1]
+        sorter = SegmentSorter(form.destination.scratch, self._record, width, self._segment_length)
         chunk_length = self._create_arrays(sorter.record_count)
         length = 0
         manifest = []
