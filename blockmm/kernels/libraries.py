@@ -102,11 +102,27 @@ def _find_cblas_gemm(prefix: str) -> Any:
     sides = [ctypes.c_int64] * 3
     matrix = [ctypes.c_void_p, ctypes.c_int64]  # its address and leading dimension
     prototype = ctypes.CFUNCTYPE(None, *flags, *sides, scalar, *matrix, *matrix, scalar, *matrix)
-    for pool in thread_pools().select(internal_api="openblas").lib_controllers:
+    for library in openblas_libraries():
         for name in (f"scipy_cblas_{prefix}gemm64_", f"cblas_{prefix}gemm64_"):
-            if function := getattr(pool.dynlib, name, None):
+            if function := getattr(library, name, None):
                 return prototype(ctypes.cast(function, ctypes.c_void_p).value or 0)
     return None
+
+
+def openblas_libraries() -> list[ctypes.CDLL]:
+    """Return each OpenBLAS in this process. NumPy's wheels and SciPy's bring their own."""
+    return [pool.dynlib for pool in thread_pools().select(internal_api="openblas").lib_controllers]
+
+
+def reserve_openblas_buffers(library: ctypes.CDLL, callers: int) -> None:
+    """Have an OpenBLAS map now the buffers for so many concurrent calls, which it keeps for later ones."""
+    if not hasattr(library, "blas_memory_alloc"):
+        return
+    take = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("blas_memory_alloc", library))
+    give_back = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(("blas_memory_free", library))
+    buffers = [take(0) for _ in range(callers)]
+    for buffer in buffers:
+        give_back(buffer)
 
 
 def _blas_layout(matrix: Tensor) -> tuple[int, int, int]:

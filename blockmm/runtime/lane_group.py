@@ -16,7 +16,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Self
 
-from blockmm.errors import LaneFault, NoDeviceLeftError, log
+from blockmm.errors import LaneFault, NoDeviceLeftError, OutOfMemoryError, log
 from blockmm.planning.machine import Machine
 from blockmm.runtime.base import Heartbeat
 from blockmm.runtime.device_lane import DeviceLane, SelfTest, lane_names
@@ -149,6 +149,10 @@ class LaneGroup:
             try:
                 thread.start()
                 self._threads[name] = thread
+            except RuntimeError as error:
+                raise OutOfMemoryError(
+                    "the system refused a new thread: lower host_memory, or raise ulimit -v or -u"
+                ) from error
             except BaseException:
                 # It may or may not have started, so it can neither be given a task nor be waited for.
                 thread.submit(None)

@@ -13,11 +13,12 @@ from typing import Any
 from blockmm.errors import NoDeviceLeftError, NoDeviceStartedError
 from blockmm.forms.base import Writer
 from blockmm.kernels.switches import run_settings
-from blockmm.matrix.queries import prepare_sources, resident_bytes
+from blockmm.matrix.queries import prepare_sources, resident_bytes, stored_source
 from blockmm.planning.fitting import plan_for_tiling
 from blockmm.planning.plan import LocalPlan, Plan
 from blockmm.planning.search import make_plan
 from blockmm.product import Product
+from blockmm.runtime.address_space import start_libraries
 from blockmm.runtime.base import Heartbeat, Passes, Runtime, T
 from blockmm.runtime.hardware import rate_updates, self_test
 from blockmm.runtime.hardware.discovery import Hardware
@@ -46,7 +47,7 @@ class LocalRuntime(Runtime):
 
     def plan(self, product: Product, history: History) -> LocalPlan:
         """Plan for the host memory that the inputs and the result leave, with any way to divide the CPU."""
-        for source in product.sources:
+        for source in map(stored_source, product.sources):
             # Resident bytes are those of an input that cannot be read in parts, and must be loaded whole.
             if resident_bytes(source) > self.budget.total_bytes:
                 # This raises the source's own refusal, which says how to store it so that it streams.
@@ -92,11 +93,10 @@ class LocalRuntime(Runtime):
         start = time.perf_counter()
         cpu_start = time.process_time()
         try:
-            with (
-                run_settings(plan.machine.threads_per_lane),
-                delivering(product, plan, writer, checkpoint, timeline) as receiver,
-            ):
-                run_tiles(product, plan, tiles, receiver, timeline, heartbeat, self_test.check_lane)
+            with run_settings(plan.machine.threads_per_lane):
+                start_libraries(plan.machine)
+                with delivering(product, plan, writer, checkpoint, timeline) as receiver:
+                    run_tiles(product, plan, tiles, receiver, timeline, heartbeat, self_test.check_lane)
         except NoDeviceLeftError as error:
             if timeline.tally.counts["work"]:
                 raise

@@ -36,7 +36,25 @@ def usable_memory(root: Path = _ROOT) -> int:
         granted_mib = _slurm_number("SLURM_MEM_PER_CPU") * (_slurm_cores() or 1)
     if granted_mib:
         free_bytes.append(granted_mib * _MIB - psutil.Process().memory_info().rss)
-    return max(0, min(free_bytes + _bytes_left_by_ulimits()))
+    if (address_space := free_address_space()) is not None:
+        # Ulimits also count addresses that are never touched: each thread's stack and heap, and the BLAS's
+        # buffers. Two thirds are left for those.
+        free_bytes.append(address_space // 3)
+    return max(0, min(free_bytes))
+
+
+def free_address_space() -> int | None:
+    """Return the bytes that `ulimit -v` and `ulimit -d` leave this process, or None if neither is set."""
+    if sys.platform != "linux":
+        return None
+    import resource
+
+    bytes_left = []
+    for kind, usage_name in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
+        soft_limit, _ = resource.getrlimit(kind)
+        if soft_limit != resource.RLIM_INFINITY:
+            bytes_left.append(soft_limit - getattr(psutil.Process().memory_info(), usage_name))
+    return min(bytes_left, default=None)
 
 
 def usable_cores(root: Path = _ROOT) -> int:
@@ -128,20 +146,3 @@ def _slurm_number(variable: str) -> int:
 def _slurm_cores() -> int:
     """Return the cores that Slurm granted to this task, or else on this node, or 0 outside a job."""
     return _slurm_number("SLURM_CPUS_PER_TASK") or _slurm_number("SLURM_CPUS_ON_NODE")
-
-
-def _bytes_left_by_ulimits() -> list[int]:
-    """Return what buffers may take under each of `ulimit -v` and `ulimit -d` that is set."""
-    if sys.platform != "linux":
-        return []
-    import resource
-
-    bytes_left = []
-    for kind, usage_name in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
-        soft_limit, _ = resource.getrlimit(kind)
-        if soft_limit != resource.RLIM_INFINITY:
-            unused = soft_limit - getattr(psutil.Process().memory_info(), usage_name)
-            # These limits also count addresses that are never touched: each thread's stack and heap, and
-            # BLAS's buffers. Two thirds are left for those.
-            bytes_left.append(unused // 3)
-    return bytes_left

@@ -25,6 +25,7 @@ _MIN_DIRECT_IO_BYTES = 1 << 20
 # Linux's flag for mapping memory without reserving swap for it. Not every Python's mmap module names it.
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 _NOTE_ATTRIBUTE = "user.blockmm"
+_M_ARENA_MAX = -8  # glibc's number for this option of mallopt
 _RWF_NOWAIT = 8  # Linux's number for this flag of preadv2
 # preadv2 is called through ctypes, since conda-forge's Python is built without it.
 _preadv2 = getattr(ctypes.CDLL(None, use_errno=True), "preadv2", None) if sys.platform == "linux" else None
@@ -58,6 +59,12 @@ def _map_anonymous(nbytes: int, *advice: str) -> Array:
         with suppress(AttributeError, OSError):
             pages.madvise(getattr(mmap, name))
     return np.frombuffer(pages, np.uint8, nbytes)
+
+
+def stop_adding_malloc_arenas() -> None:
+    """Have new threads share glibc's heaps, for good. Each would else reserve 64 MiB of addresses for one."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_ARENA_MAX, 1)
 
 
 def aligned_with_file(memory: Array, file_offset: int) -> Array:

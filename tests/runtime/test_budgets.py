@@ -125,3 +125,16 @@ def test_tiny_chunks_need_little_memory(shape, chunks):
     zarr.create_array("x.zarr", data=x, chunks=chunks)
     for budget in ("5MB", "1GB"):
         assert np.array_equal(blockmm.matmul("x.zarr", x.T, host_memory=budget), product(x, x.T))
+
+
+def test_statistics_that_exceed_the_budget_are_refused_before_they_are_measured(monkeypatch):
+    monkeypatch.setattr("blockmm.matrix.standardized.measure", lambda *given: pytest.fail("it measured"))
+    lines = 2_000_000
+    np.lib.format.open_memmap("x.npy", "w+", np.float32, (lines, 4))
+    with_means = blockmm.open_matrix("x.npy").standardize(1, mean=np.zeros(lines))
+    for x, metric, line_bytes in (("x.npy", "cosine", 16), (with_means, "dot", 24)):
+        arguments = {"a": x, "b": np.ones(4, np.float32), "out": "c.zarr", "metric": metric}
+        with pytest.raises(BudgetError, match="the least that works") as refusal:
+            blockmm.matmul(**arguments, host_memory="16MB")
+        least = str(refusal.value).rpartition(" is ")[2]
+        assert blockmm.plan(**arguments, host_memory=least).host_bytes > lines * line_bytes

@@ -132,3 +132,28 @@ def test_an_operator_and_an_svd_keep_to_the_budget():
     finished = run_python("-c", SOLVERS)
     assert finished.returncode == 0, finished.stderr
     assert max(json.loads(finished.stdout)) <= BUDGET, finished.stdout
+
+
+FORKED = """
+import os, resource, signal, numpy as np, psutil, blockmm
+np.lib.format.open_memmap("a.npy", "w+", "f4", (1500, 1500))
+blockmm.matmul(np.eye(4), np.eye(4), devices="cpu")
+for room, devices in ((300, "cpu"), (300, "cpu,cpu"), (70, "cpu"), (20, "cpu")):
+    if not os.fork():
+        signal.alarm(30)
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + room * 10**6,) * 2)
+        try:
+            blockmm.matmul("a.npy", "a.npy", "c.npy", devices=devices, overwrite=True)
+        except MemoryError:
+            os._exit(3)
+        os._exit(0)
+    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
+def test_a_forked_worker_with_little_address_space_finishes_or_says_why_not():
+    finished = run_python("-c", FORKED)
+    roomy, two_lanes, tight, hopeless = map(int, finished.stdout.split())
+    assert (roomy, two_lanes, hopeless) == (0, 0, 3), finished.stderr
+    assert tight in (0, 3), finished.stderr

@@ -25,6 +25,7 @@ from blockmm.planning.gpus import CONTEXT_SECONDS, usable_gpu_memory
 from blockmm.planning.layout import Access
 from blockmm.planning.machine import CPU, CUDA, Machine, Processor
 from blockmm.product import Product
+from blockmm.runtime.address_space import require_address_space
 from blockmm.runtime.device_lane import device_of_lane
 from blockmm.runtime.hardware import disks, self_test
 from blockmm.runtime.hardware.rate_updates import gpu_cache_key
@@ -88,6 +89,7 @@ class Hardware:
         if described:
             self.host_budget = budget_bytes(options.host_memory, described.host_memory)
         else:
+            require_address_space()  # Even planning may multiply, to measure the processor.
             self._free_memory = host.usable_memory()
             self.host_budget = _host_budget(options, self._free_memory, memory)
 
