@@ -24,6 +24,7 @@ from blockmm.errors import (
     quoted,
 )
 from blockmm.formats.opening import open_matrix
+from blockmm.forms.anomalies import Anomaly
 from blockmm.forms.base import Writer, WriterSetup
 from blockmm.matrix.described import DescribedSource
 from blockmm.matrix.kept_labels import pack_labels, reserve_labels
@@ -39,6 +40,7 @@ from blockmm.results.opening import open_result
 from blockmm.results.stats import Stats
 from blockmm.resume import ProductJob
 from blockmm.runtime.base import Runtime
+from blockmm.runtime.notices import anomaly_notices
 from blockmm.runtime.progress import reporting
 from blockmm.runtime.strategy import choose_plan
 from blockmm.runtime.tiles.remainder import Remainder
@@ -250,9 +252,8 @@ class _Run:
 
             self._runtime.compute(product, plan, writer, checkpoint, self._timeline, heartbeat)
         checkpoint.flush(at_any_cost=True)
-        # This count is positive if a selection has left out any entry for being NaN.
-        if counts["tiles_after_nan"]:
-            for notice in self._runtime.call(_nan_notices, product):
+        if anomalies := {anomaly for anomaly in Anomaly if counts[anomaly]}:
+            for notice in self._runtime.call(anomaly_notices, product, anomalies):
                 log.warning("%s", notice)
 
     def _check_and_finalize(
@@ -341,20 +342,6 @@ def _check_published(budget: int, product: Product, longest_sum: int, is_thoroug
         is_column = product.form.sums.shape.kept[0] or name != WHOLE
         matrices[name] = matrix.two_dimensional(as_column=is_column)
     product.form.check(matrices, claim, budget - product.held_bytes(budget), is_thorough)
-
-
-def _nan_notices(budget: int, product: Product) -> list[str]:
-    """Return a notice for each operand that holds NaN, which a selection passes over."""
-    operands = {"rows": product.a} if product.is_symmetric else {"rows": product.a, "columns": product.b.T}
-    notices = []
-    for side, matrix in operands.items():
-        if count := matrix.count_nan_rows(budget - product.held_bytes(budget)):
-            notices.append(
-                f"{count:,} of the {matrix.sides[0]:,} {side} of {matrix.name} hold NaN, so their entries "
-                "are NaN and lose to every number: "
-                "standardize(missing=np.nan) would count each NaN as the mean"
-            )
-    return notices
 
 
 def _finalize(

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self
 from torch import Tensor
 
 from blockmm.errors import InputError
+from blockmm.forms.anomalies import Anomaly
 from blockmm.forms.needs import Needs
 from blockmm.kernels.panels import PanelPair
 from blockmm.matrix.matrix import Matrix
@@ -92,7 +93,9 @@ class Writer(ABC):
     def __init__(self, form: "Form", setup: WriterSetup) -> None:
         self.setup = setup
         self.arrays: dict[str, StoredArray] = {}
-        self.saw_nan = False  # whether it left entries out because they were NaN
+        self.anomalies: set[Anomaly] = set()  # that it has met, and the user must be told of
+        # This is set before it is given any sums for which the lane could not rule an overflow out.
+        self.expects_overflow = False
         self._made_from = form
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -18,6 +18,7 @@ import numpy as np
 from torch import Tensor
 
 from blockmm.errors import InputError, RangeError, log
+from blockmm.forms.anomalies import Anomaly
 from blockmm.forms.base import Form, Strip, Sums, Writer, WriterSetup
 from blockmm.forms.filter import Capacity
 from blockmm.forms.needs import Needs
@@ -35,8 +36,9 @@ from blockmm.store.destination import WHOLE, ArraySpec, Destination, Unpublished
 from blockmm.store.journal import Finished
 from blockmm.store.manifest import ManifestEntry
 from blockmm.util.arrays import largest_magnitude, require_int64
-from blockmm.util.dtypes import Array, is_exact
+from blockmm.util.dtypes import Array, DType, is_exact
 from blockmm.util.geometry import Box, ResultShape, ceil_div, cut, nearest_divisor, round_up
+from blockmm.util.ranges import all_finite, scaled
 from blockmm.util.units import format_bytes, format_shape
 from blockmm.verification.claim import Claim
 from blockmm.verification.entries import spot_check
@@ -94,31 +96,41 @@ class DenseForm(Form):
         else:
             yield (strip.sums,)
 
-    def final_values(self, box: Box, sums: Array) -> Array:
-        """Turn downloaded sums into the result's entries, and refuse any that its type cannot hold."""
+    def final_values(self, box: Box, sums: Array, anomalies: set[Anomaly]) -> Array:
+        """Turn downloaded sums into the result's entries, and refuse any that its type cannot hold.
+
+        If a nonzero number becomes 0 on the way, that is added to `anomalies`.
+        """
         dtype = self.sums.result_dtype
-        with np.errstate(all="ignore"):
-            values = self._scaled_and_added(box, sums) if self.alpha != 1 or self.addend else sums
-            result = values.astype(dtype, copy=False)
+
+        def times(values: Array, factor: complex, dtype: DType) -> Array:
+            product, has_vanished = scaled(values, factor, dtype)
+            if has_vanished:
+                anomalies.add(Anomaly.VANISHED)
+            return product
+
+        values = sums
+        if self.alpha != 1 or self.addend:
+            addend = self.addend.read(box) if self.addend else None
+            # Exact sums are int64, which NumPy would promote to float64 with uint64.
+            working_dtype = sums.dtype if is_exact(dtype) else np.result_type(sums.dtype, dtype)
+            if is_exact(dtype):
+                self._require_exact_fit(sums, addend)
+            values = times(sums, self.alpha, working_dtype)
+            if addend is not None:
+                with np.errstate(all="ignore"):
+                    values = values + times(addend, self.beta, working_dtype)
+        result = times(values, 1, dtype)
         if result is not values and _overflowed(values, result):
             raise RangeError(f"C{box} has entries that do not fit {dtype}: ask for a wider dtype")
         return result
 
-    def _scaled_and_added(self, box: Box, sums: Array) -> Array:
-        """Return `alpha * sums + beta * addend` for a rectangle of C."""
-        addend = self.addend.read(box) if self.addend else None
-        if is_exact(self.sums.result_dtype):
-            largest = abs(int(self.alpha.real)) * largest_magnitude(sums)
-            if addend is not None:
-                largest += abs(int(self.beta.real)) * largest_magnitude(addend)
-            require_int64(largest)
-            working_dtype = sums.dtype  # This is int64. With uint64, NumPy would promote it to float64.
-        else:
-            working_dtype = np.result_type(sums.dtype, self.sums.result_dtype)
-        values: Array = np.multiply(sums, self.alpha, dtype=working_dtype)
+    def _require_exact_fit(self, sums: Array, addend: Array | None) -> None:
+        """Refuse integers for which `alpha * sums + beta * addend` might wrap around."""
+        largest = abs(int(self.alpha.real)) * largest_magnitude(sums)
         if addend is not None:
-            values += np.multiply(addend, self.beta, dtype=working_dtype, casting="unsafe")
-        return values
+            largest += abs(int(self.beta.real)) * largest_magnitude(addend)
+        require_int64(largest)
 
     def result(self, outcome: Outcome, arrays: dict[str, Any]) -> Result:
         return Result(**vars(outcome), array=arrays[WHOLE], kept=self.sums.shape.kept)
@@ -239,12 +251,17 @@ class DenseWriter(Writer):
         self._manifest: dict[int, list[ManifestEntry]] = defaultdict(list)  # of each thread's tile
 
     def put(self, box: Box, parts: tuple[Array, ...]) -> int:
+        form = self._form
+        is_unbounded = not is_exact(form.sums.result_dtype) and form.sums.metric.limit == math.inf
+        may_overflow = form.alpha != 1 or form.addend or (self.expects_overflow and is_unbounded)
         nbytes = 0
         pieces = (
             self._both_triangles(box, parts[0]) if self.setup.coverage.is_triangular else [(box, parts[0])]
         )
         for piece, sums in pieces:
-            values = self._form.final_values(piece, sums)
+            values = form.final_values(piece, sums, self.anomalies)
+            if may_overflow and not all_finite(values):
+                self.anomalies.add(Anomaly.NOT_FINITE)
             self._manifest[threading.get_ident()] += self._array.write(piece, values)
             nbytes += values.nbytes
         return nbytes

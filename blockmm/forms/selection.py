@@ -4,14 +4,18 @@ The product is computed in rectangles called *tiles*, which leave their device i
 there lets only the entries through that reach their row's *cutoff*, and downloads a bounded number at a time.
 """
 
+import numpy as np
+
 from blockmm.errors import InputError
+from blockmm.forms.anomalies import Anomaly
 from blockmm.forms.base import Sums
-from blockmm.forms.filter import Capacity
+from blockmm.forms.filter import Capacity, has_nan
 from blockmm.forms.needs import Needs
 from blockmm.forms.order import Order
 from blockmm.planning.machine import Processor
 from blockmm.planning.problem import Chunks
 from blockmm.store.destination import Destination
+from blockmm.util.dtypes import Array
 
 _SORTING_BYTES = 160  # for each entry of a downloaded part, while a writer sorts it
 
@@ -25,6 +29,12 @@ def require_selectable(sums: Sums, destination: Destination, absolute: bool) -> 
     if sums.result_dtype != sums.dtype:
         raise InputError(f"entries are selected in {sums.dtype}, so dtype cannot be {sums.result_dtype}")
     destination.require_group()
+
+
+def anomalies_among(values: Array, nan_flag: Array) -> set[Anomaly]:
+    """Return what there is to report of the values that a download adds, and of its filter's NaN flag."""
+    anomalies = {Anomaly.SKIPPED_NAN} if has_nan(nan_flag) else set()
+    return anomalies if np.isfinite(values).all() else anomalies | {Anomaly.NOT_FINITE}
 
 
 class SelectionNeeds(Needs):

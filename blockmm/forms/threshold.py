@@ -19,10 +19,10 @@ from torch import Tensor
 
 from blockmm.errors import InputError, StorageError, log
 from blockmm.forms.base import Form, Strip, Sums, Writer, WriterSetup
-from blockmm.forms.filter import Capacity, Filter, above_diagonal, has_nan
+from blockmm.forms.filter import Capacity, Filter, above_diagonal
 from blockmm.forms.order import Order
 from blockmm.forms.segments import SegmentSorter, segment_key
-from blockmm.forms.selection import SelectionNeeds, require_selectable
+from blockmm.forms.selection import SelectionNeeds, anomalies_among, require_selectable
 from blockmm.matrix.matrix import Matrix
 from blockmm.metrics.base import Rescoring
 from blockmm.planning.coverage import Coverage
@@ -245,7 +245,6 @@ class ThresholdWriter(Writer):
         """Keep the downloaded candidates whose final values pass and that lie in the wanted part of C."""
         form = self._form
         rows, columns, values, nan_flag = parts
-        self.saw_nan |= has_nan(nan_flag)
         passes = form.order.scores(values) >= form.least_passing
         if form.upper:
             passes &= columns > rows
@@ -255,6 +254,7 @@ class ThresholdWriter(Writer):
         found["rows"] = rows[passes]
         found["columns"] = columns[passes]
         found["values"] = values[passes]
+        self.anomalies |= anomalies_among(found["values"], nan_flag)
 
         with self._lock:
             self._found_bytes += self._copies * found.nbytes

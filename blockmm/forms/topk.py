@@ -20,11 +20,11 @@ from torch import Tensor
 from blockmm.errors import InputError, log
 from blockmm.forms.base import Form, Strip, Sums, Writer, WriterSetup
 from blockmm.forms.candidates import top_k_candidates
-from blockmm.forms.filter import Candidates, Capacity, above_diagonal, has_nan
+from blockmm.forms.filter import Candidates, Capacity, above_diagonal
 from blockmm.forms.order import Order
 from blockmm.forms.ranking import MERGING_BYTES, Ranking
 from blockmm.forms.row_bands import RowBandWriter
-from blockmm.forms.selection import SelectionNeeds, require_selectable
+from blockmm.forms.selection import SelectionNeeds, anomalies_among, require_selectable
 from blockmm.matrix.matrix import Matrix
 from blockmm.planning.coverage import ALL_OF_C, Coverage
 from blockmm.planning.machine import Processor
@@ -250,12 +250,12 @@ class TopKWriter(RowBandWriter[Ranking]):
 
     def put(self, box: Box, parts: tuple[Array, ...]) -> int:
         rows, columns, values, nan_flag = parts
-        self.saw_nan |= has_nan(nan_flag)
         is_eligible = columns != _NOT_ELIGIBLE
         if self._form.self_column is not None:
             is_eligible &= columns != rows + self._form.self_column
         if not is_eligible.all():
             rows, columns, values = rows[is_eligible], columns[is_eligible], values[is_eligible]
+        self.anomalies |= anomalies_among(values, nan_flag)
         self._merge(rows, columns, values, Capacity.of(*box.shape).downloaded)
         return rows.nbytes + columns.nbytes + values.nbytes
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from blockmm.util.dtypes import Array, DType, is_exact
+from blockmm.util.ranges import float_flags
 
 # A kernel may take the means out after a product instead of before it, but only for lines whose mean is
 # within this many typical entries of zero. The product then rounds as if its operands were that much larger,
@@ -31,15 +32,27 @@ class MeanAndScale(NamedTuple):
         index = broadcast_part(self.mean.shape, part)
         return self._replace(mean=self.mean[index], scale=self.scale[index])
 
-    def apply(self, stored: Array, into: Array) -> Array:
-        """Centre and scale `stored` in float64, round the results to the type of `into`, and return that."""
-        with np.errstate(all="ignore"):
+    def apply(self, stored: Array, into: Array) -> bool:
+        """Centre and scale `stored` in float64, and round the results into `into`.
+
+        Return whether that has made a finite entry infinite, or a nonzero one 0.
+        """
+        with float_flags() as flags:
             values = stored.astype(np.float64)
             values -= self.mean
             np.divide(values, self.scale, out=into, casting="same_kind")
+        # Finding the entries that raised a flag takes several passes, since missing ones may have done so.
+        has_left_range = bool(flags) and self._has_left_range(stored, values, into)
         if self.missing is not None:
             into[is_missing(stored, self.missing)] = self.filler
-        return into
+        return has_left_range
+
+    def _has_left_range(self, stored: Array, centred: Array, results: Array) -> bool:
+        is_lost = np.isinf(results) & np.isfinite(stored)
+        is_lost |= (results == 0) & (centred != 0) & np.isfinite(self.scale)
+        if self.missing is not None:
+            is_lost &= ~is_missing(stored, self.missing)
+        return bool(is_lost.any())
 
     def missing_marker(self, stored: DType) -> float | None:
         """Return the value of the `stored` type that counts as missing, or None if no value of it does.

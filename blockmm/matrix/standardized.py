@@ -28,7 +28,7 @@ from blockmm.matrix.statistics import Kind, bytes_per_line, measure
 from blockmm.matrix.transforms import MeasuredTransform, Transform
 from blockmm.matrix.view import View
 from blockmm.util import page_cache
-from blockmm.util.dtypes import FLOAT32, FLOAT64, Array, DType, product_dtype
+from blockmm.util.dtypes import FLOAT32, FLOAT64, Array, DType, is_exact, product_dtype
 from blockmm.util.geometry import Box, cut
 
 _LINES_AT_ONCE = 1 << 18
@@ -48,13 +48,21 @@ class AffineTransform(Transform):
         self.recorded_dtype = self.dtype  # the type that fingerprints name, which `in_float64` leaves alone
         # The input, its copy in float64, and a mask.
         self.scratch_per_entry = input_dtype.itemsize + 8 + 1
+        self._has_warned_of_range = False
 
     @abstractmethod
     def mean_and_scale(self, box: Box) -> MeanAndScale:
         """Return the means and scales for a box of the source."""
 
     def apply(self, values: Array, box: Box, into: Array) -> None:
-        self.mean_and_scale(box).apply(values, into)
+        has_left_range = self.mean_and_scale(box).apply(values, into)
+        if has_left_range and not self._has_warned_of_range:
+            self._has_warned_of_range = True
+            log.warning(
+                "once centred and scaled, some values do not fit %s, and have become Inf or 0: "
+                "check the mean and the scale",
+                into.dtype,
+            )
 
     def extend_fingerprint(self, content: Fingerprint, earlier_steps: str) -> Fingerprint:
         """Append this step to the fingerprint's own entry for normalisations, ignoring `earlier_steps`."""
@@ -103,6 +111,7 @@ class _Statistics(NamedTuple):
     content_version: object  # None if a change of content could go unseen
     mean_and_scale: MeanAndScale
     constant_lines: int
+    lines_out_of_range: int
 
 
 # Statistics by source, and then by the steps that lead to them. They last as long as the source does.
@@ -135,7 +144,10 @@ class CentreAndScale(AffineTransform, MeasuredTransform):
         self._given_mean = mean
         self._given_scale = scale
         self._measured: MeanAndScale | None = None
-        self.resident_bytes = bytes_per_line(input_dtype, missing) * domain.shape[1 - axis]
+        self._given_bytes = sum(map(_own_bytes, (mean, scale)))
+        line_bytes = bytes_per_line(input_dtype, missing)
+        self.resident_bytes = self._given_bytes + line_bytes * domain.shape[1 - axis]
+        _warn_of_marker_out_of_range(missing, input_dtype)
         if scale is not None:
             self.typical = 0.0
         elif kind == "standard":
@@ -143,7 +155,7 @@ class CentreAndScale(AffineTransform, MeasuredTransform):
         else:
             # A line of n entries with a norm of 1 has entries of about 1 / sqrt(n).
             self.typical = 1 / math.sqrt(max(1, domain.shape[axis]))
-        digests = [hashlib.sha256(each.tobytes()).hexdigest() for each in (mean, scale) if each is not None]
+        digests = [_digest(each) for each in (mean, scale) if each is not None]
         # Stored fingerprints contain this text. Its form, and the names of the kinds, must not change.
         self.description = repr(
             (kind, axis, str(missing), mean is None, scale is None, digests, self.dtype.name)
@@ -182,6 +194,12 @@ class CentreAndScale(AffineTransform, MeasuredTransform):
             what = "zero" if self._kind == "cosine" else "constant"
             count = f"{statistics.constant_lines:,}"
             log.warning("%s has %s %s vectors, which count as all zeros", input_view.name, count, what)
+        if statistics.lines_out_of_range:
+            log.warning(
+                "%s has %s vectors whose norms do not fit float64, so they are NaN or lose digits: scale it",
+                input_view.name,
+                f"{statistics.lines_out_of_range:,}",
+            )
         self._measured = statistics.mean_and_scale
         return bytes_read
 
@@ -204,16 +222,45 @@ class CentreAndScale(AffineTransform, MeasuredTransform):
         files = (path for path in locations_of(input_view) if isinstance(path, Path) and path.is_file())
         version = _content_version(input_view) if all(map(page_cache.has_reliable_mtime, files)) else None
         mean, scale = self._given_mean, self._given_scale
+        lines_out_of_range = 0
         if mean is None or scale is None:
-            measured_mean, measured_scale = measure(input_view, self._axis, self.missing, self._kind, memory)
-            mean = measured_mean if mean is None else mean
-            scale = measured_scale if scale is None else scale
+            measured = measure(input_view, self._axis, self.missing, self._kind, memory - self._given_bytes)
+            mean = measured.mean if mean is None else mean
+            if scale is None:
+                scale = measured.scale
+                lines_out_of_range = measured.lines_out_of_range
+            del measured  # Whatever was given in its place must be freed before the scale is copied.
         scale = np.require(scale, requirements="W")
         constant_lines = _replace_zeros_with_infinity(scale)
         mean_and_scale = MeanAndScale(
             np.expand_dims(mean, self._axis), np.expand_dims(scale, self._axis), self.missing, self.typical
         )
-        return _Statistics(version, mean_and_scale, constant_lines)
+        return _Statistics(version, mean_and_scale, constant_lines, lines_out_of_range)
+
+
+def _own_bytes(given: Array | None) -> int:
+    """Return the memory of given means or scales, which is none if one number is broadcast over the lines."""
+    return given.nbytes if given is not None and given.strides[0] else 0
+
+
+def _digest(values: Array) -> str:
+    """Return the SHA-256 of a vector's bytes, without a copy of all of them."""
+    digest = hashlib.sha256()
+    for start in range(0, len(values), _LINES_AT_ONCE):
+        digest.update(values[start : start + _LINES_AT_ONCE].tobytes())
+    return digest.hexdigest()
+
+
+def _warn_of_marker_out_of_range(missing: float | None, dtype: DType) -> None:
+    """Say so if the marker of missing entries becomes 0 or Inf when it is rounded to the entries' type."""
+    if missing is None or is_exact(dtype):
+        return
+    with np.errstate(all="ignore"):
+        marker = float(dtype.type(missing))
+    if marker != missing and (marker == 0 or math.isinf(marker)):
+        log.warning(
+            "missing is %s, which does not fit %s, so entries of %s are missing", missing, dtype, marker
+        )
 
 
 def _replace_zeros_with_infinity(scale: Array) -> int:

@@ -1,6 +1,6 @@
 """Measure the mean and scale of each line of a matrix (each row, or each column), in float64 and one pass."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -25,8 +25,14 @@ def bytes_per_line(dtype: DType, missing: float | None) -> int:
     return 16 + (0 if missing is None else 8) + (8 if dtype == FLOAT64 else 0)
 
 
-def measure(source: Source, axis: int, missing: float | None, kind: Kind, memory: int) -> tuple[Array, Array]:
-    """Return each line's mean and scale along `axis`, within `memory` bytes. A constant line's scale is 0."""
+class Measured(NamedTuple):
+    mean: Array
+    scale: Array  # which is 0 for a constant line, and NaN for one that overflows
+    lines_out_of_range: int  # whose entries are finite, but whose scale is no normal float64
+
+
+def measure(source: Source, axis: int, missing: float | None, kind: Kind, memory: int) -> Measured:
+    """Return each line's mean and scale along `axis`, within `memory` bytes."""
     spare = memory - bytes_per_line(source.dtype, missing) * source.shape[1 - axis]
     entries = min(_MAX_ENTRIES_AT_ONCE, max(1, spare // _TEMPORARY_BYTES_PER_ENTRY))
     moments = _Moments(source, axis, missing, kind)
@@ -103,9 +109,10 @@ class _Moments:
         self._squares[lines] *= ratio * ratio
         values /= np.expand_dims(new_units, self._axis)
 
-    def finish(self, lines_at_once: int) -> tuple[Array, Array]:
+    def finish(self, lines_at_once: int) -> Measured:
         """Return the means and the scales. To stay within the budget, they take the moments' own arrays."""
         mean, squares = self._mean, self._squares
+        lines_out_of_range = 0
         for part in cut(range(len(mean)), lines_at_once):
             lines = slice(part.start, part.stop)
             count = self._line_length if self._counts is None else self._counts[lines]
@@ -115,7 +122,9 @@ class _Moments:
             # The mean of a constant line is rounded, which leaves it a trace of spread. 64 is a margin.
             is_constant = deviation <= 64 * np.finfo(FLOAT64).eps * np.abs(mean[lines])
             scale = np.where(is_constant, 0, spread) * unit
+            is_out_of_range = np.isinf(scale) | (scale < np.finfo(FLOAT64).tiny)
+            lines_out_of_range += int(np.count_nonzero(is_out_of_range & ~is_constant))
             # A norm that overflows must not turn its line into zeros.
             squares[lines] = np.where(np.isfinite(scale), scale, np.nan)
             mean[lines] *= unit
-        return mean, squares
+        return Measured(mean, squares, lines_out_of_range)

@@ -21,6 +21,7 @@ from blockmm.verification.reader import Reader
 _LOSS_WITHOUT_RESCORING = 2**5
 _EQUIVALENT_ADDITIONS = 512
 _CENTRE_LINES = 15  # The centre is the median of this many rows of A.
+_LEAST_SAFE_NORM = 2.0**-450
 
 
 class _InFloat64(Source):
@@ -81,7 +82,7 @@ class DistanceCheck(ScoreCheck):
 
     def recompute(self, claim: Claim, sample: Sample, memory: int) -> tuple[Array, Array]:
         """Return the sampled distances, and how far the stored ones may be from them."""
-        distances = np.sqrt(_sampled_squares(claim, sample, memory))
+        distances = _sampled_distances(claim, sample, memory)
         # A rescored distance is allowed the relative error of a value that is stored in float32.
         relative_error = claim.stored_error(FLOAT32)[0]
         # A thorough check samples only selections, whose distances were all rescored. A spot check may be
@@ -117,11 +118,11 @@ class DistanceCheck(ScoreCheck):
         return Claim(a, b, rounding), Matrix(_Squared(result, result.sides), result.transposed)
 
 
-def _sampled_squares(claim: Claim, sample: Sample, memory: int) -> Array:
-    """Sum the squared differences of the sampled pairs, a stretch of the vectors at a time."""
-    squares = np.zeros((len(sample.rows), len(sample.columns)))
-    if not squares.size:
-        return squares
+def _sampled_distances(claim: Claim, sample: Sample, memory: int) -> Array:
+    """Compute the distances of the sampled pairs from their differences, a stretch of vectors at a time."""
+    distances = np.zeros((len(sample.rows), len(sample.columns)))
+    if not distances.size:
+        return distances
     reader = Reader(claim, memory)
     for stretch in cut(range(claim.a.sides[1]), max(1, reader.entries // len(sample.rows))):
         rows = [
@@ -130,9 +131,17 @@ def _sampled_squares(claim: Claim, sample: Sample, memory: int) -> Array:
         part_of_b = Box(stretch, sample.columns)
         for box, values in reader.blocks(claim.b, part_of_b):
             along, columns = box.within(part_of_b)
-            for row, totals in zip(rows, squares, strict=True):
-                totals[columns] += np.square(values - row[along, None]).sum(0)
-    return squares
+            for row, totals in zip(rows, distances, strict=True):
+                totals[columns] = np.hypot(totals[columns], _column_norms(values - row[along, None]))
+    return distances
+
+
+def _column_norms(values: Array) -> Array:
+    """Return each column's norm. Those whose squares may leave the range take a slower way without any."""
+    norms: Array = np.sqrt(np.einsum("ij,ij->j", values, values))
+    is_unsafe = (norms < _LEAST_SAFE_NORM) | np.isinf(norms)
+    norms[is_unsafe] = np.hypot.reduce(values[:, is_unsafe], initial=0)
+    return norms
 
 
 def _centre_of(vectors: Matrix) -> Array:

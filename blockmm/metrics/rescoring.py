@@ -15,7 +15,10 @@ from blockmm.kernels.tensors import bands
 
 # Vectors of these types are summed in float32. Integers are summed in float64, which is exact.
 _SINGLE_PRECISION = {torch.float32, torch.float16, torch.bfloat16}
-_SAFE_SQUARES = 2.0**-80, 2.0**120  # beyond these, a sum in float32 may have left its range
+# Beyond these, a sum of squares in each type may have left its range.
+_SAFE_SQUARES = {torch.float32: (2.0**-80, 2.0**120), torch.float64: (2.0**-900, 2.0**1000)}
+# Differences whose squares are too small for float64 are multiplied by this, and too large ones divided.
+_RANGE_SHIFT = 2.0**600
 
 
 def pair_distances(
@@ -31,15 +34,22 @@ def pair_distances(
     The distances are at least as precise as the type `digits`. `max_entries` numbers are worked on at a time.
     """
     types = {digits, vectors.rows.values.dtype, vectors.columns.values.dtype}
-    if signs is not None or not types <= _SINGLE_PRECISION:
-        return _roots(_squares(vectors, rows, columns, max_entries, torch.float64, signs))
-    squares = _squares(vectors, rows, columns, max_entries, torch.float32)
-    # Sums that may have overflowed or underflowed in float32, and NaNs, are taken again in float64.
-    unsafe = true_positions(squares.clamp(*_SAFE_SQUARES) != squares)[:, 0]
-    if len(unsafe):
-        in_float64 = _squares(vectors, rows[unsafe], columns[unsafe], max_entries, torch.float64)
-        squares.index_copy_(0, unsafe, in_float64)
-    return _roots(squares)
+    dtype = torch.float32 if signs is None and types <= _SINGLE_PRECISION else torch.float64
+    squares = _squares(vectors, rows, columns, max_entries, dtype, signs)
+    stored = vectors.rows.values.dtype, vectors.columns.values.dtype
+    # Unit vectors are in range, and so are the squares of narrower types once they are in float64.
+    if signs is not None or (dtype == torch.float64 and torch.float64 not in stored):
+        return _roots(squares)
+
+    # Sums that may have overflowed or underflowed, and NaNs, are taken again in float64, and rescaled.
+    unsafe = true_positions(squares.clamp(*_SAFE_SQUARES[dtype]) != squares)[:, 0]
+    if not len(unsafe):
+        return _roots(squares)
+    factors = torch.ones(len(unsafe), dtype=torch.float64, device=squares.device)
+    if dtype == torch.float64:
+        factors.mul_(_RANGE_SHIFT).masked_fill_(squares[unsafe] > 1, 1 / _RANGE_SHIFT)
+    rescaled = _squares(vectors, rows[unsafe], columns[unsafe], max_entries, torch.float64, factors=factors)
+    return _roots(squares).index_copy_(0, unsafe, _roots(rescaled).div_(factors))
 
 
 def _squares(
@@ -49,8 +59,9 @@ def _squares(
     max_entries: int,
     dtype: torch.dtype,
     signs: Tensor | None = None,
+    factors: Tensor | None = None,
 ) -> Tensor:
-    """Return the squared distances, from differences that are taken in `dtype`."""
+    """Return the squared distances, from differences in `dtype` that are multiplied by any `factors`."""
     squares = torch.zeros(len(rows), dtype=torch.float64, device=rows.device)
     depth = vectors.rows.values.shape[1]
     for along in bands(depth, max_entries):
@@ -60,6 +71,8 @@ def _squares(
             if signs is not None:
                 right.mul_(signs[batch, None])
             differences = left.sub_(right)
+            if factors is not None:
+                differences.mul_(factors[batch, None])
             squares[batch].add_(differences.mul_(differences).sum(1))
     return squares
 

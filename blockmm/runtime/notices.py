@@ -1,9 +1,17 @@
-"""Tell the user, once, that the precision they chose gains nothing on a device."""
+"""Tell the user that a precision gains nothing on a device, or that numbers have left their type's range."""
+
+import numpy as np
 
 from blockmm.errors import log
+from blockmm.forms.anomalies import Anomaly
 from blockmm.kernels.advice import precision_notice
 from blockmm.kernels.base import Kernel
+from blockmm.matrix.matrix import Matrix
 from blockmm.planning.machine import Machine
+from blockmm.product import Product
+from blockmm.util.dtypes import DType, double_of, is_exact
+
+_MAX_ENTRIES_PER_SCAN = 1 << 20
 
 
 class PrecisionNotices:
@@ -22,3 +30,64 @@ class PrecisionNotices:
             if notice and (processor.name, notice) not in self._given:
                 self._given.add((processor.name, notice))
                 log.warning("%s %s", processor.name, notice)
+
+
+def anomaly_notices(budget: int, product: Product, anomalies: set[Anomaly]) -> list[str]:
+    """Explain what a run has met. Inf and NaN have the operands read again, to see if they came from there.
+
+    It is called through `Runtime.call`, which gives it the free host budget.
+    """
+    memory = budget - product.held_bytes(budget)
+    summed = product.kernel.arithmetic.accumulator_dtype
+    stored = product.form.sums.result_dtype
+    notices = _nan_notices(product, memory) if Anomaly.SKIPPED_NAN in anomalies else []
+    may_have_overflowed = anomalies & {Anomaly.SKIPPED_NAN, Anomaly.NOT_FINITE} and not notices
+    if may_have_overflowed and all(has_finite_entries(each, memory) for each in product.operands.values()):
+        notices.append(overflow_notice(stored if is_exact(summed) else summed))
+    if Anomaly.TINY_SUMS in anomalies:
+        notices.append(underflow_notice(summed))
+    elif Anomaly.VANISHED in anomalies:
+        notices.append(underflow_notice(stored))
+    return notices
+
+
+def overflow_notice(dtype: DType) -> str:
+    return (
+        f"some values are too large for {dtype}, so finite operands have given Inf or NaN: {_remedy(dtype)}"
+    )
+
+
+def underflow_notice(dtype: DType) -> str:
+    return f"some values are too small for {dtype}, and have lost digits or become 0: {_remedy(dtype)}"
+
+
+def _remedy(dtype: DType) -> str:
+    widest = double_of(dtype)
+    return "scale the operands" if dtype == widest else f"scale the operands, or compute in {widest}"
+
+
+def has_finite_entries(matrix: Matrix, memory: int) -> bool:
+    """Tell whether a matrix is free of NaN and Inf, but for any that centring and scaling it have made."""
+    # An entry takes its value, a byte of mask, and the read's scratch. Half of `memory` is left as a margin.
+    bytes_per_entry = matrix.dtype.itemsize + 1 + matrix.view.layout.scratch_per_entry
+    entries = max(1, min(_MAX_ENTRIES_PER_SCAN, memory // 2 // bytes_per_entry))
+
+    def is_finite(scanned: Matrix) -> bool:
+        return all(np.isfinite(values).all() for _, values in scanned.scan(entries))
+
+    before = matrix.before_standardizing()
+    return is_finite(matrix) or (before is not matrix and is_finite(before))
+
+
+def _nan_notices(product: Product, memory: int) -> list[str]:
+    """Return a notice for each operand that holds NaN, which a selection passes over."""
+    operands = {"rows": product.a} if product.is_symmetric else {"rows": product.a, "columns": product.b.T}
+    notices = []
+    for side, matrix in operands.items():
+        if count := matrix.count_nan_rows(memory):
+            notices.append(
+                f"{count:,} of the {matrix.sides[0]:,} {side} of {matrix.name} hold NaN, so their entries "
+                "are NaN and lose to every number: "
+                "standardize(missing=np.nan) would count each NaN as the mean"
+            )
+    return notices

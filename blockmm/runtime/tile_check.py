@@ -88,6 +88,10 @@ class TileCheck:
         self._row_squares = np.zeros(len(self._rows))
         self._column_squares = np.zeros(len(self._columns))
         self._peak_products = 0.0  # summed over the steps
+        dtype = kernel.arithmetic.accumulator_dtype
+        self._limits = np.finfo(np.float64 if is_exact(dtype) else dtype)
+        # Whether a tiny sum has a term that is not 0, which even its magnitude in float64 may fail to show.
+        self._has_terms = np.zeros(shape, bool)
 
     def add_step(self, a: Sample, b: Sample) -> None:
         """Add one step's products. Raise a `RangeError` if exact sums might now overflow."""
@@ -105,6 +109,9 @@ class TileCheck:
                 added = np.add.outer(a.line_offsets, b.line_offsets)
                 self._expected += added
                 self._magnitude += np.abs(added)
+            # Sums with offsets are distances, which are rescored if they are tiny.
+            elif self._magnitude.min() < self._limits.tiny:
+                self._has_terms |= np.einsum("ik,jk->ij", a_sizes > 0, b_sizes > 0)
             # Means that are left in make the terms larger, and so their rounding. Only full precision leaves
             # them.
             if arithmetic.precision == "full" and (a.hidden_magnitude or b.hidden_magnitude):
@@ -123,6 +130,14 @@ class TileCheck:
                 f"the exact product cannot be shown to fit int64 in C{self._tile.box}: "
                 "pass dtype='float64' for a rounded one"
             )
+
+    @property
+    def has_underflow(self) -> bool:
+        """Whether all the terms of a sampled sum, or a whole sampled line, lie below the sums' range."""
+        tiny = float(self._limits.tiny)
+        squares = [*self._row_squares.tolist(), *self._column_squares.tolist()]
+        has_tiny_line = any(0 < each < tiny * tiny for each in squares)
+        return has_tiny_line or bool(self._magnitude.min(where=self._has_terms, initial=tiny) < tiny)
 
     def compare(self, entries: Array, device: str, rows: slice = slice(None)) -> float:
         """Check a device's entries for some of the sampled rows, and return the largest error so far.
@@ -156,8 +171,7 @@ class TileCheck:
     def _error_bounds(self, row_norms: Array, column_norms: Array) -> tuple[Array, Array]:
         """Return each entry's largest rounding error, and whether it holds because nothing can overflow."""
         depth = len(self._tile.depth)
-        dtype = self._kernel.arithmetic.accumulator_dtype
-        limits = np.finfo(np.float64 if is_exact(dtype) else dtype)
+        limits = self._limits
         # Tiny products and tiny operands may be flushed to zero. The factors of 4 here are margins.
         # Each of the `depth` products may lose `tiny`. A flushed operand loses `tiny` times its partner, and
         # the magnitudes in a line add up to at most √depth times its norm.

@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from blockmm.devices.base import Buffer
+from blockmm.forms.anomalies import Anomaly
 from blockmm.kernels.band import BandProduct, Direction
 from blockmm.kernels.base import Kernel
 from blockmm.kernels.engine import Hooks
@@ -111,8 +112,14 @@ class BandPass:
         if sums is None:
             return None
         (on_host,) = self._lane.link.download(lambda: (sums,), self._sums_buffer)()
-        self._sums_check.compare(on_host[self._sums_check.positions], self._lane.name)
+        self._compare(self._sums_check, on_host)
         return on_host
+
+    def _compare(self, check: TileCheck, product: Array) -> float:
+        """Check a product's sampled entries, note any underflow among them, and return the largest error."""
+        if check.has_underflow:
+            self._lane.timeline.count(Anomaly.TINY_SUMS)
+        return check.compare(product[check.positions], self._lane.name)
 
     def _thin_matrix(self, rows: int, buffer: Buffer) -> Tensor:
         dtype = torch_dtype(self._job.kernel.arithmetic.accumulator_dtype)
@@ -137,7 +144,7 @@ class BandPass:
         if job.direction != "backward":
             check = TileCheck(job.kernel, Tile(band.rows, self._columns, self._depth))
             check.add_step(band.sampled_rows, self._block_sample)
-            error = check.compare(thin[check.positions], self._lane.name)
+            error = self._compare(check, thin)
         if job.direction == "forward":
             job.out[within(band.rows, job.rows)] = thin
         else:

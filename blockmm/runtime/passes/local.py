@@ -15,7 +15,8 @@ from functools import partial
 import numpy as np
 import torch
 
-from blockmm.errors import InputError, NoDeviceLeftError, StorageError
+from blockmm.errors import InputError, NoDeviceLeftError, StorageError, log
+from blockmm.forms.anomalies import Anomaly
 from blockmm.kernels.band import Direction
 from blockmm.kernels.base import Kernel
 from blockmm.kernels.engine import REDUCED_UNITS
@@ -27,12 +28,14 @@ from blockmm.matrix.queries import check_unchanged_quickly, resident_bytes
 from blockmm.planning.pass_plan import plan_passes
 from blockmm.planning.problem import Problem
 from blockmm.product import Product
+from blockmm.runtime.address_space import start_libraries
 from blockmm.runtime.base import Heartbeat, Passes
 from blockmm.runtime.device_lane import DeviceLane
 from blockmm.runtime.hardware import self_test
 from blockmm.runtime.hardware.discovery import Hardware
 from blockmm.runtime.lane_group import LaneGroup
 from blockmm.runtime.monitor import Monitor
+from blockmm.runtime.notices import has_finite_entries, overflow_notice, underflow_notice
 from blockmm.runtime.passes.band_lane import BandLane, BlockTooWide
 from blockmm.runtime.passes.band_pass import Pass
 from blockmm.runtime.passes.band_store import BandStore
@@ -40,11 +43,13 @@ from blockmm.runtime.timeline import Timeline
 from blockmm.store.journal import History
 from blockmm.util.dtypes import Array, DType
 from blockmm.util.geometry import cut
+from blockmm.util.ranges import all_finite, scaled
 
 # A fingerprint that takes longer than this, as that of a store of many chunks does, is not taken after every
 # pass, but only once this many times its own duration has gone by.
 _QUICK_FINGERPRINT_SECONDS = 0.05
 _WORK_PER_FINGERPRINT = 50
+_MEMORY_TO_SCAN = 4 << 20
 
 
 def problem_of_passes(problem: Problem, product: Product) -> Problem:
@@ -92,6 +97,7 @@ class LocalPasses(Passes):
         self._lock = threading.RLock()
         self._process = os.getpid()
         self._change_detector = _ChangeDetector(product.a)
+        self._reported: set[Anomaly] = set()
         self._plan_lanes()
 
     def _plan_lanes(self) -> None:
@@ -126,6 +132,8 @@ class LocalPasses(Passes):
         if not self._finalizer.alive:
             raise InputError("the operator is closed: use it within its with block, or make another")
         if not self._is_prepared:
+            with run_settings(self.plan.machine.threads_per_lane):
+                start_libraries(self.plan.machine)
             self._prepare()
             self._is_prepared = True
 
@@ -154,7 +162,9 @@ class LocalPasses(Passes):
         region = self._product.region
         rows = region.rows if rows is None else rows
         kernel = self._kernel_for(block.dtype)
-        block = np.require(block, kernel.arithmetic.accumulator_dtype, ["C", "A"])
+        given_block = block
+        block, has_vanished = scaled(given_block, 1, kernel.arithmetic.accumulator_dtype)
+        block = np.require(block, requirements=["C", "A"])
         height = len(rows) if direction == "forward" else len(region.depth)
         out = np.zeros((height, block.shape[1]), block.dtype)
         with self._lock:
@@ -170,9 +180,22 @@ class LocalPasses(Passes):
                 if self._try_pass(job, heartbeat):
                     columns_done += width
             self._change_detector.require_unchanged()
+            self._report_range(given_block, out, has_vanished)
         if direction == "gram" and out.dtype.kind == "c":
             np.conjugate(out, out=out)  # Lanes compute Aᵀ conj(A V), which needs no conjugate of A.
         return out
+
+    def _report_range(self, block: Array, out: Array, has_vanished: bool) -> None:
+        """Tell the user of the first pass that overflows, and of the first that underflows."""
+        if Anomaly.NOT_FINITE not in self._reported and not all_finite(out) and all_finite(block):
+            self._reported.add(Anomaly.NOT_FINITE)
+            # The lanes hold the budget, so the matrix is read in small pieces.
+            if has_finite_entries(self._product.a, _MEMORY_TO_SCAN):
+                log.warning("%s", overflow_notice(out.dtype))
+        has_underflow = has_vanished or self._timeline.tally.counts[Anomaly.TINY_SUMS]
+        if has_underflow and Anomaly.TINY_SUMS not in self._reported:
+            self._reported.add(Anomaly.TINY_SUMS)
+            log.warning("%s", underflow_notice(out.dtype))
 
     def _kernel_for(self, block_dtype: DType) -> Kernel:
         """Return the product's kernel, widened as NumPy would promote if the block's type is the wider."""

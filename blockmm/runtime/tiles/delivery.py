@@ -36,6 +36,9 @@ class Receiver(ABC):
         """Yield the parts that are to be downloaded for a strip. This runs on the lane's device."""
         yield (strip.sums,)
 
+    def expect_overflow(self) -> None:  # noqa: B027
+        """Note that the sums which are put from now on may have overflowed."""
+
     @abstractmethod
     def put(self, box: Box, depth: range, parts: tuple[Array, ...]) -> None:
         """Take a part of a strip that was summed over `depth`. The arrays are valid only during the call."""
@@ -69,12 +72,15 @@ class Delivery(Receiver):
 
         return iter(next_part, ())
 
+    def expect_overflow(self) -> None:
+        self._writer.expects_overflow = True
+
     def put(self, box: Box, depth: range, parts: tuple[Array, ...]) -> None:
         self._timeline.count("bytes_written", self._writer.put(box, parts))
 
     def commit(self, tile: Tile) -> None:
-        """Journal whatever the writer has now made durable, and note if a selection has left out a NaN."""
+        """Journal whatever the writer has now made durable, and pass on the anomalies that it has met."""
         for finished in self._writer.commit(tile.box):
             self._checkpoint.record_finished(finished)
-        if self._writer.saw_nan:
-            self._timeline.count("tiles_after_nan")
+        for anomaly in self._writer.anomalies.copy():
+            self._timeline.count(anomaly)

@@ -16,6 +16,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
 from blockmm.errors import LaneFault
+from blockmm.forms.anomalies import Anomaly
 from blockmm.forms.base import Strip
 from blockmm.planning.memory import WAITING_PARTS
 from blockmm.runtime.link import Arrival, Link, nothing
@@ -53,6 +54,8 @@ class Drain:
         """
         tile = sums.tile
         is_fused = self.state.shape.is_fused
+        if sums.may_overflow:
+            self.receiver.expect_overflow()
         arrived: _Arrived = deque()
         with ExitStack() as turn:
             turn.enter_context(self._device_turn)
@@ -80,6 +83,8 @@ class Drain:
                 can_wait = is_fused and strip_has_more_parts and len(arrived) < WAITING_PARTS
                 if not can_wait:
                     self._store(tile, arrived, is_last=not queued)
+        if sums.check.has_underflow:
+            self.timeline.count(Anomaly.TINY_SUMS)
         self.timeline.tile_done(self.state.name, sums.check.largest_error)
         self.scheduler.finish(self.state, tile)
 

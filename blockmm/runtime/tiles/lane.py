@@ -70,7 +70,10 @@ class TileLane:
         shape = state.shape
         engine = self.kernel.engine(lane.processor, Hooks(self.monitor.check, lane.timeline.count))
         multiplier = Multiplier(lane, self.kernel, self.plan.problem, engine, buffers.workspace)
-        loader = Loader(lane, self.kernel, buffers.slots, shape.stationary, self.cache)
+        # An overflow is looked for where that costs less: in the sums, or in two passes over their panels.
+        panel_entries = (shape.rows + shape.columns) * len(self.plan.problem.region.depth)
+        finds_peaks = not self.receiver.is_selective and 2 * panel_entries < shape.rows * shape.columns
+        loader = Loader(lane, self.kernel, buffers.slots, shape.stationary, self.cache, finds_peaks)
         drain = Drain(state, lane.link, self.scheduler, self.receiver, self.monitor, lane.timeline)
         sums_type = Fused if shape.is_fused else Accumulated
         # Fused tiles take turns at one buffer, so it stands for all of their accumulators.

@@ -5,20 +5,23 @@ A *panel* is the part of an operand that one step multiplies, and a *slot* is a 
 cache holds *blocks* of whole panels, and a *route* finds those of one tile and operand.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from blockmm.devices.base import Buffer
 from blockmm.kernels.base import Kernel
-from blockmm.kernels.panels import Panel, PanelTransform
+from blockmm.kernels.panels import Panel, PanelStatistics, PanelTransform
 from blockmm.runtime.device_lane import DeviceLane
 from blockmm.runtime.tile_check import Sample
 from blockmm.runtime.tiles.cache import HostCache
 from blockmm.runtime.tiles.scheduler import Demand
 from blockmm.util.arrays import as_tensor
-from blockmm.util.dtypes import Array
+from blockmm.util.dtypes import FLOAT32, FLOAT64, Array
 from blockmm.util.geometry import Side, Tile
 
 
@@ -28,6 +31,7 @@ class Loaded(NamedTuple):
     panel: Panel
     slot: Buffer  # the device's buffer that holds it
     sample: Sample  # a few of its lines, by which the host checks the product
+    peak: float  # its largest magnitude, or infinity if that was not looked for
 
 
 @dataclass
@@ -39,6 +43,7 @@ class Loader:
     slots: dict[Side, Iterator[Buffer]]
     stationary: Side | None
     cache: HostCache
+    finds_peaks: bool  # whether it does so to rule out an overflow, which spares a search of the sums
     _stationary_panels: dict[range, Loaded] = field(default_factory=dict)  # by step
 
     @contextmanager
@@ -90,5 +95,13 @@ class Loader:
         loaded = {}
         for side, view, tensor, statistics in zip(slots, views, tensors, inspected, strict=True):
             panel = self.lane.upload_panel(kernel, tensor, statistics, kernel.upload(side).dtype, slots[side])
-            loaded[side] = Loaded(panel, slots[side], Sample.of(view, tile.lines(side), statistics))
+            sample = Sample.of(view, tile.lines(side), statistics)
+            loaded[side] = Loaded(panel, slots[side], sample, self._peak(view, statistics))
         return loaded
+
+    def _peak(self, panel: Array, statistics: PanelStatistics) -> float:
+        """Return the largest magnitude that the kernel will multiply, if that is wanted and quickly found."""
+        if not self.finds_peaks or statistics.transform or panel.dtype not in (FLOAT32, FLOAT64):
+            return math.inf
+        # This is NumPy's work, since torch's threads would hold up those of the BLAS.
+        return float(np.maximum(panel.max(), -panel.min()))

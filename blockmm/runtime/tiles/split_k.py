@@ -39,6 +39,7 @@ class SplitKReduction(Receiver):
     def __init__(self, product: Product, plan: Plan, delivery: Delivery, checkpoint: Checkpoint) -> None:
         self._plan = plan
         self._delivery = delivery
+        delivery.expect_overflow()  # No lane sees all the terms of a sum.
         self._checkpoint = checkpoint
         self._whole = plan.problem.region.box
         self._dtype = product.kernel.arithmetic.accumulator_dtype

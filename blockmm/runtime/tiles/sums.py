@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from blockmm.devices.base import Buffer
@@ -66,10 +67,19 @@ class TileSums(ABC):
         self._lane = multiplier.lane
         self._kernel = multiplier.kernel
         self._dtype = torch_dtype(multiplier.kernel.arithmetic.accumulator_dtype)
+        self._largest_sum = 0.0  # a bound on the magnitudes of the sums and of the operands
+
+    @property
+    def may_overflow(self) -> bool:
+        """Whether the panels' peaks leave it open that a sum is Inf or NaN. The half is for rounding."""
+        return self._dtype.is_complex or (
+            self._dtype.is_floating_point and not self._largest_sum < torch.finfo(self._dtype).max / 2
+        )
 
     def add_step(self, step: range, a: Loaded, b: Loaded) -> None:
         """Take the panels for one range of k."""
         self.check.add_step(a.sample, b.sample)
+        self._largest_sum += (1 + a.peak) * (1 + b.peak) * len(step)
         # The statistics count classical steps and Strassen's. A kernel with several products a step uses
         # Strassen's method where the data allows, so it counts its steps itself.
         if self._kernel.traits.products_per_step == 1:
