@@ -19,6 +19,8 @@ from blockmm.execute import require_unrelated
 from blockmm.formats.opening import open_matrix
 from blockmm.kernels.band import Direction
 from blockmm.kernels.gemm import summed_in
+from blockmm.matrix.array_labels import remembered_labels
+from blockmm.matrix.labels import UNLABELLED, Labels, check_alignment
 from blockmm.matrix.matrix import Matrix
 from blockmm.options import Options
 from blockmm.results.stats import Stats
@@ -56,6 +58,7 @@ class Operator(LinearOperator):  # type: ignore[misc]
         self._is_transposed = is_transposed
         self._is_conjugate = is_conjugate
         matrix = shared.matrix.T if is_transposed else shared.matrix
+        self._column_labels = matrix.labels[1]
         super().__init__(shared.dtype, matrix.sides)
 
     @classmethod
@@ -126,8 +129,9 @@ class Operator(LinearOperator):  # type: ignore[misc]
 
     def __rmatmul__(self, v: Any) -> Any:
         """Return v A, which is (Aᵀ vᵀ)ᵀ."""
-        v = v if isinstance(v, torch.Tensor) else np.asanyarray(v)
-        return self.T.matmat(v.T).T if v.ndim == 2 else self.T.matmat(v)
+        # What has a transpose of its own keeps its labels that way.
+        v = v if hasattr(v, "T") else np.asanyarray(v)
+        return self.T.matmat(v.T).T if len(v.shape) == 2 else self.T.matmat(v)
 
     def _transpose(self) -> Self:
         return type(self)(self._shared, not self._is_transposed, self._is_conjugate)
@@ -138,12 +142,13 @@ class Operator(LinearOperator):  # type: ignore[misc]
     def _apply(self, direction: Direction, v: Any) -> Any:
         """Multiply what the user gave in one pass, and return the product in the same kind of object."""
         start_time = time.perf_counter()
-        values = _as_array(v)
+        values, row_labels = _values_and_row_labels(v)
         if values.ndim not in (1, 2) or len(values) != self.shape[1]:
             raise InputError(
                 f"the operator is {format_shape(self.shape)} and its operand {format_shape(values.shape)}: "
                 f"give a vector of {self.shape[1]:,} entries, or a block of such vectors"
             )
+        check_alignment(self._column_labels, row_labels, ("the operator's columns", "its operand's rows"))
         is_vector = values.ndim == 1
         dtype = product_dtype(self._shared.matrix.dtype, values.dtype)
         block = values[:, None] if is_vector else values
@@ -181,9 +186,11 @@ class Operator(LinearOperator):  # type: ignore[misc]
         return f"<Operator {format_shape(self.shape)} {self.dtype}, {self._shared.matrix.name}>"
 
 
-def _as_array(v: Any) -> Array:
-    """Return any operand as a NumPy array. A solver's own float arrays take the quick way."""
-    if type(v) is np.ndarray and v.dtype.char in "fdFD":  # single or double, real or complex
-        return v
+def _values_and_row_labels(v: Any) -> tuple[Array, Labels]:
+    """Load any operand as a NumPy array. A solver's own float arrays take the quick way."""
+    is_plain = type(v) is np.ndarray and v.dtype.char in "fdFD"  # single or double, real or complex
+    if is_plain and remembered_labels(v) is None:
+        return v, UNLABELLED[0]
     matrix = open_matrix(v)
-    return matrix.read(Box.of(matrix.sides)).reshape(matrix.shape)
+    values = matrix.read(Box.of(matrix.sides)).reshape(matrix.shape)
+    return values, matrix.two_dimensional(as_column=True).labels[0]

@@ -1,16 +1,15 @@
 """Open datasets in HDF5 files, including NetCDF-4 and MATLAB v7.3, which are built on HDF5.
 
-A dataset that lies in its file as NumPy would hold it is read by offset, without the HDF5 library. Any other
-is read through h5py, which opens the file anew for each read.
+This module finds the dataset that is meant, and its labels. One that lies in its file as NumPy would hold it
+is read by offset, without the HDF5 library, and `hdf5_source.py` reads any other.
 
-A dimension scale is a dataset that is attached to an axis of another, and holds its coordinates. A virtual
-dataset is assembled from parts of other datasets, and an external one keeps its bytes in raw files.
+A dimension scale is a dataset that is attached to an axis of another, and holds its coordinates.
 """
 
 import os
 import sys
-from collections.abc import Hashable
-from contextlib import suppress
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,92 +17,18 @@ from typing import Any
 
 import numpy as np
 
-from blockmm.errors import InputError, log, optional_package, quoted, storage_errors
-from blockmm.formats import conventions, netcdf
-from blockmm.formats.files import MemberSource, open_raw
-from blockmm.formats.flattening import flat_chunk, read_flat
+from blockmm.errors import InputError, log, quoted, storage_errors
+from blockmm.formats import anndata, conventions, netcdf
+from blockmm.formats.files import open_raw
+from blockmm.formats.hdf5_source import DatasetSource, is_dataset, open_hdf5, require_filters, storage_layout
 from blockmm.formats.request import Request, member_name, sparse_refusal
 from blockmm.formats.sliced import open_sliced
-from blockmm.matrix.labels import Labels
+from blockmm.matrix.labels import Labels, cut_into_parts
 from blockmm.matrix.matrix import Matrix
-from blockmm.matrix.source import Fingerprint
-from blockmm.planning.layout import StorageLayout
 from blockmm.util.dtypes import Array, DType, native_numeric
-from blockmm.util.geometry import Box
 
 _MAGIC = b"\x89HDF\r\n\x1a\n"
-_MAX_VIRTUAL_DEPTH = 16  # virtual datasets may draw on each other, and even form a loop
-_CHUNK_CACHE_BYTES = 1 << 20  # a larger cache would only add to the memory held
 _MATLAB_NUMERIC_CLASSES = ("double", "single", "int", "uint", "logical")
-
-
-class DatasetSource(MemberSource):
-    """A dataset that takes the HDF5 library to read: chunked, compact, virtual or of an unusual type."""
-
-    def __init__(
-        self,
-        dataset: Any,
-        name: str,
-        shape: tuple[int, int],
-        dtype: DType,
-        array_shape: tuple[int, ...],
-        is_reversed: bool,
-    ) -> None:
-        """Describe `dataset` as a matrix of `shape`, into which an array of `array_shape` is flattened.
-
-        That array may differ from the stored dataset in two ways. In NetCDF it may be longer, and end in fill
-        values. In MATLAB its axes are in the opposite order, which `is_reversed` says.
-        """
-        super().__init__(Path(dataset.file.filename), _key_in_own_file(dataset))
-        self._array_shape = array_shape
-        self._is_reversed = is_reversed
-        self.name = name
-        self.shape = shape
-        self.dtype = native_numeric(dtype, name)
-        self.layout = _storage_layout(dataset, is_reversed)
-        self._other_files = _other_files(dataset, name)
-
-    def read(self, box: Box, into: Array) -> None:
-        if not box.area:
-            return
-        with storage_errors(f"read {self.name}"):
-            try:
-                with _open_hdf5(self._path) as file:
-                    self._read_from(file[self._key], box, into)
-            finally:
-                self._require_unchanged()
-
-    def _read_from(self, dataset: Any, box: Box, into: Array) -> None:
-        """Read a box from the open dataset, straight into `into` where that is possible."""
-        _require_filters(dataset, self.name)
-        if dataset.ndim > 2 or dataset.shape != self._array_shape:
-            into[...] = read_flat(partial(self._read_padded, dataset), self._array_shape, box).view(
-                self.dtype
-            )
-            return
-        dense = into if into.flags.c_contiguous else np.empty(box.shape, self.dtype)
-        # HDF5 matches the parts of a complex number by their field names, so use the dataset's own type.
-        target = dense.view(dataset.dtype.newbyteorder("="))
-        dataset.read_direct(target if dataset.ndim == 2 else target[0], box.slices[-dataset.ndim :])
-        if dense is not into:
-            into[...] = dense
-
-    def _read_padded(self, dataset: Any, slices: tuple[slice, ...]) -> Array:
-        """Slice the array that is meant, with fill values wherever the stored dataset is shorter."""
-        slices += (slice(None),) * (dataset.ndim - len(slices))
-        values = dataset[slices[::-1]].T if self._is_reversed else dataset[slices]
-        shape = [len(range(side)[part]) for side, part in zip(self._array_shape, slices, strict=True)]
-        padded = np.full(shape, dataset.fillvalue, dataset.dtype.newbyteorder("="))
-        padded[tuple(map(slice, values.shape))] = values
-        return padded
-
-    def fingerprint(self) -> Fingerprint | None:
-        # Changes to the other files of a virtual or external dataset would go unseen.
-        return None if self._other_files else super().fingerprint()
-
-    @property
-    def locations(self) -> tuple[Path | str, ...]:
-        return (self._path, *self._other_files)
 
 
 def recognizes(path: Path, head: bytes) -> bool:
@@ -118,7 +43,7 @@ def recognizes(path: Path, head: bytes) -> bool:
 
 def open_file(path: Path, request: Request) -> Matrix:
     """Open the dataset that `request` means, as MATLAB or NetCDF would show it: labelled and unpacked."""
-    with _open_hdf5(path) as file:
+    with open_hdf5(path) as file:
         dataset, name = _choose_dataset(file, quoted(path), request)
         if "MATLAB_class" in dataset.attrs:
             # MATLAB stores arrays by column, so the dataset has the axes in the opposite order.
@@ -127,10 +52,25 @@ def open_file(path: Path, request: Request) -> Matrix:
             return _open_stored(dataset, name, request, dataset.shape[::-1], is_reversed=True)
         shape = netcdf.full_shape(dataset)
         matrix = _open_stored(dataset, name, request, shape)
-        axis_labels = [_scale_labels(netcdf.scale_of(dataset, axis), side) for axis, side in enumerate(shape)]
+        axis_labels = _anndata_labels(dataset) or [
+            _scale_labels(netcdf.scale_of(dataset, axis), side) for axis, side in enumerate(shape)
+        ]
         return conventions.decode_matrix(
             matrix.labelled(*axis_labels), dataset.attrs, netcdf.default_fill(dataset)
         )
+
+
+def _anndata_labels(dataset: Any) -> list[Labels] | None:
+    open_group = partial(_opened_group, Path(dataset.file.filename).absolute())
+    return anndata.find_labels(dataset.name, dataset.shape, open_group)
+
+
+@contextmanager
+def _opened_group(path: Path, key: str) -> Iterator[Any]:
+    """Give the group at `key` in a file, or None if there is none."""
+    with storage_errors(f"read {member_name(quoted(path), key)}"), open_hdf5(path) as file:
+        node = file.get(key)
+        yield None if is_dataset(node) else node
 
 
 def _scale_labels(scale: Any, side: int) -> Labels:
@@ -156,16 +96,18 @@ def _is_characters(dataset: Any) -> bool:
     return bool(dataset.ndim == 2 and dataset.dtype == "S1")
 
 
-def _read_coordinate(path: Path, key: str) -> Array:
-    """Read a dimension scale's values, with text decoded, packed numbers unpacked and times as dates."""
-    with storage_errors(f"read {member_name(quoted(path), key)}"), _open_hdf5(path) as file:
+def _read_coordinate(path: Path, key: str) -> Iterator[Array]:
+    """Yield a dimension scale in parts, with text decoded, packed numbers unpacked and times as dates."""
+    with storage_errors(f"read {member_name(quoted(path), key)}"), open_hdf5(path) as file:
         dataset = file[key]
-        if _is_characters(dataset):
-            return np.array([b"".join(row) for row in dataset[...].tolist()], bytes)
-        values = dataset.asstr(errors="replace")[...] if dataset.dtype.kind in "OS" else dataset[...]
         packing = {name: dataset.attrs[name] for name in conventions.PACKING if name in dataset.attrs}
         time_units = {name: _text_attribute(dataset, name) for name in ("units", "calendar")}
-        return conventions.decode_coordinate(values, packing | time_units)
+        readable = dataset.asstr(errors="replace") if dataset.dtype.kind in "OS" else dataset
+        for part in cut_into_parts(dataset):
+            if _is_characters(dataset):
+                yield np.array([b"".join(row) for row in dataset[part].tolist()], bytes)
+            else:
+                yield conventions.decode_coordinate(readable[part], packing | time_units)
 
 
 def open_object(node: Any, request: Request) -> Matrix:
@@ -173,7 +115,7 @@ def open_object(node: Any, request: Request) -> Matrix:
     if not node.id.valid:
         raise InputError("the h5py object's file is closed: keep it open, or give 'path:name' instead")
     name = quoted(node.file.filename)
-    if _is_dataset(node):
+    if is_dataset(node):
         dataset = node
         name = member_name(name, node.name or "")
         request.require_no_key(name)
@@ -183,40 +125,12 @@ def open_object(node: Any, request: Request) -> Matrix:
         log.warning("%s is packed, and is used as stored: give 'path:name' to have it unpacked", name)
     # Reading by path needs no open handle. Failing that, the caller's own object is sliced.
     if _can_reopen(dataset):
-        return _open_stored(dataset, name, request, tuple(dataset.shape or ()))
-    _require_filters(dataset, name)
+        matrix = _open_stored(dataset, name, request, tuple(dataset.shape or ()))
+        labels = _anndata_labels(dataset)
+        return matrix.labelled(*labels) if labels else matrix
+    require_filters(dataset, name)
     identity: Hashable = (dataset.id.fileno, hash(dataset))
-    return open_sliced(dataset, name, _storage_layout(dataset), identity)
-
-
-def _open_hdf5(path: Path) -> Any:
-    """Open a file for reading with h5py."""
-    h5py = optional_package("h5py", purpose=f"reading {quoted(path)}", install="'blockmm[hdf5]'")
-    # What this process has written may still be in HDF5's buffers.
-    for other in h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE):
-        with suppress(OSError, ValueError):
-            if other.get_intent() & h5py.h5f.ACC_RDWR and os.path.samefile(other.name, path):
-                h5py.h5f.flush(other)
-    try:
-        return h5py.File(path, "r", rdcc_nbytes=_CHUNK_CACHE_BYTES)
-    except BlockingIOError as error:
-        raise InputError(
-            f"{quoted(path)} is being written by another process: wait until that closes it"
-        ) from error
-    except OSError:
-        # Network file systems often have no locks, or this process has the file open without one.
-        return h5py.File(path, "r", locking=False, rdcc_nbytes=_CHUNK_CACHE_BYTES)
-
-
-def _key_in_own_file(dataset: Any) -> str:
-    """Return a dataset's path within the file that holds it.
-
-    Its `name` is the path by which it was reached, which may have led through a link from another file.
-    """
-    file = dataset.file
-    if file.get(dataset.name) == dataset:
-        return str(dataset.name)
-    return "/" + str(file.visititems(lambda key, node: key if node == dataset else None))
+    return open_sliced(dataset, name, storage_layout(dataset), identity)
 
 
 def _can_reopen(dataset: Any) -> bool:
@@ -227,10 +141,6 @@ def _can_reopen(dataset: Any) -> bool:
         if file.driver == "sec2" and file.mode == "r" and dataset.name:
             return os.path.samestat(os.fstat(file.id.get_vfd_handle()), os.stat(file.filename))
     return False
-
-
-def _is_dataset(node: Any) -> bool:
-    return isinstance(node, sys.modules["h5py"].Dataset)
 
 
 def _text_attribute(node: Any, attribute: str) -> str:
@@ -253,7 +163,7 @@ def _listed_shape(node: Any) -> tuple[int, ...] | None:
             return int(node.attrs["MATLAB_sparse"]), len(node["jc"]) - 1
         return tuple(int(side) for side in node.attrs["shape"])
     if (
-        not _is_dataset(node)
+        not is_dataset(node)
         or node.shape is None
         or node.dtype.kind in "OSU"
         or netcdf.is_only_a_dimension(node)
@@ -318,7 +228,7 @@ def _open_stored(
     if (offset := _plain_offset(dataset)) is not None:
         order = "F" if is_reversed else "C"
         return open_raw(Path(dataset.file.filename), name, shape, dtype, offset, order)
-    _require_filters(dataset, name)
+    require_filters(dataset, name)
     return Matrix.stored(
         name, shape, "C", lambda sides: DatasetSource(dataset, name, sides, dtype, shape, is_reversed)
     )
@@ -343,96 +253,3 @@ def _plain_offset(dataset: Any) -> int | None:
         return None
     offset: int | None = dataset.id.get_offset()
     return offset
-
-
-def _storage_layout(dataset: Any, is_reversed: bool = False) -> StorageLayout:
-    """Tell the planner in which units the dataset is read, and how much memory reading takes."""
-    itemsize = dataset.dtype.itemsize
-    if not dataset.chunks and dataset.ndim < 3:
-        return StorageLayout("file", scratch_per_entry=itemsize)
-    chunks = dataset.chunks or (1,) * dataset.ndim
-    shape = dataset.shape
-    if is_reversed:
-        chunks, shape = chunks[::-1], shape[::-1]
-    # Reading holds a dense copy of the box, and a chunk before and after a filter, whose buffer grows by
-    # doubling.
-    return StorageLayout("chunks", flat_chunk(chunks, shape), scratch_per_entry=4 * itemsize)
-
-
-def _require_filters(dataset: Any, name: str) -> None:
-    """Make sure that HDF5 can decompress the dataset. Importing hdf5plugin registers more filters with it."""
-    settings = dataset.id.get_create_plist()
-    is_available = sys.modules["h5py"].h5z.filter_avail
-    for code in (settings.get_filter(index)[0] for index in range(settings.get_nfilters())):
-        if not is_available(code):
-            optional_package("hdf5plugin", purpose=f"{name}, with HDF5 filter {code},", install="hdf5plugin")
-        if not is_available(code):
-            raise InputError(f"{name} needs HDF5 filter {code}: put its plugin on HDF5_PLUGIN_PATH")
-
-
-def _other_files(dataset: Any, name: str, depth: int = 0) -> tuple[Path, ...]:
-    """Return the files that an external or a virtual dataset draws on, after checking that they are whole.
-
-    HDF5 itself would silently read whatever they lack as fill values.
-    """
-    return tuple(dict.fromkeys(_external_files(dataset, name) + _virtual_files(dataset, name, depth)))
-
-
-def _external_files(dataset: Any, name: str) -> list[Path]:
-    """Return the raw files in which an external dataset keeps its bytes, one stretch after another."""
-    files = []
-    bytes_left = dataset.nbytes
-    for filename, offset, size in dataset.external or ():
-        path = Path(filename)
-        needed = min(size, bytes_left)
-        bytes_left -= needed
-        if needed and (not path.is_file() or path.stat().st_size < offset + needed):
-            raise InputError(f"{name} is stored in {quoted(filename)}, which is missing or too short")
-        files.append(path.absolute())
-    return files
-
-
-def _virtual_files(dataset: Any, name: str, depth: int) -> list[Path]:
-    """Return the HDF5 files of a virtual dataset's parts, and any that those draw on in turn."""
-    if not dataset.is_virtual:
-        return []
-    own_path = Path(dataset.file.filename).absolute()
-    files = []
-    for part in dataset.virtual_sources():
-        subject = f"{name} is a virtual dataset, and its part {quoted(part.file_name)}"
-        path = _find_part(own_path, part.file_name)
-        if path is None:
-            raise InputError(f"{subject} is missing")
-        with _open_hdf5(path) as file:
-            inner = file.get(part.dset_name)
-            if depth > _MAX_VIRTUAL_DEPTH or not _is_dataset(inner) or not _covers(inner, part):
-                raise InputError(f"{subject} lacks all or some of {quoted(part.dset_name)}")
-            _require_filters(inner, name)
-            files += [path.absolute(), *_other_files(inner, name, depth + 1)]
-    return files
-
-
-def _find_part(own_path: Path, filename: str) -> Path | None:
-    """Look for a virtual dataset's part beside its file and in the working folder. "." is the file itself."""
-    folder = own_path.parent
-    places = (
-        [own_path] if filename == "." else [folder / filename, Path(filename), folder / Path(filename).name]
-    )
-    return next((place for place in places if place.exists()), None)
-
-
-def _covers(dataset: Any, part: Any) -> bool:
-    """Tell whether `dataset` has all the entries that a virtual dataset's `part` takes from it.
-
-    `part.src_space` is the selection within `dataset`, whose bounds are its first and last indices.
-    `part.vspace` is where those entries go in the virtual dataset. Its count is compared too, since a part
-    may record no shape for its source.
-    """
-    try:
-        bounds = part.src_space.get_select_bounds() if part.src_space.shape else None
-        is_in_bounds = not bounds or all(
-            last < side for last, side in zip(bounds[1], dataset.shape, strict=False)
-        )
-        return is_in_bounds and bool(dataset.size >= part.vspace.get_select_npoints())
-    except (RuntimeError, ValueError):
-        return True  # An unlimited selection has no bounds, and is as long as its source.

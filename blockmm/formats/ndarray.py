@@ -13,6 +13,7 @@ from blockmm.formats.memory import MemorySource
 from blockmm.formats.request import Request
 from blockmm.formats.sliced import open_sliced
 from blockmm.formats.strided import open_strided, order_of, span_of
+from blockmm.matrix.array_labels import remembered_labels
 from blockmm.matrix.matrix import Matrix
 from blockmm.util.dtypes import Array, native_numeric
 
@@ -41,7 +42,9 @@ def open_object(array: Array, request: Request, name: str = "the array") -> Matr
         return open_strided(path, quoted(path), array.shape, strides, dtype, offset)
     order = order_of(array.shape, array.strides)
     rows = np.atleast_2d(array.T if order == "F" else array)
-    return Matrix.stored(name, array.shape, order, lambda _: MemorySource(rows))
+    matrix = Matrix.stored(name, array.shape, order, lambda _: MemorySource(rows))
+    labels = remembered_labels(array)
+    return matrix.labelled(*labels) if labels else matrix
 
 
 def _find_mapped_file(array: Array) -> tuple[Path, int] | None:

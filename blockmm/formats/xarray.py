@@ -1,5 +1,6 @@
 """Open xarray's DataArrays, Variables and Datasets, without loading those that are lazy."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,16 +26,19 @@ def open_object(labelled: Any, request: Request) -> Matrix:
     # A Variable is a DataArray's values and dimensions, without its name and its indexes.
     variable = getattr(labelled, "variable", labelled)
     indexes = getattr(labelled, "indexes", {})
-    axis_labels = [
-        Labels.of(indexes[dimension], str(dimension))
-        if dimension in indexes
-        else Labels(None, str(dimension))
-        for dimension in variable.dims
-    ]
+    axis_labels = [_axis_labels(indexes.get(dimension), str(dimension)) for dimension in variable.dims]
     matrix = _open_variable(variable, name, request).labelled(*axis_labels)
     if _declares_fill_values(variable) and matrix.dtype.kind == "f":
         return conventions.count_nan_as_missing(matrix)
     return matrix
+
+
+def _axis_labels(index: Any, dimension: str) -> Labels:
+    """Return the labels in a pandas index. That of a stacked dimension has a level for each original one."""
+    if index is None:
+        return Labels(None, dimension)
+    levels = tuple((str(level.name), str(level.dtype)) for level in getattr(index, "levels", ()))
+    return replace(Labels.of(index, dimension), levels=levels)
 
 
 def _declares_fill_values(variable: Any) -> bool:

@@ -19,15 +19,15 @@ import zarr
 from zarr.storage import LocalStore
 
 from blockmm.errors import InputError, log, quoted, storage_errors
-from blockmm.formats import conventions
+from blockmm.formats import anndata, conventions
 from blockmm.formats.request import Request, member_name, require_short_index, sparse_refusal
 from blockmm.formats.zarr_source import METADATA_FILES, Location, ZarrSource, codec_names, is_http, open_store
-from blockmm.matrix.labels import PIECE_LENGTH, UNLABELLED, Labels, Sides
+from blockmm.matrix.array_labels import remembered_labels
+from blockmm.matrix.labels import UNLABELLED, Labels, Sides, cut_into_parts
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.stored_labels import decode_labels
 from blockmm.util import remote
 from blockmm.util.dtypes import Array, native_numeric
-from blockmm.util.geometry import ceil_div
 from blockmm.util.quiet import ignoring_warnings
 
 # NumPy copies rows of fewer entries than this at a fraction of its usual speed.
@@ -67,7 +67,9 @@ def open_object(node: Any, request: Request) -> Matrix:
         log.warning("%s is packed, and is used as stored: open it with xarray to have it unpacked", name)
     if not is_local:
         # Another store may carry credentials or state that no URL would bring back.
-        return _open_array(array, name, None)
+        matrix = _open_array(array, name, None)
+        labels = remembered_labels(array)
+        return matrix.labelled(*labels) if labels else matrix
     location = (array.store.root / array.path).absolute()
     # Open it anew and read-only, so that the metadata is what the folder holds now.
     array = zarr.open_array(open_store(location), mode="r", zarr_format=array.metadata.zarr_format)
@@ -175,10 +177,12 @@ def _xarray_fill(array: Any) -> Any:
 
 
 def _find_labels(array: Any, location: Location) -> list[Labels]:
-    """Return each axis's labels: those that blockmm stored, or else the coordinates beside the array."""
+    """Return each axis's labels: those that blockmm or AnnData stored, or the coordinates beside it."""
     dimensions = array.attrs.get("_ARRAY_DIMENSIONS") or getattr(array.metadata, "dimension_names", None)
     if not dimensions or len(dimensions) != array.ndim:
-        return [Labels()] * array.ndim
+        path = location.as_posix() if isinstance(location, Path) else location
+        open_group = partial(_opened_group, isinstance(location, Path))
+        return anndata.find_labels(path, array.shape, open_group) or [Labels()] * array.ndim
     parent = location.parent if isinstance(location, Path) else location.rpartition("/")[0]
     # A result of blockmm's records how it was made on the array itself, or on its group if it has several.
     group = None if "blockmm" in array.attrs else _open_group_if_any(parent)
@@ -204,16 +208,21 @@ def _open_group_if_any(location: Location) -> Any:
         return None
 
 
+@contextmanager
+def _opened_group(is_local: bool, path: str) -> Iterator[Any]:
+    """Give the group at a folder or a URL, or None if there is none."""
+    with storage_errors(f"read {quoted(path)}"):
+        yield _open_group_if_any(Path(path) if is_local else path)
+
+
 def _read_coordinate(location: Location) -> Iterator[Array]:
     """Yield the one-dimensional array that labels an axis in parts, decoded as xarray would decode it."""
     with storage_errors(f"read {quoted(location)}"):
         with ignoring_warnings():
             array = zarr.open_array(open_store(location), mode="r")
-        # A part has whole chunks, so that none is decoded twice.
-        step = ceil_div(PIECE_LENGTH, array.chunks[0]) * array.chunks[0]
-        for start in range(0, max(1, array.shape[0]), step):
+        for part in cut_into_parts(array):
             with ignoring_warnings():
-                values = np.asarray(array[start : start + step])
+                values = np.asarray(array[part])
                 if values.dtype.kind == "T":  # NumPy's strings of variable width
                     values = values.astype(object)
                 values = conventions.decode_coordinate(values, _attributes_with_fill(array))

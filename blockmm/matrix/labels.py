@@ -18,6 +18,7 @@ import numpy as np
 
 from blockmm.errors import InputError, log, quoted
 from blockmm.util.dtypes import Array
+from blockmm.util.geometry import ceil_div
 
 PIECE_LENGTH = 4096  # so many labels are handled at once
 
@@ -161,6 +162,13 @@ class _Slice:
                 return
 
 
+def cut_into_parts(array: Any) -> Iterator[slice]:
+    """Return slices in which to read the labels in an HDF5 or zarr array, decoding each chunk once."""
+    chunk_length = array.chunks[0] if array.chunks else 1
+    step = ceil_div(PIECE_LENGTH, chunk_length) * chunk_length
+    return (slice(start, start + step) for start in range(0, max(1, array.shape[0]), step))
+
+
 def _as_pieces(parts: Iterable[Any]) -> Iterator[Array]:
     """Regroup parts of any lengths as arrays of `PIECE_LENGTH` labels, of which the last may be shorter."""
     waiting: list[Array] = []
@@ -209,7 +217,7 @@ def concatenate_labels(name: str, parts: list[Labels]) -> Labels:
         )
     is_labelled = all(are_labelled) and len(columns) == 1
     load = partial(_load_concatenated, parts) if is_labelled else None
-    return Labels(load, parts[0].dimension, column=parts[0].column)
+    return Labels(load, parts[0].dimension, column=parts[0].column, levels=parts[0].levels)
 
 
 def _load_concatenated(parts: list[Labels]) -> Iterator[Array]:

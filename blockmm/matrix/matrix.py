@@ -15,8 +15,9 @@ from numpy.typing import ArrayLike
 
 from blockmm.errors import BudgetError, InputError
 from blockmm.matrix import queries
+from blockmm.matrix.array_labels import labels_of_statistic, remember_labels
 from blockmm.matrix.capabilities import Copy, Stacked
-from blockmm.matrix.labels import UNLABELLED, Labels, Sides
+from blockmm.matrix.labels import UNLABELLED, Labels, Sides, check_alignment
 from blockmm.matrix.mean_and_scale import MeanAndScale
 from blockmm.matrix.reordered import ReorderedSource
 from blockmm.matrix.source import Fingerprint, Source
@@ -293,6 +294,9 @@ class Matrix:
         lines = self.view.shape[1 - stored_axis]
         means = _one_for_each_line(mean, "mean", lines)
         scales = _one_for_each_line(scale, "scale", lines)
+        for option, given in (("mean", mean), ("scale", scale)):
+            what = f"the {'columns' if axis % 2 == 0 else 'rows'} of {self.name}", f"the values of {option}"
+            check_alignment(self.source_labels[1 - stored_axis], labels_of_statistic(given, lines), what)
         matrix = self
         if kind == "standard":
             matrix, missing = self.for_standardizing(missing)
@@ -337,12 +341,22 @@ class Matrix:
     @property
     def mean(self) -> Array:
         """The mean of each line of a standardised matrix. Asking may read the matrix."""
-        return self._statistics("mean").mean.flatten()
+        return self._labelled_by_line(self._statistics("mean").mean)
 
     @property
     def scale(self) -> Array:
         """The scale of each line, likewise. It is infinite for a constant line, which so becomes zeros."""
-        return self._statistics("scale").scale.flatten()
+        return self._labelled_by_line(self._statistics("scale").scale)
+
+    def _labelled_by_line(self, statistic: Array) -> Array:
+        """Copy a statistic, and remember its labels, which are checked if it is given to another matrix."""
+        # The statistic is a row if it has a value for each stored column, and otherwise a column.
+        labels = self.source_labels[1 if statistic.shape[0] == 1 else 0]
+        values = statistic.flatten()
+        # Packed labels outlive this matrix's file, as the statistic does.
+        if len(values) > 1 and labels.load and labels.pack(usable_memory()):
+            remember_labels(values, 0, labels)
+        return values
 
     def _statistics(self, asked: str) -> MeanAndScale:
         """Return what `standardize` uses. `asked` is the attribute to name if it was not the last step."""

@@ -14,6 +14,8 @@ from blockmm.store.result_store import Provenance
 from blockmm.util.dtypes import Array
 
 CORNER = 6  # a preview shows this many rows and columns
+# The names that `to_xarray` gives to a selection's variables and further dimensions.
+_NAMES_IN_SELECTIONS = ("values", "indices", "rank", "rows", "columns", "entry")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -68,10 +70,41 @@ def axis_names(labels: Sides) -> tuple[str, str]:
     return rows, f"{columns}_2" if rows == columns else columns
 
 
-def coordinates(labels: Sides, sides: tuple[int, ...] = (0, 1)) -> dict[str, Array]:
-    """Return the labels of the rows (side 0) and the columns (side 1) as xarray's coordinates."""
-    by_axis = {axis_names(labels)[side]: labels[side].values for side in sides}
-    return {name: values for name, values in by_axis.items() if values is not None}
+def coordinates(
+    labels: Sides, sides: tuple[int, ...] = (0, 1), other_names: tuple[str, ...] = _NAMES_IN_SELECTIONS
+) -> Any:
+    """Return the labels of the rows (side 0) and the columns (side 1) as xarray's coordinates.
+
+    `other_names` are those of the result's variables and further dimensions, which no coordinate may have.
+    """
+    import xarray
+
+    dimensions = axis_names(labels)
+    taken_names = {*dimensions, *other_names}
+    found = xarray.Coordinates()
+    for side in sides:
+        values = labels[side].values
+        if values is not None and labels[side].levels:
+            index = _stacked_index(values, labels[side].levels, taken_names | set(found))
+            found = found.assign(xarray.Coordinates.from_pandas_multiindex(index, dimensions[side]))
+        elif values is not None:
+            found = found.assign({dimensions[side]: values})
+    return found
+
+
+def _stacked_index(tuples: Array, levels: tuple[tuple[str, str], ...], taken_names: set[Any]) -> Any:
+    """Rebuild the index of a stacked dimension. A level whose name is taken gets a suffix."""
+    import pandas
+
+    codes = []
+    level_values = []
+    for number, (_, dtype) in enumerate(levels):
+        # This keeps the order in which values first appear, so that `unstack` does not sort them.
+        level_codes, distinct = pandas.Index([label[number] for label in tuples]).factorize()
+        codes.append(level_codes)
+        level_values.append(distinct.astype(dtype))  # A stored result has its dates as text.
+    names = [f"{name}_2" if name in taken_names else name for name, _ in levels]
+    return pandas.MultiIndex(level_values, codes, names=names)
 
 
 def lazy_if_stored(array: Any) -> Any:

@@ -68,7 +68,9 @@ class Result(Outcome):
         sides = tuple(compress((0, 1), self.kept))
         dimensions = list(compress(axis_names(self.labels), self.kept))
         values = np.asarray(self) if self.location is None else lazy_if_stored(self.array)
-        return xarray.DataArray(values, coordinates(self.labels, sides), dimensions, name="values")
+        return xarray.DataArray(
+            values, coordinates(self.labels, sides, other_names=()), dimensions, name="values"
+        )
 
     def to_pandas(self) -> Any:
         """Load the product into a DataFrame with its labels, or into a Series if it is a vector."""

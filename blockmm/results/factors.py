@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from blockmm.matrix.array_labels import remember_labels
 from blockmm.results.base import CORNER, Outcome, axis_names, coordinates, lazy_if_stored
 from blockmm.util.dtypes import Array
 from blockmm.util.units import format_shape
@@ -18,6 +19,11 @@ class Factors(Outcome):
     residuals: Array  # for each value, how far it and its vectors are from being exact
     passes: int  # how many times the solver went through the matrix
 
+    def __post_init__(self) -> None:
+        # New data is projected with these arrays, and must then have the same labels in the same order.
+        remember_labels(self.u, 0, self.labels[0])
+        remember_labels(self.vt, 1, self.labels[1])
+
     def to_xarray(self) -> Any:
         """Return a Dataset of `u`, `vt`, `s` and `residuals`, without loading the vectors."""
         import xarray
@@ -28,7 +34,8 @@ class Factors(Outcome):
             "vt": (("component", columns), lazy_if_stored(self.vt)),
         }
         values = {"s": ("component", self.s), "residuals": ("component", self.residuals)}
-        return xarray.Dataset(vectors | values, coordinates(self.labels))
+        other_names = (*vectors, *values, "component")
+        return xarray.Dataset(vectors | values, coordinates(self.labels, other_names=other_names))
 
     def to_pandas(self) -> Any:
         """Return a DataFrame of each row's scores, `u * s`."""
