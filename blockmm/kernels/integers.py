@@ -209,9 +209,8 @@ def _norm_bound(panel: Panel) -> float:
 def _method_seconds(rows: int, depth: int, columns: int, lane: Processor, method: _Method) -> float:
     """Predict the time of a step. Limbs are left out, since their number depends on the data."""
     traffic = rows * columns * _STEP_TRAFFIC
-    slices = ceil_div(depth, method.slice_depth)
-    if slices > 1:
-        traffic += rows * columns * _SLICE_TRAFFIC * slices
+    if depth > method.slice_depth:
+        traffic += rows * columns * _SLICE_TRAFFIC * ceil_div(depth, method.slice_depth)
     # A device that needs padded sides, as a GPU does, copies the panels into that layout.
     if method.unit == "int8" and lane.traits.int8_granule > 1:
         traffic += (rows + columns) * depth * _PACKING_TRAFFIC
