@@ -27,6 +27,10 @@ class InputError(RefusalError, ValueError):
     """An operand or an option cannot be used."""
 
 
+class DamagedFileError(InputError):
+    """A file was cut short or corrupted, as opposed to holding something other than a matrix."""
+
+
 class MissingFileError(RefusalError, FileNotFoundError):
     """A path names nothing."""
 

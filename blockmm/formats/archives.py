@@ -4,7 +4,7 @@ import struct
 import zipfile
 from pathlib import Path
 
-from blockmm.errors import InputError, quoted
+from blockmm.errors import DamagedFileError, InputError, quoted
 
 MAGICS = (b"PK\x03\x04", b"PK\x05\x06")  # the start of a member, and the start of an empty archive
 # The header before each member's data: its signature, and the lengths of its name and its extra field.
@@ -19,7 +19,7 @@ def member_names(path: Path, head: bytes) -> list[str]:
         with zipfile.ZipFile(path) as archive:
             return archive.namelist()
     except zipfile.BadZipFile as error:
-        raise InputError(
+        raise DamagedFileError(
             f"{quoted(path)} is a truncated or damaged zip archive (.npz or .pt); copy or write it again"
         ) from error
 

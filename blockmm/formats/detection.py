@@ -2,13 +2,17 @@
 
 The formats in `FORMATS` are tried first, then delimited text, and last plain values without a header. To add
 a format, write a module like `npy` and list it in `FORMATS`.
+
+A signature proves a file's format, but an ending or printable bytes only suggest one. Such a guess gives way
+to a `shape` and a `dtype` that account for all the file's bytes.
 """
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-from blockmm.errors import InputError, quoted
+from blockmm.errors import InputError, log, quoted
 from blockmm.formats import (
     arrow,
     hdf5,
@@ -99,19 +103,58 @@ def open_file(path: Path, request: Request) -> Matrix:
     # An offset says that the user knows better than whatever header there is.
     if request.offset:
         return headerless.open_file(path, request)
-    if file_format := format_of(path):
+    file_format = format_of(path)
+    if file_format is vectors and _is_described_as_plain(path, request):
+        return _open_unless_plain(vectors, path, request)
+    if file_format:
         if request.order != "C":
             raise InputError(f"{name} has a header that gives its order: leave the order out")
         return file_format.open_file(path, request)
 
     head = _read_head(path)
+    is_described = _is_described_as_plain(path, request)
     could_be_headerless = request.shape is not None and path.suffix.lower() not in _TELLING_ENDINGS
     # The bytes of a headerless file may all be printable by chance, so that case needs a closer look.
     if text.recognizes(path, head) and (not could_be_headerless or text.holds_table(path)):
-        return text.open_file(path, request)
-    if (not could_be_headerless or _SURE_SIGNATURE.match(head)) and (cause := _why_refused(head)):
-        raise InputError(f"{name} is {cause}")
+        return _open_unless_plain(text, path, request) if is_described else text.open_file(path, request)
+    if not is_described and (not could_be_headerless or _SURE_SIGNATURE.match(head)):
+        cause = _why_refused(head)
+        if cause:
+            raise InputError(f"{name} is {cause}")
     return headerless.open_file(path, request)
+
+
+def _is_described_as_plain(path: Path, request: Request) -> bool:
+    """Tell whether the user's shape and type fit the file's size, in a way that is unlikely to be chance.
+
+    A side of -1 fits many sizes, so it does not outweigh a telling ending, a signature or a vectors' header.
+    """
+    if request.shape is None or not headerless.fits(path, request):
+        return False
+    if -1 not in request.shape:
+        return True
+    head = _read_head(path)
+    if vectors.recognizes(path, head):
+        return vectors.stated_width(path, head) != request.shape[-1]
+    return path.suffix.lower() not in _TELLING_ENDINGS and not _SURE_SIGNATURE.match(head)
+
+
+def _open_unless_plain(guessed: Format, path: Path, request: Request) -> Matrix:
+    """Open a file in the format that it seems to have if that gives the user's shape, and else as plain."""
+    assert request.shape is not None
+    with suppress(InputError):
+        matrix = guessed.open_file(path, request)
+        if len(matrix.shape) == len(request.shape) and all(
+            side in (-1, actual) for side, actual in zip(request.shape, matrix.shape, strict=True)
+        ):
+            return matrix
+    matrix = headerless.open_file(path, request)
+    log.warning(
+        "%s looks like %s, but is read as plain %s values, as shape and dtype say: if that is not meant, "
+        "leave them out",
+        *(quoted(path), "text" if guessed is text else "vectors with a header", matrix.dtype),
+    )
+    return matrix
 
 
 def _why_refused(head: bytes) -> str | None:

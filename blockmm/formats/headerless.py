@@ -11,6 +11,15 @@ from blockmm.util.dtypes import native_numeric
 from blockmm.util.units import format_shape
 
 
+def fits(path: Path, request: Request) -> bool:
+    """Tell whether the requested shape and type account for all the bytes of a file."""
+    if request.shape is None or request.dtype is None:
+        return False
+    size = path.stat().st_size
+    needed = abs(math.prod(request.shape)) * request.dtype.itemsize
+    return size == needed or (-1 in request.shape and needed > 0 and size % needed == 0)
+
+
 def open_file(path: Path, request: Request) -> Matrix:
     """Open the file with the requested shape and type, which must account for all bytes after the offset."""
     name = quoted(path)

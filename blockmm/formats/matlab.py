@@ -16,7 +16,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from blockmm.errors import InputError, quoted
+from blockmm.errors import DamagedFileError, InputError, quoted
 from blockmm.formats.files import open_raw
 from blockmm.formats.loaded import MAX_DEFLATE_RATIO, LoadedSource, fill_from_stream
 from blockmm.formats.request import MAX_INDEX_BYTES, Request, member_name, require_short_index, sparse_refusal
@@ -236,7 +236,7 @@ def _variables_in_file(file: IO[bytes], name: str) -> Iterator[_Variable]:
     while start < size:
         element = _Element(file, start)
         if element.end > size or not element.max_content_bytes:
-            raise InputError(f"{name} is truncated or damaged at byte {start:,}; copy or save it again")
+            raise DamagedFileError(f"{name} is truncated or damaged at byte {start:,}; copy or save it again")
         # The workspace of function handles is stored as a matrix without a name.
         yield from (variable for variable in element.variables(name) if variable.key.partition("/")[0])
         start = element.end

@@ -14,7 +14,7 @@ from typing import IO, NamedTuple
 
 from numpy.lib import format as npy_format
 
-from blockmm.errors import InputError, log, quoted, storage_errors
+from blockmm.errors import DamagedFileError, InputError, log, quoted, storage_errors
 from blockmm.formats.files import open_raw
 from blockmm.formats.request import Request, require_short_index
 from blockmm.matrix.matrix import Matrix
@@ -67,7 +67,7 @@ def read_header(file: IO[bytes], name: str) -> Header:
         with ignoring_warnings():  # NumPy warns of headers that Python 2 wrote.
             shape, fortran_order, dtype = parse(text)
     except (ValueError, TypeError, SyntaxError, RecursionError, tokenize.TokenError) as error:
-        raise InputError(f"{name} has a damaged or truncated .npy header; write it again") from error
+        raise DamagedFileError(f"{name} has a damaged or truncated .npy header; write it again") from error
     if any(side < 0 or isinstance(side, bool) for side in shape):
         raise InputError(f"{name} has a damaged .npy header: its shape is {shape}")
     return Header(shape, "F" if fortran_order else "C", dtype, _LENGTH_OFFSET + text.tell())

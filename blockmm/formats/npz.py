@@ -3,7 +3,7 @@
 import zipfile
 from pathlib import Path
 
-from blockmm.errors import InputError, quoted
+from blockmm.errors import DamagedFileError, quoted
 from blockmm.formats import archives
 from blockmm.formats.files import open_raw
 from blockmm.formats.loaded import MAX_DEFLATE_RATIO, LoadedSource, fill_from_stream
@@ -76,7 +76,7 @@ def _require_complete(path: Path, name: str, member: zipfile.ZipInfo, header: He
         available = min(available, compressed_bytes * MAX_DEFLATE_RATIO)
     needed = header.length + header.data_bytes
     if needed > available:
-        raise InputError(
+        raise DamagedFileError(
             f"{name} is truncated: its header needs {needed:,} bytes, but it has {available:,}; "
             "write it again"
         )

@@ -12,20 +12,18 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from blockmm.errors import InputError, MissingFileError, log, quoted
-from blockmm.formats import arrow, detection, folders, plink, shards, vectors
+from blockmm.formats import detection, folder_indexes, folders, plink, shard_names, shards
 from blockmm.formats.request import Request, opening_errors
 from blockmm.matrix.capabilities import Stacked
 from blockmm.matrix.matrix import Matrix
-from blockmm.util import remote, system
+from blockmm.util import remote
 
 _PARTIAL = ".partial"
-_ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
-# In a folder that also holds arrays, files of these formats are seldom the shards.
-_TABLE_FORMATS = (arrow, plink, vectors)
 _WILDCARD = re.compile(r"[*?\[]")
 
 
@@ -47,10 +45,15 @@ def open_shards(
 ) -> Matrix:
     """Stack `parts`, which are paths or arrays, by rows. A shape in `request` is that of the whole matrix."""
     shard_request = _for_a_shard(request)
-    shard_names = _shard_names(parts)
-    matrix = shards.stack(name, [open_part(part, shard_request) for part in parts], shard_names)
+    return _join(name, parts, [open_part(part, shard_request) for part in parts])
+
+
+def _join(name: str, parts: Sequence[object], matrices: Sequence[Matrix]) -> Matrix:
+    """Make one matrix of those that were opened from `parts`."""
+    names = _shard_names(parts)
+    matrix = plink.join(name, matrices, names) or shards.stack(name, matrices, names)
     if all(isinstance(part, str | os.PathLike) for part in parts):
-        shards.warn_of_numbering(name, shard_names)
+        shard_names.warn_of_numbering(name, names)
     return matrix
 
 
@@ -123,7 +126,8 @@ def _open_local(text: str, request: Request) -> Matrix:
     for pattern, interpreted in interpretations:
         _refuse_if_being_written(Path(pattern))
         if _WILDCARD.search(pattern) and (matches := _glob_shards(pattern)):
-            return _open_matched_files(quoted(pattern), matches, interpreted, pattern)
+            matrix = open_shards(quoted(pattern), matches, interpreted, _open_shard)
+            return _found_by(matrix, [pattern])
     if os.path.islink(text):
         raise MissingFileError(
             f"{quoted(text)} is a link to {quoted(os.readlink(text))}, which does not exist"
@@ -139,18 +143,16 @@ def _glob_shards(pattern: str) -> list[Path]:
     matches = [Path(match) for match in glob.glob(pattern, recursive=True)]
     if not matches:
         return []
-    family, *other_families = folders.families(matches)
+    family, *other_families = shard_names.families(matches)
     if other_families and len(family) > 1:
         log.warning(
             "%s also matches %s, which is named unlike the other shards",
             quoted(pattern),
             quoted(other_families[0][0]),
         )
-    return shards.natural_order(matches)
-
-
-def _is_zarr(path: Path) -> bool:
-    return any(_exists(str(path / marker)) for marker in _ZARR_MARKERS)
+    if table := folder_indexes.versioned_table_around(family[0].parent):
+        log.warning("%s matches part of %s: %s", quoted(pattern), table, folders.LIVE_ROWS_ADVICE)
+    return shard_names.in_stacking_order(quoted(pattern), matches)
 
 
 def _open_path(path: Path, request: Request) -> Matrix:
@@ -159,12 +161,12 @@ def _open_path(path: Path, request: Request) -> Matrix:
         real = path.resolve()
         if any(map(_is_work_folder, (real, *real.parents))):
             raise _unfinished_error(path)
-        if path.is_dir() and _is_zarr(path):
+        if path.is_dir() and folders.is_zarr(path):
             from blockmm.formats import zarr
 
             _require_no_offset_or_order(quoted(path), request)
             return zarr.open_location(path, request)
-        if (index := folders.checkpoint_index(path)) is not None:
+        if (index := folder_indexes.checkpoint_index(path)) is not None:
             return _open_checkpoint(quoted(path), index, request)
         if path.is_dir():
             return _open_folder(path, request)
@@ -190,14 +192,21 @@ def _open_checkpoint(name: str, files: dict[str, Path], request: Request) -> Mat
 def _open_folder(folder: Path, request: Request) -> Matrix:
     """Open a folder of shards."""
     name = quoted(folder)
-    if (files := folders.dataset_files(folder)) is not None:
+    if (files := folder_indexes.dataset_files(folder)) is not None:
         return open_shards(name, files, request, _open_shard)
-    shard_request = _for_a_shard(request)
-    candidates = _shard_candidates(folder, request)
-    files = shards.natural_order(
-        folders.one_family(folder, candidates, lambda path: _open_path(path, shard_request))
-    )
-    if folders.stacking_axis(folder):
+    entries = folders.entries_of(folder)
+    for entry in entries:
+        _refuse_if_unpublished(str(entry))
+    # A file that is opened to see its shape is not opened again, which would repeat its notices.
+    open_one = cache(partial(_open_path, request=_for_a_shard(request)))
+    files = shard_names.in_stacking_order(name, folders.shards_among(folder, entries, request, open_one))
+    if not files:
+        _refuse_if_being_written(folder)
+        raise InputError(
+            f"{name} holds neither zarr metadata nor files of a known array format: "
+            "give a file or folder within it, or for headerless shards their shape and type"
+        )
+    if folder_indexes.stacking_axis(folder):
         # The shards lie side by side, so their transposes are the row shards of the matrix's transpose.
         parts = [_open_path(file, replace(request, shape=None)) for file in files]
         # `axes` is set for an array of three or more axes, whose flattening cannot be transposed so.
@@ -206,8 +215,10 @@ def _open_folder(folder: Path, request: Request) -> Matrix:
                 f"{name} is not stacked along its first axis: pass dask.array.from_npy_stack(path)"
             )
         return shards.stack(name, [part.T for part in parts], _shard_names(files)).T
-    # The pattern stands for any file in the folder, except those that begin with "_", which are no shards.
-    return _open_matched_files(name, files, request, pattern=f"{glob.escape(str(folder))}/[!_]*")
+    matrix = _join(name, files, [open_one(file) for file in files])
+    # A pattern stands for any file in a folder, except those that begin with "_", which are no shards.
+    searched = dict.fromkeys([folder, *(file.parent for file in files)])
+    return _found_by(matrix, [f"{glob.escape(str(each))}/[!_]*" for each in searched])
 
 
 def _open_shard(path: object, request: Request) -> Matrix:
@@ -224,73 +235,11 @@ def _require_no_offset_or_order(name: str, request: Request) -> None:
         raise InputError(f"{name} is a zarr array; an offset and an order are for headerless files")
 
 
-def _open_matched_files(name: str, paths: list[Path], request: Request, pattern: str) -> Matrix:
-    """Stack files, and note the glob that found them, so that a result that would match it is refused."""
-    matrix = open_shards(name, paths, request, _open_shard)
+def _found_by(matrix: Matrix, patterns: list[str]) -> Matrix:
+    """Note the globs that found a matrix's shards, so that a result that would match one is refused."""
     assert isinstance(matrix.source, Stacked)
-    matrix.source.patterns = (os.path.join(glob.escape(os.getcwd()), pattern),)
+    matrix.source.patterns = tuple(os.path.join(glob.escape(os.getcwd()), pattern) for pattern in patterns)
     return matrix
-
-
-def _shard_candidates(folder: Path, request: Request) -> list[Path]:
-    """Return the files in a folder that have the ending of its arrays, or if there are none, of its tables.
-
-    Going by the ending means that a damaged shard is reported, and not left out as a stray file.
-    """
-    entries = [
-        entry
-        for entry in folder.iterdir()
-        if not entry.name.startswith((".", "_")) and not system.is_litter(entry.name)
-    ]
-    for entry in entries:
-        _refuse_if_unpublished(str(entry))
-    endings = {_ending(entry) for entry in _arrays_or_tables(entries, request)}
-    if not endings and request.shape is not None:
-        endings = {_ending(entry) for entry in entries if entry.is_file()}
-        if len(endings) > 1:
-            raise InputError(f"{quoted(folder)} holds several kinds of file: pick the shards with a glob")
-    if not endings:
-        _refuse_if_being_written(folder)
-        raise InputError(
-            f"{quoted(folder)} holds neither zarr metadata nor files of a known array format: "
-            "give a file or folder within it, or for headerless shards their shape and type"
-        )
-    if strays := sorted(entry.name for entry in entries if _ending(entry) not in endings):
-        more = f" and {len(strays) - 1:,} more" if len(strays) > 1 else ""
-        log.warning("not taken as shards of %s: %s%s", quoted(folder), quoted(strays[0]), more)
-    return [entry for entry in entries if _ending(entry) in endings]
-
-
-def _arrays_or_tables(entries: list[Path], request: Request) -> list[Path]:
-    """Return those of a folder's entries that are arrays, or else those that are tables."""
-    formats = {entry: file_format for entry in entries if (file_format := _format_of(entry))}
-    arrays = [entry for entry in formats if formats[entry] not in _TABLE_FORMATS]
-    tables = [entry for entry in formats if formats[entry] in _TABLE_FORMATS]
-    if not tables:
-        tables = [entry for entry in entries if {".csv", ".tsv"} & set(map(str.lower, entry.suffixes))]
-    # Tables beside arrays are usually notes on them, such as the captions of embeddings. But the arrays may
-    # instead be a few statistics of the tables.
-    shard_request = _for_a_shard(request)
-    if (
-        arrays
-        and tables
-        and folders.are_statistics(arrays, tables, lambda path: _open_path(path, shard_request))
-    ):
-        return tables
-    return arrays or tables
-
-
-def _ending(path: Path) -> str:
-    """Return a file's ending without trailing digits, which may number a shard."""
-    return path.suffix.lower().rstrip("0123456789")
-
-
-def _format_of(path: Path) -> object:
-    """Return the module that reads a file, "zarr" for a zarr folder, or None if there is no signature."""
-    with opening_errors(quoted(path)):
-        if path.is_dir():
-            return "zarr" if _is_zarr(path) else None
-        return detection.format_of(path) if path.is_file() else None
 
 
 def _open_url(url: str, request: Request) -> Matrix:
@@ -304,7 +253,7 @@ def _open_url(url: str, request: Request) -> Matrix:
     interpretations = list(_interpretations(url, request, start=path_start))
     for location, interpreted in interpretations:
         files, path = remote.filesystem(location)
-        if any(_object_exists(files, f"{path}/{marker}") for marker in _ZARR_MARKERS):
+        if any(_object_exists(files, f"{path}/{marker}") for marker in folders.ZARR_MARKERS):
             return zarr.open_location(location, interpreted)
     for location, _ in interpretations:
         files, path = remote.filesystem(location)

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from blockmm.errors import InputError, quoted
+from blockmm.errors import DamagedFileError, InputError, quoted
 from blockmm.formats import archives
 from blockmm.formats.request import Request, member_name, require_short_index
 from blockmm.formats.strided import open_strided, span_of
@@ -161,7 +161,9 @@ def _open_tensor(path: Path, name: str, tensor: _Tensor, members: dict[str, zipf
         raise InputError(f"{name} does not lie in its file as torch.save lays it: {_RESAVE_ADVICE}")
     entries_needed = tensor.offset + span_of(tensor.shape, tensor.strides).stop
     if entries_needed * dtype.itemsize > member.file_size:
-        raise InputError(f"{name} is truncated: its shape needs more than its {member.file_size:,} bytes")
+        raise DamagedFileError(
+            f"{name} is truncated: its shape needs more than its {member.file_size:,} bytes"
+        )
     start = archives.data_offset(path, member) + tensor.offset * dtype.itemsize
     return open_strided(path, name, tensor.shape, tensor.strides, dtype, start)
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from blockmm.errors import InputError, StorageError, quoted, storage_errors
+from blockmm.errors import DamagedFileError, StorageError, quoted, storage_errors
 from blockmm.matrix.capabilities import FileAligned, Located, QuicklyChecked, ZeroCopy
 from blockmm.matrix.source import Fingerprint
 from blockmm.planning.layout import StorageLayout
@@ -62,7 +62,7 @@ class RawSource(Located, FileAligned, ZeroCopy, QuicklyChecked):
         self._size_and_time = status.st_size, status.st_mtime_ns
         needed = offset + shape[0] * shape[1] * dtype.itemsize
         if status.st_size < needed:
-            raise InputError(
+            raise DamagedFileError(
                 f"{self.name} is truncated: {format_shape(shape)} {self.dtype} needs {needed:,} bytes, but "
                 f"the file has {status.st_size:,}; copy or write it again"
             )

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from blockmm.errors import InputError, quoted
+from blockmm.errors import DamagedFileError, InputError, quoted
 from blockmm.formats.files import open_raw
 from blockmm.formats.request import Request, member_name, require_short_index
 from blockmm.matrix.matrix import Matrix
@@ -59,7 +59,9 @@ def _read_table(path: Path) -> tuple[dict[str, Any], int]:
         length = int.from_bytes(file.read(8), "little")
         require_short_index(name, length)
         if 8 + length > path.stat().st_size:
-            raise InputError(f"{name} is truncated within its header of {length:,} bytes; copy it again")
+            raise DamagedFileError(
+                f"{name} is truncated within its header of {length:,} bytes; copy it again"
+            )
         text = file.read(length)
     damaged = InputError(f"{name} has a damaged safetensors header; write it again")
     try:

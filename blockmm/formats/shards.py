@@ -5,12 +5,9 @@ Each shard is a `Matrix`. Its `sides` are its numbers of rows and columns, with 
 """
 
 import bisect
-import re
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
-from pathlib import Path
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -25,9 +22,6 @@ from blockmm.matrix.source import Fingerprint, Source
 from blockmm.planning.layout import StorageLayout
 from blockmm.util.dtypes import FLOAT32, Array, is_bfloat16
 from blockmm.util.geometry import Box, cut, overlap
-
-_NUMBER = re.compile(r"([0-9]+)")
-_MAX_GAPS_LISTED = 5
 
 
 class ShardedSource(Stacked, Sequential):
@@ -196,10 +190,24 @@ def stack(name: str, shards: Sequence[Matrix], shard_names: Sequence[str]) -> Ma
     rows_stored_by_column = sum(shard.sides[0] for shard in shards if shard.transposed)
     by_column = 2 * rows_stored_by_column > height
     matrix = Matrix(ShardedSource(name, shards, shard_names, by_column), transposed=by_column)
+    _warn_of_rounding(matrix, shards)
     row_labels = [shard.labels[0] for shard in shards if shard.sides[0] or shard is model]
     matrix = matrix.labelled(concatenate_labels(name, row_labels), model.labels[1])
     # `axes` is the shape of an array that was flattened to a matrix. The stack has that of its shards.
     return replace(matrix, axes=(height, *model.axes[1:])) if model.axes else matrix
+
+
+def _warn_of_rounding(stacked: Matrix, shards: Sequence[Matrix]) -> None:
+    """Give a notice if promotion may change values. Only 64-bit integers have no float that holds them."""
+    if stacked.dtype.kind not in "fc":
+        return
+    wide = next((shard for shard in shards if shard.dtype in (np.int64, np.uint64)), None)
+    if wide is not None:
+        log.warning(
+            "the shards of %s differ in type and are read as %s, which rounds any %s beyond 2**53 in %s: "
+            "to keep those exact, save all the shards in one integer type",
+            *(stacked.name, stacked.dtype, wide.dtype, wide.name),
+        )
 
 
 def _require_same_columns(name: str, model: Matrix, shard: Matrix) -> None:
@@ -217,49 +225,3 @@ def _require_same_columns(name: str, model: Matrix, shard: Matrix) -> None:
             (shard_columns, Labels()),
             (f"the columns of {model.name}", f"those of {shard.name}"),
         )
-
-
-def natural_order(paths: Iterable[Path]) -> list[Path]:
-    """Sort paths with 2 before 10. If all have one length they may be hexadecimal, and are sorted as text."""
-    paths = list(paths)
-    if len({len(str(path)) for path in paths}) == 1:
-        return sorted(paths, key=str)
-
-    def key(path: Path) -> tuple[list[str | int], str]:
-        parts = _NUMBER.split(str(path))  # words and numbers in turn
-        return [int(part) if index % 2 else part for index, part in enumerate(parts)], str(path)
-
-    return sorted(paths, key=key)
-
-
-def warn_of_numbering(name: str, shard_names: Sequence[str]) -> None:
-    """Give a notice if names that differ in just one number do not count up in steps of one."""
-    numbers_by_words: defaultdict[tuple[str, ...], list[list[int]]] = defaultdict(list)
-    for shard_name in shard_names:
-        parts = _NUMBER.split(shard_name)  # words and numbers in turn
-        numbers_by_words[tuple(parts[::2])].append([int(number) for number in parts[1::2]])
-    for words, numbers_of_each in numbers_by_words.items():
-        # `fields[i]` has the i-th number of every name.
-        fields = list(zip(*numbers_of_each, strict=True))
-        varying = [index for index, numbers in enumerate(fields) if len(set(numbers)) > 1]
-        if len(varying) != 1:
-            continue
-        counter = varying[0]
-        numbers = fields[counter]
-        _warn_of_order_and_gaps(name, numbers)
-        # In a name such as train-00000-of-00004, the number after the counter is the total.
-        states_total = words[counter + 1] in ("-of-", "_of_") and counter + 1 < len(fields)
-        if states_total and len(numbers) < (total := fields[counter + 1][0]):
-            log.warning("%s has %d of %d shards: are rows missing?", name, len(numbers), total)
-
-
-def _warn_of_order_and_gaps(name: str, numbers: Sequence[int]) -> None:
-    if list(numbers) != sorted(numbers):
-        log.warning("the shards of %s are not in numeric order; they are stacked as listed", name)
-    gaps = [range(low + 1, high) for low, high in pairwise(sorted(numbers)) if high > low + 1]
-    if gaps:
-        listed = [
-            str(gap[0]) if gap[0] == gap[-1] else f"{gap[0]}–{gap[-1]}" for gap in gaps[:_MAX_GAPS_LISTED]
-        ]
-        more = ", …" if len(gaps) > _MAX_GAPS_LISTED else ""
-        log.warning("the shards of %s skip %s%s: are rows missing?", name, ", ".join(listed), more)

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from blockmm.errors import InputError, quoted
-from blockmm.formats import headerless
+from blockmm.errors import DamagedFileError, InputError, quoted
 from blockmm.formats.files import open_raw
 from blockmm.formats.request import Request
 from blockmm.formats.strided import open_strided
@@ -36,15 +35,21 @@ def recognizes(path: Path, head: bytes) -> bool:
     return path.suffix.lower() in _VECS_DTYPES | _BIN_DTYPES and bool(head)
 
 
+def stated_width(path: Path, head: bytes) -> int:
+    """Return the number of columns that a file's first bytes give, if they are a header."""
+    start = _LENGTH_BYTES if path.suffix.lower() in _BIN_DTYPES else 0
+    return int.from_bytes(head[start : start + _LENGTH_BYTES], "little")
+
+
 def open_file(path: Path, request: Request) -> Matrix:
     request.require_no_key(quoted(path))
     ending = path.suffix.lower()
     if ending in _BIN_DTYPES:
-        return _open_bin(path, np.dtype(_BIN_DTYPES[ending]), request)
+        return _open_bin(path, np.dtype(_BIN_DTYPES[ending]))
     return _open_vecs(path, np.dtype(_VECS_DTYPES[ending]))
 
 
-def _open_bin(path: Path, dtype: DType, request: Request) -> Matrix:
+def _open_bin(path: Path, dtype: DType) -> Matrix:
     """Open a file that begins with its shape."""
     name = quoted(path)
     size = path.stat().st_size
@@ -52,9 +57,6 @@ def _open_bin(path: Path, dtype: DType, request: Request) -> Matrix:
         rows, columns = struct.unpack("<II", file.read(_BIN_HEADER_BYTES).ljust(_BIN_HEADER_BYTES, b"\0"))
     if size == _BIN_HEADER_BYTES + rows * columns * dtype.itemsize:
         return open_raw(path, name, (rows, columns), dtype, _BIN_HEADER_BYTES)
-    # With a whole shape from the user, this may be a headerless file that merely has such an ending.
-    if request.shape and -1 not in request.shape:
-        return headerless.open_file(path, request)
     raise InputError(
         f"{name} has {size:,} bytes, but its header says {format_shape((rows, columns))} {dtype}: "
         "copy it again, or if it was cut on purpose, give its shape and type with an offset of 8"
@@ -75,7 +77,7 @@ def _open_vecs(path: Path, dtype: DType) -> Matrix:
         rows, bytes_left_over = divmod(path.stat().st_size, row_bytes)
         sampled_rows = np.linspace(0, rows - 1, min(rows, _CHECKED_ROWS)).astype(int).tolist()
         if bytes_left_over or any(length_at(row * row_bytes) != columns for row in sampled_rows):
-            raise InputError(
+            raise DamagedFileError(
                 f"{name} is truncated, or its rows are not all {columns:,} long: copy or write it again"
             )
     # Starting after the first length, a stride of one whole record steps over each of the others.

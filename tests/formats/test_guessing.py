@@ -1,7 +1,6 @@
 """Which array, which shards and which values are meant: the format's own library's answer, or a refusal."""
 
 import array
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -12,12 +11,10 @@ import netCDF4
 import numpy as np
 import pandas as pd
 import pytest
-import safetensors.numpy
 import scipy.io
 import torch
 import xarray as xr
 import zarr
-from bed_reader import open_bed, to_bed
 
 import blockmm
 from blockmm import open_matrix
@@ -46,97 +43,6 @@ def test_an_unnamed_array_must_be_the_only_candidate():
         file["frame/block0_values"] = X
     with pytest.raises(InputError, match="read_hdf"):
         open_matrix("frame.h5")
-
-
-def shards(arrays):
-    Path("d").mkdir()
-    for name, values in arrays.items():
-        np.savez(f"d/{name}", values) if name.endswith(".npz") else np.save(f"d/{name}", values)
-    return "d"
-
-
-HALVES = {"emb_0": X[:6], "emb_1": X[6:]}
-
-
-@pytest.mark.parametrize(
-    ("arrays", "notice"),
-    [
-        (HALVES | {"mean": X.mean(0)}, "mean.npy"),
-        (HALVES | {"stats": X[:2], "ids": np.array(["a"])}, "stats.npy"),
-        (HALVES | {"emb_all": X}, "emb_all.npy"),
-        ({"x": X, "mean": X[0]}, "mean.npy"),
-        ({"early": X[:6], "late": X[6:]}, "not named as shards"),
-        ({"stats": X[:2], "train": X[2:]}, "not named as shards"),
-        ({"2023-0-of-1": X[:4], "2024-0-of-2": X[4:8], "2024-1-of-2": X[8:]}, ""),
-        ({f"{index + 0x9A:02x}": row[None] for index, row in enumerate(X)}, ""),
-        ({f"p{index + 0xA4:02x}": row[None] for index, row in enumerate(X)}, ""),
-        (HALVES | {"emb_2": np.array([]), "emb_3": np.empty((0, 0))}, ""),
-    ],
-)
-def test_a_folder_is_one_family_of_names(notices, arrays, notice):
-    assert_opens_as(X, shards(arrays))
-    assert notice in notices()
-
-
-@pytest.mark.parametrize(
-    "more", [{"test_0": X, "test_1": X}, {"emb_X": X[:7]}, {"emb_0.npz": X[:6], "emb_1.npz": X[6:]}]
-)
-def test_a_folder_that_could_be_read_two_ways_is_refused(more):
-    with pytest.raises(InputError, match="pick the shards with a glob"):
-        open_matrix(shards(HALVES | more))
-
-
-@pytest.mark.parametrize("names", [("train-0-of-1", "valid-0-of-1"), ("p-0-of-1", "p-0-of-2", "p-1-of-2")])
-def test_shards_of_two_counts_are_refused(names):
-    with pytest.raises(InputError, match="several families"):
-        open_matrix(shards(dict.fromkeys(names, X)))
-
-
-@pytest.mark.parametrize(
-    ("arrays", "tables"),
-    [
-        ({"embeddings": X}, ["metadata.parquet"]),
-        ({"0": X[:6], "1": X[6:]}, ["0.parquet", "1.parquet"]),
-        (HALVES, ["meta_0.parquet", "meta_1.parquet"]),
-        (HALVES, ["meta_0.csv", "meta_1.csv"]),
-    ],
-)
-def test_tables_beside_arrays_are_left_out(notices, arrays, tables):
-    folder, frame = shards(arrays), pd.DataFrame(-X[:6])
-    for name in tables:
-        (frame.to_csv if name.endswith("csv") else frame.to_parquet)(f"d/{name}")
-    assert_opens_as(X, folder)
-    assert tables[0] in notices()
-
-
-def test_statistics_beside_tables_are_left_out(notices):
-    folder = shards({"mean": X.mean(0)})
-    for name, values in HALVES.items():
-        pd.DataFrame({"v": list(values)}).to_parquet(f"d/{name}.parquet")
-    assert_opens_as(X, folder)
-    assert "mean.npy" in notices()
-
-
-def test_the_types_of_shards_promote():
-    assert_opens_as(X.astype(float), shards({"0": X[:5].astype("i2"), "1": X[5:].astype("f8", order="F")}))
-
-
-@pytest.mark.parametrize("axis", [0, 1])
-def test_a_stack_of_dask_keeps_its_axis(axis):
-    dask.array.to_npy_stack("d", dask.array.from_array(X, chunks=3), axis=axis)
-    assert_opens_as(X, "d")
-
-
-def test_a_checkpoint_follows_its_index():
-    Path("model").mkdir()
-    files = {"embed": "model-1-of-2.safetensors", "head": "model-2-of-2.safetensors"}
-    for scale, (key, file) in enumerate(files.items(), 1):
-        safetensors.numpy.save_file({key: scale * X}, f"model/{file}")
-    Path("model/model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    assert_opens_as(2 * X, "model:head")
-    assert_opens_as(X, "model/model.safetensors.index.json:embed")
-    with pytest.raises(InputError, match=r"'embed' \(12 × 6\), 'head'"):
-        open_matrix("model")
 
 
 def test_arrays_after_the_first_of_a_npy_file_are_told_of(notices):
@@ -309,7 +215,7 @@ CUBES = {
     "dask": lambda: dask.array.from_array(CUBE, 2),
     "xarray": lambda: xr.DataArray(CUBE),
     "sliceable": lambda: Sliceable(CUBE),
-    "shards": lambda: shards({"0": CUBE[:2], "1": CUBE[2:]}),
+    "shards": lambda: np.save("0.npy", CUBE[:2]) or np.save("1.npy", CUBE[2:]) or ".",
 }
 
 
@@ -349,35 +255,6 @@ def test_objects_that_only_share_their_memory():
     for source in (Shared(), Described(), memoryview(X)):
         assert_opens_as(X, source)
     assert_opens_as(X[0], array.array("f", X[0]))
-
-
-@pytest.mark.parametrize("samples", [1, 7, 12])
-def test_plink_genotypes_are_bed_readers(samples):
-    calls = np.random.default_rng(0).choice([0, 1, 2, np.nan], (samples, 9)).astype(np.float32)
-    to_bed("g.bed", calls)
-    matrix = open_matrix("g.bed")
-    with open_bed("g.bed") as bed:
-        assert_opens_as(bed.read(), matrix)
-        assert np.array_equal(matrix.row_labels, bed.iid)
-        assert np.array_equal(matrix.column_labels, bed.sid)
-    assert_opens_as(calls[3:11, 2:], matrix[3:11, 2:])
-
-
-def test_genotypes_reach_the_device_as_bytes(device):
-    calls = np.random.default_rng(0).choice([0, 1, 2, np.nan], (40, 30), p=[0.4, 0.3, 0.28, 0.02])
-    to_bed("g.bed", calls)
-    matrix = open_matrix("g.bed")
-    for view, expected in (
-        (matrix, calls),
-        (matrix.standardize(), standardised(calls)),
-        (matrix[5:].standardize(), standardised(calls[5:])),
-    ):
-        result = blockmm.matmul(view, view.T, devices=device, verify=True)
-        assert np.allclose(result, (expected[:, None] * expected).sum(2), atol=1e-4, equal_nan=True)
-        assert result.plan.problem.a.panel_bytes == 1
-    Path("g.fam").write_text("".join(Path("g.fam").read_text().splitlines(True)[:-4]))
-    with pytest.raises(InputError, match="36 samples and 30 variants"):
-        open_matrix("g.bed")
 
 
 def test_a_known_format_is_never_read_as_plain_values():

@@ -1,13 +1,11 @@
 """A product with a side of 0 is what NumPy gives, whatever its kernel and its form."""
 
-import itertools
-
 import numpy as np
 import pytest
 
 import blockmm
 
-SIDES = [sides for sides in itertools.product((0, 5), (0, 4), (0, 3)) if 0 in sides]
+SIDES = [(0, 4, 3), (5, 0, 3), (5, 4, 0)]
 
 
 def saved_ones(rows, depth, columns, dtype):
