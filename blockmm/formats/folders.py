@@ -55,9 +55,10 @@ def shards_among(folder: Path, entries: list[Path], request: Request, open_one: 
     name = quoted(folder)
     formats = {entry: _format_of(entry) for entry in entries}
     own_entries = [entry for entry in entries if entry.parent == folder]
-    # Beside arrays, folders such as lr=0.1 are more likely other experiments than further rows.
+    # Beside arrays or text, folders such as lr=0.1 are more likely other experiments than further rows.
     has_own_arrays = any(formats[entry] not in (None, *_TABLE_FORMATS) for entry in own_entries)
-    searched = own_entries if has_own_arrays else entries
+    has_own_text = arrow not in formats.values() and any(map(_is_named_as_text, own_entries))
+    searched = own_entries if has_own_arrays or has_own_text else entries
     recognized = _arrays_or_tables({entry: formats[entry] for entry in searched}, open_one)
     if not recognized and request.shape is not None:
         searched = own_entries or entries
@@ -100,12 +101,16 @@ def _arrays_or_tables(formats: dict[Path, object], open_one: Opener) -> list[Pat
     arrays = [entry for entry in formats if formats[entry] not in (None, *_TABLE_FORMATS)]
     tables = [entry for entry in formats if formats[entry] in _TABLE_FORMATS]
     if not tables:
-        tables = [entry for entry in formats if {".csv", ".tsv"} & set(map(str.lower, entry.suffixes))]
+        tables = [entry for entry in formats if _is_named_as_text(entry)]
     # Tables beside arrays are usually notes on them, such as the captions of embeddings. But the arrays may
     # instead be a few statistics of the tables, and are then judged as any other short file is.
     if arrays and tables and shard_choice.are_statistics(arrays, tables, open_one):
         return tables + arrays
     return arrays or tables
+
+
+def _is_named_as_text(path: Path) -> bool:
+    return any(ending.lower() in (".csv", ".tsv") for ending in path.suffixes)
 
 
 def _headerless_files(name: str, entries: list[Path]) -> list[Path]:

@@ -175,6 +175,14 @@ def test_hive_partitions_are_stacked_without_their_keys(notices):
     assert_opens_as(np.vstack([X[:2], X]), "d")
 
 
+def test_experiments_beside_a_text_are_no_partitions(notices):
+    Path("d/lr=0.1").mkdir(parents=True)
+    for path in ("d/data.csv", "d/lr=0.1/losses.csv"):
+        np.savetxt(path, X, delimiter=",")
+    assert_opens_as(X.astype(float), "d")
+    assert "losses.csv" in notices()
+
+
 @pytest.mark.parametrize(
     ("kind", "marker", "files"),
     [
