@@ -15,7 +15,7 @@ import numpy as np
 from blockmm.errors import InputError, log
 from blockmm.formats.files import digest
 from blockmm.matrix.capabilities import Sequential, Stacked
-from blockmm.matrix.labels import Labels, concatenate_labels, require_aligned
+from blockmm.matrix.labels import check_alignment, concatenate_labels
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.queries import is_sequential, scan_by_reading
 from blockmm.matrix.source import Fingerprint, Source
@@ -216,12 +216,6 @@ def _require_same_columns(name: str, model: Matrix, shard: Matrix) -> None:
             f"the shards of {name} differ in width: {model.name} has {model.sides[1]:,} columns "
             f"and {shard.name} has {shard.sides[1]:,}; pick one matrix's with a glob or a list"
         )
-    model_columns = model.labels[1]
-    shard_columns = shard.labels[1]
-    if model_columns.load and shard_columns.load:
-        # Their labels must match just as those of A's columns and B's rows must in a product.
-        require_aligned(
-            (Labels(), model_columns),
-            (shard_columns, Labels()),
-            (f"the columns of {model.name}", f"those of {shard.name}"),
-        )
+    what = f"the columns of {model.name}", f"those of {shard.name}"
+    if model.labels[1].load and shard.labels[1].load:
+        check_alignment(model.labels[1], shard.labels[1], what)
