@@ -36,7 +36,7 @@ from blockmm.formats.columns import (
 from blockmm.formats.request import Request, member_name
 from blockmm.matrix.labels import PIECE_LENGTH, Labels
 from blockmm.matrix.matrix import Matrix
-from blockmm.util.dtypes import FLOAT64, Array, DType, is_exact
+from blockmm.util.dtypes import FLOAT64, Array, DType
 
 
 def recognizes(path: Path, head: bytes) -> bool:
@@ -103,7 +103,9 @@ def _describe_columns(table: TableFile, keys: list[str], types: list[Any], index
     kind_of = cache(_kind_of)
     first_values = cache(partial(_first_values, table))
     return [
-        Column(key, kind_of(arrow_type), partial(first_values, key), is_index=key in stored_levels)
+        Column(
+            key, kind_of(arrow_type), partial(first_values, key), is_index=key in stored_levels, is_typed=True
+        )
         for key, arrow_type in zip(keys, types, strict=True)
     ]
 
@@ -111,7 +113,7 @@ def _describe_columns(table: TableFile, keys: list[str], types: list[Any], index
 def _kind_of(arrow_type: Any) -> Kind:
     type_name = str(arrow_type)
     if (dtype := _numeric_dtype(arrow_type)) is not None:
-        return Kind.INTEGER if is_exact(dtype) else Kind.FLOAT
+        return Kind.of(dtype)
     if arrow_type.num_fields:
         is_vector = (
             "list" in type_name and _numeric_dtype(getattr(arrow_type, "value_type", None)) is not None

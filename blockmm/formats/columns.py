@@ -14,6 +14,7 @@ rows each has. Values only decide between candidates for the labels, and whether
 A table may instead hold its matrix in one column of vectors, which `pick_column` finds.
 """
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
@@ -21,6 +22,7 @@ from typing import Any, NamedTuple
 
 from blockmm.errors import InputError, quoted
 from blockmm.formats.request import Request
+from blockmm.util.dtypes import DType
 
 # Integers under such a name are taken for identifiers.
 IDENTIFIER = re.compile(r"(?i)(.*[_ .])?id|index|unnamed: 0|__index_level_0__")
@@ -40,13 +42,19 @@ _MAX_COLUMNS_SAMPLED = 100  # for each purpose, since a sample of a wide file ta
 class Kind(Enum):
     """What a column holds, apart from missing values."""
 
-    INTEGER = auto()  # Booleans count as integers.
+    INTEGER = auto()
+    BOOLEAN = auto()  # These are data under any name, such as "has_id", since two values identify nothing.
     FLOAT = auto()  # any other numbers
     VECTOR = auto()  # a list of numbers in each row
     TEXT = auto()
     DATE = auto()  # dates, times and durations
     OTHER = auto()  # any other single values, such as bytes
     NESTED = auto()  # records, and lists of anything but numbers
+
+    @classmethod
+    def of(cls, dtype: DType) -> "Kind":
+        """Return the kind of a column whose numbers have this NumPy type."""
+        return {"b": cls.BOOLEAN, "i": cls.INTEGER, "u": cls.INTEGER}.get(dtype.kind, cls.FLOAT)
 
 
 _KINDS_OF_LABELS = (Kind.TEXT, Kind.DATE, Kind.OTHER)
@@ -63,10 +71,11 @@ class Column(NamedTuple):
     is_quoted: bool = False  # whether a text file has each of its cells in quotes
     # Whether the container itself marks it as labels: pandas's index, or a column below a CSV's empty corner.
     is_index: bool = False
+    is_typed: bool = False  # whether the container states its type, as all but text files do
 
     @property
     def holds_numbers(self) -> bool:
-        return self.kind in (Kind.INTEGER, Kind.FLOAT)
+        return self.kind in (Kind.INTEGER, Kind.BOOLEAN, Kind.FLOAT)
 
 
 class Roles(NamedTuple):
@@ -159,7 +168,10 @@ def _is_identifier(columns: Sequence[Column], position: int) -> bool:
     column = columns[position]
     if column.is_index:
         return True
-    if position > 0:
+    if column.kind is Kind.BOOLEAN:
+        return False
+    # In text, the first column's name is enough, since labels such as "1.10" only look like floats.
+    if position > 0 or (column.is_typed and column.kind is Kind.FLOAT):
         return column.kind is Kind.INTEGER and _is_named_as_identifier(column)
     # R quotes the names of the rows, even if they are numbers, and leaves the data unquoted.
     is_alone_in_quotes = column.is_quoted and not any(
@@ -327,26 +339,36 @@ def _notify_of_ignored(name: str, columns: Sequence[Column], ignored: list[int],
 def _notify_of_possible_identifiers(
     name: str, columns: Sequence[Column], data: list[int], request: Request
 ) -> None:
-    """Name the data columns of distinct integers that may be identifiers, by their names or their place."""
+    """Name the data columns that may be identifiers, by their names or their place."""
     if request.label_column is False:
         return
-    hinted = [
-        position
-        for position in data
-        if columns[position].kind is Kind.INTEGER
-        and _HINTS_AT_IDENTIFIER.search(columns[position].name or "")
-    ]
-    doubtful = [position for position in hinted[:_MAX_COLUMNS_SAMPLED] if _likeness(columns[position])]
+    hinted = [position for position in data if _HINTS_AT_IDENTIFIER.search(columns[position].name or "")]
+    doubtful = [position for position in hinted[:_MAX_COLUMNS_SAMPLED] if _may_identify(columns[position])]
     if request.label_column is None and data[0] not in doubtful and _stands_apart(columns, data):
         doubtful.insert(0, data[0])
     for position in doubtful[:_MAX_COLUMNS_LISTED]:
         request.reading.notify(
-            "%s: column %s is multiplied, though its distinct integers may identify the rows; "
+            "%s: column %s is multiplied, though its values may identify the rows; "
             "if they do, give row_labels=%s, and if not, row_labels=False",
             name,
             _shown(columns, position),
             _shown(columns, position),
         )
+
+
+def _may_identify(column: Column) -> bool:
+    """Tell whether a column whose name hints at identifiers could hold them."""
+    if column.kind is not Kind.FLOAT:
+        return _likeness(column) > 0
+    if _is_named_as_identifier(column):
+        return True
+    # pandas turns integers into floats if one of them is missing.
+    try:
+        values = [float(value) for value in column.sample() if value is not None]
+    except (TypeError, ValueError):
+        return False
+    present = [value for value in values if not math.isnan(value)]
+    return len(set(present)) == len(present) > 1 and all(value.is_integer() for value in present)
 
 
 def _likeness(column: Column) -> int:

@@ -80,7 +80,9 @@ def _column(table: Any, position: int) -> Any:
 
 def _describe_columns(table: Any) -> list[Column]:
     return [
-        Column(str(key), _kind_of(table, position, dtype), partial(_first_values, table, position))
+        Column(
+            str(key), _kind_of(table, position, dtype), partial(_first_values, table, position), is_typed=True
+        )
         for position, (key, dtype) in enumerate(zip(table.columns, table.dtypes, strict=True))
     ]
 
@@ -88,7 +90,7 @@ def _describe_columns(table: Any) -> list[Column]:
 def _kind_of(table: Any, position: int, dtype: Any) -> Kind:
     """Tell a column's kind by its type if that is NumPy's, and otherwise by its first value."""
     if _is_numpy_number(dtype):
-        return Kind.INTEGER if is_exact(dtype) else Kind.FLOAT
+        return Kind.of(dtype)
     first = _first_value(_column(table, position))
     if first is None:
         return Kind.TEXT if str(dtype).lower() in ("str", "string") else Kind.FLOAT
@@ -96,7 +98,9 @@ def _kind_of(table: Any, position: int, dtype: Any) -> Kind:
         return Kind.TEXT
     if isinstance(first, _DATE_TYPES):
         return Kind.DATE
-    if isinstance(first, numbers.Integral | np.bool_):
+    if isinstance(first, bool | np.bool_):
+        return Kind.BOOLEAN
+    if isinstance(first, numbers.Integral):
         return Kind.INTEGER
     if isinstance(first, numbers.Number):
         return Kind.FLOAT
