@@ -79,7 +79,7 @@ _REFUSED_FORMATS = (
     (rb"(\([dl]p[01]\n)|cnumpy[a-z_.]*\n", _PICKLE_REFUSAL),
     (rb"PK\x03\x04|PK\x05\x06", "a zip archive of neither NumPy nor torch: unzip it, and give what it holds"),
     (rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|BZh[1-9]1AY|\xfd7zXZ", "compressed as a whole: decompress it first"),
-    (rb"\xff\xfe.\0|\xfe\xff\0", "text in UTF-16: save it as UTF-8"),
+    (rb"\xff\xfe.\0|\xfe\xff\0", "text in UTF-16: give encoding='utf-16'"),
     (rb"version https://git-lfs", "a Git LFS pointer, not the data: fetch that with `git lfs pull`"),
 )
 
@@ -100,6 +100,8 @@ def open_file(path: Path, request: Request) -> Matrix:
     name = quoted(path)
     if not path.is_file():
         raise InputError(f"{name} is a pipe or a device, which cannot be read in parts: save it to a file")
+    if (request.encoding is not None or request.header is not None) and not format_of(path):
+        return text.open_file(path, request)
     # An offset says that the user knows better than whatever header there is.
     if request.offset:
         return headerless.open_file(path, request)

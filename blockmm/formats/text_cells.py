@@ -1,29 +1,55 @@
-"""Split delimited text into rows and cells, guess its separator, and tell which cells are numbers.
-
-Here a "value" is a cell that holds a number or marks a missing one, and a "data row" is mostly values.
-"""
+"""Read delimited text as lines, split those into cells, and tell what a cell holds."""
 
 import csv
+import io
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from itertools import islice
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import IO
 
-_SEPARATORS = ("\t", ";", ",", "|", " ")  # the first wins a tie; a space stands for any run of blanks
-# The cells that are read as NaN.
-MISSING = frozenset(
-    ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", "nan", "NaN", "-nan", "NAN")
+COMPRESSIONS = {
+    b"\x1f\x8b\x08": "gzip",
+    b"BZh": "bz2",
+    b"\xfd7zXZ": "xz",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"PK\x03\x04": "zip",
+}
+MISSING = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", "nan", "NaN", "-nan", "NAN"}
+# A number has a decimal point or a decimal comma. The largest float64 has 309 digits.
+NUMBER = re.compile(r"(?i)\s*[+-]?((\d{1,309}([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?|inf(inity)?)\s*", re.ASCII)
+SPREADSHEET_ERROR = re.compile(r"#(N/?[A-Z]\b|[^\sa-z,;|]+[!?])")  # such as #DIV/0!, in any language
+# Numbers in a form that is not read, such as TRUE, 5%, $52,300.50, (12), or a list or its end.
+_FORMATTED = re.compile(
+    r"(?i)true|false|[-+\u2212(<>$€£¥\s]*(\d{1,3}([,.'\u2019\s]\d{3})+|\d+|(?=[.,]\d))([.,]\d*)?"
+    r'(e[-+\u2212]?\d+)?[-%‰$€£¥)\]"\s]*|\[\s*([-+\d.e]+[,\s]+){2}[-+\d.e,\s]*\]'
 )
-# The largest float64 has 309 digits.
-_NUMBER = re.compile(r"(?i)[+-]?((\d{1,309}([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?|inf(inity)?)", re.ASCII)
-_RUN_OF_DIGITS = re.compile(r"\d{21,}")  # longer than any integer type's
-# Guesses look only at the start of a long line, and at the first lines of a file.
-SAMPLED_CELLS = 200
-SAMPLED_CHARACTERS = 4096
-HEAD_LINES = 100
+COMMENT = re.compile(rf"(?!{SPREADSHEET_ERROR.pattern})#|!([Ss]eries|Sample)_")  # GEO's begin with "!"
+BLANK = re.compile(r'[\s,;|"]*')  # a line with nothing in any cell
+_MAX_LINE_LENGTH = 500_000_000
 
 Line = tuple[int, str]  # a line's number, counted from 1, and its text
+
+
+@contextmanager
+def open_decompressed(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file, through a decompressor if it needs one."""
+    from fsspec.compression import compr
+
+    with path.open("rb") as file:
+        names = (name for magic, name in COMPRESSIONS.items() if file.peek(8).startswith(magic))
+        with compr[next(names, None)](file, mode="rb") as binary:
+            yield binary
+
+
+def read_lines(path: Path, encoding: str) -> Generator[Line, None, None]:
+    r"""Yield a file's lines, less any byte order mark. A byte that the encoding lacks becomes, say, \xfc."""
+    with open_decompressed(path) as binary, io.TextIOWrapper(binary, encoding, "backslashreplace") as text:
+        lines = iter(partial(text.readline, _MAX_LINE_LENGTH), "")
+        yield from enumerate((line.strip("\ufeff\n") for line in lines), start=1)
 
 
 def _split_quoted(line: str, separator: str) -> list[str] | None:
@@ -33,116 +59,64 @@ def _split_quoted(line: str, separator: str) -> list[str] | None:
     reader = csv.reader([text, ""], delimiter=separator, skipinitialspace=separator != "\t")
     with suppress(csv.Error):
         cells = next(reader)
-        if reader.line_num == 1:
-            return cells
+        return cells if reader.line_num == 1 else None
     return None
 
 
-def split(line: str, separator: str) -> list[str]:
-    """Split a line into cells. A quote that is never closed counts as an ordinary character."""
+def split(line: str, separator: str, max_splits: int = -1) -> list[str]:
+    """Split a line into cells. A space stands for any run of blanks, and an unclosed quote is a character."""
     cells = _split_quoted(line, separator) if '"' in line else None
-    return cells or line.split(None if separator == " " else separator)
-
-
-def is_number(cell: str) -> bool:
-    """Tell whether a cell is a number, with either a decimal point or a decimal comma."""
-    return _NUMBER.fullmatch(cell.strip()) is not None
+    return cells or line.split(None if separator == " " else separator, max_splits)
 
 
 def is_value(cell: str) -> bool:
-    """Tell whether a cell is a number or marks a missing one."""
-    return is_number(cell) or cell.strip() in MISSING
+    """Tell whether a cell is a value: a number, or the mark of a missing one."""
+    return NUMBER.fullmatch(cell) is not None or cell.strip() in MISSING
 
 
-def is_data(row: list[str]) -> bool:
-    """Tell whether a row has cells that are not blank, and at least half of those are values."""
-    cells = [cell for cell in row[:SAMPLED_CELLS] if cell.strip()]
-    return 2 * sum(map(is_value, cells)) >= len(cells) > 0
+def has_value(cells: list[str]) -> bool:
+    return any(map(is_value, filter(str.strip, cells)))
 
 
-def has_comment_mark(line: str) -> bool:
-    """Tell whether a line begins like a comment. It may yet be a row whose label begins with #."""
-    return line.startswith("#") and not line.startswith("#N/A")
+def is_text(cell: str) -> bool:
+    """Tell whether a cell is neither a value, nor what a spreadsheet shows in place of one."""
+    return not (is_value(cell) or _FORMATTED.fullmatch(cell) or SPREADSHEET_ERROR.fullmatch(cell))
 
 
-def _share_of_values(rows: list[list[str]]) -> float:
-    """Score a way of splitting lines by the share of cells that are values, apart from each row's label."""
-    cells = []
-    for row in rows:
-        # A line that was not split at all counts as one cell that is no value.
-        cells += [cell for cell in row[1:SAMPLED_CELLS] if cell.strip()] if len(row) > 1 else ["?"]
+def _share_of_values(line: str, separator: str) -> float:
+    """Return the share of values among a line's first cells, apart from blank ones and a possible label."""
+    cells = [cell for cell in split(line, separator, 200)[1:200] if cell.strip()]
     return sum(map(is_value, cells)) / max(1, len(cells))
 
 
-def find_grid(head: list[str]) -> tuple[str, int]:
-    """Guess the separator from a file's first lines, and count the cells of a usual data row (0 if none)."""
-    uncommented = [line for line in head if not has_comment_mark(line)]
-    # Titles and headers come first, so the later lines are the likeliest to be data.
-    # The last 20 of them are taken to be enough.
-    sample = uncommented[len(uncommented) // 2 :][-20:] or head[-1:]
-    shares = {each: _share_of_values([split(line, each) for line in sample]) for each in _SEPARATORS}
-    separator = max(shares, key=shares.__getitem__)
-    if not shares[separator]:
-        # No separator gives values, as in a lone header or a single column.
-        separator = next((each for each in ("\t", ";", ",") if each in sample[-1]), "\t")
-    # In reverse, so that the later rows win a tie.
-    rows = (split(line, separator) for line in reversed(uncommented))
-    rows_by_length = Counter(len(row) for row in rows if is_data(row))
-    return separator, max(rows_by_length, key=rows_by_length.__getitem__, default=0)
+def find_grid(head: list[Line]) -> tuple[str, int]:
+    """Guess the separator from a file's first lines, and count the cells of a usual row."""
+    lines = [line for _, line in head if not COMMENT.match(line)] or [head[-1][1]]
+    sample = lines[len(lines) // 2 :][-20:]  # Titles and headers come first.
+    shares = {each: median(_share_of_values(line, each) for line in sample) for each in "\t;,| "}
+    # Tabs and semicolons are rare inside cells, so they win if they give any values.
+    separator = next(filter(shares.get, "\t;"), max(shares, key=shares.__getitem__))
+    if not shares[separator]:  # as in a lone header or a single column
+        separator = next((each for each in "\t;," if each in sample[-1]), "\t")
+    rows = (split(line, separator) for line in reversed(lines))  # The later rows win a tie.
+    lengths = Counter(len(row) for row in rows if has_value(row))
+    return separator, max(lengths, key=lengths.__getitem__, default=len(split(lines[-1], separator)))
 
 
 def join_quoted(lines: Iterable[Line], separator: str, cell_count: int) -> Iterator[Line]:
-    """Join the lines over which a quoted cell runs.
-
-    A stray quote must not swallow the rows after it. So it is given up as soon as a line looks like a whole
-    row of `cell_count` cells.
-    """
-
-    def is_whole_row(line: str) -> bool:
-        cells = line.split(None if separator == " " else separator)
-        return len(cells) >= max(cell_count, 1) and is_value(cells[-1]) and bool(line.strip())
-
+    """Join the lines over which a quoted cell runs. A stray quote is given up at the next whole row."""
     pending: list[Line] = []  # the lines since a quote was opened
     for number, line in lines:
         has_odd_quotes = line.count('"') % 2 == 1
-        if pending and has_odd_quotes:  # this line closes the quote
-            first_number = pending[0][0]
-            yield first_number, "\n".join([*(text for _, text in pending), line])
+        if pending and has_odd_quotes:  # This line closes the quote.
+            yield pending[0][0], "\n".join([*(text for _, text in pending), line])
             pending = []
         elif pending or (has_odd_quotes and _split_quoted(line, separator) is None):
             pending.append((number, line))
-            if is_whole_row(line):
+            cells = line.split(None if separator == " " else separator)
+            if line.strip() and len(cells) >= cell_count and is_value(cells[-1]):
                 yield from pending
                 pending = []
         else:
             yield number, line
     yield from pending
-
-
-def is_table(start: bytes) -> bool:
-    """Tell whether a file that begins with `start` is delimited text, and not binary that looks printable."""
-    lines = [match[0] for match in islice(re.finditer(rb"\S[^\r\n]*", start), HEAD_LINES)]
-    if _has_regular_separators(lines):
-        return True
-    texts = [line[:SAMPLED_CHARACTERS].decode("latin-1") for line in lines]
-    # Bytes that all happen to be digits would pass for one huge number, so such lines are no evidence.
-    texts = [text for text in texts if not _RUN_OF_DIGITS.fullmatch(text)]
-    if not texts:
-        return False
-    separator, cell_count = find_grid(texts)
-    if not re.search(rb"[\r\n]", start):
-        # A lone line is little to go by, so it must hold nothing but a label and values.
-        return cell_count > 1 and all(map(is_value, split(texts[0], separator)[1:100]))
-    rows = [split(text, separator) for text in texts if not has_comment_mark(text)]
-    later_rows = rows[len(rows) // 2 :]
-    return 2 * sum(map(is_data, later_rows)) >= len(later_rows)
-
-
-def _has_regular_separators(lines: list[bytes]) -> bool:
-    """Tell whether there are several lines, and most have the same number of tabs, semicolons or commas."""
-    for separator in (b"\t", b";", b","):
-        lines_by_count = Counter(line.count(separator) for line in lines)
-        for count, lines_with_count in lines_by_count.items():
-            if count > 0 and 2 * lines_with_count > len(lines) > 1:
-                return True
-    return False
