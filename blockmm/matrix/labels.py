@@ -24,8 +24,6 @@ PIECE_LENGTH = 4096  # so many labels are handled at once
 
 # The names that blockmm, xarray and NetCDF give to a dimension that the user did not name.
 _GENERIC_DIMENSION = re.compile(r"row|column|(phony_)?dim_\d+")
-# The name of a table's column that identifies the rows, and so is not data.
-IDENTIFIER = re.compile(r"(?i)(.*[_ .])?id|index|unnamed: 0|__index_level_0__")
 
 
 @dataclass(frozen=True, eq=False)
