@@ -68,9 +68,12 @@ def netcdf(folder: Path, x: np.ndarray) -> Path:
 
 def h5ad(folder: Path, x: np.ndarray) -> Path:
     import anndata
+    import pandas
 
     cells = anndata.AnnData(x)
-    cells.obs_names = _ids(x)
+    # anndata 0.12.6 cannot write the string type that pandas 3 gives an index by default.
+    cells.obs.index = pandas.Index(_ids(x), dtype=object)
+    cells.var.index = cells.var.index.astype(object)
     cells.write_h5ad(folder / "x.h5ad")
     return folder / "x.h5ad"
 

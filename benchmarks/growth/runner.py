@@ -17,6 +17,7 @@ import numpy as np
 from benchmarks.growth.jobs import COLUMNS, HOST_MEMORY, JOBS
 from benchmarks.inputs import temporary_folder
 from benchmarks.trial import resident_bytes
+from blockmm.errors import BudgetError
 
 _GROWTH = 10
 _WARM_UP_ROWS = 2000
@@ -118,4 +119,8 @@ def main() -> None:
     print(f"{given.rows:,} and {_GROWTH * given.rows:,} rows of {COLUMNS}, in {HOST_MEMORY / 1e6:.0f} MB\n")
     print(f"{'':<20}{'CPU s':>7}{'growth':>8}{'MB read':>10}{'growth':>8}{'peak MB, 1×':>13}{'10×':>4}")
     for name in given.jobs or JOBS:
-        print(_report(name, *_costs(name, given.rows, given.rounds, given.folder)), flush=True)
+        try:
+            line = _report(name, *_costs(name, given.rows, given.rounds, given.folder))
+        except BudgetError as refusal:
+            line = f"{name:<20}refused: {refusal}"
+        print(line, flush=True)

@@ -29,6 +29,7 @@ from blockmm.runtime.tiles.split_k import delivering
 from blockmm.runtime.timeline import Timeline
 from blockmm.store.journal import Checkpoint, History
 from blockmm.util.budget import Budget
+from blockmm.util.system import return_freed_memory
 
 
 class LocalRuntime(Runtime):
@@ -89,6 +90,9 @@ class LocalRuntime(Runtime):
         assert isinstance(plan, LocalPlan)
         self.hardware.notices.give(product.kernel, plan.tile, plan.machine)
         tiles = Remainder(checkpoint.history.finished).tiles(plan.tiles(), plan.problem)
+        if 2 * plan.host_bytes > self.budget.free_bytes:
+            # What was freed after decoding, or by an earlier product, would lie beside this run's buffers.
+            return_freed_memory()
         figures_before = timeline.tally.host_figures()
         start = time.perf_counter()
         cpu_start = time.process_time()

@@ -67,6 +67,12 @@ def stop_adding_malloc_arenas() -> None:
         mallopt(_M_ARENA_MAX, 1)
 
 
+def return_freed_memory() -> None:
+    """Have glibc hand back what the process has freed. It otherwise keeps tens of MB for each thread."""
+    if sys.platform == "linux" and (malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        malloc_trim(0)
+
+
 def aligned_with_file(memory: Array, file_offset: int) -> Array:
     """Skip the start of `memory` so that its pages line up with a file's, as direct reads need.
 
