@@ -65,7 +65,7 @@ def random_table(rng):
     def insert(name, values, first_place=0):
         table.insert(int(rng.integers(first_place, table.shape[1] + 1)), name, values)
 
-    names = [f"name_{row}" for row in rng.permutation(rows)]
+    names = [f"name {row}" for row in rng.permutation(rows)]
     ids = 500 + 3 * rng.permutation(rows)
     label_name, labels = [(None, None), ("sample", names), ("id", ids), ("user_id", ids)][rng.integers(4)]
     is_index = label_name is not None and rng.random() < 0.3
@@ -87,7 +87,6 @@ def test_a_random_table_reads_the_same_from_every_container(hold):
         assert_read_as(open_matrix(hold(table)), data, labels)
 
 
-@pytest.mark.xfail(strict=True, reason="the blank in the last cell is taken for the separator")
 def test_a_last_label_that_ends_in_a_number_is_no_column_of_its_own():
     names = [f"sample {row}" for row in range(12)]
     assert_read_as(open_matrix(CONTAINERS["csv"](COUNTS.assign(sample=names))), COUNTS, names)
