@@ -20,6 +20,7 @@ ARROW_STREAM_MAGIC = b"\xff\xff\xff\xff"
 _PARQUET_BUFFER_BYTES = 1 << 16
 # A parsed footer may take many megabytes, so thousands of shards cannot each keep their own.
 _FOOTERS_KEPT = 8
+_PARSED_BYTES_PER_COLUMN_CHUNK = 1000  # of a footer, for each column of each group, as measured
 
 Batches = Generator[Any, None, None]  # of pyarrow's RecordBatch
 
@@ -30,6 +31,7 @@ class Survey(NamedTuple):
     group_sizes: list[int]  # in rows
     has_nulls: bool  # as far as the file says
     is_mapped: bool  # whether the values lie uncompressed in the file, so that any rows can be read alone
+    footer_bytes: int = 0  # the memory that the parsed description of all groups takes during any read
 
 
 class TableFile(ABC):
@@ -95,7 +97,10 @@ class ParquetFile(TableFile):
             leaves = [leaf for leaf in range(footer.num_columns) if footer.schema.column(leaf).path in wanted]
             statistics = (group.column(leaf).statistics for group in groups for leaf in leaves)
             has_nulls = any(each is not None and each.null_count for each in statistics)
-        return Survey([group.num_rows for group in groups], has_nulls, is_mapped=False)
+        footer_bytes = _PARSED_BYTES_PER_COLUMN_CHUNK * len(groups) * footer.num_columns
+        return Survey(
+            [group.num_rows for group in groups], has_nulls, is_mapped=False, footer_bytes=footer_bytes
+        )
 
     def batches(self, names: list[str], rows: int, groups: range | None = None) -> Batches:
         with self._open() as file:

@@ -23,6 +23,8 @@ _MIN_BATCH_ROWS_OF_SCALARS = 1024  # more, since each batch costs Python some ti
 # Parquet's decoder holds up to this many copies of a batch, and this much for the pages of each column.
 _BATCH_COPIES = 8
 _PAGE_BYTES = 4 << 20
+# A smaller footer is within those allowances. Counting it would cut reads into more pieces for nothing.
+_MIN_FOOTER_BYTES_TO_COUNT = 4 << 20
 
 
 class TableSource(MemberSource, Sequential):
@@ -48,9 +50,9 @@ class TableSource(MemberSource, Sequential):
         self.dtype = FLOAT64 if survey.has_nulls else native_numeric(dtype, name)  # Nulls become NaN.
         min_batch_rows = MIN_BATCH_ROWS if self._has_vectors else _MIN_BATCH_ROWS_OF_SCALARS
         self._batch_rows = max(min_batch_rows, _BATCH_ENTRIES // max(1, self.shape[1]))
-        self.layout = self._layout(largest_group=max([1, *survey.group_sizes]))
+        self.layout = self._layout(max([1, *survey.group_sizes]), survey.footer_bytes)
 
-    def _layout(self, largest_group: int) -> StorageLayout:
+    def _layout(self, largest_group: int, footer_bytes: int) -> StorageLayout:
         """Say in what units the file is read, and allow for the memory that decoding one takes.
 
         The factors are allowances, not exact counts.
@@ -67,6 +69,8 @@ class TableSource(MemberSource, Sequential):
             # The pages of each column are allowed four times its size in the group, up to a limit.
             page_bytes = min(len(self._names) * _PAGE_BYTES, 4 * group_bytes)
             scratch_bytes = _BATCH_COPIES * batch_bytes + page_bytes
+            if footer_bytes > _MIN_FOOTER_BYTES_TO_COUNT:
+                scratch_bytes += footer_bytes
         else:
             # A compressed group is mapped and decompressed whole, and converted a batch at a time.
             scratch_bytes = 2 * group_bytes + batch_bytes

@@ -236,3 +236,13 @@ def test_a_number_that_leaves_its_types_range_gets_a_notice(notices, source, dty
     assert not notices()
     open_matrix(source, dtype=dtype)
     assert "has numbers" in notices()
+
+
+def test_a_footer_that_outgrows_the_budget_is_refused_with_one_that_works(tmp_path):
+    values = np.arange(400 * 50, dtype=np.float64).reshape(400, 50) / 7
+    pd.DataFrame(values).add_prefix("x").to_parquet(tmp_path / "x.parquet", row_group_size=2)
+    with pytest.raises(blockmm.BlockmmError, match=r"the least that works is ([\d.]+ MB)") as refusal:
+        blockmm.matmul(tmp_path / "x.parquet", np.ones(50), devices="cpu", host_memory="8MB")
+    enough = str(refusal.value).rpartition(" is ")[2]
+    sums = blockmm.matmul(tmp_path / "x.parquet", np.ones(50), devices="cpu", host_memory=enough)
+    np.testing.assert_allclose(sums, values.sum(1))
