@@ -18,10 +18,10 @@ from blockmm.errors import InputError, log
 from blockmm.formats.files import digest
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.mean_and_scale import is_missing
+from blockmm.matrix.selection import Selection
 from blockmm.matrix.source import Fingerprint
 from blockmm.matrix.transforms import Transform
 from blockmm.util.dtypes import Array, DType
-from blockmm.util.geometry import Box
 
 FILLS = ("_FillValue", "missing_value")  # the attributes that declare missing values
 _SCALING = ("scale_factor", "add_offset")
@@ -147,7 +147,7 @@ class DecodeConventions(Transform):
         kind = {"true": "u", "false": "i"}.get(self._coding.get("_Unsigned", ""))
         return np.dtype(f"{kind}{self._stored_dtype.itemsize}") if kind else self._stored_dtype
 
-    def apply(self, values: Array, box: Box, into: Array) -> None:
+    def apply(self, values: Array, part: Selection, into: Array) -> None:
         """Decode `values`, and put NaN for the user's marker and for entries that were never written.
 
         The user's marker matches either a stored value or a decoded one.

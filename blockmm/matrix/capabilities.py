@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+from blockmm.matrix.selection import Selection
 from blockmm.matrix.source import Fingerprint, Source
 from blockmm.util.dtypes import Array
 from blockmm.util.geometry import Box
@@ -46,6 +47,14 @@ class ZeroCopy(Source):
     def can_be_mapped(self) -> bool:
         """Tell whether stretches of the source's rows could be mapped from a file now."""
         return False
+
+
+class Selective(Source):
+    """A source that reads scattered rows and columns more quickly by itself than as rectangles."""
+
+    @abstractmethod
+    def read_selection(self, selection: Selection, into: Array) -> None:
+        """Fill `into` as `read` does, with rows and columns that may come in any order and repeat."""
 
 
 class SharesMemory(Source):

@@ -118,9 +118,11 @@ class Labels:
             return None
         return self.dimension
 
-    def __getitem__(self, part: slice) -> "Labels":
-        """Return the labels of a slice with a step of 1, without loading any."""
+    def __getitem__(self, part: slice | Array) -> "Labels":
+        """Return the labels of a slice with a step of 1, or at an array of positions, without loading any."""
         load = None if self.load is None else _Slice(self, part)
+        if not isinstance(part, slice):
+            return replace(self, load=load, length=len(part))
         length = None if self.length is None else len(range(self.length)[part])
         return replace(self, load=load, length=length)
 
@@ -144,9 +146,12 @@ class _Slice:
     """The `load` of a part of other labels."""
 
     whole: Labels
-    part: slice
+    part: slice | Array
 
     def __call__(self) -> Iterator[Array]:
+        if not isinstance(self.part, slice):
+            yield self.whole._array()[self.part]
+            return
         length = len(self.whole._array()) if self.whole.length is None else self.whole.length
         positions = range(length)[self.part]
         first, offset = divmod(positions.start, PIECE_LENGTH)

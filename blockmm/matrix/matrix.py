@@ -1,14 +1,14 @@
 """Describe an operand without reading it: what is stored, which part of it, and what is done to that part.
 
 A line is a row or a column: whichever has its own mean and scale when the matrix is standardised. A transform
-is an elementwise step, and its domain is the rectangle of the source that the matrix covered when it was
-added.
+is an elementwise step, and its domain is the rows and columns that the matrix had when it was added.
 """
 
 import math
 import numbers
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,14 +17,16 @@ from blockmm.errors import BudgetError, InputError
 from blockmm.matrix import queries
 from blockmm.matrix.array_labels import labels_of_statistic, remember_labels
 from blockmm.matrix.capabilities import Copy, Stacked
+from blockmm.matrix.keys import positions_for
 from blockmm.matrix.labels import UNLABELLED, Labels, Sides, check_alignment
 from blockmm.matrix.mean_and_scale import MeanAndScale
 from blockmm.matrix.reordered import ReorderedSource
+from blockmm.matrix.selection import Positions, Selection, as_index
 from blockmm.matrix.source import Fingerprint, Source
 from blockmm.matrix.standardized import AffineTransform, CentreAndScale, Normalization
 from blockmm.matrix.statistics import Kind
 from blockmm.matrix.transforms import Conjugate, MarkerToNan, Transform
-from blockmm.matrix.view import View, view_of
+from blockmm.matrix.view import Subsets, View, narrowed, view_of, without_last_transform
 from blockmm.util.dtypes import FLOAT32, Array, DType
 from blockmm.util.geometry import Box
 from blockmm.util.host import usable_memory
@@ -38,17 +40,20 @@ class Matrix:
     """A lazy matrix or vector. docs/reference.md lists what is public.
 
     It is a flat record. Its entries are the `rows` and `columns` of `source`, after each of the `transforms`
-    in turn, and then `transposed` or not. Every operation returns a new record over the same source: slicing
-    narrows the ranges, `T` flips a flag, and `standardize` appends a transform. Nothing is read until the
-    entries are needed, which happens through `view`.
+    in turn, and then `transposed` or not. Every operation returns a new record over the same source: a subset
+    narrows the rows and columns, `T` flips a flag, and `standardize` appends a transform. Nothing is read
+    until the entries are needed, which happens through `view`.
     """
 
     source: Source  # what is stored, before any slicing or transform
     transposed: bool = False
     # The selected rows and columns of the source, whether or not the matrix is transposed.
-    rows: range = _ALL
-    columns: range = _ALL
+    rows: Positions = _ALL
+    columns: Positions = _ALL
     transforms: tuple[Transform, ...] = ()
+    # For each transform, the part of its results that the next one is given, or that the matrix has. `rows`
+    # and `columns` cannot tell that, since a row of the source may lie at several positions of a domain.
+    subsets: Subsets = ()
     source_labels: Sides = field(default=UNLABELLED, compare=False)  # the labels of `rows` and `columns`
     is_vector: bool = False  # whether it has one dimension, in which case it is stored as one row
     # Whether the file declares that NaN marks a missing entry. NaN needs no decoding, so it is no transform.
@@ -75,20 +80,20 @@ class Matrix:
         if isinstance(self.source, View):
             # Views never nest, so a matrix of a view is a matrix of that view's source.
             view = self.source
-            box = view.in_source(self.selection)
-            assign(source=view.source, rows=box.rows, columns=box.columns)
-            assign(transforms=view.transforms + self.transforms, _view=view)
+            assert not self.transforms, "their domains would not be those of the view's source"
+            rows, columns = view.selection.pick(self.selection)
+            assign(transforms=view.transforms, subsets=narrowed(view.subsets, self.selection))
+            assign(source=view.source, rows=rows, columns=columns, _view=view)
         if not self._has_valid_view():
-            assign(_view=view_of(self.source, self.selection, self.transforms))
+            assign(_view=view_of(self.source, self.selection, self.transforms, self.subsets))
 
     def _has_valid_view(self) -> bool:
         """Tell whether `_view`, which `replace` copies, still agrees with the other fields."""
         view = self._view
         if not isinstance(view, View):
             return False
-        return (
-            view.source is self.source and view.box == self.selection and view.transforms == self.transforms
-        )
+        ours = self.selection, self.transforms, self.subsets
+        return view.source is self.source and (view.selection, view.transforms, view.subsets) == ours
 
     @classmethod
     def stored(
@@ -119,9 +124,9 @@ class Matrix:
         return self._view
 
     @property
-    def selection(self) -> Box:
-        """The rectangle of the source that the matrix covers."""
-        return Box(self.rows, self.columns)
+    def selection(self) -> Selection:
+        """The rows and columns of the source that the matrix has."""
+        return Selection(self.rows, self.columns)
 
     @property
     def name(self) -> str:
@@ -186,25 +191,33 @@ class Matrix:
         """Return a vector as a matrix of one row or one column, and a matrix as it is."""
         return replace(self, is_vector=False, transposed=as_column) if self.is_vector else self
 
-    def __getitem__(self, key: slice | tuple[slice, ...]) -> "Matrix":
-        """Return a lazy part of the matrix, given slices with a step of 1."""
-        slices = key if isinstance(key, tuple) else (key,)
-        if len(slices) > len(self.shape) or not all(map(_is_plain_slice, slices)):
+    def __getitem__(self, key: Any) -> "Matrix":
+        """Return a lazy part of the matrix."""
+        keys = key if isinstance(key, tuple) else (key,)
+        if len(keys) > len(self.shape) or not all(
+            isinstance(each, slice | list | np.ndarray) for each in keys
+        ):
             raise InputError(
-                f"a matrix takes one slice with a step of 1 for each side, not {key!r:.60}: "
-                "write x[3:4] for a row"
+                f"a matrix takes one slice for each side, not {key!r:.60}: write x[3:4] for a row"
             )
         if self.is_vector:
-            slices = (slice(None), *slices)
-        row_slice, column_slice = (*slices, slice(None), slice(None))[:2]
-        if self.transposed:
-            row_slice, column_slice = column_slice, row_slice
-        rows, columns = _narrowed(self.rows, row_slice), _narrowed(self.columns, column_slice)
-        if (len(rows), len(columns)) == self.view.shape:
+            keys = (slice(None), *keys)
+        part = Selection(*map(positions_for, (*keys, slice(None), slice(None)), self.sides))
+        return self.subset(part.T if self.transposed else part)
+
+    def subset(self, part: Selection) -> "Matrix":
+        """Return a part of the matrix, given by positions in its `view`, which is not transposed."""
+        if part.is_all_of(self.view.shape):
             return self
+        rows, columns = self.selection.pick(part)
         row_labels, column_labels = self.source_labels
-        labels = row_labels[row_slice], column_labels[column_slice]
-        return replace(self, rows=rows, columns=columns, source_labels=labels)
+        return replace(
+            self,
+            rows=rows,
+            columns=columns,
+            subsets=narrowed(self.subsets, part),
+            source_labels=(row_labels[as_index(part.rows)], column_labels[as_index(part.columns)]),
+        )
 
     def first_row_in(self, other: "Matrix") -> int | None:
         """Return which of `other`'s rows this matrix's first row is, or would be if `other` were longer.
@@ -213,8 +226,12 @@ class Matrix:
         """
         if self.source.identity != other.source.identity or self.transposed != other.transposed:
             return None
-        ours, theirs = self._oriented(self.selection), other._oriented(other.selection)
-        return ours.rows.start - theirs.rows.start if ours.columns == theirs.columns else None
+        ours, theirs = (each.selection.T if each.transposed else each.selection for each in (self, other))
+        if ours.columns != theirs.columns:
+            return None
+        if isinstance(ours.rows, range) and isinstance(theirs.rows, range):
+            return ours.rows.start - theirs.rows.start
+        return 0 if ours.rows == theirs.rows else None
 
     def _oriented(self, box: Box) -> Box:
         """Convert a box from the source's orientation to the matrix's, or back."""
@@ -224,7 +241,8 @@ class Matrix:
 
     def with_transform(self, transform: Transform) -> "Matrix":
         """Return the matrix with one more step, whose domain must be the matrix's `selection`."""
-        return replace(self, transforms=(*self.transforms, transform))
+        everything = Selection.of(self.view.shape)
+        return replace(self, transforms=(*self.transforms, transform), subsets=(*self.subsets, everything))
 
     @property
     def _last_transform(self) -> Transform | None:
@@ -232,14 +250,16 @@ class Matrix:
 
     @property
     def _last_step(self) -> Transform | None:
-        """The last transform, unless the matrix was sliced after it."""
+        """The last transform, unless a subset was taken after it."""
         last = self._last_transform
-        return last if last and last.domain.shape == self.view.shape else None
+        return last if last and self.subsets[-1].is_all_of(last.domain.shape) else None
 
     def _replacing_last_transform(self, transform: Transform | None) -> "Matrix":
         """Return the matrix with another last transform, or without its last one if None is given."""
         earlier = self.transforms[:-1]
-        return replace(self, transforms=earlier if transform is None else (*earlier, transform))
+        if transform is None:
+            return replace(self, transforms=earlier, subsets=without_last_transform(self.subsets))
+        return replace(self, transforms=(*earlier, transform))
 
     def conj(self) -> "Matrix":
         """Return the complex conjugate, lazily."""
@@ -392,7 +412,12 @@ class Matrix:
         rows, columns = last.domain
         labels = self.source_labels if last is self._last_step else UNLABELLED
         return replace(
-            self, rows=rows, columns=columns, transforms=self.transforms[:-1], source_labels=labels
+            self,
+            rows=rows,
+            columns=columns,
+            transforms=self.transforms[:-1],
+            subsets=self.subsets[:-1],
+            source_labels=labels,
         )
 
     # Copies and sharing
@@ -408,7 +433,15 @@ class Matrix:
         """
         if self.view.identity != other.view.identity:
             return self
-        return replace(self, source=other.source, transforms=other.transforms, _view=other.view)
+        return replace(
+            self,
+            source=other.source,
+            rows=other.rows,
+            columns=other.columns,
+            transforms=other.transforms,
+            subsets=other.subsets,
+            _view=other.view,
+        )
 
     # Reading
 
@@ -465,19 +498,6 @@ class Matrix:
         last = self._last_transform
         dtype = last.recorded_dtype if isinstance(last, AffineTransform) else self.dtype
         return {"shape": list(self.shape), "type": dtype.name, "orientation": int(self.transposed)} | content
-
-
-def _is_plain_slice(part: object) -> bool:
-    """Tell whether an index is a slice of integers with a step of 1."""
-    if not isinstance(part, slice) or part.step not in (None, 1):
-        return False
-    return all(isinstance(end, numbers.Integral | None) for end in (part.start, part.stop))
-
-
-def _narrowed(lines: range, part: slice) -> range:
-    """Slice a range so that an empty result does not end before it starts."""
-    selected = lines[part]
-    return range(selected.start, max(selected.start, selected.stop))
 
 
 def _one_for_each_line(values: ArrayLike | None, option: str, lines: int) -> Array | None:

@@ -3,7 +3,7 @@
 An operand whose last transform is of this kind is uploaded as it is stored, which for int8 or PLINK is a
 quarter of the bytes, and its means and scales travel beside it.
 
-A line is a row or a column: whichever has its own mean and scale. A transform's domain is the rectangle of
+A line is a row or a column: whichever has its own mean and scale. A transform's domain is the part of
 the source over which it was defined. A fingerprint is the record of an operand's content by which a resumed
 run knows it again. The `kind` says what a line is divided by: its standard deviation ("standard"), its norm
 ("cosine"), or its norm once it is centred ("correlation").
@@ -23,6 +23,7 @@ from blockmm.errors import InputError, log
 from blockmm.matrix.kept import KeptSource
 from blockmm.matrix.mean_and_scale import MeanAndScale
 from blockmm.matrix.queries import locations_of, prepare_sources, resident_bytes, stored_source
+from blockmm.matrix.selection import Selection
 from blockmm.matrix.source import Fingerprint, Source
 from blockmm.matrix.statistics import Kind, bytes_per_line, measure
 from blockmm.matrix.transforms import MeasuredTransform, Transform
@@ -41,7 +42,9 @@ class AffineTransform(Transform):
     missing: float | None  # the input value that marks a missing entry
     typical: float  # the usual magnitude of an entry once it is scaled, or 0 if that is unknown
 
-    def __init__(self, domain: Box, input_dtype: DType, least_dtype: DType, missing: float | None) -> None:
+    def __init__(
+        self, domain: Selection, input_dtype: DType, least_dtype: DType, missing: float | None
+    ) -> None:
         self.domain = domain
         self.missing = missing
         self.dtype = product_dtype(input_dtype, least_dtype)
@@ -51,11 +54,11 @@ class AffineTransform(Transform):
         self._has_warned_of_range = False
 
     @abstractmethod
-    def mean_and_scale(self, box: Box) -> MeanAndScale:
-        """Return the means and scales for a box of the source."""
+    def mean_and_scale(self, part: Selection) -> MeanAndScale:
+        """Return the means and scales for a part of the domain."""
 
-    def apply(self, values: Array, box: Box, into: Array) -> None:
-        has_left_range = self.mean_and_scale(box).apply(values, into)
+    def apply(self, values: Array, part: Selection, into: Array) -> None:
+        has_left_range = self.mean_and_scale(part).apply(values, into)
         if has_left_range and not self._has_warned_of_range:
             self._has_warned_of_range = True
             log.warning(
@@ -84,13 +87,13 @@ class MarkMissing(AffineTransform):
     typical = 0.0
 
     def __init__(self, source: Source, marker: int, valid_values: range) -> None:
-        super().__init__(Box.of(source.shape), source.dtype, FLOAT32, marker)
+        super().__init__(Selection.of(source.shape), source.dtype, FLOAT32, marker)
         self.description = f"{marker} is NaN"
         self._name = source.name
         self._valid_values = valid_values
 
-    def mean_and_scale(self, box: Box) -> MeanAndScale:
-        shape = len(box.rows), 1
+    def mean_and_scale(self, part: Selection) -> MeanAndScale:
+        shape = len(part.rows), 1
         return MeanAndScale(np.zeros(shape), np.ones(shape), self.missing, self.typical, filler=math.nan)
 
     def for_standardizing(self, missing: float | None) -> tuple[None, float | None]:
@@ -128,7 +131,7 @@ class CentreAndScale(AffineTransform, MeasuredTransform):
 
     def __init__(
         self,
-        domain: Box,
+        domain: Selection,
         input_dtype: DType,
         least_dtype: DType,
         *,
@@ -165,9 +168,10 @@ class CentreAndScale(AffineTransform, MeasuredTransform):
     def is_measured(self) -> bool:
         return self._measured is not None
 
-    def mean_and_scale(self, box: Box) -> MeanAndScale:
+    def mean_and_scale(self, part: Selection) -> MeanAndScale:
         assert self._measured
-        return self._measured.within(box.within(self.domain))
+        mean, scale = map(part.take_broadcast, (self._measured.mean, self._measured.scale))
+        return self._measured._replace(mean=mean, scale=scale)
 
     def measuring_bytes(self, input_view: Source) -> int:
         return 0 if self._cached(input_view) else self._bytes_to_scan(input_view)
@@ -314,4 +318,4 @@ class Normalization:
     def mean_and_scale(self, box: Box) -> MeanAndScale:
         """Return the means and scales for a box of `input`. This may have to measure them."""
         self._view.measure_if_needed()
-        return self._transform.mean_and_scale(self._view.in_source(box))
+        return self._transform.mean_and_scale(self._view.subsets[-1].pick(box))

@@ -9,22 +9,22 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from blockmm.matrix.mean_and_scale import is_missing
+from blockmm.matrix.selection import Selection
 from blockmm.matrix.source import Fingerprint, Source
 from blockmm.util.dtypes import Array, DType
-from blockmm.util.geometry import Box
 
 
 class Transform(ABC):
     """An elementwise step, such as conjugating, decoding packed values, or centring and scaling.
 
-    A matrix holds its transforms in a flat tuple. Slicing the matrix leaves them as they are, because a
-    transform is told which rectangle of the source it is given. A transform does not refer to its source, so
+    A matrix holds its transforms in a flat tuple. Taking a subset leaves them as they are, because a
+    transform is told which positions of its domain it is given. A transform does not refer to its source, so
     it serves a copy of that source as well.
     """
 
-    # The rectangle of the source that the matrix covered when the transform was added. Statistics are taken
-    # over it, and fingerprints tell from it which slices came before the transform and which came after.
-    domain: Box
+    # The rows and columns of the source that the matrix had when the transform was added. Statistics are
+    # taken over them.
+    domain: Selection
     dtype: DType  # the type of the results
     # The bytes that `apply` holds for each entry, counting its input. With none, it works in place.
     scratch_per_entry: int = 0
@@ -32,8 +32,11 @@ class Transform(ABC):
     description: str
 
     @abstractmethod
-    def apply(self, values: Array, box: Box, into: Array) -> None:
-        """Fill `into` with the results for `values`, which are the entries in that box of the source."""
+    def apply(self, values: Array, part: Selection, into: Array) -> None:
+        """Fill `into` with the results for `values`, which are that `part` of the domain.
+
+        `part` counts from the domain's own first row and column, and not from the source's.
+        """
 
     def extend_fingerprint(self, content: Fingerprint, earlier_steps: str) -> Fingerprint:
         """Return the fingerprint of the results, given that of the input.
@@ -83,37 +86,37 @@ class Conjugate(Transform):
 
     description = "conjugate"
 
-    def __init__(self, domain: Box, dtype: DType) -> None:
+    def __init__(self, domain: Selection, dtype: DType) -> None:
         self.domain = domain
         self.dtype = dtype
 
-    def apply(self, values: Array, box: Box, into: Array) -> None:
+    def apply(self, values: Array, part: Selection, into: Array) -> None:
         np.conjugate(values, out=into)
 
 
 class Reinterpret(Transform):
     """The same bits as another type of the same size, such as bfloat16 in a format that has only uint16."""
 
-    def __init__(self, domain: Box, dtype: DType) -> None:
+    def __init__(self, domain: Selection, dtype: DType) -> None:
         self.domain = domain
         self.dtype = dtype
         self.description = f"bits of {dtype}"
 
-    def apply(self, values: Array, box: Box, into: Array) -> None:
+    def apply(self, values: Array, part: Selection, into: Array) -> None:
         """Do nothing: the bits were read into their place."""
 
 
 class MarkerToNan(Transform):
     """NaN in place of a marker of missing values, for a matrix in which NaN is missing as well."""
 
-    def __init__(self, domain: Box, dtype: DType, marker: float) -> None:
+    def __init__(self, domain: Selection, dtype: DType, marker: float) -> None:
         self.domain = domain
         self.dtype = dtype
         self.description = f"{marker} becomes NaN"
         self.scratch_per_entry = dtype.itemsize + 1  # the input, and a mask
         self._marker = marker
 
-    def apply(self, values: Array, box: Box, into: Array) -> None:
+    def apply(self, values: Array, part: Selection, into: Array) -> None:
         into[...] = values
         into[is_missing(values, self._marker)] = np.nan
 

@@ -1,7 +1,7 @@
-"""Present a matrix's entries, sliced and transformed, as one `Source`.
+"""Present a matrix's entries, selected and transformed, as one `Source`.
 
-A transform is an elementwise step, and its domain is the rectangle of the source that the matrix covered when
-it was added. A measured transform, such as standardising, needs statistics of all its domain before it can be
+A transform is an elementwise step, and its domain is the rows and columns that the matrix had when it was
+added. A measured transform, such as standardising, needs statistics of all its domain before it can be
 applied.
 """
 
@@ -11,92 +11,128 @@ from dataclasses import replace
 
 import numpy as np
 
-from blockmm.matrix.capabilities import Copy, FileAligned, Preparable, ZeroCopy
+from blockmm.matrix.capabilities import Copy, FileAligned, Preparable, Selective, ZeroCopy
+from blockmm.matrix.gather import read_selection
 from blockmm.matrix.reordered import ReorderedSource
+from blockmm.matrix.selection import Positions, Selection
 from blockmm.matrix.source import Fingerprint, Source
 from blockmm.matrix.transforms import MeasuredTransform, Transform, with_view_step
 from blockmm.util.dtypes import Array
 from blockmm.util.geometry import Box
 
+Subsets = tuple[Selection, ...]  # for each transform, the part of its results that is passed on
 
-def view_of(source: Source, box: Box, transforms: tuple[Transform, ...]) -> Source:
-    """Return a box of a source after some transforms. If that changes nothing, return the source itself."""
-    if not transforms and box.shape == source.shape:
+
+def view_of(
+    source: Source, selection: Selection, transforms: tuple[Transform, ...] = (), subsets: Subsets = ()
+) -> Source:
+    """Return a selection of a source after some transforms, or the source itself if that changes nothing."""
+    if not transforms and selection.is_all_of(source.shape):
         return source
-    return View(source, box, transforms)
+    return View(source, selection, transforms, subsets)
 
 
-class View(FileAligned, ZeroCopy, Preparable):
-    """A rectangle of a stored source with transforms applied to it, in the source's orientation.
+def narrowed(subsets: Subsets, part: Selection) -> Subsets:
+    """Return the subsets once only a part of the last one is kept."""
+    return (*subsets[:-1], subsets[-1].pick(part)) if subsets else ()
 
-    This is the only kind of view, and its source is never another view: however a matrix was sliced and
+
+def without_last_transform(subsets: Subsets) -> Subsets:
+    """Return the subsets once the last transform is taken away, which joins those on its two sides."""
+    return narrowed(subsets[:-1], subsets[-1])
+
+
+class View(FileAligned, ZeroCopy, Selective, Preparable):
+    """Some rows and columns of a stored source with transforms applied to them, in the source's orientation.
+
+    This is the only kind of view, and its source is never another view: however a matrix was selected and
     transformed, a read is one read of the source, followed by each transform in turn.
     """
 
-    def __init__(self, source: Source, box: Box, transforms: tuple[Transform, ...]) -> None:
+    def __init__(
+        self, source: Source, selection: Selection, transforms: tuple[Transform, ...], subsets: Subsets
+    ) -> None:
+        assert len(transforms) == len(subsets)
         self.source = source
-        self.box = box
+        self.selection = selection
         self.transforms = transforms
+        self.subsets = subsets
         self.name = source.name
-        self.shape = box.shape
+        self.shape = selection.shape
         self.dtype = transforms[-1].dtype if transforms else source.dtype
         self.layout = source.layout
+        if not selection.box:
+            scratch = source.layout.scratch_per_entry + 2 * source.dtype.itemsize
+            self.layout = replace(source.layout, scratch_per_entry=scratch, is_zero_copy=False)
         self._measured_transforms = [each for each in transforms if isinstance(each, MeasuredTransform)]
         # What is read by a device that applies the last transform itself. It is made once, because
         # operands share their cached blocks only if they read the very same object.
         self.before_last_transform: Source | None = None
         if transforms:
-            self.before_last_transform = view_of(source, box, transforms[:-1])
-            scratch = source.layout.scratch_per_entry + sum(each.scratch_per_entry for each in transforms)
-            self.layout = replace(source.layout, scratch_per_entry=scratch, is_zero_copy=False)
+            earlier = transforms[:-1], without_last_transform(subsets)
+            self.before_last_transform = view_of(source, selection, *earlier)
+            scratch = self.layout.scratch_per_entry + sum(each.scratch_per_entry for each in transforms)
+            self.layout = replace(self.layout, scratch_per_entry=scratch, is_zero_copy=False)
 
     @property
     def children(self) -> tuple[Source, ...]:
         return (self.source,)
 
-    def in_source(self, box: Box) -> Box:
-        """Return where a box of this view lies in the source."""
-        rows, columns = box.slices
-        return Box(self.box.rows[rows], self.box.columns[columns])
+    def parts_of_domains(self, part: Selection) -> list[Selection]:
+        """Return where a part of this view lies in the domain of each transform."""
+        parts: list[Selection] = []
+        for subset in reversed(self.subsets):
+            part = subset.pick(part)
+            parts.insert(0, part)
+        return parts
 
     def read(self, box: Box, into: Array) -> None:
-        self.measure_if_needed()
-        box = self.in_source(box)
-        if self.layout.medium != "chunks" or self.shape == self.source.shape:
-            self._read_through(self.transforms, box, into)
+        stored = self.selection.pick(box).box
+        if self.layout.medium != "chunks" or self.shape == self.source.shape or not stored:
+            self.read_selection(Selection(*box), into)
             return
         # The chunks do not start where the slice does, so the caller's cut does not bound what is touched.
-        for piece in self.layout.pieces(box, box.area):
-            self._read_through(self.transforms, piece, into[piece.within(box)])
+        for piece in self.layout.pieces(stored, stored.area):
+            rows, columns = piece.within(stored)
+            self.read_selection(Selection(box.rows[rows], box.columns[columns]), into[rows, columns])
 
-    def _read_through(self, transforms: tuple[Transform, ...], box: Box, into: Array) -> None:
-        """Read a box of the source, and apply these transforms to it."""
-        if not transforms:
-            self.source.read(box, into)
+    def read_selection(self, selection: Selection, into: Array) -> None:
+        self.measure_if_needed()
+        steps = list(zip(self.transforms, self.parts_of_domains(selection), strict=True))
+        self._read_through(steps, self.selection.pick(selection), into)
+
+    def _read_through(self, steps: list[tuple[Transform, Selection]], stored: Selection, into: Array) -> None:
+        """Read a selection of the source, and apply each transform to it as that part of its domain."""
+        if not steps:
+            read_selection(self.source, stored, into)
             return
-        earlier, last = transforms[:-1], transforms[-1]
-        input_dtype = earlier[-1].dtype if earlier else self.source.dtype
+        *earlier, (last, part) = steps
+        input_dtype = earlier[-1][0].dtype if earlier else self.source.dtype
         # A transform that declares no scratch memory works in place, so its input is read into `into`.
-        values = np.empty(box.shape, input_dtype) if last.scratch_per_entry else into.view(input_dtype)
-        self._read_through(earlier, box, values)
-        last.apply(values, box, into)
+        values = np.empty(stored.shape, input_dtype) if last.scratch_per_entry else into.view(input_dtype)
+        self._read_through(earlier, stored, values)
+        last.apply(values, part, into)
+
+    def _as_stored(self, box: Box) -> Box | None:
+        """Return where a box lies in the source, or None unless this view is a plain rectangle of it."""
+        return None if self.transforms or not self.selection.box else self.selection.pick(box).box
 
     def file_offset(self, box: Box) -> int:
         """Return where a box begins in its file, or 0 if it is not read as stored and needs no alignment."""
-        if self.transforms or not isinstance(self.source, FileAligned):
-            return 0
-        return self.source.file_offset(self.in_source(box))
+        stored = self._as_stored(box)
+        return self.source.file_offset(stored) if stored and isinstance(self.source, FileAligned) else 0
 
     def can_be_mapped(self) -> bool:
         # Whole stored rows are mapped, which for a slice of the columns is more than the caller expects.
-        if self.transforms or self.shape[1] != self.source.shape[1]:
+        if self.transforms or not self.selection.box or self.shape[1] != self.source.shape[1]:
             return False
         return isinstance(self.source, ZeroCopy) and self.source.can_be_mapped()
 
     def zero_copy_view(self, box: Box) -> AbstractContextManager[Array]:
-        assert not self.transforms
+        stored = self._as_stored(box)
+        assert stored
         assert isinstance(self.source, ZeroCopy)
-        return self.source.zero_copy_view(self.in_source(box))
+        return self.source.zero_copy_view(stored)
 
     @property
     def resident_bytes(self) -> int:
@@ -122,8 +158,8 @@ class View(FileAligned, ZeroCopy, Preparable):
 
     def _input_of(self, transform: Transform) -> Source:
         """Return the entries of a transform's whole domain, as they are before that transform."""
-        earlier = self.transforms[: self.transforms.index(transform)]
-        return view_of(self.source, transform.domain, earlier)
+        count = self.transforms.index(transform)
+        return view_of(self.source, transform.domain, self.transforms[:count], self.subsets[:count])
 
     @property
     def identity(self) -> Hashable:
@@ -153,24 +189,25 @@ class View(FileAligned, ZeroCopy, Preparable):
         return content
 
     def _steps(self) -> Iterator[tuple[str, Transform | None]]:
-        """Describe the slices and transforms in the order in which they were made. A slice has no transform.
+        """Describe the subsets and transforms in the order in which they were made. A subset comes with None.
 
-        Slices with no transform between them count as one.
+        Subsets with no transform between them count as one.
         """
-        covered = Box.of(self.source.shape)
-        for transform in (*self.transforms, None):
-            box = self.box if transform is None else transform.domain
-            if box.shape != covered.shape:
-                yield _describe_slice(box, covered), None
+        whole = self.source.shape
+        first = self.transforms[0].domain if self.transforms else self.selection
+        for subset, transform in zip((first, *self.subsets), (*self.transforms, None), strict=True):
+            if not subset.is_all_of(whole):
+                yield f"[{_describe(subset.rows)}, {_describe(subset.columns)}] of {whole}", None
             if transform is not None:
                 yield transform.description, transform
-            covered = box
+            whole = subset.shape
 
 
-def _describe_slice(box: Box, whole: Box) -> str:
-    """Describe a slice as stored fingerprints do, such as "[1:4, 0:9] of (5, 9)"."""
-    rows, columns = box.within(whole)
-    return f"[{rows.start}:{rows.stop}, {columns.start}:{columns.stop}] of {whole.shape}"
+def _describe(positions: Positions) -> str:
+    """Describe one side of a subset as stored fingerprints do, such as "1:4"."""
+    if isinstance(positions, range):
+        return f"{positions.start}:{positions.stop}"
+    return f"{len(positions)} at {positions.digest}"
 
 
 def _reordering_of(source: Source) -> str:

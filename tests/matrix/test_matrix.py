@@ -9,7 +9,7 @@ from blockmm import open_matrix
 from blockmm.errors import InputError
 from blockmm.matrix import queries
 from blockmm.matrix.matrix import Matrix
-from blockmm.util.geometry import Box
+from blockmm.matrix.selection import Selection
 from tests.support.helpers import normal, saved
 from tests.support.inputs import write_zarr
 from tests.support.reading import standardised
@@ -94,6 +94,8 @@ def test_statistics_stay_usable_while_another_run_measures_them_again():
     matrix = open_matrix(array).standardize()
     queries.prepare_sources([matrix.view], 1 << 24)
     seen = []
-    array.during_next_read = lambda: seen.append(matrix.transforms[0].mean_and_scale(Box.of(COUNTS.shape)))
+    array.during_next_read = lambda: seen.append(
+        matrix.transforms[0].mean_and_scale(Selection.of(COUNTS.shape))
+    )
     queries.prepare_sources([matrix[1:].view], 1 << 24)
     assert np.allclose(seen[0].mean, COUNTS.mean(0))
