@@ -65,6 +65,14 @@ def labels_of_statistic(values: Any, length: int) -> Labels:
         candidates: tuple[Array | None, ...] = values.row_labels, values.column_labels
         fitting = [labels for labels in candidates if labels is not None and len(labels) == length]
         return Labels.of(fitting[0]) if fitting else Labels()
+    return labels_of_axis(values, axis)
+
+
+def labels_of_axis(values: Any, axis: int) -> Labels:
+    """Return the labels of one axis of a result of blockmm's, or of an array of xarray, pandas or NumPy."""
+    if hasattr(values, "row_labels"):
+        labels = values.row_labels if axis % len(values.shape) == 0 else values.column_labels
+        return Labels() if labels is None else Labels.of(labels)
     if hasattr(values, "indexes"):  # xarray
         index = values.indexes.get(values.dims[axis])
         return (
@@ -74,7 +82,7 @@ def labels_of_statistic(values: Any, length: int) -> Labels:
         )
     if hasattr(values, "axes"):  # pandas
         index = values.axes[axis]
-        are_positions = index.name is None and np.array_equal(index, np.arange(length))
+        are_positions = index.name is None and np.array_equal(index, np.arange(len(index)))
         return Labels(index.to_numpy, are_positions=are_positions)
     remembered = remembered_labels(values)
     return remembered[axis] if remembered else Labels()

@@ -19,6 +19,8 @@ from blockmm.matrix.array_labels import labels_of_statistic, remember_labels
 from blockmm.matrix.capabilities import Copy, Stacked
 from blockmm.matrix.keys import positions_for
 from blockmm.matrix.labels import UNLABELLED, Labels, Sides, check_alignment
+from blockmm.matrix.map_operands import record_map
+from blockmm.matrix.mapped import Combined
 from blockmm.matrix.mean_and_scale import MeanAndScale
 from blockmm.matrix.reordered import ReorderedSource
 from blockmm.matrix.selection import Positions, Selection, as_index
@@ -268,6 +270,36 @@ class Matrix:
         if isinstance(self._last_step, Conjugate):
             return self._replacing_last_transform(None)
         return self.with_transform(Conjugate(self.selection, self.dtype))
+
+    def map(self, f: Callable[..., Any], *others: Any) -> "Matrix":
+        """Apply an elementwise function lazily, keeping the labels.
+
+        Parameters
+        ----------
+        f : callable
+            Is called once, on symbols for an entry and for each of `others`. It may use operators, NumPy's
+            ufuncs, `np.where`, `np.clip` and `astype`. Types are promoted as in NumPy.
+        *others : scalar, array or Matrix
+            Further arguments of `f`, which broadcast to this matrix's shape as in NumPy. Arrays are copied.
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> counts = blockmm.open_matrix(np.array([[1, 3], [2, 2]]))
+        >>> np.asarray(counts.map(lambda v, total: 100 * v / total, np.array([[4], [4]]))).tolist()
+        [[25.0, 75.0], [50.0, 50.0]]
+        """
+        transform, parts, nan_is_missing = record_map(self, f, others)
+        if len(parts) == 1:
+            return replace(self.with_transform(transform), nan_is_missing=nan_is_missing)
+        source = Combined(transform, parts)
+        return Matrix(
+            source,
+            self.transposed,
+            source_labels=self.source_labels,
+            is_vector=self.is_vector,
+            nan_is_missing=nan_is_missing,
+        )
 
     def standardize(
         self,

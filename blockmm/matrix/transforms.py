@@ -26,8 +26,10 @@ class Transform(ABC):
     # taken over them.
     domain: Selection
     dtype: DType  # the type of the results
-    # The bytes that `apply` holds for each entry, counting its input. With none, it works in place.
+    # The bytes that `apply` holds for each entry, counting its input unless it works in place.
     scratch_per_entry: int = 0
+    works_in_place: bool = False  # whether the input may be read into the memory of the results
+    resident_bytes: int = 0  # the memory that the transform keeps, such as for its statistics
     # The text that tells this step from any other of the same input. Stored fingerprints contain it.
     description: str
 
@@ -61,8 +63,6 @@ class MeasuredTransform(Transform):
     Its methods are given `input_view`: the entries of the domain as they are before this step.
     """
 
-    resident_bytes: int  # the memory that the measurements take
-
     @property
     @abstractmethod
     def is_measured(self) -> bool:
@@ -85,6 +85,7 @@ class Conjugate(Transform):
     """The complex conjugate."""
 
     description = "conjugate"
+    works_in_place = True
 
     def __init__(self, domain: Selection, dtype: DType) -> None:
         self.domain = domain
@@ -96,6 +97,8 @@ class Conjugate(Transform):
 
 class Reinterpret(Transform):
     """The same bits as another type of the same size, such as bfloat16 in a format that has only uint16."""
+
+    works_in_place = True
 
     def __init__(self, domain: Selection, dtype: DType) -> None:
         self.domain = domain

@@ -108,8 +108,7 @@ class View(FileAligned, ZeroCopy, Selective, Preparable):
             return
         *earlier, (last, part) = steps
         input_dtype = earlier[-1][0].dtype if earlier else self.source.dtype
-        # A transform that declares no scratch memory works in place, so its input is read into `into`.
-        values = np.empty(stored.shape, input_dtype) if last.scratch_per_entry else into.view(input_dtype)
+        values = into.view(input_dtype) if last.works_in_place else np.empty(stored.shape, input_dtype)
         self._read_through(earlier, stored, values)
         last.apply(values, part, into)
 
@@ -136,7 +135,7 @@ class View(FileAligned, ZeroCopy, Selective, Preparable):
 
     @property
     def resident_bytes(self) -> int:
-        return sum(transform.resident_bytes for transform in self._measured_transforms)
+        return sum(transform.resident_bytes for transform in self.transforms)
 
     @property
     def preparing_bytes(self) -> int:

@@ -32,7 +32,7 @@ LAYERS = [
     "options",
     "formats kernels",
     "matrix",
-    "devices",
+    "devices expressions",
     "planning",
     "util",
     "errors",

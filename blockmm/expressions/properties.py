@@ -1,0 +1,104 @@
+"""Prove things about an expression without evaluating it for every entry of a matrix.
+
+Each test is cautious: True is certain, and False may only mean that no proof was found.
+"""
+
+import math
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from blockmm.expressions.graph import CONSTANT, INPUT, Expression, Node, Varies
+from blockmm.expressions.operations import OPERATIONS
+from blockmm.util.dtypes import Array
+
+_MAX_COMBINATIONS = 1 << 16  # of the values of a row vector and a column vector, that are tried
+
+
+class _Possible(NamedTuple):
+    """The values that a node takes where the matrix's entry is 0."""
+
+    values: Array  # a vector
+    # `BY_ROW` or `BY_COLUMN` if there is a value for each, in order. Otherwise they are just a set.
+    varies: Varies
+
+
+def keeps_zeros(expression: Expression, operands: Mapping[int, Array]) -> bool:
+    """Tell whether an entry of 0 gives 0 wherever it lies, so that a sparse matrix stays sparse.
+
+    `operands` holds the other inputs by number. Their values matter: `v / total` is NaN for a total of 0.
+    """
+    possible: list[_Possible] = []
+    for node in expression.nodes:
+        if node.operation == CONSTANT:
+            found = _Possible(node.constant.ravel(), node.varies)
+        elif node.operation == INPUT:
+            values = operands[node.number].ravel() if node.number else np.zeros(1, node.dtype)
+            found = _Possible(values, node.varies)
+        elif (combined := _combine(node, [possible[each] for each in node.arguments])) is not None:
+            found = combined
+        else:
+            return False
+        possible.append(found)
+    return not possible[-1].values.any()
+
+
+def _combine(node: Node, arguments: list[_Possible]) -> _Possible | None:
+    """Apply an operation to all the arguments that it may meet, or return None if those are too many."""
+    sides = {each.varies for each in arguments if len(each.values) != 1}
+    if sides in ({Varies.BY_ROW}, {Varies.BY_COLUMN}):
+        (varies,) = sides
+        values = [each.values for each in arguments]
+    else:
+        varies = Varies.BY_ENTRY
+        distinct = [_distinct(each.values) for each in arguments]
+        if math.prod(map(len, distinct)) > _MAX_COMBINATIONS:
+            return None
+        values = list(np.meshgrid(*distinct, sparse=True))
+    results = np.empty(np.broadcast(*values).shape, node.dtype)
+    with np.errstate(all="ignore"):
+        OPERATIONS[node.operation].numpy(*values, out=results)
+    return _Possible(results.ravel(), varies)
+
+
+def _distinct(values: Array) -> Array:
+    """Return the values that differ in their bits, so that 0.0 and -0.0 are both kept."""
+    bits = np.dtype(f"u{values.itemsize}" if values.itemsize <= 8 else f"V{values.itemsize}")
+    return np.unique(np.ascontiguousarray(values).view(bits)).view(values.dtype)
+
+
+def is_symmetric(expression: Expression, operands: Mapping[int, Array]) -> bool:
+    """Tell whether the results are a symmetric matrix whenever input 0 is one.
+
+    That is so if transposing every other input gives the same expression, up to the order of the arguments
+    of commutative operations. So `v / (r * c)` is symmetric for equal vectors. `v / r / c` is not, since it
+    is rounded differently on the two sides of the diagonal.
+    """
+    # Equal subexpressions get equal numbers, which keeps the comparison linear in the number of nodes.
+    numbers: dict[Hashable, int] = {}
+    arrays: list[Array] = []
+
+    def number_of_array(array: Array) -> int:
+        for number, known in enumerate(arrays):
+            if known.dtype == array.dtype and np.array_equal(known, array, equal_nan=True):
+                return number
+        arrays.append(array)
+        return len(arrays) - 1
+
+    def number_of_result(transposed: bool) -> int:
+        found: list[int] = []
+        for node in expression.nodes:
+            key: Hashable = node
+            if node.operation == INPUT and node.number:
+                array = operands[node.number]
+                key = number_of_array(array.T if transposed else array)
+            elif node.is_computed:
+                arguments = [found[each] for each in node.arguments]
+                if OPERATIONS[node.operation].is_commutative:
+                    arguments.sort()
+                key = node.operation, node.dtype, tuple(arguments)
+            found.append(numbers.setdefault(key, len(numbers)))
+        return found[-1]
+
+    return number_of_result(transposed=False) == number_of_result(transposed=True)
