@@ -30,6 +30,13 @@ _TABLES_OF_AXES = {
 }
 
 
+def sparse_kind(node: Any) -> str | None:
+    """Return "csr" or "csc" for a group that holds a sparse matrix, and None for any other node."""
+    encoding = node.attrs.get("encoding-type", "")
+    text = encoding.decode("latin-1") if isinstance(encoding, bytes) else str(encoding)
+    return {"csr_matrix": "csr", "csc_matrix": "csc"}.get(text)
+
+
 def find_labels(path: str, shape: tuple[int, ...], open_group: GroupOpener) -> list[Labels] | None:
     """Return the labels of each axis of the dense or sparse array at `path`, or None if AnnData has none."""
     parent, _, name = path.rpartition("/")

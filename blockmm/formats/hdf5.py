@@ -23,6 +23,7 @@ from blockmm.formats.files import open_raw
 from blockmm.formats.hdf5_source import DatasetSource, is_dataset, open_hdf5, require_filters, storage_layout
 from blockmm.formats.request import Request, member_name, sparse_refusal
 from blockmm.formats.sliced import open_sliced
+from blockmm.formats.sparse import missing_vector, open_sparse
 from blockmm.matrix.labels import Labels, cut_into_parts
 from blockmm.matrix.matrix import Matrix
 from blockmm.util.dtypes import Array, DType, native_numeric
@@ -45,6 +46,8 @@ def open_file(path: Path, request: Request) -> Matrix:
     """Open the dataset that `request` means, as MATLAB or NetCDF would show it: labelled and unpacked."""
     with open_hdf5(path) as file:
         dataset, name = _choose_dataset(file, quoted(path), request)
+        if anndata.sparse_kind(dataset):
+            return _open_sparse(dataset, name, can_reopen=True)
         if "MATLAB_class" in dataset.attrs:
             # MATLAB stores arrays by column, so the dataset has the axes in the opposite order.
             if dataset.ndim < 3:
@@ -52,7 +55,7 @@ def open_file(path: Path, request: Request) -> Matrix:
             return _open_stored(dataset, name, request, dataset.shape[::-1], is_reversed=True)
         shape = netcdf.full_shape(dataset)
         matrix = _open_stored(dataset, name, request, shape)
-        axis_labels = _anndata_labels(dataset) or [
+        axis_labels = _anndata_labels(dataset, dataset.shape) or [
             _scale_labels(netcdf.scale_of(dataset, axis), side) for axis, side in enumerate(shape)
         ]
         return conventions.decode_matrix(
@@ -60,9 +63,23 @@ def open_file(path: Path, request: Request) -> Matrix:
         )
 
 
-def _anndata_labels(dataset: Any) -> list[Labels] | None:
-    open_group = partial(_opened_group, Path(dataset.file.filename).absolute())
-    return anndata.find_labels(dataset.name, dataset.shape, open_group)
+def _open_sparse(group: Any, name: str, can_reopen: bool) -> Matrix:
+    """Open a sparse matrix as AnnData stores one, with its labels."""
+
+    def open_vector(key: str) -> Matrix:
+        if not is_dataset(group.get(key)):
+            raise missing_vector(name, key)
+        vector = group[key]
+        return _open_stored(vector, name, Request(), vector.shape) if can_reopen else _open_held(vector, name)
+
+    matrix = open_sparse(name, str(anndata.sparse_kind(group)), group.attrs.get("shape", ()), open_vector)
+    labels = _anndata_labels(group, matrix.shape) if can_reopen else None
+    return matrix.labelled(*labels) if labels else matrix
+
+
+def _anndata_labels(node: Any, shape: tuple[int, ...]) -> list[Labels] | None:
+    open_group = partial(_opened_group, Path(node.file.filename).absolute())
+    return anndata.find_labels(node.name, shape, open_group)
 
 
 @contextmanager
@@ -115,19 +132,26 @@ def open_object(node: Any, request: Request) -> Matrix:
     if not node.id.valid:
         raise InputError("the h5py object's file is closed: keep it open, or give 'path:name' instead")
     name = quoted(node.file.filename)
-    if is_dataset(node):
+    if is_dataset(node) or (anndata.sparse_kind(node) and request.key is None):
         dataset = node
         name = member_name(name, node.name or "")
         request.require_no_key(name)
     else:
         dataset, name = _choose_dataset(node, name, request)
+    if anndata.sparse_kind(dataset):
+        return _open_sparse(dataset, name, _can_reopen(dataset))
     if conventions.is_scaled(dataset.attrs):
         log.warning("%s is packed, and is used as stored: give 'path:name' to have it unpacked", name)
     # Reading by path needs no open handle. Failing that, the caller's own object is sliced.
-    if _can_reopen(dataset):
-        matrix = _open_stored(dataset, name, request, tuple(dataset.shape or ()))
-        labels = _anndata_labels(dataset)
-        return matrix.labelled(*labels) if labels else matrix
+    if not _can_reopen(dataset):
+        return _open_held(dataset, name)
+    matrix = _open_stored(dataset, name, request, tuple(dataset.shape or ()))
+    labels = _anndata_labels(dataset, dataset.shape)
+    return matrix.labelled(*labels) if labels else matrix
+
+
+def _open_held(dataset: Any, name: str) -> Matrix:
+    """Open a dataset that is read through the caller's own handle, which must stay open."""
     require_filters(dataset, name)
     identity: Hashable = (dataset.id.fileno, hash(dataset))
     return open_sliced(dataset, name, storage_layout(dataset), identity)
@@ -150,10 +174,7 @@ def _text_attribute(node: Any, attribute: str) -> str:
 
 def _is_sparse(node: Any) -> bool:
     """Tell whether a group is a sparse matrix of MATLAB's or of AnnData's."""
-    return "MATLAB_sparse" in node.attrs or _text_attribute(node, "encoding-type") in (
-        "csr_matrix",
-        "csc_matrix",
-    )
+    return "MATLAB_sparse" in node.attrs or anndata.sparse_kind(node) is not None
 
 
 def _listed_shape(node: Any) -> tuple[int, ...] | None:
@@ -161,7 +182,7 @@ def _listed_shape(node: Any) -> tuple[int, ...] | None:
     if _is_sparse(node):
         if "jc" in node:  # MATLAB's pointers to the start of each column
             return int(node.attrs["MATLAB_sparse"]), len(node["jc"]) - 1
-        return tuple(int(side) for side in node.attrs["shape"])
+        return tuple(int(side) for side in node.attrs.get("shape", ()))
     if (
         not is_dataset(node)
         or node.shape is None
@@ -197,7 +218,7 @@ def _choose_dataset(group: Any, container: str, request: Request) -> tuple[Any, 
         group.visititems(add_candidate)
     key = replace(request, key=request.key and netcdf.plain_name(request.key)).choose(container, shapes)
     node = group[stored_keys[key]]
-    if _is_sparse(node):
+    if "MATLAB_sparse" in node.attrs:
         raise sparse_refusal(member_name(container, key))
     if request.key is None and _is_part_of_frame(node):
         raise InputError(

@@ -3,17 +3,21 @@
 import zipfile
 from pathlib import Path
 
-from blockmm.errors import DamagedFileError, quoted
+import numpy as np
+
+from blockmm.errors import DamagedFileError, InputError, quoted
 from blockmm.formats import archives
 from blockmm.formats.files import open_raw
 from blockmm.formats.loaded import MAX_DEFLATE_RATIO, LoadedSource, fill_from_stream
 from blockmm.formats.npy import Header, read_header
-from blockmm.formats.request import Request, member_name, sparse_refusal
+from blockmm.formats.request import Request, member_name
+from blockmm.formats.sparse import missing_vector, open_sparse
 from blockmm.matrix.matrix import Matrix
 from blockmm.util.dtypes import Array, native_numeric
 
 # scipy.sparse.save_npz writes these members, and others that depend on the sparse format.
 _SCIPY_SPARSE_KEYS = {"format", "shape", "data"}
+_MAX_DESCRIPTION_BYTES = 1024  # of the members that hold a sparse matrix's format and its shape
 
 
 class CompressedMember(LoadedSource):
@@ -51,11 +55,40 @@ def open_file(path: Path, request: Request) -> Matrix:
             with archive.open(members[key]) as file:
                 headers[key] = read_header(file, member_name(quoted(path), key))
     if headers.keys() > _SCIPY_SPARSE_KEYS and headers["format"].dtype.kind in "SU":
-        raise sparse_refusal(quoted(path))
+        request.require_no_key(quoted(path))
+        return _open_sparse(path, members, headers)
     key = request.choose(quoted(path), {key: header.shape for key, header in headers.items()})
-    name = member_name(quoted(path), key)
-    member = members[key]
     header = headers[key]._replace(dtype=request.type_of(headers[key].dtype))
+    return _open_member(path, key, members[key], header)
+
+
+def _open_sparse(path: Path, members: dict[str, zipfile.ZipInfo], headers: dict[str, Header]) -> Matrix:
+    """Open what `scipy.sparse.save_npz` wrote."""
+    name = quoted(path)
+    if max(headers[key].data_bytes for key in ("format", "shape")) > _MAX_DESCRIPTION_BYTES:
+        raise DamagedFileError(f"{name} is a sparse matrix with no valid format or shape: write it again")
+    with np.load(path) as archive:
+        kind = str(archive["format"].astype(str))
+        shape = archive["shape"].tolist()
+    if kind not in ("csr", "csc"):
+        raise InputError(
+            f"{name} is a sparse matrix in the format {quoted(kind)}, whose rows cannot be read in parts: "
+            "give scipy.sparse.load_npz(path), or save that again after .tocsr()"
+        )
+
+    def open_vector(key: str) -> Matrix:
+        if key not in members:
+            raise missing_vector(name, key)
+        vector = _open_member(path, key, members[key], headers[key])
+        if isinstance(vector.source, CompressedMember):
+            vector.source.remedy = "save it with scipy.sparse.save_npz(..., compressed=False)"
+        return vector
+
+    return open_sparse(name, kind, shape, open_vector)
+
+
+def _open_member(path: Path, key: str, member: zipfile.ZipInfo, header: Header) -> Matrix:
+    name = member_name(quoted(path), key)
     native_numeric(header.dtype, name)
     _require_complete(path, name, member, header)
     if member.compress_type == zipfile.ZIP_STORED:

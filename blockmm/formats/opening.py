@@ -32,6 +32,9 @@ _LIBRARIES = (
     ("h5py", ("Dataset", "Group"), "hdf5"),
     ("dask.array", ("Array",), "dask"),
     ("xarray", ("DataArray", "Variable", "Dataset"), "xarray"),
+    ("scipy.sparse", ("sparray", "spmatrix"), "sparse_objects"),
+    ("anndata", ("AnnData",), "sparse_objects"),
+    ("anndata.abc", ("CSRDataset", "CSCDataset"), "sparse_objects"),
     ("pandas", ("DataFrame", "Series"), "frames"),
     ("polars", ("DataFrame", "Series"), "frames"),
     ("pyarrow", ("Table", "RecordBatch", "ChunkedArray", "Array"), "frames"),
@@ -55,6 +58,7 @@ def open_matrix(
 
     `source` is a path or URL, "path:name", a folder, glob or list of row shards, or an array of NumPy,
     torch, zarr, h5py, dask, xarray, pandas, polars or any library whose arrays can be sliced or shared.
+    scipy's sparse arrays and AnnData, in memory or in files, are made dense a block at a time.
     `key` picks one array of a file or group. `shape`, `dtype`, `offset` (in bytes) and `order` ("C" or
     "F") describe a headerless file; one side of `shape` may be -1. For an array of three or more
     axes, `shape` flattens all but the first. Any other source must agree with a `shape` or `dtype`.

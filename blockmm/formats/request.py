@@ -117,10 +117,10 @@ def member_name(container: str, key: str) -> str:
 
 
 def sparse_refusal(name: str) -> InputError:
-    """Return the error for an operand that turns out to be a sparse matrix."""
+    """Return the error for a sparse matrix of a kind that is not read."""
     return InputError(
-        f"{name} is a sparse matrix, and only dense ones are multiplied: use scipy.sparse or torch.sparse, "
-        "or make it dense a stretch of rows at a time and save those as .npy shards"
+        f"{name} is a sparse matrix of a kind that is not read: convert it to a scipy.sparse.csr_array, and "
+        "give that, or a file of it from scipy.sparse.save_npz"
     )
 
 

@@ -20,7 +20,8 @@ from zarr.storage import LocalStore
 
 from blockmm.errors import InputError, log, quoted, storage_errors
 from blockmm.formats import anndata, conventions
-from blockmm.formats.request import Request, member_name, require_short_index, sparse_refusal
+from blockmm.formats.request import Request, member_name, require_short_index
+from blockmm.formats.sparse import missing_vector, open_sparse
 from blockmm.formats.zarr_source import METADATA_FILES, Location, ZarrSource, codec_names, is_http, open_store
 from blockmm.matrix.array_labels import remembered_labels
 from blockmm.matrix.labels import UNLABELLED, Labels, Sides, cut_into_parts
@@ -47,6 +48,8 @@ def open_location(location: Location, request: Request) -> Matrix:
         array, name = _choose_array(_open_node(location), name, request)
     if array.path:
         location = _join(location, array.path)
+    if isinstance(array, zarr.Group):
+        return _open_sparse(array, name, location)
     matrix = _open_array(array, name, location).labelled(*_find_labels(array, location))
     attributes = _attributes_with_fill(array)
     if _xarray_fill(array) == 0 and "_FillValue" not in attributes:
@@ -63,6 +66,9 @@ def open_object(node: Any, request: Request) -> Matrix:
     is_local = type(node.store) is LocalStore
     name = quoted(node.store.root / node.path) if is_local else "the zarr array"
     array, name = _choose_array(node, name, request)
+    if isinstance(array, zarr.Group):
+        folder = (array.store.root / array.path).absolute() if is_local else None
+        return _open_sparse(_open_node(folder) if folder else array, name, folder)
     if conventions.is_scaled(array.attrs):
         log.warning("%s is packed, and is used as stored: open it with xarray to have it unpacked", name)
     if not is_local:
@@ -99,29 +105,41 @@ def _join(location: Location, key: str) -> Location:
 
 
 def _choose_array(node: Any, name: str, request: Request) -> tuple[Any, str]:
-    """Return the array that is meant, given an array or a group, and its name for messages."""
+    """Return the array, or the group of a sparse matrix, that is meant, and its name for messages."""
     if isinstance(node, zarr.Array):
         request.require_no_key(name)
         return node, name
     if request.key:
         named = node.get(request.key)
-        if isinstance(named, zarr.Array):
+        if named is not None and _shape_of(named) is not None:
             return named, member_name(name, request.key)
+    elif anndata.sparse_kind(node):
+        return node, name
     members = dict(node.members(max_depth=None))
-    if _is_sparse(node):
-        raise sparse_refusal(name)
-    # Sparse matrices are candidates too, so that another array is never taken for the data in their place.
-    shapes = {key: member.shape for key, member in members.items() if isinstance(member, zarr.Array)}
-    shapes |= {key: tuple(member.attrs["shape"]) for key, member in members.items() if _is_sparse(member)}
-    key = request.choose(name, dict(sorted(shapes.items())))
-    if _is_sparse(members[key]):
-        raise sparse_refusal(member_name(name, key))
+    shapes = {key: shape for key in sorted(members) if (shape := _shape_of(members[key])) is not None}
+    key = request.choose(name, shapes)
     return members[key], member_name(name, key)
 
 
-def _is_sparse(node: Any) -> bool:
-    """Tell whether a group is a sparse matrix, as AnnData writes one."""
-    return node.attrs.get("encoding-type") in ("csr_matrix", "csc_matrix")
+def _shape_of(node: Any) -> tuple[int, ...] | None:
+    """Return the shape of an array or of a sparse matrix, or None for any other group."""
+    if isinstance(node, zarr.Array):
+        return node.shape
+    return tuple(node.attrs.get("shape", ())) if anndata.sparse_kind(node) else None
+
+
+def _open_sparse(group: Any, name: str, location: Location | None) -> Matrix:
+    """Open a sparse matrix as AnnData stores one, with its labels."""
+
+    def open_vector(key: str) -> Matrix:
+        with ignoring_warnings():
+            vector = group.get(key)
+        if not isinstance(vector, zarr.Array):
+            raise missing_vector(name, key)
+        return _open_array(vector, name, location and _join(location, key))
+
+    matrix = open_sparse(name, str(anndata.sparse_kind(group)), group.attrs.get("shape", ()), open_vector)
+    return matrix.labelled(*_anndata_labels(location, matrix.shape)) if location else matrix
 
 
 def _open_array(array: Any, name: str, location: Location | None) -> Matrix:
@@ -180,9 +198,7 @@ def _find_labels(array: Any, location: Location) -> list[Labels]:
     """Return each axis's labels: those that blockmm or AnnData stored, or the coordinates beside it."""
     dimensions = array.attrs.get("_ARRAY_DIMENSIONS") or getattr(array.metadata, "dimension_names", None)
     if not dimensions or len(dimensions) != array.ndim:
-        path = location.as_posix() if isinstance(location, Path) else location
-        open_group = partial(_opened_group, isinstance(location, Path))
-        return anndata.find_labels(path, array.shape, open_group) or [Labels()] * array.ndim
+        return _anndata_labels(location, array.shape)
     parent = location.parent if isinstance(location, Path) else location.rpartition("/")[0]
     # A result of blockmm's records how it was made on the array itself, or on its group if it has several.
     group = None if "blockmm" in array.attrs else _open_group_if_any(parent)
@@ -198,6 +214,12 @@ def _find_labels(array: Any, location: Location) -> list[Labels]:
         load = partial(_read_coordinate, _join(parent, dimension)) if has_one_for_each else None
         axes.append(Labels(load, dimension))
     return axes
+
+
+def _anndata_labels(location: Location, shape: tuple[int, ...]) -> list[Labels]:
+    path = location.as_posix() if isinstance(location, Path) else location
+    open_group = partial(_opened_group, isinstance(location, Path))
+    return anndata.find_labels(path, shape, open_group) or [Labels()] * len(shape)
 
 
 def _open_group_if_any(location: Location) -> Any:

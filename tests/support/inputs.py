@@ -16,6 +16,7 @@ import pyarrow.feather
 import pyarrow.parquet
 import safetensors.numpy
 import scipy.io
+import scipy.sparse
 import tensorstore
 import torch
 import xarray
@@ -69,6 +70,27 @@ def write_hdf5(path: Path, x: np.ndarray, attributes: dict | None = None, **opti
     with h5py.File(path, "w") as file:
         file["labels"] = np.arange(3)
         file.create_dataset("group/x", data=x, **options).attrs.update(attributes or {})
+    return path
+
+
+def write_sparse_hdf5(path: Path, x: object, kind: str = "csr", **options: object) -> Path:
+    """As AnnData does. A sparse `x` of that kind is stored as it is, however odd its vectors are."""
+    sparse = x if scipy.sparse.issparse(x) else scipy.sparse.coo_array(x).asformat(kind)
+    with h5py.File(path, "w") as file:
+        group = file.create_group("X")
+        group.attrs.update({"encoding-type": f"{kind}_matrix", "shape": sparse.shape})
+        for key in ("data", "indices", "indptr"):
+            group.create_dataset(key, data=getattr(sparse, key), **options)
+    return path
+
+
+def write_sparse_zarr(path: Path, x: object) -> Path:
+    sparse = x if scipy.sparse.issparse(x) else scipy.sparse.csr_array(x)
+    attributes = {"encoding-type": "csr_matrix", "shape": sparse.shape}
+    group = zarr.create_group(path).create_group("X", attributes=attributes)
+    for key in ("data", "indices", "indptr"):
+        vector = getattr(sparse, key)
+        group.create_array(key, data=vector, chunks=(len(vector) // 3 + 1,))
     return path
 
 
@@ -191,6 +213,16 @@ file_form(
         path, 2 * x, {"scale_factor": np.float32(0.5), "_FillValue": np.float32(-9e33)}
     ),
 )
+file_form("h5ad, CSR", "x.h5ad", write_sparse_hdf5)
+file_form("h5ad, CSC in chunks", "x.h5ad", lambda path, x: write_sparse_hdf5(path, x, "csc", chunks=True))
+file_form("h5ad, compressed", "x.h5ad", lambda path, x: write_sparse_hdf5(path, x, compression="gzip"))
+file_form("zarr, CSR", "x.zarr", write_sparse_zarr)
+file_form(
+    "npz, CSR",
+    "x.npz",
+    lambda path, x: scipy.sparse.save_npz(path, scipy.sparse.csr_array(x), compressed=False),
+)
+form("scipy CSC", stored=False)(lambda x, folder: scipy.sparse.csc_array(x))
 file_form("matlab 7.3", "x.mat", write_matlab_73)
 file_form("matlab 7.3, compressed", "x.mat", lambda path, x: write_matlab_73(path, x, compression="gzip"))
 file_form("matlab 6", "x.mat", lambda path, x: scipy.io.savemat(path, {"title": "text", "x": x}))
