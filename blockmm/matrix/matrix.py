@@ -4,9 +4,10 @@ A line is a row or a column: whichever has its own mean and scale when the matri
 is an elementwise step, and its domain is the rows and columns that the matrix had when it was added.
 """
 
+import importlib
 import math
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -32,7 +33,7 @@ from blockmm.matrix.view import Subsets, View, narrowed, view_of, without_last_t
 from blockmm.util.dtypes import FLOAT32, Array, DType
 from blockmm.util.geometry import Box
 from blockmm.util.host import usable_memory
-from blockmm.util.units import format_bytes, format_shape
+from blockmm.util.units import Budget, format_bytes, format_shape
 
 _ALL = range(-1)  # the default for `rows` and `columns`, which stands for all that the source has
 
@@ -337,12 +338,7 @@ class Matrix:
         """
         if not isinstance(missing, numbers.Real | np.bool_ | None):
             raise InputError(f"missing is {missing!r}: give a number, or np.nan")
-        if not isinstance(axis, numbers.Integral) or not -len(self.shape) <= axis < len(self.shape):
-            raise InputError(f"axis is {axis!r}, but {self.name} has {len(self.shape)} dimensions")
-        if self.dtype.kind == "c":
-            raise InputError(f"{self.name} is complex, and only real matrices can be normalised")
-        # Convert the axis, which may be negative, to 0 or 1 of the source, where a vector is one row.
-        stored_axis = 1 if self.is_vector else (1 - axis if self.transposed else axis) % 2
+        stored_axis = self.stored_axis(axis, "normalised")
         lines = self.view.shape[1 - stored_axis]
         means = _one_for_each_line(mean, "mean", lines)
         scales = _one_for_each_line(scale, "scale", lines)
@@ -364,6 +360,17 @@ class Matrix:
         )
         # Once standardised, no entry is missing any more.
         return replace(matrix.with_transform(transform), nan_is_missing=False)
+
+    def stored_axis(self, axis: int, purpose: str) -> int:
+        """Convert the axis of some statistics, which may be negative, to 0 or 1 of the source.
+
+        A vector is stored as one row. `purpose` completes the refusal of a complex matrix.
+        """
+        if not isinstance(axis, numbers.Integral) or not -len(self.shape) <= axis < len(self.shape):
+            raise InputError(f"axis is {axis!r}, but {self.name} has {len(self.shape)} dimensions")
+        if self.dtype.kind == "c":
+            raise InputError(f"{self.name} is complex, and only real matrices can be {purpose}")
+        return 1 if self.is_vector else int(1 - axis if self.transposed else axis) % 2
 
     def for_standardizing(self, missing: float | None) -> tuple["Matrix", float | None]:
         """Return what to standardise, and the one value that marks both `missing` and declared fills.
@@ -452,6 +459,44 @@ class Matrix:
             source_labels=labels,
         )
 
+    # Methods that run something
+
+    def describe(
+        self,
+        axis: int = 0,
+        *,
+        devices: str | Sequence[object] | None = None,
+        device_memory: Budget | None = None,
+        host_memory: Budget | None = None,
+        progress: Any = None,
+    ) -> Any:
+        """Read the matrix once, and return the statistics of each column or each row, taken in float64.
+
+        NaN and entries that the file declares missing are left out. Afterwards `standardize` need not read
+        a file for these columns or rows, nor for any subset of them.
+
+        Parameters
+        ----------
+        axis
+            0 gives a row of statistics for each column, and 1 for each row.
+        devices, device_memory, host_memory, progress
+            As in `matmul`. Stored entries are summed on the CPU, which is quicker than sending them to a GPU.
+
+        Returns
+        -------
+        pandas.DataFrame
+            It is indexed by label, and has the columns count, nonzero, sum, mean, var (ddof=0), min and max.
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> blockmm.open_matrix(np.array([[1, 0], [3, np.nan]])).describe()
+           count  nonzero  sum  mean  var  min  max
+        0      2        2  4.0   2.0  1.0  1.0  3.0
+        1      1        0  0.0   0.0  0.0  0.0  0.0
+        """
+        return _methods().describe(self, axis, locals())
+
     # Copies and sharing
 
     def with_source(self, source: Source) -> "Matrix":
@@ -530,6 +575,16 @@ class Matrix:
         last = self._last_transform
         dtype = last.recorded_dtype if isinstance(last, AffineTransform) else self.dtype
         return {"shape": list(self.shape), "type": dtype.name, "orientation": int(self.transposed)} | content
+
+
+def _methods() -> Any:
+    """Return blockmm/methods.py, which carries out the methods that run something.
+
+    This is the one reference in the package that points up its layers. Everything that runs depends on
+    `Matrix`, so the module is looked up by name when a method is called. That also keeps torch from being
+    imported until then.
+    """
+    return importlib.import_module("blockmm.methods")
 
 
 def _one_for_each_line(values: ArrayLike | None, option: str, lines: int) -> Array | None:

@@ -13,22 +13,20 @@ import copy
 import hashlib
 import math
 from abc import abstractmethod
-from pathlib import Path
 from typing import NamedTuple, Self
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from blockmm.errors import InputError, log
-from blockmm.matrix.kept import KeptSource
 from blockmm.matrix.mean_and_scale import MeanAndScale
-from blockmm.matrix.queries import locations_of, prepare_sources, resident_bytes, stored_source
+from blockmm.matrix.moments import bytes_per_line
+from blockmm.matrix.queries import prepare_sources, resident_bytes, stored_source
 from blockmm.matrix.selection import Selection
 from blockmm.matrix.source import Fingerprint, Source
-from blockmm.matrix.statistics import Kind, bytes_per_line, measure
+from blockmm.matrix.statistics import Kind, measure, wanted_for
+from blockmm.matrix.statistics_cache import CacheSlot, MomentsCache
 from blockmm.matrix.transforms import MeasuredTransform, Transform
 from blockmm.matrix.view import View
-from blockmm.util import page_cache
 from blockmm.util.dtypes import FLOAT32, FLOAT64, Array, DType, is_exact, product_dtype
 from blockmm.util.geometry import Box, cut
 
@@ -109,16 +107,11 @@ class MarkMissing(AffineTransform):
 
 
 class _Statistics(NamedTuple):
-    """The means and scales of a matrix, and the content for which they hold."""
+    """The means and scales of a matrix, and how many of its lines call for a notice."""
 
-    content_version: object  # None if a change of content could go unseen
     mean_and_scale: MeanAndScale
     constant_lines: int
     lines_out_of_range: int
-
-
-# Statistics by source, and then by the steps that lead to them. They last as long as the source does.
-_statistics_cache: WeakKeyDictionary[Source, dict[tuple[str, ...], _Statistics]] = WeakKeyDictionary()
 
 
 class CentreAndScale(AffineTransform, MeasuredTransform):
@@ -148,7 +141,8 @@ class CentreAndScale(AffineTransform, MeasuredTransform):
         self._given_scale = scale
         self._measured: MeanAndScale | None = None
         self._given_bytes = sum(map(_own_bytes, (mean, scale)))
-        line_bytes = bytes_per_line(input_dtype, missing)
+        self._wanted = wanted_for(kind, axis, missing)
+        line_bytes = bytes_per_line(input_dtype, self._wanted)
         self.resident_bytes = self._given_bytes + line_bytes * domain.shape[1 - axis]
         _warn_of_marker_out_of_range(missing, input_dtype)
         if scale is not None:
@@ -174,7 +168,7 @@ class CentreAndScale(AffineTransform, MeasuredTransform):
         return self._measured._replace(mean=mean, scale=scale)
 
     def measuring_bytes(self, input_view: Source) -> int:
-        return 0 if self._cached(input_view) else self._bytes_to_scan(input_view)
+        return 0 if CacheSlot(input_view, self.description).recall() else self._bytes_to_scan(input_view)
 
     def measure_on_demand(self, input_view: Source) -> None:
         """Load the source if it must be, and measure within a small fixed memory, as no run sets a budget."""
@@ -185,15 +179,14 @@ class CentreAndScale(AffineTransform, MeasuredTransform):
     def measure(self, input_view: Source, memory: int) -> int:
         """Take the statistics from the cache, or else measure and cache them. Return the bytes read."""
         # Earlier statistics stay until they are replaced, since another thread may be reading with them.
-        statistics = self._cached(input_view)
+        slot = CacheSlot(input_view, self.description)
+        statistics = slot.recall()
         bytes_read = 0
         if statistics is None:
-            statistics = self._compute_statistics(input_view, memory)
+            slot.note_content()
             bytes_read = self._bytes_to_scan(input_view)
-            if statistics.content_version:
-                _statistics_cache.setdefault(_cache_owner(input_view), {})[self._cache_key(input_view)] = (
-                    statistics
-                )
+            statistics = self._compute_statistics(input_view, memory)
+            slot.keep(statistics)
         if statistics.constant_lines:
             what = "zero" if self._kind == "cosine" else "constant"
             count = f"{statistics.constant_lines:,}"
@@ -208,23 +201,12 @@ class CentreAndScale(AffineTransform, MeasuredTransform):
         return bytes_read
 
     def _bytes_to_scan(self, input_view: Source) -> int:
-        return input_view.nbytes if self._given_mean is None or self._given_scale is None else 0
-
-    def _cache_key(self, input_view: Source) -> tuple[str, ...]:
-        """Return what tells these statistics from any others of the same source."""
-        earlier_steps = input_view.step_descriptions if isinstance(input_view, View) else ()
-        return (*earlier_steps, self.description)
-
-    def _cached(self, input_view: Source) -> _Statistics | None:
-        """Return statistics that were measured earlier, if the content is known to be as it was then."""
-        known = _statistics_cache.get(_cache_owner(input_view), {}).get(self._cache_key(input_view))
-        return known if known and known.content_version == _content_version(input_view) else None
+        """Return the bytes to read for the moments: none if they are not needed, or `describe` left them."""
+        is_given = self._given_mean is not None and self._given_scale is not None
+        return 0 if is_given or MomentsCache(input_view, self._wanted).recall() else input_view.nbytes
 
     def _compute_statistics(self, input_view: Source, memory: int) -> _Statistics:
         """Measure whichever of the mean and the scale was not given, within `memory` bytes."""
-        # A file that is open for writing can change without any trace in its fingerprint.
-        files = (path for path in locations_of(input_view) if isinstance(path, Path) and path.is_file())
-        version = _content_version(input_view) if all(map(page_cache.has_reliable_mtime, files)) else None
         mean, scale = self._given_mean, self._given_scale
         lines_out_of_range = 0
         if mean is None or scale is None:
@@ -239,7 +221,7 @@ class CentreAndScale(AffineTransform, MeasuredTransform):
         mean_and_scale = MeanAndScale(
             np.expand_dims(mean, self._axis), np.expand_dims(scale, self._axis), self.missing, self.typical
         )
-        return _Statistics(version, mean_and_scale, constant_lines, lines_out_of_range)
+        return _Statistics(mean_and_scale, constant_lines, lines_out_of_range)
 
 
 def _own_bytes(given: Array | None) -> int:
@@ -276,28 +258,6 @@ def _replace_zeros_with_infinity(scale: Array) -> int:
             values = scale[part.start : part.stop]
             values[values == 0] = np.inf
     return zeros
-
-
-def _cache_owner(view: Source) -> Source:
-    """Return the source under which a view's statistics are cached.
-
-    A linear operator wraps its matrix in a new `KeptSource` whenever it is an operand, so those are
-    unwrapped.
-    """
-    source = stored_source(view)
-    while isinstance(source, KeptSource):
-        source = source.original
-    return source
-
-
-def _content_version(view: Source) -> object:
-    """Return a value that stays equal for as long as the content does, or None if that cannot be told.
-
-    That is the fingerprint. Without one, it is the name of the linear operator that keeps the matrix in
-    memory, if any does, since a matrix is taken not to change during its operator's life.
-    """
-    source = stored_source(view)
-    return source.fingerprint() or (source.owner if isinstance(source, KeptSource) else None)
 
 
 class Normalization:

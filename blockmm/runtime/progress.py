@@ -14,7 +14,7 @@ _LONGEST_SILENCE_SECONDS = 300
 
 
 class Progress(NamedTuple):
-    """The work that is done, and all the work, in multiply-adds."""
+    """The work that is done, and all the work, in multiply-adds, or in entries if none is multiplied."""
 
     done: int
     total: int
@@ -25,12 +25,14 @@ _Display = Callable[[Progress], object]
 
 
 @contextmanager
-def reporting(option: ProgressOption, total: int, resumed: int) -> Iterator[Callable[..., None]]:
+def reporting(
+    option: ProgressOption, total: int, resumed: int, counts_entries: bool = False
+) -> Iterator[Callable[..., None]]:
     """Give a function that is to be told this run's work so far, and any new estimate of the total.
 
-    `resumed` is the work that earlier runs did.
+    `resumed` is the work that earlier runs did. Work is in multiply-adds, unless it `counts_entries`.
     """
-    with _open_display(option, resumed) as show:
+    with _open_display(option, _Pace(resumed, counts_entries)) as show:
 
         def report(work: int, new_total: int = 0) -> None:
             nonlocal total
@@ -44,7 +46,7 @@ def reporting(option: ProgressOption, total: int, resumed: int) -> Iterator[Call
         report(total)
 
 
-def _open_display(option: ProgressOption, resumed: int) -> AbstractContextManager[_Display]:
+def _open_display(option: ProgressOption, pace: "_Pace") -> AbstractContextManager[_Display]:
     """Choose the user's callback, a bar where someone is watching, or lines if progress was asked for.
 
     Someone is watching in a terminal or a notebook. An `option` of False shows nothing even there.
@@ -53,16 +55,17 @@ def _open_display(option: ProgressOption, resumed: int) -> AbstractContextManage
         return nullcontext(option)
     is_terminal = sys.stderr is not None and sys.stderr.isatty()
     if option is not False and (is_terminal or "ipykernel" in sys.modules):
-        return _bar(_Pace(resumed))
+        return _bar(pace)
     if option:
-        return nullcontext(_LogLines(_Pace(resumed)))
+        return nullcontext(_LogLines(pace))
     return nullcontext(lambda progress: None)
 
 
 class _Pace:
     """Works out the speed of this run, and the time that is left."""
 
-    def __init__(self, resumed: int) -> None:
+    def __init__(self, resumed: int, counts_entries: bool) -> None:
+        self._counts_entries = counts_entries
         self._resumed = resumed
         self._start = time.monotonic()
 
@@ -81,6 +84,8 @@ class _Pace:
         rate = done / self.seconds
         seconds_left = (progress.total - progress.done) / rate
         outlook = f"{format_seconds(max(1, round(seconds_left)))} left" if seconds_left else "writing"
+        if self._counts_entries:
+            return f"{rate / 1e6:,.0f} million entries a second, {outlook}"
         return f"{2 * rate / 1e9:,.0f} GFLOP/s, {outlook}"
 
 

@@ -19,6 +19,7 @@ from tests.support.helpers import ROOT
 LAYERS = [
     "__main__",
     "cli",
+    "methods",
     "api",
     "algorithms",
     "execute",
@@ -71,6 +72,14 @@ def test_imports_point_downwards():
         part = module.split(".")[1]
         for other in {name.split(".")[1] for name in imported} - {part}:
             assert part == "__init__" or RANKS[part] < RANKS[other], f"{module} imports {other}"
+
+
+def test_only_the_matrix_reaches_upwards_by_name():
+    pattern = r'import_module\(.*"(blockmm\.[\w.]+)"'
+    found = {
+        path.name: re.findall(pattern, path.read_text()) for path in (ROOT / "blockmm").glob("*/**/*.py")
+    }
+    assert {name: modules for name, modules in found.items() if modules} == {"matrix.py": ["blockmm.methods"]}
 
 
 @pytest.mark.parametrize("name", ["matmul", "topk", "threshold", "chain", "plan", "verify", "svd"])
