@@ -1,7 +1,8 @@
-"""Copies any matrix to a zarr array or a .npy file, a chunk at a time and within the host budget."""
+"""Copy any matrix to a zarr array or a .npy file, chunk by chunk on all cores and within the budget."""
 
 import math
 from collections.abc import Iterator
+from contextlib import closing
 
 import numpy as np
 
@@ -10,22 +11,27 @@ from blockmm.errors import BudgetError, StorageError
 from blockmm.execute import require_unrelated
 from blockmm.forms.dense import chunks_of
 from blockmm.matrix.matrix import Matrix
-from blockmm.matrix.queries import is_sequential, prepare_sources
+from blockmm.matrix.queries import is_sequential, prepare_sources, resident_bytes
 from blockmm.options import Options
 from blockmm.product import RESULT_VERSION
 from blockmm.runtime.hardware.discovery import Hardware
 from blockmm.runtime.progress import reporting
 from blockmm.store.destination import WHOLE, ArraySpec
 from blockmm.store.job_key import JobKey
+from blockmm.store.manifest import ManifestEntry
 from blockmm.store.opening import open_destination
 from blockmm.store.result_store import Provenance, ResultStore
 from blockmm.store.writer import Job, ResultWriter, Stored
 from blockmm.util.dtypes import FLOAT32, Array, DType, is_bfloat16, widened
 from blockmm.util.geometry import Box, ResultShape, cut_on_grid, within
+from blockmm.util.host import usable_cores
+from blockmm.util.threads import map_in_order
+from blockmm.util.turns import turn
 from blockmm.util.units import format_bytes
 
 _MAX_CHUNK_BYTES = 32_000_000
-_MIN_CHUNKS_IN_BUDGET = 16  # a margin for the copies that reading, converting and compressing a chunk make
+_MIN_CHUNKS_IN_BUDGET = 16
+_COPIES_OF_CHUNK = 6  # that reading, converting, padding and compressing it make, with a margin
 
 
 class _ConversionJob(Job):
@@ -42,7 +48,7 @@ class _ConversionJob(Job):
         return Stored.ABSENT
 
     def conflict_with(self, begun: JobKey | None) -> str:
-        return "pass --overwrite to discard it"
+        return "pass overwrite (--overwrite) to discard it"
 
     def require_same_inputs(self) -> None:
         if self._matrix.fingerprint() != self._fingerprint:
@@ -72,25 +78,46 @@ def convert(matrix: Matrix, out: str, options: Options) -> None:
 
     with (
         result_writer.claim(),
+        turn(),
         result_writer.checkpoint() as checkpoint,
-        reporting(options.progress, math.prod(matrix.sides), 0) as report,
+        reporting(options.progress, math.prod(matrix.sides), 0, counts_entries=True) as report,
     ):
         checkpoint.begin_conversion()
-        if _is_streamed(matrix):
-            parts = _bands(matrix, chunks[0], max_entries, dtype)
-        else:
+        if not _is_streamed(matrix):
             prepare_sources([matrix.view], budget)
-            parts = ((box, matrix.read(box)) for box in Box.of(matrix.sides).cut_on_grid(chunks))
         array = destination.create(WHOLE, spec)
+
+        def copy_chunk(box: Box) -> tuple[Box, list[ManifestEntry]]:
+            return box, array.write(box, matrix.read(box))
+
+        if _is_streamed(matrix):
+            bands = _bands(matrix, chunks[0], max_entries, dtype)
+            written = ((box, array.write(box, values)) for box, values in bands)
+        else:
+            threads = _threads_that_fit(matrix, spec, budget)
+            written = map_in_order(copy_chunk, Box.of(matrix.sides).cut_on_grid(chunks), threads)
         manifest = []
         entries_done = 0
-        for box, values in parts:
-            manifest += array.write(box, values)
-            entries_done += box.area
-            report(entries_done)
+        with closing(written):
+            for box, files in written:
+                manifest += files
+                entries_done += box.area
+                report(entries_done)
         job.require_same_inputs()
         destination.finalize({WHOLE: array}, _provenance(spec, matrix), manifest, matrix.labels)
         result_writer.publish()
+
+
+def _threads_that_fit(matrix: Matrix, spec: ArraySpec, budget: int) -> int:
+    """Return how many threads can each read, convert and compress a chunk within the budget."""
+    layout = matrix.view.layout
+    entries = math.prod(spec.chunks)
+    # `Matrix.read` decodes a quarter of a box at a time, or one whole chunk of the input.
+    decoded_entries = max(entries // 4, math.prod(layout.chunk))
+    thread_bytes = (
+        _COPIES_OF_CHUNK * entries * spec.dtype.itemsize + decoded_entries * layout.scratch_per_entry
+    )
+    return max(1, min(usable_cores(), (budget - resident_bytes(matrix.view)) // thread_bytes))
 
 
 def _is_streamed(matrix: Matrix) -> bool:

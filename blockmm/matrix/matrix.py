@@ -4,9 +4,11 @@ A line is a row or a column: whichever has its own mean and scale when the matri
 is an elementwise step, and its domain is the rows and columns that the matrix had when it was added.
 """
 
+import copy
 import importlib
 import math
 import numbers
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -497,11 +499,88 @@ class Matrix:
         """
         return _methods().describe(self, axis, locals())
 
+    def save(
+        self,
+        out: str | os.PathLike[str],
+        *,
+        devices: str | Sequence[object] | None = None,
+        device_memory: Budget | None = None,
+        host_memory: Budget | None = None,
+        chunks: int | tuple[int, ...] | None = None,
+        compressor: Any = None,
+        zarr_format: int = 3,
+        overwrite: bool = False,
+        progress: Any = None,
+    ) -> Any:
+        """Store the matrix with its labels, as `blockmm convert` does. It appears only once it is whole.
+
+        Parameters
+        ----------
+        out
+            The path or URL of a zarr array, or a path that ends in .npy.
+        devices, device_memory, host_memory, chunks, compressor, zarr_format, overwrite, progress
+            As in `matmul`. Stored entries are copied by the CPU.
+
+        Returns
+        -------
+        Result
+            What `open_result(out)` gives.
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> blockmm.open_matrix(np.eye(3))[::2].save("rows.npy").shape
+        (2, 3)
+        """
+        return _methods().save(self, out, locals())
+
+    def __matmul__(self, other: Any) -> Any:
+        """Return the product with an array, a tensor or a pandas object, streaming this matrix."""
+        return _methods().matmul(self, other, matrix_is_left=True)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return _methods().matmul(self, other, matrix_is_left=False)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        """Stream `array @ matrix`, which NumPy hands over here. Any other ufunc loads the matrix."""
+        if ufunc is np.matmul and method == "__call__" and not keywords:
+            left, right = inputs
+            if right is self and type(left) in (np.ndarray, np.memmap):
+                return self.__rmatmul__(left)
+        if any(isinstance(each, Matrix) for each in keywords.get("out", ())):
+            return NotImplemented
+
+        def loaded(value: Any) -> Any:
+            return np.asarray(value) if isinstance(value, Matrix) else value
+
+        keywords = {name: loaded(value) for name, value in keywords.items()}
+        return getattr(ufunc, method)(*map(loaded, inputs), **keywords)
+
     # Copies and sharing
 
     def with_source(self, source: Source) -> "Matrix":
         """Return the same matrix, read from another copy of what is stored."""
         return self if source is self.source else replace(self, source=source)
+
+    def input_of_transform(self, number: int) -> Source:
+        """Return all that the transform with this number is given, or the view if there is no such one."""
+        if number == len(self.transforms):
+            return self.view
+        domain = self.transforms[number].domain
+        return view_of(self.source, domain, self.transforms[:number], self.subsets[:number])
+
+    def with_input_of_transform(self, number: int, source: Source) -> "Matrix":
+        """Return the same matrix, read from a copy of `input_of_transform(number)`."""
+        selection = Selection.of(source.shape)
+        transforms = tuple(map(copy.copy, self.transforms[number:]))
+        subsets = self.subsets[number:]
+        for transform, subset in zip(transforms, subsets, strict=True):
+            transform.domain = selection
+            selection = selection.pick(subset)
+        rows, columns = selection
+        return replace(
+            self, source=source, rows=rows, columns=columns, transforms=transforms, subsets=subsets
+        )
 
     def sharing_view_of(self, other: "Matrix") -> "Matrix":
         """Return this matrix with the very `view` object of `other`, if the two views are equal.
