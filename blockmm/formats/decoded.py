@@ -1,6 +1,6 @@
-"""Decode a compressed or text matrix once into a plain scratch file, and read it from there afterwards.
+"""Decode a matrix or a view of one once into a plain scratch file, and read it from there afterwards.
 
-That pays when a run would decode the same chunks many times, or when a text is too large to be loaded.
+That pays when a run would decode the same entries many times, or when a text is too large to be loaded.
 """
 
 import math
@@ -10,17 +10,20 @@ from pathlib import Path
 
 import numpy as np
 
-from blockmm.errors import quoted, storage_errors
+from blockmm.errors import StorageError, quoted, storage_errors
 from blockmm.formats.raw import RawSource
 from blockmm.matrix.capabilities import Copy, FileAligned, Located, Preparable
-from blockmm.matrix.queries import is_sequential, resident_bytes, scan
+from blockmm.matrix.queries import is_sequential, prepare_sources, resident_bytes, scan
 from blockmm.matrix.source import Source
 from blockmm.planning.layout import StorageLayout
 from blockmm.util import system
 from blockmm.util.dtypes import Array
 from blockmm.util.geometry import Box, cut
+from blockmm.util.host import usable_cores
+from blockmm.util.threads import map_in_order
 
 _MAX_PIECE_BYTES = 256 << 20
+_THREAD_PIECE_BYTES = 4 << 20  # where the budget lets each core decode pieces of its own
 # A chunk is decoded only about this many times, even if the larger parts then exceed the memory given.
 _MAX_PARTS_PER_CHUNK = 16
 
@@ -44,7 +47,8 @@ class DecodedSource(Copy, Located, FileAligned, Preparable):
 
     @property
     def resident_bytes(self) -> int:
-        return 0
+        """What a view keeps, such as a map's operands. Text is streamed, and so is never loaded."""
+        return 0 if is_sequential(self.original) else resident_bytes(self.original)
 
     @property
     def preparing_bytes(self) -> int:
@@ -54,18 +58,44 @@ class DecodedSource(Copy, Located, FileAligned, Preparable):
         """Write the copy within `memory` bytes unless it exists, and return the bytes that were decoded."""
         if self._copy:
             return 0
-        row_bytes = self.shape[1] * self.dtype.itemsize
-        with storage_errors(f"write to {quoted(self._path.parent)}"), FileIO(self._path, "w") as file:
-            for box, values in self._decode_in_pieces(memory):
-                # Each row of the box is one run of bytes, but whole rows join up into a single run.
-                runs = np.ascontiguousarray(values).view(np.uint8)
-                if len(box.columns) == self.shape[1]:
-                    runs = runs.reshape(1, -1)
-                start = self.file_offset(box)
-                for index, run in enumerate(runs):
-                    system.write_at(file, start + index * row_bytes, run)
+        bytes_read = 0 if is_sequential(self.original) else prepare_sources([self.original], memory)
+        memory -= self.resident_bytes
+        fingerprint = self.fingerprint()
+        layout = self.original.layout
+        entries = max(_THREAD_PIECE_BYTES // self.dtype.itemsize, math.prod(layout.chunk))
+        threads = min(
+            usable_cores(), memory // 2 // (entries * (self.dtype.itemsize + layout.scratch_per_entry))
+        )
+        with storage_errors(f"write to {quoted(self._path.parent)}"):
+            self._path.write_bytes(b"")
+            if threads > 1 and not is_sequential(self.original):
+                for _ in map_in_order(self._copy_piece, layout.pieces(Box.of(self.shape), entries), threads):
+                    pass
+            else:
+                for box, values in self._decode_in_pieces(memory):
+                    self._write(box, values)
+        # Statistics that are taken from the copy are cached as the original's, so it must be a true one.
+        if self.fingerprint() != fingerprint:
+            raise StorageError(f"{self.name} was changed while it was read")
         self._copy = RawSource(self._path, self.shape, self.dtype)
-        return self.nbytes
+        return bytes_read + self.nbytes
+
+    def _copy_piece(self, box: Box) -> None:
+        values = np.empty(box.shape, self.dtype)
+        self.original.read(box, values)
+        self._write(box, values)
+
+    def _write(self, box: Box, values: Array) -> None:
+        """Write a box into its place. The file is opened anew, so that threads do not share its position."""
+        # Each row of the box is one run of bytes, but whole rows join up into a single run.
+        runs = np.ascontiguousarray(values).view(np.uint8)
+        if len(box.columns) == self.shape[1]:
+            runs = runs.reshape(1, -1)
+        start = self.file_offset(box)
+        row_bytes = self.shape[1] * self.dtype.itemsize
+        with FileIO(self._path, "r+") as file:
+            for index, run in enumerate(runs):
+                system.write_at(file, start + index * row_bytes, run)
 
     def _decode_in_pieces(self, memory: int) -> Iterator[tuple[Box, Array]]:
         """Yield all of the original within `memory` bytes. An array is valid until the next is asked for.

@@ -28,6 +28,7 @@ from blockmm.matrix.capabilities import (
 )
 from blockmm.matrix.source import Source
 from blockmm.matrix.view import View
+from blockmm.planning.layout import StorageLayout
 from blockmm.util import system
 from blockmm.util.dtypes import Array
 from blockmm.util.geometry import Box
@@ -52,6 +53,11 @@ def _leaves(source: Source) -> list[Source]:
 def stored_source(view: Source) -> Source:
     """Return what lies beneath a view's slicing and transforms."""
     return view.source if isinstance(view, View) else view
+
+
+def is_plain_file(source: Source) -> bool:
+    """Tell whether a source's entries lie in its files as they are, with no chunks and nothing to decode."""
+    return source.layout == StorageLayout("file")
 
 
 def locations_of(source: Source) -> tuple[Path | str, ...]:

@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from blockmm.matrix.capabilities import Copy
 from blockmm.matrix.kept import KeptSource
 from blockmm.matrix.moments import Moments, Wanted
 from blockmm.matrix.queries import locations_of, stored_source
@@ -37,6 +38,7 @@ class CacheSlot:
     """The place of one kind of statistics of one view."""
 
     def __init__(self, view: Source, kind: Hashable) -> None:
+        view = _uncopied(view)
         self._view = view
         self._owner = _cache_owner(view)
         self._key = view.step_descriptions if isinstance(view, View) else (), view.dtype, kind
@@ -59,6 +61,11 @@ class CacheSlot:
         if self._version:
             entries = _entries.get(self._owner, {}) | {self._key: _Entry(self._version, value)}
             _entries[self._owner] = dict(list(entries.items())[-_MAX_ENTRIES_PER_SOURCE:])
+
+
+def _uncopied(view: Source) -> Source:
+    """Return the view of which this is a staged copy, if it is one, since they have the same statistics."""
+    return view.original if isinstance(view, Copy) and not isinstance(view, KeptSource) else view
 
 
 def _cache_owner(view: Source) -> Source:
@@ -106,7 +113,7 @@ class MomentsCache:
     """The moments that `describe` leaves for a view, or for any other with the same entries in each line."""
 
     def __init__(self, view: Source, wanted: Wanted) -> None:
-        whole, part = _split_off_last_subset(view)
+        whole, part = _split_off_last_subset(_uncopied(view))
         self._wanted = wanted
         self._lines = part[1 - wanted.axis]
         # `describe` leaves NaN out whether or not it is the marker.

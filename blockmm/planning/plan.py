@@ -135,7 +135,7 @@ class LocalPlan(Plan):
         }
         if self.decoded_bytes:
             lines["scratch"] = (
-                f"{format_bytes(self.decoded_bytes)} of chunks are decoded once, beside the result"
+                f"{format_bytes(self.decoded_bytes)} of input are decoded once, beside the result"
             )
         if self.advice:
             lines["advice"] = self.advice

@@ -1,7 +1,7 @@
 """Choose among equal ways to a product, and say which budget or precision would do far better.
 
 Three choices are nested here, from the outside in: whether the form rescores from whole vectors, whether
-compressed inputs are decoded once to scratch files, and whether only one triangle of C is computed.
+expensive inputs are decoded once to scratch files, and whether only one triangle of C is computed.
 
 The *form* is what becomes of the sums: all are kept, or only a selection. To *rescore* is to recompute an
 entry from its two whole vectors, which needs all of the inner dimension k on the device at once. One triangle
@@ -15,19 +15,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from blockmm.errors import BudgetError, HostBudgetError, log
-from blockmm.formats.decoded import DecodedSource, spilling
+from blockmm.formats.decoded import spilling
 from blockmm.kernels.advice import emulated_variant
-from blockmm.matrix.queries import resident_bytes, stored_source
-from blockmm.matrix.source import Source
 from blockmm.planning.bound import floor_seconds
 from blockmm.planning.cluster import ClusterPlan
-from blockmm.planning.cost import streaming_seconds
 from blockmm.planning.plan import LocalPlan, Plan
 from blockmm.product import Product
 from blockmm.runtime.base import Runtime
 from blockmm.runtime.local import LocalRuntime
+from blockmm.runtime.staging import staged
 from blockmm.store.journal import History
-from blockmm.util.geometry import SIDES
 from blockmm.util.tuning import TUNING
 from blockmm.util.units import format_bytes, format_seconds, round_up_bytes
 
@@ -57,53 +54,36 @@ def _plan_rescoring_if_it_fits(product: Product, runtime: Runtime, history: Hist
     """Do without rescoring, if the form can, where whole vectors do not fit or k is partly summed already."""
     plain_form = product.form.without_rescoring()
     if plain_form is None:
-        return _plan_decoded_if_faster(product, runtime, history, verify)
+        return _plan_staged_if_faster(product, runtime, history, verify)
     if not history.summed_depth:
         with suppress(BudgetError):
-            return _plan_decoded_if_faster(product, runtime, history, verify)
-    choice = _plan_decoded_if_faster(replace(product, form=plain_form), runtime, history, verify)
+            return _plan_staged_if_faster(product, runtime, history, verify)
+    choice = _plan_staged_if_faster(replace(product, form=plain_form), runtime, history, verify)
     log.warning(
         "no entry is recomputed from whole vectors, so rounding may hide duplicates: give more memory"
     )
     return choice
 
 
-def _plan_decoded_if_faster(product: Product, runtime: Runtime, history: History, verify: bool) -> Choice:
-    """Decode chunks once, beside the result, where the budget would have them decoded over and over."""
+def _plan_staged_if_faster(product: Product, runtime: Runtime, history: History, verify: bool) -> Choice:
+    """Decode an expensive operand once, beside the result, where the plan would decode it over and over."""
     direct = _plan_triangular_if_faster(product, runtime, history, verify)
     plan = direct.plan
     result_store = product.form.destination.result_store
     is_long = plan.seconds >= TUNING.min_seconds_to_try_alternatives
     if not isinstance(plan, LocalPlan) or not is_long or not result_store:
         return direct
-    decoding_seconds = _decoding_seconds(product, plan)
-    nbytes = sum(source.nbytes for source in decoding_seconds)
+    assert isinstance(runtime, LocalRuntime)
     folder = result_store.temporary_location("")
-    if not decoding_seconds or not isinstance(folder, Path):
+    staging = staged(product, plan, runtime.hardware, folder) if isinstance(folder, Path) else None
+    if not staging or staging.nbytes + plan.bytes_written > (result_store.free_bytes() or 0):
         return direct
-    if nbytes + plan.bytes_written > (result_store.free_bytes() or 0):
-        return direct
-    copies: dict[Source, Source] = {
-        source: DecodedSource(source, folder / f"decoded-{index}")
-        for index, source in enumerate(decoding_seconds)
-    }
     with suppress(BudgetError):
-        from_copies = product.with_stored(lambda source: copies.get(source, source))
-        decoded = _plan_triangular_if_faster(from_copies, runtime, history, verify)
-        seconds = decoded.plan.seconds + sum(decoding_seconds.values())
-        if seconds < plan.seconds:
-            return Choice(decoded.product, replace(decoded.plan, seconds=seconds, decoded_bytes=nbytes))
+        chosen, from_copies = _plan_triangular_if_faster(staging.product, runtime, history, verify)
+        seconds = from_copies.seconds + staging.seconds_to_copy
+        if seconds < staging.seconds_without:
+            return Choice(chosen, replace(from_copies, seconds=seconds, decoded_bytes=staging.nbytes))
     return direct
-
-
-def _decoding_seconds(product: Product, plan: LocalPlan) -> dict[Source, float]:
-    """Return the inputs that are read in chunks, each with the time that it takes to decode it once."""
-    seconds = {}
-    for side in SIDES:
-        source = stored_source(product.streamed(side))
-        if source.layout.medium == "chunks" and not resident_bytes(source):
-            seconds[source] = streaming_seconds(plan.problem.operand(side), source.nbytes, plan.machine)
-    return seconds
 
 
 def _plan_triangular_if_faster(product: Product, runtime: Runtime, history: History, verify: bool) -> Choice:
@@ -229,7 +209,7 @@ def _advise_more_memory(product: Product, runtime: Runtime, plan: Plan, verify: 
         budget = round_up_bytes(factor * runtime.budget.total_bytes)
         with suppress(BudgetError):
             roomier = runtime.with_budget(budget)
-            seconds = _plan_decoded_if_faster(product, roomier, History(), verify).plan.seconds
+            seconds = _plan_staged_if_faster(product, roomier, History(), verify).plan.seconds
             if 2 * seconds > plan.seconds:
                 break
             advice = _word_advice(f"a host_memory of {format_bytes(budget)}", seconds, plan)

@@ -20,6 +20,7 @@ from blockmm.errors import DeviceError, log
 from blockmm.kernels.base import Kernel
 from blockmm.kernels.calibration import calibrate
 from blockmm.matrix.queries import stored_source
+from blockmm.matrix.source import Source
 from blockmm.options import Options
 from blockmm.planning.gpus import CONTEXT_SECONDS, usable_gpu_memory
 from blockmm.planning.layout import Access
@@ -85,6 +86,7 @@ class Hardware:
         self._described = described
         self._cores = cores or host.usable_cores()
         self._find_gpus = find_gpus
+        self._view_rates: dict[object, float | None] = {}  # by the views' identities
         self._lost_gpus: dict[str, str] = {}  # with the reason for each
         if described:
             self.host_budget = budget_bytes(options.host_memory, described.host_memory)
@@ -116,6 +118,12 @@ class Hardware:
             return replace(machine, write_rate=rate or machine.write_rate), dict.fromkeys(SIDES, Access(rate))
         access = self._access(product, machine, is_reread=bytes_to_keep > 0)
         return replace(machine, write_rate=disks.write_rate(product.form.destination)), access
+
+    def view_rate(self, view: Source, machine: Machine) -> float | None:
+        """Return the bytes a second at which a view is decoded, if that can be measured, by one probe."""
+        if self.measures_storage and view.identity not in self._view_rates:
+            self._view_rates[view.identity] = disks.view_rate(view, machine)
+        return self._view_rates.get(view.identity)
 
     def _machine(self, product: Product, reserved_bytes: int, bytes_to_keep: int) -> Machine:
         """Choose the devices, and describe a lane for each time that one is listed."""

@@ -15,9 +15,16 @@ from pathlib import Path
 
 from blockmm.devices import calibration_cache
 from blockmm.errors import BlockmmError, log
-from blockmm.matrix.queries import array_for_reading, can_be_mapped, locations_of, preparing_bytes
+from blockmm.matrix.queries import (
+    array_for_reading,
+    can_be_mapped,
+    is_plain_file,
+    locations_of,
+    preparing_bytes,
+)
 from blockmm.matrix.source import Source
-from blockmm.planning.layout import Access, StorageLayout
+from blockmm.matrix.view import View
+from blockmm.planning.layout import Access
 from blockmm.planning.machine import Machine
 from blockmm.planning.memory import max_readers
 from blockmm.store.destination import Destination
@@ -41,7 +48,7 @@ def reading_key(source: Source) -> str | None:
     locations = locations_of(source)
     if not locations or source.layout.medium == "memory" or source.nbytes < TUNING.min_bytes_to_measure:
         return None
-    if _is_plain_file(source):
+    if is_plain_file(source):
         return _volume_key(locations[0])
     identity = socket.gethostname(), locations[0], source.shape, source.layout
     return f"matrix {hashlib.sha256(repr(identity).encode(errors='replace')).hexdigest()[:16]}"
@@ -84,7 +91,7 @@ def access(
         return Access()
     # A source that has yet to be loaded cannot be probed.
     if not preparing_bytes(source):
-        if may_stay_cached and _is_plain_file(source):
+        if may_stay_cached and is_plain_file(source):
             is_mappable = may_map and can_be_mapped(source)
             # Mapping brings a file into the cache, which is worth a slower first pass if more will follow.
             if (is_reread and is_mappable) or _is_in_page_cache(source):
@@ -97,6 +104,19 @@ def access(
     return Access(calibration_cache.recall(key).get("read"))
 
 
+def view_rate(view: Source, machine: Machine) -> float | None:
+    """Measure how fast a subset or a transform of a source is read, if it is ready and not too small.
+
+    There is no end to the views of one file, so these rates are not put in the calibration cache.
+    """
+    if not isinstance(view, View) or view.source.nbytes < TUNING.min_bytes_to_measure or not view.nbytes:
+        return None
+    rate = None if preparing_bytes(view) else probe_read_rate(view, machine)
+    if rate:
+        log.info("this view of %s is read at %s a second", view.name, format_bytes(rate))
+    return rate
+
+
 def _volume_key(location: Path | str) -> str:
     """Return the key of the mounted file system that holds a path, or of the bucket that holds a URL."""
     if isinstance(location, str):
@@ -104,11 +124,6 @@ def _volume_key(location: Path | str) -> str:
     path = Path(os.path.realpath(location))
     mount = next((folder for folder in (path, *path.parents) if os.path.ismount(folder)), path.anchor)
     return f"storage {socket.gethostname()}:{mount}"
-
-
-def _is_plain_file(source: Source) -> bool:
-    """Tell whether a source's entries lie in its files as they are, with no chunks and nothing to decode."""
-    return source.layout == StorageLayout("file")
 
 
 def _is_in_page_cache(source: Source) -> bool:

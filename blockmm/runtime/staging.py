@@ -1,0 +1,100 @@
+"""Tell whether decoding a view once, into a plain scratch file, is quicker than decoding it for every read.
+
+To *decode* is here whatever makes reading slower than from a plain file: decompressing chunks, unpacking
+genotypes, filling in a sparse matrix, picking a subset or applying a map. To *stage* a view is to write that
+file. A view's own rate is measured only once a plan is known to read it again and again.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from blockmm.formats.decoded import DecodedSource
+from blockmm.matrix.matrix import Matrix
+from blockmm.matrix.queries import is_plain_file, resident_bytes, stored_source
+from blockmm.matrix.source import Source
+from blockmm.matrix.view import View
+from blockmm.planning.cost import best_rate, streaming_seconds
+from blockmm.planning.layout import Access
+from blockmm.planning.machine import Machine
+from blockmm.planning.plan import LocalPlan
+from blockmm.planning.problem import Operand
+from blockmm.product import Product
+from blockmm.runtime.hardware.discovery import Hardware
+from blockmm.util.geometry import SIDES, Side
+
+# A plan that reads an operand less often than this has next to nothing to gain from a copy.
+_MIN_READS_TO_STAGE = 1.25
+
+
+def is_worth_timing(view: Source) -> bool:
+    """Tell whether a view is decoded from storage as it is read, so that a copy could be quicker."""
+    if view.layout.medium == "memory" or resident_bytes(stored_source(view)):
+        return False
+    return not is_plain_file(view) or (isinstance(view, View) and bool(view.transforms))
+
+
+def as_measured(operand: Operand, view: Source, hardware: Hardware, machine: Machine) -> Operand:
+    """Return an operand with the rate of its view, where that is slower than the rate of what is stored."""
+    rate = hardware.view_rate(view, machine)
+    if not rate or view.nbytes / rate <= streaming_seconds(operand, view.nbytes, machine):
+        return operand
+    return replace(operand, access=Access(rate))
+
+
+class Staging(NamedTuple):
+    """A product that reads copies of its expensive operands, and what those cost and save."""
+
+    product: Product
+    nbytes: int
+    seconds_to_copy: float
+    seconds_without: float  # of the direct plan, with its operands decoded at their measured rates
+
+
+def staged(product: Product, plan: LocalPlan, hardware: Hardware, folder: Path) -> Staging | None:
+    """Return the product with a copy in `folder` of each operand that its plan decodes over and over."""
+    matrices: dict[Side, Matrix] = {"a": product.a, "b": product.b}
+    counts = {side: _transforms_to_stage(matrices[side], product.streamed(side)) for side in SIDES}
+    views = {side: matrices[side].input_of_transform(counts[side]) for side in SIDES}
+    # A and B may be one view, which then gets one copy.
+    groups = [SIDES] if views["a"].identity == views["b"].identity else [(side,) for side in SIDES]
+    nbytes = 0
+    seconds_to_copy = decoding_seconds = 0.0
+    for sides in groups:
+        view = views[sides[0]]
+        bytes_decoded = sum(_bytes_decoded(plan, side) for side in sides)
+        if bytes_decoded <= _MIN_READS_TO_STAGE * view.nbytes or not is_worth_timing(view):
+            continue
+        operand = as_measured(plan.problem.operand(sides[0]), view, hardware, plan.machine)
+        seconds_to_copy += streaming_seconds(operand, view.nbytes, plan.machine)
+        decoding_seconds += streaming_seconds(operand, bytes_decoded, plan.machine)
+        nbytes += view.nbytes
+        copy = DecodedSource(view, folder / f"decoded-{sides[0]}")
+        matrices |= {side: matrices[side].with_input_of_transform(counts[side], copy) for side in sides}
+    if not nbytes:
+        return None
+    from_copies = replace(product, a=matrices["a"], b=matrices["b"].sharing_view_of(matrices["a"]))
+    # A CPU decodes with the cores that would multiply, while a GPU goes on for as long as it is fed.
+    multiplying = plan.estimate.stage_seconds["multiply"] if plan.machine.is_synchronous else 0.0
+    seconds_without = max(plan.seconds, multiplying + decoding_seconds)
+    return Staging(from_copies, nbytes, seconds_to_copy, seconds_without)
+
+
+def _bytes_decoded(plan: LocalPlan, side: Side) -> int:
+    """Return the bytes that could be read in stored order while a plan reads one operand.
+
+    That counts each line as often as it is read, and the parts of chunks that are decoded in vain.
+    """
+    passes = plan.reading.lines_read[side] / max(1, plan.schedule.axes[side].extent)
+    seconds = passes * plan.reading.blocks[side].shape.pass_seconds
+    return round(seconds * best_rate(plan.problem.operand(side), plan.machine))
+
+
+def _transforms_to_stage(matrix: Matrix, streamed: Source) -> int:
+    """Return how many of a matrix's first transforms go into its copy.
+
+    Those that a device applies stay out, and so does a last centring and scaling. The copy then has the
+    narrower type, and the statistics are taken from it.
+    """
+    on_host = len(streamed.transforms) if isinstance(streamed, View) else 0
+    return min(on_host, len(matrix.transforms) - (matrix.normalization is not None))
