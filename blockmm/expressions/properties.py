@@ -41,7 +41,8 @@ def keeps_zeros(expression: Expression, operands: Mapping[int, Array]) -> bool:
         else:
             return False
         possible.append(found)
-    return not possible[-1].values.any()
+    # The bits are compared, since a later step could tell -0.0 from the 0.0 that a sparse matrix implies.
+    return not np.ascontiguousarray(possible[-1].values).view(np.uint8).any()
 
 
 def _combine(node: Node, arguments: list[_Possible]) -> _Possible | None:

@@ -21,6 +21,7 @@ from blockmm.errors import InputError, log, quoted, storage_errors
 from blockmm.formats import anndata, conventions, netcdf
 from blockmm.formats.files import open_raw
 from blockmm.formats.hdf5_source import DatasetSource, is_dataset, open_hdf5, require_filters, storage_layout
+from blockmm.formats.hdf5_vector import ChunkedVector, plain_chunk_offsets
 from blockmm.formats.request import Request, member_name, sparse_refusal
 from blockmm.formats.sliced import open_sliced
 from blockmm.formats.sparse import missing_vector, open_sparse
@@ -70,7 +71,11 @@ def _open_sparse(group: Any, name: str, can_reopen: bool) -> Matrix:
         if not is_dataset(group.get(key)):
             raise missing_vector(name, key)
         vector = group[key]
-        return _open_stored(vector, name, Request(), vector.shape) if can_reopen else _open_held(vector, name)
+        if not can_reopen:
+            return _open_held(vector, name)
+        if (offsets := plain_chunk_offsets(vector)) is not None:
+            return Matrix(ChunkedVector(vector, name, offsets), is_vector=True)
+        return _open_stored(vector, name, Request(), vector.shape)
 
     matrix = open_sparse(name, str(anndata.sparse_kind(group)), group.attrs.get("shape", ()), open_vector)
     labels = _anndata_labels(group, matrix.shape) if can_reopen else None

@@ -41,7 +41,7 @@ class DatasetSource(MemberSource):
         That array may differ from the stored dataset in two ways. In NetCDF it may be longer, and end in fill
         values. In MATLAB its axes are in the opposite order, which `is_reversed` says.
         """
-        super().__init__(Path(dataset.file.filename), _key_in_own_file(dataset))
+        super().__init__(Path(dataset.file.filename), key_in_own_file(dataset))
         self._array_shape = array_shape
         self._is_reversed = is_reversed
         self.name = name
@@ -112,7 +112,7 @@ def open_hdf5(path: Path) -> Any:
         return h5py.File(path, "r", locking=False, rdcc_nbytes=_CHUNK_CACHE_BYTES)
 
 
-def _key_in_own_file(dataset: Any) -> str:
+def key_in_own_file(dataset: Any) -> str:
     """Return a dataset's path within the file that holds it.
 
     Its `name` is the path by which it was reached, which may have led through a link from another file.

@@ -8,24 +8,26 @@ scipy's compiled code trusts the indices that it is given, so everything that is
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from blockmm.errors import DamagedFileError, InputError, StorageError
 from blockmm.formats.files import digest
+from blockmm.matrix.gather import read_selection
 from blockmm.matrix.matrix import Matrix
+from blockmm.matrix.selection import Positions, Selection, as_array, as_index, positions_of
 from blockmm.matrix.source import Fingerprint, Source
-from blockmm.planning.layout import StorageLayout
+from blockmm.matrix.sparse import MAX_STORED_AT_ONCE, Sparse, SparseBlock
 from blockmm.util.dtypes import Array
-from blockmm.util.geometry import Box, ceil_div
+from blockmm.util.geometry import ceil_div
 
 VECTORS = ("data", "indices", "indptr")
 _REMEDY = "write or build it again"
-# So many stored entries are decoded at once: enough to hide the cost of the calls, yet few enough to stay in
-# the processor's cache.
-_MAX_STORED_AT_ONCE = 1 << 18
 _MAX_CHUNK_ENTRIES = 1 << 20  # of the dense rows that the planner is told to read together
+_MIN_GAP = 1 << 13  # Fewer stored entries between two selected rows are quicker to read than to skip.
+_BYTES_TO_LOCATE_ROW = 320  # for where its entries start and stop, while those are read and sorted
 
 
 def open_sparse(name: str, kind: str, shape: Sequence[Any], open_vector: Callable[[str], Matrix]) -> Matrix:
@@ -52,7 +54,7 @@ def missing_vector(name: str, key: str) -> InputError:
     return DamagedFileError(f"{name} is a sparse matrix with no {key}: {_REMEDY}")
 
 
-class SparseSource(Source):
+class SparseSource(Sparse):
     """A matrix in compressed rows. A row's indices may be in any order, and repeated entries are added up."""
 
     def __init__(
@@ -79,78 +81,88 @@ class SparseSource(Source):
                 f"{name} is a sparse matrix with {indices.shape[1]:,} indices for {data.shape[1]:,} entries "
                 f"of data: {_REMEDY}"
             )
-        # A stored entry and its index are each held as read, and again once selected or sorted.
-        self._bytes_per_stored = 2 * (data.dtype.itemsize + 8) + sum(
-            vector.layout.scratch_per_entry for vector in (data, indices)
-        )
-        self.layout = self._layout()
+        self._declare_memory()
+        self.layout = self._layout_of_whole_rows()
 
-    def _layout(self) -> StorageLayout:
-        """Describe the matrix as chunks of whole rows, since a part of a row costs as much as all of it."""
+    def _declare_memory(self) -> None:
+        """Work out how many rows are worth reading together, and what a read holds for each of them."""
         rows, width = (max(side, 1) for side in self.shape)
-        stored_per_row = max(1, ceil_div(self._stored_count, rows))
-        # Rows that share a chunk of `data` are best read together.
-        height = min(ceil_div(self._data.layout.chunk[1], stored_per_row), _MAX_CHUNK_ENTRIES // width, rows)
-        height = max(height, 1)
-        # A read may reach into a chunk of each vector at both ends, and a single row may be full.
-        edge_bytes = 2 * max(each.layout.chunk[1] * each.layout.scratch_per_entry for each in self.children)
-        stored_bytes = max(height * stored_per_row, width) * self._bytes_per_stored
-        pointer_bytes = height * (3 * 8 + self._indptr.layout.scratch_per_entry)
-        # The dense rows are made apart if the destination's rows are not adjacent.
-        scratch = self.dtype.itemsize + ceil_div(edge_bytes + stored_bytes + pointer_bytes, height * width)
-        return StorageLayout("chunks", (height, width), scratch)
+        self.stored_per_row = max(1, ceil_div(self._stored_count, rows))
+        # The least that a read may hold is one full row, and the least that it decodes is a chunk of `data`.
+        height = ceil_div(max(width, self._data.layout.chunk[1]), self.stored_per_row)
+        self.min_rows = max(1, min(height, _MAX_CHUNK_ENTRIES // width, rows))
+        # A value and its index are held as read, and again once their columns are selected. The last block's
+        # may still be held as well.
+        bytes_per_stored = 3 * (self.dtype.itemsize + max(self._indices.dtype.itemsize, 4))
+        bytes_per_stored += max(vector.layout.scratch_per_entry for vector in self.children)
+        least_bytes = max(self.min_rows * self.stored_per_row, width) * bytes_per_stored
+        # A read reaches into a further chunk of a vector at each end.
+        least_bytes += 2 * max(each.layout.chunk[1] * each.layout.scratch_per_entry for each in self.children)
+        self.bytes_per_row = ceil_div(least_bytes, self.min_rows) + _BYTES_TO_LOCATE_ROW
 
     @property
     def children(self) -> tuple[Source, ...]:
         return self._data, self._indices, self._indptr
 
-    def read(self, box: Box, into: Array) -> None:
-        if not box.area:
-            return
-        for rows, block in self._blocks(box.rows):
-            if len(box.columns) < self.shape[1]:
-                block = block[:, box.slices[1]]
-            if into[rows].flags.c_contiguous:
-                block.toarray(out=into[rows])
-            else:
-                into[rows] = block.toarray()
+    def sparse_blocks(self, selection: Selection) -> Iterator[tuple[range, SparseBlock]]:
+        starts, stops = self._locate(selection.rows)
+        pointers = np.concatenate([[0], np.cumsum(stops - starts)])
+        # Where the rows are fuller than usual, fewer are taken at once, to keep within the declared memory.
+        max_stored = min(MAX_STORED_AT_ONCE, max(len(starts), self.min_rows) * self.stored_per_row)
+        # Blocks are of about equal size, so that no call is spent on a small remainder.
+        block_count = max(1, ceil_div(int(pointers[-1]), max_stored))
+        block_size = min(max_stored, int(pointers[-1]) // block_count + 2 * self.stored_per_row)
+        top = 0
+        while top < len(starts):
+            bottom = max(top + 1, int(np.searchsorted(pointers, pointers[top] + block_size, "right")) - 1)
+            values, indices = self._read_entries(starts[top:bottom], stops[top:bottom], max_stored)
+            indptr = pointers[top : bottom + 1] - pointers[top]
+            yield range(top, bottom), self._tidy(values, indices, indptr, selection.columns)
+            top = bottom
 
-    def _blocks(self, rows: range) -> Iterator[tuple[slice, Any]]:
-        """Yield whole rows as scipy's CSR arrays, each with its place among `rows`."""
+    def _locate(self, rows: Positions) -> tuple[Array, Array]:
+        """Return where each of these rows starts among the stored entries, and where it stops."""
+        positions = as_array(rows)
+        if isinstance(rows, range):
+            pointers = _read(self._indptr, range(rows.start, rows.stop + 1)).astype(np.int64)
+            starts, stops = pointers[:-1], pointers[1:]
+        else:
+            both = positions_of(np.concatenate([positions, positions + 1]))
+            starts, stops = _read(self._indptr, both).astype(np.int64).reshape(2, -1)
+        if starts[positions == 0].any():
+            raise self._damage("its indptr does not start at 0")
+        if (starts < 0).any() or (stops < starts).any():
+            raise self._damage("its indptr decreases")
+        if (stops > self._stored_count).any():
+            raise self._damage(f"its indptr reaches past the {self._stored_count:,} entries of its data")
+        return starts, stops
+
+    def _read_entries(self, starts: Array, stops: Array, max_stored: int) -> tuple[Array, Array]:
+        """Return the values and the indices of the rows that lie at these places, one row after another."""
+        # Rows that follow each other in the file are one stretch.
+        breaks = np.flatnonzero(starts[1:] != stops[:-1])
+        stretches = list(
+            map(range, starts[np.append(0, breaks + 1)].tolist(), stops[np.append(breaks, -1)].tolist())
+        )
+        return _read_stretches(self._data, stretches, max_stored), _read_stretches(
+            self._indices, stretches, max_stored
+        )
+
+    def _tidy(self, values: Array, indices: Array, indptr: Array, columns: Positions) -> SparseBlock:
+        """Check whole rows as they were read, keep the selected columns, and add up repeated entries."""
         from scipy.sparse import csr_array
 
-        pointers = self._read_pointers(rows)
-        # Where the rows are fuller than usual, fewer are taken at once, to keep within the declared memory.
-        stored_per_row = ceil_div(self._stored_count, self.shape[0])
-        max_stored = min(_MAX_STORED_AT_ONCE, max(len(rows) * stored_per_row, self.shape[1]))
-        start = 0
-        while start < len(rows):
-            stop = max(start + 1, int(np.searchsorted(pointers, pointers[start] + max_stored, "right")) - 1)
-            stored = range(pointers[start], pointers[stop])
-            vectors = (
-                _read(self._data, stored),
-                self._read_indices(stored),
-                pointers[start : stop + 1] - stored.start,
-            )
-            yield slice(start, stop), csr_array(vectors, shape=(stop - start, self.shape[1]))
-            start = stop
-
-    def _read_pointers(self, rows: range) -> Array:
-        """Return where each of these rows starts among the stored entries, and where the last one ends."""
-        pointers = _read(self._indptr, range(rows.start, rows.stop + 1)).astype(np.int64)
-        if rows.start == 0 and pointers[0] != 0:
-            raise self._damage("its indptr does not start at 0")
-        if pointers[0] < 0 or (pointers[1:] < pointers[:-1]).any():
-            raise self._damage("its indptr decreases")
-        if pointers[-1] > self._stored_count:
-            raise self._damage(f"its indptr reaches past the {self._stored_count:,} entries of its data")
-        return pointers
-
-    def _read_indices(self, stored: range) -> Array:
-        indices = _read(self._indices, stored)
-        if len(indices) and (indices.min() < 0 or indices.max() >= self.shape[1]):
-            raise self._damage(f"it has indices outside 0 to {self.shape[1] - 1:,}")
-        return indices
+        width = self.shape[1]
+        if len(indices) and (indices.min() < 0 or indices.max() >= width):
+            raise self._damage(f"it has indices outside 0 to {width - 1:,}")
+        # scipy would widen all the indices to match the pointers.
+        if indptr[-1] <= np.iinfo(np.int32).max:
+            indptr = indptr.astype(np.int32)
+        rows = csr_array((values, indices, indptr), shape=(len(indptr) - 1, width))
+        if columns != range(width):
+            rows = rows[:, as_index(columns)]
+        rows.sum_duplicates()
+        return SparseBlock(rows.data, rows.indices, rows.indptr, len(columns))
 
     def _damage(self, cause: str) -> StorageError:
         return StorageError(f"{self.name} is a damaged sparse matrix, since {cause}: {_REMEDY}")
@@ -168,8 +180,43 @@ class SparseSource(Source):
         return {key: digest([part.get(key) for part in parts]) for key in keys}
 
 
-def _read(vector: Source, part: range) -> Array:
+def _read(vector: Source, part: Positions) -> Array:
     """Read a part of a vector, which is stored as one row, into a new array."""
     values = np.empty(len(part), vector.dtype)
-    vector.read(Box(range(1), part), values[None])
+    read_selection(vector, Selection(range(1), part), values[None])
     return values
+
+
+def _read_stretches(vector: Source, stretches: list[range], max_run: int) -> Array:
+    """Join stretches of a vector, given in any order. Near ones are read in runs of up to `max_run`."""
+    if len(stretches) == 1:
+        return _read(vector, stretches[0])
+    targets = list(accumulate(map(len, stretches), initial=0))
+    joined = np.empty(targets[-1], vector.dtype)
+    max_gap = max(_MIN_GAP, vector.layout.chunk[1])
+    for run, numbers in _merge_into_runs(stretches, max_gap, max_run):
+        values = _read(vector, run)
+        for number in numbers:
+            stretch = stretches[number]
+            joined[targets[number] : targets[number + 1]] = values[
+                stretch.start - run.start : stretch.stop - run.start
+            ]
+    return joined
+
+
+def _merge_into_runs(stretches: list[range], max_gap: int, max_run: int) -> list[tuple[range, list[int]]]:
+    """Return the runs that cover the stretches, in stored order, each with the numbers of those in it."""
+    runs: list[tuple[range, list[int]]] = []
+    for number in sorted(range(len(stretches)), key=lambda number: stretches[number].start):
+        stretch = stretches[number]
+        if (
+            runs
+            and stretch.start - runs[-1][0].stop <= max_gap
+            and stretch.stop - runs[-1][0].start <= max_run
+        ):
+            run, numbers = runs.pop()
+            numbers.append(number)
+            runs.append((range(run.start, max(run.stop, stretch.stop)), numbers))
+        else:
+            runs.append((stretch, [number]))
+    return runs

@@ -19,12 +19,12 @@ from blockmm.expressions.properties import keeps_zeros
 from blockmm.matrix.capabilities import Preparable
 from blockmm.matrix.selection import Selection
 from blockmm.matrix.source import Fingerprint, Source
-from blockmm.matrix.transforms import Transform
+from blockmm.matrix.sparse import SparseBlock, SparseTransform
 from blockmm.util.dtypes import Array, DType
 from blockmm.util.geometry import Box
 
 
-class Map(Transform):
+class Map(SparseTransform):
     """An expression of each entry and of `operands`, which are arrays that broadcast over the domain.
 
     The operands are keyed by their numbers as inputs of the expression. They have two dimensions, lie as the
@@ -65,22 +65,21 @@ class Map(Transform):
         self.evaluate({0: values} | self.operands_for(part), into)
 
     def keeps_zeros(self, part: Selection) -> bool:
-        """Tell whether every entry of 0 in a part of the domain is known to give 0."""
         return keeps_zeros(self.expression, self.operands_for(part))
 
-    def apply_to_entries(self, values: Array, rows: Array | None, columns: Array | None) -> Array:
-        """Return the results for a vector of single entries, such as those that a sparse matrix stores.
-
-        `rows` and `columns` are each entry's position in the domain. Either may be None if no operand varies
-        along that side, as `expression.inputs` tells.
-        """
-        inputs = {0: values[None]}
-        for number, operand in self.operands.items():
-            height, width = operand.shape
-            inputs[number] = np.atleast_2d(operand[rows if height > 1 else 0, columns if width > 1 else 0])
-        results = np.empty(len(values), self.dtype)
-        self.evaluate(inputs, results[None])
+    def apply_to_stored(self, block: SparseBlock, part: Selection) -> Array:
+        operands = {
+            number: block.spread(operand)[None] for number, operand in self.operands_for(part).items()
+        }
+        results = np.empty(len(block.values), self.dtype)
+        self.evaluate({0: block.values[None]} | operands, results[None])
         return results
+
+    @property
+    def bytes_per_stored(self) -> int:
+        # An operand is spread over the values, which may take an index for each.
+        spread_bytes = sum(operand.itemsize + 8 for operand in self.operands.values())
+        return self.dtype.itemsize + self.scratch_per_entry + spread_bytes
 
     def evaluate(self, inputs: Mapping[int, Array], into: Array) -> None:
         """Fill `into` with the results, and say so the first time that NumPy would have warned."""

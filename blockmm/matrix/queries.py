@@ -27,6 +27,7 @@ from blockmm.matrix.capabilities import (
     ZeroCopy,
 )
 from blockmm.matrix.source import Source
+from blockmm.matrix.sparse import Sparse
 from blockmm.matrix.view import View
 from blockmm.planning.layout import StorageLayout
 from blockmm.util import system
@@ -58,6 +59,13 @@ def stored_source(view: Source) -> Source:
 def is_plain_file(source: Source) -> bool:
     """Tell whether a source's entries lie in its files as they are, with no chunks and nothing to decode."""
     return source.layout == StorageLayout("file")
+
+
+def as_sparse(view: Source) -> Sparse | None:
+    """Return a source that gives a view's stored entries without the zeros between them, if there is one."""
+    if isinstance(view, View):
+        return view.as_sparse
+    return view if isinstance(view, Sparse) else None
 
 
 def locations_of(source: Source) -> tuple[Path | str, ...]:

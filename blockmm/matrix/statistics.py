@@ -5,7 +5,7 @@ the calling thread merges those in stored order.
 """
 
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from functools import partial
 from typing import Literal, NamedTuple
@@ -21,8 +21,11 @@ from blockmm.matrix.moments import (
     bytes_per_line,
     moments_of,
 )
-from blockmm.matrix.queries import is_sequential, scan, zero_copy_view
+from blockmm.matrix.queries import as_sparse, is_sequential, scan, zero_copy_view
+from blockmm.matrix.selection import Selection
 from blockmm.matrix.source import Source
+from blockmm.matrix.sparse import MAX_STORED_AT_ONCE, Sparse
+from blockmm.matrix.sparse_moments import BYTES_PER_STORED, moments_of_sparse
 from blockmm.matrix.statistics_cache import MomentsCache
 from blockmm.util.dtypes import FLOAT64, Array
 from blockmm.util.geometry import Box, cut
@@ -33,6 +36,7 @@ from blockmm.util.threads import TASKS_PER_THREAD, map_in_order
 Kind = Literal["standard", "cosine", "correlation"]
 
 _MAX_BLOCK_ENTRIES = 1 << 21
+_SPARSE_BLOCKS_PER_TASK = 4
 _TEMPORARY_BYTES_PER_LINE = 160  # while a line's moments are taken, merged, or turned into a scale
 
 
@@ -62,6 +66,9 @@ def _moments_by_block(
     whole = Box.of(view.shape)
     if not whole.area:
         return
+    if sparse := as_sparse(view):
+        yield from _moments_by_sparse_block(sparse, wanted, memory)
+        return
     if is_sequential(view):
         # Such a source is decoded from its start, which takes far longer than the moments do.
         for box, values in scan(view, _block_entries(view, wanted, memory)):
@@ -72,6 +79,28 @@ def _moments_by_block(
     threads = max(1, min(usable_cores(), threads_that_fit, whole.area // PIECE_ENTRIES))
     boxes = view.layout.pieces(whole, _block_entries(view, wanted, memory // threads))
     yield from map_in_order(partial(_moments_of_box, view, wanted), boxes, threads)
+
+
+def _moments_by_sparse_block(sparse: Sparse, wanted: Wanted, memory: int) -> Iterator[tuple[Box, Moments]]:
+    """Yield the moments of each stretch of whole rows, which are taken from the stored entries alone."""
+    height, width = sparse.shape
+
+    def moments_of_rows(rows: range) -> tuple[Box, Moments]:
+        accumulator = Accumulator((len(rows), width), sparse.dtype, wanted)
+        for part, block in sparse.sparse_blocks(Selection(rows, range(width))):
+            accumulator.add(Box(part, range(width)), moments_of_sparse(block, wanted))
+        return Box(rows, range(width)), accumulator.moments
+
+    line_bytes = (TASKS_PER_THREAD + 1) * bytes_per_line(sparse.dtype, wanted) + _TEMPORARY_BYTES_PER_LINE
+    bytes_for_columns = width * line_bytes if wanted.axis == 0 else 0
+    row_bytes = sparse.bytes_per_row + sparse.stored_per_row * BYTES_PER_STORED
+    row_bytes += line_bytes if wanted.axis == 1 else 0
+    threads_that_fit = memory // (bytes_for_columns + sparse.min_rows * row_bytes)
+    threads = max(1, min(usable_cores(), threads_that_fit, height * sparse.stored_per_row // PIECE_ENTRIES))
+    rows_that_fit = (memory // threads - bytes_for_columns) // row_bytes
+    max_rows = _SPARSE_BLOCKS_PER_TASK * MAX_STORED_AT_ONCE // sparse.stored_per_row
+    stretches = cut(range(height), max(sparse.min_rows, min(rows_that_fit, max_rows)))
+    return map_in_order(moments_of_rows, stretches, threads)
 
 
 def _moments_of_box(view: Source, wanted: Wanted, box: Box) -> tuple[Box, Moments]:

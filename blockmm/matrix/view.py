@@ -16,6 +16,7 @@ from blockmm.matrix.gather import read_selection
 from blockmm.matrix.reordered import ReorderedSource
 from blockmm.matrix.selection import Positions, Selection
 from blockmm.matrix.source import Fingerprint, Source
+from blockmm.matrix.sparse import Sparse, split_off_sparse_steps
 from blockmm.matrix.transforms import MeasuredTransform, Transform, with_view_step
 from blockmm.util.dtypes import Array
 from blockmm.util.geometry import Box
@@ -60,8 +61,11 @@ class View(FileAligned, ZeroCopy, Selective, Preparable):
         self.name = source.name
         self.shape = selection.shape
         self.dtype = transforms[-1].dtype if transforms else source.dtype
-        self.layout = source.layout
-        if not selection.box:
+        # Reads start from a base, which has had the first few transforms already if the source is sparse.
+        steps = list(zip(transforms, self.parts_of_domains(Selection.of(self.shape)), strict=True))
+        self._base, self._in_base, self._steps_in_base = split_off_sparse_steps(source, selection, steps)
+        self.layout = self._base.layout
+        if not self._in_base.box:
             scratch = source.layout.scratch_per_entry + 2 * source.dtype.itemsize
             self.layout = replace(source.layout, scratch_per_entry=scratch, is_zero_copy=False)
         self._measured_transforms = [each for each in transforms if isinstance(each, MeasuredTransform)]
@@ -71,12 +75,19 @@ class View(FileAligned, ZeroCopy, Selective, Preparable):
         if transforms:
             earlier = transforms[:-1], without_last_transform(subsets)
             self.before_last_transform = view_of(source, selection, *earlier)
-            scratch = self.layout.scratch_per_entry + sum(each.scratch_per_entry for each in transforms)
+            dense_transforms = transforms[self._steps_in_base :]
+            scratch = self.layout.scratch_per_entry + sum(each.scratch_per_entry for each in dense_transforms)
             self.layout = replace(self.layout, scratch_per_entry=scratch, is_zero_copy=False)
 
     @property
     def children(self) -> tuple[Source, ...]:
         return (self.source,)
+
+    @property
+    def as_sparse(self) -> Sparse | None:
+        """The same entries as a sparse source, if the source is one and every transform keeps its zeros."""
+        is_all_in_base = self._steps_in_base == len(self.transforms)
+        return self._base if is_all_in_base and isinstance(self._base, Sparse) else None
 
     def parts_of_domains(self, part: Selection) -> list[Selection]:
         """Return where a part of this view lies in the domain of each transform."""
@@ -87,8 +98,8 @@ class View(FileAligned, ZeroCopy, Selective, Preparable):
         return parts
 
     def read(self, box: Box, into: Array) -> None:
-        stored = self.selection.pick(box).box
-        if self.layout.medium != "chunks" or self.shape == self.source.shape or not stored:
+        stored = self._in_base.pick(box).box
+        if self.layout.medium != "chunks" or self.shape == self._base.shape or not stored:
             self.read_selection(Selection(*box), into)
             return
         # The chunks do not start where the slice does, so the caller's cut does not bound what is touched.
@@ -99,15 +110,15 @@ class View(FileAligned, ZeroCopy, Selective, Preparable):
     def read_selection(self, selection: Selection, into: Array) -> None:
         self.measure_if_needed()
         steps = list(zip(self.transforms, self.parts_of_domains(selection), strict=True))
-        self._read_through(steps, self.selection.pick(selection), into)
+        self._read_through(steps[self._steps_in_base :], self._in_base.pick(selection), into)
 
     def _read_through(self, steps: list[tuple[Transform, Selection]], stored: Selection, into: Array) -> None:
-        """Read a selection of the source, and apply each transform to it as that part of its domain."""
+        """Read a selection of the base, and apply each transform to it as that part of its domain."""
         if not steps:
-            read_selection(self.source, stored, into)
+            read_selection(self._base, stored, into)
             return
         *earlier, (last, part) = steps
-        input_dtype = earlier[-1][0].dtype if earlier else self.source.dtype
+        input_dtype = earlier[-1][0].dtype if earlier else self._base.dtype
         values = into.view(input_dtype) if last.works_in_place else np.empty(stored.shape, input_dtype)
         self._read_through(earlier, stored, values)
         last.apply(values, part, into)

@@ -1,6 +1,7 @@
 """Sparse matrices: AnnData's files and objects, scipy's, and those that are untidy or damaged."""
 
 import pickle
+import tracemalloc
 import warnings
 
 import anndata
@@ -12,6 +13,9 @@ import scipy.sparse
 import blockmm
 from blockmm import open_matrix
 from blockmm.errors import BlockmmError, BudgetError, InputError
+from blockmm.matrix.mapped import Map
+from blockmm.matrix.sparse import SparseBlock
+from blockmm.util.geometry import Box
 from tests.support.inputs import write_sparse_hdf5, write_sparse_zarr
 from tests.support.reading import assert_opens_as
 
@@ -132,3 +136,98 @@ def test_damaged_coordinates_never_reach_scipys_conversion():
     x.coords[0][3] = 10**9
     with pytest.raises(InputError, match="exceeds"):
         open_matrix(x)
+
+
+# Work on the stored entries
+
+
+def awkward(dtype, seed):
+    """Return a sparse matrix and its dense equal, with empty and full lines, stored zeros and odd values."""
+    random = np.random.default_rng(seed)
+    dense = (random.poisson(0.4, (60, 11)) * random.choice([-1, 1, 3], (60, 11))).astype(dtype)
+    dense[7] = dense[:, 3] = 3
+    dense[9] = dense[:, 4] = 0
+    if dense.dtype.kind == "f":
+        dense[:, 5] += 1e6
+        dense[random.integers(0, 60, 3), 6] = np.nan
+    is_stored = (dense != 0) | (random.random(dense.shape) < 0.1)
+    rows, columns = np.nonzero(is_stored)
+    return scipy.sparse.coo_array((dense[is_stored], (rows, columns)), shape=dense.shape), dense
+
+
+@pytest.fixture
+def never_dense(monkeypatch):
+    monkeypatch.setattr(SparseBlock, "make_dense", lambda *_: pytest.fail("a block was made dense"))
+
+
+@pytest.mark.parametrize("kind", ["csr", "csc"])
+@pytest.mark.parametrize("dtype", ["bool", "int16", "int64", "float32", "float64"])
+def test_statistics_of_subsets_and_maps_need_only_the_stored_entries(kind, dtype, never_dense, monkeypatch):
+    monkeypatch.setattr("blockmm.formats.sparse.MAX_STORED_AT_ONCE", 50)
+    entries, dense = awkward(dtype, seed=1)
+    random = np.random.default_rng(0)
+    rows, columns = random.integers(0, 60, 70), random.permutation(11)[:9]
+    by_row, by_column, by_entry = (1 + random.random(shape) for shape in [(70, 1), 11, (70, 11)])
+
+    def scaled(v, by_row, by_column, by_entry):
+        return np.tanh(v / by_row) * by_column * by_entry
+
+    x = open_matrix(entries.asformat(kind))
+    mapped = x[rows].map(scaled, by_row, by_column, by_entry)[5:, columns]
+    mapped_dense = scaled(dense[rows], by_row, by_column, by_entry)[5:, columns]
+    for matrix, values in [(x, dense), (mapped, mapped_dense)]:
+        for axis in (0, 1):
+            frame = pd.DataFrame(values.T if axis else values, dtype=float)
+            expected = [frame.count(), (frame.fillna(0) != 0).sum(), frame.sum(), frame.mean()]
+            expected += [frame.var(ddof=0), frame.min(), frame.max()]
+            np.testing.assert_allclose(matrix.describe(axis).T, expected, rtol=1e-9, atol=1e-12)
+    for missing in (None, 0, 3, np.nan):
+        z, expected = (each.standardize(missing=missing) for each in (x, open_matrix(dense)))
+        np.testing.assert_allclose([z.mean, z.scale], [expected.mean, expected.scale], rtol=1e-9, atol=1e-12)
+
+
+@pytest.mark.parametrize("chunks", [None, (7,)])
+def test_subsets_in_any_order_and_maps_are_as_in_numpy(chunks, tmp_path, monkeypatch):
+    monkeypatch.setattr("blockmm.formats.sparse._MIN_GAP", 4)
+    x = open_matrix(write_sparse_hdf5(tmp_path / "x.h5ad", untidy(), chunks=chunks))
+    totals = X.sum(1, keepdims=True)
+    functions = [
+        lambda v, total: np.log1p(v / (total + 1)),
+        lambda v, total: (v * v).astype(np.float16),
+        lambda v, total: v > total / 4,
+        lambda v, total: v + total,
+        lambda v, total: v / total,  # Some totals are 0, and there the zeros become NaN.
+    ]
+    random = np.random.default_rng(0)
+    for function in functions:
+        with np.errstate(invalid="ignore"):
+            expected = function(X, totals)
+        for rows in (np.arange(40), random.integers(0, 40, 50), np.flatnonzero(random.random(40) < 0.3)):
+            columns = random.integers(0, 9, 12)
+            assert_opens_as(expected[np.ix_(rows, columns)], x.map(function, totals)[rows][:, columns])
+    with np.errstate(divide="ignore"):
+        assert_opens_as(1 / -X, x.map(np.negative).map(lambda v: 1 / v))
+
+
+def test_a_map_that_keeps_zeros_sees_only_the_stored_entries_of_the_subset(monkeypatch):
+    sizes = []
+    evaluate = Map.evaluate
+    monkeypatch.setattr(Map, "evaluate", lambda *args: (sizes.append(args[-1].size), evaluate(*args)))
+    z = open_matrix(scipy.sparse.csr_array(X)).map(np.log1p)[:, [7, 2]].standardize(mean=1, scale=2)
+    np.testing.assert_allclose(z, (np.log1p(X[:, [7, 2]]) - 1) / 2, rtol=1e-6)
+    assert sum(sizes) == np.count_nonzero(X[:, [7, 2]])
+
+
+def test_full_rows_among_empty_ones_are_read_within_the_declared_memory(tmp_path):
+    dense = np.zeros((4000, 500), np.float32)
+    dense[:200] = 1
+    x = open_matrix(write_sparse_hdf5(tmp_path / "x.h5ad", dense, chunks=True))
+    view = x.map(np.log1p)[::-1, ::10].view
+    into = np.empty((400, 50), np.float32)
+    view.read(Box(range(400), range(50)), into)
+    tracemalloc.start()
+    view.read(Box(range(3600, 4000), range(50)), into)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert np.array_equal(into, np.log1p(dense[:400, ::10])[::-1])
+    assert peak <= into.size * view.layout.scratch_per_entry
