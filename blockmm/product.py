@@ -18,6 +18,7 @@ from blockmm.errors import InputError
 from blockmm.formats.opening import open_matrix
 from blockmm.forms.base import Form, Sums, Writer, WriterSetup
 from blockmm.forms.dense import DenseForm
+from blockmm.forms.diagonal import Diagonal
 from blockmm.forms.needs import Needs
 from blockmm.kernels.base import Kernel
 from blockmm.kernels.gemm import EMULATED
@@ -72,14 +73,14 @@ class Product:
         destination = open_destination(out, options)
         asked_dtype = destination.dtype or options.dtype
         wants_float64 = asked_dtype == "float64" or options.precision == EMULATED
-        left, right, shape, self_column = open_operands(a, b, options, FLOAT64 if wants_float64 else FLOAT32)
+        left, right, shape, diagonal = open_operands(a, b, options, FLOAT64 if wants_float64 else FLOAT32)
         depth = left.sides[1]
 
         metric = METRICS[options.metric]
         computation = metric.computation(left, right, asked_dtype, options)
         error = metric.entry_error(computation.kernel, depth)
         sums = Sums(
-            shape, computation.delivered_dtype, computation.result_dtype, depth, metric, error, self_column
+            shape, computation.delivered_dtype, computation.result_dtype, depth, metric, error, diagonal
         )
         result_form = form(sums, destination)
         is_selective = result_form.needs(ALL_OF_C).is_selective
@@ -300,11 +301,11 @@ class Product:
 
 def open_operands(
     a: object, b: object, options: Options, least_dtype: DType
-) -> tuple[Matrix, Matrix, ResultShape, int | None]:
+) -> tuple[Matrix, Matrix, ResultShape, Diagonal | None]:
     """Open two operands that can be multiplied, with the metric's transforms in `least_dtype` or wider.
 
-    Returns them as matrices, the shape of their product, and `self_column`. Where A's rows and B's columns
-    are vectors of one stored matrix, that is the column which is A's first row. Otherwise it is None.
+    Returns them as matrices, the shape of their product, and its diagonal. That is None unless A's rows and
+    B's columns are vectors of one stored matrix.
     """
     left = open_matrix(a)
     right = open_matrix(b)
@@ -323,10 +324,11 @@ def open_operands(
     kept = not left.is_vector, not right.is_vector
     left, right = left.two_dimensional(), right.two_dimensional(as_column=True)
     require_aligned(left.labels, right.labels)
-    self_column = left.first_row_in(right.T)
+    positions = left.rows_in_common_source(right.T)
+    diagonal = Diagonal(*positions) if positions else None
     left, right = METRICS[options.metric].transformed(left, right, least_dtype)
     right = right.sharing_view_of(left)
-    return left, right, ResultShape((left.sides[0], right.sides[1]), kept), self_column
+    return left, right, ResultShape((left.sides[0], right.sides[1]), kept), diagonal
 
 
 def score_check_for(metric: str) -> ScoreCheck | None:

@@ -167,7 +167,7 @@ def _whole_files(parts: Sequence[Matrix]) -> list[CallSource]:
         for part in parts
         if isinstance(part.source, CallSource)
         and part.transposed
-        and part.view.shape == part.source.shape
+        and part.selection.is_all_of(part.source.shape)
         and [type(transform) for transform in part.transforms] == [MarkMissing]
     ]
     return files if len(files) == len(parts) else []

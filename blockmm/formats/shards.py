@@ -14,17 +14,19 @@ import numpy as np
 
 from blockmm.errors import InputError, log
 from blockmm.formats.files import digest
-from blockmm.matrix.capabilities import Sequential, Stacked
+from blockmm.matrix.capabilities import Selective, Sequential, Stacked
+from blockmm.matrix.gather import read_selection
 from blockmm.matrix.labels import check_alignment, concatenate_labels
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.queries import is_sequential, scan_by_reading
+from blockmm.matrix.selection import Selection, as_array, positions_of
 from blockmm.matrix.source import Fingerprint, Source
 from blockmm.planning.layout import StorageLayout
 from blockmm.util.dtypes import FLOAT32, Array, is_bfloat16
 from blockmm.util.geometry import Box, cut, overlap
 
 
-class ShardedSource(Stacked, Sequential):
+class ShardedSource(Stacked, Sequential, Selective):
     """Reads each rectangle from the shards that it touches. They may differ in format, type and orientation.
 
     A source is stored row by row. So if most rows are in shards that are stored by column, `by_column` makes
@@ -102,6 +104,21 @@ class ShardedSource(Stacked, Sequential):
                 into[piece.within(box)] = stored
             else:
                 shard.view.read(piece, into[piece.within(box)])
+
+    def read_selection(self, selection: Selection, into: Array) -> None:
+        """Have each shard read its own part, since only it knows where its chunks begin."""
+        if self._by_column:
+            selection, into = selection.T, into.T
+        rows = as_array(selection.rows)
+        owners = np.searchsorted(self._first_rows, rows, "right") - 1
+        for index in np.unique(owners):
+            shard = self._shards[index]
+            is_own = owners == index
+            part = Selection(positions_of(rows[is_own] - self._first_rows[index]), selection.columns)
+            part = part.T if shard.transposed else part
+            stored = np.empty(part.shape, shard.dtype)
+            read_selection(shard.view, part, stored)
+            into[is_own] = stored.T if shard.transposed else stored
 
     def scan(self, entries: int, box: Box | None = None) -> Iterator[tuple[Box, Array]]:
         """Yield a box about `entries` at a time. A scan of everything lets sequential shards stream."""

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from blockmm.errors import InputError
 from blockmm.forms.anomalies import Anomaly
+from blockmm.forms.diagonal import Diagonal
 from blockmm.forms.needs import Needs
 from blockmm.kernels.panels import PanelPair
 from blockmm.matrix.matrix import Matrix
@@ -40,8 +41,7 @@ class Sums(NamedTuple):
     depth: int = 0  # the number of terms in each sum
     metric: Metric = METRICS["dot"]
     error: float = math.inf  # the bound from `Metric.entry_error`
-    # Where the rows and the columns are vectors of one matrix, this is the column of row 0's own vector.
-    self_column: int | None = None
+    diagonal: Diagonal | None = None  # if the rows and the columns are vectors of one matrix
 
 
 class Strip(NamedTuple):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from blockmm.forms.diagonal import Diagonal
 from blockmm.forms.order import Order
 from blockmm.kernels.tensors import bands
 from blockmm.util.dtypes import Array, is_exact
@@ -87,21 +88,20 @@ class Ranking:
         found = np.flatnonzero((ranked >= columns.start) & (ranked < columns.stop))
         return self.rows[rows].start + found // self._k, ranked.take(found), self.values[rows].take(found)
 
-    def fill_with_nans(self, self_column: int | None) -> None:
+    def fill_with_nans(self, excluded: Diagonal | None) -> None:
         """Fill the places that are empty after all of a row was seen.
 
-        Only NaNs were left out, so they take those places, from the lowest column up. `self_column` is given
-        if a vector may not be its own neighbour: row i of C has its own vector in column i + `self_column`.
+        Only NaNs were left out, so they take those places, from the lowest column up. `excluded` is given if
+        a vector may not be its own neighbour.
         """
+        # These first columns hold enough free ones.
+        first_columns = np.arange(self._k + (excluded.most_own_columns if excluded else 0))
         for row in np.flatnonzero(self.columns[:, -1] == NO_COLUMN):
-            taken = list(self.columns[row])
-            if self_column is not None and self.rows[row] + self_column >= 0:
-                taken.append(self.rows[row] + self_column)
-            # The first k + 1 columns hold enough free ones. One more place stands for all later columns.
-            is_free = np.ones(self._k + 2, bool)
-            is_free[np.minimum(taken, self._k + 1)] = False
+            is_free = ~np.isin(first_columns, self.columns[row])
+            if excluded:
+                is_free &= ~excluded.is_on(self.rows[row], first_columns)
             is_empty = self.columns[row] == NO_COLUMN
-            self.columns[row, is_empty] = np.flatnonzero(is_free)[: is_empty.sum()]
+            self.columns[row, is_empty] = first_columns[is_free][: is_empty.sum()]
             self.values[row, is_empty] = np.nan
 
 

@@ -19,11 +19,13 @@ from torch import Tensor
 
 from blockmm.errors import InputError, StorageError, log
 from blockmm.forms.base import Form, Strip, Sums, Writer, WriterSetup
+from blockmm.forms.diagonal import Diagonal
 from blockmm.forms.filter import Capacity, Filter, above_diagonal
 from blockmm.forms.order import Order
 from blockmm.forms.segments import SegmentSorter, segment_key
 from blockmm.forms.selection import SelectionNeeds, anomalies_among, require_selectable
 from blockmm.matrix.matrix import Matrix
+from blockmm.matrix.selection import as_array
 from blockmm.metrics.base import Rescoring
 from blockmm.planning.coverage import Coverage
 from blockmm.planning.problem import Chunks
@@ -47,7 +49,7 @@ class ThresholdForm(Form):
 
     minimum: float  # of the score, which for a distance is its negative
     absolute: bool  # whether only magnitudes count
-    upper: bool  # whether only the entries above the diagonal are wanted
+    upper: Diagonal | None  # if only the entries above this diagonal are wanted
     rescoring: Rescoring | None
 
     @classmethod
@@ -69,10 +71,7 @@ class ThresholdForm(Form):
             raise InputError("metric 'euclidean' takes a maximum, and the others a minimum")
         if not isinstance(bound, numbers.Real) or bound != bound:
             raise InputError(f"{name} is {bound!r}: give a number")
-        if upper and sums.shape.sides[0] != sums.shape.sides[1]:
-            raise InputError(
-                f"upper is for square products, and this one is {format_shape(sums.shape.sides)}"
-            )
+        diagonal = _diagonal_for_upper(sums) if upper else None
         number = int(bound) if isinstance(bound, numbers.Integral) else float(bound)
         least_score = -number if sums.metric.lower_is_better else number
         rescoring = sums.metric.rescoring_for_minimum(sums.dtype, sums.error, least_score)
@@ -80,11 +79,16 @@ class ThresholdForm(Form):
         if rescoring and rescoring.is_optional and sums.error == math.inf:
             log.warning("with strassen, rounding may keep duplicates under a minimum so near to 1")
             rescoring = None
-        return cls(sums, destination, least_score, bool(absolute), bool(upper), rescoring)
+        return cls(sums, destination, least_score, bool(absolute), diagonal, rescoring)
 
     @cached_property
     def order(self) -> Order:
         return Order(self.sums, self.absolute, self.rescoring)
+
+    @property
+    def is_upper_triangle(self) -> bool:
+        """Whether only entries above C's own main diagonal are wanted."""
+        return self.upper is not None and self.upper.offset == 0
 
     def needs(self, coverage: Coverage) -> "ThresholdNeeds":
         return ThresholdNeeds(self)
@@ -103,7 +107,7 @@ class ThresholdForm(Form):
         capacity = Capacity.of(*strip.box.shape)
         cutoffs = self.order.entry_cutoffs(strip.side_input, strip.sums.dtype)
         reaches_below_diagonal = strip.box.rows.stop > strip.box.columns.start
-        if (self.upper or strip.coverage.is_triangular) and reaches_below_diagonal:
+        if (self.is_upper_triangle or strip.coverage.is_triangular) and reaches_below_diagonal:
             strip = above_diagonal(strip, self.order.blank, capacity)
         # All passes are queued on the device before the host waits for any.
         filters = [each.launch(cutoffs) for each in Filter.over(strip, self.order, capacity)]
@@ -135,7 +139,9 @@ class ThresholdForm(Form):
 
         def scores_of(row: int, entries: Array) -> Array:
             if self.upper:
-                entries[: max(0, row + 1 - sample.columns.start)] = np.nan  # They are not eligible.
+                entries[~self.upper.is_above(row, as_array(sample.columns))] = (
+                    np.nan
+                )  # They are not eligible.
             return self.order.scores(entries)
 
         # A thorough check samples whole rows. A quick one looks around one kept entry, if there is any.
@@ -166,10 +172,13 @@ class ThresholdForm(Form):
     @property
     def options(self) -> dict[str, Any]:
         bound = {"maximum": -self.minimum} if self.sums.metric.lower_is_better else {"minimum": self.minimum}
-        return bound | {"absolute": self.absolute, "upper": self.upper}
+        # Stored results are recognised by a hash of these, so the usual diagonal is left out.
+        diagonal = {"diagonal": self.upper.description} if self.upper and not self.is_upper_triangle else {}
+        return bound | {"absolute": self.absolute, "upper": self.upper is not None} | diagonal
 
     def accepts_triangle(self, is_symmetric: bool) -> bool:
-        return self.upper or is_symmetric
+        rows, columns = self.sums.shape.sides
+        return is_symmetric or (self.is_upper_triangle and rows == columns)
 
     def without_rescoring(self) -> Self | None:
         return replace(self, rescoring=None) if self.rescoring and self.rescoring.is_optional else None
@@ -177,6 +186,28 @@ class ThresholdForm(Form):
     def segment_length(self, budget: int) -> int:
         """Return how many records go into a scratch file, so that it takes a 64th of the host budget."""
         return max(16, min(1 << 21, budget // 64 // self.record.itemsize))
+
+
+def _diagonal_for_upper(sums: Sums) -> Diagonal:
+    """Return the diagonal above which `upper` keeps entries, or refuse a product that has none."""
+    sides = sums.shape.sides
+    diagonal = sums.diagonal
+    if sides[0] != sides[1]:
+        if diagonal is None:
+            raise InputError(
+                f"upper is for square products, or for two subsets of one matrix, and this product is "
+                f"{format_shape(sides)}: select both from one x = open_matrix(…)"
+            )
+        return diagonal
+    if diagonal is not None and not diagonal.offset:
+        return diagonal
+    # Programs rely on a square product of two slices having its own diagonal, wherever the slices start.
+    if diagonal is not None:
+        log.warning(
+            "upper keeps the entries above this square product's own diagonal, although its two slices start "
+            "at different positions: leave upper out to have all their pairs"
+        )
+    return Diagonal.main(sides)
 
 
 class ThresholdNeeds(SelectionNeeds):
@@ -217,6 +248,8 @@ class ThresholdWriter(Writer):
         # Where one triangle is computed and both are wanted, each entry is also stored transposed.
         self._is_mirrored = setup.coverage.is_triangular and not form.upper
         self._copies = 2 if self._is_mirrored else 1
+        # Where the vectors are out of order, either an entry of the triangle or its transpose is wanted.
+        self._may_transpose = setup.coverage.is_triangular and bool(form.upper) and not form.is_upper_triangle
 
         self._lock = threading.Lock()  # for the next three
         self._tiles_by_thread: dict[int, _TileEntries] = defaultdict(_TileEntries)
@@ -246,10 +279,13 @@ class ThresholdWriter(Writer):
         form = self._form
         rows, columns, values, nan_flag = parts
         passes = form.order.scores(values) >= form.least_passing
-        if form.upper:
-            passes &= columns > rows
-        elif self._is_mirrored:
+        if self.setup.coverage.is_triangular:
             passes &= columns >= rows
+        if form.upper:
+            if self._may_transpose:
+                stays = form.upper.is_above(rows, columns)
+                rows, columns = np.where(stays, rows, columns), np.where(stays, columns, rows)
+            passes &= form.upper.is_above(rows, columns)
         found = np.empty(np.count_nonzero(passes), self._record)
         found["rows"] = rows[passes]
         found["columns"] = columns[passes]

@@ -20,12 +20,14 @@ from torch import Tensor
 from blockmm.errors import InputError, log
 from blockmm.forms.base import Form, Strip, Sums, Writer, WriterSetup
 from blockmm.forms.candidates import top_k_candidates
+from blockmm.forms.diagonal import Diagonal
 from blockmm.forms.filter import Candidates, Capacity, above_diagonal
 from blockmm.forms.order import Order
 from blockmm.forms.ranking import MERGING_BYTES, Ranking
 from blockmm.forms.row_bands import RowBandWriter
 from blockmm.forms.selection import SelectionNeeds, anomalies_among, require_selectable
 from blockmm.matrix.matrix import Matrix
+from blockmm.matrix.selection import as_array
 from blockmm.planning.coverage import ALL_OF_C, Coverage
 from blockmm.planning.machine import Processor
 from blockmm.planning.problem import Chunks
@@ -52,7 +54,7 @@ class TopKForm(Form):
     """Keeps each row's `k` best entries. In a triangle, the columns choose as the rows do."""
 
     k: int
-    self_column: int | None  # if row i may not choose its own column, which is i plus this
+    excluded: Diagonal | None  # if a row may not choose its own vector
     absolute: bool = False
 
     @classmethod
@@ -61,24 +63,34 @@ class TopKForm(Form):
     ) -> Self:
         """Make the form that the user's arguments ask for, or refuse them."""
         require_selectable(sums, destination, absolute)
-        most = sums.shape.sides[1] - (1 if exclude_self else 0)
+        excluded = (sums.diagonal or Diagonal.main(sums.shape.sides)) if exclude_self else None
+        most = sums.shape.sides[1] - (excluded.most_own_columns if excluded else 0)
         if not isinstance(k, int | np.integer) or isinstance(k, bool) or not 1 <= k <= most:
             raise InputError(
                 f"k is {k!r}, and each row has {most:,} entries to choose from: give an int from 1 to that"
             )
-        if exclude_self and sums.self_column is None and len({*sums.shape.sides}) > 1:
+        if exclude_self and sums.diagonal is None and len({*sums.shape.sides}) > 1:
             log.warning(
                 "exclude_self drops column i from row i of this %s product. If the queries are part of the "
-                "corpus, slice them from it, as in x = open_matrix(…); topk(x[100:200], x.T, …)",
+                "corpus, select them from it, as in x = open_matrix(…); topk(x[100:200], x.T, …)",
                 format_shape(sums.shape.sides),
             )
-        return cls(
-            sums, destination, int(k), (sums.self_column or 0) if exclude_self else None, bool(absolute)
-        )
+        return cls(sums, destination, int(k), excluded, bool(absolute))
 
     @cached_property
     def order(self) -> Order:
         return Order(self.sums, self.absolute, self.sums.metric.rescoring(self.sums.dtype, self.sums.error))
+
+    @property
+    def _filtered_count(self) -> int:
+        """How many of a row's best entries the device lets through.
+
+        A diagonal that is not straight cannot be blanked there. So its entries may take some of the places,
+        and are dropped by the writer.
+        """
+        if self.excluded is None or self.excluded.offset is not None:
+            return self.k
+        return self.k + self.excluded.most_own_columns
 
     def needs(self, coverage: Coverage) -> "TopKNeeds":
         return TopKNeeds(self, coverage)
@@ -94,15 +106,15 @@ class TopKForm(Form):
         assert strip.side_input is not None
         rows, columns = strip.box
         capacity = Capacity.of(*strip.box.shape)
-        if self.self_column is not None:
+        if self.excluded and self.excluded.offset is not None:
             # Each row's own column lies on this diagonal of the strip, which gets the lowest score.
-            offset = rows.start + self.self_column - columns.start
+            offset = rows.start + self.excluded.offset - columns.start
             if -len(rows) < offset < len(columns):
                 strip.sums.diagonal(offset).fill_(self.order.blank)
         if strip.coverage.is_triangular:
             yield from self._candidates_of_both_sides(strip, strip.side_input, capacity)
         else:
-            yield from top_k_candidates(strip, strip.side_input, self.k, self.order, capacity)
+            yield from top_k_candidates(strip, strip.side_input, self._filtered_count, self.order, capacity)
 
     def _candidates_of_both_sides(
         self, strip: Strip, cutoffs: Tensor, capacity: Capacity
@@ -110,7 +122,7 @@ class TopKForm(Form):
         """Yield the candidates of a strip's rows, and then of its columns, whose cutoffs follow the rows'."""
 
         def candidates(side: Strip, side_cutoffs: Tensor) -> Iterator[Candidates]:
-            return top_k_candidates(side, side_cutoffs, self.k, self.order, capacity)
+            return top_k_candidates(side, side_cutoffs, self._filtered_count, self.order, capacity)
 
         rows, columns = strip.box
         row_cutoffs, column_cutoffs = cutoffs[: len(rows)], cutoffs[len(rows) :]
@@ -138,8 +150,8 @@ class TopKForm(Form):
     def options(self) -> dict[str, Any]:
         # Stored results are recognised by a hash of these, so their form must not change. Hence "triangle"
         # stays, as a constant, since that is the planner's choice; and the unusual ones appear only if set.
-        unusual = {"absolute": self.absolute, "self_column": self.self_column}
-        options = {"k": self.k, "exclude_self": self.self_column is not None, "triangle": False}
+        unusual = {"absolute": self.absolute, "self_column": self.excluded and self.excluded.description}
+        options = {"k": self.k, "exclude_self": self.excluded is not None, "triangle": False}
         return options | {name: value for name, value in unusual.items() if value}
 
     def checking_bytes(self, claim: Claim, chunks: Chunks) -> int:
@@ -160,8 +172,8 @@ class TopKForm(Form):
 
         def scores_of(row: int, entries: Array) -> Array:
             scores = self.order.scores(entries)
-            if self.self_column is not None and (own := row + self.self_column) in sample.columns:
-                scores[own - sample.columns.start] = -np.inf
+            if self.excluded:
+                scores[self.excluded.is_on(row, as_array(sample.columns))] = -np.inf
             return scores
 
         sample = sample_rows(claim, memory)
@@ -236,7 +248,7 @@ class TopKWriter(RowBandWriter[Ranking]):
         return Ranking(rows, self._form.k, self._form.order)
 
     def final_arrays(self, state: Ranking) -> dict[str, Array]:
-        state.fill_with_nans(self._form.self_column)
+        state.fill_with_nans(self._form.excluded)
         return {"indices": state.columns, "values": state.values}
 
     def side_input(self, box: Box) -> Array:
@@ -251,8 +263,8 @@ class TopKWriter(RowBandWriter[Ranking]):
     def put(self, box: Box, parts: tuple[Array, ...]) -> int:
         rows, columns, values, nan_flag = parts
         is_eligible = columns != _NOT_ELIGIBLE
-        if self._form.self_column is not None:
-            is_eligible &= columns != rows + self._form.self_column
+        if self._form.excluded:
+            is_eligible &= ~self._form.excluded.is_on(rows, columns)
         if not is_eligible.all():
             rows, columns, values = rows[is_eligible], columns[is_eligible], values[is_eligible]
         self.anomalies |= anomalies_among(values, nan_flag)

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from blockmm.errors import InputError, log, quoted
+from blockmm.matrix.selection import Indices
 from blockmm.util.dtypes import Array
 from blockmm.util.geometry import ceil_div
 
@@ -150,7 +151,7 @@ class _Slice:
 
     def __call__(self) -> Iterator[Array]:
         if not isinstance(self.part, slice):
-            yield self.whole._array()[self.part]
+            yield from self._gather(self.part)
             return
         length = len(self.whole._array()) if self.whole.length is None else self.whole.length
         positions = range(length)[self.part]
@@ -162,6 +163,19 @@ class _Slice:
             offset = 0
             remaining -= len(selected)
             if not remaining:
+                return
+
+    def _gather(self, positions: Array) -> Iterator[Array]:
+        """Yield the labels at some positions, in one pass. They are held at once only if out of order."""
+        if not Indices(positions).is_sorted:
+            distinct, order = np.unique(positions, return_inverse=True)
+            yield np.concatenate(list(self._gather(distinct)))[order]
+            return
+        for number, piece in enumerate(self.whole.pieces()):
+            first = number * PIECE_LENGTH
+            start, stop = np.searchsorted(positions, [first, first + PIECE_LENGTH])
+            yield piece[positions[start:stop] - first]
+            if stop == len(positions):
                 return
 
 
@@ -283,7 +297,7 @@ def _compare(ours: Labels, theirs: Labels) -> tuple[str | None, bool]:
         with suppress(TypeError):  # pandas's NA is neither equal nor unequal, so it is compared as text.
             if np.array_equal(our_piece, their_piece):
                 continue
-        left, right = _as_text(our_piece), _as_text(their_piece)
+        left, right = as_text(our_piece), as_text(their_piece)
         hash_difference += sum(map(hash, left)) - sum(map(hash, right))
         differing = (index for index, pair in enumerate(zip(left, right, strict=False)) if pair[0] != pair[1])
         if example is None and (index := next(differing, None)) is not None:
@@ -292,7 +306,7 @@ def _compare(ours: Labels, theirs: Labels) -> tuple[str | None, bool]:
     return example, example is not None and hash_difference == 0
 
 
-def _as_text(values: Array) -> list[str]:
+def as_text(values: Array) -> list[str]:
     """Convert labels to strings, so that those of any two types can be compared."""
     if values.dtype.kind == "M":
         values = values.astype("datetime64[ns]")  # Equal dates must be spelt alike, whatever their unit.

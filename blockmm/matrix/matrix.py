@@ -20,7 +20,7 @@ from blockmm.errors import BudgetError, InputError
 from blockmm.matrix import queries
 from blockmm.matrix.array_labels import labels_of_statistic, remember_labels
 from blockmm.matrix.capabilities import Copy, Stacked
-from blockmm.matrix.keys import positions_for
+from blockmm.matrix.keys import keys_for_sides, positions_for
 from blockmm.matrix.labels import UNLABELLED, Labels, Sides, check_alignment
 from blockmm.matrix.map_operands import record_map
 from blockmm.matrix.mapped import Combined
@@ -197,17 +197,29 @@ class Matrix:
         return replace(self, is_vector=False, transposed=as_column) if self.is_vector else self
 
     def __getitem__(self, key: Any) -> "Matrix":
-        """Return a lazy part of the matrix."""
-        keys = key if isinstance(key, tuple) else (key,)
-        if len(keys) > len(self.shape) or not all(
-            isinstance(each, slice | list | np.ndarray) for each in keys
-        ):
-            raise InputError(
-                f"a matrix takes one slice for each side, not {key!r:.60}: write x[3:4] for a row"
-            )
+        """Select rows and columns lazily, with their labels.
+
+        Parameters
+        ----------
+        key
+            One key for the rows, or one for the rows and one for the columns. Each is a slice with any step,
+            a boolean mask, or a list or array of positions or of labels, in any order and with repeats.
+            Integers are positions, and strings are labels. Two arrays select a rectangle, as `np.ix_` does.
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> x = blockmm.open_matrix(np.arange(12).reshape(3, 4))
+        >>> np.asarray(x[[True, False, True], [3, 0]]).tolist()
+        [[3, 0], [11, 8]]
+        """
+        keys = keys_for_sides(key, len(self.shape))
         if self.is_vector:
             keys = (slice(None), *keys)
-        part = Selection(*map(positions_for, (*keys, slice(None), slice(None)), self.sides))
+        sides = [
+            f"the {side} of {self.name}" for side in ("rows", "entries" if self.is_vector else "columns")
+        ]
+        part = Selection(*map(positions_for, keys, self.sides, self.labels, sides))
         return self.subset(part.T if self.transposed else part)
 
     def subset(self, part: Selection) -> "Matrix":
@@ -224,19 +236,15 @@ class Matrix:
             source_labels=(row_labels[as_index(part.rows)], column_labels[as_index(part.columns)]),
         )
 
-    def first_row_in(self, other: "Matrix") -> int | None:
-        """Return which of `other`'s rows this matrix's first row is, or would be if `other` were longer.
+    def rows_in_common_source(self, other: "Matrix") -> tuple[Positions, Positions] | None:
+        """Return where this matrix's rows lie in the stored matrix, and where those of `other` do.
 
         Return None unless both are rows of one stored matrix, with the same columns.
         """
         if self.source.identity != other.source.identity or self.transposed != other.transposed:
             return None
         ours, theirs = (each.selection.T if each.transposed else each.selection for each in (self, other))
-        if ours.columns != theirs.columns:
-            return None
-        if isinstance(ours.rows, range) and isinstance(theirs.rows, range):
-            return ours.rows.start - theirs.rows.start
-        return 0 if ours.rows == theirs.rows else None
+        return (ours.rows, theirs.rows) if ours.columns == theirs.columns else None
 
     def _oriented(self, box: Box) -> Box:
         """Convert a box from the source's orientation to the matrix's, or back."""

@@ -35,6 +35,11 @@ class Indices:
     def __hash__(self) -> int:
         return hash(self.digest)
 
+    @property
+    def is_sorted(self) -> bool:
+        """Whether no position is lower than the one before it."""
+        return bool((self.array[1:] >= self.array[:-1]).all())
+
     @cached_property
     def digest(self) -> str:
         """The SHA-256 of the positions as little-endian int64. Stored fingerprints contain it."""

@@ -21,7 +21,7 @@ from blockmm.errors import InputError, log
 from blockmm.matrix.mean_and_scale import MeanAndScale
 from blockmm.matrix.moments import bytes_per_line
 from blockmm.matrix.queries import prepare_sources, resident_bytes, stored_source
-from blockmm.matrix.selection import Selection
+from blockmm.matrix.selection import Selection, as_index
 from blockmm.matrix.source import Fingerprint, Source
 from blockmm.matrix.statistics import Kind, measure, wanted_for
 from blockmm.matrix.statistics_cache import CacheSlot, MomentsCache
@@ -164,8 +164,9 @@ class CentreAndScale(AffineTransform, MeasuredTransform):
 
     def mean_and_scale(self, part: Selection) -> MeanAndScale:
         assert self._measured
-        mean, scale = map(part.take_broadcast, (self._measured.mean, self._measured.scale))
-        return self._measured._replace(mean=mean, scale=scale)
+        lines = as_index(part[1 - self._axis])
+        index = (slice(None), lines) if self._axis == 0 else (lines, slice(None))
+        return self._measured._replace(mean=self._measured.mean[index], scale=self._measured.scale[index])
 
     def measuring_bytes(self, input_view: Source) -> int:
         return 0 if CacheSlot(input_view, self.description).recall() else self._bytes_to_scan(input_view)

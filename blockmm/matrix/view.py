@@ -12,9 +12,9 @@ from dataclasses import replace
 import numpy as np
 
 from blockmm.matrix.capabilities import Copy, FileAligned, Preparable, Selective, ZeroCopy
-from blockmm.matrix.gather import read_selection
+from blockmm.matrix.gather import layout_of_selection, read_selection
 from blockmm.matrix.reordered import ReorderedSource
-from blockmm.matrix.selection import Positions, Selection
+from blockmm.matrix.selection import Indices, Positions, Selection
 from blockmm.matrix.source import Fingerprint, Source
 from blockmm.matrix.sparse import Sparse, split_off_sparse_steps
 from blockmm.matrix.transforms import MeasuredTransform, Transform, with_view_step
@@ -64,10 +64,7 @@ class View(FileAligned, ZeroCopy, Selective, Preparable):
         # Reads start from a base, which has had the first few transforms already if the source is sparse.
         steps = list(zip(transforms, self.parts_of_domains(Selection.of(self.shape)), strict=True))
         self._base, self._in_base, self._steps_in_base = split_off_sparse_steps(source, selection, steps)
-        self.layout = self._base.layout
-        if not self._in_base.box:
-            scratch = source.layout.scratch_per_entry + 2 * source.dtype.itemsize
-            self.layout = replace(source.layout, scratch_per_entry=scratch, is_zero_copy=False)
+        self.layout = layout_of_selection(self._base, self._in_base)
         self._measured_transforms = [each for each in transforms if isinstance(each, MeasuredTransform)]
         # What is read by a device that applies the last transform itself. It is made once, because
         # operands share their cached blocks only if they read the very same object.
@@ -146,7 +143,14 @@ class View(FileAligned, ZeroCopy, Selective, Preparable):
 
     @property
     def resident_bytes(self) -> int:
-        return sum(transform.resident_bytes for transform in self.transforms)
+        return self._index_bytes + sum(transform.resident_bytes for transform in self.transforms)
+
+    @property
+    def _index_bytes(self) -> int:
+        """The memory of the index arrays, of which one may serve in several selections."""
+        selections = [self.selection, *self.subsets, *(transform.domain for transform in self.transforms)]
+        arrays = {id(side): side.array for each in selections for side in each if isinstance(side, Indices)}
+        return sum(array.nbytes for array in arrays.values())
 
     @property
     def preparing_bytes(self) -> int:
@@ -155,6 +159,7 @@ class View(FileAligned, ZeroCopy, Selective, Preparable):
     def prepare(self, memory: int) -> int:
         """Take each measured transform's statistics in turn, within `memory`, and return the bytes read."""
         bytes_read = 0
+        memory -= self._index_bytes
         for transform in self._measured_transforms:
             bytes_read += transform.measure(self._input_of(transform), memory)
             memory -= transform.resident_bytes

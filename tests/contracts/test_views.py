@@ -47,6 +47,8 @@ WRAPPERS = {
     "rows": (lambda x: x[2:-1], lambda x: x[2:-1]),
     "columns": (lambda x: x[:, 1:], lambda x: x[:, 1:]),
     "a slice of a transposed slice": (lambda x: x[1:].T[2:, :-1], lambda x: x[1:].T[2:, :-1]),
+    "scattered": (lambda x: x[[9, 2, 2, -1, 5], ::-2], lambda x: x[[9, 2, 2, -1, 5], ::-2]),
+    "scattered shards": (lambda x: open_matrix([x[:5], x[5:]])[::-3, 1::2], lambda x: x[::-3, 1::2]),
     "one shard": (lambda x: open_matrix([x]), unchanged),
     "two shards": (lambda x: open_matrix([x[:5], x[5:]]), unchanged),
     "kept": (kept, unchanged),
@@ -61,6 +63,10 @@ VIEWS = WRAPPERS | {
     "standardised twice": (
         lambda x: x[1:].standardize()[:, 2:].standardize(1)[1:],
         lambda x: standardised(standardised(x[1:])[:, 2:].T).T[1:],
+    ),
+    "standardised between subsets": (
+        lambda x: x[[7, 1, 1, 4]].standardize(1)[[3, 0, 2], ::2],
+        lambda x: standardised(x[[7, 1, 1, 4]].T).T[[3, 0, 2], ::2],
     ),
     "shards of standardised": (
         lambda x: open_matrix([x.standardize()[:5], x[5:].standardize()]),

@@ -401,12 +401,6 @@ def test_slices_have_statistics_and_results_of_their_own():
         blockmm.matmul(matrix[20:], matrix.T, "c.zarr")
 
 
-@pytest.mark.parametrize("key", [3, np.s_[::2], [1, 2], np.s_[:, :, :], np.s_["a":], ...], ids=str)
-def test_other_indices_are_refused(key):
-    with pytest.raises(ValueError, match="one slice with a step of 1"):
-        blockmm.open_matrix(np.eye(5))[key]
-
-
 @pytest.mark.parametrize("dtype", ["int64", "uint64"])
 def test_integers_that_float64_would_round_are_refused(device, dtype):
     vectors = np.array([[2**53 + 1, 0], [2**53, 0]], dtype)
