@@ -9,7 +9,8 @@ import xarray
 from bed_reader import to_bed
 
 import blockmm
-from blockmm import InputError, open_matrix
+from blockmm import open_matrix
+from blockmm.errors import BudgetError, InputError
 from blockmm.formats.raw import RawSource
 from blockmm.formats.zarr_source import ZarrSource
 from blockmm.matrix import gather, queries
@@ -246,7 +247,7 @@ def test_reordered_genotype_files_are_not_joined_as_whole_ones():
 def test_index_arrays_count_in_the_budget():
     matrix = open_matrix(saved("x", X))[np.zeros(1_000_000, int)]
     assert queries.resident_bytes(matrix.view) == 8_000_000
-    with pytest.raises(blockmm.BudgetError):
+    with pytest.raises(BudgetError):
         blockmm.matmul(matrix.T, matrix, host_memory="6MB")
 
 
