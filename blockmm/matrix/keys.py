@@ -64,7 +64,7 @@ def _as_vector(key: Any, side: str) -> Array:
         raise InputError(
             f"a subset keeps both sides, so one of {side} is selected by a list: write [{example!s:.60}]"
         )
-    if np.ma.is_masked(key):
+    if isinstance(key, np.ma.MaskedArray) and np.ma.is_masked(key):
         raise InputError(f"the key for {side} has masked entries: fill them, as with .filled(False)")
     # NumPy would turn a list that mixes numbers and strings into strings.
     values = np.fromiter(key, object, len(key)) if isinstance(key, list | tuple) else np.asarray(key)

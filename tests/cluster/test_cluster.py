@@ -79,6 +79,17 @@ def test_equal_to_a_local_run(client):
     assert "8 tasks" in repr(result.plan)
 
 
+def test_subsets_and_their_diagonal_travel_to_the_workers(client):
+    x, rows = integers((150, 40)), np.random.default_rng(0).integers(150, size=120)
+    subset = blockmm.open_matrix(saved("x", x))[rows, ::2]
+    scores = product(x[rows, ::2], x[rows, ::2].T)
+    top = blockmm.topk(subset, subset.T, "top.zarr", k=3, exclude_self=True, client=client)
+    others = np.where(rows == rows[:, None], -np.inf, scores)
+    assert np.array_equal(top.indices, np.argsort(-others, stable=True)[:, :3])
+    over = blockmm.threshold(subset, subset.T, "over.zarr", minimum=30, upper=True, client=client)
+    assert np.array_equal([over.rows, over.columns], np.nonzero((scores >= 30) & (rows > rows[:, None])))
+
+
 def test_the_other_operations_and_options(client):
     x, addend = integers((150, 40)), integers((150, 150), 1)
     scores, matrix = product(x, x.T), blockmm.open_matrix(saved("x", x))

@@ -266,7 +266,7 @@ def test_fingerprints_tell_subsets_apart_and_keep_their_form():
     assert pickle.loads(pickle.dumps(standard)).fingerprint() == standard.fingerprint()
 
 
-def test_only_the_same_subset_resumes():
+def test_only_the_same_subset_resumes(notices):
     x = integers((200, 20))
     saved("x", x)
 
@@ -279,4 +279,4 @@ def test_only_the_same_subset_resumes():
         run(np.s_[1::2])
     result = run(np.arange(0, 200, 2))
     assert np.array_equal(result, product(x[::2], x[::2].T))
-    assert result.stats.resumed
+    assert "resuming" in notices()
