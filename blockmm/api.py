@@ -170,7 +170,7 @@ def topk(
     """Find the `k` largest entries of each row of `a @ b`, sorted, and their columns.
 
     With `metric="euclidean"` it finds the smallest distances instead. `exclude_self` never chooses the
-    diagonal or, if `a` is a slice of the corpus, the query itself. `absolute` compares magnitudes. `out` is
+    diagonal or, if `a` is a subset of the corpus, the query itself. `absolute` compares magnitudes. `out` is
     the path or URL of a zarr group, a .csv, .tsv or .parquet file, or None.
     """
     options = Options.parse(locals())
@@ -210,8 +210,8 @@ def threshold(
 ) -> Entries:
     """Find the entries of `a @ b` that are at least `minimum`, or the distances that are at most `maximum`.
 
-    `absolute` compares magnitudes, and `upper` keeps only entries above the diagonal. `out` is as in
-    `topk`.
+    `absolute` compares magnitudes, and `upper` keeps only entries above the diagonal or, for two subsets
+    of one matrix, the pairs whose second vector comes later in it. `out` is as in `topk`.
     """
     options = Options.parse(locals())
     form = partial(ThresholdForm.of, minimum=minimum, maximum=maximum, absolute=absolute, upper=upper)

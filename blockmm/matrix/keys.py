@@ -83,7 +83,7 @@ def _with_common_type(items: Array, side: str) -> Array:
         raise InputError(f"{side} are selected by {_KINDS_OF_KEY}, not by a list of lists")
     if not any(issubclass(each, numbers.Number | np.bool_) for each in types):
         return items
-    if not all(issubclass(each, numbers.Integral) and each is not bool for each in types):
+    if bool in types or not all(issubclass(each, numbers.Integral) for each in types):
         listed = ", ".join(sorted(each.__name__ for each in types))
         raise InputError(
             f"the key for {side} holds values of type {listed}: give only integers, only booleans or only "
