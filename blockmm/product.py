@@ -22,13 +22,12 @@ from blockmm.forms.diagonal import Diagonal
 from blockmm.forms.needs import Needs
 from blockmm.kernels.base import Kernel
 from blockmm.kernels.gemm import EMULATED
-from blockmm.kernels.normalising import Standardization
+from blockmm.kernels.on_device import Split, for_cpus, split
 from blockmm.kernels.panels import PanelTransform
 from blockmm.matrix.labels import Sides, require_aligned
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.queries import foreign_objects, notes_of, overlaps, preparing_bytes, resident_bytes
 from blockmm.matrix.source import Source
-from blockmm.matrix.standardized import Normalization
 from blockmm.metrics.naming import METRICS
 from blockmm.options import Options
 from blockmm.planning.coverage import ALL_OF_C, UPPER_TRIANGLE, Coverage
@@ -181,20 +180,20 @@ class Product:
         """Return the host memory that the result and the inputs hold before any buffer is planned."""
         return self.needs.held_bytes(budget) + sum(resident_bytes(source) for source in self.sources)
 
-    def _on_device(self, side: Side) -> Normalization | None:
-        """Return an operand's last transform, if the kernel applies it."""
-        matrix = self.a if side == "a" else self.b
-        return matrix.normalization if self.kernel.upload(side).is_untransformed else None
+    def for_cpus(self) -> "Product":
+        """Return the same product as it is best computed where there is no GPU."""
+        return replace(self, kernel=for_cpus(self.kernel))
+
+    def _split(self, side: Side) -> Split:
+        return split(self.kernel, side, self.a if side == "a" else self.b)
 
     def streamed(self, side: Side) -> Source:
         """Return what is read and uploaded of an operand, without any transform that the kernel applies."""
-        transform = self._on_device(side)
-        return transform.input if transform else (self.a if side == "a" else self.b).view
+        return self._split(side).streamed
 
     def panel_transform(self, side: Side, box: Box) -> PanelTransform | None:
         """Return the transform that the kernel applies to a rectangle of `streamed`, as it is stored."""
-        transform = self._on_device(side)
-        return Standardization(transform.mean_and_scale(box)) if transform else None
+        return self._split(side).transform_of(box)
 
     def problem(self, history: History, access: Mapping[Side, Access] | None = None) -> Problem:
         """Describe, in plain numbers for the planner, what `history` leaves to be done.
@@ -215,7 +214,7 @@ class Product:
                 rows_follow_depth=matrix.transposed == (side == "b"),
                 # A panel must be copied if it is converted, or if the kernel scales its rows or columns.
                 is_usable_in_place=source.dtype == upload.dtype and not self.kernel.traits.scales_lines,
-                has_parameters=upload.has_parameters,
+                parameter_rows=upload.parameter_rows,
                 access=access[side] if access else Access(),
             )
 

@@ -30,7 +30,7 @@ from blockmm.errors import DeviceError, InputError, NoDeviceLeftError, quoted
 from blockmm.formats.dask import DaskSource, store_dask
 from blockmm.forms.base import Writer
 from blockmm.matrix.described import DescribedSource
-from blockmm.matrix.queries import locations_of, prepare_sources, stored_source
+from blockmm.matrix.queries import has_statistics, locations_of, prepare_sources, stored_source
 from blockmm.matrix.source import Source
 from blockmm.options import Options
 from blockmm.planning.cluster import plan_cluster
@@ -170,7 +170,7 @@ class ClusterRuntime(Runtime):
             return stored.get(source.identity, source)
 
         product = product.with_stored(store_if_lazy)
-        if any(matrix.normalization for matrix in product.operands.values()):
+        if any(map(has_statistics, product.sources)):
             product, bytes_read = self.call(_prepare_on_worker, product)
             timeline.count("bytes_read", bytes_read)
         return product

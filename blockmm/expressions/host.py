@@ -2,27 +2,36 @@
 
 Written out in NumPy, each operation would allocate an array as large as the block and stream it through main
 memory. Here each entry is fetched once and stored once, however many operations there are.
+
+The values are NumPy's to the last bit, but for the two functions of `_BY_TORCH`.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
-from blockmm.expressions.graph import CONSTANT, INPUT, Expression, Varies
+from blockmm.expressions.graph import CONSTANT, INPUT, Expression, Node, Varies
 from blockmm.expressions.operations import OPERATIONS
-from blockmm.util.dtypes import Array, is_exact
+from blockmm.util.arrays import as_tensor
+from blockmm.util.dtypes import FLOAT32, FLOAT64, Array, is_exact
+from blockmm.util.thread_pools import one_torch_thread
 
 # The buffers of one piece take about so much together. Smaller pieces spend their time in Python.
 _PIECE_BYTES = 512 << 10
 # A piece is at most this share of a block, so that the temporaries are small beside the block.
 _MIN_PIECES = 8
 _MIN_PIECE_ENTRIES = 1 << 12
+# Without AVX-512, NumPy computes these an entry at a time, and torch is two to eight times as fast. With each
+# goes the reduction that finds the argument which is the first to be out of its range.
+_BY_TORCH: dict[str, np.ufunc] = {"log1p": np.fmin, "expm1": np.fmax}
 
 
 def scratch_per_entry(expression: Expression) -> int:
     """Return the bytes that `evaluate` holds for each entry of a block, unless the block is tiny."""
-    # Beside the buffers, `np.where` returns a new array, and the search for lost values makes masks.
+    # Beside the buffers, `where` takes a temporary, and the search for lost values makes masks.
     widest = max(node.dtype.itemsize for node in expression.nodes)
     return -(-(expression.buffers(in_place=True).temporary_bytes + widest + 2) // _MIN_PIECES)
 
@@ -36,7 +45,8 @@ def evaluate(expression: Expression, inputs: Mapping[int, Array], out: Array) ->
     raised: set[str] = set()
     if not out.size:
         return raised
-    with np.errstate(all="call", under="ignore", call=lambda error, _: raised.add(error)):
+    # The callers are readers, of which there is one for each core already.
+    with one_torch_thread(), np.errstate(all="call", under="ignore", call=lambda error, _: raised.add(error)):
         known = _known_before_passes(expression, inputs)
         raised_by_vectors = set(raised)
         errors: set[str] = set()
@@ -74,7 +84,7 @@ def _run_passes(
     height = min(out.shape[0], entries // width)
     temporaries = [np.empty(height * width, dtype) for dtype in buffers.dtypes[1:]]
     steps = [
-        (position, OPERATIONS[node.operation].numpy, node.arguments, buffers.of_node[position])
+        (position, _function(node), node.arguments, buffers.of_node[position])
         for position, node in enumerate(expression.nodes)
         if position in buffers.of_node
     ]
@@ -90,6 +100,23 @@ def _run_passes(
                 values[position] = targets[buffer]
                 function(*[values[each] for each in arguments], out=targets[buffer])
             yield results
+
+
+def _function(node: Node) -> Callable[..., Any]:
+    """Return the quickest function for a node, which takes the node's arguments and `out`."""
+    if node.operation in _BY_TORCH and node.dtype in (FLOAT32, FLOAT64):
+        return partial(_by_torch, node.operation)
+    return OPERATIONS[node.operation].numpy
+
+
+def _by_torch(name: str, values: Array, out: Array) -> None:
+    # torch reports no floating-point errors, so NumPy is given the one argument that could raise any.
+    OPERATIONS[name].numpy(_BY_TORCH[name].reduce(values, axis=None))
+    # torch cannot address every array, such as one that runs backwards, but it can always address `out`.
+    if values is not out:
+        out[...] = values
+    results = as_tensor(out)
+    getattr(torch, name)(results, out=results)
 
 
 def broadcast_part(values: Any, part: tuple[Any, Any]) -> Any:

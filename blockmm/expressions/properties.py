@@ -1,17 +1,18 @@
 """Prove things about an expression without evaluating it for every entry of a matrix.
 
-Each test is cautious: True is certain, and False may only mean that no proof was found.
+Each answer is cautious: True is certain, and False may only mean that no proof was found.
 """
 
 import math
 from collections.abc import Hashable, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from blockmm.expressions.graph import CONSTANT, INPUT, Expression, Node, Varies
 from blockmm.expressions.operations import OPERATIONS
-from blockmm.util.dtypes import Array
+from blockmm.util.dtypes import Array, is_exact, unit_roundoff
 
 _MAX_COMBINATIONS = 1 << 16  # of the values of a row vector and a column vector, that are tried
 
@@ -103,3 +104,24 @@ def is_symmetric(expression: Expression, operands: Mapping[int, Array]) -> bool:
         return found[-1]
 
     return number_of_result(transposed=False) == number_of_result(transposed=True)
+
+
+@lru_cache(maxsize=64)  # The check of every step asks.
+def library_difference(expression: Expression) -> float:
+    """Bound the relative difference between NumPy's results and torch's, to first order.
+
+    It is 0 if every operation is rounded as IEEE 754 prescribes. It is infinite if the last digits of a
+    function may be magnified without bound, as by the subtraction in `np.exp(v) - 1`, or by a comparison.
+    """
+    differences: list[float] = []
+    for node in expression.nodes:
+        difference = 0.0
+        if node.is_computed:
+            operation = OPERATIONS[node.operation]
+            ulp = 2 * unit_roundoff(node.dtype)
+            difference = operation.ulps * ulp
+            if inherited := sum(differences[each] for each in node.arguments):
+                # Arguments that differ may also be rounded in different directions.
+                difference += math.inf if is_exact(node.dtype) else operation.condition * inherited + ulp
+        differences.append(difference)
+    return differences[-1]

@@ -4,7 +4,7 @@ Types are promoted by NumPy's own rules as each operation is recorded. Whatever 
 an error, so that a function is never silently taken for another.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from operator import or_
 from typing import Any, NoReturn
@@ -15,10 +15,25 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from blockmm.errors import InputError
 from blockmm.expressions.graph import CONSTANT, INPUT, Expression, Node, Varies
 from blockmm.expressions.operations import OPERATIONS
-from blockmm.util.dtypes import FLOAT64, INT64, DType, as_dtype, is_exact, native_numeric
+from blockmm.util.dtypes import (
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    DType,
+    as_dtype,
+    is_bfloat16,
+    is_exact,
+    native_numeric,
+)
 
 _BOOL: DType = np.dtype(bool)
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
+# These are recorded as comparisons, since torch's own versions cannot write to a tensor that they are given.
+_CLASSIFIERS: dict[np.ufunc, Callable[[Any], "Symbol"]] = {
+    np.isnan: lambda value: np.not_equal(value, value),
+    np.isinf: lambda value: abs(value) == np.inf,
+    np.isfinite: lambda value: abs(value) < np.inf,
+}
 _ALLOWED = "use operators, NumPy's ufuncs, np.where, np.clip and astype"
 _PASS_STATISTICS = "compute it beforehand, as with describe(), and pass it to map"
 
@@ -174,7 +189,7 @@ class Recorder:
             )
         )
 
-    def replay(self, expression: Expression, inputs: Sequence[Symbol]) -> Symbol:
+    def replay(self, expression: Expression, inputs: Mapping[int, Symbol]) -> Symbol:
         """Record an earlier expression again, on other inputs of the same types. This composes two maps."""
         positions: list[int] = []
         for node in expression.nodes:
@@ -190,6 +205,8 @@ class Recorder:
     def ufunc(self, ufunc: np.ufunc, arguments: Sequence[Any], dtype: DType | None = None) -> Symbol:
         """Record a ufunc, with its arguments converted to the types of the loop that NumPy would choose."""
         operands = [self._operand(argument) for argument in arguments]
+        if ufunc in _CLASSIFIERS and isinstance(operands[0], Symbol) and operands[0].dtype.kind == "f":
+            return _CLASSIFIERS[ufunc](operands[0])
         if ufunc in _COMPARISONS:
             operands = _with_comparable_integers(operands)
         types = [_type_of(operand) for operand in operands]
@@ -227,6 +244,8 @@ class Recorder:
             )
         operands = [values, self._operand(min), self._operand(max)]
         dtype = _common_dtype(operands)
+        if is_bfloat16(dtype):
+            dtype = FLOAT32  # NumPy has no clip of its own for that type.
         return self._apply("clip", [self.converted(each, dtype) for each in operands], dtype)
 
     def converted(self, operand: Any, dtype: DType) -> int:

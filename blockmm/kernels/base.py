@@ -45,8 +45,8 @@ class Upload(NamedTuple):
     """The way in which one operand's panels go to the device."""
 
     dtype: DType
-    has_parameters: bool = False  # whether the parameters of a `PanelTransform` go with each panel
-    # Whether the kernel takes the operand without its last transform, and applies that on the device.
+    parameter_rows: int = 0  # of the parameters of a `PanelTransform`, which go with each panel
+    # Whether the kernel takes the operand without its last transforms, and applies those on the device.
     is_untransformed: bool = False
 
 

@@ -25,9 +25,10 @@ import torch
 from blockmm.devices import calibration_cache
 from blockmm.errors import log
 from blockmm.kernels import onednn
-from blockmm.kernels.libraries import LIBRARIES, Gemm, available_libraries, thread_pools
+from blockmm.kernels.libraries import LIBRARIES, Gemm, available_libraries
 from blockmm.kernels.switches import run_settings
 from blockmm.util import host
+from blockmm.util.thread_pools import thread_pools
 
 T = TypeVar("T")
 Sides = tuple[int, int, int]  # rows, depth, columns

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from blockmm.kernels.tensors import is_row_major
+from blockmm.util.thread_pools import one_torch_thread, thread_pools
 
 # A function of (out, a, b, accumulate) that sets `out` to `a @ b`, or adds that to it. `out` is row-major.
 Gemm = Callable[[Tensor, Tensor, Tensor, bool], None]
@@ -33,12 +33,6 @@ _MAX_SERIAL_ENTRIES = 1 << 22
 _MAX_SERIAL_CORES = 4
 
 
-@cache
-def thread_pools() -> ThreadpoolController:
-    """Return the thread pools of the BLAS and OpenMP libraries in this process, which are slow to find."""
-    return ThreadpoolController()
-
-
 def threads_for(tensor: Tensor) -> AbstractContextManager[object]:
     """Keep torch's work on the calling thread within the context, if the tensor is small.
 
@@ -46,7 +40,7 @@ def threads_for(tensor: Tensor) -> AbstractContextManager[object]:
     and then spin in their turn.
     """
     is_small = tensor.is_cpu and _MAX_ALWAYS_SERIAL_ENTRIES < tensor.numel() <= _MAX_SERIAL_ENTRIES
-    return _one_torch_thread() if is_small and torch.get_num_threads() > 1 else nullcontext()
+    return one_torch_thread() if is_small and torch.get_num_threads() > 1 else nullcontext()
 
 
 def threads_between_products(library: str) -> AbstractContextManager[object]:
@@ -55,14 +49,8 @@ def threads_between_products(library: str) -> AbstractContextManager[object]:
     The reason is that of `threads_for`. With many cores, torch's threads gain more than they lose.
     """
     if library != "torch" and 1 < torch.get_num_threads() <= _MAX_SERIAL_CORES:
-        return _one_torch_thread()
+        return one_torch_thread()
     return nullcontext()
-
-
-def _one_torch_thread() -> AbstractContextManager[object]:
-    """Limit OpenMP, on which torch's own threads run, to one thread within the context."""
-    limit: AbstractContextManager[object] = thread_pools().limit(limits=1, user_api="openmp")
-    return limit
 
 
 def torch_gemm(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:

@@ -20,19 +20,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from blockmm.kernels.base import Arithmetic, ErrorBound, Kernel, Upload
+from blockmm.kernels.base import ErrorBound, Upload
 from blockmm.kernels.engine import Engine
-from blockmm.kernels.gemm import FloatGemm
 from blockmm.kernels.libraries import threads_for, torch_gemm
 from blockmm.kernels.panels import Panel, PanelTransform, Part, stored_bands
 from blockmm.kernels.prologue import Prologue
 from blockmm.kernels.tensors import Arena, bands
-from blockmm.matrix.matrix import Matrix
-from blockmm.matrix.mean_and_scale import LARGEST_DEFERRED_MEAN, MeanAndScale, broadcast_part
+from blockmm.matrix.mean_and_scale import LARGEST_DEFERRED_MEAN, MeanAndScale, broadcast_part, missing_marker
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
 from blockmm.util.arrays import as_tensor, torch_dtype
-from blockmm.util.dtypes import FLOAT32, Array, DType, as_dtype, is_exact
+from blockmm.util.dtypes import FLOAT32, Array, DType, as_dtype
 from blockmm.util.geometry import SIDES, Side
 
 # A step is lopsided if the thin panel has at most so many lines, and the wide one so many times as many.
@@ -83,26 +81,6 @@ def _is_same_for_all_lines(mean_and_scale: MeanAndScale) -> bool:
     return len(mean_and_scale.mean) == 1
 
 
-def with_normalising(gemm: Kernel, a: Matrix, b: Matrix) -> Kernel:
-    """Give a kernel the prologue that centres and scales its operands, for those that it suits."""
-    # Other kernels inspect the normalised values, and so need them on the host.
-    if type(gemm) is not FloatGemm:
-        return gemm
-    stored = _stored_dtype(a, gemm.arithmetic), _stored_dtype(b, gemm.arithmetic)
-    return gemm if all(dtype is None for dtype in stored) else Normalising(gemm, stored)
-
-
-def _stored_dtype(matrix: Matrix, arithmetic: Arithmetic) -> DType | None:
-    """Return the type of a matrix before it is normalised, if the device can do that without loss."""
-    normalization = matrix.normalization
-    if normalization is None or normalization.dtype != arithmetic.accumulator_dtype:
-        return None
-    stored: DType = normalization.input.dtype
-    # The device converts the stored values before it subtracts, and float64 would round 64-bit integers.
-    holds_every_value = stored.itemsize <= (4 if is_exact(stored) else normalization.dtype.itemsize)
-    return stored if holds_every_value else None
-
-
 @dataclass(frozen=True)
 class Normalising(Prologue):
     """Applies each panel's `Standardization`: before the product, or after it where that is much cheaper."""
@@ -114,7 +92,7 @@ class Normalising(Prologue):
         stored = self.stored[SIDES.index(side)]
         if stored is None:
             return self.gemm.upload(side)
-        return Upload(stored, has_parameters=True, is_untransformed=True)
+        return Upload(stored, parameter_rows=2, is_untransformed=True)
 
     def _is_lopsided(self, lines: int, partner_lines: int, lane: Processor) -> bool:
         """Tell whether a panel is so much wider than its partner that it should not be copied whole.
@@ -253,7 +231,7 @@ class _Normaliser:
         self._work_dtype = torch.float32 if works_in_float32 else torch.float64
         self._values = panel.values
         # Entries that equal this stored value count as missing, and become the filler.
-        self._missing_marker = mean_and_scale.missing_marker(stored_dtype)
+        self._missing_marker = missing_marker(mean_and_scale.missing, stored_dtype)
         self._filler = mean_and_scale.filler
         self._scratch = scratch
 

@@ -35,7 +35,7 @@ class PanelTransform(ABC):
     @property
     @abstractmethod
     def parameters(self) -> Array:
-        """The float64 values that the device needs, in two rows."""
+        """The float64 values that the device needs, in rows no longer than the panel's longer side."""
 
     @property
     @abstractmethod

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from blockmm.kernels.libraries import thread_pools
+from blockmm.util.thread_pools import thread_pools
 from blockmm.util.turns import turn
 
 

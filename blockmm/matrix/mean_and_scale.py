@@ -54,16 +54,17 @@ class MeanAndScale(NamedTuple):
             is_lost &= ~is_missing(stored, self.missing)
         return bool(is_lost.any())
 
-    def missing_marker(self, stored: DType) -> float | None:
-        """Return the value of the `stored` type that counts as missing, or None if no value of it does.
 
-        For example, no int8 equals a marker of 0.5 or of NaN.
-        """
-        if self.missing is None:
-            return None
-        with np.errstate(all="ignore"):
-            nearest = np.array([self.missing], np.float64).astype(stored)
-            return float(nearest[0]) if is_missing(nearest, self.missing)[0] else None
+def missing_marker(missing: float | None, stored: DType) -> float | None:
+    """Return the value of the `stored` type that counts as `missing`, or None if no value of it does.
+
+    For example, no int8 equals a marker of 0.5 or of NaN.
+    """
+    if missing is None:
+        return None
+    with np.errstate(all="ignore"):
+        nearest = np.array([missing], np.float64).astype(stored)
+        return float(nearest[0]) if is_missing(nearest, missing)[0] else None
 
 
 def broadcast_part(shape: tuple[int, ...], part: tuple[slice, slice]) -> tuple[slice, ...]:

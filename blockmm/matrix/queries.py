@@ -28,6 +28,7 @@ from blockmm.matrix.capabilities import (
 )
 from blockmm.matrix.source import Source
 from blockmm.matrix.sparse import Sparse
+from blockmm.matrix.transforms import MeasuredTransform
 from blockmm.matrix.view import View
 from blockmm.planning.layout import StorageLayout
 from blockmm.util import system
@@ -137,6 +138,12 @@ def resident_bytes(source: Source) -> int:
     """Return the host memory that a source keeps once it is prepared."""
     own = source.resident_bytes if isinstance(source, Preparable) else 0
     return own + sum(map(resident_bytes, _children_to_prepare(source)))
+
+
+def has_statistics(source: Source) -> bool:
+    """Tell whether any of a source's transforms must be measured before it can be applied."""
+    views = (part for part in _walk(source) if isinstance(part, View))
+    return any(isinstance(transform, MeasuredTransform) for view in views for transform in view.transforms)
 
 
 def preparing_bytes(source: Source) -> int:

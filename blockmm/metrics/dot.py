@@ -10,7 +10,7 @@ from blockmm.errors import InputError
 from blockmm.kernels.choice import choose_kernel
 from blockmm.kernels.engine import REDUCED_UNITS
 from blockmm.kernels.gemm import EMULATED
-from blockmm.kernels.normalising import with_normalising
+from blockmm.kernels.on_device import with_prologues
 from blockmm.matrix.matrix import Matrix
 from blockmm.metrics.base import Computation, Metric
 from blockmm.options import Options
@@ -24,7 +24,7 @@ class DotProduct(Metric):
         summed = _summed_dtype(plain, result_dtype, asked_dtype is not None, options.precision)
         a, b = self._for_sums_in(summed, a, b)
         gemm = choose_kernel(a.dtype, b.dtype, summed, options.precision, options.strassen)
-        kernel = with_normalising(gemm, a, b)
+        kernel = with_prologues(gemm, a, b)
         # The same kernel serves a dense result and one that keeps only some entries.
         return Computation(a, b, kernel, kernel, kernel.arithmetic.accumulator_dtype, result_dtype)
 

@@ -92,7 +92,7 @@ class DistanceKernel(Prologue):
         if is_exact(dtype) and dtype != np.uint8:
             # torch cannot gather wide unsigned integers, so they go as a signed type that holds them.
             dtype = np.result_type(dtype, np.int8)
-        return Upload(dtype, has_parameters=True)
+        return Upload(dtype, parameter_rows=2)
 
     def inspect(self, panels: Sequence[Tensor]) -> list[PanelStatistics]:
         """Choose the tile's centre. Any point will do, and a median is near the vectors despite outliers."""

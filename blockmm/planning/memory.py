@@ -155,9 +155,9 @@ def _slots(problem: Problem, side: Side, shape: LaneShape, lane: Processor) -> B
         rows, columns = operand.stored(lines, shape.depth)
         # A panel may come with a float64 scale for each line.
         nbytes += _matrix_bytes(rows, columns, operand.panel_bytes, lane) + 8 * lines
-    if operand.has_parameters:
-        # A transform of the entries has two float64 parameters for each line, or for each position along k.
-        nbytes += _matrix_bytes(2, max(lines, shape.depth), 8, lane)
+    if operand.parameter_rows:
+        # Each row of parameters has a float64 for each line, or for each position along k.
+        nbytes += _matrix_bytes(operand.parameter_rows, max(lines, shape.depth), 8, lane)
     if shape.stationary == side:
         return Buffers(ceil_div(problem.extents[1], shape.depth), nbytes)
     # A GPU uploads one panel while it multiplies another. A synchronous lane, a CPU, does one at a time.

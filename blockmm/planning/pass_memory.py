@@ -105,7 +105,6 @@ def _band_slot_bytes(problem: Problem, lane: Processor, band_rows: int) -> int:
         rows, columns = operand.stored(band_rows, length)
         # A band may come with a float64 scale for each of its rows.
         nbytes += rows * round_up(columns * operand.panel_bytes, lane.traits.pitch) + 8 * band_rows
-    if operand.has_parameters:
-        # A transform of the entries has two float64 parameters for each row, or for each column.
-        nbytes += 16 * max(band_rows, length)
+    # Each row of parameters has a float64 for each row of the band, or for each column.
+    nbytes += operand.parameter_rows * round_up(8 * max(band_rows, length), lane.traits.pitch)
     return nbytes

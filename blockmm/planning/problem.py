@@ -36,7 +36,7 @@ class Operand:
     row_length: int  # the entries in a stored row
     rows_follow_depth: bool  # whether stored rows run along k, as those of a C-order A do
     is_usable_in_place: bool  # whether a lane in host memory can multiply its blocks without a copy
-    has_parameters: bool  # whether each panel comes with the parameters by which the device transforms it
+    parameter_rows: int  # of the float64 parameters by which the device transforms each panel, if it does
     access: Access
 
     @property

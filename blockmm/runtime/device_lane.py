@@ -159,7 +159,7 @@ class DeviceLane:
         """Have the kernel inspect a step's panels, and add the transforms that their operands bring.
 
         It finds what the upload and the check need, such as the lines' largest magnitudes. A *transform* is a
-        centring or scaling that is left for the device to apply.
+        centring, scaling or map that is left for the device to apply.
         """
         with self._staging():
             found = kernel.inspect(panels)
@@ -180,8 +180,8 @@ class DeviceLane:
         line_scales = statistics.line_scales
         space = self.arena(slot)
         parameters = None
-        if statistics.transform:
-            parameters = self.upload_matrix(torch.from_numpy(statistics.transform.parameters), space, slot)
+        if statistics.transform and (on_host := statistics.transform.parameters).size:
+            parameters = self.upload_matrix(torch.from_numpy(on_host), space, slot)
         if self.link.is_zero_copy and panel.dtype == dtype and line_scales is None:
             return Panel(panel, None, statistics, parameters)
 

@@ -46,6 +46,10 @@ class LocalRuntime(Runtime):
         devices = options.devices and ",".join(options.devices)
         return repr((devices, options.device_memory, options.host_memory, product.forced_tile))
 
+    def fitted(self, product: Product) -> Product:
+        """Return a product with its work divided between the host and the devices as suits this machine."""
+        return product if self.hardware.has_gpus else product.for_cpus()
+
     def plan(self, product: Product, history: History) -> LocalPlan:
         """Plan for the host memory that the inputs and the result leave, with any way to divide the CPU."""
         for source in map(stored_source, product.sources):
@@ -117,6 +121,7 @@ class LocalRuntime(Runtime):
             rate_updates.update_storage_rates(product, plan, figures, seconds)
 
     def passes(self, product: Product, timeline: Timeline, keeps: bool) -> Passes:
+        product = self.fitted(product)
         prepare = partial(self.prepare, product, timeline)
         return LocalPasses(product, self.hardware, self.budget.reserved_bytes, prepare, timeline, keeps)
 

@@ -8,14 +8,17 @@ import numpy as np
 import pytest
 import torch
 
+from blockmm import open_matrix
 from blockmm.devices.opening import open_device
 from blockmm.kernels.base import Kernel
 from blockmm.kernels.choice import choose_kernel
+from blockmm.kernels.mapping import Mapped, PanelMap
 from blockmm.kernels.normalising import Normalising, Standardization
 from blockmm.kernels.panels import Panel, stage_part
 from blockmm.kernels.prologue import Prologue
 from blockmm.kernels.switches import run_settings, tf32_setting
 from blockmm.kernels.tensors import Arena
+from blockmm.matrix.fused import fusions_of
 from blockmm.matrix.mean_and_scale import MeanAndScale
 from blockmm.metrics.euclidean_kernel import DistanceKernel
 from blockmm.planning.gpus import describe_machine
@@ -30,6 +33,8 @@ MODES = [
 MODES += [("float64", "fp64-emulated", 0), ("float64", "fp64-emulated", 1), ("complex64", "full", 2)]
 TERMS = "A has terms"
 MODES += [("float32", "full", TERMS), ("float32", "bf16", TERMS), ("float64", "full", TERMS)]
+MAPPED = "A is mapped"
+MODES += [("float32", "full", MAPPED), ("float32", "bf16", MAPPED), ("float64", "full", MAPPED)]
 DISTANCES = "distances"
 MODES += [("float32", "full", DISTANCES), ("float64", "full", DISTANCES)]
 MODES += [(dtype, "full", 0) for dtype in ("float64", "complex64", "bfloat16", "int8", "uint8", "int32")]
@@ -42,6 +47,9 @@ def kernel_of(dtype, precision, variant):
     kernel = choose_kernel(dtype, dtype, product_dtype(dtype), precision, levels)
     if variant == DISTANCES:
         return DistanceKernel(kernel, (dtype, dtype))
+    if variant == MAPPED:
+        scaled = open_matrix(np.ones((2, 2), dtype)).map(lambda v, s: v / s + 0 * v, np.ones((2, 1), dtype))
+        return Mapped(kernel, (next(fusions_of(scaled.view)), None))
     return Normalising(kernel, (dtype, None)) if variant == TERMS else kernel
 
 
@@ -79,8 +87,12 @@ def panel_of(kernel, side, values, statistics, lane):
     if kernel.upload(side).is_untransformed:
         # Stored at a quarter of their size, which loses nothing.
         scale, on_host = np.full((len(values), 1), 0.25), on_host / 4
-        statistics = statistics._replace(transform=Standardization(MeanAndScale(0 * scale, scale, None, 0.0)))
-    assert kernel.upload(side).has_parameters == (statistics.transform is not None)
+        if isinstance(kernel, Mapped):
+            transform = PanelMap.of(kernel.maps[0].expression, {1: scale.astype(values.dtype)})
+        else:
+            transform = Standardization(MeanAndScale(0 * scale, scale, None, 0.0))
+        statistics = statistics._replace(transform=transform)
+    assert bool(kernel.upload(side).parameter_rows) == (statistics.transform is not None)
     if statistics.transform:
         given = torch.from_numpy(statistics.transform.parameters)
         parameters = arena(1 << 12, lane).take(given.shape, torch.float64).copy_(given)

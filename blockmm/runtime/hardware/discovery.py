@@ -100,6 +100,13 @@ class Hardware:
         is_cpu_only = set(self.options.devices or ()) == {"cpu"}
         return [] if is_cpu_only else self._find_gpus()
 
+    @property
+    def has_gpus(self) -> bool:
+        """Whether a product may run on a GPU here."""
+        if self._described:
+            return not all(lane.traits.shares_host_memory for lane in self._described.lanes)
+        return any(gpu.is_usable and gpu.name not in self._lost_gpus for gpu in self._gpus)
+
     def leave_out(self, faults: Mapping[str, str]) -> None:
         """Keep the devices of lost lanes out of later plans. `faults` has the reason for each lane."""
         self._lost_gpus |= {device_of_lane(lane): reason for lane, reason in faults.items()}
