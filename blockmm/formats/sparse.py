@@ -15,17 +15,20 @@ import numpy as np
 
 from blockmm.errors import DamagedFileError, InputError, StorageError
 from blockmm.formats.files import digest
+from blockmm.formats.sparse_columns import BYTES_PER_COLUMN, ColumnPicker
 from blockmm.matrix.gather import read_selection
 from blockmm.matrix.matrix import Matrix
-from blockmm.matrix.selection import Positions, Selection, as_array, as_index, positions_of
+from blockmm.matrix.selection import Positions, Selection, as_array, positions_of
 from blockmm.matrix.source import Fingerprint, Source
 from blockmm.matrix.sparse import MAX_STORED_AT_ONCE, Sparse, SparseBlock
+from blockmm.util import system
 from blockmm.util.dtypes import Array
 from blockmm.util.geometry import ceil_div
 
 VECTORS = ("data", "indices", "indptr")
 _REMEDY = "write or build it again"
 _MAX_CHUNK_ENTRIES = 1 << 20  # of the dense rows that the planner is told to read together
+_WORKING_BYTES_PER_STORED = 64  # about what reading, mapping and measuring an entry allocate in all
 _MIN_GAP = 1 << 13  # Fewer stored entries between two selected rows are quicker to read than to skip.
 _BYTES_TO_LOCATE_ROW = 320  # for where its entries start and stop, while those are read and sorted
 
@@ -91,11 +94,12 @@ class SparseSource(Sparse):
         # The least that a read may hold is one full row, and the least that it decodes is a chunk of `data`.
         height = ceil_div(max(width, self._data.layout.chunk[1]), self.stored_per_row)
         self.min_rows = max(1, min(height, _MAX_CHUNK_ENTRIES // width, rows))
-        # A value and its index are held as read, and again once their columns are selected. The last block's
-        # may still be held as well.
-        bytes_per_stored = 3 * (self.dtype.itemsize + max(self._indices.dtype.itemsize, 4))
+        # A value and its index are held as read, and again once their columns are picked, which takes a
+        # position, a new index and a mask. The last block's may still be held as well.
+        bytes_per_stored = 3 * (self.dtype.itemsize + max(self._indices.dtype.itemsize, 4)) + 8 + 4 + 1
         bytes_per_stored += max(vector.layout.scratch_per_entry for vector in self.children)
         least_bytes = max(self.min_rows * self.stored_per_row, width) * bytes_per_stored
+        least_bytes += width * BYTES_PER_COLUMN
         # A read reaches into a further chunk of a vector at each end.
         least_bytes += 2 * max(each.layout.chunk[1] * each.layout.scratch_per_entry for each in self.children)
         self.bytes_per_row = ceil_div(least_bytes, self.min_rows) + _BYTES_TO_LOCATE_ROW
@@ -112,12 +116,16 @@ class SparseSource(Sparse):
         # Blocks are of about equal size, so that no call is spent on a small remainder.
         block_count = max(1, ceil_div(int(pointers[-1]), max_stored))
         block_size = min(max_stored, int(pointers[-1]) // block_count + 2 * self.stored_per_row)
+        system.reuse_freed_memory(max_stored * _WORKING_BYTES_PER_STORED)
+        columns = ColumnPicker(selection.columns, self.shape[1])
         top = 0
         while top < len(starts):
             bottom = max(top + 1, int(np.searchsorted(pointers, pointers[top] + block_size, "right")) - 1)
             values, indices = self._read_entries(starts[top:bottom], stops[top:bottom], max_stored)
             indptr = pointers[top : bottom + 1] - pointers[top]
-            yield range(top, bottom), self._tidy(values, indices, indptr, selection.columns)
+            if len(indices) and (indices.min() < 0 or indices.max() >= self.shape[1]):
+                raise self._damage(f"it has indices outside 0 to {self.shape[1] - 1:,}")
+            yield range(top, bottom), columns.pick(SparseBlock(values, indices, indptr, self.shape[1]))
             top = bottom
 
     def _locate(self, rows: Positions) -> tuple[Array, Array]:
@@ -147,22 +155,6 @@ class SparseSource(Sparse):
         return _read_stretches(self._data, stretches, max_stored), _read_stretches(
             self._indices, stretches, max_stored
         )
-
-    def _tidy(self, values: Array, indices: Array, indptr: Array, columns: Positions) -> SparseBlock:
-        """Check whole rows as they were read, keep the selected columns, and add up repeated entries."""
-        from scipy.sparse import csr_array
-
-        width = self.shape[1]
-        if len(indices) and (indices.min() < 0 or indices.max() >= width):
-            raise self._damage(f"it has indices outside 0 to {width - 1:,}")
-        # scipy would widen all the indices to match the pointers.
-        if indptr[-1] <= np.iinfo(np.int32).max:
-            indptr = indptr.astype(np.int32)
-        rows = csr_array((values, indices, indptr), shape=(len(indptr) - 1, width))
-        if columns != range(width):
-            rows = rows[:, as_index(columns)]
-        rows.sum_duplicates()
-        return SparseBlock(rows.data, rows.indices, rows.indptr, len(columns))
 
     def _damage(self, cause: str) -> StorageError:
         return StorageError(f"{self.name} is a damaged sparse matrix, since {cause}: {_REMEDY}")

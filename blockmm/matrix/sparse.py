@@ -6,7 +6,7 @@ takes its subset and applies its first transforms to the stored entries, and onl
 
 from abc import abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,6 +35,15 @@ class SparseBlock(NamedTuple):
     def shape(self) -> tuple[int, int]:
         return len(self.indptr) - 1, self.width
 
+    def as_scipy(self) -> Any:
+        """Return the block as a `scipy.sparse.csr_array`, which shares its values."""
+        from scipy.sparse import csr_array
+
+        # With wide pointers, scipy would widen all the indices to match.
+        is_short = len(self.values) <= np.iinfo(np.int32).max
+        indptr = self.indptr.astype(np.int32) if is_short else self.indptr
+        return csr_array((self.values, self.indices, indptr), shape=self.shape)
+
     def spread(self, array: Array) -> Array:
         """Return what goes with each value, from a 2-D array that broadcasts over the block."""
         height, width = array.shape
@@ -48,11 +57,9 @@ class SparseBlock(NamedTuple):
 
     def make_dense(self, into: Array) -> None:
         """Fill `into` with the values, and with zeros wherever there is none."""
-        from scipy.sparse import csr_array
-
         # scipy adds each value to 0. Doing that to the bits serves types that it lacks, and keeps -0.0.
         bits = np.dtype(f"u{into.itemsize}") if into.itemsize <= 8 else into.dtype
-        array = csr_array((self.values.view(bits), self.indices, self.indptr), shape=self.shape)
+        array = self._replace(values=self.values.view(bits)).as_scipy()
         if into.flags.c_contiguous:
             array.toarray(out=into.view(bits))
         else:

@@ -73,6 +73,15 @@ def return_freed_memory() -> None:
         malloc_trim(0)
 
 
+def reuse_freed_memory(nbytes: int) -> None:
+    """Have glibc keep up to `nbytes` that a thread frees, so that a loop's temporaries need no fresh pages.
+
+    Faulting pages in can take longer than the arithmetic on them. glibc keeps twice the largest block that
+    has been freed, so one of half the size is freed here, untouched. Other allocators ignore that.
+    """
+    np.empty(nbytes // 2, np.uint8)
+
+
 def aligned_with_file(memory: Array, file_offset: int) -> Array:
     """Skip the start of `memory` so that its pages line up with a file's, as direct reads need.
 
