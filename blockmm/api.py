@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from blockmm.algorithms.chain import Chain
 from blockmm.algorithms.pass_setup import open_two_dimensional
-from blockmm.algorithms.svd import Svd
+from blockmm.algorithms.svd.driver import Svd
 from blockmm.algorithms.tabulate import tabulate
 from blockmm.algorithms.verify import options_for, provenance_of, verify_result
 from blockmm.errors import InputError, log

@@ -14,6 +14,7 @@ import numpy as np
 
 from blockmm.cluster import worker
 from blockmm.kernels.band import Direction
+from blockmm.matrix.matrix import Matrix
 from blockmm.planning.pass_plan import PassPlan
 from blockmm.product import Product
 from blockmm.runtime.base import Heartbeat, Passes
@@ -40,12 +41,17 @@ class ClusterPasses(Passes):
     def _product(self) -> Product:
         return self.prepare()
 
+    @property
+    def matrix(self) -> Matrix:
+        return self._product.a
+
     def run(
         self,
         direction: Direction,
         block: Array,
         rows: range | None = None,
         heartbeat: Heartbeat = lambda: None,
+        sums_squares: bool = False,
     ) -> Array:
         region = self._product.region
         keeps = rows is None  # Only a pass over all the rows is likely to be repeated.
@@ -62,6 +68,7 @@ class ClusterPasses(Passes):
                 direction,
                 share_of_block,
                 keeps,
+                sums_squares,
                 self.timeline.keeps_spans,
             )
 

@@ -91,6 +91,7 @@ def run_pass(
     direction: Direction,
     block: Array,
     keeps: bool,
+    sums_squares: bool,
     keep_spans: bool,
 ) -> tuple[str, Tally, Array]:
     """Multiply a block by the product's rows, which stay here for the next pass.
@@ -102,7 +103,7 @@ def run_pass(
         kept = Tenants.of(worker).passes(assignment, rows, lambda: pickle.loads(pickled), keeps)
         kept.timeline.keeps_spans = keep_spans
         tally = kept.timeline.tally = Tally()
-        result = kept.passes.run(direction, block, heartbeat=stop_if_cancelled)
+        result = kept.passes.run(direction, block, heartbeat=stop_if_cancelled, sums_squares=sums_squares)
     return str(worker.name), tally, result
 
 

@@ -159,6 +159,11 @@ class CentreAndScale(AffineTransform, MeasuredTransform):
         )
 
     @property
+    def axis(self) -> int:
+        """The axis of the source along which the statistics are taken."""
+        return self._axis
+
+    @property
     def is_measured(self) -> bool:
         return self._measured is not None
 

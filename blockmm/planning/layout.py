@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from blockmm.util.geometry import Box
+from blockmm.util.geometry import Box, round_up
 
 
 class Access(NamedTuple):
@@ -43,3 +43,13 @@ class StorageLayout:
             return block.cut_on_grid((height, chunks_per_read * width))
         chunks_down = chunks_per_read // max(chunks_across, 1)
         return block.cut_on_grid((chunks_down * height, max(block.columns.stop, 1)))
+
+    def whole_chunks(self, box: Box, shape: tuple[int, int]) -> Box:
+        """Return the rectangle that is decoded to read `box` from a matrix of this shape."""
+        if self.medium != "chunks":
+            return box
+        rows, columns = (
+            range(lines.start - lines.start % side, min(end, round_up(lines.stop, side)))
+            for lines, side, end in zip(box, self.chunk, shape, strict=True)
+        )
+        return Box(rows, columns)

@@ -52,12 +52,13 @@ def sample_bytes(problem: Problem, band_rows: int) -> int:
 
 
 def band_lane_memory(
-    problem: Problem, lane: Processor, band_rows: int, block_bytes: int, max_workspace: int
+    problem: Problem, lane: Processor, band_rows: int, block_bytes: int, max_workspace: int, min_columns: int
 ) -> LaneMemory:
     """Size a lane's buffers for such bands, and for a block with `block_bytes` in each of its rows.
 
     The slots of A hold bands, and those of B one band's product. One accumulator holds the block, and the
-    other the sum over all the lane's bands.
+    other the sum over all the lane's bands. The workspace exceeds `max_workspace` only if a block of
+    `min_columns` needs that.
     """
     operand, length, traits = problem.a, problem.extents[1], lane.traits
     band_bytes = _band_slot_bytes(problem, lane, band_rows)
@@ -74,10 +75,10 @@ def band_lane_memory(
             problem.kernel, problem.accumulator_bytes, True, rows, length, columns, lane
         )
 
-    # With too little workspace for a whole band, the kernel takes it in parts, down to a row and a vector.
+    # With too little workspace for a whole band, the kernel takes it in parts, down to a single row.
     # A block has the most vectors if its entries are the smallest, of 4 bytes.
     for_whole_band = workspace_for(band_rows, block_bytes // 4)
-    workspace = max(workspace_for(1, 1), min(for_whole_band, max_workspace))
+    workspace = max(workspace_for(1, min_columns), min(for_whole_band, max_workspace))
     device_bytes = workspace + accumulators.total_bytes + slots["a"].total_bytes + slots["b"].total_bytes
 
     host_bytes = _SAMPLED_BANDS_IN_FLIGHT * sample_bytes(problem, band_rows)

@@ -10,7 +10,7 @@ A problem's `extents` are here the matrix's rows, the length of a row, and the v
 from dataclasses import dataclass
 
 from blockmm.errors import BudgetError, HostBudgetError
-from blockmm.planning.cost import Read, Traffic, short_run_slowdown, stage_seconds
+from blockmm.planning.cost import Traffic, short_run_slowdown, stage_seconds, streaming_seconds
 from blockmm.planning.machine import Machine
 from blockmm.planning.memory import LaneMemory, Readers, plan_readers, usable
 from blockmm.planning.pass_memory import band_lane_memory, sample_bytes
@@ -21,7 +21,7 @@ from blockmm.util.units import format_bytes
 
 BLOCK_COPY_BYTES = 64  # A caller may spend so much host memory on each entry of one band's product.
 _BANDS_IN_MEMORY = (8, 16, 32, 64, 256)  # The sizes of band to try are a lane's memory divided by these.
-_READING_SLACK = 1.05  # Larger bands are preferred even if they read 5% more than the best plan.
+_COST_SLACK = 1.05  # Larger bands are preferred even if they cost 5% more than the best plan.
 _USUAL_PASSES = 20  # a guess at the number of passes, which share the cost of the first reading
 # The bytes in one row of a block: at least one complex128, and a multiple of that.
 _MIN_BLOCK_BYTES = 16
@@ -65,6 +65,20 @@ class PassPlan:
         # The file is stored by columns, so a band is one short run from each of them.
         return short_run_slowdown(self.band_rows * operand.item_bytes)
 
+    def reads_for(self, columns: int) -> int:
+        """Return how many passes so many vectors take: a block that is too wide for the buffers is cut up."""
+        return ceil_div(columns * self.problem.accumulator_bytes, self.block_bytes)
+
+    def reading_seconds(self, rows: float) -> float:
+        """Predict the time to read so many rows in these bands."""
+        nbytes = rows * self.problem.extents[1] * self.problem.a.item_bytes
+        return streaming_seconds(self.problem.a, round(nbytes * self.slowdown), self.machine)
+
+    @property
+    def overhead_seconds(self) -> float:
+        """The time that Python spends on the bands of one pass, whatever their size."""
+        return ceil_div(self.problem.extents[0], self.band_rows) * self.machine.fastest.traits.tile_overhead
+
     def seconds(self, columns: int) -> float:
         """Predict the time of Aᴴ (A V) for so many vectors, once the bands that can be kept have been.
 
@@ -73,31 +87,31 @@ class PassPlan:
         """
         problem, machine = self.problem, self.machine
         rows, length, _ = problem.extents
-        row_bytes = length * problem.a.item_bytes
-        # A block that is too wide for the buffers is cut up, and each part takes a pass of its own.
-        passes = ceil_div(columns * problem.accumulator_bytes, self.block_bytes)
-        reads = (Read(problem.a, passes * self.unkept_rows * row_bytes * self.slowdown),)
-        uploaded_bytes = passes * self._non_resident_rows * row_bytes
+        passes = self.reads_for(columns)
+        reading = self.reading_seconds(passes * self.unkept_rows)
+        uploaded_bytes = passes * self._non_resident_rows * length * problem.a.item_bytes
+        overhead = passes * self.overhead_seconds
 
         # Each lane is as quick as its busiest stage, and takes bands in proportion to its speed. So time
         # the work as if all lanes were of one kind, and average those speeds by each kind's share of lanes.
-        speed = reading = 0.0
+        speed = 0.0
         for lane, share in machine.lane_kinds:
             # Each band is multiplied twice: by V, and then as Aᴴ by the outcome.
             both_ways = 2 * problem.kernel.step_seconds(rows, length, columns, lane)
-            traffic = Traffic(reads, uploaded_bytes=uploaded_bytes, multiply_seconds=both_ways)
+            traffic = Traffic(
+                uploaded_bytes=uploaded_bytes, multiply_seconds=both_ways, python_seconds=overhead
+            )
             stages = stage_seconds(traffic, machine, lane)
             speed += share / max(stages.lane.values())
-            reading = stages.read  # This is the same for every kind.
         on_lanes = 1 / speed
-        if machine.is_synchronous and problem.a.access.is_cached:
-            # A CPU reads from the page cache with the cores that multiply, so the two cannot overlap.
+        if machine.is_synchronous and (problem.a.access.is_cached or problem.a.layout.medium != "file"):
+            # A CPU copies and decodes with the cores that multiply, so the two cannot overlap.
             return on_lanes + reading
         return max(on_lanes, reading)
 
 
 def plan_passes(problem: Problem, machine: Machine, keeps: bool) -> PassPlan:
-    """Of the plans that read within 5% of the least, return the one with the largest bands.
+    """Of the plans whose passes cost within 5% of the least, return the one with the largest bands.
 
     Large bands have less overhead, but their buffers take memory from what could be kept, so small ones can
     save reading. `keeps` says whether more than one pass is expected, so that bands are worth keeping at all.
@@ -107,21 +121,30 @@ def plan_passes(problem: Problem, machine: Machine, keeps: bool) -> PassPlan:
     if not plans:
         raise _budget_error(problem, machine)
 
-    def reading_per_pass(plan: PassPlan) -> float:
-        """Count the rows that an average pass reads, weighted by how slowly such bands are read."""
-        return (plan.unkept_rows + problem.extents[0] / _USUAL_PASSES) * plan.slowdown
+    def cost(plan: PassPlan) -> float:
+        """Predict the time of an average pass, without the arithmetic, which is the same in every plan."""
+        rows, _, columns = problem.extents
+        per_read = plan.reading_seconds(plan.unkept_rows) + plan.overhead_seconds
+        return plan.reads_for(columns) * per_read + plan.reading_seconds(rows / _USUAL_PASSES)
 
-    least = min(map(reading_per_pass, plans))
-    return next(plan for plan in plans if reading_per_pass(plan) <= _READING_SLACK * least)
+    least = min(map(cost, plans))
+    return next(plan for plan in plans if cost(plan) <= _COST_SLACK * least)
 
 
 def _plans_that_fit(problem: Problem, machine: Machine, keeps: bool) -> list[PassPlan]:
-    """Return a plan for each size of band that fits, the largest first."""
+    """Return the plans that fit for each size of band, the largest first.
+
+    Each size is tried with buffers that take the expected block whole, and with ones that need not.
+    """
     lane_bytes = min(machine.host_memory // len(machine.lanes), *(lane.memory for lane in machine.lanes))
     is_on_cpu = machine.fastest.traits.shares_host_memory
     max_bytes = TUNING.max_band_bytes_on_cpu if is_on_cpu else TUNING.max_band_bytes
     sizes = {min(max_bytes, lane_bytes // count) for count in _BANDS_IN_MEMORY}
-    plans = (_plan_with_bands(problem, machine, nbytes, keeps) for nbytes in sorted(sizes, reverse=True))
+    plans = (
+        _plan_with_bands(problem, machine, nbytes, min_columns, keeps)
+        for nbytes in sorted(sizes, reverse=True)
+        for min_columns in dict.fromkeys((problem.extents[2], 1))
+    )
     return [plan for plan in plans if plan]
 
 
@@ -143,8 +166,10 @@ def _band_rows(problem: Problem, machine: Machine, max_band_bytes: int) -> int:
     return band_rows
 
 
-def _plan_with_bands(problem: Problem, machine: Machine, max_band_bytes: int, keeps: bool) -> PassPlan | None:
-    """Return the plan for bands of up to `max_band_bytes`, or None if its buffers do not fit.
+def _plan_with_bands(
+    problem: Problem, machine: Machine, max_band_bytes: int, min_columns: int, keeps: bool
+) -> PassPlan | None:
+    """Plan for bands of up to `max_band_bytes` and blocks of `min_columns` or more, or return None.
 
     The working buffers come first. What they leave of each GPU holds resident bands, and what they leave of
     the host holds further bands.
@@ -155,13 +180,14 @@ def _plan_with_bands(problem: Problem, machine: Machine, max_band_bytes: int, ke
     readers = plan_readers(problem, machine)
     # A lane has two buffers of `length` rows, for the block and for its sum over bands, and two of
     # `band_rows` rows, for products of a band. Each row has `block_bytes`, which is chosen so that the four
-    # together are no larger than a band. The kernel's workspace gets the same allowance.
+    # together are no larger than a band, unless the block needs more. The workspace gets the same allowance.
     block_bytes = min(_MAX_BLOCK_BYTES, max_band_bytes // (2 * (band_rows + length)))
-    block_bytes = max(_MIN_BLOCK_BYTES, block_bytes - block_bytes % _MIN_BLOCK_BYTES)
+    min_block_bytes = round_up(min_columns * problem.accumulator_bytes, _MIN_BLOCK_BYTES)
+    block_bytes = max(min_block_bytes, block_bytes - block_bytes % _MIN_BLOCK_BYTES)
 
     memories, resident_bands = [], []
     for lane in machine.lanes:
-        memory = band_lane_memory(problem, lane, band_rows, block_bytes, max_workspace=max_band_bytes)
+        memory = band_lane_memory(problem, lane, band_rows, block_bytes, max_band_bytes, min_columns)
         free_on_device = usable(lane.memory) - memory.device_bytes
         if free_on_device < 0:
             return None
@@ -193,7 +219,7 @@ def _budget_error(problem: Problem, machine: Machine) -> BudgetError:
     """Return the error for a matrix whose rows are too long, which names the budget and one that works."""
     length = problem.extents[1]
     for lane in machine.lanes:
-        one_row = band_lane_memory(problem, lane, 1, _MIN_BLOCK_BYTES, max_workspace=0)
+        one_row = band_lane_memory(problem, lane, 1, _MIN_BLOCK_BYTES, max_workspace=0, min_columns=1)
         needed = 5 * one_row.device_bytes // 4  # The smallest bands that are tried may need a little more.
         if machine.has_own_budget(lane) and needed > lane.memory:
             return BudgetError(

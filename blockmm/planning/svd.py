@@ -16,7 +16,8 @@ _OVERSAMPLING = 8  # A block has at least so many vectors beyond the wanted ones
 _BLOCK_GRANULE = 16  # Its width is a multiple of this.
 _MIN_BLOCKS_IN_BASIS = 3
 _BASIS_COPIES = 5  # the basis, its images under Aᴴ A, and the temporaries of a restart
-_GRAM_COPIES = 3  # in float64, while its eigenvectors are found
+_GRAM_COPIES = 1.5  # It is converted from float32 to float64, and then factorised in place.
+_PAIRS_COPIES = 6  # the eigenvectors and their images, as found and as rotated, and two temporaries
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,7 +50,12 @@ class Eigenproblem:
     @property
     def gram_bytes(self) -> int:
         """The host memory that the Gram method needs."""
-        return _GRAM_COPIES * self.item_bytes * self.length**2
+        return round(_GRAM_COPIES * self.item_bytes * self.length**2) + self.pairs_bytes
+
+    @property
+    def pairs_bytes(self) -> int:
+        """The host memory that the eigenvectors need while the last pass turns them into factors."""
+        return _PAIRS_COPIES * self.item_bytes * self.length * self.k
 
     def solver_bytes(self, budget: int) -> int:
         """Return the host memory that the Krylov solver takes out of `budget`."""
@@ -91,15 +97,15 @@ class Eigenproblem:
         )
 
     @property
-    def _min_block(self) -> int:
+    def min_block(self) -> int:
         """The width of the narrowest block: the wanted vectors and a few more, if A has so many columns."""
         return min(self.length, round_up(self.k + _OVERSAMPLING, _BLOCK_GRANULE))
 
     def _blocks_to_try(self, max_basis: int) -> list[int]:
         """Return the narrowest block, and the wider ones that leave the basis a block beyond its minimum."""
-        blocks = [self._min_block]
+        blocks = [self.min_block]
         for factor in TUNING.svd_block_factors:
-            block = min(self.length, round_up(round(self._min_block * factor), _BLOCK_GRANULE))
+            block = min(self.length, round_up(round(self.min_block * factor), _BLOCK_GRANULE))
             if min(self.length, (_MIN_BLOCKS_IN_BASIS + 1) * block) <= max_basis:
                 blocks.append(block)
         return blocks
@@ -110,8 +116,8 @@ class Eigenproblem:
 
     def _basis_vectors(self, budget: int) -> int:
         """Return the size of the largest useful basis in a quarter of `budget`, or else of the smallest."""
-        min_vectors = min(self.length, _MIN_BLOCKS_IN_BASIS * self._min_block)
-        max_block = round(self._min_block * max(TUNING.svd_block_factors))
+        min_vectors = min(self.length, _MIN_BLOCKS_IN_BASIS * self.min_block)
+        max_block = round(self.min_block * max(TUNING.svd_block_factors))
         vectors = min(self.length, TUNING.svd_max_blocks * max_block)
         while vectors > min_vectors and self._basis_bytes(vectors) > budget // 4:
             vectors -= 1 + vectors // 32  # Shrink by about 3% at a time.

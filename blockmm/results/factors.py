@@ -3,10 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from blockmm.matrix.array_labels import remember_labels
 from blockmm.results.base import CORNER, Outcome, axis_names, coordinates, lazy_if_stored
 from blockmm.util.dtypes import Array
 from blockmm.util.units import format_shape
+
+_LOADED = ("s", "residuals", "explained_variance_ratio", "mean", "scale")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -18,24 +22,51 @@ class Factors(Outcome):
     vt: Any
     residuals: Array  # for each value, how far it and its vectors are from being exact
     passes: int  # how many times the solver went through the matrix
+    # Each component's share of the sum of the squares of x, which is its variance if x is centred. It is None
+    # for factors that were stored without it.
+    explained_variance_ratio: Array | None = None
+    mean: Array | None = None  # this and `scale` are those of a standardised x, and otherwise None
+    scale: Array | None = None
+
+    @classmethod
+    def of(cls, outcome: Outcome, arrays: dict[str, Any]) -> "Factors":
+        """Make the result from its arrays by name. All but `u` and `vt` are loaded."""
+        loaded = {name: np.array(arrays[name]) for name in _LOADED if name in arrays}
+        passes = outcome.provenance["passes"]
+        return cls(**vars(outcome), u=arrays["u"], vt=arrays["vt"], passes=passes, **loaded)
 
     def __post_init__(self) -> None:
         # New data is projected with these arrays, and must then have the same labels in the same order.
         remember_labels(self.u, 0, self.labels[0])
         remember_labels(self.vt, 1, self.labels[1])
+        for statistic in self._statistics.values():
+            remember_labels(statistic, 0, self.labels[self._side_of_statistics])
+
+    @property
+    def _statistics(self) -> dict[str, Array]:
+        return {} if self.mean is None or self.scale is None else {"mean": self.mean, "scale": self.scale}
+
+    @property
+    def _side_of_statistics(self) -> int:
+        """0 if there is a mean for each row, and 1 if there is one for each column."""
+        return 1 - int(self.provenance["standardized_axis"])
 
     def to_xarray(self) -> Any:
-        """Return a Dataset of `u`, `vt`, `s` and `residuals`, without loading the vectors."""
+        """Return a Dataset of all the arrays, without loading the vectors."""
         import xarray
 
-        rows, columns = axis_names(self.labels)
-        vectors = {
+        rows, columns = names = axis_names(self.labels)
+        variables: dict[str, Any] = {
             "u": ((rows, "component"), lazy_if_stored(self.u)),
             "vt": (("component", columns), lazy_if_stored(self.vt)),
+            "s": ("component", self.s),
+            "residuals": ("component", self.residuals),
         }
-        values = {"s": ("component", self.s), "residuals": ("component", self.residuals)}
-        other_names = (*vectors, *values, "component")
-        return xarray.Dataset(vectors | values, coordinates(self.labels, other_names=other_names))
+        if self.explained_variance_ratio is not None:
+            variables["explained_variance_ratio"] = "component", self.explained_variance_ratio
+        for name, statistic in self._statistics.items():
+            variables[name] = names[self._side_of_statistics], statistic
+        return xarray.Dataset(variables, coordinates(self.labels, other_names=(*variables, "component")))
 
     def to_pandas(self) -> Any:
         """Return a DataFrame of each row's scores, `u * s`."""

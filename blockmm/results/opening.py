@@ -88,8 +88,7 @@ def _zarr_result(location: Path | str, provenance: dict[str, Any]) -> Outcome:
     if WHOLE in arrays:
         return Result(**common, array=arrays[WHOLE], kept=_kept_axes(arrays[WHOLE], provenance))
     if "u" in arrays:
-        arrays |= {name: np.asarray(arrays[name]) for name in ("s", "residuals")}
-        return Factors(**common, **arrays, passes=provenance["passes"])
+        return Factors.of(Outcome(**common), arrays)
     rows, columns = provenance.get("sides") or old_formats.least_sides_of_selection(arrays)
     selection = TopK if "indices" in arrays else Entries
     return selection(**common, **arrays, shape=(rows, columns))

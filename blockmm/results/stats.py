@@ -46,6 +46,7 @@ class Tally:
 
     # Numbers of bytes, tiles and steps, named as in `Stats`, and "work", the number of multiply-adds.
     counts: Counter[str] = field(default_factory=Counter)
+    sum_of_squares: float = 0.0  # of a matrix's entries, from the passes that were asked for it
     # The time for which each stage had anything in progress, by lane; "" is the host.
     busy: dict[str, dict[str, float]] = field(default_factory=lambda: defaultdict(dict))
     # The time that the same work would have taken at the plan's rates. The runtime compares this with `busy`
@@ -72,6 +73,7 @@ class Tally:
         added.
         """
         self.counts.update(other.counts)
+        self.sum_of_squares += other.sum_of_squares
         self.tiles_by_lane.update({prefix + lane: count for lane, count in other.tiles_by_lane.items()})
         for lane, stages in other.busy.items():
             for stage, seconds in stages.items():

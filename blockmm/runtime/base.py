@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from blockmm.forms.base import Writer
 from blockmm.kernels.band import Direction
+from blockmm.matrix.matrix import Matrix
 from blockmm.planning.pass_plan import PassPlan
 from blockmm.planning.plan import Plan
 from blockmm.product import Product
@@ -32,6 +33,11 @@ class Passes(ABC):
 
     plan: PassPlan
 
+    @property
+    @abstractmethod
+    def matrix(self) -> Matrix:
+        """The matrix A. After the first pass, any means and scales that it needs have been measured."""
+
     @abstractmethod
     def run(
         self,
@@ -39,10 +45,12 @@ class Passes(ABC):
         block: Array,
         rows: range | None = None,
         heartbeat: Heartbeat = lambda: None,
+        sums_squares: bool = False,
     ) -> Array:
         """Return A @ block, Aᵀ @ block or Aᴴ @ A @ block, where A is the matrix or only some of its `rows`.
 
-        Rows that start or end within a band still have all of that band read.
+        Rows that start or end within a band still have all of that band read. With `sums_squares`, the
+        squares of those rows' entries are added to the tally's `sum_of_squares` on the way.
         """
 
     @abstractmethod

@@ -9,11 +9,13 @@ import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 from blockmm.errors import NoDeviceLeftError, NoDeviceStartedError
 from blockmm.forms.base import Writer
 from blockmm.kernels.switches import run_settings
 from blockmm.matrix.queries import prepare_sources, resident_bytes, stored_source
+from blockmm.matrix.source import Source
 from blockmm.planning.fitting import plan_for_tiling
 from blockmm.planning.plan import LocalPlan, Plan
 from blockmm.planning.search import make_plan
@@ -40,6 +42,8 @@ class LocalRuntime(Runtime):
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware
         self.budget = Budget(hardware.host_budget)
+        # Statistics of an array in memory are not cached, but hold for the length of a call.
+        self._prepared: WeakSet[Source] = WeakSet()
 
     def settings(self, product: Product) -> str:
         options = self.hardware.options
@@ -77,8 +81,11 @@ class LocalRuntime(Runtime):
     def prepare(self, product: Product, timeline: Timeline) -> Product:
         """Load the inputs that cannot stream, and measure any means and scales, in the free memory."""
         memory = self.budget.free_bytes - product.needs.held_bytes(self.budget.total_bytes)
+        sources = [source for source in product.sources if source not in self._prepared]
+        memory -= sum(resident_bytes(source) for source in product.sources if source in self._prepared)
         with timeline.host_span("read", "statistics"):
-            timeline.count("bytes_read", prepare_sources(product.sources, memory))
+            timeline.count("bytes_read", prepare_sources(sources, memory))
+        self._prepared.update(sources)
         return product
 
     def compute(

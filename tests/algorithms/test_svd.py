@@ -5,10 +5,12 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import zarr
 
 import blockmm
+from blockmm.algorithms.svd.factors import FactorWriter
 from blockmm.errors import RangeError
 from blockmm.planning.svd import Eigenproblem, SvdPlan
 from blockmm.runtime.passes.local import LocalPasses
@@ -92,7 +94,10 @@ def assert_agrees(factors, x, tolerance=None):
     residuals = [x @ vt.conj().T - u * s, x.conj().T @ u - vt.conj().T * s]
     assert (np.linalg.norm(np.vstack(residuals), axis=0) <= 1.1 * factors.residuals + slack).all()
     assert (factors.residuals <= 3 * math.sqrt(tolerance) * expected[0]).all()
-    assert np.allclose(vt.real.max(1), np.abs(vt).max(1))
+    tie_width = 4 * factors.provenance["tol"] + 1e-6
+    assert (vt.real.max(1) >= (1 - tie_width) * np.abs(vt).max(1)).all()
+    shares = expected**2 / (np.linalg.norm(x) ** 2 or 1)
+    assert np.abs(factors.explained_variance_ratio - shares).max() <= 2 * tolerance
 
 
 @pytest.mark.parametrize("name", MATRICES)
@@ -118,6 +123,50 @@ def test_pca(method):
     x = TALL * 50 + 3
     factors = blockmm.svd(blockmm.open_matrix(saved("x", x)).standardize(scale=False), k=5)
     assert_agrees(factors, x - x.mean(0, float))
+
+
+@pytest.mark.parametrize("out", [None, "f.zarr"])
+@pytest.mark.parametrize("name", ["tall", "wide", "fortran"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_pca_keeps_its_mean_and_scale(method, out, name, axis):
+    x = MATRICES[name] * 50 + 3
+    factors = blockmm.svd(blockmm.open_matrix(saved("x", x)).standardize(axis), out, k=3)
+    factors = blockmm.open_result(out) if out else factors
+    mean, scale = x.mean(axis, float), x.std(axis, float)
+    assert np.allclose(factors.mean, mean, 1e-12, 0)
+    assert np.allclose(factors.scale, scale, 1e-12, 0)
+    assert_agrees(factors, (x - np.expand_dims(mean, axis)) / np.expand_dims(scale, axis))
+    assert factors.to_xarray()["mean"].dims == (("column", "row")[axis],)
+
+
+def test_a_stored_pca_projects_new_rows_whose_labels_agree():
+    frame = pd.DataFrame(normal((80, 5)) * RANKS[:5] + 50, columns=list("abcde")).assign(constant=2.0)
+    blockmm.svd(blockmm.open_matrix(frame).standardize()[:60], "pca.zarr", k=2)
+    pca = blockmm.open_result("pca.zarr")
+    new = blockmm.open_matrix(frame[:9]).standardize(mean=pca.mean, scale=pca.scale)
+    assert np.allclose(blockmm.matmul(new, pca.vt, transpose_b=True), pca.u[:9] * pca.s)
+    with pytest.raises(ValueError, match="order"):
+        blockmm.open_matrix(frame[frame.columns[::-1]]).standardize(mean=pca.mean, scale=pca.scale)
+    plain = blockmm.svd(frame, k=2)
+    assert plain.mean is plain.scale is None
+
+
+@pytest.mark.parametrize(("spike", "noise", "tol"), [(0.008, 0, None), (0.05, 0, 0.02), (0.008, 5e-4, None)])
+def test_a_value_that_barely_stands_out_is_found(krylov, spike, noise, tol):
+    values = 1 + noise * np.random.default_rng(0).random(2000, np.float32)
+    values[77] = 1 + spike
+    factors = blockmm.svd(np.diag(values), k=1, tol=tol)
+    assert factors.s[0] == pytest.approx(1 + spike, abs=1e-5)
+    assert factors.vt[0, 77] > 0.999
+
+
+@pytest.mark.parametrize("shape", [(400, 150), (100, 3000)])
+def test_equal_and_opposite_loadings_give_every_seed_the_same_signs(method, shape):
+    half = with_values(1 / RANKS[:60], shape[0], shape[1] // 2)
+    for seed in range(3):
+        vt = blockmm.svd(np.hstack([half, -half]), k=6, seed=seed).vt
+        first_half = vt[:, : half.shape[1]]
+        assert (first_half.max(1) > 0.99 * np.abs(vt).max(1)).all()
 
 
 def test_a_seed_repeats_the_result_and_another_gives_the_same_signs(krylov):
@@ -173,6 +222,35 @@ def test_it_says_when_squaring_has_cost_digits(method, notices):
     assert np.allclose(blockmm.svd(x, k=4, dtype="float64").s, values[:4], 1e-4, 0)
 
 
+def test_small_values_with_small_residuals_get_no_notice(method, notices):
+    x = with_values(np.r_[1, 0.03 * RANKS[:99] ** -0.1], 300, 100)
+    factors = blockmm.svd(x, k=6)
+    assert np.allclose(factors.s, np.linalg.svd(x.astype(float), compute_uv=False)[:6], 1e-5, 0)
+    assert "singular values" not in notices()
+
+
+@pytest.mark.parametrize(
+    ("shape", "k", "options"),
+    [
+        ((3600, 500), 10, {"host_memory": "6MB", "storage_rate": "50MB"}),
+        ((60_000, 64), 2, {"host_memory": "8MB"}),
+        ((60_000, 64), 60, {"host_memory": "8MB"}),
+    ],
+)
+def test_a_tight_budget_that_holds_the_gram_matrix_takes_two_reads(shape, k, options):
+    x = normal(shape)
+    factors = blockmm.svd(saved("x", x), "f.zarr", k=k, devices="cpu", **options)
+    assert (factors.passes, factors.stats.bytes_read) == (2, 2 * x.nbytes)
+    assert_agrees(factors, x)
+
+
+def test_statistics_of_an_array_in_memory_are_measured_once(monkeypatch):
+    monkeypatch.setattr(SvdPlan, "starts_with_gram", True)
+    plain = blockmm.svd(TALL, k=3)
+    standardized = blockmm.svd(blockmm.open_matrix(TALL).standardize(), k=3)
+    assert standardized.stats.bytes_read - plain.stats.bytes_read == TALL.nbytes
+
+
 @pytest.mark.parametrize("name", ["tall", "wide"])
 def test_stored_factors(method, name, notices):
     x = MATRICES[name]
@@ -207,6 +285,16 @@ def test_it_resumes_from_its_last_pass(krylov, monkeypatch, notices, is_damaged)
     assert ("3 passes are done" in notices()) != is_damaged
     assert (resumed.stats.tiles_computed < whole.stats.tiles_computed) != is_damaged
     assert np.array_equal(resumed.u, whole.u)
+
+
+def test_a_run_that_stopped_in_its_last_pass_still_gets_the_total_variance(krylov, monkeypatch, devices):
+    monkeypatch.setattr(TUNING, "max_band_bytes", 100_000)
+    monkeypatch.setattr(TUNING, "max_band_bytes_on_cpu", 100_000)
+    monkeypatch.setattr(TUNING, "svd_chunk_bytes", 4000)
+    fail_on_call(monkeypatch, FactorWriter, "write", 1)
+    with pytest.raises(Interruption):
+        blockmm.svd(saved("x", TALL), "f.zarr", k=6, devices=devices)
+    assert_agrees(blockmm.svd("x.npy", "f.zarr", k=6, devices=devices), TALL)
 
 
 def test_progress_ends_at_its_total(method):

@@ -5,6 +5,7 @@ one *band* of whole rows at a time. A *slot* is a buffer on the device for one b
 kernel's temporaries, and the *store* supplies the bands on the host.
 """
 
+from bisect import bisect
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -18,6 +19,7 @@ from blockmm.planning.pass_plan import PassPlan, plan_passes
 from blockmm.runtime.device_lane import MIN_SHARE_OF_PLANNED, DeviceLane, LaneBuffers
 from blockmm.runtime.passes.band_pass import BandPass, LoadedBand, Pass
 from blockmm.runtime.passes.band_store import BandReader, BandStore
+from blockmm.runtime.passes.squares import sum_of_squares
 from blockmm.runtime.tile_check import Sample
 from blockmm.util.arrays import as_tensor
 from blockmm.util.dtypes import Array, DType
@@ -66,15 +68,14 @@ class BandLane:
         if kernel not in self._max_columns:
             sum_bytes = kernel.arithmetic.accumulator_bytes
             length = self._plan.problem.extents[1]
-            # `block_bytes` is the room for one row of the block. The width is then halved until the workspace
-            # for a single row of the matrix, converted to the sums' type, is at most half of what there is.
-            columns = self._plan.block_bytes // sum_bytes
-            while columns > 1:
-                needed = workspace_bytes(kernel, sum_bytes, True, 1, length, columns, self.lane.processor)
-                if 2 * needed <= self._memory.workspace:
-                    break
-                columns //= 2
-            self._max_columns[kernel] = columns
+
+            def needed_bytes(columns: int) -> int:
+                """Return twice the workspace for one row of the matrix, converted to the sums' type."""
+                return 2 * workspace_bytes(kernel, sum_bytes, True, 1, length, columns, self.lane.processor)
+
+            # `block_bytes` is the room for one row of the block.
+            widths = range(1, self._plan.block_bytes // sum_bytes + 1)
+            self._max_columns[kernel] = max(1, bisect(widths, self._memory.workspace, key=needed_bytes))
         return self._max_columns[kernel]
 
     def run(self, job: Pass) -> Array | None:
@@ -82,7 +83,8 @@ class BandLane:
         wanted = {band: rows for band in self.bands if (rows := overlap(band, job.rows))}
         if not wanted:
             return None
-        absent = [band for band, rows in wanted.items() if rows not in self._kept]
+        # Squares are summed on the host, so a pass that wants them takes no band from the device.
+        absent = [band for band, rows in wanted.items() if rows not in self._kept or job.squares is not None]
         # Reading goes on while the device starts.
         with self._store.reading(absent, self._read_buffers, self._to_keep) as reader:
             self.lane.start(job.kernel)
@@ -91,10 +93,10 @@ class BandLane:
                 raise BlockTooWide
             running = BandPass(job, self.lane, self._buffers, sum(map(len, wanted.values())))
             for band, rows in wanted.items():
-                if rows in self._kept:
+                if rows in self._kept and job.squares is None:
                     running.add(self._kept[rows])
                 else:
-                    self._load_and_add(job.kernel, band, rows, reader, running)
+                    self._load_and_add(job, band, rows, reader, running)
             return running.finish()
 
     def drop_bands(self) -> None:
@@ -136,13 +138,16 @@ class BandLane:
         self._max_kept = len(self._kept)
 
     def _load_and_add(
-        self, kernel: Kernel, band: range, rows: range, reader: BandReader, running: BandPass
+        self, job: Pass, band: range, rows: range, reader: BandReader, running: BandPass
     ) -> None:
         """Take a band from the host, and give these of its rows to the pass, in parts that fit a slot."""
         with ExitStack() as holding:
             values = holding.enter_context(reader.take(band))
             for part in cut(rows, self._plan.band_rows):
-                loaded = self._load(kernel, part, values[within(part, band)])
+                entries = values[within(part, band)]
+                if job.squares is not None:
+                    job.squares.append(sum_of_squares(entries, self._store.transform(part), job.block.dtype))
+                loaded = self._kept.get(part) or self._load(job.kernel, part, entries)
                 if part.stop == rows.stop and not self.lane.link.is_zero_copy:
                     holding.close()  # All is copied, so the next read need not wait for the product.
                 running.add(loaded)

@@ -35,6 +35,8 @@ class Pass(NamedTuple):
     row_length: int
     out: Array  # Lanes fill their own rows of it in a forward pass. Otherwise their sums are added to it.
     monitor: Monitor
+    # If this is a list, lanes append the sum of the squares of each band's entries to it.
+    squares: list[float] | None = None
 
 
 class LoadedBand(NamedTuple):

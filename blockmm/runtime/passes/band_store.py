@@ -132,7 +132,9 @@ class BandStore:
     def _read_piece(self, piece: Box, into: Array) -> None:
         with self._timeline.host_span("read", "readers"):
             self._source.read(piece, into)
-        self._timeline.count("bytes_read", into.nbytes)
+        # A chunk is decoded whole, however little of it the band needs.
+        decoded = self._source.layout.whole_chunks(piece, self._source.shape)
+        self._timeline.count("bytes_read", decoded.area * into.itemsize)
 
     @contextmanager
     def view(self, band: range, read: _Read | None) -> Iterator[Array]:

@@ -123,6 +123,10 @@ class LocalPasses(Passes):
         )
         self._finalizer.atexit = False
 
+    @property
+    def matrix(self) -> Matrix:
+        return self._product.a
+
     def close(self) -> None:
         with self._lock:
             self._finalizer()
@@ -156,6 +160,7 @@ class LocalPasses(Passes):
         block: Array,
         rows: range | None = None,
         heartbeat: Heartbeat = lambda: None,
+        sums_squares: bool = False,
     ) -> Array:
         """Multiply as `Passes.run` says. A block that is too wide for the buffers takes several passes."""
         require_same_process(self._process)
@@ -174,11 +179,21 @@ class LocalPasses(Passes):
                 self._assign_bands(kernel)
                 width = min(lane.max_columns(kernel) for lane in self._lanes.values())
                 columns = slice(columns_done, columns_done + width)
+                squares: list[float] | None = [] if sums_squares and not columns_done else None
                 job = Pass(
-                    direction, kernel, block[:, columns], rows, len(region.depth), out[:, columns], Monitor()
+                    direction,
+                    kernel,
+                    block[:, columns],
+                    rows,
+                    len(region.depth),
+                    out[:, columns],
+                    Monitor(),
+                    squares,
                 )
                 if self._try_pass(job, heartbeat):
                     columns_done += width
+                    # Sorting keeps the sum from depending on the order in which the lanes finished.
+                    self._timeline.tally.sum_of_squares += sum(sorted(squares or ()))
             self._change_detector.require_unchanged()
             self._report_range(given_block, out, has_vanished)
         if direction == "gram" and out.dtype.kind == "c":

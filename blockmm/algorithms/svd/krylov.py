@@ -52,19 +52,19 @@ class Subspace:
         _, length, vector_count = self.state.shape
         return bool(vector_count == length)
 
-    def ritz_pairs(self) -> Eigenpairs:
-        """Return a block of the leading eigenpairs, as well as this space can approximate them."""
-        values, rotation = self._leading_projected_pairs(self._block_size)
+    def ritz_pairs(self) -> tuple[Eigenpairs, float]:
+        """Return a block of the leading Ritz pairs, and the least of all the Ritz values."""
+        values, rotation = self._projected_pairs(self._block_size)
         vectors, images = self.state @ rotation
-        return Eigenpairs(values, vectors, images)
+        return Eigenpairs(values[: self._block_size], vectors, images), float(values[-1])
 
-    def _leading_projected_pairs(self, count: int) -> tuple[Array, Array]:
-        """Return the largest eigenvalues of Aᴴ A projected on the basis, and their vectors in that basis."""
+    def _projected_pairs(self, count: int) -> tuple[Array, Array]:
+        """Return all eigenvalues of Aᴴ A projected on the basis, descending, and `count` leading vectors."""
         basis, images = self.state
         projected = basis.conj().T @ images
         # Rounding leaves it slightly unsymmetric. Halving before adding cannot overflow.
         values, vectors = np.linalg.eigh(projected / 2 + projected.conj().T / 2)
-        return values[::-1][:count], np.ascontiguousarray(vectors[:, ::-1][:, :count])
+        return values[::-1], np.ascontiguousarray(vectors[:, ::-1][:, :count])
 
     def next_block(self, pairs: Eigenpairs | None, random: np.random.Generator) -> Array:
         """Return new orthonormal vectors: random ones at first, and then those of the residuals of `pairs`.
@@ -91,7 +91,7 @@ class Subspace:
         """If another block would not fit, keep only the leading Ritz vectors, with room for two blocks."""
         _, length, vector_count = self.state.shape
         if min(length, vector_count + self._block_size) > self._max_vectors:
-            _, rotation = self._leading_projected_pairs(self._max_vectors - 2 * self._block_size)
+            _, rotation = self._projected_pairs(self._max_vectors - 2 * self._block_size)
             self.state = self.state @ rotation
 
     def extend(self, block: Array, images: Array) -> None:

@@ -6,22 +6,28 @@ without squaring, and the long vectors are orthonormal whatever the rank.
 A pass reads A once, to multiply it by some vectors. An eigenvector's image is Aᴴ A times it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import reduce
 
 import numpy as np
 
-from blockmm.algorithms.krylov import Eigenpairs
+from blockmm.algorithms.svd.accuracy import Accuracy
+from blockmm.algorithms.svd.krylov import Eigenpairs
 from blockmm.store.destination import ArraySpec, Destination, StoredArray
 from blockmm.store.manifest import ManifestEntry
-from blockmm.util.dtypes import Array, DType
+from blockmm.util.dtypes import Array
 from blockmm.util.geometry import Box, ResultShape, cut
 
 # Gives some rows of A times a block of vectors.
 Multiply = Callable[[Array, range], Array]
 
+# A QR factorisation by Cholesky loses this factor of accuracy at worst, or else it is not used.
+_MAX_CONDITION_FOR_CHOLESKY = 8
+_MIN_NUMBERS_IN_CHUNK = 1 << 16
+
 
 class FactorWriter:
-    """Computes and stores the arrays `u`, `s`, `vt` and `residuals` of an SVD.
+    """Computes and stores the arrays of an SVD.
 
     Here A is the matrix that the passes ran over. Its right singular vectors are in memory, and are called
     the short ones. Its left ones are called long, and are handled in segments of rows. With `is_transposed`,
@@ -29,32 +35,36 @@ class FactorWriter:
     """
 
     def __init__(
-        self, destination: Destination, height: int, segment_rows: int, dtype: DType, is_transposed: bool
+        self,
+        destination: Destination,
+        height: int,
+        segment_rows: int,
+        accuracy: Accuracy,
+        is_transposed: bool,
     ) -> None:
         self._destination = destination
         self._height = height
         self._segments = list(cut(range(height), segment_rows))
-        self._dtype = dtype
+        self._accuracy = accuracy
+        self._dtype = accuracy.dtype
         self._is_transposed = is_transposed
         self.arrays: dict[str, StoredArray] = {}
         self.manifest: list[ManifestEntry] = []
 
-    def write(self, pairs: Eigenpairs, multiply: Multiply, pass_error: float) -> Array:
-        """Store all four arrays, and return the singular values.
-
-        `pass_error` is the rounding error of a pass, as a share of the largest squared singular value.
-        """
+    def write(self, pairs: Eigenpairs, multiply: Multiply) -> Array:
+        """Store `u`, `s`, `vt` and `residuals`, and return the singular values."""
         # With A V = Q R and R = left · values · right, A (V rightᴴ) = (Q left) · values.
         left, values, right = np.linalg.svd(self._factor_as_qr(pairs.vectors, multiply))
         short_vectors = pairs.vectors @ right.conj().T
         images = pairs.images @ right.conj().T
-        residuals = _residuals(values, short_vectors, images, pass_error)
+        residuals = _residuals(values, short_vectors, images, self._accuracy.usual_error)
 
         # Signs are arbitrary, so they are fixed by making the largest entry in each row of `vt` positive.
+        tie_width = self._accuracy.tie_width
         if self._is_transposed:
-            phases = _phases(np.stack([_peaks(part) for _, part in self._q_times(left)]))
+            phases = _phases(lambda: (part for _, part in self._q_times(left)), tie_width)
         else:
-            phases = _phases(short_vectors)
+            phases = _phases(lambda: [short_vectors], tie_width)
 
         short_name, long_name = ("u", "vt") if self._is_transposed else ("vt", "u")
         length, k = short_vectors.shape
@@ -65,9 +75,20 @@ class FactorWriter:
         for rows, part in self._q_times(left * phases):
             self._write_vectors(long_name, rows, part)
             self._destination.scratch.remove(_scratch_key(rows))
-        self._write_numbers("s", values)
-        self._write_numbers("residuals", residuals)
+        self._write_for_each_component("s", values)
+        self._write_for_each_component("residuals", residuals)
         return values
+
+    def write_explained_variance_ratio(self, values: Array, sum_of_squares: float) -> None:
+        """Store each component's share of the sum of the squares of all the matrix's entries."""
+        shares = values**2 / sum_of_squares if sum_of_squares else np.zeros_like(values)
+        self._write_for_each_component("explained_variance_ratio", shares)
+
+    def write_mean_and_scale(self, mean: Array, scale: Array, axis: int) -> None:
+        """Store the statistics that were taken along an axis of the user's matrix."""
+        dimension = "column" if axis == 0 else "row"
+        self._write_numbers("mean", mean, dimension)
+        self._write_numbers("scale", scale, dimension)
 
     def _factor_as_qr(self, vectors: Array, multiply: Multiply) -> Array:
         """Factor A times `vectors` as Q R in one pass. Return R, and leave Q in scratch files.
@@ -75,10 +96,9 @@ class FactorWriter:
         Each segment is stacked under the R so far and factored again. So its file has rows for that R first,
         which say how to combine the earlier segments, and then its own rows.
         """
-        block = vectors.astype(self._dtype)
         r = vectors[:0]  # R starts with no rows
         for rows in self._segments:
-            q, r = np.linalg.qr(np.vstack([r, multiply(block, rows)]))
+            q, r = _qr(np.vstack([r, multiply(vectors, rows)]))
             data = np.ascontiguousarray(q, self._dtype).reshape(-1).view(np.uint8)
             self._destination.scratch.write(_scratch_key(rows), data)
         return r
@@ -112,18 +132,44 @@ class FactorWriter:
         else:
             self.manifest += self.arrays[name].write(box.T, values.T)
 
-    def _write_numbers(self, name: str, numbers: Array) -> None:
-        """Store one real number for each component."""
+    def _write_for_each_component(self, name: str, numbers: Array) -> None:
+        self._write_numbers(name, numbers.astype(np.finfo(self._dtype).dtype), "component")
+
+    def _write_numbers(self, name: str, numbers: Array, dimension: str) -> None:
         # This is a column without its column axis, and so is stored as a vector.
         shape = ResultShape((len(numbers), 1), (True, False))
-        real_dtype = np.finfo(self._dtype).dtype
-        spec = ArraySpec(shape, real_dtype, shape.sides, ("component", ""), checksums=True)
+        # Statistics may be as long as the long vectors, and are then cut into chunks like those.
+        chunk_length = min(len(numbers), max(_MIN_NUMBERS_IN_CHUNK, len(self._segments[0])))
+        spec = ArraySpec(shape, numbers.dtype, (chunk_length, 1), (dimension, ""), checksums=True)
         self.arrays[name] = self._destination.create(name, spec)
-        self.manifest += self.arrays[name].write(Box.of(shape.sides), numbers.astype(real_dtype)[:, None])
+        for part in cut(range(len(numbers)), chunk_length):
+            self.manifest += self.arrays[name].write(
+                Box(part, range(1)), numbers[part.start : part.stop, None]
+            )
 
 
 def _scratch_key(rows: range) -> str:
     return f"rows-{rows.start}"
+
+
+def _qr(tall: Array) -> tuple[Array, Array]:
+    """Factor a tall matrix as Q R.
+
+    The columns of A V are nearly orthogonal, and then two matrix products and a small Cholesky factorisation
+    do it as accurately as Householder reflections, and several times as fast.
+    """
+    with np.errstate(all="ignore"):
+        products = tall.conj().T @ tall
+        squared_norms = products.diagonal().real
+        norms = np.sqrt(squared_norms)
+        cosines = products / norms / norms[:, None]
+    limits = np.finfo(tall.dtype)
+    if np.isfinite(cosines).all() and squared_norms.min() > limits.tiny / limits.eps:
+        spectrum = np.linalg.eigvalsh(cosines)
+        if spectrum[-1] <= _MAX_CONDITION_FOR_CHOLESKY * spectrum[0]:
+            unit_r = np.linalg.cholesky(cosines).conj().T
+            return tall @ (np.linalg.inv(unit_r) / norms[:, None]), unit_r * norms
+    return np.linalg.qr(tall)
 
 
 def _residuals(values: Array, vectors: Array, images: Array, pass_error: float) -> Array:
@@ -143,14 +189,17 @@ def _residuals(values: Array, vectors: Array, images: Array, pass_error: float) 
     return residuals
 
 
-def _peaks(vectors: Array) -> Array:
-    """Return the entry of largest magnitude in each column."""
-    peaks: Array = vectors[np.abs(vectors).argmax(0), np.arange(vectors.shape[1])]
-    return peaks
+def _phases(parts_from_last: Callable[[], Iterable[Array]], tie_width: float) -> Array:
+    """Return the factors that make each column's largest entry real and positive.
 
-
-def _phases(vectors: Array) -> Array:
-    """Return the factors that make each column's largest entry real and positive."""
-    peaks = _peaks(vectors)
+    Of entries within `tie_width` of the largest, the first counts, or rounding would choose among equal ones.
+    The columns come in parts of rows, from the last part to the first, and are gone through twice.
+    """
+    largest = reduce(np.maximum, (np.abs(part).max(0) for part in parts_from_last()))
+    peaks = np.ones(len(largest))
+    for part in parts_from_last():
+        is_tied = np.abs(part) >= (1 - tie_width) * largest
+        firsts = part[is_tied.argmax(0), np.arange(len(largest))]
+        peaks = np.where(is_tied.any(0), firsts, peaks)
     phases: Array = np.abs(peaks) / peaks
     return phases

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blockmm.algorithms.krylov import Eigenpairs
-from blockmm.errors import InputError, log
+from blockmm.algorithms.svd.krylov import Eigenpairs
+from blockmm.errors import InputError, RangeError, log
 from blockmm.kernels.gemm import OPERAND_ERROR, summed_in
 from blockmm.options import Options
 from blockmm.util.dtypes import (
@@ -30,6 +30,9 @@ from blockmm.util.dtypes import (
 _MAX_ROUNDINGS_PER_PASS = 32
 # Errors from rounding the operands mostly cancel. This share of the worst case is an estimate of the rest.
 _USUAL_SHARE_OF_OPERAND_ERROR = 1 / 8
+# A vector's entries err by about the tolerance, as a share of the largest. This multiple leaves a margin.
+_TOLERANCES_IN_A_TIE = 4
+_WIDEST_TIE = 0.25
 
 
 class Accuracy(NamedTuple):
@@ -61,36 +64,55 @@ class Accuracy(NamedTuple):
             largest_error=largest_error,
         )
 
-    def worst_residual_ratio(self, pairs: Eigenpairs) -> float:
+    @property
+    def tie_width(self) -> float:
+        """The share by which two entries of a vector may differ in size, and yet be equal in truth."""
+        return min(_WIDEST_TIE, _TOLERANCES_IN_A_TIE * max(self.tolerance, self.largest_error))
+
+    def worst_residual_ratio(self, pairs: Eigenpairs, least_value: float) -> float:
         """Return the largest ratio of a residual to what is allowed for it. At 1 or less, all have converged.
 
         A residual is allowed what the tolerance asks, or what rounding makes unavoidable if that is more.
+        The tolerance is a share of the value's height above `least_value`, the least that has been seen. On
+        a flat spectrum every vector has a residual that is small beside the value itself.
         """
         largest = pairs.values[0]
         if largest <= 0:
             return 0.0
-        allowed = np.maximum(self.tolerance * pairs.values / largest, self.largest_error)
+        heights = (pairs.values - max(0.0, least_value)) / largest
+        allowed = np.maximum(self.tolerance * heights, self.largest_error)
         residual_norms = np.linalg.norm(pairs.residuals / largest, axis=0)
         return float((residual_norms / allowed).max())
 
+    def has_underflowed(self, values: Array) -> bool:
+        """Tell whether the type lost the squares of values that matter, down to eps times the largest."""
+        limits = np.finfo(self.dtype)
+        return bool(0 < values[0] < math.sqrt(limits.tiny) / float(limits.eps))
+
+    def range_error(self, matrix_name: str) -> RangeError:
+        remedy = "scale it" if self.dtype == double_of(self.dtype) else "scale it, or pass a wider dtype"
+        return RangeError(f"the squares of {matrix_name} do not fit {self.dtype}: {remedy}")
+
     def warn_of_doubtful_values(self, values: Array, residuals: Array, passes: int) -> None:
-        """Warn of singular values that are too small for the arithmetic, and of those not yet converged."""
+        """Warn of singular values whose residuals miss the tolerance, and say if squaring is the cause."""
+        # The last pass measures the values afresh, which adds its own rounding to a residual. Hence the 2.
+        is_doubtful = residuals > 2 * self.tolerance * values
         # A pass errs by largest_error · s₀², which is more than tolerance · s² for any s below this.
         smallest_accurate = float(values[0]) * math.sqrt(self.largest_error / self.tolerance)
-        too_small_count = int((values < smallest_accurate).sum())
-        if too_small_count:
+        is_too_small = is_doubtful & (values < smallest_accurate)
+        if is_too_small.any():
             double = double_of(self.dtype)
             remedy = (
                 "" if self.dtype == double else f". With dtype='{double}' and full precision, more are kept"
             )
+            count = is_too_small.sum()
             notice = (
-                f"{too_small_count} of the {len(values)} singular values are under {smallest_accurate:.3g}, "
+                f"{count} of the {len(values)} singular values are under {smallest_accurate:.3g}, "
                 f"where squaring has cost them digits: they are right only to within their residuals{remedy}"
             )
             log.warning("%s", notice)
 
-        # The last pass measures the values afresh, which adds its own rounding to a residual. Hence the 2.
-        is_unconverged = (values >= smallest_accurate) & (residuals > 2 * self.tolerance * values)
+        is_unconverged = is_doubtful & ~is_too_small
         if is_unconverged.any():
             worst = (residuals[is_unconverged] / values[is_unconverged]).max()
             notice = (
