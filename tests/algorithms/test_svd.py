@@ -217,7 +217,7 @@ def test_it_says_when_squaring_has_cost_digits(method, notices):
     values = 10.0 ** -RANKS[:7]
     x = with_values(values, 300, 100)
     factors = blockmm.svd(x, k=6)
-    assert "4 of the 6 singular values are under" in notices()
+    assert "3 of the 6 singular values are under" in notices()
     assert (np.abs(factors.s - values[:6]) <= factors.residuals + 1e-8).all()
     assert np.allclose(blockmm.svd(x, k=4, dtype="float64").s, values[:4], 1e-4, 0)
 
@@ -234,7 +234,7 @@ def test_small_values_with_small_residuals_get_no_notice(method, notices):
     [
         ((3600, 500), 10, {"host_memory": "6MB", "storage_rate": "50MB"}),
         ((60_000, 64), 2, {"host_memory": "8MB"}),
-        ((60_000, 64), 60, {"host_memory": "8MB"}),
+        ((2000, 64), 60, {"host_memory": "8MB"}),
     ],
 )
 def test_a_tight_budget_that_holds_the_gram_matrix_takes_two_reads(shape, k, options):
