@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from scipy.sparse.linalg import LinearOperator
 
-from blockmm.algorithms.pass_setup import open_passes, require_finite
+from blockmm.algorithms.pass_setup import open_passes, require_finite, warn_if_slow_to_read
 from blockmm.errors import InputError
 from blockmm.execute import require_unrelated
 from blockmm.formats.opening import open_matrix
@@ -69,6 +69,7 @@ class Operator(LinearOperator):  # type: ignore[misc]
         timeline = Timeline(keep_spans=options.trace is not None)
         passes, are_passes_transposed = open_passes(matrix, runtime, options, timeline)
         assert isinstance(passes, LocalPasses)
+        warn_if_slow_to_read(matrix, passes.plan)
         if options.precision != "full":
             dtype = summed_in(options.precision)
         else:

@@ -15,6 +15,7 @@ from blockmm.matrix.described import DescribedSource
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.queries import resident_bytes
 from blockmm.options import Options
+from blockmm.planning.pass_plan import PassPlan
 from blockmm.product import Product
 from blockmm.runtime.base import Passes, Runtime
 from blockmm.runtime.timeline import Timeline
@@ -84,8 +85,11 @@ def open_passes(
             is_quicker = _MIN_SPEEDUP_TO_TRANSPOSE * by_columns.plan.slowdown < slowdown_by_rows
             if is_quicker and by_columns.plan.block_bytes >= _MIN_BLOCK_ROW_BYTES_TO_TRANSPOSE:
                 chosen = OrientedPasses(by_columns, is_transposed=True)
+    return chosen
 
-    plan = chosen.passes.plan
+
+def warn_if_slow_to_read(matrix: Matrix, plan: PassPlan) -> None:
+    """Say so if passes must read a matrix against the grain of its storage."""
     # Only the rows that do not stay in memory are read again in every pass.
     if plan.unkept_rows and plan.slowdown > _MIN_SLOWDOWN_TO_WARN:
         log.warning(
@@ -93,7 +97,6 @@ def open_passes(
             matrix.name,
             plan.slowdown,
         )
-    return chosen
 
 
 def require_finite(matrix: Matrix) -> None:

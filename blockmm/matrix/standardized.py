@@ -23,7 +23,7 @@ from blockmm.matrix.moments import bytes_per_line
 from blockmm.matrix.queries import prepare_sources, resident_bytes, stored_source
 from blockmm.matrix.selection import Selection, as_index
 from blockmm.matrix.source import Fingerprint, Source
-from blockmm.matrix.statistics import Kind, measure, wanted_for
+from blockmm.matrix.statistics import Kind, Measured, measure, wanted_for
 from blockmm.matrix.statistics_cache import CacheSlot, MomentsCache
 from blockmm.matrix.transforms import MeasuredTransform, Transform
 from blockmm.matrix.view import View
@@ -31,6 +31,7 @@ from blockmm.util.dtypes import FLOAT32, FLOAT64, Array, DType, is_exact, produc
 from blockmm.util.geometry import Box, cut
 
 _LINES_AT_ONCE = 1 << 18
+_LINES_TO_SUM_AT_ONCE = 1 << 12  # so few that their temporaries need no budget
 _MEMORY_TO_MEASURE_ON_DEMAND = 64 << 20
 
 
@@ -112,6 +113,7 @@ class _Statistics(NamedTuple):
     mean_and_scale: MeanAndScale
     constant_lines: int
     lines_out_of_range: int
+    sum_of_squares: float | None
 
 
 class CentreAndScale(AffineTransform, MeasuredTransform):
@@ -140,6 +142,9 @@ class CentreAndScale(AffineTransform, MeasuredTransform):
         self._given_mean = mean
         self._given_scale = scale
         self._measured: MeanAndScale | None = None
+        # Of all the results. It is known once they are measured, if it `yields_sum_of_squares`.
+        self.sum_of_squares: float | None = None
+        self.yields_sum_of_squares = kind == "standard" and mean is None
         self._given_bytes = sum(map(_own_bytes, (mean, scale)))
         self._wanted = wanted_for(kind, axis, missing)
         line_bytes = bytes_per_line(input_dtype, self._wanted)
@@ -204,6 +209,7 @@ class CentreAndScale(AffineTransform, MeasuredTransform):
                 f"{statistics.lines_out_of_range:,}",
             )
         self._measured = statistics.mean_and_scale
+        self.sum_of_squares = statistics.sum_of_squares
         return bytes_read
 
     def _bytes_to_scan(self, input_view: Source) -> int:
@@ -215,19 +221,34 @@ class CentreAndScale(AffineTransform, MeasuredTransform):
         """Measure whichever of the mean and the scale was not given, within `memory` bytes."""
         mean, scale = self._given_mean, self._given_scale
         lines_out_of_range = 0
+        sum_of_squares = None
         if mean is None or scale is None:
             measured = measure(input_view, self._axis, self.missing, self._kind, memory - self._given_bytes)
             mean = measured.mean if mean is None else mean
             if scale is None:
                 scale = measured.scale
                 lines_out_of_range = measured.lines_out_of_range
+            if self.yields_sum_of_squares:
+                sum_of_squares = _sum_of_squares(measured, scale)
             del measured  # Whatever was given in its place must be freed before the scale is copied.
         scale = np.require(scale, requirements="W")
         constant_lines = _replace_zeros_with_infinity(scale)
         mean_and_scale = MeanAndScale(
             np.expand_dims(mean, self._axis), np.expand_dims(scale, self._axis), self.missing, self.typical
         )
-        return _Statistics(mean_and_scale, constant_lines, lines_out_of_range)
+        return _Statistics(mean_and_scale, constant_lines, lines_out_of_range, sum_of_squares)
+
+
+@np.errstate(all="ignore")
+def _sum_of_squares(measured: Measured, scale: Array) -> float:
+    """Return the sum of the squares of all entries, once they are centred and divided by `scale`."""
+    total = 0.0
+    for part in cut(range(len(scale)), _LINES_TO_SUM_AT_ONCE):
+        lines = slice(part.start, part.stop)
+        # A line whose scale is 0 counts as all zeros.
+        deviations = np.where(scale[lines] == 0, 0, measured.scale[lines] / scale[lines])
+        total += float((measured.count[lines] * deviations**2).sum())
+    return total
 
 
 def _own_bytes(given: Array | None) -> int:

@@ -135,6 +135,7 @@ class Measured(NamedTuple):
     mean: Array
     scale: Array  # which is 0 for a constant line, and NaN for one that overflows
     lines_out_of_range: int  # whose entries are finite, but whose scale is no normal float64
+    count: Array  # of each line's entries that are not missing
 
 
 def wanted_for(kind: Kind, axis: int, missing: float | None) -> Wanted:
@@ -155,7 +156,7 @@ def measure(view: Source, axis: int, missing: float | None, kind: Kind, memory: 
     lines_out_of_range = 0
     for lines in cut(range(len(moments.mean)), lines_at_once):
         lines_out_of_range += _turn_into_scales(moments.take(slice(lines.start, lines.stop)), kind)
-    return Measured(moments.mean, moments.squares, lines_out_of_range)
+    return Measured(moments.mean, moments.squares, lines_out_of_range, moments.count)
 
 
 @np.errstate(all="ignore")

@@ -51,6 +51,11 @@ class PassPlan:
         return max(0, self.problem.extents[0] - self.band_rows * sum(self.resident_bands))
 
     @property
+    def uploaded_bytes(self) -> int:
+        """The bytes that go to the devices again in every pass."""
+        return self._non_resident_rows * self.problem.extents[1] * self.problem.a.item_bytes
+
+    @property
     def slowdown(self) -> float:
         """How many times longer it takes to read the matrix in these bands than in its stored order."""
         operand = self.problem.a
@@ -89,7 +94,7 @@ class PassPlan:
         rows, length, _ = problem.extents
         passes = self.reads_for(columns)
         reading = self.reading_seconds(passes * self.unkept_rows)
-        uploaded_bytes = passes * self._non_resident_rows * length * problem.a.item_bytes
+        uploaded_bytes = passes * self.uploaded_bytes
         overhead = passes * self.overhead_seconds
 
         # Each lane is as quick as its busiest stage, and takes bands in proportion to its speed. So time
@@ -125,6 +130,7 @@ def plan_passes(problem: Problem, machine: Machine, keeps: bool) -> PassPlan:
         """Predict the time of an average pass, without the arithmetic, which is the same in every plan."""
         rows, _, columns = problem.extents
         per_read = plan.reading_seconds(plan.unkept_rows) + plan.overhead_seconds
+        per_read += plan.uploaded_bytes / sum(lane.link_rate for lane in machine.lanes)
         return plan.reads_for(columns) * per_read + plan.reading_seconds(rows / _USUAL_PASSES)
 
     least = min(map(cost, plans))

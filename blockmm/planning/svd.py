@@ -8,6 +8,7 @@ A wider block needs fewer passes but makes each slower, so the choice follows fr
 import math
 from dataclasses import dataclass
 
+from blockmm.planning.cost import streaming_seconds
 from blockmm.planning.pass_plan import PassPlan
 from blockmm.util.geometry import round_up
 from blockmm.util.tuning import TUNING
@@ -26,16 +27,20 @@ class SvdPlan:
     basis: int  # the most vectors that the basis holds
     krylov_passes: float  # how many the Krylov solver is expected to need
     passes_before_gram: float  # how many cost as much as the Gram method; infinite if it cannot be used
+    seconds: float  # predicted, without the arithmetic of the last pass
+    is_staged: bool = False  # whether the matrix is decoded once into a scratch file, and read from there
 
     @property
     def starts_with_gram(self) -> bool:
         return self.passes_before_gram < self.krylov_passes
 
     def __repr__(self) -> str:
+        source = ", from a decoded copy beside the result" if self.is_staged else ""
         if self.starts_with_gram:
             # The Gram matrix gives A's right singular vectors. A pass then gives the left ones.
-            return "one Gram product, and a pass for the long vectors"
-        return f"about {math.ceil(self.krylov_passes) + 1} passes with blocks of {self.block:,} columns"
+            return f"one Gram product, and a pass for the long vectors{source}"
+        passes = math.ceil(self.krylov_passes) + 1
+        return f"about {passes} passes with blocks of {self.block:,} columns{source}"
 
 
 @dataclass(frozen=True)
@@ -89,11 +94,18 @@ class Eigenproblem:
             key=lambda block: self.expected_passes(block) * seconds_per_pass(block),
         )
         gram_method_seconds = gram_seconds + self.length**3 / TUNING.factorisation_rate
+        lanczos_seconds = self.expected_passes(block) * seconds_per_pass(block)
+        # Both methods need any statistics, and one more read: what Lanczos keeps for its last pass, it has
+        # had to read for its first.
+        problem = passes.problem
+        shared_seconds = streaming_seconds(problem.a, problem.preparing_bytes, passes.machine)
+        shared_seconds += passes.reading_seconds(problem.extents[0])
         return SvdPlan(
             block,
             basis=min(max_basis, TUNING.svd_max_blocks * block),
             krylov_passes=self.expected_passes(block),
             passes_before_gram=gram_method_seconds / seconds_per_pass(block),
+            seconds=min(lanczos_seconds, gram_method_seconds) + shared_seconds,
         )
 
     @property

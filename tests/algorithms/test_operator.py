@@ -158,7 +158,7 @@ def test_scipys_solvers(device):
 
 def test_with_half_the_matrix_fitting_a_pass_reads_about_half(reads):
     x = integers((40_000, 512))
-    with blockmm.operator(saved("x", x), host_memory=x.nbytes // 2 + (4 << 20)) as op:
+    with blockmm.operator(saved("x", x), host_memory=x.nbytes // 2 + (4 << 20), storage_rate="100MB") as op:
         for number in range(3):
             before = reads()
             assert np.array_equal(op @ x[0], x @ x[0])
@@ -171,7 +171,8 @@ def test_with_half_the_matrix_fitting_a_pass_reads_about_half(reads):
 
 def test_cards_keep_first_and_then_the_host(virtual, reads):
     cuda, x = virtual(2), integers((6000, 256))
-    with blockmm.operator(saved("x", x), devices="all", device_memory="2MB", host_memory="6MB") as op:
+    budgets = {"device_memory": "2MB", "host_memory": "6MB", "storage_rate": "1MB"}
+    with blockmm.operator(saved("x", x), devices="all", **budgets) as op:
         op.gram(x[0])
         first = op.stats
         assert first.bytes_read == first.bytes_uploaded == x.nbytes

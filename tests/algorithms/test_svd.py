@@ -12,6 +12,7 @@ import zarr
 import blockmm
 from blockmm.algorithms.svd.factors import FactorWriter
 from blockmm.errors import RangeError
+from blockmm.formats.zarr_source import ZarrSource
 from blockmm.planning.svd import Eigenproblem, SvdPlan
 from blockmm.runtime.passes.local import LocalPasses
 from blockmm.util.tuning import TUNING
@@ -139,6 +140,12 @@ def test_a_pca_keeps_its_mean_and_scale(method, out, name, axis):
     assert factors.to_xarray()["mean"].dims == (("column", "row")[axis],)
 
 
+def test_the_variance_of_a_subset_and_of_given_statistics(krylov):
+    x = blockmm.open_matrix(TALL * 50 + 3)
+    for z in (x.standardize()[::2], x.standardize(mean=1, scale=2), x.standardize(scale=RANKS - 1)):
+        assert_agrees(blockmm.svd(z, k=3), np.asarray(z))
+
+
 def test_a_stored_pca_projects_new_rows_whose_labels_agree():
     frame = pd.DataFrame(normal((80, 5)) * RANKS[:5] + 50, columns=list("abcde")).assign(constant=2.0)
     blockmm.svd(blockmm.open_matrix(frame).standardize()[:60], "pca.zarr", k=2)
@@ -242,6 +249,22 @@ def test_a_tight_budget_that_holds_the_gram_matrix_takes_two_reads(shape, k, opt
     factors = blockmm.svd(saved("x", x), "f.zarr", k=k, devices="cpu", **options)
     assert (factors.passes, factors.stats.bytes_read) == (2, 2 * x.nbytes)
     assert_agrees(factors, x)
+
+
+def test_a_file_that_is_chunked_across_the_bands_is_staged_or_its_reads_are_reported(notices):
+    x = with_values([5, 2, 1], 24, 20_000)
+    zarr.create_array("x.zarr", data=x, chunks=(1, 20_000))
+    options = {"k": 1, "devices": "cpu", "host_memory": "3MB"}
+    decoded = []
+    read = ZarrSource.read
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ZarrSource, "read", lambda *given: decoded.append(len(given[1].rows)) or read(*given))
+        staged = blockmm.svd("x.zarr", "f.zarr", **options)
+        assert (sum(decoded), "slow" in notices()) == (24, False)
+        decoded.clear()
+        direct = blockmm.svd("x.zarr", **options)
+    assert direct.stats.bytes_read == sum(decoded) * x[0].nbytes > staged.stats.bytes_read
+    assert_agrees(staged, x)
 
 
 def test_statistics_of_an_array_in_memory_are_measured_once(monkeypatch):

@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from blockmm.algorithms.svd.accuracy import Accuracy
+from blockmm.algorithms.svd.choice import Choice, choose_method
 from blockmm.algorithms.svd.factors import FactorWriter
 from blockmm.algorithms.svd.gram import GramMethod, gram_product
 from blockmm.algorithms.svd.krylov import Eigenpairs
@@ -89,10 +90,6 @@ class Svd:
         self._arguments = {"k": self._k, "tol": self._accuracy.tolerance, "seed": self._seed}
         self._job = ProductJob(self._product, self._arguments)
         self._timeline = Timeline(keep_spans=options.trace is not None)
-        self._oriented = OrientedMatrix(
-            matrix, self._k, self._accuracy, self._destination, runtime, options, self._timeline
-        )
-        self._gram = GramMethod(self._oriented, self._dtype, self._result_store, runtime, options)
 
     def run(self) -> Factors:
         """Compute the factors, or find them complete."""
@@ -121,10 +118,8 @@ class Svd:
 
     def _compute(self, result_writer: ResultWriter) -> tuple[SvdPlan, Provenance, dict[str, Any]]:
         """Compute and publish whatever earlier runs have left undone."""
-        oriented = self._oriented
         history = result_writer.resume()
-        self._require_room()
-        plan = self._plan(history)
+        oriented, plan = self._plan(history)
         with ExitStack() as stack:
             stack.enter_context(closing(oriented))
             stack.enter_context(result_writer.claim(has_steps=True))
@@ -137,10 +132,10 @@ class Svd:
             )
             progress = SvdProgress(report, self._timeline, plan, sides, self._k)
 
-            pairs = self._eigenpairs(plan, checkpoint, progress)
+            pairs = self._eigenpairs(oriented, plan, checkpoint, progress)
             with oriented.reserve_memory():
-                factors = self._write_factors(pairs, progress)
-            standardizing = self._write_mean_and_scale(factors)
+                factors = self._write_factors(oriented, pairs, progress)
+            standardizing = self._write_mean_and_scale(oriented, factors)
 
             self._job.require_same_inputs()
             # The 1 is a placeholder for the depth of a product's step, which an SVD does not have.
@@ -150,8 +145,8 @@ class Svd:
             result_writer.publish()
         return plan, provenance, self._destination.open(factors.arrays)
 
-    def _require_room(self) -> None:
-        """Refuse if the disk cannot hold the factors."""
+    def _spare_disk_bytes(self) -> int:
+        """Return the room that the factors leave on disk, or 0 if unknown. Refuse if they do not fit."""
         free_bytes = self._result_store.free_bytes() if self._result_store else None
         # The long vectors are stored twice for a while.
         nbytes = (sum(self._matrix.sides) + max(self._matrix.sides)) * self._k * self._dtype.itemsize
@@ -160,41 +155,55 @@ class Svd:
                 f"the factors need {format_bytes(nbytes)}, and the disk of {self._destination.name} has "
                 f"{format_bytes(free_bytes)} free: make room, choose another disk, or lower k"
             )
+        return 0 if free_bytes is None else free_bytes - nbytes
 
-    def _plan(self, history: History) -> SvdPlan:
+    def _plan(self, history: History) -> Choice:
         """Orient the matrix, open the passes over it, and choose the method.
 
         The matrix is made tall, unless its storage favours the other way or an unfinished run has chosen.
         """
-        oriented = self._oriented
-        if history.has_work:
-            oriented.is_transposed = history.is_transposed
-        oriented.open_for_lanczos(may_transpose=not history.has_work)
-        budget = self._runtime.budget.total_bytes
-        return oriented.eigenproblem.plan(oriented.passes.plan, budget, self._gram.seconds())
+        spare_bytes = self._spare_disk_bytes()
+        rows, columns = self._matrix.sides
+        oriented = OrientedMatrix(
+            self._matrix,
+            history.is_transposed if history.has_work else rows < columns,
+            self._k,
+            self._accuracy,
+            self._destination,
+            self._runtime,
+            self._options,
+            self._timeline,
+        )
+        folder = self._result_store.temporary_location("") if self._result_store else None
+        return choose_method(oriented, not history.has_work, folder, spare_bytes)
 
-    def _eigenpairs(self, plan: SvdPlan, checkpoint: Checkpoint, progress: SvdProgress) -> Eigenpairs:
+    def _eigenpairs(
+        self, oriented: OrientedMatrix, plan: SvdPlan, checkpoint: Checkpoint, progress: SvdProgress
+    ) -> Eigenpairs:
         """Run Lanczos if it was chosen or has begun, and the Gram method if not, or if Lanczos yields."""
-        oriented = self._oriented
         # The journal keeps the number of passes as its summed depth.
         oriented.passes_made = checkpoint.history.summed_depth
         if oriented.passes_made:
             log.warning("resuming %s: %s passes are done", self._destination.name, oriented.passes_made)
         if oriented.passes_made or not plan.starts_with_gram:
+            oriented.warn_if_slow_to_read()
             with oriented.reserve_memory():
-                lanczos = Lanczos(oriented, plan, self._accuracy, self._seed, checkpoint, progress)
-                if pairs := lanczos.leading_pairs(self._k):
+                lanczos = Lanczos(oriented, plan, self._seed, checkpoint, progress)
+                if pairs := lanczos.leading_pairs():
                     return pairs
             del lanczos
         # The product gets the whole budget, so the passes must let go of what they keep.
         oriented.close()
-        pairs = self._gram.leading_pairs(self._k, progress.for_gram_product(), self._timeline)
+        pairs = GramMethod(oriented).leading_pairs(progress.for_gram_product())
         oriented.open_for_last_pass()
+        if plan.starts_with_gram:
+            oriented.warn_if_slow_to_read()
         return pairs
 
-    def _write_factors(self, pairs: Eigenpairs, progress: SvdProgress) -> FactorWriter:
+    def _write_factors(
+        self, oriented: OrientedMatrix, pairs: Eigenpairs, progress: SvdProgress
+    ) -> FactorWriter:
         """Make the last pass, which measures the singular values and stores the factors."""
-        oriented = self._oriented
         height, width = oriented.matrix.sides
         writer = FactorWriter(
             self._destination, height, oriented.segment_rows, self._accuracy, oriented.is_transposed
@@ -209,10 +218,10 @@ class Svd:
         writer.write_explained_variance_ratio(values, oriented.sum_of_squares)
         return writer
 
-    def _write_mean_and_scale(self, writer: FactorWriter) -> Provenance:
+    def _write_mean_and_scale(self, oriented: OrientedMatrix, writer: FactorWriter) -> Provenance:
         """Store the statistics of a standardised matrix, and return the record of the axis that they took."""
         # Only the passes' own copy of the matrix is sure to have been measured, perhaps on a worker.
-        matrix = self._oriented.passes.matrix
+        matrix = oriented.passes.matrix
         if not matrix.normalization or not isinstance(matrix.transforms[-1], CentreAndScale):
             return {}
         statistics = matrix.normalization.mean_and_scale(Box.of(matrix.view.shape))

@@ -17,12 +17,9 @@ from blockmm.matrix.queries import resident_bytes
 from blockmm.options import Options
 from blockmm.planning.cost import preparing_seconds
 from blockmm.product import Product
-from blockmm.runtime.base import Runtime
 from blockmm.runtime.progress import ProgressOption
 from blockmm.runtime.strategy import choose_plan
-from blockmm.runtime.timeline import Timeline
 from blockmm.store.journal import History
-from blockmm.store.result_store import ResultStore
 from blockmm.util.dtypes import FLOAT64, Array, DType
 
 
@@ -33,19 +30,13 @@ def gram_product(matrix: Matrix, out: object, dtype: DType, options: Options) ->
 class GramMethod:
     """The Gram product of an oriented matrix. If the SVD is stored, so is this, as a step that resumes."""
 
-    def __init__(
-        self,
-        oriented: OrientedMatrix,
-        dtype: DType,
-        result_store: ResultStore | None,
-        runtime: Runtime,
-        options: Options,
-    ) -> None:
+    def __init__(self, oriented: OrientedMatrix) -> None:
+        result_store = oriented.destination.result_store
         self._oriented = oriented
-        self._dtype = dtype
+        self._dtype = oriented.accuracy.dtype
         self._location = result_store.step_location("gram") if result_store else None
-        self._runtime = runtime
-        self._options = options
+        self._runtime = oriented.runtime
+        self._options = oriented.options
 
     def _product(self) -> Product:
         return gram_product(self._oriented.matrix, self._location, self._dtype, self._options)
@@ -72,19 +63,19 @@ class GramMethod:
         shared_seconds = preparing_seconds(passes.problem, passes.machine) + passes.machine.startup_seconds
         return max(0.0, plan.seconds - shared_seconds)
 
-    def leading_pairs(self, count: int, progress: ProgressOption, timeline: Timeline) -> Eigenpairs:
+    def leading_pairs(self, progress: ProgressOption) -> Eigenpairs:
         """Compute the product, whose trace is also the sum of the squares of the matrix's entries."""
-        gram = self._compute(progress, timeline)
+        gram = self._compute(progress)
         self._oriented.require_finite(gram)
         self._oriented.sum_of_squares = float(np.trace(gram))
         self._oriented.passes_made += 1
-        return _leading_pairs_in_place(gram, count)
+        return _leading_pairs_in_place(gram, self._oriented.k)
 
-    def _compute(self, progress: ProgressOption, timeline: Timeline) -> Array:
+    def _compute(self, progress: ProgressOption) -> Array:
         # A Gram product that another job left is of no use to anyone, so it is always overwritten.
         options = Options(overwrite=True, progress=progress, trace=self._options.trace)
         result = execute_step(self._product(), self._runtime, options)
-        timeline.tally.absorb(result.stats._tally)
+        self._oriented.timeline.tally.absorb(result.stats._tally)
         return np.asarray(result, FLOAT64)
 
 

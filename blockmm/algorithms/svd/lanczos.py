@@ -7,7 +7,6 @@ import math
 
 import numpy as np
 
-from blockmm.algorithms.svd.accuracy import Accuracy
 from blockmm.algorithms.svd.krylov import Eigenpairs, Subspace
 from blockmm.algorithms.svd.oriented import OrientedMatrix
 from blockmm.algorithms.svd.progress import SvdProgress
@@ -36,24 +35,23 @@ class Lanczos:
         self,
         oriented: OrientedMatrix,
         plan: SvdPlan,
-        accuracy: Accuracy,
         seed: int,
         checkpoint: Checkpoint,
         progress: SvdProgress,
     ) -> None:
         self._oriented = oriented
         self._plan = plan
-        self._accuracy = accuracy
+        self._accuracy = oriented.accuracy
         self._seed = seed
         self._checkpoint = checkpoint
         self._progress = progress
-        double = double_of(accuracy.dtype)
+        double = double_of(oriented.accuracy.dtype)
         _, width = oriented.matrix.sides
         saved = checkpoint.saved_sums()
         state = np.empty((2, width, 0), double) if saved is None else saved.view(double).reshape(2, width, -1)
         self._space = Subspace(state, plan.block, plan.basis)
 
-    def leading_pairs(self, count: int) -> Eigenpairs | None:
+    def leading_pairs(self) -> Eigenpairs | None:
         """Iterate until the pairs converge or stall. Return None once the Gram product is the cheaper."""
         if not self._oriented.passes_made:
             self._extend(None)
@@ -64,7 +62,7 @@ class Lanczos:
         while True:
             passes = self._oriented.passes_made
             pairs, least_value = self._space.ritz_pairs()
-            wanted = pairs.leading(count)
+            wanted = pairs.leading(self._oriented.k)
             ratio = self._accuracy.worst_residual_ratio(wanted, least_value)
             if ratio < _IMPROVEMENT * best_ratio:
                 best_ratio = ratio
