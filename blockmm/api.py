@@ -300,6 +300,9 @@ def svd(
 
     It stops when each residual is under `tol` times its value; the default makes the values right to about
     rounding. `seed` fixes the starting block. `out` is the path or URL of a zarr group, or None.
+
+    Of a standardised matrix this is PCA, and the result has its `mean`, `scale` and
+    `explained_variance_ratio`.
     """
     options = Options.parse(locals())
     matrix = open_two_dimensional(x)

@@ -263,6 +263,18 @@ def test_a_chain_is_refused_before_its_first_product():
         blockmm.chain(["a.npy", "b.npy", "b.npy"], "a.npy", overwrite=True)
 
 
+def write_sea_surface_temperatures():
+    """Write three modes and some noise on a grid with an island, and return the values and the latitudes."""
+    import xarray as xr
+
+    modes = normal((40, 3), 5) * [3, 2, 1] @ normal((3, 6 * 8), 6) + 0.1 * normal((40, 6 * 8), 7)
+    values = (288 + modes).reshape(40, 6, 8).astype(np.float32)
+    values[:, 2:4, 3:6] = np.nan
+    latitudes = np.linspace(-75, 60, 6)
+    xr.Dataset({"sst": (("time", "lat", "lon"), values)}, {"lat": latitudes}).to_netcdf("sst.nc")
+    return values, latitudes
+
+
 def test_the_recipes_in_the_docs():
     from sklearn.neighbors import NearestNeighbors
 
@@ -272,6 +284,7 @@ def test_the_recipes_in_the_docs():
     for name, values in {"embeddings": embeddings, "expression": expression, "genotypes": genotypes}.items():
         saved(name, values)
     saved("new_rows", embeddings[:20]), saved("targets", targets := normal(300, 4, float))
+    temperatures, latitudes = write_sea_surface_temperatures()
     found = {}
     for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL):
         exec(code, found)
@@ -289,5 +302,12 @@ def test_the_recipes_in_the_docs():
     assert np.allclose(found["variances"] * 299 / 300, np.linalg.eigvalsh(np.corrcoef(embeddings.T))[:-6:-1])
     assert relative_error(found["new_scores"], found["first_scores"][:20]) < 1e-5
     ridge = np.linalg.solve(product(embeddings.T, embeddings) + 10 * np.eye(32), embeddings.T @ targets)
-    assert relative_error(found["coefficients"], ridge) < 1e-4
+    assert relative_error(found["coefficients"], ridge) < 1e-12
+    assert np.allclose(found["shares"], found["variances"] * 299 / 300 / 32)
+    anomalies = (temperatures - temperatures.mean(0, float)) * np.sqrt(np.cos(np.deg2rad(latitudes)))[:, None]
+    u, s, vt = np.linalg.svd(np.nan_to_num(anomalies).reshape(40, -1), full_matrices=False)
+    patterns = found["patterns"].reshape(3, -1)
+    assert np.array_equal(np.isnan(patterns[0]), np.isnan(temperatures[0]).ravel())
+    assert relative_error(found["time_series"] @ np.nan_to_num(patterns), u[:, :3] * s[:3] @ vt[:3]) < 1e-4
+    assert np.allclose(found["eofs"].explained_variance_ratio, s[:3] ** 2 / (s**2).sum(), 1e-4)
     assert np.array_equal(np.vstack([answer.indices for answer in found["answers"]])[:, 0], range(20))

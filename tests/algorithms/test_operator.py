@@ -158,7 +158,7 @@ def test_scipys_solvers(device):
 
 def test_with_half_the_matrix_fitting_a_pass_reads_about_half(reads):
     x = integers((40_000, 512))
-    with blockmm.operator(saved("x", x), host_memory=x.nbytes // 2 + (4 << 20), storage_rate="100MB") as op:
+    with blockmm.operator(saved("x", x), host_memory=x.nbytes // 2 + (4 << 20), storage_rate="10MB") as op:
         for number in range(3):
             before = reads()
             assert np.array_equal(op @ x[0], x @ x[0])

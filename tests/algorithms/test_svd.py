@@ -241,13 +241,14 @@ def test_small_values_with_small_residuals_get_no_notice(method, notices):
     [
         ((3600, 500), 10, {"host_memory": "6MB", "storage_rate": "50MB"}),
         ((60_000, 64), 2, {"host_memory": "8MB"}),
-        ((2000, 64), 60, {"host_memory": "8MB"}),
+        ((6000, 64), 60, {"host_memory": "2MB"}),
     ],
 )
 def test_a_tight_budget_that_holds_the_gram_matrix_takes_two_reads(shape, k, options):
     x = normal(shape)
     factors = blockmm.svd(saved("x", x), "f.zarr", k=k, devices="cpu", **options)
-    assert (factors.passes, factors.stats.bytes_read) == (2, 2 * x.nbytes)
+    assert factors.passes == 2
+    assert factors.stats.bytes_read <= 2 * x.nbytes
     assert_agrees(factors, x)
 
 

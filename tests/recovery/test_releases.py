@@ -54,6 +54,10 @@ def assert_is_right(out, result):
         case "svd" | "svd-by-gram" as kind:
             values = np.linalg.svd(np.load("z.npy" if kind == "svd" else "tall.npy"), compute_uv=False)
             np.testing.assert_allclose(result.s, values[:2], rtol=1e-5)
+            # Factors that a release completed have no shares, while its unfinished runs get them.
+            if result.explained_variance_ratio is not None or result.plan:
+                shares = values[:2] ** 2 / (values**2).sum()
+                np.testing.assert_allclose(result.explained_variance_ratio, shares, rtol=1e-5)
         case _:
             pytest.fail(f"{out} has no reference")
 

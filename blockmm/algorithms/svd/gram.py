@@ -75,7 +75,10 @@ class GramMethod:
         # A Gram product that another job left is of no use to anyone, so it is always overwritten.
         options = Options(overwrite=True, progress=progress, trace=self._options.trace)
         result = execute_step(self._product(), self._runtime, options)
-        self._oriented.timeline.tally.absorb(result.stats._tally)
+        timeline, tally = self._oriented.timeline, result.stats._tally
+        timeline.tally.absorb(tally)
+        # A product reports the bytes that it used, while passes count the chunks that they decode in full.
+        timeline.count("bytes_read", tally.counts["bytes_decoded_in_vain"])
         return np.asarray(result, FLOAT64)
 
 

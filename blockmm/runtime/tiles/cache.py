@@ -139,6 +139,8 @@ class HostCache:
             with self._timeline.host_span("read", track):
                 entry.source.read(piece, into)
             self._timeline.count("bytes_read", into.nbytes)
+            decoded = entry.source.layout.whole_chunks(piece, entry.source.shape)
+            self._timeline.count("bytes_decoded_in_vain", (decoded.area - piece.area) * into.itemsize)
             with self._monitor.lock:
                 entry.readers -= 1
                 if entry.is_ready or self._waiting:
