@@ -5,6 +5,7 @@ hides none of the cost of selecting. The peer is what a NumPy user would do: ind
 """
 
 import argparse
+import os
 import statistics
 import tempfile
 import time
@@ -33,6 +34,7 @@ def contenders(folder: Path, rows: int, columns: int, width: int | None) -> dict
     column_mask = chance.random(columns) < 0.5
     np.save(folder / "whole.npy", whole)
     np.save(folder / "copy.npy", whole[row_mask][:, column_mask])
+    os.sync()  # Writing the files back would take a core from the first rounds.
     other = chance.random((column_mask.sum(), width), np.float32) if width else None
 
     def multiply(x, matmul):
