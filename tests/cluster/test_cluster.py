@@ -369,6 +369,18 @@ def test_svd(client, out):
     assert not lanes_alive(client)
 
 
+def test_a_map_travels_to_workers_with_the_statistics_beneath_it(client):
+    x = TALL * 9 + 1
+    weights = np.arange(len(x), dtype=np.float32)[:, None]
+    y = blockmm.open_matrix(saved("x", x)).standardize().map(lambda z, w: np.tanh(z) * w, weights)
+    expected = np.tanh((x - x.mean(0, float)) / x.std(0, float)) * weights
+    result = blockmm.matmul(y.T, y, "c.zarr", client=client, verify=True)
+    assert np.allclose(result, expected.T @ expected, atol=1e-5 * np.square(expected).sum(0).max())
+    # The statistics were measured once, on a worker, and the run counted that read. A cluster's plan takes
+    # all its tasks to be alike, so it is only nearly exact.
+    assert result.stats.bytes_read == pytest.approx(result.plan.bytes_read, rel=0.1)
+
+
 def lanes_alive(client):
     names = client.run(lambda: [thread.name for thread in threading.enumerate()]).values()
     return sum(name.startswith("blockmm cpu") for name in itertools.chain(*names))

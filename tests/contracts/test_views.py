@@ -68,6 +68,8 @@ VIEWS = WRAPPERS | {
         lambda x: x[[7, 1, 1, 4]].standardize(1)[[3, 0, 2], ::2],
         lambda x: standardised(x[[7, 1, 1, 4]].T).T[[3, 0, 2], ::2],
     ),
+    "mapped": (lambda x: x.map(np.subtract, X[:, :1])[::-2], lambda x: (x - X[:, :1])[::-2]),
+    "mapped with a matrix": (lambda x: x.map(np.subtract, x.map(np.negative))[3:], lambda x: 2 * x[3:]),
     "shards of standardised": (
         lambda x: open_matrix([x.standardize()[:5], x[5:].standardize()]),
         lambda x: np.vstack([standardised(x)[:5], standardised(x[5:])]),

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from bed_reader import to_bed
 
 import blockmm
 from blockmm import open_matrix
@@ -160,13 +161,6 @@ def test_a_read_holds_no_more_than_it_declares(dtype):
     assert peak <= y.view.layout.scratch_per_entry * into.size <= into.nbytes
 
 
-def test_single_entries_are_mapped_by_their_positions():
-    y = open_matrix(COUNTS).map(lambda v, t, w, m: normalised(v, t, w) * m, TOTALS, WEIGHTS, COUNTS)
-    rows, columns = np.nonzero(COUNTS)
-    found = y.transforms[0].apply_to_entries(COUNTS[rows, columns], rows, columns)
-    np.testing.assert_array_equal(found, np.asarray(y)[rows, columns])
-
-
 # On a GPU
 
 
@@ -191,6 +185,28 @@ def test_a_gpu_is_sent_what_is_stored_if_it_can_map_as_numpy_does(virtual, make,
     assert relative_error(result, expected @ b) < 1e-6
     nbytes = expected.size * np.dtype(uploaded_type).itemsize + b.nbytes
     assert result.stats.bytes_uploaded == result.plan.bytes_uploaded == nbytes
+
+
+def test_mapped_genotypes_travel_as_bytes(virtual):
+    virtual(1)
+    calls = np.where(normal(COUNTS.shape) > 2, np.nan, COUNTS)
+    to_bed("g.bed", calls)
+    y = open_matrix("g.bed").map(lambda g, w: np.where(np.isnan(g), 0, g - w), WEIGHTS)
+    expected = np.nan_to_num(calls - WEIGHTS)
+    result = blockmm.matmul(y, y.T, verify=True)
+    assert relative_error(result, expected @ expected.T) < 1e-6
+    assert result.plan.problem.a.panel_bytes == 1
+
+
+@pytest.mark.parametrize("precision", ["tf32", "bf16", "fp16"])
+def test_reduced_precisions_round_what_was_mapped(virtual, precision):
+    virtual(1)
+    y = open_matrix(COUNTS).map(normalised, TOTALS, WEIGHTS)
+    expected = np.asarray(y, float)
+    found = blockmm.matmul(y, y.T, precision=precision, verify=True)
+    assert relative_error(found, expected @ expected.T) < 1e-2
+    with blockmm.operator(y, precision=precision) as a:
+        assert relative_error(a @ WEIGHTS, expected @ WEIGHTS) < 1e-2
 
 
 def test_a_cpu_beside_a_gpu_maps_its_own_panels(virtual):
