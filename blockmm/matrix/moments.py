@@ -22,6 +22,7 @@ PIECE_BYTES_PER_ENTRY = 8 + 2 + 16
 # A piece has this many rows if it can, since merging costs as much for a line as several entries do.
 _PIECE_HEIGHT = 128
 _MIN_CONTIGUOUS_ENTRIES = 32  # NumPy's loops are slow over shorter runs
+_MIN_UNBUFFERED_ROW = 256
 
 
 class Wanted(NamedTuple):
@@ -195,7 +196,12 @@ def _moments_of_piece(stored: Array, wanted: Wanted) -> Moments:
 def _centre(values: Array, axis: int, total: Array, count: Array, absent: Array) -> Array:
     """Subtract each line's mean in place, leave 0 at the `absent` positions, and return the means."""
     mean: Array = total / np.maximum(count, 1)
-    values -= np.expand_dims(mean, axis)
+    with np.errstate():  # This restores the size of NumPy's buffers too.
+        # NumPy copies a broadcast row into a buffer if it fits. That is ten times as slow, on AMD's Zen 3,
+        # where the row's length is a power of two.
+        if values.shape[1] >= _MIN_UNBUFFERED_ROW:
+            np.setbufsize(_MIN_UNBUFFERED_ROW)
+        values -= np.expand_dims(mean, axis)
     values.reshape(-1)[absent] = 0
     return mean
 
