@@ -275,6 +275,22 @@ def write_sea_surface_temperatures():
     return values, latitudes
 
 
+def write_study():
+    """Write three populations' genotypes, some of which fail a filter. Return the others' relationships."""
+    from bed_reader import to_bed
+
+    random = np.random.default_rng(5)
+    frequencies = np.repeat(random.uniform(0.1, 0.9, (3, 300)), [35, 20, 9], axis=0)
+    calls = random.binomial(2, frequencies).astype(float)
+    calls[:, :5] = np.eye(64, 5, -10)  # rare
+    calls[20:30, 5:9] = calls[:2, 100:200] = calls[40, 9:20] = np.nan
+    to_bed("study.bed", calls)
+    kept = calls[2:, 9:]
+    p = np.nanmean(kept, 0) / 2
+    z = np.nan_to_num((kept - 2 * p) / np.sqrt(2 * p * (1 - p)))
+    return z @ z.T / z.shape[1]
+
+
 def test_the_recipes_in_the_docs():
     from sklearn.neighbors import NearestNeighbors
 
@@ -285,6 +301,7 @@ def test_the_recipes_in_the_docs():
         saved(name, values)
     saved("new_rows", embeddings[:20]), saved("targets", targets := normal(300, 4, float))
     temperatures, latitudes = write_sea_surface_temperatures()
+    study = write_study()
     found = {}
     for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL):
         exec(code, found)
@@ -297,6 +314,10 @@ def test_the_recipes_in_the_docs():
     called = np.where(genotypes < 0, np.nan, genotypes)
     z = np.nan_to_num((called - np.nanmean(called, 0)) / np.nanstd(called, 0))
     assert relative_error(found["relationships"], z @ z.T / 400) < 1e-6
+    assert relative_error(found["grm"], study) < 1e-6
+    leading = np.linalg.eigh(study)[1][:, :-3:-1]
+    cosines = leading.T @ (found["ancestry"] / np.linalg.norm(found["ancestry"], axis=0))
+    assert np.allclose(np.abs(cosines), np.eye(2), atol=1e-3)
     assert relative_error(np.load("projected.npy"), product(embeddings, found["basis"])) < 1e-6
     assert relative_error(found["scores"], product(embeddings, embeddings.T) @ found["weights"]) < 1e-5
     assert np.allclose(found["variances"] * 299 / 300, np.linalg.eigvalsh(np.corrcoef(embeddings.T))[:-6:-1])

@@ -13,7 +13,7 @@ from benchmarks.inputs import sampled_lines
 from benchmarks.trial import Trial
 
 _VARIANTS_AT_ONCE = 2000
-_BED_SIGNATURE = b"\x6c\x1b\x01"
+BED_SIGNATURE = b"\x6c\x1b\x01"
 _BED_CODES = np.uint8([3, 2, 0])  # for 0, 1 and 2 copies of the first allele
 _BED_MISSING = 1
 
@@ -44,7 +44,7 @@ def write_genotypes(folder: Path) -> None:
         (folder / name).unlink()
     random = np.random.default_rng(0)
     with (folder / "g.bed").open("wb") as file:
-        file.write(_BED_SIGNATURE)
+        file.write(BED_SIGNATURE)
         for first in range(0, variants, _VARIANTS_AT_ONCE):
             file.write(_random_bed_rows(min(_VARIANTS_AT_ONCE, variants - first), samples, random))
     (folder / "g.fam").write_text("".join(f"f{row} i{row} 0 0 1 -9\n" for row in range(samples)))
@@ -53,13 +53,18 @@ def write_genotypes(folder: Path) -> None:
 
 
 def _random_bed_rows(variants: int, samples: int, random: np.random.Generator) -> bytes:
-    """Return variants with frequencies of 5 to 50% and 1% of their calls missing, four calls to a byte."""
+    """Return variants with frequencies of 5 to 50% and 1% of their calls missing."""
     shape = variants, 4 * math.ceil(samples / 4)
     frequencies = random.uniform(0.05, 0.5, (variants, 1)).astype("f4")
     allele_counts = sum((random.random(shape, "f4") < frequencies).view("u1") for _ in range(2))
     is_missing = random.random(shape, "f4") < 0.01
+    return bed_rows(allele_counts[:, :samples], is_missing[:, :samples])
+
+
+def bed_rows(allele_counts: np.ndarray, is_missing: np.ndarray) -> bytes:
+    """Pack the calls of variants × samples as a .bed file has them, four to a byte."""
     codes = np.where(is_missing, _BED_MISSING, _BED_CODES[allele_counts])
-    codes[:, samples:] = 0
+    codes = np.pad(codes, ((0, 0), (0, -codes.shape[1] % 4)))
     return (codes.reshape(-1, 4) @ np.uint8([1, 4, 16, 64])).tobytes()
 
 
