@@ -91,7 +91,7 @@ def open_passes(
 def warn_if_slow_to_read(matrix: Matrix, plan: PassPlan) -> None:
     """Say so if passes must read a matrix against the grain of its storage."""
     # Only the rows that do not stay in memory are read again in every pass.
-    if plan.unkept_rows and plan.slowdown > _MIN_SLOWDOWN_TO_WARN:
+    if plan.unkept_rows and not plan.scratch and plan.slowdown > _MIN_SLOWDOWN_TO_WARN:
         log.warning(
             "%s is stored so that reading it in bands is about %d times as slow: more host_memory would help",
             matrix.name,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from blockmm.util.geometry import Box, round_up
@@ -19,6 +20,15 @@ class Access(NamedTuple):
     can_be_mapped: bool = False
     # Whole rows may also be mapped for a product that needs only a part of each, up to so many bytes in all.
     max_partial_window: int = 0
+
+
+class Scratch(NamedTuple):
+    """A folder that could hold a decoded copy, with its disk's room and rates in bytes a second."""
+
+    folder: Path
+    free_bytes: int
+    read_rate: float
+    write_rate: float
 
 
 @dataclass(frozen=True)

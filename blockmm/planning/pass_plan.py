@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from blockmm.errors import BudgetError, HostBudgetError
 from blockmm.planning.cost import Traffic, short_run_slowdown, stage_seconds, streaming_seconds
+from blockmm.planning.layout import Scratch
 from blockmm.planning.machine import Machine
 from blockmm.planning.memory import LaneMemory, Readers, plan_readers, usable
 from blockmm.planning.pass_memory import band_lane_memory, sample_bytes
@@ -40,11 +41,16 @@ class PassPlan:
     resident_bands: tuple[int, ...]  # how many each lane may keep on its device
     host_rows: int  # So many leading rows may be kept in host memory.
     readers: Readers
+    scratch: Scratch | None = None  # where the rows that are not kept are staged, if they are
 
     @property
     def unkept_rows(self) -> int:
         """The number of rows that are read again in every pass."""
         return max(0, self._non_resident_rows - self.host_rows)
+
+    @property
+    def unkept_bytes(self) -> int:
+        return self.unkept_rows * self.problem.extents[1] * self.problem.a.item_bytes
 
     @property
     def _non_resident_rows(self) -> int:
@@ -75,8 +81,10 @@ class PassPlan:
         return ceil_div(columns * self.problem.accumulator_bytes, self.block_bytes)
 
     def reading_seconds(self, rows: float) -> float:
-        """Predict the time to read so many rows in these bands."""
+        """Predict the time to read so many rows in these bands, once any scratch file is written."""
         nbytes = rows * self.problem.extents[1] * self.problem.a.item_bytes
+        if self.scratch:
+            return nbytes / self.scratch.read_rate
         return streaming_seconds(self.problem.a, round(nbytes * self.slowdown), self.machine)
 
     @property

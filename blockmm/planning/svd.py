@@ -35,7 +35,7 @@ class SvdPlan:
         return self.passes_before_gram < self.krylov_passes
 
     def __repr__(self) -> str:
-        source = ", from a decoded copy beside the result" if self.is_staged else ""
+        source = ", from a scratch file into which the input is decoded once" if self.is_staged else ""
         if self.starts_with_gram:
             # The Gram matrix gives A's right singular vectors. A pass then gives the left ones.
             return f"one Gram product, and a pass for the long vectors{source}"
@@ -106,6 +106,7 @@ class Eigenproblem:
             krylov_passes=self.expected_passes(block),
             passes_before_gram=gram_method_seconds / seconds_per_pass(block),
             seconds=min(lanczos_seconds, gram_method_seconds) + shared_seconds,
+            is_staged=passes.scratch is not None and lanczos_seconds <= gram_method_seconds,
         )
 
     @property

@@ -3,12 +3,16 @@
 To *decode* is here whatever makes reading slower than from a plain file: decompressing chunks, unpacking
 genotypes, filling in a sparse matrix, picking a subset or applying a map. To *stage* a view is to write that
 file. A view's own rate is measured only once a plan is known to read it again and again.
+
+A call that stores its result in a folder writes the whole copy there before it starts. Passes without such a
+folder, as an operator's are, write their bands of rows to a temporary file as they first read them.
 """
 
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from blockmm.errors import log, quoted
 from blockmm.formats.decoded import DecodedSource
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.queries import is_plain_file, resident_bytes, stored_source
@@ -17,14 +21,20 @@ from blockmm.matrix.view import View
 from blockmm.planning.cost import best_rate, streaming_seconds
 from blockmm.planning.layout import Access
 from blockmm.planning.machine import Machine
+from blockmm.planning.pass_plan import PassPlan
 from blockmm.planning.plan import LocalPlan
 from blockmm.planning.problem import Operand
 from blockmm.product import Product
+from blockmm.runtime.hardware import disks
 from blockmm.runtime.hardware.discovery import Hardware
 from blockmm.util.geometry import SIDES, Side
+from blockmm.util.tuning import TUNING
+from blockmm.util.units import format_bytes
 
 # A plan that reads an operand less often than this has next to nothing to gain from a copy.
 _MIN_READS_TO_STAGE = 1.25
+# How many passes a solver will make is not known, but few make fewer than this.
+_PASSES_TO_REPAY_COPY = 5
 
 
 def is_worth_timing(view: Source) -> bool:
@@ -78,6 +88,36 @@ def staged(product: Product, plan: LocalPlan, hardware: Hardware, folder: Path) 
     multiplying = plan.estimate.stage_seconds["multiply"] if plan.machine.is_synchronous else 0.0
     seconds_without = max(plan.seconds, multiplying + decoding_seconds)
     return Staging(from_copies, nbytes, seconds_to_copy, seconds_without)
+
+
+def staged_passes(product: Product, plan: PassPlan, hardware: Hardware) -> PassPlan:
+    """Return the plan with its view's measured rate, and with a scratch file if a few passes repay one.
+
+    The file holds only the rows that stay neither in memory nor on a GPU. It is for a call that has no folder
+    of its own, since an SVD that has one stages its whole input there, for whichever method it chooses.
+    """
+    view = product.streamed("a")
+    result_store = product.form.destination.result_store
+    has_folder = result_store is not None and isinstance(result_store.location, Path)
+    if has_folder or not plan.unkept_rows or not is_worth_timing(view):
+        return plan
+    operand = as_measured(plan.problem.a, view, hardware, plan.machine)
+    direct = replace(plan, problem=replace(plan.problem, a=operand))
+    seconds_without = _PASSES_TO_REPAY_COPY * direct.reading_seconds(plan.unkept_rows)
+    if seconds_without < TUNING.min_seconds_to_try_alternatives:
+        return direct
+    scratch = disks.temporary_space(hardware.options.storage_rate)
+    # Half of the disk is left for other programs.
+    if not scratch or 2 * plan.unkept_bytes > scratch.free_bytes:
+        return direct
+    from_copy = replace(direct, scratch=scratch)
+    seconds_to_copy = direct.reading_seconds(plan.unkept_rows) + plan.unkept_bytes / scratch.write_rate
+    seconds = seconds_to_copy + (_PASSES_TO_REPAY_COPY - 1) * from_copy.reading_seconds(plan.unkept_rows)
+    if seconds >= seconds_without:
+        return direct
+    size = format_bytes(plan.unkept_bytes)
+    log.info("passes over %s would keep %s of it decoded, in %s", view.name, size, quoted(scratch.folder))
+    return from_copy
 
 
 def _bytes_decoded(plan: LocalPlan, side: Side) -> int:

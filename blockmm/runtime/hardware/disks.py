@@ -8,10 +8,14 @@ import hashlib
 import math
 import os
 import random
+import shutil
 import socket
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import psutil
 
 from blockmm.devices import calibration_cache
 from blockmm.errors import BlockmmError, log
@@ -24,7 +28,7 @@ from blockmm.matrix.queries import (
 )
 from blockmm.matrix.source import Source
 from blockmm.matrix.view import View
-from blockmm.planning.layout import Access
+from blockmm.planning.layout import Access, Scratch
 from blockmm.planning.machine import Machine
 from blockmm.planning.memory import max_readers
 from blockmm.store.destination import Destination
@@ -34,6 +38,7 @@ from blockmm.util.tuning import TUNING
 from blockmm.util.units import format_bytes
 
 _OBJECT_STORE_RATE = 0.2e9  # assumed until a run has measured it
+_IN_MEMORY = ("tmpfs", "ramfs")  # the file systems whose files take RAM
 _PROBE_SECONDS = 0.15
 _FIRST_PIECE_BYTES = 1 << 20
 _LARGEST_PIECE_BYTES = 16 << 20
@@ -76,6 +81,18 @@ def write_rate(destination: Destination) -> float:
     is_remote = isinstance(destination.result_store.location, str)
     usual = _OBJECT_STORE_RATE if is_remote else Machine.write_rate
     return float(rates.get(rate_name) or rates.get("write") or rates.get("read") or usual)
+
+
+def temporary_space(storage_rate: float | None) -> Scratch | None:
+    """Describe the temporary folder, unless it lies in RAM, where a file would escape the budget."""
+    folder = Path(tempfile.gettempdir())
+    in_memory = {each.mountpoint for each in psutil.disk_partitions(all=True) if each.fstype in _IN_MEMORY}
+    if _mount_of(folder) in in_memory:
+        return None
+    rates = calibration_cache.recall(_volume_key(folder))
+    read = storage_rate or rates.get("read") or Machine.disk_rate
+    write = storage_rate or rates.get("write") or rates.get("read") or Machine.write_rate
+    return Scratch(folder, shutil.disk_usage(folder).free, read, write)
 
 
 def access(
@@ -121,9 +138,12 @@ def _volume_key(location: Path | str) -> str:
     """Return the key of the mounted file system that holds a path, or of the bucket that holds a URL."""
     if isinstance(location, str):
         return "storage " + "/".join(location.split("/")[:3])
+    return f"storage {socket.gethostname()}:{_mount_of(location)}"
+
+
+def _mount_of(location: Path) -> str:
     path = Path(os.path.realpath(location))
-    mount = next((folder for folder in (path, *path.parents) if os.path.ismount(folder)), path.anchor)
-    return f"storage {socket.gethostname()}:{mount}"
+    return str(next((folder for folder in (path, *path.parents) if os.path.ismount(folder)), path.anchor))
 
 
 def _is_in_page_cache(source: Source) -> bool:

@@ -19,6 +19,7 @@ from blockmm.matrix.queries import array_for_reading, stored_source, zero_copy_v
 from blockmm.planning.pass_memory import READS_AHEAD
 from blockmm.planning.pass_plan import PassPlan
 from blockmm.product import Product
+from blockmm.runtime.passes.band_file import BandFile
 from blockmm.runtime.timeline import Timeline
 from blockmm.util import system
 from blockmm.util.dtypes import Array
@@ -53,6 +54,8 @@ class BandStore:
             memory = self._allocate(len(self._kept_rows))
             self._kept_values = array_for_reading(self._source, memory, self._kept_box)
         self._loaded: set[range] = set()  # the bands among the kept rows that have been read
+        self._file = BandFile(plan.scratch.folder) if plan.scratch else None
+        self._bands_for_file: set[range] = set()  # those that are being read, and will be kept nowhere else
         self._readers = ThreadPoolExecutor(max(1, plan.readers.threads), "blockmm reader")
         self._name = uuid.uuid4().hex  # marks this store as the owner of what `as_matrix` gives
 
@@ -108,6 +111,9 @@ class BandStore:
             for band in bands
             if self.needs_reading(band)
         )
+        if self._file:
+            unkept = (band for band, is_kept in unread if not is_kept and band not in on_device)
+            self._bands_for_file.update(band for band in unkept if band not in self._file)
         reader = BandReader(self, unread)
         try:
             for buffer in buffers:
@@ -120,6 +126,8 @@ class BandStore:
         """Have the reader threads read a band, into its place among the kept rows or else into `buffer`."""
         box = self._box(band)
         values = self._kept_view(box) if is_kept else array_for_reading(self._source, buffer, box)
+        if self._file and band in self._file and not is_kept:
+            return _Read(buffer, values, [self._readers.submit(self._read_from_file, band, values)], is_kept)
         pieces = [
             self._readers.submit(self._read_piece, piece, values[piece.within(box)])
             for piece in self._source.layout.pieces(box, self._plan.readers.entries)
@@ -128,6 +136,12 @@ class BandStore:
 
     def _kept_view(self, box: Box) -> Array:
         return self._kept_values[box.within(self._kept_box)]
+
+    def _read_from_file(self, band: range, into: Array) -> None:
+        assert self._file
+        with self._timeline.host_span("read", "readers"):
+            self._file.read(band, into)
+        self._timeline.count("bytes_read", into.nbytes)
 
     def _read_piece(self, piece: Box, into: Array) -> None:
         with self._timeline.host_span("read", "readers"):
@@ -146,6 +160,9 @@ class BandStore:
                 piece.result()
             if read.is_kept:
                 self._loaded.add(band)
+            elif self._file and band in self._bands_for_file:
+                self._bands_for_file.remove(band)
+                self._file.write(band, read.values)
             holding = nullcontext(read.values)
         elif self.holds(band):
             holding = nullcontext(self._kept_view(box))
@@ -188,6 +205,8 @@ class BandStore:
 
     def close(self) -> None:
         self._readers.shutdown(wait=False)
+        if self._file:
+            self._file.close()
         self._kept_values = self._allocate(0)
         self._loaded.clear()
 

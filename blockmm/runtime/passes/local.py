@@ -39,6 +39,7 @@ from blockmm.runtime.notices import has_finite_entries, overflow_notice, underfl
 from blockmm.runtime.passes.band_lane import BandLane, BlockTooWide
 from blockmm.runtime.passes.band_pass import Pass
 from blockmm.runtime.passes.band_store import BandStore
+from blockmm.runtime.staging import staged_passes
 from blockmm.runtime.timeline import Timeline
 from blockmm.store.journal import History
 from blockmm.util.dtypes import Array, DType
@@ -109,6 +110,8 @@ class LocalPasses(Passes):
         machine, access = self._hardware.describe_for(product, self._reserved_bytes, bytes_to_keep)
         problem = problem_of_passes(product.problem(History(), access), product)
         self.plan = plan_passes(problem, machine, self._keeps)
+        if self._keeps:
+            self.plan = staged_passes(product, self.plan, self._hardware)
         self._store = BandStore(product, self.plan, self._timeline)
         self._group = LaneGroup(machine, self._timeline, self_test.check_lane, "its part of the matrix")
         self._lanes = {
