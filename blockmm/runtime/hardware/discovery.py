@@ -53,7 +53,7 @@ _MIN_MEMORY_PER_CORE = 64_000_000
 _MIN_ENTRIES_PER_CORE = 1 << 24
 _MIN_SECONDS_FOR_LANE_PER_CORE = 0.1  # A shorter product would lose more by the search for a second plan.
 _DEPTH_THAT_HIDES_SELECTING = 8192  # Beside a deeper product, selecting costs next to nothing.
-_WIDTH_THAT_HIDES_GATHERING = 256  # of the result, beyond which multiplying an entry outlasts gathering it
+_WIDTH_THAT_HIDES_GATHERING = 4096  # of the result, beyond which gathering an entry costs next to nothing
 _MIN_GATHERED_BYTES = 32_000_000  # below which more lanes cost more to start than they save
 
 
@@ -186,14 +186,15 @@ class Hardware:
         """Tell whether much of the work takes only one core, for which one lane's others would wait.
 
         That is so of selecting, and of the elementwise work that some kernels do beside their products. It is
-        also so of gathering a large subset for a thin product, whose readers would compete with the lane's
+        also so of gathering a large subset, since the readers that do it would compete with the lane's
         waiting threads, since those spin.
         """
         if not self._has_room_for_lane_per_core(budget):
             return False
         rows, columns, depth = map(len, product.region)
         gathered_bytes = sum(each.view.nbytes for each in (product.a, product.b) if not each.selection.box)
-        if gathered_bytes >= _MIN_GATHERED_BYTES and min(rows, columns) <= _WIDTH_THAT_HIDES_GATHERING:
+        is_thin = min(rows, columns) <= _WIDTH_THAT_HIDES_GATHERING
+        if gathered_bytes >= _MIN_GATHERED_BYTES and is_thin and not product.forced_tile:
             return True
         if rows * columns < self._cores * _MIN_ENTRIES_PER_CORE:
             return False
