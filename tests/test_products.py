@@ -291,6 +291,20 @@ def write_study():
     return z @ z.T / z.shape[1]
 
 
+def write_cells():
+    """Write counts for 2,100 genes in 80 cells, of which the first has none and the second too few."""
+    import anndata
+    import pandas as pd
+    import scipy.sparse
+
+    random = np.random.default_rng(5)
+    counts = random.poisson(random.lognormal(-1, 1, 2100), (80, 2100)).astype(np.float32)
+    counts[0] = counts[1, 100:] = 0
+    obs, var = (pd.DataFrame(index=pd.Index([f"n{i}" for i in range(n)], dtype=object)) for n in counts.shape)
+    anndata.AnnData(scipy.sparse.csr_matrix(counts), obs=obs, var=var).write_h5ad("cells.h5ad")
+    return counts[2:].astype(float)
+
+
 def test_the_recipes_in_the_docs():
     from sklearn.neighbors import NearestNeighbors
 
@@ -302,6 +316,7 @@ def test_the_recipes_in_the_docs():
     saved("new_rows", embeddings[:20]), saved("targets", targets := normal(300, 4, float))
     temperatures, latitudes = write_sea_surface_temperatures()
     study = write_study()
+    counts = write_cells()
     found = {}
     for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL):
         exec(code, found)
@@ -325,6 +340,12 @@ def test_the_recipes_in_the_docs():
     ridge = np.linalg.solve(product(embeddings.T, embeddings) + 10 * np.eye(32), embeddings.T @ targets)
     assert relative_error(found["coefficients"], ridge) < 1e-12
     assert np.allclose(found["shares"], found["variances"] * 299 / 300 / 32)
+    logged = np.log1p(counts / counts.sum(1, keepdims=True) * 1e4)
+    variable = logged[:, np.argsort(logged.var(0))[-2000:]]
+    u, s, _ = np.linalg.svd((variable - variable.mean(0)) / variable.std(0), full_matrices=False)
+    assert np.allclose(found["cell_pca"].s, s[:50], 1e-5)
+    nearest_cells = NearestNeighbors(n_neighbors=15).fit(u[:, :50] * s[:50]).kneighbors()[1]
+    assert np.mean(np.asarray(found["similar_cells"].indices) == nearest_cells) > 0.99
     anomalies = (temperatures - temperatures.mean(0, float)) * np.sqrt(np.cos(np.deg2rad(latitudes)))[:, None]
     u, s, vt = np.linalg.svd(np.nan_to_num(anomalies).reshape(40, -1), full_matrices=False)
     patterns = found["patterns"].reshape(3, -1)
