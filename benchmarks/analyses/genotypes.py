@@ -69,7 +69,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--samples", type=int, default=3000)
-    parser.add_argument("--variants", type=int, default=80_000)
+    parser.add_argument("--variants", type=int, default=50_000)
     parser.add_argument("--host-memory", default="1GB")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()

@@ -52,7 +52,8 @@ class Tallies(NamedTuple):
 class Moments(NamedTuple):
     """The moments of some entries of each of several lines. Every array has a float64 for each line."""
 
-    count: Array  # the entries that were not left out
+    # The entries that were not left out. The name hides a tuple's method, which is never used.
+    count: Array  # type: ignore[assignment]
     mean: Array  # 0 if there are none
     squares: Array  # the sum of the squared deviations from the mean
     # For float64 entries, whose squares could overflow or vanish: the power of two by which each line was

@@ -135,7 +135,7 @@ class Measured(NamedTuple):
     mean: Array
     scale: Array  # which is 0 for a constant line, and NaN for one that overflows
     lines_out_of_range: int  # whose entries are finite, but whose scale is no normal float64
-    count: Array  # of each line's entries that are not missing
+    count: Array  # type: ignore[assignment]  # of each line's entries that are not missing
 
 
 def wanted_for(kind: Kind, axis: int, missing: float | None) -> Wanted:
