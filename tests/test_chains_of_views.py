@@ -9,6 +9,7 @@ import pytest
 from scipy.spatial.distance import cdist
 
 import blockmm
+from blockmm.matrix.matrix import Matrix
 from tests.support.inputs import FORMS
 
 SHAPE = 31, 23
@@ -19,7 +20,7 @@ TOLERANCE = 2e-4  # as a share of the largest entry; float32's rounding grows th
 class Pair(NamedTuple):
     """A lazy matrix, the same entries from NumPy in float64, and the steps that led to them."""
 
-    lazy: blockmm.Matrix
+    lazy: Matrix
     values: np.ndarray
     steps: str = "x"
 
