@@ -94,12 +94,9 @@ def find_grid(head: list[Line]) -> tuple[str, int]:
     lines = [line for _, line in head if not COMMENT.match(line)] or [head[-1][1]]
     sample = lines[len(lines) // 2 :][-20:]  # Titles and headers come first.
     shares = {each: median(_share_of_values(line, each) for line in sample) for each in "\t;,| "}
-    # Tabs and semicolons are rare inside cells, so they win if they give any values.
-    separator = next(filter(shares.get, "\t;"), max(shares, key=shares.__getitem__))
-    # A last cell such as "sample 3" gives blanks one value in one cell, though another mark gives more.
-    counts = {each: median(sum(map(is_value, split(line, each) or [])) for line in sample) for each in ",| "}
-    if separator == " " and max(counts.values()) > counts[" "]:
-        separator = max(counts, key=counts.__getitem__)
+    counts = {each: median(sum(map(is_value, split(line, each, 200))) for line in sample) for each in shares}
+    # Tabs and semicolons are rare inside cells, so they win if they give any values. Otherwise the most do.
+    separator = next(filter(shares.get, "\t;"), max(",| ", key=lambda each: (counts[each], shares[each])))
     if not shares[separator]:  # as in a lone header or a single column
         separator = next((each for each in "\t;," if each in sample[-1]), "\t")
     rows = (split(line, separator) for line in reversed(lines))  # The later rows win a tie.
