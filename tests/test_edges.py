@@ -170,3 +170,12 @@ def test_a_bad_argument_is_a_refusal(call):
 def test_an_option_that_does_not_apply_gets_a_notice(option, notices):
     blockmm.plan(saved("a", EYE), "a.npy", **{option: True})
     assert f"{option} does not apply" in notices()
+
+
+@pytest.mark.parametrize("writeable", [True, False])
+def test_a_reversed_axis_of_length_one_is_multiplied(writeable):
+    column = np.arange(3.0)[:, None][:, ::-1]
+    column.flags.writeable = writeable
+    with blockmm.operator(np.eye(3), devices="cpu") as identity:
+        assert np.array_equal(identity @ column, column)
+    assert np.array_equal(blockmm.matmul(np.eye(3), column, devices="cpu"), column)

@@ -27,6 +27,9 @@ def as_tensor(array: Array) -> Tensor:
     """Return a tensor that shares the array's memory."""
     if is_bfloat16(array.dtype):
         return as_tensor(array.view(np.int16)).view(torch.bfloat16)
+    if array.flags.c_contiguous and min(array.strides, default=0) < 0:
+        # A reversed axis of length 1 counts as contiguous, but torch refuses its negative stride.
+        array = np.lib.stride_tricks.as_strided(array, strides=tuple(map(abs, array.strides)))
     # from_numpy warns of a read-only array, although nothing here writes to one.
     return torch.from_numpy(array) if array.flags.writeable else from_dlpack(array)
 
