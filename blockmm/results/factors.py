@@ -31,7 +31,7 @@ class Factors(Outcome):
     @classmethod
     def of(cls, outcome: Outcome, arrays: dict[str, Any]) -> "Factors":
         """Make the result from its arrays by name. All but `u` and `vt` are loaded."""
-        loaded = {name: np.array(arrays[name]) for name in _LOADED if name in arrays}
+        loaded: dict[str, Any] = {name: np.array(arrays[name]) for name in _LOADED if name in arrays}
         passes = outcome.provenance["passes"]
         return cls(**vars(outcome), u=arrays["u"], vt=arrays["vt"], passes=passes, **loaded)
 
