@@ -6,6 +6,7 @@ import numpy as np
 
 from blockmm.matrix.selection import Positions, as_array, as_index
 from blockmm.matrix.sparse import SparseBlock
+from blockmm.util.dtypes import Array
 
 BYTES_PER_COLUMN = 24  # for the table of where each column goes, while it is built, or for scipy's own
 
@@ -17,9 +18,10 @@ class ColumnPicker:
         self._columns = columns
         self._keeps_all = columns == range(width)
         # Where each stored column goes, or -1. Such a table cannot send one column to several places.
-        self._targets = None
+        self._targets: Array | None = None
         if not self._keeps_all:
-            targets = np.full(width, -1, np.int32 if len(columns) <= np.iinfo(np.int32).max else np.int64)
+            dtype = np.int32 if len(columns) <= np.iinfo(np.int32).max else np.int64
+            targets: Array = np.full(width, -1, dtype)
             targets[as_index(columns)] = np.arange(len(columns))
             if np.count_nonzero(targets >= 0) == len(columns):
                 self._targets = targets

@@ -67,7 +67,7 @@ def open_object(node: Any, request: Request) -> Matrix:
     name = quoted(node.store.root / node.path) if is_local else "the zarr array"
     array, name = _choose_array(node, name, request)
     if isinstance(array, zarr.Group):
-        folder = (array.store.root / array.path).absolute() if is_local else None
+        folder = (node.store.root / array.path).absolute() if is_local else None
         return _open_sparse(_open_node(folder) if folder else array, name, folder)
     if conventions.is_scaled(array.attrs):
         log.warning("%s is packed, and is used as stored: open it with xarray to have it unpacked", name)

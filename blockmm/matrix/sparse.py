@@ -48,7 +48,8 @@ class SparseBlock(NamedTuple):
         """Return what goes with each value, from a 2-D array that broadcasts over the block."""
         height, width = array.shape
         if height == 1:
-            return array[0] if width == 1 else array[0].take(self.indices)
+            by_column: Array = array[0] if width == 1 else array[0].take(self.indices)
+            return by_column
         counts = np.diff(self.indptr)
         if width == 1:
             return np.repeat(array[:, 0], counts)
