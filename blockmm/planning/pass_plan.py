@@ -23,6 +23,7 @@ from blockmm.util.units import format_bytes
 BLOCK_COPY_BYTES = 64  # A caller may spend so much host memory on each entry of one band's product.
 _BANDS_IN_MEMORY = (8, 16, 32, 64, 256)  # The sizes of band to try are a lane's memory divided by these.
 _COST_SLACK = 1.05  # Larger bands are preferred even if they cost 5% more than the best plan.
+_READER_MEMORY_FACTOR_IF_NOTHING_IS_KEPT = 5  # Readers take a twelfth of what they are offered.
 _USUAL_PASSES = 20  # a guess at the number of passes, which share the cost of the first reading
 # The bytes in one row of a block: at least one complex128, and a multiple of that.
 _MIN_BLOCK_BYTES = 16
@@ -191,7 +192,9 @@ def _plan_with_bands(
     rows, length, _ = problem.extents
     operand = problem.a
     band_rows = _band_rows(problem, machine, max_band_bytes)
-    readers = plan_readers(problem, machine)
+    # Where no bands are kept there is memory to spare, and larger reads decode up to twice as fast.
+    memory_for_readers = machine.host_memory * (1 if keeps else _READER_MEMORY_FACTOR_IF_NOTHING_IS_KEPT)
+    readers = plan_readers(problem, machine.with_host_memory(memory_for_readers))
     # A lane has two buffers of `length` rows, for the block and for its sum over bands, and two of
     # `band_rows` rows, for products of a band. Each row has `block_bytes`, which is chosen so that the four
     # together are no larger than a band, unless the block needs more. The workspace gets the same allowance.
