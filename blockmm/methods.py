@@ -8,12 +8,17 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from blockmm import api
 from blockmm.algorithms import at_operator
 from blockmm.algorithms import describe as describing
 from blockmm.algorithms.convert import convert
 from blockmm.errors import InputError
+from blockmm.formats.opening import open_matrix
+from blockmm.lazy.source import lazy_product
 from blockmm.matrix.matrix import Matrix
+from blockmm.metrics.naming import METRICS
 from blockmm.options import Options
 from blockmm.results.opening import open_result
 
@@ -29,6 +34,23 @@ def save(matrix: Matrix, out: object, keywords: Mapping[str, Any]) -> Any:
         raise InputError(f"out is {out!r:.60}: give a path or a URL, or load the matrix with np.asarray")
     convert(matrix, os.fsdecode(out), Options.parse(keywords))
     return open_result(out)
+
+
+def product(left: Matrix, right: Matrix) -> Any:
+    """Return `left @ right` as a lazy matrix, or as a number if both are vectors."""
+    lazy = lazy_product(left, right)
+    return np.asarray(lazy)[0] if left.is_vector and right.is_vector else lazy
+
+
+def pairwise(matrix: Matrix, other: object, metric: str) -> Matrix:
+    """Return the lazy matrix of the scores of one matrix's rows against another's."""
+    right = matrix if other is None else open_matrix(other)
+    if matrix.shape[-1] != right.shape[-1]:
+        raise InputError(
+            f"the rows of {matrix.name} have {matrix.shape[-1]:,} entries, and those of {right.name} have "
+            f"{right.shape[-1]:,}: pairwise needs rows of one length"
+        )
+    return lazy_product(matrix, right.T, METRICS[Options.parse({"metric": metric}).metric])
 
 
 def matmul(matrix: Matrix, other: object, *, matrix_is_left: bool) -> Any:

@@ -82,9 +82,8 @@ class Product:
             shape, computation.delivered_dtype, computation.result_dtype, depth, metric, error, diagonal
         )
         result_form = form(sums, destination)
-        is_selective = result_form.needs(ALL_OF_C).is_selective
         # A form that keeps few entries can recompute those exactly, so its metric may offer another kernel.
-        kernel = computation.selecting_kernel if is_selective else computation.kernel
+        kernel = computation.selecting_kernel if result_form.rescores_what_it_keeps else computation.kernel
 
         region = Tile(range(shape.sides[0]), range(shape.sides[1]), range(depth))
         product = cls(computation.a, computation.b, kernel, result_form, region, options.tile)

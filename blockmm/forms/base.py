@@ -42,12 +42,13 @@ class Sums(NamedTuple):
     metric: Metric = METRICS["dot"]
     error: float = math.inf  # the bound from `Metric.entry_error`
     diagonal: Diagonal | None = None  # if the rows and the columns are vectors of one matrix
+    nan_is_mask: bool = False  # whether NaN is to be expected, and marks the entries to leave out
 
 
 class Strip(NamedTuple):
     """Some finished rows of a tile, on a device.
 
-    An epilogue may overwrite the sums, as long as running it again would select the same.
+    An epilogue may overwrite the sums.
     """
 
     sums: Tensor
@@ -164,6 +165,11 @@ class Form(ABC):
     @abstractmethod
     def result(self, outcome: Outcome, arrays: dict[str, Any]) -> Outcome:
         """Wrap the published arrays as the object that the user gets."""
+
+    @property
+    def rescores_what_it_keeps(self) -> bool:
+        """Whether it keeps so few sums that the metric can compute those again, and the rest more roughly."""
+        return self.needs(ALL_OF_C).is_selective
 
     def accepts_triangle(self, is_symmetric: bool) -> bool:
         """Tell whether the entries on and above the diagonal are enough for it."""

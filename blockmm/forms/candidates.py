@@ -69,7 +69,7 @@ def _raise_cutoffs(strip_filter: Filter, cutoffs: Tensor, k: int) -> Generator[C
             width = strip_filter.group_width
             groups = _best_positions(order.clamped(strip_filter.group_maxima[batch]), k)
             scores = order.entry_scores(strip_filter.groups[rows, groups].view(len(rows), -1))
-            positions = _best_positions(order.clamped(scores), k)
+            positions = _best_positions(order.clamped(scores).masked_fill(scores.isnan(), order.blank), k)
             columns = groups.gather(1, positions // width) * width + positions % width
         else:
             scores = order.entry_scores(sums[batch])

@@ -41,7 +41,7 @@ from blockmm.util.geometry import Box, ResultShape, ceil_div, cut, nearest_divis
 from blockmm.util.ranges import all_finite, scaled
 from blockmm.util.units import format_bytes, format_shape
 from blockmm.verification.claim import Claim
-from blockmm.verification.entries import spot_check
+from blockmm.verification.entries import LEAST_MEMORY, check_rows, spot_check
 from blockmm.verification.freivalds import check_product, least_memory
 
 _RESCORING_PASSES = 8  # over a strip, to estimate its values and find those in doubt
@@ -146,13 +146,18 @@ class DenseForm(Form):
 
     def checking_bytes(self, claim: Claim, chunks: Chunks) -> int:
         """Return the least memory for `check`, from a stand-in with the layout of the unwritten result."""
-        return least_memory(
-            self._with_scaling(claim), Matrix(UnpublishedSource(self.destination, self.spec(chunks)))
-        )
+        result = Matrix(UnpublishedSource(self.destination, self.spec(chunks)))
+        if not claim.has_product_form:
+            chunk_bytes = math.prod(chunks) * result.dtype.itemsize
+            return LEAST_MEMORY + (1 + self.destination.scratch_copies) * chunk_bytes
+        return least_memory(self._with_scaling(claim), result)
 
     def check(self, arrays: dict[str, Matrix], claim: Claim, memory: int, is_thorough: bool) -> None:
         if not is_thorough:
             spot_check(self._with_scaling(claim), arrays[WHOLE], memory)
+            return
+        if not claim.has_product_form:
+            check_rows(self._with_scaling(claim), arrays[WHOLE], memory)
             return
         verification = check_product(self._with_scaling(claim), arrays[WHOLE], memory)
         log.log(logging.INFO if verification.is_conclusive else logging.WARNING, "%r", verification)
@@ -260,7 +265,7 @@ class DenseWriter(Writer):
         )
         for piece, sums in pieces:
             values = form.final_values(piece, sums, self.anomalies)
-            if may_overflow and not all_finite(values):
+            if may_overflow and (np.isinf(values).any() if form.sums.nan_is_mask else not all_finite(values)):
                 self.anomalies.add(Anomaly.NOT_FINITE)
             self._manifest[threading.get_ident()] += self._array.write(piece, values)
             nbytes += values.nbytes

@@ -245,16 +245,21 @@ class _MaskFilter(Filter):
         found: list[Array] = []
         found_count = 0
         for rows in bands(height, rows_at_once):
-            is_below = np.less(self._stored[rows], cutoffs[rows], order="C")
-            if self.order.absolute:
-                is_below &= -self._stored[rows] < cutoffs[rows]
-            passes = np.logical_not(is_below, out=is_below)
+            passes = self._passes(self._stored[rows], cutoffs[rows])
             found.append(passes.ravel().nonzero()[0] + rows.start * width)
             found_count += len(found[-1])
             if found_count >= self.capacity.downloaded or rows.stop == height:
                 yield np.concatenate(found), rows.stop
                 found = []
                 found_count = 0
+
+    def _passes(self, entries: Array, cutoffs: Array) -> Array:
+        """Mark the entries that reach their cutoffs, and any NaN that is no mask, so that it is noticed."""
+        scores = self.order.entry_scores(entries)
+        if self.order.sums.nan_is_mask:
+            return np.greater_equal(scores, cutoffs, order="C")
+        is_below = np.less(scores, cutoffs, order="C")
+        return np.logical_not(is_below, out=is_below)
 
     def candidates(self) -> Iterator[Candidates]:
         for passed in self._passed:

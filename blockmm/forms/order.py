@@ -19,6 +19,7 @@ from blockmm.metrics.base import Rescoring
 from blockmm.util.dtypes import Array, is_exact
 
 Values = TypeVar("Values", Array, Tensor)
+NAN_FREE_ENTRIES = 1 << 22  # that are copied at a time, to find their maxima without NaN
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,18 @@ class Order:
         return scores.clamp(max=limit) if limit < math.inf else scores
 
     def maxima(self, entries: Tensor, dimension: int) -> Tensor:
-        """Return the best scores along a dimension, by passes that write nothing of the strip's size."""
+        """Return the best scores along a dimension other than the first, in little memory.
+
+        A NaN hides the others, unless it is a mask.
+        """
+        if not self.sums.nan_is_mask or not entries.is_floating_point():
+            return self._maxima(entries, dimension)
+        parts = entries.split(max(1, NAN_FREE_ENTRIES // entries[0].numel()))
+        return torch.cat(
+            [self._maxima(part.nan_to_num(self.blank, math.inf, -math.inf), dimension) for part in parts]
+        )
+
+    def _maxima(self, entries: Tensor, dimension: int) -> Tensor:
         highest = entries.amax(dimension)
         return torch.maximum(highest, entries.amin(dimension).neg_()) if self.absolute else highest
 

@@ -31,8 +31,10 @@ def require_selectable(sums: Sums, destination: Destination, absolute: bool) -> 
     destination.require_group()
 
 
-def anomalies_among(values: Array, nan_flag: Array) -> set[Anomaly]:
+def anomalies_among(values: Array, nan_flag: Array, sums: Sums) -> set[Anomaly]:
     """Return what there is to report of the values that a download adds, and of its filter's NaN flag."""
+    if sums.nan_is_mask:
+        return {Anomaly.NOT_FINITE} if np.isinf(values).any() else set()
     anomalies = {Anomaly.SKIPPED_NAN} if has_nan(nan_flag) else set()
     return anomalies if np.isfinite(values).all() else anomalies | {Anomaly.NOT_FINITE}
 

@@ -290,7 +290,7 @@ class ThresholdWriter(Writer):
         found["rows"] = rows[passes]
         found["columns"] = columns[passes]
         found["values"] = values[passes]
-        self.anomalies |= anomalies_among(found["values"], nan_flag)
+        self.anomalies |= anomalies_among(found["values"], nan_flag, self._form.sums)
 
         with self._lock:
             self._found_bytes += self._copies * found.nbytes

@@ -138,7 +138,7 @@ class TopKForm(Form):
         for found in candidates(strip, row_cutoffs):
             found.columns.masked_fill_(found.columns < found.rows, _NOT_ELIGIBLE)
             yield found
-        # The diagonal is found again, and kept once. To blank it would spoil sums that may yet be saved.
+        # The diagonal is found again, and kept once.
         for found in candidates(strip.T, column_cutoffs[within(strip.box.columns, columns)]):
             found.columns.masked_fill_(found.columns > found.rows, _NOT_ELIGIBLE)
             yield found
@@ -267,7 +267,7 @@ class TopKWriter(RowBandWriter[Ranking]):
             is_eligible &= ~self._form.excluded.is_on(rows, columns)
         if not is_eligible.all():
             rows, columns, values = rows[is_eligible], columns[is_eligible], values[is_eligible]
-        self.anomalies |= anomalies_among(values, nan_flag)
+        self.anomalies |= anomalies_among(values, nan_flag, self._form.sums)
         self._merge(rows, columns, values, Capacity.of(*box.shape).downloaded)
         return rows.nbytes + columns.nbytes + values.nbytes
 

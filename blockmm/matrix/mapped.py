@@ -120,8 +120,8 @@ class Combined(Preparable):
         self.name = first.name
         self.shape = first.shape
         self.dtype = function.dtype
-        self._function = function
-        self._parts = parts
+        self.function = function
+        self.parts = parts
         scratch = function.scratch_per_entry + max(view.layout.scratch_per_entry for view in self.children)
         scratch += sum(view.dtype.itemsize for view in self.children[1:])
         # Reads are planned for the first matrix that lies the same way and is not in memory, if any does.
@@ -131,28 +131,28 @@ class Combined(Preparable):
 
     @property
     def children(self) -> tuple[Source, ...]:
-        return tuple(part.view for part in self._parts.values())
+        return tuple(part.view for part in self.parts.values())
 
     @property
     def resident_bytes(self) -> int:
-        return self._function.resident_bytes
+        return self.function.resident_bytes
 
     def prepare(self, memory: int) -> int:
         return 0
 
     def read(self, box: Box, into: Array) -> None:
-        first = into if self._function.works_in_place else None
-        inputs = {number: part.read(box, None if number else first) for number, part in self._parts.items()}
-        self._function.evaluate(inputs | self._function.operands_for(Selection(*box)), into)
+        first = into if self.function.works_in_place else None
+        inputs = {number: part.read(box, None if number else first) for number, part in self.parts.items()}
+        self.function.evaluate(inputs | self.function.operands_for(Selection(*box)), into)
 
     @property
     def identity(self) -> Hashable:
-        parts = tuple((part.view.identity, part.is_transposed) for part in self._parts.values())
-        return self._function.description, parts
+        parts = tuple((part.view.identity, part.is_transposed) for part in self.parts.values())
+        return self.function.description, parts
 
     def fingerprint(self) -> Fingerprint | None:
-        content: Fingerprint = {"map": self._function.description}
-        for number, part in self._parts.items():
+        content: Fingerprint = {"map": self.function.description}
+        for number, part in self.parts.items():
             of_part = part.view.fingerprint()
             if of_part is None:
                 return None

@@ -542,8 +542,34 @@ class Matrix:
         """
         return _methods().save(self, out, locals())
 
+    def pairwise(self, other: object = None, metric: str = "euclidean") -> "Matrix":
+        """Return the lazy matrix of the scores of each row against each row of `other`.
+
+        Nothing is computed or stored until it is used, as by `topk`, `matmul` or `save`.
+
+        Parameters
+        ----------
+        other
+            Whatever `open_matrix` takes, with the same columns. By default it is this matrix.
+        metric
+            "euclidean" gives distances, and "dot", "cosine" and "correlation" give similarities.
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> np.asarray(blockmm.open_matrix(np.array([[0, 0], [3, 4]])).pairwise()).tolist()
+        [[0.0, 5.0], [5.0, 0.0]]
+        """
+        scores: Matrix = _methods().pairwise(self, other, metric)
+        return scores
+
     def __matmul__(self, other: Any) -> Any:
-        """Return the product with an array, a tensor or a pandas object, streaming this matrix."""
+        """Return the product with an array, a tensor or a pandas object, streaming this matrix.
+
+        The product with another `Matrix` is a lazy matrix, of the type that `matmul` would give.
+        """
+        if isinstance(other, Matrix):
+            return _methods().product(self, other)
         return _methods().matmul(self, other, matrix_is_left=True)
 
     def __rmatmul__(self, other: Any) -> Any:

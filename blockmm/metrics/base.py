@@ -6,6 +6,7 @@ result, and a *selection* is a form that keeps only the best scores.
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from blockmm.kernels.base import Kernel
 from blockmm.kernels.panels import PanelPair
 from blockmm.matrix.matrix import Matrix
 from blockmm.options import Options
-from blockmm.util.dtypes import DType
+from blockmm.util.dtypes import Array, DType, product_dtype
 from blockmm.verification.claim import ScoreCheck
 
 
@@ -87,6 +88,14 @@ class Metric(ABC):
     @abstractmethod
     def computation(self, a: Matrix, b: Matrix, asked_dtype: DType | None, options: Options) -> Computation:
         """Choose the types and the kernel for operands from `transformed`, or refuse the options."""
+
+    def score_dtype(self, a: Matrix, b: Matrix) -> DType:
+        """Return the type of the scores of operands from `transformed`, if no option says otherwise."""
+        return product_dtype(a.dtype, b.dtype)
+
+    @abstractmethod
+    def score_on_host(self, pieces: Iterable[tuple[Array, Array]], into: Array) -> None:
+        """Fill `into` with scores, given the transformed operands over one stretch of k after another."""
 
     def entry_error(self, kernel: Kernel, depth: int) -> float:
         """Bound an entry's error for vectors of length 1. Strassen has no such bound, so that is infinite.

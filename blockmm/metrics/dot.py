@@ -4,6 +4,9 @@ The `REDUCED_UNITS` are the precisions that round the operands and sum in float3
 that gets float64 products from int8 arithmetic. The *exact* types are the integers and bool.
 """
 
+import math
+from collections.abc import Iterable
+
 import numpy as np
 
 from blockmm.errors import InputError
@@ -14,7 +17,8 @@ from blockmm.kernels.on_device import with_prologues
 from blockmm.matrix.matrix import Matrix
 from blockmm.metrics.base import Computation, Metric
 from blockmm.options import Options
-from blockmm.util.dtypes import FLOAT32, FLOAT64, DType, is_exact, product_dtype
+from blockmm.util.arrays import largest_magnitude, require_int64
+from blockmm.util.dtypes import FLOAT32, FLOAT64, Array, DType, is_exact, product_dtype
 
 
 class DotProduct(Metric):
@@ -27,6 +31,23 @@ class DotProduct(Metric):
         kernel = with_prologues(gemm, a, b)
         # The same kernel serves a dense result and one that keeps only some entries.
         return Computation(a, b, kernel, kernel, kernel.arithmetic.accumulator_dtype, result_dtype)
+
+    def score_on_host(self, pieces: Iterable[tuple[Array, Array]], into: Array) -> None:
+        into[...] = 0
+        largest = 0  # a bound on the magnitudes of integer sums
+        for a, b in pieces:
+            dtype = into.dtype
+            if is_exact(dtype):
+                largest += largest_magnitude(a) * largest_magnitude(b) * len(b)
+                require_int64(largest)
+                # NumPy multiplies floats far more quickly, and they are exact for small integers.
+                dtype = FLOAT64 if largest < 2**53 else dtype
+            with np.errstate(all="ignore"):
+                into += (a.astype(dtype, copy=False) @ b.astype(dtype, copy=False)).astype(
+                    into.dtype, copy=False
+                )
+        if self.limit < math.inf:
+            np.clip(into, -self.limit, self.limit, out=into)
 
     def _for_sums_in(self, summed: DType, a: Matrix, b: Matrix) -> tuple[Matrix, Matrix]:
         """Return the operands with the metric's own transforms as precise as the sums will be.

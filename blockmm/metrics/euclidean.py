@@ -6,7 +6,10 @@ pairs, so those are *rescored*: computed again from their differences.
 """
 
 import math
+from collections.abc import Iterable
+from functools import reduce
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,12 +20,13 @@ from blockmm.kernels.panels import PanelPair, stored_bands
 from blockmm.kernels.tensors import reduce_rows
 from blockmm.matrix.matrix import Matrix
 from blockmm.metrics.base import Computation, DenseRescoring, Metric
-from blockmm.metrics.euclidean_check import DistanceCheck
+from blockmm.metrics.euclidean_check import DistanceCheck, column_norms
 from blockmm.metrics.euclidean_kernel import DistanceKernel
 from blockmm.metrics.rescoring import pair_distances
 from blockmm.options import Options
 from blockmm.util.arrays import torch_dtype
-from blockmm.util.dtypes import FLOAT32, FLOAT64, DType, is_exact, product_dtype
+from blockmm.util.dtypes import FLOAT32, FLOAT64, Array, DType, is_exact, product_dtype
+from blockmm.util.geometry import cut
 from blockmm.verification.claim import ScoreCheck
 
 # A squared distance under this share of its row's squared distance from the centre has lost too many bits.
@@ -30,6 +34,9 @@ _CANCELLED_SHARE = 1 / 16
 # Sums with a larger error than this, as from rounded operands, have only one bit to spare.
 _COARSE_ERROR = 2**-10
 _CANCELLED_SHARE_IF_COARSE = 1 / 2
+# The host sums in float64, which has this much more to spare for a result in float32.
+_CANCELLED_SHARE_ON_HOST = {FLOAT32: 2.0**-20, FLOAT64: _CANCELLED_SHARE}
+_LEAST_SAFE_SQUARE = 2.0**-900
 
 
 class Euclidean(Metric):
@@ -37,15 +44,25 @@ class Euclidean(Metric):
 
     def computation(self, a: Matrix, b: Matrix, asked_dtype: DType | None, options: Options) -> Computation:
         """Make two kernels: one for a dense result, and one for a selection such as `topk`."""
-        plain = product_dtype(a.dtype, b.dtype)
         _refuse_unsuited(asked_dtype, options)
-        if plain.kind == "c" or not a.sides[1]:
-            raise InputError("metric 'euclidean' is for real vectors of one entry or more")
-        dtype = asked_dtype or (FLOAT64 if is_exact(plain) or options.precision == EMULATED else plain)
+        plain = self.score_dtype(a, b)
+        dtype = asked_dtype or (FLOAT64 if options.precision == EMULATED else plain)
         stored = a.dtype, b.dtype
         kernel = _kernel(stored, dtype, options.precision, for_selection=False)
         selecting_kernel = _kernel(stored, dtype, options.precision, for_selection=True)
         return Computation(a, b, kernel, selecting_kernel, delivered_dtype=dtype, result_dtype=dtype)
+
+    def score_dtype(self, a: Matrix, b: Matrix) -> DType:
+        plain = product_dtype(a.dtype, b.dtype)
+        if plain.kind == "c" or not a.sides[1]:
+            raise InputError("metric 'euclidean' is for real vectors of one entry or more")
+        return FLOAT64 if is_exact(plain) else plain
+
+    def score_on_host(self, pieces: Iterable[tuple[Array, Array]], into: Array) -> None:
+        share = _CANCELLED_SHARE_ON_HOST[into.dtype]
+        with np.errstate(all="ignore"):
+            stretches = (_distances(a.astype(FLOAT64), b.T.astype(FLOAT64), share) for a, b in pieces)
+            into[...] = reduce(np.hypot, stretches)
 
     def rescoring(self, dtype: DType, error: float) -> DenseRescoring:
         return DistanceRescoring(dtype, error)
@@ -53,6 +70,20 @@ class Euclidean(Metric):
     @property
     def check(self) -> ScoreCheck:
         return DistanceCheck()
+
+
+def _distances(a: Array, b: Array, cancelled_share: float) -> Array:
+    """Return the distances between two sets of rows, from a product, or by subtraction where it cancels."""
+    centre = np.nan_to_num(a[0], posinf=0, neginf=0)
+    left, right = a - centre, b - centre
+    norms = np.add.outer(np.einsum("ij,ij->i", left, left), np.einsum("ij,ij->i", right, right))
+    squares = norms - 2 * (left @ right.T)
+    rows, columns = np.nonzero(~(squares > cancelled_share * norms + _LEAST_SAFE_SQUARE))
+    distances: Array = np.sqrt(squares, out=squares)
+    for batch in cut(range(len(rows)), max(len(a), len(b))):
+        pairs = rows[batch.start : batch.stop], columns[batch.start : batch.stop]
+        distances[pairs] = column_norms((a[pairs[0]] - b[pairs[1]]).T)
+    return distances
 
 
 def _refuse_unsuited(asked_dtype: DType | None, options: Options) -> None:

@@ -132,11 +132,11 @@ def _sampled_distances(claim: Claim, sample: Sample, memory: int) -> Array:
         for box, values in reader.blocks(claim.b, part_of_b):
             along, columns = box.within(part_of_b)
             for row, totals in zip(rows, distances, strict=True):
-                totals[columns] = np.hypot(totals[columns], _column_norms(values - row[along, None]))
+                totals[columns] = np.hypot(totals[columns], column_norms(values - row[along, None]))
     return distances
 
 
-def _column_norms(values: Array) -> Array:
+def column_norms(values: Array) -> Array:
     """Return each column's norm. Those whose squares may leave the range take a slower way without any."""
     norms: Array = np.sqrt(np.einsum("ij,ij->j", values, values))
     is_unsafe = (norms < _LEAST_SAFE_NORM) | np.isinf(norms)

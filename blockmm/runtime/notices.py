@@ -44,6 +44,13 @@ def anomaly_notices(budget: int, product: Product, anomalies: set[Anomaly]) -> l
     may_have_overflowed = anomalies & {Anomaly.SKIPPED_NAN, Anomaly.NOT_FINITE} and not notices
     if may_have_overflowed and all(has_finite_entries(each, memory) for each in product.operands.values()):
         notices.append(overflow_notice(stored if is_exact(summed) else summed))
+    if Anomaly.MAP_NOT_FINITE in anomalies and all(
+        has_finite_entries(each, memory) for each in product.operands.values()
+    ):
+        notices.append(
+            "the function mapped over the product has overflowed or left its domain, and gives NumPy's "
+            "values there, such as Inf or NaN: check it and its operands"
+        )
     if Anomaly.TINY_SUMS in anomalies:
         notices.append(underflow_notice(summed))
     elif Anomaly.VANISHED in anomalies:

@@ -81,6 +81,8 @@ class Sample(NamedTuple):
 class ScoreCheck(ABC):
     """How to verify a result whose entries are scores of two vectors other than their dot product."""
 
+    has_product_form = True  # whether it has `as_product`. If not, only samples can be checked.
+
     @abstractmethod
     def recompute(self, claim: "Claim", sample: Sample, memory: int) -> tuple[Array, Array]:
         """Return the sample's scores in float64, and how far rounding may have moved each."""
@@ -113,6 +115,11 @@ class Claim(NamedTuple):
     def T(self) -> "Claim":
         """The same claim about the transposed result."""
         return self._replace(a=self.b.T, b=self.a.T, addend=None if self.addend is None else self.addend.T)
+
+    @property
+    def has_product_form(self) -> bool:
+        """Whether it can be restated as a plain product, all of whose entries Freivalds' method checks."""
+        return self.score_check is None or self.score_check.has_product_form
 
     @property
     def inputs(self) -> list[Matrix]:

@@ -53,17 +53,28 @@ def spot_check(claim: Claim, c: Matrix, memory: int) -> None:
     if 0 in c.sides:
         return
     row, column = map(int, np.random.default_rng().integers(c.sides))
-    sample = sample_around(claim, row, column)
-    box = Box(range(row, row + len(sample.rows)), sample.columns)
+    _check_sample(claim, sample_around(claim, row, column), c, memory)
+
+
+def check_rows(claim: Claim, c: Matrix, memory: int) -> None:
+    """Check some whole rows of a result that holds all of its entries, where Freivalds' method cannot."""
+    if 0 not in c.sides:
+        _check_sample(claim, sample_rows(claim, memory), c, memory)
+
+
+def _check_sample(claim: Claim, sample: Sample, c: Matrix, memory: int) -> None:
+    def read(matrix: Matrix) -> Array:
+        return np.vstack([matrix.read(Box(range(row, row + 1), sample.columns)) for row in sample.rows])
+
     with np.errstate(all="ignore"):
         sums, sum_tolerances = recompute(claim, sample, memory)
         scaled = claim.alpha * sums
-        added = 0 if claim.addend is None else claim.beta * claim.addend.read(box).astype(claim.dtype)
+        added = 0 if claim.addend is None else claim.beta * read(claim.addend).astype(claim.dtype)
         relative, absolute = claim.stored_error(c.dtype)
         tolerances = (
             abs(claim.alpha) * sum_tolerances + relative * (np.abs(scaled) + np.abs(added)) + absolute
         )
-        is_wrong = _is_wrong(c.read(box), scaled + added, tolerances)
+        is_wrong = _is_wrong(read(c), scaled + added, tolerances)
     _raise_if_any(sample.rows[is_wrong.any(1)], c.name)
 
 
@@ -100,8 +111,8 @@ def check_selection(
 
 
 def _is_wrong(found: Array, expected: Array, tolerances: Array) -> Array:
-    """Mark the entries that are out of tolerance or NaN, except those whose tolerance is not finite."""
-    is_close = np.abs(found - expected) <= tolerances
+    """Mark the entries that are out of tolerance or wrongly NaN, unless their tolerance is not finite."""
+    is_close = (np.abs(found - expected) <= tolerances) | (np.isnan(found) & np.isnan(expected))
     is_wrong: Array = ~is_close & np.isfinite(tolerances)
     return is_wrong
 

@@ -28,6 +28,7 @@ LAYERS = [
     "product",
     "forms",
     "results",
+    "lazy",
     "metrics",
     "store verification",
     "options",

@@ -135,7 +135,8 @@ class SplitKReduction(Receiver):
             for rows in cut(box.rows, self._plan.tiling.shape.strip_rows):
                 strip_box = Box(rows, box.columns)
                 side_input = self._delivery.side_input(strip_box)
-                sums = as_tensor(total[strip_box.within(self._whole)])
+                # The epilogue may overwrite its sums, and the total may yet have to be saved.
+                sums = as_tensor(total[strip_box.within(self._whole)].copy())
                 strip = Strip(sums, strip_box, None if side_input is None else as_tensor(side_input))
                 for parts in self._delivery.epilogue(strip):
                     self._delivery.put(strip_box, depth, tuple(part.numpy() for part in parts))
