@@ -37,6 +37,7 @@ from tests.support.helpers import (
     saved,
     saved_pair,
 )
+from tests.support.inputs import write_sparse_hdf5
 
 # One cluster serves them all, so they stay on one pytest worker. Dask closes its sockets lazily.
 pytestmark = [
@@ -88,6 +89,13 @@ def test_subsets_and_their_diagonal_travel_to_the_workers(client):
     assert np.array_equal(top.indices, np.argsort(-others, stable=True)[:, :3])
     over = blockmm.threshold(subset, subset.T, "over.zarr", minimum=30, upper=True, client=client)
     assert np.array_equal([over.rows, over.columns], np.nonzero((scores >= 30) & (rows > rows[:, None])))
+
+
+def test_a_mapped_sparse_file_travels_to_the_workers(client):
+    x = np.maximum(integers((150, 40)), 0)
+    doubled = blockmm.open_matrix(write_sparse_hdf5(Path("x.h5ad"), x)).map(lambda v: 2 * v)[::2]
+    gram = blockmm.matmul(doubled, doubled.T, "gram.zarr", client=client)
+    assert np.array_equal(gram, 4 * product(x[::2], x[::2].T))
 
 
 def test_the_other_operations_and_options(client):

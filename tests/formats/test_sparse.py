@@ -16,6 +16,7 @@ from blockmm.errors import BlockmmError, BudgetError, InputError
 from blockmm.matrix.mapped import Map
 from blockmm.matrix.sparse import SparseBlock
 from blockmm.util.geometry import Box
+from tests.support.helpers import integers, interrupt, product
 from tests.support.inputs import write_sparse_hdf5, write_sparse_zarr
 from tests.support.reading import assert_opens_as
 
@@ -231,3 +232,16 @@ def test_full_rows_among_empty_ones_are_read_within_the_declared_memory(tmp_path
     tracemalloc.stop()
     assert np.array_equal(into, np.log1p(dense[:400, ::10])[::-1])
     assert peak <= into.size * view.layout.scratch_per_entry
+
+
+def test_a_run_over_a_sparse_file_resumes(tmp_path):
+    x = np.maximum(integers((200, 20)), 0)
+    path = write_sparse_hdf5(tmp_path / "x.h5ad", x)
+
+    def run():
+        return blockmm.matmul(path, path, "c.zarr", transpose_b=True, tile=(16, 20, 16), devices="cpu")
+
+    interrupt(run)
+    result = run()
+    assert result.stats.tiles_resumed > 0
+    assert np.array_equal(result, product(x, x.T))
