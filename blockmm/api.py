@@ -15,6 +15,7 @@ from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from blockmm.algorithms.chain import Chain
+from blockmm.algorithms.lazy_operands import is_lazy_product
 from blockmm.algorithms.pass_setup import open_two_dimensional
 from blockmm.algorithms.svd.driver import Svd
 from blockmm.algorithms.tabulate import tabulate
@@ -133,8 +134,13 @@ def matmul(
     `a` and `b` are whatever `open_matrix` takes. `out` is the path or URL of a zarr array, a path that
     ends in .npy, an array or tensor to fill, or None for a new array. A stored result appears only once it
     is complete, and a run that was cut short goes on where it stopped.
+
+    Either may be a lazy product, such as a map of `x.pairwise()`, which is not stored if the other is thin.
     """
     options = Options.parse(locals())
+    if is_lazy_product(a) or is_lazy_product(b):
+        with open_runtime(options) as runtime:
+            return Chain.of_two(a, b, out, runtime, options).run_as_matmul()
     result: Result = _run(a, b, out, options, partial(DenseForm.of, options=options))
     return result
 
@@ -385,6 +391,9 @@ def plan(
     # A table is made from a zarr result, so that is what gets planned.
     if out is None or (is_selection and is_table(out)):
         out = "result.zarr"
+    if not is_selection and (is_lazy_product(a) or is_lazy_product(b)):
+        with open_runtime(options, machine) as runtime:
+            return Chain.of_two(described(a), described(b), out, runtime, options).plan().merged()
     product = Product.of(described(a), described(b), out, options, form)
     with open_runtime(options, machine) as runtime:
         # An empty history plans the whole product, whatever an earlier run may have finished.

@@ -111,7 +111,7 @@ def require_unrelated(result_store: ResultStore | None, operands: list[Matrix], 
 def _warn_of_misaligned_addend(product: Product, addend: Matrix) -> None:
     """Warn if the addend's row or column labels disagree with the product's."""
     # A vector is held as a row, but is added as a column if the result has a row axis.
-    is_column = addend.is_vector and product.form.sums.shape.kept[0]
+    is_column = addend.is_vector and product.shape.kept[0]
     sides = addend.labels[::-1] if is_column else addend.labels
     for ours, theirs, what in zip(product.labels, sides, ("A's rows", "B's columns"), strict=True):
         check_alignment(ours, theirs, (what, "the addend's"), refuses=False)
@@ -339,7 +339,7 @@ def _check_published(budget: int, product: Product, longest_sum: int, is_thoroug
         # The check takes matrices. A scalar becomes 1 × 1, and a vector becomes a column, unless it is the
         # whole result and that has no row axis.
         matrix = open_matrix(array if array.ndim else np.reshape(array[...], 1))
-        is_column = product.form.sums.shape.kept[0] or name != WHOLE
+        is_column = product.shape.kept[0] or name != WHOLE
         matrices[name] = matrix.two_dimensional(as_column=is_column)
     product.form.check(matrices, claim, budget - product.held_bytes(budget), is_thorough)
 
@@ -354,7 +354,7 @@ def _finalize(
 ) -> None:
     """Bring the result into its final form, verify it against `claim` if given, and write its metadata."""
     destination = product.form.destination
-    manifest = manifest + writer.assemble()
+    manifest = manifest + writer.assemble(manifest)
     if claim:
         matrices = {
             name: Matrix(UnpublishedSource(destination, array.spec, array))

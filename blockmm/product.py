@@ -124,6 +124,11 @@ class Product:
         return self.coverage.is_triangular
 
     @property
+    def shape(self) -> ResultShape:
+        """The shape of the matrix that the result holds, or selects from."""
+        return self.form.sums.shape
+
+    @property
     def labels(self) -> Sides:
         """The labels of the result's rows and columns, which are those of A's rows and B's columns."""
         return self.a.labels[0], self.b.labels[1]
@@ -274,7 +279,7 @@ class Product:
         options = self._options | self.form.destination.options
         # Going through JSON turns tuples into lists, so that the key equals one read back from a journal.
         job_key: JobKey = json.loads(
-            json.dumps(inputs | {"options": options, "result": {"shape": self.form.sums.shape.shape}})
+            json.dumps(inputs | {"options": options, "result": {"shape": self.shape.shape}})
         )
         return job_key
 
@@ -287,7 +292,7 @@ class Product:
             "version": RESULT_VERSION,
             "made_by": f"blockmm {__version__}",
             "recipe": job_key_digest(job_key),  # the stored format's name for the job key
-            "sides": list(self.form.sums.shape.sides),
+            "sides": list(self.shape.sides),
         }
         # JSON has no infinity.
         options = {

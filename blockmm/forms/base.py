@@ -121,10 +121,11 @@ class Writer(ABC):
     def commit(self, box: Box) -> list[Finished]:
         """Note that all of a tile has been put, and return what has thereby become final and durable."""
 
-    def assemble(self) -> list[ManifestEntry]:
+    def assemble(self, finished: list[ManifestEntry]) -> list[ManifestEntry]:
         """Bring the finished work into its final form, and return the manifest of whatever that wrote.
 
-        A manifest lists the stored files, so that they can be checked later.
+        A manifest lists the stored files, so that they can be checked later. `finished` is that of all the
+        finished work, whichever run or worker did it.
         """
         return []
 

@@ -293,5 +293,5 @@ class MappedWriter(Writer):
         self.anomalies |= anomalies
         return finished
 
-    def assemble(self) -> list[ManifestEntry]:
-        return self._inner.assemble()
+    def assemble(self, finished: list[ManifestEntry]) -> list[ManifestEntry]:
+        return self._inner.assemble(finished)

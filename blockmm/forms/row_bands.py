@@ -55,6 +55,10 @@ class RowBandWriter(Writer, Generic[State]):
         shape = ResultShape((self.row_count, width or 1), (True, width is not None))
         self.create(name, ArraySpec(shape, dtype, (self.setup.chunks[0], width or 1), ("row", axis_name)))
 
+    def write(self, name: str, box: Box, values: Array) -> list[ManifestEntry]:
+        """Store a complete band's rows of one array, and return the record of the files written."""
+        return self.arrays[name].write(box, values)
+
     def states(self, rows: range) -> Iterator[tuple[State, slice, slice]]:
         """Yield the state of each band that `rows` touch, locked until the next is asked for.
 
@@ -97,5 +101,5 @@ class RowBandWriter(Writer, Generic[State]):
             del self._bands[band.rows.start]
         manifest = []
         for name, values in self.final_arrays(band.state).items():
-            manifest += self.arrays[name].write(Box(band.rows, range(values.shape[1])), values)
+            manifest += self.write(name, Box(band.rows, range(values.shape[1])), values)
         return manifest

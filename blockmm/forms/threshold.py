@@ -349,7 +349,7 @@ class ThresholdWriter(Writer):
         self._store_waiting(tile)
         return [Finished(box, tile.manifest)]
 
-    def assemble(self) -> list[ManifestEntry]:
+    def assemble(self, finished: list[ManifestEntry]) -> list[ManifestEntry]:
         """Sort the segments of this run, of earlier ones and of other workers into the result's arrays."""
         form = self._form
         width = form.sums.shape.sides[1]

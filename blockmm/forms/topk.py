@@ -313,7 +313,7 @@ class SymmetricTopKWriter(TopKWriter):
         self._own_logs.add(key)
         return manifest_entry_for(key, data, checksum=True, is_scratch=True)
 
-    def assemble(self) -> list[ManifestEntry]:
+    def assemble(self, finished: list[ManifestEntry]) -> list[ManifestEntry]:
         keys = [key for key in self._scratch.names() if key.startswith("best-") and key not in self._own_logs]
         # So many entries take a small share of the host budget while they are merged.
         max_entries = max(16, min(1 << 20, self.setup.budget // 1024))

@@ -42,6 +42,7 @@ class ClusterPlan(Plan):
         tasks = f"{sum(1 for _ in self.tiles()):,} tasks of {format_shape(self.task)}"
         moves = f"reads {format_bytes(self.bytes_read)}, uploads {format_bytes(self.bytes_uploaded)}"
         lines = [
+            *(f"operands {remark}" for remark in self.remarks),
             f"cluster  {tasks} on {len(self.workers)} workers; {moves}, about {format_seconds(self.seconds)}",
             "Each task:",
             repr(self.task_plan),

@@ -55,6 +55,8 @@ class Plan(Figures, ABC):
     is_split_k: bool  # whether ranges of k are added up on the host
     decoded_bytes: int = field(default=0, kw_only=True)  # of inputs that are copied beside the result
     advice: str = field(default="", kw_only=True)  # on an option that would make the run much quicker
+    # How the operands come about, if they are lazy products.
+    remarks: tuple[str, ...] = field(default=(), kw_only=True)
 
     @property
     def step_depth(self) -> int:
@@ -139,4 +141,5 @@ class LocalPlan(Plan):
             )
         if self.advice:
             lines["advice"] = self.advice
-        return "\n".join(f"{label:<8} {text}" for label, text in lines.items())
+        labelled = [*(("operands", remark) for remark in self.remarks), *lines.items()]
+        return "\n".join(f"{label:<8} {text}" for label, text in labelled)
