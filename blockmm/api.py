@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from blockmm.algorithms.chain import Chain
 from blockmm.algorithms.lazy_operands import is_lazy_product
+from blockmm.algorithms.one_matrix import selecting_product
 from blockmm.algorithms.pass_setup import open_two_dimensional
 from blockmm.algorithms.svd.driver import Svd
 from blockmm.algorithms.tabulate import tabulate
@@ -88,14 +89,13 @@ def open_runtime(options: Options, machine: str | None = None) -> AbstractContex
 def _select(a: object, b: object, out: object, options: Options, form: Callable[..., Form]) -> Any:
     """Run `topk` or `threshold`, whose result may also be written as a table."""
     if not is_table(out):
-        return _run(a, b, out, options, form)
+        return run(selecting_product(a, b, out, options, form), options)
     with open_runtime(options) as runtime:
-        return tabulate(partial(Product.of, a, b, options=options, form=form), out, runtime, options)
+        return tabulate(partial(selecting_product, a, b, options=options, form=form), out, runtime, options)
 
 
-def _run(a: object, b: object, out: object, options: Options, form: Callable[..., Form]) -> Any:
-    """Open the operands and compute their product. `form` makes the product's `Form` once they are open."""
-    product = Product.of(a, b, out, options, form)
+def run(product: Product, options: Options) -> Any:
+    """Compute a product where the options say."""
     with open_runtime(options) as runtime:
         return execute(product, runtime, options)
 
@@ -141,14 +141,14 @@ def matmul(
     if is_lazy_product(a) or is_lazy_product(b):
         with open_runtime(options) as runtime:
             return Chain.of_two(a, b, out, runtime, options).run_as_matmul()
-    result: Result = _run(a, b, out, options, partial(DenseForm.of, options=options))
+    result: Result = run(Product.of(a, b, out, options, partial(DenseForm.of, options=options)), options)
     return result
 
 
 @_public
 def topk(
     a: object,
-    b: object,
+    b: object = None,
     out: object = None,
     *,
     k: int,
@@ -178,6 +178,9 @@ def topk(
     With `metric="euclidean"` it finds the smallest distances instead. `exclude_self` never chooses the
     diagonal or, if `a` is a subset of the corpus, the query itself. `absolute` compares magnitudes. `out` is
     the path or URL of a zarr group, a .csv, .tsv or .parquet file, or None.
+
+    Without `b`, it searches the one matrix `a`, which may be stored or a lazy product. It then keeps the
+    largest entries, or the least of `x.pairwise()`'s unmapped distances, and NaN marks those to leave out.
     """
     options = Options.parse(locals())
     form = partial(TopKForm.of, k=k, exclude_self=exclude_self, absolute=absolute)
@@ -188,7 +191,7 @@ def topk(
 @_public
 def threshold(
     a: object,
-    b: object,
+    b: object = None,
     out: object = None,
     *,
     minimum: float | None = None,
@@ -217,7 +220,8 @@ def threshold(
     """Find the entries of `a @ b` that are at least `minimum`, or the distances that are at most `maximum`.
 
     `absolute` compares magnitudes, and `upper` keeps only entries above the diagonal or, for two subsets
-    of one matrix, the pairs whose second vector comes later in it. `out` is as in `topk`.
+    of one matrix, the pairs whose second vector comes later in it. `out`, and one matrix without `b`,
+    are as in `topk`.
     """
     options = Options.parse(locals())
     form = partial(ThresholdForm.of, minimum=minimum, maximum=maximum, absolute=absolute, upper=upper)
@@ -319,7 +323,7 @@ def svd(
 @_public
 def plan(
     a: object,
-    b: object,
+    b: object = None,
     out: object = None,
     *,
     machine: str | None = None,
@@ -356,7 +360,7 @@ def plan(
 
     Only headers are read, and a sample of a large input to time its storage. Given `k`, this plans `topk`
     instead, and given `minimum` or `maximum` it plans `threshold`. Those take `exclude_self`, `absolute` and
-    `upper` as usual.
+    `upper` as usual, and one matrix without `b`.
 
     An operand may be a description such as "70711x70711:float32", and `machine` one such as "10xRTX3080".
     Without `out`, the plan is for a zarr result.
@@ -367,6 +371,8 @@ def plan(
     is_selection = is_topk or is_threshold
     if is_topk and is_threshold:
         raise InputError("k plans topk and minimum plans threshold: give one of them")
+    if b is None and not is_selection:
+        raise InputError("give b to plan a product, or k, minimum or maximum to plan a search of one matrix")
     if machine and (options.devices or options.client):
         raise InputError("machine stands in for the devices and the cluster: leave those out")
     if is_selection:
@@ -394,7 +400,8 @@ def plan(
     if not is_selection and (is_lazy_product(a) or is_lazy_product(b)):
         with open_runtime(options, machine) as runtime:
             return Chain.of_two(described(a), described(b), out, runtime, options).plan().merged()
-    product = Product.of(described(a), described(b), out, options, form)
+    make_product = selecting_product if is_selection else Product.of
+    product = make_product(described(a), None if b is None else described(b), out, options, form)
     with open_runtime(options, machine) as runtime:
         # An empty history plans the whole product, whatever an earlier run may have finished.
         _, decided = choose_plan(product, runtime, History(), options.verify)

@@ -6,6 +6,7 @@ matrix/matrix.py. Each function takes the matrix first, and any options as a map
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,11 @@ from blockmm import api
 from blockmm.algorithms import at_operator
 from blockmm.algorithms import describe as describing
 from blockmm.algorithms.convert import convert
+from blockmm.algorithms.one_matrix import product_of_one
 from blockmm.errors import InputError
 from blockmm.formats.opening import open_matrix
+from blockmm.forms.dense import DenseForm
+from blockmm.lazy.factored import factored
 from blockmm.lazy.source import lazy_product
 from blockmm.matrix.matrix import Matrix
 from blockmm.metrics.naming import METRICS
@@ -32,7 +36,11 @@ def save(matrix: Matrix, out: object, keywords: Mapping[str, Any]) -> Any:
     """Store a matrix, and return the `Result` that reads it back."""
     if not isinstance(out, str | os.PathLike):
         raise InputError(f"out is {out!r:.60}: give a path or a URL, or load the matrix with np.asarray")
-    convert(matrix, os.fsdecode(out), Options.parse(keywords))
+    options = Options.parse(keywords)
+    if factored(matrix) and not matrix.is_vector:
+        form = partial(DenseForm.of, options=options)
+        return api.run(product_of_one(matrix, out, options, form, is_selection=False), options)
+    convert(matrix, os.fsdecode(out), options)
     return open_result(out)
 
 

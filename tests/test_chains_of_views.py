@@ -82,7 +82,31 @@ def mapped(pair, rng):
     return pair.then(pair.lazy.map(function, *others), function(pair.values, *others), f".map({name})")
 
 
-OPERATIONS = [transpose, subset, subset, standardize, mapped, mapped]
+def multiplied(pair, rng):
+    """Multiply by a lazy matrix on either side, or by its own transpose. The scale stays about the same."""
+    rows, columns = pair.values.shape
+    if rng.random() < 0.3:
+        scale = float(1 / max(1, np.abs(pair.values).max()) / columns)
+        gram = (pair.lazy @ pair.lazy.T).map(np.multiply, scale)
+        return pair.then(gram, pair.values @ pair.values.T * scale, " @ itself.T")
+    if rng.random() < 0.5:
+        left = vectors(rng, 17, rows) / rows**0.5
+        return pair.then(blockmm.open_matrix(left) @ pair.lazy, left @ pair.values, ".after(w @)")
+    right = vectors(rng, columns, 19) / columns**0.5
+    return pair.then(pair.lazy @ blockmm.open_matrix(right), pair.values @ right, " @ w")
+
+
+def pairwise(pair, rng):
+    metric = str(rng.choice(["euclidean", "cosine", "correlation"]))
+    if pair.values.std(1).min() < 0.05 * np.abs(pair.values).max():
+        metric = "euclidean"  # Normalising would magnify float32's rounding.
+    other = vectors(rng, 21, pair.values.shape[1]) if rng.random() < 0.5 else None
+    distances = cdist(pair.values, pair.values if other is None else other, metric)
+    values = distances if metric == "euclidean" else 1 - distances
+    return pair.then(pair.lazy.pairwise(other, metric), values, f".pairwise({metric})")
+
+
+OPERATIONS = [transpose, subset, subset, standardize, mapped, mapped, multiplied, pairwise]
 
 
 # Functions. Each takes a pair, a generator and the options, and checks what it gives.
@@ -127,6 +151,15 @@ def check_threshold(pair, rng, options):
     assert_close(found[is_clear], np.where(product >= minimum, product, 0)[is_clear], pair)
 
 
+def check_search_of_one(pair, rng, options):
+    negated = pair.lazy.map(np.negative)
+    found = blockmm.topk(negated, k=3, tile=(8, 64, 8), verify=True, **options)
+    assert_close(found.values, np.sort(-pair.values)[:, :-4:-1], pair)
+    assert_close(found.values, np.take_along_axis(-pair.values, np.asarray(found.indices), 1), pair)
+    everything = blockmm.threshold(negated, minimum=-np.inf, verify=True, **options)
+    assert_close(everything.values, -pair.values.ravel(), pair)
+
+
 def check_operator(pair, rng, options):
     right = vectors(rng, pair.values.shape[1], 2)
     with blockmm.operator(pair.lazy, **options) as operator:
@@ -160,6 +193,7 @@ CHECKS = [
     check_chain,
     check_topk,
     check_threshold,
+    check_search_of_one,
     check_operator,
     check_svd,
     check_describe,
@@ -188,6 +222,16 @@ def test_every_format_takes_a_chain(form, request, tmp_path):
     if pair.lazy.fingerprint():
         assert_close(pickle.loads(pickle.dumps(pair.lazy)), pair.values, pair)
     rng.choice(CHECKS)(pair, rng, {"devices": "cpu"})
+
+
+@pytest.mark.parametrize("product", [multiplied, pairwise])
+@pytest.mark.parametrize("check", CHECKS)
+def test_every_function_takes_a_lazy_product_that_can_be_fused(check, product, device, request, tmp_path):
+    rng = generator(request)
+    pair = product(random_chain(str(rng.choice(list(FORMS))), rng, tmp_path), rng)
+    for operation in rng.permutation([transpose, subset, mapped, mapped])[:3]:
+        pair = operation(pair, rng)
+    check(pair, rng, {"devices": device})
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -7,6 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pandas
 import pytest
 import zarr
 from hypothesis import given, settings
@@ -316,6 +317,8 @@ def test_the_recipes_in_the_docs():
     saved("new_rows", embeddings[:20]), saved("targets", targets := normal(300, 4, float))
     temperatures, latitudes = write_sea_surface_temperatures()
     study = write_study()
+    saved("classes", classes := np.arange(300) % 7)
+    saved("assays", assays := np.where(normal(40, 25) > 0.5, np.nan, normal(25, 40).T))
     counts = write_cells()
     found = {}
     for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL):
@@ -326,6 +329,15 @@ def test_the_recipes_in_the_docs():
     from_graph = NearestNeighbors(n_neighbors=10, metric="precomputed").fit(found["graph"]).kneighbors()[1]
     assert np.array_equal(from_graph, NearestNeighbors(n_neighbors=10).fit(embeddings).kneighbors()[1])
     assert list(zip(*found["network"].nonzero(), strict=True)) == [(3, 7)]
+    cosines = np.where(classes[:, None] == classes, -np.inf, product(unit, unit.T))
+    assert np.array_equal(found["negatives"].indices, best(cosines, 10)[0])
+    complete = pandas.DataFrame(assays.T).corr(min_periods=3).to_numpy()
+    assert np.allclose(
+        found["strong"].to_scipy().toarray(), np.triu(np.where(abs(complete) >= 0.5, complete, 0), 1)
+    )
+    assert len(found["strong"])
+    assert len(found["related"])
+    assert np.allclose(found["related"]["value"], study[np.triu(study >= 0.1, 1)], 1e-5)
     called = np.where(genotypes < 0, np.nan, genotypes)
     z = np.nan_to_num((called - np.nanmean(called, 0)) / np.nanstd(called, 0))
     assert relative_error(found["relationships"], z @ z.T / 400) < 1e-6

@@ -4,7 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from blockmm.errors import InputError
+from blockmm.formats.opening import open_matrix
 from blockmm.forms.base import Form, Sums
 from blockmm.forms.mapped import MappedForm
 from blockmm.lazy.factored import Factored, as_side_input, factored
@@ -12,7 +15,7 @@ from blockmm.matrix.matrix import Matrix
 from blockmm.options import Options
 from blockmm.product import Product
 from blockmm.store.destination import Destination
-from blockmm.util.dtypes import DType, product_dtype
+from blockmm.util.dtypes import DType, is_bfloat16, product_dtype
 
 MakeForm = Callable[[Sums, Destination], Form]
 
@@ -44,6 +47,13 @@ def fused_product(
     return Product.of(parts.a, parts.b, out, own, wrapped)
 
 
+def selecting_product(a: object, b: object, out: object, options: Options, form: MakeForm) -> Product:
+    """Return the product from which a form selects: that of two operands, or the entries of `a` alone."""
+    if b is None:
+        return product_of_one(open_matrix(a), out, options, form, is_selection=True)
+    return Product.of(a, b, out, options, form)
+
+
 def product_of_one(
     matrix: Matrix, out: object, options: Options, form: MakeForm, is_selection: bool
 ) -> Product:
@@ -58,7 +68,11 @@ def product_of_one(
     if parts and parts.entry_map is None:
         unmapped = replace(options, metric=parts.metric.name, transpose_a=False)
         return Product.of(parts.a, parts.b, out, unmapped, form)
-    dtype = options.dtype or (product_dtype(matrix.dtype) if is_selection else matrix.dtype)
+    # Only the types of sums can be ranked, and NumPy has no bfloat16 of its own to store.
+    must_widen = is_selection or is_bfloat16(matrix.dtype)
+    dtype = options.dtype or (product_dtype(matrix.dtype) if must_widen else matrix.dtype)
+    if options.dtype and (dtype != product_dtype(dtype) or not np.can_cast(matrix.dtype, dtype, "same_kind")):
+        raise InputError(f"entries of {matrix.dtype} cannot be ranked in {dtype}: leave dtype out")
     if matrix.dtype == "uint64" and dtype == "int64":
         raise InputError(f"{matrix.name} is uint64, and integers are ranked in int64: give dtype='float64'")
     if parts is None:

@@ -35,6 +35,7 @@ _EXAMPLES = {
 
 _exclude_self = click.option("--exclude-self", is_flag=True, help="Never choose the diagonal.")
 _absolute = click.option("--absolute", is_flag=True, help="Compare magnitudes.")
+_search_paths = click.argument("paths", nargs=-1, metavar="A [B] OUT")
 _upper = click.option("--upper", is_flag=True, help="Keep only entries above the diagonal: each pair once.")
 
 
@@ -88,9 +89,23 @@ def _operand(side: str, path: str, options: FlagValues) -> object:
     return blockmm.open_matrix(path, **keywords) if keywords else path
 
 
-def _operands(a: str, b: str, options: FlagValues) -> tuple[object, object]:
+def _operands(a: str, b: str | None, options: FlagValues) -> tuple[object, object]:
     """Return both operands, and leave in `options` only the keywords of the public function."""
-    return _operand("a", a, options), _operand("b", b, options)
+    if b is not None:
+        return _operand("a", a, options), _operand("b", b, options)
+    if _pop_operand_flags("b", options) != {"standardize": False}:
+        raise InputError("the --b-… flags describe B: give B and then OUT, or leave them out")
+    return _operand("a", a, options), None
+
+
+def _search(
+    function: Callable[..., Any], paths: tuple[str, ...], options: FlagValues, **keywords: Any
+) -> Any:
+    """Call `topk` or `threshold` on the paths A, B and OUT, of which B may be left out."""
+    if len(paths) not in (2, 3):
+        raise click.UsageError("give A B OUT, or A OUT to search one matrix")
+    left, right = _operands(paths[0], paths[1] if len(paths) == 3 else None, options)
+    return function(left, right, paths[-1], **keywords, **options)
 
 
 def _print_json(figures: dict[str, Any]) -> None:
@@ -126,7 +141,8 @@ _PLAN_FLAGS = {
 }
 
 
-@_command(_PLAN_FLAGS | OPERAND_FLAGS, "a", "b")
+@_command(_PLAN_FLAGS | OPERAND_FLAGS, "a")
+@click.argument("b", required=False)
 @click.argument("out", required=False)
 @click.option("--machine", metavar="NAME", help="Plan for one such as 10xRTX3080.")
 @click.option("-k", "--k", type=int, help="Plan topk.")
@@ -135,10 +151,10 @@ _PLAN_FLAGS = {
 @_exclude_self
 @_absolute
 @_upper
-def plan(a: str, b: str, options: FlagValues, as_json: bool, **keywords: Any) -> None:
+def plan(a: str, b: str | None, options: FlagValues, as_json: bool, **keywords: Any) -> None:
     """Show the tiling, memory, traffic and predicted time, without computing anything.
 
-    A and B may also be descriptions, such as 70711x70711:float32.
+    A and B may also be descriptions, such as 70711x70711:float32. Without B, it plans a search of A.
     """
     left, right = _operands(a, b, options)
     decided = blockmm.plan(left, right, **keywords, **options)
@@ -163,25 +179,25 @@ def chain(matrices: tuple[str, ...], out: str, options: FlagValues, as_json: boo
     _summarise(result, as_json)
 
 
-@_command(options_of("topk") | OPERAND_FLAGS, "a", "b", "out")
+@_command(options_of("topk") | OPERAND_FLAGS)
+@_search_paths
 @click.option("-k", "--k", type=int, required=True, help="How many entries to keep of each row.")
 @_exclude_self
 @_absolute
-def topk(a: str, b: str, options: FlagValues, as_json: bool, **keywords: Any) -> None:
-    """Keep the largest entries of each row of A @ B, or the least distances."""
-    left, right = _operands(a, b, options)
-    _summarise(blockmm.topk(left, right, **keywords, **options), as_json)
+def topk(paths: tuple[str, ...], options: FlagValues, as_json: bool, **keywords: Any) -> None:
+    """Keep the largest entries of each row of A @ B or of A alone, or the least distances."""
+    _summarise(_search(blockmm.topk, paths, options, **keywords), as_json)
 
 
-@_command(options_of("threshold") | OPERAND_FLAGS, "a", "b", "out")
+@_command(options_of("threshold") | OPERAND_FLAGS)
+@_search_paths
 @click.option("--minimum", type=float, help="The least value to keep.")
 @click.option("--maximum", type=float, help="The greatest distance to keep, with --metric euclidean.")
 @_absolute
 @_upper
-def threshold(a: str, b: str, options: FlagValues, as_json: bool, **keywords: Any) -> None:
-    """Keep the entries of A @ B that reach a minimum, or the distances within a maximum."""
-    left, right = _operands(a, b, options)
-    _summarise(blockmm.threshold(left, right, **keywords, **options), as_json)
+def threshold(paths: tuple[str, ...], options: FlagValues, as_json: bool, **keywords: Any) -> None:
+    """Keep the entries of A @ B or of A alone that reach a minimum, or the distances within a maximum."""
+    _summarise(_search(blockmm.threshold, paths, options, **keywords), as_json)
 
 
 @_command(options_of("svd") | operand_flags("a"))

@@ -67,6 +67,8 @@ def _step(node: Node, arguments: list[_Estimate]) -> _Estimate:
         errors[(inherited > 0) & (gap <= inherited)] = 1
     if node.operation in _ERRATIC:
         errors[inherited > _MAX_SMOOTH_ERROR] = np.inf
+    if node.operation == "tan":
+        errors[_distance(np.cos(arguments[0].values), np.zeros(())) <= 2 * inherited] = np.inf  # a pole
     if node.operation != "where":
         errors[np.isinf(inherited)] = np.inf  # Such an argument may even be NaN.
     if not is_exact(node.dtype):

@@ -94,7 +94,11 @@ class MappedForm(Form):
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"dtype": self.inner.sums.result_dtype.name, "map": self.entry_map.digest} | self.inner.options
+        # The result holds the map's entries, which must not be taken for the metric's scores.
+        entries = self.inner.sums
+        made_by = f"{self.entry_map.digest} of {self.sums.metric.name}"
+        own = {"dtype": entries.result_dtype.name, "metric": entries.metric.name, "map": made_by}
+        return own | self.inner.options
 
     @property
     def rescores_what_it_keeps(self) -> bool:

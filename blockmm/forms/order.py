@@ -15,6 +15,7 @@ from torch import Tensor
 
 from blockmm.forms.base import Sums
 from blockmm.kernels.panels import PanelPair
+from blockmm.kernels.tensors import bands
 from blockmm.metrics.base import Rescoring
 from blockmm.util.dtypes import Array, is_exact
 
@@ -72,7 +73,8 @@ class Order:
         """
         if not self.sums.nan_is_mask or not entries.is_floating_point():
             return self._maxima(entries, dimension)
-        parts = entries.split(max(1, NAN_FREE_ENTRIES // entries[0].numel()))
+        height = max(1, NAN_FREE_ENTRIES // math.prod(entries.shape[1:]))
+        parts = (entries[rows] for rows in bands(len(entries), height))
         return torch.cat(
             [self._maxima(part.nan_to_num(self.blank, math.inf, -math.inf), dimension) for part in parts]
         )

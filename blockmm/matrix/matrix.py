@@ -527,7 +527,7 @@ class Matrix:
         out
             The path or URL of a zarr array, or a path that ends in .npy.
         devices, device_memory, host_memory, chunks, compressor, zarr_format, overwrite, progress
-            As in `matmul`. Stored entries are copied by the CPU.
+            As in `matmul`. Stored entries are copied by the CPU, and a lazy product is computed on `devices`.
 
         Returns
         -------

@@ -18,7 +18,7 @@ from blockmm.matrix.matrix import Matrix
 from blockmm.metrics.base import Computation, Metric
 from blockmm.options import Options
 from blockmm.util.arrays import largest_magnitude, require_int64
-from blockmm.util.dtypes import FLOAT32, FLOAT64, Array, DType, is_exact, product_dtype
+from blockmm.util.dtypes import FLOAT32, FLOAT64, Array, DType, double_of, is_exact, product_dtype
 
 
 class DotProduct(Metric):
@@ -33,21 +33,20 @@ class DotProduct(Metric):
         return Computation(a, b, kernel, kernel, kernel.arithmetic.accumulator_dtype, result_dtype)
 
     def score_on_host(self, pieces: Iterable[tuple[Array, Array]], into: Array) -> None:
-        into[...] = 0
+        # Sums in double precision round to the same entries whichever rectangle they are read with.
+        sums = np.zeros(into.shape, into.dtype if is_exact(into.dtype) else double_of(into.dtype))
         largest = 0  # a bound on the magnitudes of integer sums
-        for a, b in pieces:
-            dtype = into.dtype
-            if is_exact(dtype):
-                largest += largest_magnitude(a) * largest_magnitude(b) * len(b)
-                require_int64(largest)
-                # NumPy multiplies floats far more quickly, and they are exact for small integers.
-                dtype = FLOAT64 if largest < 2**53 else dtype
-            with np.errstate(all="ignore"):
-                into += (a.astype(dtype, copy=False) @ b.astype(dtype, copy=False)).astype(
-                    into.dtype, copy=False
-                )
-        if self.limit < math.inf:
-            np.clip(into, -self.limit, self.limit, out=into)
+        with np.errstate(all="ignore"):
+            for a, b in pieces:
+                dtype = sums.dtype
+                if is_exact(dtype):
+                    largest += largest_magnitude(a) * largest_magnitude(b) * len(b)
+                    require_int64(largest)
+                    # NumPy multiplies floats far more quickly, and they are exact for small integers.
+                    dtype = FLOAT64 if largest < 2**53 else dtype
+                terms = a.astype(dtype, copy=False) @ b.astype(dtype, copy=False)
+                sums += terms.astype(sums.dtype, copy=False)
+            into[...] = sums.clip(-self.limit, self.limit, out=sums) if self.limit < math.inf else sums
 
     def _for_sums_in(self, summed: DType, a: Matrix, b: Matrix) -> tuple[Matrix, Matrix]:
         """Return the operands with the metric's own transforms as precise as the sums will be.

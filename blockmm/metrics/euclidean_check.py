@@ -22,6 +22,8 @@ _LOSS_WITHOUT_RESCORING = 2**5
 _EQUIVALENT_ADDITIONS = 512
 _CENTRE_LINES = 15  # The centre is the median of this many rows of A.
 _LEAST_SAFE_NORM = 2.0**-450
+# A lazy product is computed in float64 as it is read, so two reads of a vector may differ by this share.
+_REREADING_ERROR = 2.0**-44
 
 
 class _InFloat64(Source):
@@ -82,7 +84,7 @@ class DistanceCheck(ScoreCheck):
 
     def recompute(self, claim: Claim, sample: Sample, memory: int) -> tuple[Array, Array]:
         """Return the sampled distances, and how far the stored ones may be from them."""
-        distances = _sampled_distances(claim, sample, memory)
+        distances, row_norms = _sampled_distances(claim, sample, memory)
         # A rescored distance is allowed the relative error of a value that is stored in float32.
         relative_error = claim.stored_error(FLOAT32)[0]
         # A thorough check samples only selections, whose distances were all rescored. A spot check may be
@@ -92,7 +94,10 @@ class DistanceCheck(ScoreCheck):
         # Distances under `tiny` may be flushed to zero. Those over `largest` may overflow, and so are
         # excused.
         tiny, largest = claim.rounding.limits
-        return distances, np.where(distances <= largest, relative_error * distances + tiny, np.inf)
+        tolerances = relative_error * distances + tiny
+        if FLOAT64 in (claim.a.dtype, claim.b.dtype):
+            tolerances += _REREADING_ERROR * row_norms[:, None]
+        return distances, np.where(distances <= largest, tolerances, np.inf)
 
     def held_bytes(self, claim: Claim) -> int:
         """Return the size of both operands' added columns, and of the rows that give the centre."""
@@ -118,22 +123,24 @@ class DistanceCheck(ScoreCheck):
         return Claim(a, b, rounding), Matrix(_Squared(result, result.sides), result.transposed)
 
 
-def _sampled_distances(claim: Claim, sample: Sample, memory: int) -> Array:
-    """Compute the distances of the sampled pairs from their differences, a stretch of vectors at a time."""
+def _sampled_distances(claim: Claim, sample: Sample, memory: int) -> tuple[Array, Array]:
+    """Compute the sampled pairs' distances from their differences, and the norms of the sampled rows."""
     distances = np.zeros((len(sample.rows), len(sample.columns)))
+    row_norms = np.zeros(len(sample.rows))
     if not distances.size:
-        return distances
+        return distances, row_norms
     reader = Reader(claim, memory)
     for stretch in cut(range(claim.a.sides[1]), max(1, reader.entries // len(sample.rows))):
         rows = [
             claim.a.read(Box(range(row, row + 1), stretch))[0].astype(reader.dtype) for row in sample.rows
         ]
+        row_norms = np.hypot(row_norms, [column_norms(row[:, None])[0] for row in rows])
         part_of_b = Box(stretch, sample.columns)
         for box, values in reader.blocks(claim.b, part_of_b):
             along, columns = box.within(part_of_b)
             for row, totals in zip(rows, distances, strict=True):
                 totals[columns] = np.hypot(totals[columns], column_norms(values - row[along, None]))
-    return distances
+    return distances, row_norms
 
 
 def column_norms(values: Array) -> Array:

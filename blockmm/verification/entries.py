@@ -112,7 +112,8 @@ def check_selection(
 
 def _is_wrong(found: Array, expected: Array, tolerances: Array) -> Array:
     """Mark the entries that are out of tolerance or wrongly NaN, unless their tolerance is not finite."""
-    is_close = (np.abs(found - expected) <= tolerances) | (np.isnan(found) & np.isnan(expected))
+    is_same = (found == expected) | (np.isnan(found) & np.isnan(expected))
+    is_close = is_same | (np.abs(found - expected) <= tolerances)
     is_wrong: Array = ~is_close & np.isfinite(tolerances)
     return is_wrong
 

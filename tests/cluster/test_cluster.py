@@ -430,3 +430,15 @@ def test_the_next_call_frees_the_bands_of_a_client_that_died(client):
         time.sleep(0.01)
     blockmm.plan("x.npy", "x.npy", "c.zarr", transpose_b=True, client=client)
     assert not lanes_alive(client)
+
+
+def test_one_matrix_is_searched(client):
+    saved("x", rows := normal(300, 20))
+    x = blockmm.open_matrix("x.npy")
+    classes = np.arange(300) % 4
+    masked = (x @ x.T).map(lambda v, a, b: np.where(a == b, np.nan, v), classes[:, None], classes)
+    expected = np.argsort(np.where(classes[:, None] == classes, np.inf, -product(rows, rows.T)))[:, :3]
+    masked.save("stored.npy")
+    for number, matrix in enumerate([masked, "stored.npy"]):
+        options = {"k": 3, "tile": (100, 20, 100), "verify": True, "client": client}
+        assert np.array_equal(blockmm.topk(matrix, out=f"{number}.zarr", **options).indices, expected)
