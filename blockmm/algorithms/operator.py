@@ -5,6 +5,7 @@ gives M v, "backward" gives Mᵀ v, and "gram" gives Mᴴ (M v).
 """
 
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -14,6 +15,7 @@ import torch
 from scipy.sparse.linalg import LinearOperator
 
 from blockmm.algorithms.pass_setup import open_passes, require_finite, warn_if_slow_to_read
+from blockmm.algorithms.stored_product import stored_if_quicker
 from blockmm.errors import InputError
 from blockmm.execute import require_unrelated
 from blockmm.formats.opening import open_matrix
@@ -24,8 +26,7 @@ from blockmm.matrix.labels import UNLABELLED, Labels, check_alignment
 from blockmm.matrix.matrix import Matrix
 from blockmm.options import Options
 from blockmm.results.stats import Stats
-from blockmm.runtime.base import Runtime
-from blockmm.runtime.passes.local import LocalPasses
+from blockmm.runtime.base import Passes, Runtime
 from blockmm.runtime.timeline import Timeline
 from blockmm.util.dtypes import FLOAT64, Array, DType, is_exact, product_dtype
 from blockmm.util.geometry import Box
@@ -37,11 +38,12 @@ class _SharedState:
     """What an operator shares with its transpose and its adjoint."""
 
     matrix: Matrix
-    passes: LocalPasses
+    passes: Passes
     are_passes_transposed: bool  # whether they run over the matrix's transpose
     timeline: Timeline
     dtype: DType
     trace: Path | None
+    copy: ExitStack  # closing this deletes any stored copy of a lazy product
     seconds: float = 0.0  # spent in products so far
     is_known_finite: bool = False  # whether the matrix has been searched for NaN, and has none
 
@@ -63,18 +65,20 @@ class Operator(LinearOperator):  # type: ignore[misc]
 
     @classmethod
     def of(cls, matrix: Matrix, runtime: Runtime, options: Options) -> Self:
-        """Plan the passes over a matrix. Nothing is read or allocated until the first product."""
+        """Plan the passes over a matrix. Only a lazy product that is best stored is computed at once."""
         # An operator stores no result, so this only keeps a trace from being written over the matrix.
         require_unrelated(None, [matrix], options)
         timeline = Timeline(keep_spans=options.trace is not None)
-        passes, are_passes_transposed = open_passes(matrix, runtime, options, timeline)
-        assert isinstance(passes, LocalPasses)
+        with ExitStack() as opening:
+            operand = opening.enter_context(stored_if_quicker(matrix, runtime, options, timeline))
+            passes, are_passes_transposed = open_passes(operand, runtime, options, timeline)
+            copy = opening.pop_all()
         warn_if_slow_to_read(matrix, passes.plan)
         if options.precision != "full":
             dtype = summed_in(options.precision)
         else:
             dtype = FLOAT64 if is_exact(matrix.dtype) else product_dtype(matrix.dtype)
-        return cls(_SharedState(matrix, passes, are_passes_transposed, timeline, dtype, options.trace))
+        return cls(_SharedState(matrix, passes, are_passes_transposed, timeline, dtype, options.trace, copy))
 
     @property
     def _runs_backward(self) -> bool:
@@ -96,7 +100,7 @@ class Operator(LinearOperator):  # type: ignore[misc]
 
     def close(self) -> None:
         """Free its memory, its GPUs and its threads, which its transposes share, and write any trace."""
-        with self._shared.timeline.traced_to(self._shared.trace):
+        with self._shared.timeline.traced_to(self._shared.trace), self._shared.copy:
             self._shared.passes.close()
 
     def __enter__(self) -> Self:

@@ -10,14 +10,12 @@ import numpy as np
 
 from blockmm.errors import BudgetError, HostBudgetError, InputError, log
 from blockmm.formats.opening import open_matrix
-from blockmm.forms.dense import DenseForm
-from blockmm.matrix.described import DescribedSource
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.queries import resident_bytes
 from blockmm.options import Options
 from blockmm.planning.pass_plan import PassPlan
-from blockmm.product import Product
 from blockmm.runtime.base import Passes, Runtime
+from blockmm.runtime.passes.opening import parts_for_passes, product_with_block
 from blockmm.runtime.timeline import Timeline
 from blockmm.store.destination import Destination
 from blockmm.util.dtypes import FLOAT32, DType
@@ -64,9 +62,7 @@ def open_passes(
     """
 
     def passes_over(oriented: Matrix) -> Passes:
-        """Plan passes over one orientation, as its product with a stand-in block that has only a shape."""
-        block = Matrix(DescribedSource("the block", (oriented.sides[1], columns), dtype))
-        product = Product.of(oriented, block, destination, Options(precision=options.precision), DenseForm)
+        product = product_with_block(oriented, columns, dtype, options.precision, destination)
         try:
             return runtime.passes(product, timeline, keeps)
         except HostBudgetError as error:
@@ -79,7 +75,8 @@ def open_passes(
 
     chosen = OrientedPasses(passes_over(matrix), is_transposed=False)
     slowdown_by_rows = chosen.passes.plan.slowdown
-    if may_transpose and slowdown_by_rows > _MIN_SPEEDUP_TO_TRANSPOSE:
+    # The passes over a lazy product choose for themselves how its operands are read.
+    if may_transpose and not parts_for_passes(matrix) and slowdown_by_rows > _MIN_SPEEDUP_TO_TRANSPOSE:
         with suppress(BudgetError):
             by_columns = passes_over(matrix.T)
             is_quicker = _MIN_SPEEDUP_TO_TRANSPOSE * by_columns.plan.slowdown < slowdown_by_rows

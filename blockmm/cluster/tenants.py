@@ -20,9 +20,10 @@ from blockmm.devices.cards import Card, find_cards
 from blockmm.errors import BudgetError
 from blockmm.options import Options
 from blockmm.product import Product
+from blockmm.runtime.base import Passes
 from blockmm.runtime.hardware.discovery import Hardware
 from blockmm.runtime.local import LocalRuntime
-from blockmm.runtime.passes.local import LocalPasses
+from blockmm.runtime.passes.opening import PassOpener
 from blockmm.runtime.timeline import Timeline
 from blockmm.util import host
 
@@ -52,7 +53,7 @@ class KeptPasses(NamedTuple):
     """A call's open passes over some rows, whose bands stay in the worker's memory between tasks."""
 
     rows: range
-    passes: LocalPasses
+    passes: Passes
     timeline: Timeline
     divisor: int  # They were planned for the worker's memory divided by this.
 
@@ -129,9 +130,16 @@ class Tenants:
             return kept
 
         def open_passes(divisor: int) -> KeptPasses:
-            hardware = self.runtime(assignment, divisor).hardware
+            runtime = self.runtime(assignment, divisor)
             timeline = Timeline()
-            passes = LocalPasses(product(), hardware, 0, lambda: None, timeline, keeps)
+            given = product()
+
+            def prepare(needed: Product) -> None:
+                # The client has prepared what it gave, but not the parts into which a lazy product is taken.
+                if needed.a is not given.a:
+                    runtime.prepare(needed, timeline)
+
+            passes = PassOpener(runtime.hardware, 0, prepare, timeline, keeps).open(given)
             return KeptPasses(rows, passes, timeline, divisor)
 
         tenant.drop_passes()

@@ -53,6 +53,10 @@ class Passes(ABC):
         squares of those rows' entries are added to the tally's `sum_of_squares` on the way.
         """
 
+    def as_matrix(self) -> Matrix:
+        """Return A as an operand for other products. It takes from memory any rows that are kept there."""
+        return self.matrix
+
     @abstractmethod
     def close(self) -> None:
         """Free all that it holds."""

@@ -24,7 +24,7 @@ from blockmm.runtime.address_space import start_libraries
 from blockmm.runtime.base import Heartbeat, Passes, Runtime, T
 from blockmm.runtime.hardware import rate_updates, self_test
 from blockmm.runtime.hardware.discovery import Hardware
-from blockmm.runtime.passes.local import LocalPasses
+from blockmm.runtime.passes.opening import PassOpener
 from blockmm.runtime.tiles.pipeline import run_tiles
 from blockmm.runtime.tiles.remainder import Remainder
 from blockmm.runtime.tiles.split_k import delivering
@@ -49,10 +49,6 @@ class LocalRuntime(Runtime):
         options = self.hardware.options
         devices = options.devices and ",".join(options.devices)
         return repr((devices, options.device_memory, options.host_memory, product.forced_tile))
-
-    def fitted(self, product: Product) -> Product:
-        """Return a product with its work divided between the host and the devices as suits this machine."""
-        return product if self.hardware.has_gpus else product.for_cpus()
 
     def plan(self, product: Product, history: History) -> LocalPlan:
         """Plan for the host memory that the inputs and the result leave, with any way to divide the CPU."""
@@ -128,9 +124,8 @@ class LocalRuntime(Runtime):
             rate_updates.update_storage_rates(product, plan, figures, seconds)
 
     def passes(self, product: Product, timeline: Timeline, keeps: bool) -> Passes:
-        product = self.fitted(product)
-        prepare = partial(self.prepare, product, timeline)
-        return LocalPasses(product, self.hardware, self.budget.reserved_bytes, prepare, timeline, keeps)
+        prepare = partial(self.prepare, timeline=timeline)
+        return PassOpener(self.hardware, self.budget.reserved_bytes, prepare, timeline, keeps).open(product)
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         return function(self.budget.free_bytes, *arguments)

@@ -5,7 +5,8 @@ genotypes, filling in a sparse matrix, picking a subset or applying a map. To *s
 file. A view's own rate is measured only once a plan is known to read it again and again.
 
 A call that stores its result in a folder writes the whole copy there before it starts. Passes without such a
-folder, as an operator's are, write their bands of rows to a temporary file as they first read them.
+folder, as an operator's are, write their bands of rows to a temporary file as they first read them. A lazy
+product is stored by the same rule, where passes would otherwise compute it again and again.
 """
 
 from dataclasses import replace
@@ -19,7 +20,8 @@ from blockmm.matrix.queries import is_plain_file, resident_bytes, stored_source
 from blockmm.matrix.source import Source
 from blockmm.matrix.view import View
 from blockmm.planning.cost import best_rate, streaming_seconds
-from blockmm.planning.layout import Access
+from blockmm.planning.fused_passes import FusedPassPlan
+from blockmm.planning.layout import Access, Scratch
 from blockmm.planning.machine import Machine
 from blockmm.planning.pass_plan import PassPlan
 from blockmm.planning.plan import LocalPlan
@@ -103,21 +105,57 @@ def staged_passes(product: Product, plan: PassPlan, hardware: Hardware) -> PassP
         return plan
     operand = as_measured(plan.problem.a, view, hardware, plan.machine)
     direct = replace(plan, problem=replace(plan.problem, a=operand))
-    seconds_without = _PASSES_TO_REPAY_COPY * direct.reading_seconds(plan.unkept_rows)
-    if seconds_without < TUNING.min_seconds_to_try_alternatives:
+    decoding = direct.reading_seconds(plan.unkept_rows)
+    if _PASSES_TO_REPAY_COPY * decoding < TUNING.min_seconds_to_try_alternatives:
         return direct
-    scratch = disks.temporary_space(hardware.options.storage_rate)
-    # Half of the disk is left for other programs.
-    if not scratch or 2 * plan.unkept_bytes > scratch.free_bytes:
+    scratch = _scratch_for(plan.unkept_bytes, hardware)
+    if not scratch:
         return direct
     from_copy = replace(direct, scratch=scratch)
-    seconds_to_copy = direct.reading_seconds(plan.unkept_rows) + plan.unkept_bytes / scratch.write_rate
+    seconds_to_copy = decoding + plan.unkept_bytes / scratch.write_rate
     seconds = seconds_to_copy + (_PASSES_TO_REPAY_COPY - 1) * from_copy.reading_seconds(plan.unkept_rows)
-    if seconds >= seconds_without:
+    if not _repays_copy(decoding, seconds):
         return direct
     size = format_bytes(plan.unkept_bytes)
     log.info("passes over %s would keep %s of it decoded, in %s", view.name, size, quoted(scratch.folder))
     return from_copy
+
+
+def place_for_product(
+    plan: FusedPassPlan, columns: int, nbytes: int, hardware: Hardware
+) -> Scratch | str | None:
+    """Return where to store a lazy product of `nbytes`, if a few passes repay that: "memory", or a folder.
+
+    The plan is that of passes which compute the product anew, for blocks of so many `columns`.
+    """
+    machine = plan.machine
+    computing = plan.product_seconds(columns)
+    if _PASSES_TO_REPAY_COPY * computing < TUNING.min_seconds_to_try_alternatives:
+        return None
+    # Stored entries cross the links in every pass, unless they fit on half of the GPUs' memory.
+    link_rate = min(machine.total_link_rate, sum(lane.link_rate for lane in machine.lanes))
+    rate = machine.total_copy_rate if machine.is_synchronous else link_rate
+    stays_on_gpus = not machine.is_synchronous and 2 * nbytes <= sum(lane.memory for lane in machine.lanes)
+
+    def is_repaid(write_rate: float, read_rate: float) -> bool:
+        reads = 1 if stays_on_gpus else _PASSES_TO_REPAY_COPY
+        return _repays_copy(computing, computing + nbytes / write_rate + reads * nbytes / read_rate)
+
+    if 2 * nbytes <= machine.host_memory:
+        return "memory" if is_repaid(min(rate, machine.copy_rate), rate) else None
+    scratch = _scratch_for(nbytes, hardware)
+    return scratch if scratch and is_repaid(scratch.write_rate, min(rate, scratch.read_rate)) else None
+
+
+def _scratch_for(nbytes: int, hardware: Hardware) -> Scratch | None:
+    """Return the temporary folder, if a copy would leave half of its free space to other programs."""
+    scratch = disks.temporary_space(hardware.options.storage_rate)
+    return scratch if scratch and 2 * nbytes <= scratch.free_bytes else None
+
+
+def _repays_copy(seconds_per_pass: float, seconds_with_copy: float) -> bool:
+    """Tell whether making a copy and the first few passes, together, are quicker than those without it."""
+    return seconds_with_copy < _PASSES_TO_REPAY_COPY * seconds_per_pass
 
 
 def _bytes_decoded(plan: LocalPlan, side: Side) -> int:

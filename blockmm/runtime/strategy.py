@@ -39,7 +39,7 @@ class Choice(NamedTuple):
 def choose_plan(product: Product, runtime: Runtime, history: History, verify: bool) -> Choice:
     """Plan the best way to what `history` leaves of a product, with memory to `verify` it if asked."""
     if isinstance(runtime, LocalRuntime):
-        product = runtime.fitted(product)
+        product = runtime.hardware.fitted(product)
     result_store = product.form.destination.result_store
     if result_store and isinstance(runtime, LocalRuntime):
         # An input that must be loaded whole, and does not fit, goes to a scratch file beside the result.

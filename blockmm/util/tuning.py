@@ -51,6 +51,9 @@ class Tuning:
     # The largest band of rows that a pass multiplies at once, on a GPU and on the CPU.
     max_band_bytes: int = 1 << 30
     max_band_bytes_on_cpu: int = 64 << 20
+    # The longest side of a tile in the passes over a lazy product. On a CPU, longer panels leave the cache.
+    max_fused_side: int = 1 << 16
+    max_fused_side_on_cpu: int = 1 << 12
 
     # The SVD tries these multiples of the smallest block, and keeps at most so many blocks in its basis.
     svd_block_factors: tuple[float, ...] = (1.5, 2, 3, 4, 8)

@@ -15,6 +15,7 @@ from blockmm.formats.decoded import DecodedSource
 from blockmm.planning.cost import streaming_seconds
 from blockmm.planning.svd import SvdPlan
 from blockmm.runtime.local import LocalRuntime
+from blockmm.runtime.passes.opening import parts_for_passes
 from blockmm.runtime.staging import as_measured, is_worth_timing
 
 # A copy takes room on the disk, and the passes are only a guess, so it must save a tenth of the time.
@@ -39,7 +40,7 @@ def choose_method(oriented: OrientedMatrix, may_transpose: bool, folder: object,
     # A last centring and scaling stays out of a copy, since devices apply it.
     transform_count = len(matrix.transforms) - (matrix.normalization is not None)
     view = matrix.input_of_transform(transform_count)
-    if not isinstance(runtime, LocalRuntime) or not is_worth_timing(view):
+    if not isinstance(runtime, LocalRuntime) or parts_for_passes(matrix) or not is_worth_timing(view):
         return Choice(oriented, oriented.eigenproblem.plan(passes, budget, gram_seconds))
 
     # Both methods were priced at the rate of what is stored, but a subset or a map of it may be far slower.

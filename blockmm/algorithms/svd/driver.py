@@ -8,6 +8,7 @@ import time
 from contextlib import ExitStack, closing
 from typing import Any
 
+from blockmm.algorithms.stored_product import stored_if_quicker
 from blockmm.algorithms.svd.accuracy import Accuracy
 from blockmm.algorithms.svd.choice import Choice, choose_method
 from blockmm.algorithms.svd.factors import FactorWriter
@@ -119,8 +120,12 @@ class Svd:
     def _compute(self, result_writer: ResultWriter) -> tuple[SvdPlan, Provenance, dict[str, Any]]:
         """Compute and publish whatever earlier runs have left undone."""
         history = result_writer.resume()
-        oriented, plan = self._plan(history)
+        spare_bytes = self._spare_disk_bytes()
         with ExitStack() as stack:
+            matrix = stack.enter_context(
+                stored_if_quicker(self._matrix, self._runtime, self._options, self._timeline, self._k)
+            )
+            oriented, plan = self._plan(matrix, history, spare_bytes)
             stack.enter_context(closing(oriented))
             stack.enter_context(result_writer.claim(has_steps=True))
             checkpoint = stack.enter_context(result_writer.checkpoint())
@@ -157,15 +162,14 @@ class Svd:
             )
         return 0 if free_bytes is None else free_bytes - nbytes
 
-    def _plan(self, history: History) -> Choice:
+    def _plan(self, matrix: Matrix, history: History, spare_bytes: int) -> Choice:
         """Orient the matrix, open the passes over it, and choose the method.
 
         The matrix is made tall, unless its storage favours the other way or an unfinished run has chosen.
         """
-        spare_bytes = self._spare_disk_bytes()
-        rows, columns = self._matrix.sides
+        rows, columns = matrix.sides
         oriented = OrientedMatrix(
-            self._matrix,
+            matrix,
             history.is_transposed if history.has_work else rows < columns,
             self._k,
             self._accuracy,

@@ -17,6 +17,7 @@ from blockmm.matrix.queries import resident_bytes
 from blockmm.options import Options
 from blockmm.planning.cost import preparing_seconds
 from blockmm.product import Product
+from blockmm.runtime.passes.opening import parts_for_passes
 from blockmm.runtime.progress import ProgressOption
 from blockmm.runtime.strategy import choose_plan
 from blockmm.store.journal import History
@@ -48,6 +49,9 @@ class GramMethod:
         """
         free_bytes = self._runtime.budget.free_bytes - resident_bytes(self._oriented.matrix.view)
         if self._oriented.eigenproblem.gram_bytes >= free_bytes:
+            return math.inf
+        # Passes spare a lazy product from being read, which this method would have to do.
+        if parts_for_passes(self._oriented.matrix):
             return math.inf
         # A product cannot conjugate an operand.
         if self._dtype.kind == "c":

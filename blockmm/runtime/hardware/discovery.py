@@ -6,6 +6,7 @@ product's *kernel*. A *unit* is a kind of arithmetic hardware, such as "bf16", a
 connection to the host. To *select* is to keep only some entries of C. The limits below are heuristics.
 """
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -90,6 +91,7 @@ class Hardware:
         self._find_gpus = find_gpus
         self._view_rates: dict[object, float | None] = {}  # by the views' identities
         self._lost_gpus: dict[str, str] = {}  # with the reason for each
+        self._gpu_memory_divisor = 1
         if described:
             self.host_budget = budget_bytes(options.host_memory, described.host_memory)
         else:
@@ -108,6 +110,16 @@ class Hardware:
         if self._described:
             return not all(lane.traits.shares_host_memory for lane in self._described.lanes)
         return any(gpu.is_usable and gpu.name not in self._lost_gpus for gpu in self._gpus)
+
+    def fitted(self, product: Product) -> Product:
+        """Return a product with its work divided between the host and the devices as suits this machine."""
+        return product if self.has_gpus else product.for_cpus()
+
+    def with_half_of_each_gpu(self) -> "Hardware":
+        """Return this machine for one of two plans whose buffers are on the GPUs at the same time."""
+        half = copy.copy(self)
+        half._gpu_memory_divisor *= 2
+        return half
 
     def leave_out(self, faults: Mapping[str, str]) -> None:
         """Keep the devices of lost lanes out of later plans. `faults` has the reason for each lane."""
@@ -296,7 +308,7 @@ class Hardware:
             gpu.name,
             gpu.model,
             CUDA,
-            memory=min(free, asked),
+            memory=min(free, asked) // self._gpu_memory_divisor,
             rates={unit: measured.get(unit, rate) / lane_count for unit, rate in gpu.rates.items()},
             link_rate=measured.get("link", gpu.link_rate) / lane_count,
             uuid=gpu.uuid,
