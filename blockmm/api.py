@@ -278,6 +278,9 @@ def operator(
 
     `x` is whatever `open_matrix` takes. `gram(v)` gives Aᴴ (A v) in one read of A. Use it in a `with`
     block, or `close` it, to free its memory and its GPUs, and to write any trace.
+
+    Of a lazy product it caches the operands, and computes the entries again for each vector. Where reading
+    them would be quicker, it stores them once instead, and gives a notice.
     """
     options = Options.parse(locals())
     from blockmm.algorithms.operator import Operator

@@ -307,7 +307,9 @@ def write_cells():
 
 
 def test_the_recipes_in_the_docs():
-    from sklearn.neighbors import NearestNeighbors
+    from sklearn.cluster import KMeans
+    from sklearn.kernel_ridge import KernelRidge
+    from sklearn.neighbors import KernelDensity, NearestNeighbors
 
     embeddings, expression = normal((300, 32), 1), normal((200, 40), 2)
     expression[7] = expression[3] * -2 + 5
@@ -351,6 +353,12 @@ def test_the_recipes_in_the_docs():
     assert relative_error(found["new_scores"], found["first_scores"][:20]) < 1e-5
     ridge = np.linalg.solve(product(embeddings.T, embeddings) + 10 * np.eye(32), embeddings.T @ targets)
     assert relative_error(found["coefficients"], ridge) < 1e-12
+    ridge = KernelRidge(alpha=0.5, kernel="rbf", gamma=0.02).fit(embeddings.astype(float), targets)
+    assert relative_error(found["predictions"], ridge.predict(embeddings[:20])) < 1e-4
+    density = KernelDensity(bandwidth=2.0).fit(embeddings).score_samples(embeddings[:20])
+    assert np.allclose(found["log_density"], density, rtol=0, atol=1e-4)
+    clusters = KMeans(8, init=embeddings[:8], n_init=1, max_iter=10, tol=0).fit(embeddings)
+    assert relative_error(found["centres"], clusters.cluster_centers_) < 1e-5
     assert np.allclose(found["shares"], found["variances"] * 299 / 300 / 32)
     logged = np.log1p(counts / counts.sum(1, keepdims=True) * 1e4)
     variable = logged[:, np.argsort(logged.var(0))[-2000:]]

@@ -491,6 +491,7 @@ class Matrix:
             0 gives a row of statistics for each column, and 1 for each row.
         devices, device_memory, host_memory, progress
             As in `matmul`. Stored entries are summed on the CPU, which is quicker than sending them to a GPU.
+            Those of a lazy product are summed on the devices that compute them.
 
         Returns
         -------

@@ -145,7 +145,9 @@ def plan_fused_passes(problem: Problem, machine: Machine, columns: int, is_symme
 def _sides_to_try(problem: Problem, machine: Machine) -> Iterator[int]:
     """Yield ever smaller sides of tiles, each of which cuts the rows into near-equal bands."""
     rows, _, columns = problem.extents
-    side = min(max(rows, columns), TUNING.max_fused_side_on_cpu if machine.is_synchronous else TUNING.max_fused_side)
+    side = min(
+        max(rows, columns), TUNING.max_fused_side_on_cpu if machine.is_synchronous else TUNING.max_fused_side
+    )
     while side > MIN_SIDE:
         yield round_up(ceil_div(rows, ceil_div(rows, side)) if rows > side else side, MIN_SIDE)
         side //= 2

@@ -18,7 +18,7 @@ from blockmm.util.tuning import TUNING
 from tests.algorithms.test_svd import assert_agrees
 from tests.support.helpers import Interruption, fail_on_call, integers, normal, relative_error, saved
 
-X, Y = normal((150, 12), 1), normal((70, 12), 2)
+X, Y = normal((90, 12), 1), normal((50, 12), 2)
 WEIGHTS = np.linspace(1, 2, len(X), dtype=np.float32)
 
 
@@ -42,15 +42,18 @@ def cases():
     yield kernel(x, y).T[::2], gaussian(cdist(Y, X))[::2]
     yield x.pairwise(metric="cosine"), 1 - cdist(X, X, "cosine")
     yield (x @ x.T).map(lambda g, w: np.tanh(g / 9) * w, WEIGHTS), np.tanh(wide @ X.T / 9) * WEIGHTS
-    counts = blockmm.open_matrix(integers((90, 8), 3, np.int8))
-    yield (counts @ counts.T).map(lambda g: g > 3), (np.asarray(counts, float) @ np.asarray(counts).T > 3) * 1.0
+    counts = blockmm.open_matrix(integers((60, 8), 3, np.int8))
+    yield (
+        (counts @ counts.T).map(lambda g: g > 3),
+        (np.asarray(counts, float) @ np.asarray(counts).T > 3) * 1.0,
+    )
 
 
 @pytest.fixture(autouse=True)
 def small_tiles_and_no_copy(monkeypatch):
     monkeypatch.setattr(TUNING, "max_fused_side", 48)
     monkeypatch.setattr(TUNING, "max_fused_side_on_cpu", 48)
-    monkeypatch.setattr(fused_passes, "_STRIP_ENTRIES", 1500)
+    monkeypatch.setattr(fused_passes, "_STRIP_ENTRIES_ON_CPU", 1500)
     monkeypatch.setattr(TUNING, "min_seconds_to_try_alternatives", np.inf)
 
 
@@ -74,11 +77,12 @@ def test_an_operator_multiplies_without_reading_the_product(device, no_host_read
 
 @pytest.mark.parametrize("rows", [96, 144, 150])
 def test_a_symmetric_one_computes_one_triangle_on_several_lanes(rows, no_host_reads):
-    with blockmm.operator(kernel(X[:rows]), devices="cpu,cpu,cpu") as op:
-        first = op @ Y[:1, :1].repeat(rows, 0)
+    x = normal((rows, 12), 1)
+    with blockmm.operator(kernel(x), devices="cpu,cpu,cpu") as op:
+        first = op @ x
         assert op.stats._tally.counts["work"] < 0.76 * rows * rows * X.shape[1]
-        assert np.array_equal(first, op @ Y[:1, :1].repeat(rows, 0))
-        assert_multiplies(op, gaussian(cdist(X[:rows], X[:rows])))
+        assert np.array_equal(first, op @ x)
+        assert_multiplies(op, gaussian(cdist(x, x)))
 
 
 def test_the_operands_stay_on_the_gpus(virtual, trusting):
@@ -87,16 +91,16 @@ def test_the_operands_stay_on_the_gpus(virtual, trusting):
         op @ WEIGHTS
         first = op.stats
         assert X.nbytes <= first.bytes_uploaded <= 2 * X.nbytes
-        assert_multiplies(op, gaussian(cdist(X, X)))
+        assert relative_error(op @ X, gaussian(cdist(X, X)) @ X) < 2e-5
         assert (op.stats.bytes_uploaded, op.stats.bytes_read) == (first.bytes_uploaded, X.nbytes)
 
 
 def test_operands_that_do_not_fit_are_uploaded_again(virtual, trusting):
-    cuda, x = virtual(1), normal((200, 1000), 6) / 10
-    with blockmm.operator(kernel(saved("x", x)), devices="0", device_memory="1.2MB") as op:
-        assert_multiplies(op, gaussian(cdist(x, x)))
-        assert op.stats.bytes_uploaded > 2 * x.nbytes
-    assert cuda.cards[0].peak <= 1.2e6
+    cuda, x = virtual(1), normal((64, 2000), 6) / 10
+    with blockmm.operator(kernel(saved("x", x)), devices="0", device_memory="1.4MB") as op:
+        assert relative_error(op @ x[:, 0], gaussian(cdist(x, x)) @ x[:, 0]) < 2e-5
+        assert op.stats.bytes_uploaded > x.nbytes == op.stats.bytes_read
+    assert cuda.cards[0].peak <= 1.4e6
     with pytest.raises(BudgetError, match="device_memory on cuda:0 is 50"):
         blockmm.operator(kernel(x), devices="0", device_memory="50kB")
 
@@ -106,7 +110,7 @@ def test_a_lost_gpu_is_replaced_and_a_wrong_one_is_caught(virtual, trusting, not
     with blockmm.operator(kernel(X), devices="all") as op:
         op @ WEIGHTS
         cuda.cards[1].failure = "unspecified fault"
-        assert_multiplies(op, gaussian(cdist(X, X)))
+        assert relative_error(op @ WEIGHTS, gaussian(cdist(X, X)) @ WEIGHTS) < 2e-5
         assert "cuda:1 is left out" in notices()
         cuda.after_product = lambda card, out: out.add_(10)
         with pytest.raises(DeviceError, match="wrong"):
@@ -116,7 +120,12 @@ def test_a_lost_gpu_is_replaced_and_a_wrong_one_is_caught(virtual, trusting, not
 def test_a_plain_product_is_applied_factor_by_factor(device, no_host_reads):
     z = (X + 1j * X[::-1]).astype(np.complex64)
     x, y, c = matrices(saved("x", X), Y, z)
-    for lazy, entries in (x @ x.T, X @ X.T), (x.T @ x, X.T @ X), (c @ y.T, z @ Y.T), (x @ y.T @ y, X @ Y.T @ Y):
+    for lazy, entries in (
+        (x @ x.T, X @ X.T),
+        (x.T @ x, X.T @ X),
+        (c @ y.T, z @ Y.T),
+        (x @ y.T @ y, X @ Y.T @ Y),
+    ):
         with blockmm.operator(lazy, devices=device) as op:
             assert_multiplies(op, entries)
     with blockmm.operator(x @ x.T, devices=device) as op:

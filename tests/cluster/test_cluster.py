@@ -363,6 +363,16 @@ def test_a_worker_that_is_killed_mid_task_or_joins_late_changes_nothing(client, 
     assert np.array_equal(result, expected)
 
 
+def test_svd_of_a_lazy_product(client):
+    x = blockmm.open_matrix(saved("x", TALL[:120]))
+    sums = product(TALL[:120], TALL[:120].T)
+    assert_agrees(blockmm.svd(x @ x.T, k=3, client=client), sums)
+    norms = np.sqrt(sums.diagonal())
+    cubes = x.pairwise(metric="cosine").map(lambda c: c**3)
+    assert_agrees(blockmm.svd(cubes, k=3, client=client), (sums / np.outer(norms, norms)) ** 3)
+    assert not lanes_alive(client)
+
+
 @pytest.mark.parametrize("out", [None, "f.zarr"])
 def test_svd(client, out):
     x = TALL * 9 + 1
