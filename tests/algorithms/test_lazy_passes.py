@@ -97,10 +97,10 @@ def test_the_operands_stay_on_the_gpus(virtual, trusting):
 
 def test_operands_that_do_not_fit_are_uploaded_again(virtual, trusting):
     cuda, x = virtual(1), normal((64, 2000), 6) / 10
-    with blockmm.operator(kernel(saved("x", x)), devices="0", device_memory="1.4MB") as op:
+    with blockmm.operator(kernel(saved("x", x)), devices="0", device_memory="1.6MB") as op:
         assert relative_error(op @ x[:, 0], gaussian(cdist(x, x)) @ x[:, 0]) < 2e-5
         assert op.stats.bytes_uploaded > x.nbytes == op.stats.bytes_read
-    assert cuda.cards[0].peak <= 1.4e6
+    assert cuda.cards[0].peak <= 1.6e6
     with pytest.raises(BudgetError, match="device_memory on cuda:0 is 50"):
         blockmm.operator(kernel(x), devices="0", device_memory="50kB")
 
