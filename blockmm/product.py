@@ -24,6 +24,7 @@ from blockmm.kernels.base import Kernel
 from blockmm.kernels.gemm import EMULATED
 from blockmm.kernels.on_device import Split, for_cpus, split
 from blockmm.kernels.panels import PanelTransform
+from blockmm.matrix.described import DescribedSource
 from blockmm.matrix.labels import Sides, require_aligned
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.queries import foreign_objects, notes_of, overlaps, preparing_bytes, resident_bytes
@@ -300,6 +301,14 @@ class Product:
             for name, value in self._options.items()
         }
         return made | options | {"longest_sum": self.claim(step_depth).rounding.longest_sum, "inputs": notes}
+
+
+def product_with_block(
+    matrix: Matrix, columns: int, dtype: DType, precision: str, destination: Destination | None = None
+) -> Product:
+    """Return what passes are planned by: the product of a matrix and a block that has only a shape."""
+    block = Matrix(DescribedSource("the block", (matrix.sides[1], columns), dtype))
+    return Product.of(matrix, block, destination, Options(precision=precision), DenseForm)
 
 
 def open_operands(

@@ -14,8 +14,9 @@ from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.queries import resident_bytes
 from blockmm.options import Options
 from blockmm.planning.pass_plan import PassPlan
+from blockmm.product import product_with_block
 from blockmm.runtime.base import Passes, Runtime
-from blockmm.runtime.passes.opening import parts_for_passes, product_with_block
+from blockmm.runtime.passes.opening import parts_for_passes
 from blockmm.runtime.timeline import Timeline
 from blockmm.store.destination import Destination
 from blockmm.util.dtypes import FLOAT32, DType

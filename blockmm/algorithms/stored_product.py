@@ -20,9 +20,10 @@ from blockmm.matrix.matrix import Matrix
 from blockmm.options import Options
 from blockmm.planning.fused_passes import FusedPassPlan
 from blockmm.planning.layout import Scratch
+from blockmm.product import product_with_block
 from blockmm.runtime.base import Runtime
 from blockmm.runtime.local import LocalRuntime
-from blockmm.runtime.passes.opening import parts_for_passes, product_with_block
+from blockmm.runtime.passes.opening import parts_for_passes
 from blockmm.runtime.staging import place_for_product
 from blockmm.runtime.timeline import Timeline
 from blockmm.util.dtypes import FLOAT32

@@ -136,11 +136,11 @@ class FusedLane:
         for band in self.bands:
             if self._plan.is_symmetric and rows == region.rows:
                 own = across.index(band)
-                for distance in range(len(across) // 2 + 1):
-                    other = (own + distance) % len(across)
+                for offset in range(len(across) // 2 + 1):
+                    other = (own + offset) % len(across)
                     # Two bands that are opposite each other would both reach their common tile.
-                    if 2 * distance < len(across) or own < other:
-                        yield Box(band, across[other]), distance > 0
+                    if 2 * offset < len(across) or own < other:
+                        yield Box(band, across[other]), offset > 0
             elif wanted := overlap(band, rows):
                 yield from ((Box(wanted, columns), False) for columns in across)
 

@@ -6,14 +6,11 @@ A *pass* multiplies the matrix by a thin *block* of vectors.
 from dataclasses import dataclass, replace
 
 from blockmm.errors import BudgetError
-from blockmm.forms.dense import DenseForm
 from blockmm.lazy.factored import Factored, factored
 from blockmm.lazy.source import rows_of
-from blockmm.matrix.described import DescribedSource
 from blockmm.matrix.matrix import Matrix
-from blockmm.options import Options
 from blockmm.planning.problem import MAX_STEP_DEPTH
-from blockmm.product import Product
+from blockmm.product import Product, product_with_block
 from blockmm.runtime.base import Passes
 from blockmm.runtime.hardware.discovery import Hardware
 from blockmm.runtime.passes.chained import ChainedPasses, Factor
@@ -21,16 +18,6 @@ from blockmm.runtime.passes.fused import FusedPasses
 from blockmm.runtime.passes.lane_passes import Prepare
 from blockmm.runtime.passes.local import LocalPasses
 from blockmm.runtime.timeline import Timeline
-from blockmm.store.destination import Destination
-from blockmm.util.dtypes import DType
-
-
-def product_with_block(
-    matrix: Matrix, columns: int, dtype: DType, precision: str, destination: Destination | None = None
-) -> Product:
-    """Return what passes are planned by: the product of a matrix and a block that has only a shape."""
-    block = Matrix(DescribedSource("the block", (matrix.sides[1], columns), dtype))
-    return Product.of(matrix, block, destination, Options(precision=precision), DenseForm)
 
 
 def parts_for_passes(matrix: Matrix) -> Factored | None:
