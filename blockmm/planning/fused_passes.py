@@ -86,18 +86,15 @@ class FusedPassPlan(PassPlan):
         strips = self.tile_count * ceil_div(shape.rows, shape.strip_rows)
         speed = 0.0
         for lane in machine.lanes:
-            strip = problem.kernel.step_seconds(shape.strip_rows, shape.depth, shape.columns, lane)
-            strip += problem.form.epilogue_seconds(shape.strip_rows, shape.columns, lane)
-            entries = (1 + self.is_symmetric) * shape.strip_rows * shape.columns
-            strip += (
-                entries
-                * 2
-                * (min(columns, self._max_columns) + lane.traits.extra_side)
-                / lane.rate("float32")
-            )
-            python = strips * lane.traits.step_overhead
+            # The kernel prepares its panels once for all of a tile's strips, so wide tiles are quicker.
+            tile = problem.kernel.step_seconds(shape.rows, shape.depth, shape.columns, lane)
+            tile += problem.form.epilogue_seconds(shape.rows, shape.columns, lane)
+            entries = (1 + self.is_symmetric) * shape.rows * shape.columns
+            width = min(columns, self._max_columns) + lane.traits.extra_side
+            tile += 2 * entries * width / lane.rate("float32")
+            python = strips * lane.traits.step_overhead + self.tile_count * lane.traits.tile_overhead
             uploading = share_absent * panel_bytes / lane.link_rate
-            stages = strips * strip, python, uploading
+            stages = self.tile_count * tile, python, uploading
             speed += 1 / (sum(stages) if lane.traits.is_synchronous else max(stages))
         # Lanes without a band, or with one fewer than the others, are idle for a while.
         bands = ceil_div(problem.extents[0], self.band_rows)

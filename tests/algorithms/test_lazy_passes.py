@@ -160,9 +160,10 @@ def test_svd(device, no_host_reads):
 def test_an_svd_resumes_and_writes_its_long_vectors_in_parts(monkeypatch, notices, no_host_reads):
     monkeypatch.setattr(TUNING, "svd_chunk_bytes", 600)
     lazy = kernel(saved("x", X), saved("y", Y))
-    with monkeypatch.context() as failing, pytest.raises(Interruption):
+    with monkeypatch.context() as failing:
         fail_on_call(failing, FusedPasses, "run", 3)
-        blockmm.svd(lazy, "f.zarr", k=3)
+        with pytest.raises(Interruption):
+            blockmm.svd(lazy, "f.zarr", k=3)
     assert_factorises(blockmm.svd(lazy, "f.zarr", k=3), gaussian(cdist(X, Y)))
     assert "resuming" in notices()
 
