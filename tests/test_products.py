@@ -320,7 +320,7 @@ def test_the_recipes_in_the_docs():
     temperatures, latitudes = write_sea_surface_temperatures()
     study = write_study()
     saved("classes", classes := np.arange(300) % 7)
-    saved("assays", assays := np.where(normal(40, 25) > 0.5, np.nan, normal(25, 40).T))
+    saved("assays", assays := np.where(normal((40, 25), 11) > 0.5, np.nan, normal((40, 25), 12)))
     counts = write_cells()
     found = {}
     for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL):

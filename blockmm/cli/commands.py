@@ -35,8 +35,18 @@ _EXAMPLES = {
 
 _exclude_self = click.option("--exclude-self", is_flag=True, help="Never choose the diagonal.")
 _absolute = click.option("--absolute", is_flag=True, help="Compare magnitudes.")
-_search_paths = click.argument("paths", nargs=-1, metavar="A [B] OUT")
 _upper = click.option("--upper", is_flag=True, help="Keep only entries above the diagonal: each pair once.")
+
+
+def _two_or_three(
+    context: click.Context, parameter: click.Parameter, paths: tuple[str, ...]
+) -> tuple[str, ...]:
+    if len(paths) not in (2, 3):
+        raise click.UsageError("give A B OUT, or A OUT to search one matrix", context)
+    return paths
+
+
+_search_paths = click.argument("paths", nargs=-1, metavar="A [B] OUT", callback=_two_or_three)
 
 
 @click.group(context_settings={"max_content_width": 110})
@@ -102,8 +112,6 @@ def _search(
     function: Callable[..., Any], paths: tuple[str, ...], options: FlagValues, **keywords: Any
 ) -> Any:
     """Call `topk` or `threshold` on the paths A, B and OUT, of which B may be left out."""
-    if len(paths) not in (2, 3):
-        raise click.UsageError("give A B OUT, or A OUT to search one matrix")
     left, right = _operands(paths[0], paths[1] if len(paths) == 3 else None, options)
     return function(left, right, paths[-1], **keywords, **options)
 

@@ -443,7 +443,7 @@ def test_the_next_call_frees_the_bands_of_a_client_that_died(client):
 
 
 def test_one_matrix_is_searched(client):
-    saved("x", rows := normal(300, 20))
+    saved("x", rows := normal((300, 20)))
     x = blockmm.open_matrix("x.npy")
     classes = np.arange(300) % 4
     masked = (x @ x.T).map(lambda v, a, b: np.where(a == b, np.nan, v), classes[:, None], classes)
