@@ -29,6 +29,7 @@ from blockmm.cluster.tenants import Assignment
 from blockmm.errors import DeviceError, InputError, NoDeviceLeftError, quoted
 from blockmm.formats.dask import DaskSource, store_dask
 from blockmm.forms.base import Writer
+from blockmm.lazy.factored import Zeros
 from blockmm.matrix.described import DescribedSource
 from blockmm.matrix.queries import has_statistics, locations_of, prepare_sources, stored_source
 from blockmm.matrix.source import Source
@@ -267,7 +268,8 @@ def _require_reachable(product: Product, needs_result_store: bool) -> None:
     unreachable = [
         source.name
         for source in product.sources
-        if not locations_of(source) and not isinstance(stored_source(source), DaskSource | DescribedSource)
+        if not locations_of(source)
+        and not isinstance(stored_source(source), DaskSource | DescribedSource | Zeros)
     ]
     if needs_result_store and product.form.destination.result_store is None:
         unreachable.append("a result in memory")

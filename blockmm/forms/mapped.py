@@ -37,12 +37,13 @@ from blockmm.store.manifest import ManifestEntry
 from blockmm.util.arrays import torch_dtype
 from blockmm.util.dtypes import Array, DType
 from blockmm.util.geometry import Box, round_up
+from blockmm.util.units import format_bytes
 from blockmm.verification.claim import Claim
 
 # An epilogue does not know its lane, and only the kind of device decides the size of an expression's pieces.
 _ANY_CPU = Processor("cpu", "", replace(CPU, cached_entries=1 << 19), 0, {})
 _ANY_GPU = Processor("cuda", "", CUDA, 0, {})
-_OPERAND_RATE = 2e9  # bytes a second, at which a map's operands are taken to be read and uploaded
+_OPERAND_RATE = 2e9  # bytes a second, at which a map's matrices are taken to be read and uploaded
 
 
 @dataclass(frozen=True, eq=False)
@@ -220,7 +221,17 @@ class MappedNeeds(Needs):
         seconds = sum(each.epilogue_seconds(rows, columns, lane) for each in (self._scoring, self._inner))
         if not self._form.is_identity:
             seconds += elementwise.seconds(self._form.entry_map.expression, rows * columns, lane)
-        return seconds + self._operand_bytes(rows, columns) / _OPERAND_RATE
+        return seconds + self._decoded_bytes(rows, columns) / _OPERAND_RATE
+
+    def _decoded_bytes(self, rows: int, columns: int) -> int:
+        """Estimate what is read of the map's matrices for a strip, with all the chunks that it touches."""
+        total = 0
+        for matrix in self._form.entry_map.matrices.values() if rows * columns else ():
+            chunk = matrix.view.layout.chunk
+            height, width = chunk[::-1] if matrix.transposed else chunk
+            sides = map(min, (rows + height - 1, columns + width - 1), self.sides)
+            total += math.prod(sides) * matrix.dtype.itemsize
+        return total
 
     def writer_bytes(self, tile_rows: int, strip_rows: int, columns: int) -> int:
         # The operands are packed for a strip while the last strip's are still held.
@@ -256,7 +267,10 @@ class MappedNeeds(Needs):
         return self._inner.chunk_count(rows, columns, chunks)
 
     def describe(self, chunks: Chunks) -> str:
-        return self._inner.describe(chunks)
+        description = self._inner.describe(chunks)
+        if nbytes := sum(matrix.view.nbytes for matrix in self._form.entry_map.matrices.values()):
+            description += f", from {format_bytes(nbytes)} of entries that are read besides A and B"
+        return description
 
 
 class MappedWriter(Writer):

@@ -70,7 +70,7 @@ def as_side_input(matrix: Matrix) -> Factored:
     matrix = matrix.two_dimensional()
 
     def zeros(length: int, positions: Positions, labels: Labels) -> Matrix:
-        return _with_rows(rows_of(Matrix(_Zeros(length, matrix.name)), positions), labels)
+        return _with_rows(rows_of(Matrix(Zeros(length, matrix.name)), positions), labels)
 
     # Both are subsets of one vector if what is stored is square, so that a subset keeps its diagonal.
     a, b = map(zeros, matrix.source.shape, matrix.selection, matrix.source_labels)
@@ -165,7 +165,7 @@ class _Recording:
         )
 
 
-class _Zeros(Source):
+class Zeros(Source):
     """One column of zeros, which takes no memory and has a fingerprint."""
 
     def __init__(self, length: int, name: str) -> None:
