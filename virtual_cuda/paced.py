@@ -229,7 +229,8 @@ class PacedCuda(Runtime):
         """Charge an operation that writes into one of its arguments, and do it if it is small."""
         if card is not None:
             self._charge_in_place(card, func, args, tensors)
-        if _are_small(tensors) and not (card and _fills_part_of_large_buffer(func, args)):
+        is_skipped = card and (_fills_part_of_large_buffer(func, args) or any(map(_is_long_column, tensors)))
+        if _are_small(tensors) and not is_skipped:
             _perform(card, func, args, kwargs)
         return kwargs.get("out", args[0])
 
@@ -347,6 +348,11 @@ def _unit_for(card, dtype):
 
 def _are_small(tensors):
     return all(tensor.numel() <= _MAX_REAL_ENTRIES for tensor in tensors)
+
+
+def _is_long_column(tensor):
+    """Tell whether a tensor's few entries lie far apart, so that writing them would touch a large matrix."""
+    return tensor.dim() == 1 and len(tensor) > 1024 and len(tensor) * tensor.stride(0) > 8 * _MAX_REAL_ENTRIES
 
 
 def _fills_part_of_large_buffer(func, args):

@@ -105,7 +105,9 @@ class ChainPlan:
 
     def merged(self) -> Plan:
         """Return the last product's plan with the time and the traffic of all, as `matmul` gives one plan."""
-        totals = {name: sum(getattr(step, name) for step in self.steps) for name in _ADDED_FIGURES}
+        totals: dict[str, Any] = {
+            name: sum(getattr(step, name) for step in self.steps) for name in _ADDED_FIGURES
+        }
         return replace(self.steps[-1], **totals)
 
     def __repr__(self) -> str:

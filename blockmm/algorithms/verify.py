@@ -7,9 +7,13 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from blockmm.algorithms.one_matrix import fused_product
 from blockmm.errors import InputError
 from blockmm.formats.opening import open_matrix
-from blockmm.forms.dense import addend_of, as_result
+from blockmm.forms.dense import DenseForm, addend_of, as_result
+from blockmm.forms.mapped import MappedForm
+from blockmm.lazy.factored import Factored, factored
+from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.queries import prepare_sources, resident_bytes
 from blockmm.options import Options
 from blockmm.product import open_operands, score_check_for
@@ -19,6 +23,7 @@ from blockmm.store.opening import result_store_at
 from blockmm.store.result_store import Provenance
 from blockmm.util.dtypes import FLOAT64, as_dtype, widened
 from blockmm.verification.claim import Claim, Rounding
+from blockmm.verification.contraction import check_contraction
 from blockmm.verification.freivalds import check_product
 from blockmm.verification.report import Verification
 
@@ -61,4 +66,21 @@ def verify_result(
     sources = {id(matrix.view): matrix.view for matrix in matrices}.values()
     budget = runtime.budget.total_bytes
     prepare_sources(sources, budget)
-    return check_product(claim, result, budget - sum(resident_bytes(source) for source in sources))
+    memory = budget - sum(resident_bytes(source) for source in sources)
+    if options.metric == "dot" and all(result.sides):
+        for oriented, oriented_result in ((claim, result), (claim.T, result.T)):
+            if parts := factored(oriented.a):
+                return _check_lazy(parts, oriented, oriented_result, memory, options)
+    return check_product(claim, result, memory)
+
+
+def _check_lazy(parts: Factored, claim: Claim, result: Matrix, memory: int, options: Options) -> Verification:
+    """Check a sample of a product whose A is lazy, and allow for the rounding of A's own entries."""
+    lazy = fused_product(parts, None, options, DenseForm)
+    assert isinstance(lazy.form, MappedForm)
+    prepare_sources(lazy.sources, memory)
+    entries = lazy.form.through_map(lazy.claim(max(1, len(lazy.region.depth))))
+    entries = entries._replace(alpha=claim.alpha, beta=claim.beta, addend=claim.addend)
+    # Unless the two were fused, the precision has applied to their own product too.
+    weighting = claim.rounding._replace(longest_sum=Rounding.assumed_sum(claim.b.sides[0]))
+    return check_contraction(entries, claim.b, weighting, result, memory, is_thorough=True)

@@ -14,6 +14,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from blockmm.forms.anomalies import Anomaly
@@ -23,6 +24,7 @@ from blockmm.forms.needs import Needs
 from blockmm.forms.row_bands import RowBandWriter
 from blockmm.kernels.libraries import torch_gemm
 from blockmm.kernels.switches import tf32_setting
+from blockmm.kernels.tensors import is_row_major
 from blockmm.matrix.matrix import Matrix
 from blockmm.planning.coverage import ALL_OF_C, Coverage
 from blockmm.planning.machine import Processor
@@ -37,7 +39,7 @@ from blockmm.util.geometry import Box, ceil_div, cut
 from blockmm.util.ranges import all_finite
 from blockmm.util.reproducible_sum import ReproducibleSum
 from blockmm.util.units import format_bytes, format_shape
-from blockmm.verification.claim import Claim
+from blockmm.verification.claim import Claim, Rounding
 from blockmm.verification.contraction import check_contraction
 from blockmm.verification.entries import LEAST_MEMORY
 
@@ -139,7 +141,9 @@ class ContractionForm(Form):
             result = result.T
             addend = addend and addend.T
         claim = claim._replace(alpha=self.alpha, beta=self.beta, addend=addend)
-        check_contraction(claim, self.weights, self.contracted.dtype, result, memory, is_thorough)
+        # The weights are multiplied in full precision, and no more is known of the order of the additions.
+        weighting = Rounding(self.contracted.dtype, "full", 0, Rounding.assumed_sum(self.weights.sides[0]))
+        check_contraction(claim, self.weights, weighting, result, memory, is_thorough)
 
 
 def _shares_of_both_sides(values: Tensor, box: Box, weights: Tensor) -> Tensor:
@@ -163,6 +167,10 @@ def _shares_of_both_sides(values: Tensor, box: Box, weights: Tensor) -> Tensor:
 
 
 def _multiply(values: Tensor, weights: Tensor, out: Tensor) -> Tensor:
+    """Fill `out` with the product of a strip, or of its transpose, and its weights."""
+    if values.is_cpu and not is_row_major(values):
+        # A CPU's library is quicker with the large matrix as it is stored, and on the right.
+        return out.copy_(torch.mm(weights.T, values.T).T)
     torch_gemm(out, values, weights, False)
     return out
 
@@ -190,8 +198,8 @@ class ContractionNeeds(Needs):
         return (columns + rows * self._has_both_sides) * self._row_bytes
 
     def scratch_bytes(self, rows: int, columns: int) -> int:
-        # One strip's shares are downloaded while those of the next are made.
-        return 2 * (self.download_bytes(rows, columns) + ALIGNMENT)
+        # One strip's shares are downloaded while those of the next are made, perhaps by way of a copy.
+        return 3 * (self.download_bytes(rows, columns) + ALIGNMENT)
 
     def epilogue_seconds(self, rows: int, columns: int, lane: Processor) -> float:
         """Predict the time of the thin products, each of which reads the strip once, and of the overheads."""
@@ -216,6 +224,7 @@ class ContractionNeeds(Needs):
         nbytes = (strip_rows + columns) * self._width * reading
         # A tile's shares are copied when they are logged.
         nbytes += 2 * self.download_bytes(tile_rows, columns)
+        nbytes += ReproducibleSum.adding_bytes(band_rows, self._width)
         # A lane may have begun its next band of rows while the last is being stored.
         nbytes += (1 if self._has_both_sides else 3) * self._totals_bytes(band_rows)
         return nbytes + self._form.dense.needs(ALL_OF_C).writer_bytes(band_rows, band_rows, self._width)

@@ -15,12 +15,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from blockmm.expressions.graph import Expression
 from blockmm.expressions.host import broadcast_part
+from blockmm.expressions.squares import in_terms_of_square
 from blockmm.forms.anomalies import Anomaly
 from blockmm.forms.base import Form, Strip, Sums, Writer, WriterSetup
 from blockmm.forms.dense import DenseForm
 from blockmm.forms.needs import Needs
 from blockmm.forms.order import NAN_FREE_ENTRIES
+from blockmm.forms.rescored import mend_entries
 from blockmm.kernels import elementwise
 from blockmm.kernels.tensors import Arena
 from blockmm.lazy.check import MappedCheck
@@ -90,6 +93,14 @@ class MappedForm(Form):
         return DenseForm(self.sums, self.destination)
 
     @cached_property
+    def map_of_sums(self) -> Expression | None:
+        """The map as a function of the sums themselves, if they are squared scores and it needs no root."""
+        rescoring = self.scoring.rescoring
+        if rescoring is None:
+            return None
+        return in_terms_of_square(self.entry_map.expression, rescoring.square_factor)
+
+    @cached_property
     def is_identity(self) -> bool:
         return self.entry_map.is_identity
 
@@ -126,11 +137,17 @@ class MappedForm(Form):
 
     def epilogue(self, strip: Strip) -> Iterator[tuple[Tensor, ...]]:
         operands, side_input = self._unpack(strip)
-        ((entries,),) = self.scoring.epilogue(strip)
+        if self.map_of_sums and strip.sums.dtype == torch_dtype(self.sums.dtype):
+            assert self.scoring.rescoring
+            mend_entries(strip, self.sums, self.scoring.rescoring)
+            expression, entries = self.map_of_sums, strip.sums
+        else:
+            expression = self.entry_map.expression
+            ((entries,),) = self.scoring.epilogue(strip)
         if not self.is_identity:
             # If only the upper triangle is computed, the columns before the diagonal hold nothing of use.
             skipped = max(0, strip.coverage.first_column(strip.box.rows.start) - strip.box.columns.start)
-            entries = self._mapped(entries, operands, skipped)
+            entries = self._mapped(expression, entries, operands, skipped)
         yield from self.inner.epilogue(strip._replace(sums=entries, side_input=side_input))
 
     def _unpack(self, strip: Strip) -> tuple[dict[int, Tensor], Tensor | None]:
@@ -149,9 +166,10 @@ class MappedForm(Form):
         rest = packed[end // packed.itemsize :]
         return operands, rest if len(rest) else None
 
-    def _mapped(self, scores: Tensor, operands: dict[int, Tensor], skipped: int) -> Tensor:
+    def _mapped(
+        self, expression: Expression, scores: Tensor, operands: dict[int, Tensor], skipped: int
+    ) -> Tensor:
         """Evaluate the map for all but the first `skipped` columns, in place if it keeps the type."""
-        expression = self.entry_map.expression
         dtype = torch_dtype(expression.dtype)
         device = scores.device
         entries = scores if scores.dtype == dtype else torch.empty(scores.shape, dtype=dtype, device=device)
@@ -161,7 +179,8 @@ class MappedForm(Form):
         inputs = {0: scores[part]} | {number: broadcast_part(each, part) for number, each in operands.items()}
         out = inputs[0] if entries is scores else entries[part]
         lane = _ANY_CPU if scores.is_cpu else _ANY_GPU
-        nbytes = round_up(elementwise.scratch_bytes(expression, *out.shape, lane), ALIGNMENT)
+        rows, columns = out.shape
+        nbytes = round_up(elementwise.scratch_bytes(expression, rows, columns, lane), ALIGNMENT)
         scratch = Arena(torch.empty(nbytes, dtype=torch.uint8, device=device))
         elementwise.evaluate(expression, inputs, out, lane, scratch)
         return entries
@@ -170,12 +189,12 @@ class MappedForm(Form):
         return self.inner.result(outcome, arrays)
 
     def checking_bytes(self, claim: Claim, chunks: Chunks) -> int:
-        return self.inner.checking_bytes(self._through_map(claim), chunks)
+        return self.inner.checking_bytes(self.through_map(claim), chunks)
 
     def check(self, arrays: dict[str, Matrix], claim: Claim, memory: int, is_thorough: bool) -> None:
-        self.inner.check(arrays, self._through_map(claim), memory, is_thorough)
+        self.inner.check(arrays, self.through_map(claim), memory, is_thorough)
 
-    def _through_map(self, claim: Claim) -> Claim:
+    def through_map(self, claim: Claim) -> Claim:
         """Turn a claim about the scores into one about the mapped entries."""
         if self.is_identity:
             return claim
@@ -210,7 +229,9 @@ class MappedNeeds(Needs):
         expression = form.entry_map.expression
         total = self._scoring.scratch_bytes(rows, columns) + self._inner.scratch_bytes(rows, columns)
         if not form.is_identity:
-            total += elementwise.scratch_bytes(expression, rows, columns, _ANY_GPU) + ALIGNMENT
+            choices = expression, form.map_of_sums or expression
+            total += max(elementwise.scratch_bytes(each, rows, columns, _ANY_GPU) for each in choices)
+            total += ALIGNMENT
         if expression.dtype != form.sums.dtype:
             total += 2 * rows * columns * self.item_bytes  # One strip is stored while the next is made.
         if form.inner.sums.nan_is_mask and self.is_selective:
@@ -218,9 +239,17 @@ class MappedNeeds(Needs):
         return total
 
     def epilogue_seconds(self, rows: int, columns: int, lane: Processor) -> float:
-        seconds = sum(each.epilogue_seconds(rows, columns, lane) for each in (self._scoring, self._inner))
-        if not self._form.is_identity:
-            seconds += elementwise.seconds(self._form.entry_map.expression, rows * columns, lane)
+        form = self._form
+        seconds = self._inner.epilogue_seconds(rows, columns, lane)
+        if form.map_of_sums:
+            # One pass finds the sums that are in doubt.
+            seconds += rows * columns / lane.traits.scan_rate + lane.traits.filter_overhead
+        else:
+            seconds += self._scoring.epilogue_seconds(rows, columns, lane)
+        if not form.is_identity:
+            seconds += elementwise.seconds(
+                form.map_of_sums or form.entry_map.expression, rows * columns, lane
+            )
         return seconds + self._decoded_bytes(rows, columns) / _OPERAND_RATE
 
     def _decoded_bytes(self, rows: int, columns: int) -> int:

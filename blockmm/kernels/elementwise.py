@@ -22,9 +22,12 @@ from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
 from blockmm.util.arrays import torch_dtype
 from blockmm.util.dtypes import FLOAT32, DType, is_exact, is_half
+from blockmm.util.geometry import ceil_div
 
 # An addition within a CPU's cache takes as long as so many operations of a matrix product.
 _PRODUCT_OPERATIONS_PER_ADDITION = 16
+# A GPU gains nothing from small pieces, and the host would not launch them as fast as GPUs finish them.
+_MAX_PIECES_ON_A_GPU = 4
 
 
 def torch_agrees(expression: Expression) -> bool:
@@ -58,7 +61,7 @@ def _converts_alike(source: DType, target: DType) -> bool:
 def scratch_bytes(expression: Expression, rows: int, columns: int, lane: Processor) -> int:
     """Return the most that `evaluate` takes from its scratch memory for an output of this shape."""
     per_entry = max(expression.buffers(in_place).temporary_bytes for in_place in (False, True))
-    total = per_entry * min(rows * columns, _piece_entries(lane))
+    total = per_entry * _piece_entries(rows * columns, lane)
     for node in expression.nodes:
         total += ALIGNMENT
         if node.operation != INPUT and node.varies != Varies.BY_ENTRY:
@@ -84,8 +87,13 @@ def _entry_bytes(nodes: list[Node]) -> int:
     return sum(node.dtype.itemsize for node in nodes if node.varies == Varies.BY_ENTRY)
 
 
-def _piece_entries(lane: Processor) -> int:
-    return min(lane.traits.cached_entries // 2, lane.traits.piece_side**2 // 4)
+def _piece_entries(entries: int, lane: Processor) -> int:
+    """Return how many of an output's entries are worked on at a time."""
+    traits = lane.traits
+    piece = min(traits.cached_entries // 2, traits.piece_side**2 // 4)
+    if not traits.shares_host_memory:
+        piece = max(piece, ceil_div(entries, _MAX_PIECES_ON_A_GPU))
+    return min(entries, piece)
 
 
 def evaluate(
@@ -101,7 +109,7 @@ def evaluate(
         inputs = {number: tensor.T for number, tensor in inputs.items()}
         out = out.T
     known = _known_before_passes(expression, inputs, scratch)
-    entries = min(out.numel(), _piece_entries(lane))
+    entries = _piece_entries(out.numel(), lane)
     temporaries = [scratch.flat(entries, torch_dtype(dtype)) for dtype in buffers.dtypes[1:]]
     steps = [(position, expression.nodes[position]) for position in expression.passes]
     read = {each for _, node in steps for each in node.arguments} & known.keys()

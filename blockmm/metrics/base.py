@@ -8,7 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -57,6 +57,8 @@ class Rescoring(ABC):
 
 class DenseRescoring(Rescoring):
     """The rescoring of a metric whose entries are never values, which a dense result needs too."""
+
+    square_factor: ClassVar[float]  # by which an entry is multiplied to give the square of its value
 
     @abstractmethod
     def estimates(self, entries: Tensor) -> Tensor:

@@ -116,6 +116,8 @@ def _kernel(stored: tuple[DType, DType], result: DType, precision: str, for_sele
 class DistanceRescoring(DenseRescoring):
     """Computes distances from the differences of two vectors, which cannot cancel."""
 
+    square_factor = -2.0
+
     def entry_cutoffs(self, cutoffs: Tensor, entry_dtype: torch.dtype) -> Tensor:
         """Turn each cutoff, which is minus a distance d, into −d²/2, lowered a little so as to miss no pair.
 
@@ -141,7 +143,7 @@ class DistanceRescoring(DenseRescoring):
         the caller replaces it, as it does every doubtful estimate, by one from `values`.
         """
         copy = entries.to(torch_dtype(self.dtype), copy=True, memory_format=torch.contiguous_format)
-        return copy.mul_(-2).sqrt_()
+        return copy.mul_(self.square_factor).sqrt_()
 
     def doubt_cutoffs(self, vectors: PanelPair, entry_dtype: torch.dtype, max_entries: int) -> Tensor:
         """Return minus half the squared distance within which each row's pairs must be rescored.

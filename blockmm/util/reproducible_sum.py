@@ -13,7 +13,8 @@ _BIN_BITS = 32  # With digits of this size, float64 adds up 2²² terms exactly.
 _BIN_COUNT = 2048 // _BIN_BITS
 # Multiplying by a bin's scale turns a number of that bin into one from 1/2 up to 2³¹.
 _SCALES = np.ldexp(1.0, 1022 - _BIN_BITS * np.arange(_BIN_COUNT))
-_PIECE_ENTRIES = 1 << 13  # are worked on at a time, so that the temporaries stay small and in the cache
+_PIECE_ENTRIES = 1 << 15  # are worked on at a time, so that the temporaries stay small and in the cache
+_TEMPORARY_BYTES = 32  # for each of them
 
 
 class ReproducibleSum:
@@ -28,6 +29,11 @@ class ReproducibleSum:
     def bytes_per_entry(dtype: DType) -> int:
         """Return the memory that each entry of a total takes."""
         return 8 * _kept_bins(dtype) + 1
+
+    @staticmethod
+    def adding_bytes(rows: int, width: int) -> int:
+        """Return the temporary memory that adding terms of this shape takes."""
+        return _TEMPORARY_BYTES * min(rows * width, max(width, _PIECE_ENTRIES))
 
     def add(self, first_row: int, terms: Array) -> None:
         """Add a matrix to as many rows of the total, from `first_row` on."""
@@ -67,7 +73,7 @@ def _add(terms: Array, top_bins: Array, digits: Array) -> None:
         np.copyto(digits[0], 0, where=is_raised)
     np.maximum(top_bins, bins, out=top_bins)
 
-    terms *= _SCALES[top_bins]
+    terms *= _SCALES.take(top_bins)
     for totals in digits:
         digit = np.rint(terms)
         totals += digit

@@ -8,11 +8,11 @@ import numpy as np
 
 from blockmm.errors import VerificationError
 from blockmm.matrix.matrix import Matrix
-from blockmm.util.dtypes import Array, DType, double_of, product_dtype
+from blockmm.util.dtypes import Array, double_of, product_dtype
 from blockmm.util.geometry import Box, cut
 from blockmm.verification.claim import Claim, Rounding, Sample
 from blockmm.verification.entries import recompute
-from blockmm.verification.report import name_lines
+from blockmm.verification.report import Verification, name_lines
 
 _SAMPLED_ROWS = 32
 _SPOT_CHECKED_ROWS = 2
@@ -20,11 +20,11 @@ _BYTES_PER_ENTRY = 320  # of K or of the weights, so that a stretch's arrays tak
 
 
 def check_contraction(
-    claim: Claim, weights: Matrix, summed: DType, result: Matrix, memory: int, is_thorough: bool
-) -> None:
+    claim: Claim, weights: Matrix, weighting: Rounding, result: Matrix, memory: int, is_thorough: bool
+) -> Verification:
     """Raise a `VerificationError` if any of a few random rows of `result` is wrong.
 
-    `summed` is the type in which K's entries were multiplied by the weights and added up.
+    `weighting` is the arithmetic in which K's entries were multiplied by the weights and added up.
     """
     height, width = result.sides
     row_count = min(height, _SAMPLED_ROWS if is_thorough else _SPOT_CHECKED_ROWS)
@@ -33,8 +33,6 @@ def check_contraction(
     def sampled(matrix: Matrix) -> Array:
         return np.vstack([matrix.read(Box(range(row, row + 1), range(width))) for row in rows])
 
-    # The weights are multiplied in full precision, and no more is known of the order of the additions.
-    weighting = Rounding(summed, "full", 0, Rounding.assumed_sum(weights.sides[0]))
     with np.errstate(all="ignore"):
         sums, tolerances = _weighted_rows(claim, rows, weights, weighting, memory, is_thorough)
         scaled = claim.alpha * sums
@@ -44,6 +42,14 @@ def check_contraction(
         is_wrong = ~(np.abs(sampled(result) - scaled - added) <= tolerances) & np.isfinite(tolerances)
     if wrong_rows := tuple(map(int, rows[is_wrong.any(1)])):
         raise VerificationError(f"{result.name} is wrong in the sampled lines {name_lines(wrong_rows)}")
+    is_judged = np.isfinite(tolerances)
+    sensitivity, typical = (
+        float(np.median(each[is_judged])) if is_judged.any() else np.inf
+        for each in (tolerances, np.abs(scaled + added))
+    )
+    return Verification(
+        sensitivity, typical_entry=typical, is_conclusive=sensitivity < typical, _sampled_lines=row_count
+    )
 
 
 def _weighted_rows(

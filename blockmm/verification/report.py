@@ -19,6 +19,7 @@ class Verification:
     masked_columns: tuple[int, ...] = ()
     typical_entry: float = field(default=0.0, compare=False)
     is_conclusive: bool = field(default=True, compare=False)  # whether a row of zeros would have failed it
+    _sampled_lines: int = field(default=0, compare=False)  # how many were checked, if not all could be
 
     def __repr__(self) -> str:
         sensitivity = (
@@ -29,6 +30,8 @@ class Verification:
             text = f"The result is right within rounding: {sensitivity}"
         else:
             text = f"Inconclusive: no damage was found, but rounding could hide lost rows. Only {sensitivity}"
+        if self._sampled_lines:
+            text += f"\nOf this lazy operand's product, {self._sampled_lines} rows or columns were checked."
         if self.masked_rows or self.masked_columns:
             text += (
                 "\nNot checked, since their inputs or sums are not finite: "

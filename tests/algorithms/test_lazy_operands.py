@@ -8,7 +8,9 @@ import pytest
 from scipy.spatial.distance import cdist
 
 import blockmm
+from blockmm.expressions.squares import in_terms_of_square
 from blockmm.forms.contraction import ContractionNeeds, ContractionWriter
+from blockmm.lazy.factored import factored
 from tests.support.helpers import integers, interrupt, normal, relative_error, saved
 
 TILE = 32, 16, 32
@@ -199,3 +201,41 @@ def test_an_overflow_gives_one_notice(notices, is_symmetric):
     found = blockmm.matmul(lazy.map(np.exp), np.ones(values.shape[1], np.float32), tile=TILE)
     assert np.isinf(found).all()
     assert notices().count("overflowed") == 1
+
+
+@pytest.mark.parametrize(
+    ("function", "needs_root"),
+    [
+        (gaussian, False),
+        (lambda d: 1 / (1 + (d / 3) ** 2 / 2), False),
+        (lambda d: np.log(-(d * np.float64(0.5)) * -d + 1e-9), False),
+        (lambda d: d * d * d * d, True),
+        (lambda d: np.exp(-d) * d**2, True),
+        (lambda d: (d * 1e-15) ** 2, True),
+    ],
+)
+def test_a_function_of_the_squared_distance_takes_no_root(device, function, needs_root):
+    # Far from the origin, near pairs and duplicates have to be computed again from their differences.
+    x = (
+        np.repeat(1000 * normal((7, 16)), 10, 0)
+        + normal((70, 16), 1).round() * 0.01 * (np.arange(70) % 3)[:, None]
+    )
+    x = x.astype(np.float32)
+    lazy = blockmm.open_matrix(x).pairwise().map(function)
+    assert (in_terms_of_square(factored(lazy).entry_map.expression, -2) is None) == needs_root
+    found = blockmm.matmul(lazy, np.eye(70, dtype=np.float32), devices=device, verify=True)
+    np.testing.assert_allclose(found, function(cdist(x, x)), rtol=1e-4, atol=1e-36)
+
+
+@pytest.mark.parametrize("is_plain", [False, True])
+def test_a_result_can_be_verified_afterwards(is_plain):
+    x = blockmm.open_matrix(normal((30, 16)))
+    lazy = x @ x.T if is_plain else x.pairwise().map(gaussian)
+    weights = normal((30, 2), dtype=np.float64)
+    for operands in ((lazy, weights), (weights.T, lazy)):
+        result = blockmm.matmul(*operands, alpha=2)
+        assert "right within rounding" in repr(blockmm.verify(*operands, result))
+        wrong = np.array(result)
+        wrong[1, 1] += 0.1
+        with pytest.raises(blockmm.VerificationError):
+            blockmm.verify(*operands, wrong, alpha=2)

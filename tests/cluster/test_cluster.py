@@ -452,3 +452,13 @@ def test_one_matrix_is_searched(client):
     for number, matrix in enumerate([masked, "stored.npy"]):
         options = {"k": 3, "tile": (100, 20, 100), "verify": True, "client": client}
         assert np.array_equal(blockmm.topk(matrix, out=f"{number}.zarr", **options).indices, expected)
+
+
+def test_a_lazy_product_is_multiplied(client):
+    x, weights = integers((150, 20)), integers((150, 3), 1)
+    points = blockmm.open_matrix(saved("x", x))
+    for rows in (150, 100):  # symmetric, and not
+        lazy = (points[:rows] @ points.T).map(np.square)
+        options = {"tile": (40, 20, 40), "verify": True, "client": client}
+        found = blockmm.matmul(lazy, saved("w", weights), f"{rows}.zarr", **options)
+        assert np.array_equal(found, product(x[:rows], x.T) ** 2 @ weights)
