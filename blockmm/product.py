@@ -67,9 +67,18 @@ class Product:
 
     @classmethod
     def of(
-        cls, a: object, b: object, out: object, options: Options, form: Callable[[Sums, Destination], Form]
+        cls,
+        a: object,
+        b: object,
+        out: object,
+        options: Options,
+        form: Callable[[Sums, Destination], Form],
+        uses_every_score: bool = False,
     ) -> "Product":
-        """Open what the user gave, and refuse what cannot work. `form` makes the form of the result."""
+        """Open what the user gave, and refuse what cannot work. `form` makes the form of the result.
+
+        `uses_every_score` says that even a form that keeps few entries needs all of them in full precision.
+        """
         destination = open_destination(out, options)
         asked_dtype = destination.dtype or options.dtype
         wants_float64 = asked_dtype == "float64" or options.precision == EMULATED
@@ -83,8 +92,9 @@ class Product:
             shape, computation.delivered_dtype, computation.result_dtype, depth, metric, error, diagonal
         )
         result_form = form(sums, destination)
+        is_selective = result_form.needs(ALL_OF_C).is_selective and not uses_every_score
         # A form that keeps few entries can recompute those exactly, so its metric may offer another kernel.
-        kernel = computation.selecting_kernel if result_form.rescores_what_it_keeps else computation.kernel
+        kernel = computation.selecting_kernel if is_selective else computation.kernel
 
         region = Tile(range(shape.sides[0]), range(shape.sides[1]), range(depth))
         product = cls(computation.a, computation.b, kernel, result_form, region, options.tile)

@@ -44,7 +44,7 @@ def fused_product(
         addend=None,
     )
     wrapped = partial(MappedForm.of, entry_map=parts.entry_map, form=form, dtype=dtype, masks_nan=masks_nan)
-    return Product.of(parts.a, parts.b, out, own, wrapped)
+    return Product.of(parts.a, parts.b, out, own, wrapped, uses_every_score=True)
 
 
 def selecting_product(a: object, b: object, out: object, options: Options, form: MakeForm) -> Product:

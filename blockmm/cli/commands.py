@@ -38,17 +38,6 @@ _absolute = click.option("--absolute", is_flag=True, help="Compare magnitudes.")
 _upper = click.option("--upper", is_flag=True, help="Keep only entries above the diagonal: each pair once.")
 
 
-def _two_or_three(
-    context: click.Context, parameter: click.Parameter, paths: tuple[str, ...]
-) -> tuple[str, ...]:
-    if len(paths) not in (2, 3):
-        raise click.UsageError("give A B OUT, or A OUT to search one matrix", context)
-    return paths
-
-
-_search_paths = click.argument("paths", nargs=-1, metavar="A [B] OUT", callback=_two_or_three)
-
-
 @click.group(context_settings={"max_content_width": 110})
 @click.version_option(blockmm.__version__, message="blockmm %(version)s")
 def app() -> None:
@@ -109,11 +98,12 @@ def _operands(a: str, b: str | None, options: FlagValues) -> tuple[object, objec
 
 
 def _search(
-    function: Callable[..., Any], paths: tuple[str, ...], options: FlagValues, **keywords: Any
+    function: Callable[..., Any], a: str, b: str, out: str | None, options: FlagValues, **keywords: Any
 ) -> Any:
-    """Call `topk` or `threshold` on the paths A, B and OUT, of which B may be left out."""
-    left, right = _operands(paths[0], paths[1] if len(paths) == 3 else None, options)
-    return function(left, right, paths[-1], **keywords, **options)
+    """Call `topk` or `threshold`. If only two paths were given, they are the one matrix and OUT."""
+    if out is None:
+        return function(*_operands(a, None, options), b, **keywords, **options)
+    return function(*_operands(a, b, options), out, **keywords, **options)
 
 
 def _print_json(figures: dict[str, Any]) -> None:
@@ -187,25 +177,27 @@ def chain(matrices: tuple[str, ...], out: str, options: FlagValues, as_json: boo
     _summarise(result, as_json)
 
 
-@_command(options_of("topk") | OPERAND_FLAGS)
-@_search_paths
+@_command(options_of("topk") | OPERAND_FLAGS, "a")
+@click.argument("b", metavar="[B] OUT")
+@click.argument("out", required=False, metavar="")
 @click.option("-k", "--k", type=int, required=True, help="How many entries to keep of each row.")
 @_exclude_self
 @_absolute
-def topk(paths: tuple[str, ...], options: FlagValues, as_json: bool, **keywords: Any) -> None:
+def topk(a: str, options: FlagValues, as_json: bool, **keywords: Any) -> None:
     """Keep the largest entries of each row of A @ B or of A alone, or the least distances."""
-    _summarise(_search(blockmm.topk, paths, options, **keywords), as_json)
+    _summarise(_search(blockmm.topk, a, options=options, **keywords), as_json)
 
 
-@_command(options_of("threshold") | OPERAND_FLAGS)
-@_search_paths
+@_command(options_of("threshold") | OPERAND_FLAGS, "a")
+@click.argument("b", metavar="[B] OUT")
+@click.argument("out", required=False, metavar="")
 @click.option("--minimum", type=float, help="The least value to keep.")
 @click.option("--maximum", type=float, help="The greatest distance to keep, with --metric euclidean.")
 @_absolute
 @_upper
-def threshold(paths: tuple[str, ...], options: FlagValues, as_json: bool, **keywords: Any) -> None:
+def threshold(a: str, options: FlagValues, as_json: bool, **keywords: Any) -> None:
     """Keep the entries of A @ B or of A alone that reach a minimum, or the distances within a maximum."""
-    _summarise(_search(blockmm.threshold, paths, options, **keywords), as_json)
+    _summarise(_search(blockmm.threshold, a, options=options, **keywords), as_json)
 
 
 @_command(options_of("svd") | operand_flags("a"))

@@ -167,11 +167,6 @@ class Form(ABC):
     def result(self, outcome: Outcome, arrays: dict[str, Any]) -> Outcome:
         """Wrap the published arrays as the object that the user gets."""
 
-    @property
-    def rescores_what_it_keeps(self) -> bool:
-        """Whether it keeps so few sums that the metric can compute those again, and the rest more roughly."""
-        return self.needs(ALL_OF_C).is_selective
-
     def accepts_triangle(self, is_symmetric: bool) -> bool:
         """Tell whether the entries on and above the diagonal are enough for it."""
         return False

@@ -112,10 +112,6 @@ class MappedForm(Form):
         own = {"dtype": entries.result_dtype.name, "metric": entries.metric.name, "map": made_by}
         return own | self.inner.options
 
-    @property
-    def rescores_what_it_keeps(self) -> bool:
-        return False
-
     def needs(self, coverage: Coverage) -> Needs:
         return MappedNeeds(self, coverage)
 
