@@ -88,6 +88,10 @@ class FusedPasses(LanePasses):
         sums_squares: bool = False,
     ) -> Array:
         """Multiply as `Passes.run` says. A Gram pass computes the product twice."""
+        shape = self._fused_plan.shape
+        self._hardware.notices.give(
+            self._tiled.kernel, (shape.rows, shape.depth, shape.columns), self.plan.machine
+        )
         if direction != "gram":
             return super().run(direction, block, rows, heartbeat, sums_squares)
         image = super().run("forward", block, rows, heartbeat, sums_squares)
