@@ -18,7 +18,7 @@ from blockmm.errors import InputError
 from blockmm.formats.opening import open_matrix
 from blockmm.forms.base import Form, Sums, Writer, WriterSetup
 from blockmm.forms.dense import DenseForm
-from blockmm.forms.diagonal import Diagonal
+from blockmm.forms.diagonal import Diagonal, rows_in_common_source
 from blockmm.forms.needs import Needs
 from blockmm.kernels.base import Kernel
 from blockmm.kernels.gemm import EMULATED
@@ -346,7 +346,7 @@ def open_operands(
     kept = not left.is_vector, not right.is_vector
     left, right = left.two_dimensional(), right.two_dimensional(as_column=True)
     require_aligned(left.labels, right.labels)
-    positions = left.rows_in_common_source(right.T)
+    positions = rows_in_common_source(left, right.T)
     diagonal = Diagonal(*positions) if positions else None
     left, right = METRICS[options.metric].transformed(left, right, least_dtype)
     right = right.sharing_view_of(left)

@@ -14,6 +14,7 @@ from blockmm.errors import BlockmmError, StorageError, log
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.queries import stored_source
 from blockmm.product import Product
+from blockmm.runtime.notices import count_nan_rows
 from blockmm.store import old_formats
 from blockmm.store.destination import ArraySpec
 from blockmm.store.job_key import JobKey, differences, job_key_digest
@@ -65,7 +66,7 @@ class ProductJob(Job):
         if not is_recorded(self.key | earlier):
             return False
         changed = {stored_source(operands[name].view) for name in earlier if earlier[name] != self.key[name]}
-        return not any(Matrix(source).count_nan_rows(_MEMORY_TO_LOOK_FOR_NAN) for source in changed)
+        return not any(count_nan_rows(Matrix(source), _MEMORY_TO_LOOK_FOR_NAN) for source in changed)
 
     def has_begun(self) -> bool:
         """Tell whether a published result or a journal claims to be this job's. No file is checked."""

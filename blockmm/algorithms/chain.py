@@ -29,6 +29,7 @@ from blockmm.errors import BudgetError, InputError
 from blockmm.execute import execute, execute_step, require_unrelated
 from blockmm.formats.opening import open_matrix
 from blockmm.formats.request import Request
+from blockmm.formats.stored_array import stored_array
 from blockmm.forms.dense import DenseForm
 from blockmm.kernels.gemm import EMULATED
 from blockmm.lazy.factored import Factored, factored
@@ -332,7 +333,7 @@ class Chain:
         if walk.mode is not _Mode.COMPUTE:
             dtype = options.dtype
             assert dtype
-            matrix = Matrix.stored("", shape.shape, "C", lambda sides: DescribedSource(name, sides, dtype))
+            matrix = stored_array("", shape.shape, "C", lambda sides: DescribedSource(name, sides, dtype))
         elif location:
             # zarr is slow to import, and a chain in memory does not need it.
             from blockmm.formats.zarr import open_location

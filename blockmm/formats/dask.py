@@ -11,6 +11,7 @@ import numpy as np
 from blockmm.errors import InputError, storage_errors
 from blockmm.formats.request import Request, sparse_refusal
 from blockmm.formats.sliced import copy_slice
+from blockmm.formats.stored_array import stored_array
 from blockmm.matrix.capabilities import Foreign
 from blockmm.matrix.described import DescribedSource
 from blockmm.matrix.matrix import Matrix
@@ -75,7 +76,7 @@ def open_object(array: Any, request: Request) -> Matrix:
         raise sparse_refusal(_NAME)
     if isinstance(array._meta, np.ma.MaskedArray):
         raise InputError(f"{_NAME} is masked: fill it first with dask.array.ma.filled")
-    return Matrix.stored(_NAME, array.shape, "C", lambda sides: DaskSource(array.reshape(sides)))
+    return stored_array(_NAME, array.shape, "C", lambda sides: DaskSource(array.reshape(sides)))
 
 
 def store_dask(source: DaskSource, location: Path | str, client: Any) -> Source:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from blockmm.errors import StorageError, storage_errors
 from blockmm.formats.raw import RawSource, file_fingerprint
+from blockmm.formats.stored_array import stored_array
 from blockmm.matrix.capabilities import Located
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.source import Fingerprint
@@ -29,7 +30,7 @@ def open_raw(
     """Open an array that lies uncompressed from byte `offset` of a file. Messages call it `name`."""
     native_numeric(dtype, name)
     # `sides` is the shape as rows and columns in the file: flattened to two axes, and swapped for order "F".
-    matrix = Matrix.stored(name, shape, order, lambda sides: RawSource(path, sides, dtype, offset))
+    matrix = stored_array(name, shape, order, lambda sides: RawSource(path, sides, dtype, offset))
     matrix.source.name = name
     return matrix
 

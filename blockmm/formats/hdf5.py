@@ -25,6 +25,7 @@ from blockmm.formats.hdf5_vector import ChunkedVector, plain_chunk_offsets
 from blockmm.formats.request import Request, member_name, sparse_refusal
 from blockmm.formats.sliced import open_sliced
 from blockmm.formats.sparse import missing_vector, open_sparse
+from blockmm.formats.stored_array import stored_array
 from blockmm.matrix.labels import Labels, cut_into_parts
 from blockmm.matrix.matrix import Matrix
 from blockmm.util.dtypes import Array, DType, native_numeric
@@ -255,7 +256,7 @@ def _open_stored(
         order = "F" if is_reversed else "C"
         return open_raw(Path(dataset.file.filename), name, shape, dtype, offset, order)
     require_filters(dataset, name)
-    return Matrix.stored(
+    return stored_array(
         name, shape, "C", lambda sides: DatasetSource(dataset, name, sides, dtype, shape, is_reversed)
     )
 

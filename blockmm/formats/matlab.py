@@ -20,6 +20,7 @@ from blockmm.errors import DamagedFileError, InputError, quoted
 from blockmm.formats.files import open_raw
 from blockmm.formats.loaded import MAX_DEFLATE_RATIO, LoadedSource, fill_from_stream
 from blockmm.formats.request import MAX_INDEX_BYTES, Request, member_name, require_short_index, sparse_refusal
+from blockmm.formats.stored_array import stored_array
 from blockmm.matrix.matrix import Matrix
 from blockmm.util.dtypes import Array, DType
 
@@ -217,7 +218,7 @@ def open_file(path: Path, request: Request) -> Matrix:
         stored, _ = element.read_values_tag(math.prod(variable.shape), name)
         if not element.is_compressed and stored.newbyteorder("=") == dtype:
             return open_raw(path, name, variable.shape, stored, file.tell(), "F")
-    return Matrix.stored(
+    return stored_array(
         name, variable.shape, "F", lambda sides: LoadedVariable(path, name, sides, dtype, variable)
     )
 

@@ -12,6 +12,7 @@ from blockmm.errors import InputError, quoted
 from blockmm.formats.memory import MemorySource
 from blockmm.formats.request import Request
 from blockmm.formats.sliced import open_sliced
+from blockmm.formats.stored_array import stored_array
 from blockmm.formats.strided import open_strided, order_of, span_of
 from blockmm.matrix.array_labels import remembered_labels
 from blockmm.matrix.matrix import Matrix
@@ -42,7 +43,7 @@ def open_object(array: Array, request: Request, name: str = "the array") -> Matr
         return open_strided(path, quoted(path), array.shape, strides, dtype, offset)
     order = order_of(array.shape, array.strides)
     rows = np.atleast_2d(array.T if order == "F" else array)
-    matrix = Matrix.stored(name, array.shape, order, lambda _: MemorySource(rows))
+    matrix = stored_array(name, array.shape, order, lambda _: MemorySource(rows))
     labels = remembered_labels(array)
     return matrix.labelled(*labels) if labels else matrix
 

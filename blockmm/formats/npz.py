@@ -12,6 +12,7 @@ from blockmm.formats.loaded import MAX_DEFLATE_RATIO, LoadedSource, fill_from_st
 from blockmm.formats.npy import Header, read_header
 from blockmm.formats.request import Request, member_name
 from blockmm.formats.sparse import missing_vector, open_sparse
+from blockmm.formats.stored_array import stored_array
 from blockmm.matrix.matrix import Matrix
 from blockmm.util.dtypes import Array, native_numeric
 
@@ -94,7 +95,7 @@ def _open_member(path: Path, key: str, member: zipfile.ZipInfo, header: Header) 
     if member.compress_type == zipfile.ZIP_STORED:
         offset = archives.data_offset(path, member) + header.length
         return open_raw(path, name, header.shape, header.dtype, offset, header.order)
-    return Matrix.stored(
+    return stored_array(
         name, header.shape, header.order, lambda sides: CompressedMember(path, key, name, sides, header)
     )
 

@@ -9,6 +9,7 @@ import numpy as np
 from blockmm.errors import StorageError, storage_errors
 from blockmm.formats.conventions import FILLS, count_nan_as_missing
 from blockmm.formats.flattening import flat_chunk, read_flat
+from blockmm.formats.stored_array import stored_array
 from blockmm.matrix.capabilities import Foreign
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.source import Fingerprint
@@ -136,7 +137,7 @@ def open_sliced(
     def make_source(sides: tuple[int, int]) -> SlicedSource:
         return kind(array, name, sides, source_dtype, source_layout, identity or id(array))
 
-    return Matrix.stored(name, shape, "C", make_source)
+    return stored_array(name, shape, "C", make_source)
 
 
 def open_foreign(array: Any, name: str) -> Matrix:

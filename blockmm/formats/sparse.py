@@ -16,6 +16,7 @@ import numpy as np
 from blockmm.errors import DamagedFileError, InputError, StorageError
 from blockmm.formats.files import digest
 from blockmm.formats.sparse_columns import BYTES_PER_COLUMN, ColumnPicker
+from blockmm.formats.stored_array import stored_array
 from blockmm.matrix.gather import read_selection
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.selection import Positions, Selection, as_array, positions_of
@@ -44,7 +45,7 @@ def open_sparse(name: str, kind: str, shape: Sequence[Any], open_vector: Callabl
             raise DamagedFileError(f"{name} is a sparse matrix whose {key} is not {expected}: {_REMEDY}")
     data, indices, indptr = (vector.view for vector in vectors.values())
     order = "F" if kind == "csc" else "C"
-    return Matrix.stored(
+    return stored_array(
         name,
         (int(shape[0]), int(shape[1])),
         order,

@@ -12,6 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 from blockmm.errors import InputError
 from blockmm.formats.files import open_raw
 from blockmm.formats.raw import RawSource
+from blockmm.formats.stored_array import stored_array
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.source import Fingerprint, Source
 from blockmm.planning.layout import StorageLayout
@@ -127,7 +128,7 @@ def open_strided(
         span = RawSource(path, (1, len(positions)), dtype, offset + positions.start * dtype.itemsize)
         return StridedSource(span, name, sides, (row_stride, column_stride))
 
-    return Matrix.stored(name, shape, order, make_source)
+    return stored_array(name, shape, order, make_source)
 
 
 def _flattened_stride(name: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> int:

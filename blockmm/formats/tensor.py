@@ -15,6 +15,7 @@ from blockmm.devices.cuda import wait_for_current_stream
 from blockmm.errors import InputError, log, storage_errors
 from blockmm.formats import ndarray
 from blockmm.formats.request import Request, sparse_refusal
+from blockmm.formats.stored_array import stored_array
 from blockmm.formats.strided import order_of
 from blockmm.matrix.capabilities import SharesMemory
 from blockmm.matrix.matrix import Matrix
@@ -111,4 +112,4 @@ def open_object(tensor: Any, request: Request) -> Matrix:
         rows = tensor.flatten(1)
     else:
         rows = tensor[None]
-    return Matrix.stored(_NAME, shape, order, lambda _: TensorSource(rows))
+    return stored_array(_NAME, shape, order, lambda _: TensorSource(rows))

@@ -22,6 +22,7 @@ from blockmm.errors import InputError, log, quoted, storage_errors
 from blockmm.formats import anndata, conventions
 from blockmm.formats.request import Request, member_name, require_short_index
 from blockmm.formats.sparse import missing_vector, open_sparse
+from blockmm.formats.stored_array import stored_array
 from blockmm.formats.zarr_source import METADATA_FILES, Location, ZarrSource, codec_names, is_http, open_store
 from blockmm.matrix.array_labels import remembered_labels
 from blockmm.matrix.labels import UNLABELLED, Labels, Sides, cut_into_parts
@@ -149,7 +150,7 @@ def _open_array(array: Any, name: str, location: Location | None) -> Matrix:
         raise InputError(f"{name} has pickled chunks, which are never loaded: write it with another codec")
     by_column = array.ndim == 2 and _copies_faster_by_column(array)
     order = "F" if by_column else "C"
-    return Matrix.stored(
+    return stored_array(
         name, array.shape, order, lambda sides: ZarrSource(array, name, sides, by_column, location)
     )
 

@@ -9,6 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
+from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.selection import Indices, Positions, as_array
 from blockmm.util.dtypes import Array
 
@@ -62,3 +63,14 @@ class Diagonal:
 
 def _at(positions: Positions, index: Array | int) -> Array:
     return np.add(index, positions.start) if isinstance(positions, range) else positions.array[index]
+
+
+def rows_in_common_source(matrix: Matrix, other: Matrix) -> tuple[Positions, Positions] | None:
+    """Return where a matrix's rows lie in the stored matrix, and where those of `other` do.
+
+    Return None unless both are rows of one stored matrix, with the same columns.
+    """
+    if matrix.source.identity != other.source.identity or matrix.transposed != other.transposed:
+        return None
+    ours, theirs = (each.selection.T if each.transposed else each.selection for each in (matrix, other))
+    return (ours.rows, theirs.rows) if ours.columns == theirs.columns else None

@@ -4,7 +4,6 @@ A line is a row or a column: whichever has its own mean and scale when the matri
 is an elementwise step, and its domain is the rows and columns that the matrix had when it was added.
 """
 
-import copy
 import importlib
 import math
 import numbers
@@ -19,16 +18,20 @@ from numpy.typing import ArrayLike
 from blockmm.errors import BudgetError, InputError
 from blockmm.matrix import queries
 from blockmm.matrix.array_labels import labels_of_statistic, remember_labels
-from blockmm.matrix.capabilities import Copy, Stacked
 from blockmm.matrix.keys import keys_for_sides, positions_for
 from blockmm.matrix.labels import UNLABELLED, Labels, Sides, check_alignment
 from blockmm.matrix.map_operands import record_map
 from blockmm.matrix.mapped import Combined
 from blockmm.matrix.mean_and_scale import MeanAndScale
-from blockmm.matrix.reordered import ReorderedSource
 from blockmm.matrix.selection import Positions, Selection, as_index
 from blockmm.matrix.source import Fingerprint, Source
-from blockmm.matrix.standardized import AffineTransform, CentreAndScale, Normalization
+from blockmm.matrix.standardized import (
+    AffineTransform,
+    CentreAndScale,
+    Normalization,
+    one_for_each_line,
+    source_for_standardizing,
+)
 from blockmm.matrix.statistics import Kind
 from blockmm.matrix.transforms import Conjugate, MarkerToNan, Transform
 from blockmm.matrix.view import Subsets, View, narrowed, view_of, without_last_transform
@@ -99,28 +102,6 @@ class Matrix:
             return False
         ours = self.selection, self.transforms, self.subsets
         return view.source is self.source and (view.selection, view.transforms, view.subsets) == ours
-
-    @classmethod
-    def stored(
-        cls, name: str, shape: tuple[int, ...], order: str, make: Callable[[tuple[int, int]], Source]
-    ) -> "Matrix":
-        """Return an array of `shape` that is stored in "C" or "F" order, with any further axes flattened.
-
-        `make` is given the shape of the row-major source, and returns that source.
-        """
-        if not shape:
-            raise InputError(f"{name} has 0 dimensions, and only matrices and vectors are multiplied")
-        if len(shape) == 1:
-            return cls(make((1, shape[0])), is_vector=True)
-        rows, columns = shape[0], math.prod(shape[1:])
-        axes = shape if len(shape) > 2 else None
-        if order != "F":
-            return cls(make((rows, columns)), axes=axes)
-        source = make((columns, rows))
-        # Column-major storage runs through the flattened axes in another order than `reshape` does.
-        if sum(side > 1 for side in shape[1:]) > 1:
-            source = ReorderedSource(source, shape[1:])
-        return cls(source, transposed=True, axes=axes)
 
     @property
     def view(self) -> Source:
@@ -236,16 +217,6 @@ class Matrix:
             source_labels=(row_labels[as_index(part.rows)], column_labels[as_index(part.columns)]),
         )
 
-    def rows_in_common_source(self, other: "Matrix") -> tuple[Positions, Positions] | None:
-        """Return where this matrix's rows lie in the stored matrix, and where those of `other` do.
-
-        Return None unless both are rows of one stored matrix, with the same columns.
-        """
-        if self.source.identity != other.source.identity or self.transposed != other.transposed:
-            return None
-        ours, theirs = (each.selection.T if each.transposed else each.selection for each in (self, other))
-        return (ours.rows, theirs.rows) if ours.columns == theirs.columns else None
-
     def _oriented(self, box: Box) -> Box:
         """Convert a box from the source's orientation to the matrix's, or back."""
         return box.T if self.transposed else box
@@ -350,8 +321,8 @@ class Matrix:
             raise InputError(f"missing is {missing!r}: give a number, or np.nan")
         stored_axis = self.stored_axis(axis, "normalised")
         lines = self.view.shape[1 - stored_axis]
-        means = _one_for_each_line(mean, "mean", lines)
-        scales = _one_for_each_line(scale, "scale", lines)
+        means = one_for_each_line(mean, "mean", lines)
+        scales = one_for_each_line(scale, "scale", lines)
         for option, given in (("mean", mean), ("scale", scale)):
             what = f"the {'columns' if axis % 2 == 0 else 'rows'} of {self.name}", f"the values of {option}"
             check_alignment(self.source_labels[1 - stored_axis], labels_of_statistic(given, lines), what)
@@ -394,7 +365,7 @@ class Matrix:
             return self.with_transform(MarkerToNan(self.selection, self.dtype, missing)), math.nan
         last = self._last_transform
         if last is None:
-            source, marker = _source_for_standardizing(self.source, missing)
+            source, marker = source_for_standardizing(self.source, missing)
             return self.with_source(source), marker
         replacement, marker = last.for_standardizing(missing)
         return self._replacing_last_transform(replacement), marker
@@ -597,26 +568,6 @@ class Matrix:
         """Return the same matrix, read from another copy of what is stored."""
         return self if source is self.source else replace(self, source=source)
 
-    def input_of_transform(self, number: int) -> Source:
-        """Return all that the transform with this number is given, or the view if there is no such one."""
-        if number == len(self.transforms):
-            return self.view
-        domain = self.transforms[number].domain
-        return view_of(self.source, domain, self.transforms[:number], self.subsets[:number])
-
-    def with_input_of_transform(self, number: int, source: Source) -> "Matrix":
-        """Return the same matrix, read from a copy of `input_of_transform(number)`."""
-        selection = Selection.of(source.shape)
-        transforms = tuple(map(copy.copy, self.transforms[number:]))
-        subsets = self.subsets[number:]
-        for transform, subset in zip(transforms, subsets, strict=True):
-            transform.domain = selection
-            selection = selection.pick(subset)
-        rows, columns = selection
-        return replace(
-            self, source=source, rows=rows, columns=columns, transforms=transforms, subsets=subsets
-        )
-
     def sharing_view_of(self, other: "Matrix") -> "Matrix":
         """Return this matrix with the very `view` object of `other`, if the two views are equal.
 
@@ -664,17 +615,6 @@ class Matrix:
             )
         return np.asarray(self.read(Box.of(self.sides)).reshape(self.shape), dtype)
 
-    def count_nan_rows(self, memory: int) -> int:
-        """Count the rows that hold a NaN, reading the matrix within `memory` bytes."""
-        holds_nan = np.zeros(self.sides[0], bool)
-        # An entry takes its value, a byte of mask, and the read's scratch. Half of `memory` is left as a
-        # margin.
-        bytes_per_entry = self.dtype.itemsize + 1 + self.view.layout.scratch_per_entry
-        entries = max(1, min(1 << 20, memory // 2 // bytes_per_entry))
-        for box, values in self.scan(entries):
-            holds_nan[box.slices[0]] |= np.isnan(values).any(1)
-        return int(np.count_nonzero(holds_nan))
-
     def fingerprint(self) -> Fingerprint | None:
         """Look up the JSON values by which a stored run knows this operand, or None if it cannot.
 
@@ -699,27 +639,3 @@ def _methods() -> Any:
     imported until then.
     """
     return importlib.import_module("blockmm.methods")
-
-
-def _one_for_each_line(values: ArrayLike | None, option: str, lines: int) -> Array | None:
-    """Check the means or scales that a user gave, and broadcast them over the lines."""
-    if values is None:
-        return None
-    try:
-        flat = np.array(values, np.float64).reshape(-1)
-    except (TypeError, ValueError, OverflowError) as error:
-        raise InputError(f"{option} must be a number, or one for each line") from error
-    if len(flat) not in (1, lines):
-        raise InputError(f"{option} has {len(flat):,} values: give one, or one for each of {lines:,} lines")
-    return np.broadcast_to(flat, lines)
-
-
-def _source_for_standardizing(source: Source, missing: float | None) -> tuple[Source, float | None]:
-    """Ask any shards beneath a source for their declared missing values, as `for_standardizing` does."""
-    if isinstance(source, Stacked):
-        return source.for_standardizing(missing)
-    if isinstance(source, Copy):
-        original, marker = _source_for_standardizing(source.original, missing)
-        # A copy is of no use if the entries to standardise are not those that were copied.
-        return (source if original is source.original else original), marker
-    return source, missing

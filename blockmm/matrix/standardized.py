@@ -16,8 +16,10 @@ from abc import abstractmethod
 from typing import NamedTuple, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from blockmm.errors import InputError, log
+from blockmm.matrix.capabilities import Copy, Stacked
 from blockmm.matrix.mean_and_scale import MeanAndScale
 from blockmm.matrix.moments import bytes_per_line
 from blockmm.matrix.queries import prepare_sources, resident_bytes, stored_source
@@ -306,3 +308,27 @@ class Normalization:
         """Return the means and scales for a box of `input`. This may have to measure them."""
         self._view.measure_if_needed()
         return self._transform.mean_and_scale(self._view.subsets[-1].pick(box))
+
+
+def one_for_each_line(values: ArrayLike | None, option: str, lines: int) -> Array | None:
+    """Check the means or scales that a user gave, and broadcast them over the lines."""
+    if values is None:
+        return None
+    try:
+        flat = np.array(values, np.float64).reshape(-1)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"{option} must be a number, or one for each line") from error
+    if len(flat) not in (1, lines):
+        raise InputError(f"{option} has {len(flat):,} values: give one, or one for each of {lines:,} lines")
+    return np.broadcast_to(flat, lines)
+
+
+def source_for_standardizing(source: Source, missing: float | None) -> tuple[Source, float | None]:
+    """Ask any shards beneath a source for their declared missing values, for `Matrix.for_standardizing`."""
+    if isinstance(source, Stacked):
+        return source.for_standardizing(missing)
+    if isinstance(source, Copy):
+        original, marker = source_for_standardizing(source.original, missing)
+        # A copy is of no use if the entries to standardise are not those that were copied.
+        return (source if original is source.original else original), marker
+    return source, missing

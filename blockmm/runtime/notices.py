@@ -91,10 +91,22 @@ def _nan_notices(product: Product, memory: int) -> list[str]:
     operands = {"rows": product.a} if product.is_symmetric else {"rows": product.a, "columns": product.b.T}
     notices = []
     for side, matrix in operands.items():
-        if count := matrix.count_nan_rows(memory):
+        if count := count_nan_rows(matrix, memory):
             notices.append(
                 f"{count:,} of the {matrix.sides[0]:,} {side} of {matrix.name} hold NaN, so their entries "
                 "are NaN and lose to every number: "
                 "standardize(missing=np.nan) would count each NaN as the mean"
             )
     return notices
+
+
+def count_nan_rows(matrix: Matrix, memory: int) -> int:
+    """Count the rows that hold a NaN, reading the matrix within `memory` bytes."""
+    holds_nan = np.zeros(matrix.sides[0], bool)
+    # An entry takes its value, a byte of mask, and the read's scratch. Half of `memory` is left as a
+    # margin.
+    bytes_per_entry = matrix.dtype.itemsize + 1 + matrix.view.layout.scratch_per_entry
+    entries = max(1, min(1 << 20, memory // 2 // bytes_per_entry))
+    for box, values in matrix.scan(entries):
+        holds_nan[box.slices[0]] |= np.isnan(values).any(1)
+    return int(np.count_nonzero(holds_nan))

@@ -18,6 +18,7 @@ from blockmm.formats.decoded import DecodedSource
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.queries import is_plain_file, resident_bytes, stored_source
 from blockmm.matrix.source import Source
+from blockmm.matrix.transform_inputs import input_of_transform, with_input_of_transform
 from blockmm.matrix.view import View
 from blockmm.planning.cost import best_rate, streaming_seconds
 from blockmm.planning.fused_passes import FusedPassPlan
@@ -67,7 +68,7 @@ def staged(product: Product, plan: LocalPlan, hardware: Hardware, folder: Path) 
     """Return the product with a copy in `folder` of each operand that its plan decodes over and over."""
     matrices: dict[Side, Matrix] = {"a": product.a, "b": product.b}
     counts = {side: _transforms_to_stage(matrices[side], product.streamed(side)) for side in SIDES}
-    views = {side: matrices[side].input_of_transform(counts[side]) for side in SIDES}
+    views = {side: input_of_transform(matrices[side], counts[side]) for side in SIDES}
     # A and B may be one view, which then gets one copy.
     groups = [SIDES] if views["a"].identity == views["b"].identity else [(side,) for side in SIDES]
     nbytes = 0
@@ -82,7 +83,7 @@ def staged(product: Product, plan: LocalPlan, hardware: Hardware, folder: Path) 
         decoding_seconds += streaming_seconds(operand, bytes_decoded, plan.machine)
         nbytes += view.nbytes
         copy = DecodedSource(view, folder / f"decoded-{sides[0]}")
-        matrices |= {side: matrices[side].with_input_of_transform(counts[side], copy) for side in sides}
+        matrices |= {side: with_input_of_transform(matrices[side], counts[side], copy) for side in sides}
     if not nbytes:
         return None
     from_copies = replace(product, a=matrices["a"], b=matrices["b"].sharing_view_of(matrices["a"]))

@@ -12,6 +12,7 @@ from blockmm.algorithms.svd.gram import GramMethod
 from blockmm.algorithms.svd.oriented import OrientedMatrix
 from blockmm.errors import BudgetError
 from blockmm.formats.decoded import DecodedSource
+from blockmm.matrix.transform_inputs import input_of_transform, with_input_of_transform
 from blockmm.planning.cost import streaming_seconds
 from blockmm.planning.svd import SvdPlan
 from blockmm.runtime.local import LocalRuntime
@@ -39,7 +40,7 @@ def choose_method(oriented: OrientedMatrix, may_transpose: bool, folder: object,
     matrix = oriented.original
     # A last centring and scaling stays out of a copy, since devices apply it.
     transform_count = len(matrix.transforms) - (matrix.normalization is not None)
-    view = matrix.input_of_transform(transform_count)
+    view = input_of_transform(matrix, transform_count)
     if not isinstance(runtime, LocalRuntime) or parts_for_passes(matrix) or not is_worth_timing(view):
         return Choice(oriented, oriented.eigenproblem.plan(passes, budget, gram_seconds))
 
@@ -53,7 +54,7 @@ def choose_method(oriented: OrientedMatrix, may_transpose: bool, folder: object,
         return direct
 
     copy = DecodedSource(view, folder / "decoded")
-    staged = oriented.reading(matrix.with_input_of_transform(transform_count, copy))
+    staged = oriented.reading(with_input_of_transform(matrix, transform_count, copy))
     with suppress(BudgetError):
         staged.open_for_lanczos(may_transpose)
         plan = staged.eigenproblem.plan(staged.passes.plan, budget, GramMethod(staged).seconds())
