@@ -11,13 +11,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from blockmm.expressions.graph import CONSTANT, INPUT, Expression, Node, Varies
 from blockmm.expressions.operations import OPERATIONS
-from blockmm.util.arrays import as_tensor
 from blockmm.util.dtypes import FLOAT32, FLOAT64, Array, is_exact
-from blockmm.util.thread_pools import one_torch_thread
 
 # The buffers of one piece take about so much together. Smaller pieces spend their time in Python.
 _PIECE_BYTES = 512 << 10
@@ -42,6 +39,9 @@ def evaluate(expression: Expression, inputs: Mapping[int, Array], out: Array) ->
     `out` may be the same memory as input 0, if they have one type. Return the names of NumPy's floating-point
     errors, such as "overflow", that have left a mark on the results. NumPy itself gives no warning.
     """
+    # torch takes seconds to import, and opening a matrix does not need it.
+    from blockmm.util.thread_pools import one_torch_thread
+
     raised: set[str] = set()
     if not out.size:
         return raised
@@ -110,6 +110,10 @@ def _function(node: Node) -> Callable[..., Any]:
 
 
 def _by_torch(name: str, values: Array, out: Array) -> None:
+    import torch
+
+    from blockmm.util.arrays import as_tensor
+
     # torch reports no floating-point errors, so NumPy is given the one argument that could raise any.
     OPERATIONS[name].numpy(_BY_TORCH[name].reduce(values, axis=None))
     # torch cannot address every array, such as one that runs backwards, but it can always address `out`.
