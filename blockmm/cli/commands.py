@@ -5,6 +5,7 @@ torch are imported only inside the commands, so that --help and `info` answer at
 """
 
 import json
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any
@@ -14,7 +15,7 @@ import click
 import blockmm
 from blockmm.cli.exits import say
 from blockmm.cli.flags import OPERAND_FLAGS, Command, operand_flags
-from blockmm.errors import InputError
+from blockmm.errors import BlockmmError, InputError, quoted
 from blockmm.options import DECLARATIONS, Declaration, Options, options_of
 
 FlagValues = dict[str, Any]  # the flags that were given, by the names of the corresponding keywords
@@ -102,8 +103,20 @@ def _search(
 ) -> Any:
     """Call `topk` or `threshold`. If only two paths were given, they are the one matrix and OUT."""
     if out is None:
+        if options.get("overwrite") and os.path.lexists(b) and not _is_search_result(b):
+            raise InputError(f"{quoted(b)} is no earlier search, and is not replaced: if it is B, add OUT")
         return function(*_operands(a, None, options), b, **keywords, **options)
     return function(*_operands(a, b, options), out, **keywords, **options)
+
+
+def _is_search_result(path: str) -> bool:
+    """Tell an earlier OUT from a B after which OUT was forgotten, which --overwrite must not destroy."""
+    from blockmm.results.selections import Entries, TopK
+
+    try:
+        return isinstance(blockmm.open_result(path), TopK | Entries)
+    except BlockmmError:
+        return False
 
 
 def _print_json(figures: dict[str, Any]) -> None:

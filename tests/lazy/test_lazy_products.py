@@ -275,3 +275,15 @@ def test_errors_are_carried_through_a_map(function):
             is_allowed = (np.abs(rounded - values) <= bounds) | np.isinf(bounds)
         assert (is_allowed | (np.isnan(rounded) & np.isnan(values))).all()
     assert np.median(bounds) < 0.05
+
+
+@pytest.mark.parametrize("b", ["b.zarr", "b.csv"])
+def test_a_forgotten_out_never_overwrites_b(b):
+    np.save("a.npy", np.eye(4))
+    np.savetxt("b.csv", np.eye(4), delimiter=",")
+    blockmm.open_matrix("a.npy").save("b.zarr")
+    refused = CliRunner().invoke(app, f"topk a.npy {b} -k 2 --overwrite")
+    assert refused.exit_code == 2
+    assert np.array_equal(blockmm.open_matrix(b), np.eye(4))
+    for k in (2, 3):
+        assert CliRunner().invoke(app, f"topk a.npy out-{b} -k {k} --overwrite").exit_code == 0
