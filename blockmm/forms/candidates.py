@@ -9,12 +9,13 @@ scoring entry, which was written over those that must not be selected.
 import math
 from collections.abc import Generator, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from blockmm.devices.base import read_back, true_positions
 from blockmm.forms.base import Strip
-from blockmm.forms.filter import Candidates, Capacity, Filter
+from blockmm.forms.filter import GROUP_WIDTH, Candidates, Capacity, Filter
 from blockmm.forms.order import Order
 from blockmm.kernels.tensors import bands
 
@@ -37,15 +38,51 @@ def _candidates_of(filters: list[Filter], cutoffs: Tensor, k: int) -> Iterator[C
     """Yield the candidates of launched filters, with higher cutoffs wherever too many entries passed."""
     while filters:
         strip_filter = filters.pop(0)  # A filter that is done must let go of its memory.
-        # A place is a group on a GPU and an entry on a CPU, and a hit is a place that passed.
-        hits, places_per_row = strip_filter.hit_counts()
-        rows, width = strip_filter.strip.box.shape
-        # Most entries pass while the cutoff is low: in a row's first strip, or if scores keep rising.
-        is_crowded = hits >= rows * min(2 * k, _CROWDED_SHARE * places_per_row)
-        if is_crowded and k < width:
-            raised_cutoffs = yield from _raise_cutoffs(strip_filter, cutoffs.clone(), k)
+        own_cutoffs = cutoffs
+        if _is_crowded(strip_filter, k) and _has_cheap_cutoffs(strip_filter, k):
+            own_cutoffs = torch.fmax(cutoffs, _cheap_cutoffs(strip_filter, k))
+            strip_filter.launch(own_cutoffs)
+        if _is_crowded(strip_filter, k) and k < len(strip_filter.strip.box.columns):
+            raised_cutoffs = yield from _raise_cutoffs(strip_filter, own_cutoffs.clone(), k)
             strip_filter.launch(raised_cutoffs)
         yield from strip_filter.candidates()
+
+
+def _is_crowded(strip_filter: Filter, k: int) -> bool:
+    """Tell whether far too many entries passed, as in a row's first strip, or if scores keep rising."""
+    # A place is a group on a GPU and an entry on a CPU, and a hit is a place that passed.
+    hits, places_per_row = strip_filter.hit_counts()
+    return hits >= len(strip_filter.strip.box.rows) * min(2 * k, _CROWDED_SHARE * places_per_row)
+
+
+def _has_cheap_cutoffs(strip_filter: Filter, k: int) -> bool:
+    """Tell whether `_cheap_cutoffs` applies: to a wide strip on a CPU, whose entries are final."""
+    sums = strip_filter.strip.sums
+    return sums.is_cpu and not strip_filter.order.rescoring and sums.shape[1] >= 2 * _set_count(k)
+
+
+def _set_count(k: int) -> int:
+    """Return into how many sets to deal a row's entries, so that few of its k best share one."""
+    return max(GROUP_WIDTH, 4 * k)
+
+
+def _cheap_cutoffs(strip_filter: Filter, k: int) -> Tensor:
+    """Return a score for each row that k of its entries reach, and few more unless they tie.
+
+    The row's entries are dealt in turn into sets, and the score is the k-th best of the sets' maxima. That
+    takes one vectorised pass however the strip is stored, and a quarter of the time of finding the k best.
+    """
+    order = strip_filter.order
+    sums = strip_filter.strip.sums.numpy()
+    set_count = _set_count(k)
+    width = sums.shape[1] - sums.shape[1] % set_count
+    cutoffs = np.empty(len(sums), sums.dtype)
+    for batch in bands(len(sums), max(1, strip_filter.capacity.examined // width)):
+        scores = order.entry_scores(sums[batch, :width])
+        # fmax passes over NaN, which has no score.
+        maxima = np.fmax.reduce(scores.reshape(len(scores), -1, set_count), 1, initial=order.lowest)
+        cutoffs[batch] = np.partition(maxima, -k)[:, -k]
+    return order.clamped(torch.from_numpy(cutoffs))
 
 
 def _raise_cutoffs(strip_filter: Filter, cutoffs: Tensor, k: int) -> Generator[Candidates, None, Tensor]:
