@@ -38,12 +38,13 @@ def _candidates_of(filters: list[Filter], cutoffs: Tensor, k: int) -> Iterator[C
     """Yield the candidates of launched filters, with higher cutoffs wherever too many entries passed."""
     while filters:
         strip_filter = filters.pop(0)  # A filter that is done must let go of its memory.
-        own_cutoffs = cutoffs
         if _is_crowded(strip_filter, k) and _has_cheap_cutoffs(strip_filter, k):
-            own_cutoffs = torch.fmax(cutoffs, _cheap_cutoffs(strip_filter, k))
-            strip_filter.launch(own_cutoffs)
+            # These hold for the strip's other columns too.
+            cutoffs = torch.fmax(cutoffs, _cheap_cutoffs(strip_filter, k))
+            filters = [other.launch(cutoffs) for other in filters]
+            strip_filter.launch(cutoffs)
         if _is_crowded(strip_filter, k) and k < len(strip_filter.strip.box.columns):
-            raised_cutoffs = yield from _raise_cutoffs(strip_filter, own_cutoffs.clone(), k)
+            raised_cutoffs = yield from _raise_cutoffs(strip_filter, cutoffs.clone(), k)
             strip_filter.launch(raised_cutoffs)
         yield from strip_filter.candidates()
 

@@ -52,6 +52,7 @@ _THIN_SIDE = 1024  # A C whose shorter side is at most this is selected from qui
 # The CPU is divided into a lane for each core only if each has this much memory and this many entries of C.
 _MIN_MEMORY_PER_CORE = 64_000_000
 _MIN_ENTRIES_PER_CORE = 1 << 24
+_MIN_SELECTED_ENTRIES_PER_CORE = 1 << 20  # Selecting takes most of a small search's time, so fewer do.
 _MIN_SECONDS_FOR_LANE_PER_CORE = 0.1  # A shorter product would lose more by the search for a second plan.
 _DEPTH_THAT_HIDES_SELECTING = 8192  # Beside a deeper product, selecting costs next to nothing.
 _WIDTH_THAT_HIDES_GATHERING = 4096  # of the result, beyond which gathering an entry costs next to nothing
@@ -208,12 +209,15 @@ class Hardware:
         is_thin = min(rows, columns) <= _WIDTH_THAT_HIDES_GATHERING
         if gathered_bytes >= _MIN_GATHERED_BYTES and is_thin and not product.forced_tile:
             return True
-        if rows * columns < self._cores * _MIN_ENTRIES_PER_CORE:
+        entries_per_core = rows * columns / self._cores
+        selects_much = product.needs.is_selective and depth <= _DEPTH_THAT_HIDES_SELECTING
+        if selects_much and entries_per_core >= _MIN_SELECTED_ENTRIES_PER_CORE:
+            return True
+        if entries_per_core < _MIN_ENTRIES_PER_CORE:
             return False
         kernel = product.kernel
         unit = kernel.unit(self._cpu_lane(1, budget, kernel))
-        selects_much = product.needs.is_selective and depth <= _DEPTH_THAT_HIDES_SELECTING
-        return selects_much or unit in kernel.traits.units_with_serial_passes
+        return unit in kernel.traits.units_with_serial_passes
 
     def _access(self, product: Product, machine: Machine, is_reread: bool) -> dict[Side, Access]:
         """Find out how fast each operand is read, and whether it can be mapped from the page cache.
