@@ -21,9 +21,11 @@ from blockmm.forms.dense import DenseForm
 from blockmm.forms.diagonal import Diagonal, rows_in_common_source
 from blockmm.forms.needs import Needs
 from blockmm.kernels.base import Kernel
+from blockmm.kernels.codes import CODINGS
 from blockmm.kernels.gemm import EMULATED
 from blockmm.kernels.on_device import Split, for_cpus, split
 from blockmm.kernels.panels import PanelTransform
+from blockmm.kernels.scan import Scanning, can_scan
 from blockmm.matrix.described import DescribedSource
 from blockmm.matrix.labels import Sides, require_aligned
 from blockmm.matrix.matrix import Matrix
@@ -178,6 +180,19 @@ class Product:
         return (
             replace(self, coverage=UPPER_TRIANGLE) if self.form.accepts_triangle(self.is_symmetric) else None
         )
+
+    def scanned(self) -> "dict[str, Product]":
+        """Return the products that get the same result from a scan, by the unit that it would use."""
+        depth = len(self.region.depth)
+        # A scan needs whole vectors.
+        has_short_steps = self.forced_tile is not None and self.forced_tile[1] < depth
+        if has_short_steps or not self.needs.accepts_scan or not can_scan(self.kernel, depth):
+            return {}
+        form = replace(self.form, sums=self.form.sums._replace(is_scanned=True))
+        return {
+            unit: replace(self, kernel=Scanning(self.kernel, coding, self.needs.absolute), form=form)
+            for unit, coding in CODINGS.items()
+        }
 
     def raw_sums(self) -> "Product":
         """Return the product whose result, in memory, is this one's sums as the kernel leaves them.

@@ -7,7 +7,7 @@ precisely, from the row of A and the column of B that it comes from, which are i
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -43,6 +43,19 @@ class Sums(NamedTuple):
     error: float = math.inf  # the bound from `Metric.entry_error`
     diagonal: Diagonal | None = None  # if the rows and the columns are vectors of one matrix
     nan_is_mask: bool = False  # whether NaN is to be expected, and marks the entries to leave out
+    is_scanned: bool = False  # whether strips may come from a scan
+
+
+class StripScan(NamedTuple):
+    """Says that a strip holds the entries of a *scan*: cheap estimates, no lower than the exact sums."""
+
+    slack: float  # by which an entry's magnitude may still be too low, if magnitudes count
+    # Takes whether too many entries pass. It returns the strip's sums, multiplied in full precision if so.
+    conclude: Callable[[bool], Tensor]
+
+
+def no_tally(figure: str, amount: int) -> None:
+    """Stand for the function that adds to a count in a run's statistics, where there is no run."""
 
 
 class Strip(NamedTuple):
@@ -56,6 +69,8 @@ class Strip(NamedTuple):
     side_input: Tensor | None = None  # what `Writer.side_input` gave for it
     vectors: PanelPair | None = None  # if the form's needs include them
     coverage: Coverage = ALL_OF_C  # whether all of C is computed, or only its upper triangle
+    scan: StripScan | None = None  # only if the form's needs accept one
+    tally: Callable[[str, int], None] = no_tally
 
     @property
     def T(self) -> "Strip":

@@ -25,6 +25,8 @@ class Needs:
     # the summed dimension.
     needs_vectors = False
     is_selective = False  # whether so little leaves the device that strips may be as large as memory allows
+    accepts_scan = False  # whether it can start from estimates of the sums, as `kernels/scan.py` makes them
+    absolute = False  # whether it then goes by their magnitudes
     chunks: Chunks | None = None  # of the result, if the user has fixed them
 
     def __init__(self, sides: tuple[int, int], dtype: DType, destination: Destination) -> None:

@@ -6,14 +6,15 @@ B.
 """
 
 import math
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from blockmm.forms.base import Sums
+from blockmm.forms.base import Sums, no_tally
 from blockmm.kernels.panels import PanelPair
 from blockmm.kernels.tensors import bands
 from blockmm.metrics.base import Rescoring
@@ -34,6 +35,14 @@ class Order:
     sums: Sums
     absolute: bool = False  # whether only magnitudes count
     rescoring: Rescoring | None = None
+    slack: float = 0.0  # by which an entry's score may be lower than the rescoring assumes
+    tally: Callable[[str, int], None] = no_tally
+
+    def after_scan(self, slack: float = 0.0) -> Self:
+        """Return this order for the entries of a scan, which are only upper bounds on the sums."""
+        sums = self.sums
+        rescoring = sums.metric.rescoring_after_scan(sums.dtype, sums.error, self.rescoring)
+        return replace(self, rescoring=rescoring, slack=slack)
 
     @property
     def lowest(self) -> float:
@@ -85,7 +94,11 @@ class Order:
 
     def entry_cutoffs(self, cutoffs: Tensor, entry_dtype: torch.dtype) -> Tensor:
         """Return the least score of an entry whose value's score reaches each cutoff."""
-        return self.rescoring.entry_cutoffs(cutoffs, entry_dtype) if self.rescoring else cutoffs
+        if not self.rescoring:
+            return cutoffs
+        entry_cutoffs = self.rescoring.entry_cutoffs(cutoffs, entry_dtype)
+        # Rounding is monotonic, so an entry that reaches a cutoff also reaches it once it is rounded.
+        return (entry_cutoffs - self.slack if self.slack else entry_cutoffs).to(entry_dtype)
 
     def values(
         self, entries: Tensor, rows: Tensor, columns: Tensor, vectors: PanelPair | None, max_entries: int
@@ -96,6 +109,7 @@ class Order:
         """
         if self.rescoring:
             assert vectors
-            return self.rescoring.values(entries, rows, columns, vectors, max_entries)
+            self.tally("pairs_rescored", len(rows))
+            entries = self.rescoring.values(entries, rows, columns, vectors, max_entries)
         limit = self.sums.metric.limit
         return entries.clamp(-limit, limit) if limit < math.inf else entries

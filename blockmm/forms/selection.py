@@ -44,9 +44,13 @@ class SelectionNeeds(Needs):
 
     needs_whole_rows = False
     is_selective = True
+    accepts_scan = True
 
     def __init__(self, order: Order, destination: Destination) -> None:
         super().__init__(order.sums.shape.sides, order.sums.dtype, destination)
+        if order.sums.is_scanned:
+            order = order.after_scan()
+        self.absolute = order.absolute
         self.needs_vectors = order.rescoring is not None
         self._order = order
         # The largest magnitude takes one pass for the maximum, and another for the minimum.

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from blockmm.errors import InputError, StorageError, log
 from blockmm.forms.base import Form, Strip, Sums, Writer, WriterSetup
+from blockmm.forms.crowding import settled
 from blockmm.forms.diagonal import Diagonal
 from blockmm.forms.filter import Capacity, Filter, above_diagonal
 from blockmm.forms.order import Order
@@ -105,12 +106,14 @@ class ThresholdForm(Form):
         """Yield the entries that may reach the minimum, which the side input gives for each row."""
         assert strip.side_input is not None
         capacity = Capacity.of(*strip.box.shape)
-        cutoffs = self.order.entry_cutoffs(strip.side_input, strip.sums.dtype)
+        minima = strip.side_input
+        strip, order = settled(strip, self.order, [minima])
+        cutoffs = order.entry_cutoffs(minima, strip.sums.dtype)
         reaches_below_diagonal = strip.box.rows.stop > strip.box.columns.start
         if (self.is_upper_triangle or strip.coverage.is_triangular) and reaches_below_diagonal:
-            strip = above_diagonal(strip, self.order.blank, capacity)
+            strip = above_diagonal(strip, order.blank, capacity)
         # All passes are queued on the device before the host waits for any.
-        filters = [each.launch(cutoffs) for each in Filter.over(strip, self.order, capacity)]
+        filters = [each.launch(cutoffs) for each in Filter.over(strip, order, capacity)]
         for strip_filter in filters:
             yield from strip_filter.candidates()
 

@@ -20,6 +20,7 @@ from torch import Tensor
 from blockmm.errors import InputError, log
 from blockmm.forms.base import Form, Strip, Sums, Writer, WriterSetup
 from blockmm.forms.candidates import top_k_candidates
+from blockmm.forms.crowding import settled
 from blockmm.forms.diagonal import Diagonal
 from blockmm.forms.filter import Candidates, Capacity, above_diagonal
 from blockmm.forms.order import Order
@@ -106,23 +107,26 @@ class TopKForm(Form):
         assert strip.side_input is not None
         rows, columns = strip.box
         capacity = Capacity.of(*strip.box.shape)
+        cutoffs = strip.side_input
+        sides = [cutoffs[: len(rows)], cutoffs[len(rows) :]] if strip.coverage.is_triangular else [cutoffs]
+        strip, order = settled(strip, self.order, sides, self._filtered_count)
         if self.excluded and self.excluded.offset is not None:
             # Each row's own column lies on this diagonal of the strip, which gets the lowest score.
             offset = rows.start + self.excluded.offset - columns.start
             if -len(rows) < offset < len(columns):
                 strip.sums.diagonal(offset).fill_(self.order.blank)
         if strip.coverage.is_triangular:
-            yield from self._candidates_of_both_sides(strip, strip.side_input, capacity)
+            yield from self._candidates_of_both_sides(strip, cutoffs, order, capacity)
         else:
-            yield from top_k_candidates(strip, strip.side_input, self._filtered_count, self.order, capacity)
+            yield from top_k_candidates(strip, cutoffs, self._filtered_count, order, capacity)
 
     def _candidates_of_both_sides(
-        self, strip: Strip, cutoffs: Tensor, capacity: Capacity
+        self, strip: Strip, cutoffs: Tensor, order: Order, capacity: Capacity
     ) -> Iterator[Candidates]:
         """Yield the candidates of a strip's rows, and then of its columns, whose cutoffs follow the rows'."""
 
         def candidates(side: Strip, side_cutoffs: Tensor) -> Iterator[Candidates]:
-            return top_k_candidates(side, side_cutoffs, self._filtered_count, self.order, capacity)
+            return top_k_candidates(side, side_cutoffs, self._filtered_count, order, capacity)
 
         rows, columns = strip.box
         row_cutoffs, column_cutoffs = cutoffs[: len(rows)], cutoffs[len(rows) :]

@@ -16,6 +16,7 @@ from blockmm.kernels.gemm import FloatGemm
 from blockmm.kernels.mapping import Mapped, PanelMap
 from blockmm.kernels.normalising import Normalising, Standardization
 from blockmm.kernels.panels import PanelTransform
+from blockmm.kernels.scan import Scanning
 from blockmm.matrix.fused import Fused, fusions_of
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.source import Source
@@ -85,6 +86,8 @@ def split(kernel: Kernel, side: Side, matrix: Matrix) -> Split:
     view = matrix.view
     if not kernel.upload(side).is_untransformed:
         return Split(view, lambda box: None)
+    if isinstance(kernel, Scanning):
+        kernel = kernel.gemm
     if isinstance(kernel, Mapped) and (fused := kernel.maps[SIDES.index(side)]):
         return Split(
             fused.input_of(view), lambda box: PanelMap.of(fused.expression, fused.operands_for(view, box))

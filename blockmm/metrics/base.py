@@ -123,6 +123,10 @@ class Metric(ABC):
         """Return the rescoring that a selection of the scores from `minimum` up needs."""
         return self.rescoring(dtype, error)
 
+    @abstractmethod
+    def rescoring_after_scan(self, dtype: DType, error: float, usual: Rescoring | None) -> Rescoring:
+        """Return the rescoring for entries that are only upper bounds, in a selection that has `usual`."""
+
     @property
     def check(self) -> ScoreCheck | None:
         """How a result is verified, if it is not the plain product of the transformed operands."""

@@ -6,16 +6,21 @@ that gets float64 products from int8 arithmetic. The *exact* types are the integ
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from blockmm.errors import InputError
 from blockmm.kernels.choice import choose_kernel
 from blockmm.kernels.engine import REDUCED_UNITS
 from blockmm.kernels.gemm import EMULATED
 from blockmm.kernels.on_device import with_prologues
+from blockmm.kernels.panels import PanelPair
 from blockmm.matrix.matrix import Matrix
-from blockmm.metrics.base import Computation, Metric
+from blockmm.metrics.base import Computation, Metric, Rescoring
+from blockmm.metrics.rescoring import pair_products
 from blockmm.options import Options
 from blockmm.util.arrays import largest_magnitude, require_int64
 from blockmm.util.dtypes import FLOAT32, FLOAT64, Array, DType, double_of, is_exact, product_dtype
@@ -48,6 +53,9 @@ class DotProduct(Metric):
                 sums += terms.astype(sums.dtype, copy=False)
             into[...] = sums.clip(-self.limit, self.limit, out=sums) if self.limit < math.inf else sums
 
+    def rescoring_after_scan(self, dtype: DType, error: float, usual: Rescoring | None) -> Rescoring:
+        return ProductRescoring(dtype, error, usual)
+
     def _for_sums_in(self, summed: DType, a: Matrix, b: Matrix) -> tuple[Matrix, Matrix]:
         """Return the operands with the metric's own transforms as precise as the sums will be.
 
@@ -55,6 +63,22 @@ class DotProduct(Metric):
         be.
         """
         return a, b
+
+
+@dataclass(frozen=True)
+class ProductRescoring(Rescoring):
+    """Computes the sums themselves from their vectors, where a strip holds only upper bounds on them."""
+
+    then: Rescoring | None  # which would follow a product in full precision, and so follows this
+
+    def entry_cutoffs(self, cutoffs: Tensor, entry_dtype: torch.dtype) -> Tensor:
+        return self.then.entry_cutoffs(cutoffs, entry_dtype) if self.then else cutoffs
+
+    def values(
+        self, entries: Tensor, rows: Tensor, columns: Tensor, vectors: PanelPair, max_entries: int
+    ) -> Tensor:
+        sums = pair_products(vectors.rows.values, vectors.columns.values, rows, columns, max_entries)
+        return self.then.values(sums, rows, columns, vectors, max_entries) if self.then else sums
 
 
 def _result_dtype(plain: DType, asked: DType | None, options: Options) -> DType:

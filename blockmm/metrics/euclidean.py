@@ -19,7 +19,7 @@ from blockmm.kernels.gemm import EMULATED, FloatGemm, arithmetic_in
 from blockmm.kernels.panels import PanelPair, stored_bands
 from blockmm.kernels.tensors import reduce_rows
 from blockmm.matrix.matrix import Matrix
-from blockmm.metrics.base import Computation, DenseRescoring, Metric
+from blockmm.metrics.base import Computation, DenseRescoring, Metric, Rescoring
 from blockmm.metrics.euclidean_check import DistanceCheck, column_norms
 from blockmm.metrics.euclidean_kernel import DistanceKernel
 from blockmm.metrics.rescoring import pair_distances
@@ -66,6 +66,10 @@ class Euclidean(Metric):
 
     def rescoring(self, dtype: DType, error: float) -> DenseRescoring:
         return DistanceRescoring(dtype, error)
+
+    def rescoring_after_scan(self, dtype: DType, error: float, usual: Rescoring | None) -> Rescoring:
+        """Keep the usual one, since a search's entries are upper bounds even in full precision."""
+        return self.rescoring(dtype, error)
 
     @property
     def check(self) -> ScoreCheck:

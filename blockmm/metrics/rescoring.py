@@ -1,4 +1,4 @@
-"""Recompute single entries of a strip from the differences of their vectors, which cannot cancel.
+"""Recompute single entries of a strip from their vectors: as products, or from their differences.
 
 A *strip* is a rectangle of the product on a device. Its rows of A and its columns of B are there too, as two
 *panels*, which hold one vector, or *line*, in each row.
@@ -19,6 +19,15 @@ _SINGLE_PRECISION = {torch.float32, torch.float16, torch.bfloat16}
 _SAFE_SQUARES = {torch.float32: (2.0**-80, 2.0**120), torch.float64: (2.0**-900, 2.0**1000)}
 # Differences whose squares are too small for float64 are multiplied by this, and too large ones divided.
 _RANGE_SHIFT = 2.0**600
+
+
+def pair_products(a: Tensor, b: Tensor, rows: Tensor, columns: Tensor, max_entries: int) -> Tensor:
+    """Return a[row] · b[column] for each pair, working on `max_entries` numbers or one pair at a time."""
+    sums = torch.empty(len(rows), dtype=a.dtype, device=a.device)
+    for batch in bands(len(rows), max(1, max_entries // a.shape[1])):
+        terms = a.index_select(0, rows[batch]).mul_(b.index_select(0, columns[batch]))
+        torch.sum(terms, 1, out=sums[batch])
+    return sums
 
 
 def pair_distances(

@@ -98,6 +98,10 @@ class Stats:
     # With "fp64-emulated": the parts of the product made from int8, and those that fell back to float64.
     emulated_pieces: int
     native_pieces: int
+    # In a search: the pairs that were computed again from their two vectors, and the strips for which a scan
+    # ruled out too little, so that they were multiplied again in full precision.
+    pairs_rescored: int
+    strips_redone: int
     # The largest error among the entries that the host recomputed, relative to ‖row‖·‖column‖.
     sampled_error: float
     limited_by: str  # the stage that held the run back
@@ -130,6 +134,8 @@ class Stats:
             classical_steps=counts["classical_steps"],
             emulated_pieces=counts["emulated_pieces"],
             native_pieces=counts["native_pieces"],
+            pairs_rescored=counts["pairs_rescored"],
+            strips_redone=counts["strips_redone"],
             sampled_error=tally.sampled_error,
             limited_by=limiting_stage({"read": 0, "write": 0} | mean_busy),
             devices=devices,
@@ -170,6 +176,8 @@ class Stats:
             text += f" {self.strassen_steps:,} steps were Strassen's, and {self.classical_steps:,} classical."
         if self.emulated_pieces or self.native_pieces:
             text += f" {self.emulated_pieces:,} pieces were emulated, and {self.native_pieces:,} native."
+        if self.pairs_rescored or self.strips_redone:
+            text += f" Pairs rescored: {self.pairs_rescored:,}. Strips redone: {self.strips_redone:,}."
         return text
 
     def _describe_traffic(self) -> str:

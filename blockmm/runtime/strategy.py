@@ -1,7 +1,8 @@
 """Choose among equal ways to a product, and say which budget or precision would do far better.
 
-Three choices are nested here, from the outside in: whether the form rescores from whole vectors, whether
-expensive inputs are decoded once to scratch files, and whether only one triangle of C is computed.
+Four choices are nested here, from the outside in: whether the form rescores from whole vectors, whether
+expensive inputs are decoded once to scratch files, whether a search first *scans* in a narrow arithmetic, and
+whether only one triangle of C is computed.
 
 The *form* is what becomes of the sums: all are kept, or only a selection. To *rescore* is to recompute an
 entry from its two whole vectors, which needs all of the inner dimension k on the device at once. One triangle
@@ -27,6 +28,10 @@ from blockmm.runtime.staging import staged
 from blockmm.store.journal import History
 from blockmm.util.tuning import TUNING
 from blockmm.util.units import format_bytes, format_seconds, round_up_bytes
+
+# A scan's time is less certain than a product's, since it depends on the data. It must promise this much.
+_MIN_SHARE_SAVED_BY_SCAN = 0.1
+_MIN_SECONDS_SAVED_BY_SCAN = 0.02
 
 
 class Choice(NamedTuple):
@@ -69,7 +74,7 @@ def _plan_rescoring_if_it_fits(product: Product, runtime: Runtime, history: Hist
 
 def _plan_staged_if_faster(product: Product, runtime: Runtime, history: History, verify: bool) -> Choice:
     """Decode an expensive operand once, beside the result, where the plan would decode it over and over."""
-    direct = _plan_triangular_if_faster(product, runtime, history, verify)
+    direct = _plan_scanned_if_faster(product, runtime, history, verify)
     plan = direct.plan
     result_store = product.form.destination.result_store
     is_long = plan.seconds >= TUNING.min_seconds_to_try_alternatives
@@ -81,11 +86,40 @@ def _plan_staged_if_faster(product: Product, runtime: Runtime, history: History,
     if not staging or staging.nbytes + plan.bytes_written > (result_store.free_bytes() or 0):
         return direct
     with suppress(BudgetError):
-        chosen, from_copies = _plan_triangular_if_faster(staging.product, runtime, history, verify)
+        chosen, from_copies = _plan_scanned_if_faster(staging.product, runtime, history, verify)
         seconds = from_copies.seconds + staging.seconds_to_copy
         if seconds < staging.seconds_without:
             return Choice(chosen, replace(from_copies, seconds=seconds, decoded_bytes=staging.nbytes))
     return direct
+
+
+def _plan_scanned_if_faster(product: Product, runtime: Runtime, history: History, verify: bool) -> Choice:
+    """Scan in the cheapest arithmetic that the devices have, if the form allows and the plan gains by it.
+
+    The answer is the same either way, so unfinished work need not keep its choice.
+    """
+    plain = _plan_triangular_if_faster(product, runtime, history, verify)
+    local = plain.plan.task_plan if isinstance(plain.plan, ClusterPlan) else plain.plan
+    assert isinstance(local, LocalPlan)
+    lane = local.machine.fastest
+    units = [TUNING.forced_scan] if TUNING.forced_scan else lane.rates
+    scans = [scanned for unit, scanned in plain.product.scanned().items() if unit in units]
+    if not scans or history.summed_depth:
+        return plain
+    # The arithmetics are compared in the tiles that were just planned, so that only one more plan is made.
+    step = local.tile[0], len(product.region.depth), local.tile[2], lane
+    scanned = min(scans, key=lambda each: each.kernel.step_seconds(*step))
+    working_seconds = plain.plan.seconds - local.machine.startup_seconds
+    least_saving = max(_MIN_SECONDS_SAVED_BY_SCAN, _MIN_SHARE_SAVED_BY_SCAN * working_seconds)
+    if working_seconds < least_saving and not TUNING.forced_scan:
+        return plain
+    with suppress(BudgetError):
+        plan = _plan_or_shortfall(scanned, runtime, history, verify)
+        if isinstance(plan, Plan) and (
+            TUNING.forced_scan or plan.seconds <= plain.plan.seconds - least_saving
+        ):
+            return Choice(scanned, plan)
+    return plain
 
 
 def _plan_triangular_if_faster(product: Product, runtime: Runtime, history: History, verify: bool) -> Choice:

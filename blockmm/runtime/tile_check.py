@@ -17,6 +17,7 @@ import numpy as np
 from blockmm.errors import RangeError, WrongTileError
 from blockmm.kernels.base import Kernel
 from blockmm.kernels.panels import PanelStatistics
+from blockmm.kernels.scan import Scanning
 from blockmm.planning.coverage import ALL_OF_C, Coverage
 from blockmm.planning.memory import SAMPLES
 from blockmm.util.dtypes import Array, double_of, is_exact
@@ -145,28 +146,28 @@ class TileCheck:
         `rows` says which of the sampled rows `entries` has. An entry beyond its bound raises
         `WrongTileError`.
         """
-        found = np.zeros(self._expected.shape, entries.dtype)
-        found[rows] = entries
-        is_given = np.zeros(self._expected.shape, bool)
-        is_given[rows] = True
+        with np.errstate(all="ignore"):
+            error = np.abs(entries - self._expected[rows])
+            relative_error = error / np.outer(np.sqrt(self._row_squares[rows]), np.sqrt(self._column_squares))
+        is_counted = self._require_within_bounds(entries, error, device, rows) & np.isfinite(relative_error)
+        self.largest_error = float(relative_error.max(initial=self.largest_error, where=is_counted))
+        return self.largest_error
+
+    def _require_within_bounds(self, entries: Array, error: Array, device: str, rows: slice) -> Array:
+        """Raise a `WrongTileError` if rounding cannot explain an error. Return which could be judged."""
         with np.errstate(all="ignore"):
             row_norms = np.sqrt(self._row_squares)[:, None]
-            column_norms = np.sqrt(self._column_squares)
-            bound, is_in_range = self._error_bounds(row_norms, column_norms)
-            error = np.abs(found - self._expected)
-            relative_error = error / (row_norms * column_norms)
-        is_judged = is_given & self._is_computed & is_in_range
-        is_wrong = is_judged & ~(error <= bound)  # so that a NaN is wrong too
+            bound, is_in_range = self._error_bounds(row_norms, np.sqrt(self._column_squares))
+        is_judged: Array = (self._is_computed & is_in_range)[rows]
+        is_wrong = is_judged & ~(error <= bound[rows])  # so that a NaN is wrong too
         if is_wrong.any():
             row, column = np.argwhere(is_wrong)[0]
             raise WrongTileError(
                 f"{device} got the tile {self._tile} wrong: "
-                f"entry [{self._rows[row]}, {self._columns[column]}] is {found[row, column]:.9g}, "
-                f"not {self._expected[row, column]:.9g}. The tile was not stored; leave that device out"
+                f"entry [{self._rows[rows][row]}, {self._columns[column]}] is {entries[row, column]:.9g}, "
+                f"not {self._expected[rows][row, column]:.9g}. The tile was not stored; leave that device out"
             )
-        is_counted = is_judged & np.isfinite(relative_error)
-        self.largest_error = float(relative_error.max(initial=self.largest_error, where=is_counted))
-        return self.largest_error
+        return is_judged
 
     def _error_bounds(self, row_norms: Array, column_norms: Array) -> tuple[Array, Array]:
         """Return each entry's largest rounding error, and whether it holds because nothing can overflow."""
@@ -179,3 +180,22 @@ class TileCheck:
         bound = self._kernel.error(depth).entrywise * self._magnitude + self._normwise_error + underflow
         largest = np.maximum(self._magnitude + bound, np.maximum(row_norms, column_norms))
         return bound, largest < float(limits.max) / 4
+
+
+class ScanCheck(TileCheck):
+    """Also checks a scan, which drops pairs by their entries. None may be lower than the host's own sum.
+
+    The sampled pairs are spread over the tile, so nearly all of them are among those that were dropped.
+    """
+
+    _kernel: Scanning
+
+    def compare(self, entries: Array, device: str, rows: slice = slice(None)) -> float:
+        """Take a matrix of sums, or for a scanned strip two: the rescored sums, and the scan's entries."""
+        if entries.ndim == 3:
+            entries, optimistic = entries
+            expected = self._expected[rows]
+            with np.errstate(all="ignore"):
+                shortfall = (np.abs(expected) if self._kernel.absolute else expected) - optimistic
+            self._require_within_bounds(optimistic, shortfall, device, rows)
+        return super().compare(entries, device, rows)

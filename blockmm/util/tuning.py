@@ -23,6 +23,12 @@ class Tuning:
     # A slow plan is compared with plans that have these multiples of its host memory.
     larger_budget_factors: tuple[float, ...] = (1.25, 1.5, 2, 3, 4)
 
+    # A search scans in this arithmetic ("int8", "bf16" or "tf32") even where that is slower.
+    forced_scan: str | None = None
+    # To rescore a pair takes as long as so many entries of a product in full precision.
+    entries_per_rescored_pair: float = 300
+    entries_per_rescored_pair_on_cpu: float = 65
+
     # A stage that was shorter, or a file that is smaller, says nothing about the hardware's rates.
     min_seconds_to_measure: float = 0.2
     min_bytes_to_measure: int = 32_000_000

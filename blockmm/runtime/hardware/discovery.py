@@ -326,8 +326,10 @@ class Hardware:
         rates = {unit: rate / lane_count for unit, rate in calibration.rates.items()}
         memory = min(budget, budget_bytes(self.options.device_memory, budget))
         lane = Processor("cpu", "CPU", CPU, memory, rates, max_thin_columns=calibration.max_thin_columns)
-        # The calibration finds the faster library for float32 and for float64. "int8" takes the latter.
-        uses_doubles = kernel.unit(lane) in ("float64", "int8")
+        # The calibration finds the faster library for float32 and for float64. A kernel that builds wider
+        # sums from int8 takes the latter.
+        is_single = kernel.arithmetic.accumulator_dtype == "float32"
+        uses_doubles = kernel.unit(lane) in ("float64", "int8") and not is_single
         return replace(
             lane, library=calibration.double_library if uses_doubles else calibration.single_library
         )

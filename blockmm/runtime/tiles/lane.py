@@ -6,7 +6,7 @@ A *lane* is one pipeline of work on one device, and a *tile* is a rectangle of C
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from blockmm.devices.base import Buffer
 from blockmm.errors import LaneFault, log
 from blockmm.kernels.base import Kernel
 from blockmm.kernels.engine import Hooks
+from blockmm.kernels.scan import Scanning
 from blockmm.planning.memory import LaneMemory, lane_memory, smaller_shapes
 from blockmm.planning.plan import LocalPlan
 from blockmm.planning.schedules import LaneShape
@@ -24,8 +25,10 @@ from blockmm.runtime.tiles.cache import HostCache
 from blockmm.runtime.tiles.delivery import Receiver
 from blockmm.runtime.tiles.drain import Drain
 from blockmm.runtime.tiles.loader import Loader
+from blockmm.runtime.tiles.scanned import Scanner
 from blockmm.runtime.tiles.scheduler import LaneState, Scheduler
 from blockmm.runtime.tiles.sums import Accumulated, Fused, Multiplier, TileSums
+from blockmm.util.geometry import Tile
 
 
 @dataclass
@@ -68,14 +71,15 @@ class TileLane:
         lane = self.lane
         state = self.state
         shape = state.shape
-        engine = self.kernel.engine(lane.processor, Hooks(self.monitor.check, lane.timeline.count))
+        hooks = Hooks(self.monitor.check, lane.timeline.count)
+        engine = self.kernel.engine(lane.processor, hooks)
         multiplier = Multiplier(lane, self.kernel, self.plan.problem, engine, buffers.workspace)
         # An overflow is looked for where that costs less: in the sums, or in two passes over their panels.
         panel_entries = (shape.rows + shape.columns) * len(self.plan.problem.region.depth)
         finds_peaks = not self.receiver.is_selective and 2 * panel_entries < shape.rows * shape.columns
         loader = Loader(lane, self.kernel, buffers.slots, shape.stationary, self.cache, finds_peaks)
         drain = Drain(state, lane.link, self.scheduler, self.receiver, self.monitor, lane.timeline)
-        sums_type = Fused if shape.is_fused else Accumulated
+        new_sums = _maker_of_sums(multiplier, shape.is_fused, hooks)
         # Fused tiles take turns at one buffer, so it stands for all of their accumulators.
         free_accumulators = buffers.accumulators * (shape.accumulators // len(buffers.accumulators))
         draining: deque[Future[Buffer]] = deque()
@@ -97,7 +101,7 @@ class TileLane:
                 tile = tile or self.scheduler.take(state)
                 log.info("%s takes %s", lane.name, tile)
                 self.cache.note_progress()
-                sums = sums_type(tile, multiplier, free_accumulators.pop())
+                sums = new_sums(tile, multiplier, free_accumulators.pop())
                 with self._steps_queued(sums, loader):
                     if shape.accumulators > 1:
                         draining.append(drainers.submit(drain_and_free, sums))
@@ -136,3 +140,15 @@ class TileLane:
             sums.end_steps()
             del sums
             yield
+
+
+def _maker_of_sums(
+    multiplier: Multiplier, is_fused: bool, hooks: Hooks
+) -> Callable[[Tile, Multiplier, Buffer], TileSums]:
+    """Choose the way in which a lane computes its tiles."""
+    kernel = multiplier.kernel
+    if not is_fused:
+        return Accumulated
+    if isinstance(kernel, Scanning) and kernel.scans_on(multiplier.lane.processor):
+        return Scanner(kernel, multiplier, hooks).tile
+    return Fused

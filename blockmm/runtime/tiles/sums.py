@@ -160,23 +160,28 @@ class Fused(TileSums):
 
     def strip(self, box: Box) -> Strip:
         """Queue the product of these rows, over the last strip's sums. The epilogue also gets the panels."""
-        multiplier = self._multiplier
         rows = within(box.rows, self.tile.rows)
-        # Columns that need not be computed are skipped, as far as the pitch of the rest allows.
-        skipped = max(0, multiplier.problem.coverage.first_column(box.rows.start) - box.columns.start)
-        skipped -= skipped % self._lane.processor.traits.pitch
+        skipped = self._skipped_columns(box)
         self._space = self._lane.arena(self.buffer)
         sums = self._space.take(box.shape, self._dtype)
         if column_count := len(box.columns[skipped:]):
             with self._lane.multiplying(self._kernel, self._a.slot, self._b.slot, self.buffer):
-                self._prepared = self._prepared or self._prepare_panels()
-                a, b, scratch = self._prepared
-                b = b.lines(slice(skipped, None))
-                self._kernel.step(
-                    sums[:, skipped:], a.lines(rows), b, False, multiplier.engine, scratch.rest()
-                )
-            multiplier.record(Tile(*box, self.tile.depth), [(len(box.rows), column_count)])
-        return Strip(sums, box, vectors=PanelPair(self._a.panel.lines(rows), self._b.panel))
+                self._multiply(sums, rows, skipped)
+            self._multiplier.record(Tile(*box, self.tile.depth), [(len(box.rows), column_count)])
+        vectors = PanelPair(self._a.panel.lines(rows), self._b.panel)
+        return Strip(sums, box, vectors=vectors, tally=self._lane.timeline.count)
+
+    def _skipped_columns(self, box: Box) -> int:
+        """Count a strip's first columns that need not be computed, as far as the pitch of the rest allows."""
+        skipped = max(0, self._multiplier.problem.coverage.first_column(box.rows.start) - box.columns.start)
+        return skipped - skipped % self._lane.processor.traits.pitch
+
+    def _multiply(self, sums: Tensor, rows: slice, skipped: int) -> None:
+        """Queue the product of some of the tile's rows with all but its first `skipped` columns."""
+        self._prepared = self._prepared or self._prepare_panels()
+        a, b, scratch = self._prepared
+        b = b.lines(slice(skipped, None))
+        self._kernel.step(sums[:, skipped:], a.lines(rows), b, False, self._multiplier.engine, scratch.rest())
 
     def _prepare_panels(self) -> tuple[Panel, Panel, Arena]:
         """Do once the work on the two panels that every strip would otherwise repeat."""
@@ -188,8 +193,16 @@ class Fused(TileSums):
 
     def samples(self, strip: Strip) -> SampledEntries | None:
         """Gather the sampled entries whose rows lie in this strip, since no other strip is on the device."""
-        row_positions, column_positions = self.check.positions
-        sampled_rows = self.tile.rows[row_positions]
+        in_strip, rows = self._sampled_rows(strip)
+        if not strip.box.rows[rows]:
+            return None
+        entries = strip.sums[rows, self.check.positions[1]]
+        with self._lane.device.compute.using(self.buffer):
+            return SampledEntries(in_strip, self._space.take(entries.shape, entries.dtype).copy_(entries))
+
+    def _sampled_rows(self, strip: Strip) -> tuple[slice, slice]:
+        """Return which of the check's sampled rows lie in a strip, and which of the strip's rows they are."""
+        sampled_rows = self.tile.rows[self.check.positions[0]]
         strip_rows = strip.box.rows
 
         def samples_before(row: int) -> int:
@@ -199,10 +212,8 @@ class Fused(TileSums):
         in_strip = slice(samples_before(strip_rows.start), samples_before(strip_rows.stop))
         rows = sampled_rows[in_strip]
         if not rows:
-            return None
-        entries = strip.sums[rows.start - strip_rows.start :: rows.step, column_positions][: len(rows)]
-        with self._lane.device.compute.using(self.buffer):
-            return SampledEntries(in_strip, self._space.take(entries.shape, entries.dtype).copy_(entries))
+            return in_strip, slice(0)
+        return in_strip, slice(rows.start - strip_rows.start, rows[-1] + 1 - strip_rows.start, rows.step)
 
 
 def _diagonal_bands(tile: Tile, coverage: Coverage, count: int, granule: int) -> list[Part]:

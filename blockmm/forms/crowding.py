@@ -1,0 +1,101 @@
+"""Decide whether a selection goes on from a strip's scan, or has the strip multiplied in full precision.
+
+A *strip* is a rectangle of the product on a device. A *scan* has filled it cheaply with entries that are no
+lower than the exact ones, and each that reaches its row's *cutoff* must be *rescored* from its two vectors.
+That costs as much as dozens of entries of a product, so it does not pay for a *crowded* strip.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from blockmm.devices.base import read_back
+from blockmm.forms.base import Strip
+from blockmm.forms.filter import Capacity
+from blockmm.forms.order import Order
+from blockmm.util.geometry import ceil_div, within
+from blockmm.util.tuning import TUNING
+
+# A crowd that so many sampled rows all miss costs little more to rescore than the strip does to multiply.
+_SAMPLED_ROWS = 32
+
+
+def settled(
+    strip: Strip, order: Order, cutoffs: Sequence[Tensor], k: int | None = None
+) -> tuple[Strip, Order]:
+    """Return a strip that is worth filtering, and the order of its entries. Call it before changing any.
+
+    `cutoffs` has those of the rows, and then those of the columns if they select too. With `k`, each keeps
+    only so many entries, and so will raise a cutoff that is too low.
+    """
+    order = replace(order, tally=strip.tally)
+    if strip.scan is None:
+        return strip, order
+    scan_order = order.after_scan(strip.scan.slack)
+    is_crowded = _is_crowded(strip, scan_order, cutoffs, k)
+    return strip._replace(
+        sums=strip.scan.conclude(is_crowded), scan=None
+    ), order if is_crowded else scan_order
+
+
+def _is_crowded(strip: Strip, order: Order, cutoffs: Sequence[Tensor], k: int | None) -> bool:
+    """Estimate from a few rows, and columns, whether rescoring would take longer than a full product."""
+    pair_cost = (
+        TUNING.entries_per_rescored_pair_on_cpu if strip.sums.is_cpu else TUNING.entries_per_rescored_pair
+    )
+    # If only C's upper triangle is computed, the columns before the diagonal hold nothing of use.
+    computed = strip.from_column(strip.coverage.first_column(strip.box.rows.start))
+    if not computed.box.area:
+        return False
+    samples = [_Sample(computed, cutoffs[0], order)]
+    if len(cutoffs) > 1:
+        samples.append(
+            _Sample(computed.T, cutoffs[1][within(computed.box.columns, strip.box.columns)], order)
+        )
+
+    def passing_shares() -> list[float]:
+        counts = read_back(*(sample.count_passing() for sample in samples))
+        return [count / sample.scores.numel() for count, sample in zip(counts, samples, strict=True)]
+
+    shares = passing_shares()
+    if k is not None and sum(shares) * pair_cost > 1:
+        for sample, share in zip(samples, shares, strict=True):
+            width = sample.scores.shape[1]
+            # Where k alone is too many, no cutoff can help.
+            if k < share * width and k * pair_cost < width:
+                sample.raise_cutoffs(k)
+        shares = passing_shares()
+    return sum(shares) * pair_cost > 1
+
+
+class _Sample:
+    """A few evenly spaced rows of a strip, with their cutoffs."""
+
+    def __init__(self, strip: Strip, cutoffs: Tensor, order: Order) -> None:
+        height, width = strip.box.shape
+        self._strip = strip
+        self._order = order
+        self._max_entries = Capacity.of(height, width).examined
+        self._step = ceil_div(height, min(_SAMPLED_ROWS, self._max_entries // width))
+        self._entries = strip.sums[:: self._step]
+        self._cutoffs = order.entry_cutoffs(cutoffs[:: self._step], strip.sums.dtype)
+        self.scores = order.entry_scores(self._entries)
+
+    def count_passing(self) -> Tensor:
+        return (self.scores >= self._cutoffs[:, None]).count_nonzero()
+
+    def raise_cutoffs(self, k: int) -> None:
+        """Raise each cutoff to the worst exact score among the row's k best entries."""
+        order = self._order
+        columns = self.scores.topk(k, sorted=False).indices
+        rows = torch.arange(0, len(self._strip.sums), self._step, device=columns.device)[:, None].expand(
+            -1, k
+        )
+        entries = self._entries.gather(1, columns).reshape(-1)
+        values = order.values(
+            entries, rows.reshape(-1), columns.reshape(-1), self._strip.vectors, self._max_entries
+        )
+        worst = order.scores(values).view(-1, k).amin(1)
+        self._cutoffs = torch.maximum(self._cutoffs, order.entry_cutoffs(worst, self._cutoffs.dtype))
