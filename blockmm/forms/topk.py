@@ -252,8 +252,8 @@ class TopKWriter(RowBandWriter[Ranking]):
         return Ranking(rows, self._form.k, self._form.order)
 
     def final_arrays(self, state: Ranking) -> dict[str, Array]:
-        state.fill_with_nans(self._form.excluded)
-        return {"indices": state.columns, "values": state.values}
+        columns, values = state.final_entries(self._form.excluded)
+        return {"indices": columns, "values": values}
 
     def side_input(self, box: Box) -> Array:
         """Return the cutoff of each of a strip's rows; and then, in a triangle, of each of its columns."""
