@@ -7,7 +7,8 @@ scoring entry, which was written over those that must not be selected.
 """
 
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from blockmm.devices.base import read_back, true_positions
 from blockmm.forms.base import Strip
-from blockmm.forms.filter import GROUP_WIDTH, Candidates, Capacity, Filter
+from blockmm.forms.filter import GROUP_WIDTH, Candidates, Capacity, Filter, Passed
 from blockmm.forms.order import Order
 from blockmm.kernels.tensors import bands
 
@@ -29,8 +30,8 @@ def top_k_candidates(
 
     The pass over the strip is queued by this call, and the host waits only when it iterates.
     """
-    cutoffs = order.entry_cutoffs(cutoffs, strip.sums.dtype)
-    filters = [strip_filter.launch(cutoffs) for strip_filter in Filter.over(strip, order, capacity)]
+    entry_cutoffs = order.entry_cutoffs(cutoffs, strip.sums.dtype)
+    filters = [strip_filter.launch(entry_cutoffs) for strip_filter in Filter.over(strip, order, capacity)]
     return _candidates_of(filters, cutoffs, k)
 
 
@@ -43,17 +44,28 @@ def _candidates_of(filters: list[Filter], cutoffs: Tensor, k: int) -> Iterator[C
             cutoffs = torch.fmax(cutoffs, _cheap_cutoffs(strip_filter, k))
             filters = [other.launch(cutoffs) for other in filters]
             strip_filter.launch(cutoffs)
-        if _is_crowded(strip_filter, k) and k < len(strip_filter.strip.box.columns):
-            raised_cutoffs = yield from _raise_cutoffs(strip_filter, cutoffs.clone(), k)
-            strip_filter.launch(raised_cutoffs)
-        yield from strip_filter.candidates()
+        is_rescored = strip_filter.order.rescoring is not None
+        if _is_crowded(strip_filter, k):
+            best_first = _rescored_best_first if is_rescored else _best_only
+            yield from best_first(strip_filter, cutoffs.clone(), k)
+        elif is_rescored:
+            for passed in strip_filter.passed():
+                yield _rescored(strip_filter, passed, cutoffs)
+        else:
+            yield from strip_filter.candidates()
 
 
 def _is_crowded(strip_filter: Filter, k: int) -> bool:
-    """Tell whether far too many entries passed, as in a row's first strip, or if scores keep rising."""
+    """Tell whether so many entries passed that it pays to find each row's k best within the strip.
+
+    Most entries pass while the cutoff is low: in a row's first strip, or if scores keep rising.
+    """
     # A place is a group on a GPU and an entry on a CPU, and a hit is a place that passed.
     hits, places_per_row = strip_filter.hit_counts()
-    return hits >= len(strip_filter.strip.box.rows) * min(2 * k, _CROWDED_SHARE * places_per_row)
+    rows, width = strip_filter.strip.box.shape
+    # Entries that will be rescored are optimistic, so several times k of them pass even the best cutoff.
+    most_per_row = (4 if strip_filter.order.rescoring else 2) * k
+    return k < width and hits >= rows * min(most_per_row, _CROWDED_SHARE * places_per_row)
 
 
 def _has_cheap_cutoffs(strip_filter: Filter, k: int) -> bool:
@@ -86,18 +98,87 @@ def _cheap_cutoffs(strip_filter: Filter, k: int) -> Tensor:
     return order.clamped(torch.from_numpy(cutoffs))
 
 
-def _raise_cutoffs(strip_filter: Filter, cutoffs: Tensor, k: int) -> Generator[Candidates, None, Tensor]:
-    """Find each row's k best entries within the strip, and return the cutoffs that follow from them.
+def _best_only(strip_filter: Filter, cutoffs: Tensor, k: int) -> Iterator[Candidates]:
+    """Yield each row's k best entries, which are all that it needs of a strip that is not rescored."""
+    order = strip_filter.order
+    nan_flag = strip_filter.nan_flag
+    for best in _best_entries(strip_filter, k):
+        cutoffs[best.batch].masked_fill_(best.least_scores > order.blank, order.highest)
+        for part in bands(len(best.entries), strip_filter.capacity.downloaded):
+            passed = Passed(best.rows[part], best.columns[part], best.entries[part], nan_flag)
+            yield strip_filter.as_candidates(passed)
+    # The rows whose best are in doubt have kept their cutoffs, and those of the others are out of reach.
+    yield from strip_filter.launch(cutoffs).candidates()
 
-    Without rescoring, those k are all that a row needs of the strip. So they are yielded at once, and the
-    row's cutoff is set out of reach. With rescoring, others may yet beat them, and the worst of their exact
-    scores becomes the cutoff.
-    """
+
+def _rescored_best_first(strip_filter: Filter, cutoffs: Tensor, k: int) -> Iterator[Candidates]:
+    """Rescore each row's k best entries, and then only those others that may beat the worst of them."""
     order = strip_filter.order
     sums = strip_filter.strip.sums
     nan_flag = strip_filter.nan_flag
+    # A row's entries above its *ceiling* are surely among its k best, and so are not rescored a second time.
+    ceilings = torch.full((len(sums),), order.highest, dtype=sums.dtype, device=sums.device)
+    for best in _best_entries(strip_filter, k):
+        is_in_doubt = (best.least_scores > order.blank).logical_not_()
+        values = strip_filter.values(best.rows, best.columns, best.entries)
+        worst = order.scores(values).view(-1, k).amin(1).masked_fill_(is_in_doubt, order.lowest)
+        cutoffs[best.batch].copy_(torch.fmax(cutoffs[best.batch], worst))
+        ceilings[best.batch].copy_(order.clamped(best.least_scores)).masked_fill_(is_in_doubt, order.highest)
+        above = _above_ceilings(order, best.rows, best.entries, ceilings)
+        for part in bands(len(above), strip_filter.capacity.downloaded):
+            rows, columns, found = (each[above[part]] for each in (best.rows, best.columns, values))
+            yield strip_filter.in_product(rows, columns, found, nan_flag)
+
+    for passed in strip_filter.launch(order.entry_cutoffs(cutoffs, sums.dtype)).passed():
+        others = _up_to_ceilings(order, passed.rows, passed.entries, ceilings)
+        rows, columns, entries = (each[others] for each in passed[:3])
+        yield _rescored(strip_filter, Passed(rows, columns, entries, passed.nan_flag), cutoffs)
+
+
+def _above_ceilings(order: Order, rows: Tensor, entries: Tensor, ceilings: Tensor) -> Tensor:
+    """Return the positions of the entries that score more than their row's ceiling."""
+    return true_positions(order.clamped(order.entry_scores(entries)) > ceilings[rows])[:, 0]
+
+
+def _up_to_ceilings(order: Order, rows: Tensor, entries: Tensor, ceilings: Tensor) -> Tensor:
+    """Return the positions of the entries that score no more than their row's ceiling."""
+    return true_positions(order.clamped(order.entry_scores(entries)) <= ceilings[rows])[:, 0]
+
+
+def _rescored(strip_filter: Filter, passed: Passed, cutoffs: Tensor) -> Candidates:
+    """Rescore some entries. On a GPU, drop those whose values miss their cutoffs, which most of them do."""
+    rows, columns, entries, nan_flag = passed
+    values = strip_filter.values(rows, columns, entries)
+    if not values.is_cpu:
+        reaching = _reaching(strip_filter.order.scores(values), cutoffs[rows])
+        rows, columns, values = rows[reaching], columns[reaching], values[reaching]
+    return strip_filter.in_product(rows, columns, values, nan_flag)
+
+
+def _reaching(scores: Tensor, cutoffs: Tensor) -> Tensor:
+    """Return the positions of the scores that reach their cutoffs, and of NaNs, which must be reported."""
+    return true_positions((scores < cutoffs).logical_not_())[:, 0]
+
+
+class _Best(NamedTuple):
+    """The k best entries of each of a batch of a strip's rows, one row after another."""
+
+    batch: slice
+    rows: Tensor
+    columns: Tensor
+    entries: Tensor
+    # The score of each row's k-th. Unless it beats the blank's, that row's best are in doubt: they may have a
+    # blank or a NaN in place of a real entry that ties with it.
+    least_scores: Tensor
+
+
+def _best_entries(strip_filter: Filter, k: int) -> Iterator[_Best]:
+    """Find each row's k best entries within the strip."""
+    order = strip_filter.order
+    sums = strip_filter.strip.sums
     # A NaN hides its group's maximum, so groups are no guide where there is one.
-    by_groups = 2 * k < strip_filter.group_maxima.shape[1] and not math.isnan(*read_back(nan_flag[0]))
+    has_many_groups = 2 * k < strip_filter.group_maxima.shape[1]
+    by_groups = has_many_groups and not math.isnan(*read_back(strip_filter.nan_flag[0]))
     # The rows go in batches, so that their copied scores stay within the filter's memory.
     examined_per_row = k * strip_filter.group_width if by_groups else sums.shape[1]
     for batch in bands(len(sums), max(1, strip_filter.capacity.examined // 2 // examined_per_row)):
@@ -112,20 +193,10 @@ def _raise_cutoffs(strip_filter: Filter, cutoffs: Tensor, k: int) -> Generator[C
         else:
             scores = order.entry_scores(sums[batch])
             columns = _best_positions(order.clamped(scores).masked_fill(scores.isnan(), order.blank), k)
+        del scores  # Rescoring needs its memory.
         entries = sums[rows, columns]
-        # A row whose k best include the blank's score may have taken a blank or a NaN for a real entry that
-        # ties with it. Such a row keeps its old cutoff.
-        has_k_entries = order.entry_scores(entries).amin(1) > order.blank
-        best_rows, best_columns, best = rows.expand(-1, k).reshape(-1), columns.view(-1), entries.view(-1)
-        if order.rescoring:
-            worst = order.scores(strip_filter.values(best_rows, best_columns, best)).view(-1, k).amin(1)
-            raised = torch.fmax(cutoffs[batch], order.entry_cutoffs(worst, cutoffs.dtype))
-            cutoffs[batch].copy_(torch.where(has_k_entries, raised, cutoffs[batch]))
-        else:
-            cutoffs[batch].masked_fill_(has_k_entries, order.highest)
-            for part in bands(len(best), strip_filter.capacity.downloaded):
-                yield strip_filter.as_candidates(best_rows[part], best_columns[part], best[part], nan_flag)
-    return cutoffs
+        least_scores = order.entry_scores(entries).amin(1)
+        yield _Best(batch, rows.expand(-1, k).reshape(-1), columns.view(-1), entries.view(-1), least_scores)
 
 
 def _best_positions(scores: Tensor, count: int) -> Tensor:

@@ -79,6 +79,15 @@ class Candidates(NamedTuple):
     nan_flag: Tensor  # a single value, which is NaN if any score in the strip was NaN
 
 
+class Passed(NamedTuple):
+    """Entries that reached their cutoffs and have no values yet, at their positions in the strip."""
+
+    rows: Tensor
+    columns: Tensor
+    entries: Tensor
+    nan_flag: Tensor
+
+
 @dataclass
 class Filter(ABC):
     """The pass over a strip whose width is a multiple of `GROUP_WIDTH`, or is less than that.
@@ -113,8 +122,12 @@ class Filter(ABC):
         """
 
     @abstractmethod
+    def passed(self) -> Iterator[Passed]:
+        """Yield the entries that passed the last launch, by row, in parts that fit a download buffer."""
+
     def candidates(self) -> Iterator[Candidates]:
-        """Yield the entries that passed the last launch, in parts that fit a download buffer."""
+        """Yield all that passed the last launch, with their values."""
+        return map(self.as_candidates, self.passed())
 
     @property
     def group_width(self) -> int:
@@ -150,11 +163,16 @@ class Filter(ABC):
         max_numbers = max(max_numbers, _min_rescored_numbers(self.order))
         return self.order.values(entries, rows, columns, self.strip.vectors, max_numbers)
 
-    def as_candidates(self, rows: Tensor, columns: Tensor, entries: Tensor, nan_flag: Tensor) -> Candidates:
-        """Give the entries at these positions of the strip their values and their positions in C."""
+    def as_candidates(self, passed: Passed) -> Candidates:
+        """Give some of the strip's entries their values and their positions in C."""
+        rows, columns, entries, nan_flag = passed
+        return self.in_product(rows, columns, self.values(rows, columns, entries), nan_flag)
+
+    def in_product(self, rows: Tensor, columns: Tensor, values: Tensor, nan_flag: Tensor) -> Candidates:
+        """Give the values at these positions of the strip their positions in C."""
         # These are the strip's first row and column in C.
         top, left = (lines.start for lines in self.strip.box)
-        return Candidates(rows + top, columns + left, self.values(rows, columns, entries), nan_flag)
+        return Candidates(rows + top, columns + left, values, nan_flag)
 
 
 class _GroupFilter(Filter):
@@ -189,12 +207,12 @@ class _GroupFilter(Filter):
     def hit_counts(self) -> tuple[int, int]:
         return self._read_counts()[0], self.group_maxima.shape[1]
 
-    def candidates(self) -> Iterator[Candidates]:
+    def passed(self) -> Iterator[Passed]:
         hit_count, passed_count = self._read_counts()
         if hit_count <= self._max_hits and passed_count <= self.capacity.downloaded:
             if hit_count:
                 rows, columns, entries = (part[:passed_count] for part in self._first_batch)
-                yield self.as_candidates(rows, columns, entries, self._nan_flag)
+                yield Passed(rows, columns, entries, self._nan_flag)
             return
         hits = self._is_hit.nonzero_static(size=hit_count)
         for batch in bands(hit_count, self._max_hits):
@@ -202,7 +220,7 @@ class _GroupFilter(Filter):
             passed = true_positions(passes)
             # Even a batch in which nothing passed yields a part, which carries the NaN flag.
             for part in bands(max(1, len(passed)), self.capacity.downloaded):
-                yield self.as_candidates(*self._locate(hits[batch], entries, passed[part]), self._nan_flag)
+                yield Passed(*self._locate(hits[batch], entries, passed[part]), self._nan_flag)
 
     def _examine(self, hits: Tensor) -> tuple[Tensor, Tensor]:
         """Gather the entries of the groups at these (row, group) pairs, and tell which reach their cutoff."""
@@ -261,7 +279,7 @@ class _MaskFilter(Filter):
         is_below = np.less(scores, cutoffs, order="C")
         return np.logical_not(is_below, out=is_below)
 
-    def candidates(self) -> Iterator[Candidates]:
+    def passed(self) -> Iterator[Passed]:
         for passed in self._passed:
             for part in bands(len(passed), self.capacity.downloaded):
                 down, across = np.divmod(passed[part], self._stored.shape[1])
@@ -274,7 +292,7 @@ class _MaskFilter(Filter):
                 if has_nan(nan_flag):
                     kept = kept[~np.isnan(entries[kept])]
                 arrays = rows[kept], columns[kept], entries[kept], nan_flag
-                yield self.as_candidates(*map(torch.from_numpy, arrays))
+                yield Passed(*map(torch.from_numpy, arrays))
 
 
 def above_diagonal(strip: Strip, blank: float, capacity: Capacity) -> Strip:

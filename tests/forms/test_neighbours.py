@@ -12,6 +12,7 @@ from scipy.spatial.distance import cdist
 
 import blockmm
 from blockmm.errors import RangeError
+from blockmm.forms.filter import Filter
 from blockmm.forms.topk import TopKWriter
 from blockmm.kernels.calibration import Calibration
 from blockmm.metrics import euclidean
@@ -406,3 +407,20 @@ def test_integers_that_float64_would_round_are_refused(device, dtype):
     vectors = np.array([[2**53 + 1, 0], [2**53, 0]], dtype)
     with pytest.raises(RangeError, match="whose distances would not be exact"):
         blockmm.matmul(vectors, vectors.T, metric="euclidean", devices=device)
+
+
+def test_a_rows_best_are_rescored_once_and_few_others_leave_the_device(device, monkeypatch):
+    queries, corpus, k = normal((64, 8)), normal((4096, 8)) + 0.5, 10
+    rescored, delivered = [], []
+    values, put = Filter.values, TopKWriter.put
+    monkeypatch.setattr(
+        Filter, "values", lambda self, rows, *rest: rescored.append(len(rows)) or values(self, rows, *rest)
+    )
+    monkeypatch.setattr(
+        TopKWriter, "put", lambda self, box, parts: delivered.append(len(parts[0])) or put(self, box, parts)
+    )
+    found = blockmm.topk(queries, corpus.T, k=k, metric="euclidean", devices=device, tile=(64, 8, 4096))
+    assert_nearest(found, distances(queries, corpus), k)
+    # Only each row's k-th is rescored twice.
+    assert k * len(queries) <= sum(delivered) <= (k + 1) * len(queries)
+    assert sum(rescored) <= (k + 2) * len(queries)
