@@ -1,6 +1,7 @@
 """Search the rows of a.npy for exact neighbours: with blockmm, faiss and scikit-learn."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,11 @@ from benchmarks.trial import Trial
 
 NEIGHBOURS = 10
 _BAND_ROWS = 4096
+# Each model's repository and tensor. Both are under Apache 2.0, by Devlin et al. and by Hugging Face.
+_TOKEN_TABLES = {
+    "bert": ("google-bert/bert-base-uncased", "bert.embeddings.word_embeddings.weight"),
+    "distilgpt2": ("distilbert/distilgpt2", "transformer.wte.weight"),
+}
 
 
 def write_queries(folder: Path) -> None:
@@ -26,14 +32,20 @@ def write_queries(folder: Path) -> None:
     np.save(folder / "minimum.npy", np.quantile(cosines, 1 - (NEIGHBOURS + 1) / len(x)))
 
 
-def write_token_table(folder: Path) -> None:
-    """Replace A by BERT base's word embeddings (Devlin et al., Apache 2.0), cut to the case's sides."""
+def token_table(model: str, rows: int) -> np.ndarray:
+    """Fetch the first rows of a language model's token embeddings."""
     from huggingface_hub import hf_hub_download
     from safetensors import safe_open
 
+    repository, tensor = _TOKEN_TABLES[model]
+    with safe_open(hf_hub_download(repository, "model.safetensors"), "np") as weights:
+        return weights.get_tensor(tensor)[:rows]
+
+
+def write_token_table(folder: Path) -> None:
+    """Replace A by BERT base's word embeddings, cut to the case's sides."""
     rows, depth = np.load(folder / "a.npy", mmap_mode="r").shape
-    with safe_open(hf_hub_download("google-bert/bert-base-uncased", "model.safetensors"), "np") as model:
-        np.save(folder / "a.npy", model.get_tensor("bert.embeddings.word_embeddings.weight")[:rows, :depth])
+    np.save(folder / "a.npy", token_table("bert", rows)[:, :depth])
     write_queries(folder)
 
 
@@ -89,14 +101,25 @@ def threshold(trial: Trial) -> None:
     _check_counts(trial, np.bincount(found.rows[...], minlength=trial.sides[0]))
 
 
+def product_in_bands(queries: np.ndarray, corpus: np.ndarray) -> Callable[[], np.ndarray]:
+    """Return a function that multiplies a band at a time into one touched buffer, and gives the last band."""
+    columns = corpus.copy().T  # With the same array on both sides, NumPy could use its symmetric product.
+    band = np.ones((_BAND_ROWS, len(corpus)), np.float32)
+
+    def multiply() -> np.ndarray:
+        for top in range(0, len(queries), _BAND_ROWS):
+            last = np.matmul(queries[top : top + _BAND_ROWS], columns, out=band[: len(queries) - top])
+        return last
+
+    return multiply
+
+
 def numpy_product(trial: Trial) -> None:
-    """Time the full product alone, a band at a time into one touched buffer. Nothing is selected."""
+    """Time the full product alone. Nothing is selected."""
     x = np.load(trial.a)
-    corpus = x.copy().T  # With the same array on both sides, NumPy could use its symmetric product.
-    band = np.ones((_BAND_ROWS, len(x)), np.float32)
+    multiply = product_in_bands(x, x)
     with trial.timed():
-        for top in range(0, len(x), _BAND_ROWS):
-            last = np.matmul(x[top : top + _BAND_ROWS], corpus, out=band[: len(x) - top])
+        last = multiply()
     trial.require_close(last[-1], x.astype(np.float64) @ x[-1], 1e-5)
 
 
