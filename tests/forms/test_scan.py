@@ -7,8 +7,10 @@ from scipy.spatial.distance import cdist
 import blockmm
 from blockmm.errors import WrongTileError
 from blockmm.kernels import scan
+from blockmm.kernels.calibration import Calibration
 from blockmm.runtime.tile_check import ScanCheck
 from blockmm.util.tuning import TUNING
+from tests.support.helpers import integers, normal
 
 SCANS = "int8", "bf16", "tf32"
 METRICS = "dot", "cosine", "correlation", "euclidean"
@@ -149,3 +151,89 @@ def test_the_self_check_catches_a_scan_that_underrates_dropped_pairs(device, mon
     shrink_the_bound(monkeypatch, 0)
     with pytest.raises(WrongTileError):
         blockmm.threshold(x, x.T, minimum=1e3, absolute=absolute, devices=device, tile=TILE)
+
+
+@pytest.mark.parametrize("unit", SCANS)
+def test_a_scan_of_real_size_rescores_few_pairs_despite_a_large_mean(device, force, unit):
+    """Without centring, the bound would be several times the spread of these cosines."""
+    x = normal((1100, 96)) + 5 * normal((1, 96), 1)
+    force(unit)
+    found = check_topk(x[:100], x, "cosine", devices=device)
+    assert found.stats.pairs_rescored < 100 * 40
+
+
+@pytest.mark.parametrize("metric", ["dot", "euclidean"])
+@pytest.mark.parametrize("odd", [np.nan, np.inf, -np.inf, 1e30, 1e-30])
+def test_values_that_a_scan_cannot_take_give_the_answer_of_no_scan(device, force, metric, odd):
+    x = integers((ROWS, DEPTH)).astype(np.float32)
+    x[140] = x[140] * odd if odd == 1e-30 else np.r_[odd, x[140, 1:]]
+    options = {"k": 4, "metric": metric, "exclude_self": True, "devices": device, "tile": TILE}
+    expected = blockmm.topk(x, x.T, **options)
+    force("int8")
+    found = blockmm.topk(x, x.T, **options)
+    assert found.stats.pairs_rescored
+    rows = np.arange(ROWS) != (140 if odd == 1e-30 else -1)  # whose sums are rounded
+    assert np.array_equal(found.indices[rows], expected.indices[rows])
+    np.testing.assert_allclose(found.values, expected.values, rtol=1e-5)
+
+
+@pytest.mark.parametrize("absolute", [False, True])
+def test_a_scan_finds_every_duplicate_and_no_zero_row(device, force, absolute):
+    x = normal((ROWS, DEPTH))
+    x[100:110], x[110:120], x[120:] = 3 * x[:10], -x[10:20], 0
+    force("int8")
+    found = blockmm.threshold(
+        x, x.T, minimum=1, metric="cosine", upper=True, absolute=absolute, devices=device
+    )
+    count = 20 if absolute else 10
+    assert np.array_equal((found.rows, found.columns), (np.arange(count), 100 + np.arange(count)))
+    assert np.array_equal(found.values, [1] * 10 + [-1] * (count - 10))
+
+
+@pytest.mark.parametrize(("unit", "metric", "dtype"), [("int8", "dot", "f8"), ("tf32", "euclidean", "f4")])
+def test_crowded_strips_are_redone_and_the_scan_pauses(device, force, unit, metric, dtype):
+    """Within either of two far clusters, a scan can tell no pair from another."""
+    x = (normal((256, DEPTH)) + 3e3 * normal((2, DEPTH), 1)[np.arange(256) % 2]).astype(dtype)
+    force(unit, may_redo=True)
+    found = check_topk(x, x.copy(), metric, k=2, devices=device, tile=(64, DEPTH, 64))
+    # Of 16 strips, those at 0, 1, 3, 6 and 11 are scanned.
+    assert (found.stats.tiles_computed, found.stats.strips_redone) == (16, 5)
+    assert "Strips redone: 5" in repr(found.stats)
+
+
+def test_low_first_cutoffs_do_not_make_a_strip_crowded(device, force):
+    x = normal((ROWS, DEPTH))
+    force("int8", may_redo=True)
+    assert not check_topk(x, x, "dot", devices=device).stats.strips_redone
+    assert blockmm.threshold(x, x.T, minimum=0, devices=device).stats.strips_redone
+
+
+@pytest.mark.parametrize("make", [np.float16, lambda x: blockmm.open_matrix(x).map(np.tanh)])
+def test_halves_mapped_operands_and_few_queries_are_scanned(device, force, make):
+    x = normal((600, DEPTH))
+    values = x.astype(np.float16) if make is np.float16 else np.tanh(x)
+    force("int8")
+    for metric in ("dot", "cosine"):
+        found = blockmm.topk(make(x[:3]), make(x).T, k=4, metric=metric, devices=device, verify=True)
+        assert found.stats.pairs_rescored
+        assert np.array_equal(found.indices, np.argsort(-exact(values[:3], values, metric)[0])[:, :4])
+
+
+@pytest.mark.parametrize(
+    ("narrow_rates", "rows", "options", "unit"),
+    [
+        ({}, 50_000, {}, None),
+        ({"int8": 8e11, "bf16": 4e11}, 50_000, {}, "int8"),
+        ({"int8": 8e11, "bf16": 4e11}, 50_000, {"metric": "euclidean"}, "int8"),
+        ({"bf16": 6e11}, 50_000, {}, "bf16"),
+        ({"int8": 2.2e11}, 50_000, {}, None),
+        ({"int8": 8e11}, 3, {}, None),
+        ({"int8": 8e11}, 50_000, {"precision": "tf32"}, None),
+    ],
+)
+def test_the_plan_takes_the_cheapest_scan_that_gains(monkeypatch, narrow_rates, rows, options, unit):
+    calibration = Calibration("torch", "torch", {"float32": 2e11, "float64": 1e11} | narrow_rates)
+    monkeypatch.setattr("blockmm.runtime.hardware.discovery.calibrate", lambda cores: calibration)
+    x = np.zeros((50_000, 384), np.float32)
+    text = repr(blockmm.plan(x[:rows], x.T, k=10, **options))
+    assert f"a scan in {unit}" in text if unit else "a scan" not in text

@@ -10,6 +10,7 @@ import pytest
 
 import blockmm
 from blockmm.store import records
+from blockmm.util.tuning import TUNING
 from tests.recovery import samples
 from tests.support.helpers import product
 
@@ -85,6 +86,25 @@ def test_a_result_opens_and_counts_as_complete(release, out, notices):
     assert_is_right(kind, blockmm.open_result(out))
     assert_is_right(kind, samples.SAMPLES[kind].run(out))
     assert "already complete" in notices()
+
+
+@pytest.mark.parametrize(
+    ("release", "out"),
+    [
+        (release, out)
+        for release, outs in RELEASES.items()
+        for out in ("topk.zarr", "symmetric-topk.zarr", "threshold.zarr")
+        if out in outs
+    ],
+)
+def test_an_unfinished_search_is_resumed_by_a_scan(release, out, monkeypatch):
+    unpack(release)
+    monkeypatch.setattr(TUNING, "forced_scan", "int8")
+    monkeypatch.setattr(TUNING, "entries_per_rescored_pair_on_cpu", 0)
+    result = samples.SAMPLES[out].run(out)
+    assert result.stats.tiles_resumed
+    assert result.stats.pairs_rescored
+    assert_is_right(out, result)
 
 
 def test_the_journal_is_written_as_it_was_released():
