@@ -47,11 +47,11 @@ class Sums(NamedTuple):
 
 
 class StripScan(NamedTuple):
-    """Says that a strip holds the entries of a *scan*: cheap estimates, no lower than the exact sums."""
+    """Says that a strip's entries only bound the values from above, so those that pass must be rescored."""
 
-    slack: float  # by which an entry's magnitude may still be too low, if magnitudes count
-    # Takes whether too many entries pass. It returns the strip's sums, multiplied in full precision if so.
-    conclude: Callable[[bool], Tensor]
+    slack: float  # by which an entry's score may be too low after all
+    # For a strip in which too many pass: returns tighter entries, with their scan if they are bounds too.
+    refine: Callable[[], tuple[Tensor, "StripScan | None"]]
 
 
 def no_tally(figure: str, amount: int) -> None:

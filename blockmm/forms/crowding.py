@@ -3,6 +3,9 @@
 A *strip* is a rectangle of the product on a device. A *scan* has filled it cheaply with entries that are no
 lower than the exact ones, and each that reaches its row's *cutoff* must be *rescored* from its two vectors.
 That costs as much as dozens of entries of a product, so it does not pay for a *crowded* strip.
+
+A product in full precision is first taken for a scan too, with a far tighter bound, so that a value's last
+digits do not depend on the way to it. Only if that is crowded as well are its entries taken as the values.
 """
 
 from collections.abc import Sequence
@@ -31,13 +34,13 @@ def settled(
     only so many entries, and so will raise a cutoff that is too low.
     """
     order = replace(order, tally=strip.tally)
-    if strip.scan is None:
-        return strip, order
-    scan_order = order.after_scan(strip.scan.slack)
-    is_crowded = _is_crowded(strip, scan_order, cutoffs, k)
-    return strip._replace(
-        sums=strip.scan.conclude(is_crowded), scan=None
-    ), order if is_crowded else scan_order
+    while strip.scan:
+        scan_order = order.after_scan(strip.scan.slack)
+        if not _is_crowded(strip, scan_order, cutoffs, k):
+            return strip, scan_order
+        sums, scan = strip.scan.refine()
+        strip = strip._replace(sums=sums, scan=scan)
+    return strip, order
 
 
 def _is_crowded(strip: Strip, order: Order, cutoffs: Sequence[Tensor], k: int | None) -> bool:
@@ -55,18 +58,20 @@ def _is_crowded(strip: Strip, order: Order, cutoffs: Sequence[Tensor], k: int | 
             _Sample(computed.T, cutoffs[1][within(computed.box.columns, strip.box.columns)], order)
         )
 
-    def passing_shares() -> list[float]:
+    def excess_shares() -> list[float]:
+        """Return the share of each sample that passes, beyond the k a row that no product could spare."""
         counts = read_back(*(sample.count_passing() for sample in samples))
-        return [count / sample.scores.numel() for count, sample in zip(counts, samples, strict=True)]
+        return [
+            max(0, count - (k or 0) * len(sample.scores)) / sample.scores.numel()
+            for count, sample in zip(counts, samples, strict=True)
+        ]
 
-    shares = passing_shares()
+    shares = excess_shares()
     if k is not None and sum(shares) * pair_cost > 1:
         for sample, share in zip(samples, shares, strict=True):
-            width = sample.scores.shape[1]
-            # Where k alone is too many, no cutoff can help.
-            if k < share * width and k * pair_cost < width:
+            if share:
                 sample.raise_cutoffs(k)
-        shares = passing_shares()
+        shares = excess_shares()
     return sum(shares) * pair_cost > 1
 
 
@@ -78,7 +83,7 @@ class _Sample:
         self._strip = strip
         self._order = order
         self._max_entries = Capacity.of(height, width).examined
-        self._step = ceil_div(height, min(_SAMPLED_ROWS, self._max_entries // width))
+        self._step = ceil_div(height, max(1, min(_SAMPLED_ROWS, self._max_entries // (2 * width))))
         self._entries = strip.sums[:: self._step]
         self._cutoffs = order.entry_cutoffs(cutoffs[:: self._step], strip.sums.dtype)
         self.scores = order.entry_scores(self._entries)

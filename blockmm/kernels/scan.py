@@ -120,6 +120,20 @@ class Scanning(Prologue):
             return values
         return scratch.take(tuple(values.shape), dtype).copy_(values)
 
+    def slack_of_step(self, a: Tensor, b: Tensor, scratch: Arena) -> float | None:
+        """Bound how far `step` and rescoring may differ for panels from `vectors`. This waits for the device.
+
+        Returns None for the values that `encode` cannot take either.
+        """
+        norms = (
+            torch.linalg.vector_norm(each, dim=1, out=scratch.flat(len(each), each.dtype)) for each in (a, b)
+        )
+        a_norm, b_norm = (norm + 1 / MAX_MAGNITUDE for norm in read_back(*(each.amax() for each in norms)))
+        if not a_norm + b_norm <= MAX_MAGNITUDE:
+            return None
+        # The bound for `step` holds for any order of summation, and so for rescoring too.
+        return float(2 * self.error(a.shape[1]).entrywise * a_norm * b_norm)
+
     def encode(self, a: Tensor, b: Tensor, depth: int, lane: Processor, scratch: Arena) -> Scan | None:
         """Round two panels from `vectors`, and bound the error. This waits for the device.
 

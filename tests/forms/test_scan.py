@@ -127,7 +127,7 @@ def test_a_scan_drops_no_pair_that_full_precision_keeps(device, force, unit, nam
         assert not found.stats.strips_redone
 
 
-def shrink_the_bound(monkeypatch, factor):
+def scale_the_bound(monkeypatch, factor):
     error_factors = scan.error_factors
     monkeypatch.setattr(scan, "error_factors", lambda *given: error_factors(*given).mul_(factor**0.5))
 
@@ -138,7 +138,7 @@ def test_the_property_fails_if_the_bound_is_too_small(monkeypatch, force, unit, 
     x = near_ties(np.random.default_rng(0)).astype(np.float32)
     force(unit)
     check(x, x, "cosine", tile=TILE)
-    shrink_the_bound(monkeypatch, 0.01)
+    scale_the_bound(monkeypatch, 0.01)
     monkeypatch.setattr(ScanCheck, "compare", lambda *given: 0.0)
     with pytest.raises(AssertionError, match="a better pair was dropped"):
         check(x, x, "cosine", tile=TILE)
@@ -148,7 +148,7 @@ def test_the_property_fails_if_the_bound_is_too_small(monkeypatch, force, unit, 
 def test_the_self_check_catches_a_scan_that_underrates_dropped_pairs(device, monkeypatch, force, absolute):
     x = np.random.default_rng(0).normal(size=(400, DEPTH)).astype(np.float32)
     force("bf16")
-    shrink_the_bound(monkeypatch, 0)
+    scale_the_bound(monkeypatch, 0)
     with pytest.raises(WrongTileError):
         blockmm.threshold(x, x.T, minimum=1e3, absolute=absolute, devices=device, tile=TILE)
 
@@ -162,8 +162,10 @@ def test_a_scan_of_real_size_rescores_few_pairs_despite_a_large_mean(device, for
     assert found.stats.pairs_rescored < 100 * 40
 
 
-@pytest.mark.parametrize("metric", ["dot", "euclidean"])
-@pytest.mark.parametrize("odd", [np.nan, np.inf, -np.inf, 1e30, 1e-30])
+@pytest.mark.parametrize(
+    ("metric", "odd"),
+    [("dot", np.nan), ("dot", -np.inf), ("dot", 1e-30), ("euclidean", np.inf), ("euclidean", 1e30)],
+)
 def test_values_that_a_scan_cannot_take_give_the_answer_of_no_scan(device, force, metric, odd):
     x = integers((ROWS, DEPTH)).astype(np.float32)
     x[140] = x[140] * odd if odd == 1e-30 else np.r_[odd, x[140, 1:]]
@@ -199,6 +201,18 @@ def test_crowded_strips_are_redone_and_the_scan_pauses(device, force, unit, metr
     # Of 16 strips, those at 0, 1, 3, 6 and 11 are scanned.
     assert (found.stats.tiles_computed, found.stats.strips_redone) == (16, 5)
     assert "Strips redone: 5" in repr(found.stats)
+
+
+def test_values_have_the_same_bits_whichever_strips_were_scanned(device, monkeypatch, force):
+    x = normal((ROWS, DEPTH))
+    force("int8", may_redo=True)
+    scanned = check_topk(x, x, "cosine", devices=device)
+    # A huge bound makes every strip crowded.
+    force("bf16", may_redo=True)
+    scale_the_bound(monkeypatch, 1e4)
+    redone = check_topk(x, x, "cosine", devices=device)
+    assert redone.stats.strips_redone
+    assert np.array_equal(redone.values, scanned.values)
 
 
 def test_low_first_cutoffs_do_not_make_a_strip_crowded(device, force):

@@ -18,6 +18,7 @@ from blockmm.kernels.engine import Hooks
 from blockmm.kernels.panels import Panel, PanelPair, PanelStatistics
 from blockmm.kernels.scan import Scan, Scanning
 from blockmm.kernels.switches import tf32_setting
+from blockmm.kernels.tensors import Arena
 from blockmm.runtime.tile_check import ScanCheck
 from blockmm.runtime.tiles.sums import Fused, Multiplier, SampledEntries
 from blockmm.util.geometry import Box, Tile, within
@@ -37,25 +38,32 @@ class Scanner:
         self.engine = kernel.coding.product_kernel.engine(multiplier.lane.processor, hooks)
         self._next_pause = 0
         self._strips_to_skip = 0
+        self._has_failed = False  # at the last strip that it took
 
     def tile(self, tile: Tile, multiplier: Multiplier, buffer: Buffer) -> "Scanned":
         return Scanned(tile, multiplier, buffer, self)
 
     def takes_next_strip(self) -> bool:
-        self._strips_to_skip -= 1
-        return self._strips_to_skip < 0
-
-    def note(self, has_paid: bool) -> None:
-        """Record how a scan turned out."""
-        if has_paid:
+        """Tell whether the next strip is to be scanned, or falls into a pause."""
+        if self._strips_to_skip:
+            self._strips_to_skip -= 1
+            return False
+        if not self._has_failed:
             self._next_pause = 0
-        else:
-            self._strips_to_skip = self._next_pause
-            self._next_pause = min(_LONGEST_PAUSE, max(1, 2 * self._next_pause))
+        self._has_failed = False
+        return True
+
+    def note_failure(self) -> None:
+        self._has_failed = True
+        self._strips_to_skip = self._next_pause
+        self._next_pause = min(_LONGEST_PAUSE, max(1, 2 * self._next_pause))
 
 
 class Scanned(Fused):
-    """A fused tile whose strips are scanned, unless the lane's scan is paused or cannot take its values."""
+    """A fused tile whose strips are scanned, unless the lane's scan is paused or cannot take its values.
+
+    The work that its strips share is done when the first of them needs it.
+    """
 
     check: ScanCheck
 
@@ -63,75 +71,112 @@ class Scanned(Fused):
         super().__init__(tile, multiplier, buffer)
         self.check = ScanCheck(scanner.kernel, tile, multiplier.problem.coverage)
         self._scanner = scanner
-        self._vectors: tuple[Tensor, Tensor] | None = None  # the prepared panels, once they are encoded
-        self._scan: Scan | None = None
+        self._vectors: list[Tensor] = []  # the two prepared panels, as they are scanned and rescored
+        self._is_encoded = False
+        self._scan: Scan | None = None  # which stays None for values that a scan cannot take
+        self._is_bounded = False
+        self._full_slack: float | None = None  # of a product in full precision, and likewise
+        self._is_narrow = False  # whether the latest strip was scanned
 
     def strip(self, box: Box) -> Strip:
         """Queue the scan of these rows, or else their product in full precision."""
-        scanner = self._scanner
-        skipped = self._skipped_columns(box)
-        if skipped >= len(box.columns) or not scanner.takes_next_strip():
-            return super().strip(box)
-        if self._vectors is None:
-            self._encode()
-        if self._scan is None:
-            scanner.note(has_paid=False)
-            return super().strip(box)
-
-        assert self._prepared
         rows = within(box.rows, self.tile.rows)
-        coding = scanner.kernel.coding
-        self._space = self._lane.arena(self.buffer)
-        # Both lie in the same memory, of which the scan needs only half if the sums are in float64.
-        entries = self._space.rest().take(box.shape, torch.float32)
-        sums = self._space.take(box.shape, self._dtype)
-        with self._lane.multiplying(coding.product_kernel, self._a.slot, self._b.slot, self.buffer):
-            a, b = self._scan.a.from_line(rows.start), self._scan.b.from_line(skipped)
-            coding.multiply(entries[:, skipped:], a, b, scanner.engine, self._prepared[2].rest())
-        self._multiplier.record(Tile(*box, self.tile.depth), [(len(box.rows), len(box.columns) - skipped)])
-        scan = StripScan(self._scan.slack, partial(self._conclude, entries, sums, rows, skipped))
+        skipped = self._skipped_columns(box)
+        self._is_narrow = False
+        if skipped >= len(box.columns):
+            return super().strip(box)
+        with self._multiplying(self._kernel):
+            self._prepare_vectors()
+            scan = self._scan_for_next_strip()
+            full_scan = None if scan else self._full_scan(box)
         vectors = self._rescored_vectors().within(rows, slice(None))
-        return Strip(entries, box, vectors=vectors, scan=scan, tally=self._lane.timeline.count)
+        if scan is None:
+            return super().strip(box)._replace(vectors=vectors, scan=full_scan)
 
-    def _encode(self) -> None:
-        """Round both panels for all of the tile's strips."""
-        kernel = self._scanner.kernel
-        with self._lane.multiplying(kernel, self._a.slot, self._b.slot, self.buffer):
-            self._prepared = self._prepared or self._prepare_panels()
-            a, b, scratch = self._prepared
-            self._vectors = kernel.vectors(a, scratch), kernel.vectors(b, scratch)
-            self._scan = kernel.encode(*self._vectors, len(self.tile.depth), self._lane.processor, scratch)
+        self._is_narrow = True
+        coding = self._scanner.kernel.coding
+        self._space = self._lane.arena(self.buffer)
+        # The scan's entries lie where the sums would, and take half of the room if those are in float64.
+        entries = self._space.rest().take(box.shape, torch.float32)
+        self._space.take(box.shape, self._dtype)
+        with self._multiplying(coding.product_kernel):
+            a, b = scan.a.from_line(rows.start), scan.b.from_line(skipped)
+            coding.multiply(entries[:, skipped:], a, b, self._scanner.engine, self._scratch.rest())
+        self._multiplier.record(Tile(*box, self.tile.depth), [(len(box.rows), len(box.columns) - skipped)])
+        narrow_scan = StripScan(scan.slack, partial(self._multiply_again, box))
+        return Strip(entries, box, vectors=vectors, scan=narrow_scan, tally=self._lane.timeline.count)
+
+    @property
+    def _scratch(self) -> Arena:
+        assert self._prepared
+        return self._prepared[2]
+
+    @property
+    def _is_lifted(self) -> bool:
+        """Whether the prepared vectors have further columns, as those for distances do."""
+        return self._vectors[0].shape[1] > len(self.tile.depth)
+
+    def _prepare_vectors(self) -> None:
+        if not self._vectors:
+            a, b, scratch = self._prepared = self._prepared or self._prepare_panels()
+            self._vectors = [self._scanner.kernel.vectors(panel, scratch) for panel in (a, b)]
+
+    def _scan_for_next_strip(self) -> Scan | None:
+        """Return the encoded panels, if the strip is to be scanned."""
+        scanner = self._scanner
+        if not scanner.takes_next_strip():
+            return None
+        if not self._is_encoded:
+            self._is_encoded = True
+            a, b = self._vectors
+            self._scan = scanner.kernel.encode(
+                a, b, len(self.tile.depth), self._lane.processor, self._scratch
+            )
+        if self._scan is None:
+            scanner.note_failure()
+        return self._scan
+
+    def _full_scan(self, box: Box) -> StripScan | None:
+        """Describe a strip in full precision as a scan. Lifted vectors give one as they are."""
+        if self._is_lifted:
+            return None
+        if not self._is_bounded:
+            self._is_bounded = True
+            a, b = self._vectors
+            self._full_slack = self._scanner.kernel.slack_of_step(a, b, self._scratch.rest())
+        slack = self._full_slack
+        return None if slack is None else StripScan(slack, lambda: (self._sums_of(box), None))
+
+    def _sums_of(self, box: Box) -> Tensor:
+        return self._lane.arena(self.buffer).take(box.shape, self._dtype)
+
+    def _multiply_again(self, box: Box) -> tuple[Tensor, StripScan | None]:
+        """Replace a crowded strip's entries. This runs within the epilogue, and so queues on its stream."""
+        self._scanner.note_failure()
+        self._lane.timeline.count("strips_redone")
+        sums = self._sums_of(box)
+        with nullcontext() if sums.is_cpu else tf32_setting(False):
+            self._multiply(sums, within(box.rows, self.tile.rows), self._skipped_columns(box))
+        return sums, self._full_scan(box)
 
     def _rescored_vectors(self) -> PanelPair:
-        """Return the prepared panels, unless they are lifted, as for distances, and so have lost digits."""
-        assert self._vectors
-        if self._vectors[0].shape[1] > len(self.tile.depth):
+        """Return the prepared panels, unless they are lifted, and so have lost digits to their centre."""
+        if self._is_lifted:
             return PanelPair(self._a.panel, self._b.panel)
         return PanelPair(*(Panel(values, None, PanelStatistics()) for values in self._vectors))
 
-    def _conclude(self, entries: Tensor, sums: Tensor, rows: slice, skipped: int, is_crowded: bool) -> Tensor:
-        """Return what the epilogue is to filter. This runs within it, and so queues on its stream."""
-        self._scanner.note(has_paid=not is_crowded)
-        if not is_crowded:
-            return entries
-        self._lane.timeline.count("strips_redone")
-        with nullcontext() if sums.is_cpu else tf32_setting(False):
-            self._multiply(sums, rows, skipped)
-        return sums
-
     def samples(self, strip: Strip) -> SampledEntries | None:
         """Gather the sampled entries of a scanned strip as rescoring gives them, and then as it has them."""
-        if strip.scan is None:
+        if not self._is_narrow:
             return super().samples(strip)
         in_strip, rows = self._sampled_rows(strip)
         if not strip.box.rows[rows]:
             return None
-        assert self._vectors
-        assert self._prepared
+        assert strip.scan
         columns = self.check.positions[1]
         a = self._vectors[0][within(strip.box.rows, self.tile.rows)][rows]
         b = self._vectors[1][columns]
-        scratch = self._prepared[2].rest()
+        scratch = self._scratch.rest()
         with self._lane.device.compute.using(self._a.slot, self._b.slot, self.buffer):
             both = self._space.dense((2, len(a), len(b)), self._dtype)
             exact, optimistic = both[0], both[1]

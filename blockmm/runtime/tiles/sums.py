@@ -7,6 +7,7 @@ multiple to which it wants rows padded and aligned. The *coverage* is all of C, 
 """
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -165,11 +166,15 @@ class Fused(TileSums):
         self._space = self._lane.arena(self.buffer)
         sums = self._space.take(box.shape, self._dtype)
         if column_count := len(box.columns[skipped:]):
-            with self._lane.multiplying(self._kernel, self._a.slot, self._b.slot, self.buffer):
+            with self._multiplying(self._kernel):
                 self._multiply(sums, rows, skipped)
             self._multiplier.record(Tile(*box, self.tile.depth), [(len(box.rows), column_count)])
         vectors = PanelPair(self._a.panel.lines(rows), self._b.panel)
         return Strip(sums, box, vectors=vectors, tally=self._lane.timeline.count)
+
+    def _multiplying(self, kernel: Kernel) -> AbstractContextManager[None]:
+        """Queue the enclosed work on the panels and the sums, in a kernel's precision."""
+        return self._lane.multiplying(kernel, self._a.slot, self._b.slot, self.buffer)
 
     def _skipped_columns(self, box: Box) -> int:
         """Count a strip's first columns that need not be computed, as far as the pitch of the rest allows."""
