@@ -75,7 +75,7 @@ CPU = DeviceTraits(
     memory_rate=30e9,
     scan_rate=3e9,
     filter_overhead=1e-3,
-    candidate_seconds=0.6e-6,
+    candidate_seconds=0.4e-6,
     strip_entries=1 << 23,  # So many are still in the cache after they were multiplied.
 )
 CUDA = DeviceTraits(

@@ -18,6 +18,10 @@ _STRIPS_IN_HOST_SHARE = 12
 # A strip whose values are finished on the device is there several times over.
 _STRIPS_IN_DEVICE_MEMORY = 32
 _MAX_DEVICE_SHARE_FOR_SCRATCH = 8  # A filter's temporaries may take one part in so many.
+# A triangle is computed as a staircase of strips, whose excess is one part in their number. On a CPU it is
+# cut into so many, unless they would be thinner than this, where their calls cost more than they save.
+_MIN_STRIPS_IN_TRIANGLE = 8
+_MIN_STAIR_ROWS = 1024
 
 
 def result_chunks(problem: Problem, machine: Machine, rows: int, columns: int) -> Chunks:
@@ -46,7 +50,10 @@ def chunks_and_strip_rows(
 
     # Little of a filtered strip is downloaded, and the host must wait to learn how much. So strips are as
     # tall and as few as can be.
-    height = even_strip_rows(rows, max(lane.traits.strip_entries // columns, TENSOR_CORE_SIDE))
+    max_height = max(lane.traits.strip_entries // columns, TENSOR_CORE_SIDE)
+    if is_fused and problem.coverage.is_triangular and machine.is_synchronous:
+        max_height = min(max_height, max(problem.extents[0] // _MIN_STRIPS_IN_TRIANGLE, _MIN_STAIR_ROWS))
+    height = even_strip_rows(rows, max_height)
     while not is_fused and height > 1 and not fits(height):
         height = even_strip_rows(rows, height // 2)
     return chunks, height
