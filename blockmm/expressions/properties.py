@@ -66,8 +66,12 @@ def _combine(node: Node, arguments: list[_Possible]) -> _Possible | None:
 
 def _distinct(values: Array) -> Array:
     """Return the values that differ in their bits, so that 0.0 and -0.0 are both kept."""
-    bits = np.dtype(f"u{values.itemsize}" if values.itemsize <= 8 else f"V{values.itemsize}")
-    return np.unique(np.ascontiguousarray(values).view(bits)).view(values.dtype)
+    return np.unique(_bits(values)).view(values.dtype)
+
+
+def _bits(values: Array) -> Array:
+    """Return a view in which two values are equal only if all their bits are."""
+    return values.view(f"u{values.itemsize}" if values.itemsize <= 8 else f"V{values.itemsize}")
 
 
 def is_symmetric(expression: Expression, operands: Mapping[int, Array]) -> bool:
@@ -83,7 +87,8 @@ def is_symmetric(expression: Expression, operands: Mapping[int, Array]) -> bool:
 
     def number_of_array(array: Array) -> int:
         for number, known in enumerate(arrays):
-            if known.dtype == array.dtype and np.array_equal(known, array, equal_nan=True):
+            # The bits are compared, since a division tells -0.0 from 0.0.
+            if known.dtype == array.dtype and np.array_equal(_bits(known), _bits(array)):
                 return number
         arrays.append(array)
         return len(arrays) - 1

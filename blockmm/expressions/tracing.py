@@ -95,9 +95,10 @@ class Symbol(NDArrayOperatorsMixin):
             return self.recorder.where(*arguments)
         if function is np.clip:
             bounds = {name.removeprefix("a_"): bound for name, bound in options.items()}
-            return self.recorder.clip(*arguments, **bounds)
+            if 1 <= len(arguments) <= 3 and bounds.keys() <= {"min", "max"}:
+                return self.recorder.clip(*arguments, **bounds)
         if function is np.astype:
-            return self.astype(arguments[1])
+            return self.astype(arguments[1], copy=options.get("copy", True))
         _refuse(f"use np.{function.__name__} in this way")
 
     def __pow__(self, exponent: Any) -> "Symbol":
@@ -109,7 +110,10 @@ class Symbol(NDArrayOperatorsMixin):
         return self.recorder.ufunc(np.power, [self, exponent])
 
     def astype(self, dtype: object, *, copy: bool = True) -> "Symbol":
-        return Symbol(self.recorder, self.recorder.converted(self, _numeric(dtype)))
+        position = self.recorder.converted(self, _numeric(dtype))
+        if not copy and position == self.position:
+            return self  # As in NumPy, a later `+=` then changes the value under both its names.
+        return Symbol(self.recorder, position)
 
     def clip(self, min: Any = None, max: Any = None) -> "Symbol":
         return self.recorder.clip(self, min, max)

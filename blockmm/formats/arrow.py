@@ -21,7 +21,7 @@ from blockmm.formats.arrow_files import (
     TableFile,
     open_table_file,
 )
-from blockmm.formats.arrow_source import MIN_BATCH_ROWS, TableSource, lists_in
+from blockmm.formats.arrow_source import MIN_BATCH_ROWS, TableSource, in_logical_order, lists_in
 from blockmm.formats.columns import (
     IDENTIFIER,
     SAMPLED_ROWS,
@@ -80,6 +80,7 @@ def open_file(path: Path, request: Request) -> Matrix:
         dtype = _numeric_dtype(getattr(types[position], "value_type", types[position]))
         assert dtype is not None
         source = TableSource(table, member_name(name, key), [key], vector_length(position), dtype)
+        matrix = in_logical_order(Matrix(source), schema.field(position).type)
         column_labels = Labels()
     else:
         label, data, _ = sort_columns(name, columns, request)
@@ -87,13 +88,13 @@ def open_file(path: Path, request: Request) -> Matrix:
             raise no_data_refusal(name, columns)
         dtype = np.result_type(*{_numeric_dtype(types[position]) for position in data})
         data_keys = [keys[position] for position in data]
-        source = TableSource(table, name, data_keys, None, dtype)
+        matrix = Matrix(TableSource(table, name, data_keys, None, dtype))
         column_labels = _column_labels(data_keys)
 
     row_labels = range_labels
     if label is not None and label < len(keys):
         row_labels = Labels(partial(_read_column, table, keys[label]), column=keys[label])
-    return Matrix(source).labelled(row_labels, column_labels)
+    return matrix.labelled(row_labels, column_labels)
 
 
 def _describe_columns(table: TableFile, keys: list[str], types: list[Any], index_levels: Any) -> list[Column]:

@@ -13,6 +13,7 @@ from blockmm.formats.arrow_files import ParquetFile, TableFile
 from blockmm.formats.files import MemberSource, digest
 from blockmm.formats.rounding import notify_of_rounding, would_be_rounded
 from blockmm.matrix.capabilities import Sequential
+from blockmm.matrix.matrix import Matrix
 from blockmm.planning.layout import StorageLayout
 from blockmm.util.dtypes import FLOAT64, Array, DType, is_exact, native_numeric
 from blockmm.util.geometry import Box, ceil_div, cut, overlap, within
@@ -161,3 +162,15 @@ class TableSource(MemberSource, Sequential):
 def lists_in(column: Any) -> Any:
     """Return a column of vectors as plain lists. An extension type, such as a tensor, wraps those."""
     return getattr(column, "storage", column)
+
+
+def in_logical_order(matrix: Matrix, arrow_type: Any) -> Matrix:
+    """Reorder the columns of flattened tensors as `reshape` would give them. Any other type is left alone.
+
+    Arrow stores a transposed tensor as it lay in memory, and notes the `permutation` of its axes in the type.
+    """
+    permutation = getattr(arrow_type, "permutation", None)
+    if not permutation:
+        return matrix
+    stored_columns = np.arange(matrix.shape[1]).reshape(arrow_type.shape)
+    return matrix[:, stored_columns.transpose(permutation).ravel()]

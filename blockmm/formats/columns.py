@@ -139,6 +139,13 @@ def pick_column(
         chosen = choices[request.key]  # The other columns' shapes may take a while to find.
     else:
         chosen = choices[request.choose(name, {key: shape_of(position) for key, position in choices.items()})]
+    if columns[chosen].name and [column.name for column in columns].count(columns[chosen].name) > 1:
+        request.reading.notify(
+            "%s has several columns %s, of which number %d (from 0) is taken; to take another, rename them",
+            name,
+            _shown(columns, chosen),
+            chosen,
+        )
     label = _choose_label(name, columns, identifiers - {chosen}, request)
     return _record(columns, label, [chosen], request)
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from blockmm.errors import InputError, log
 from blockmm.formats import ndarray
+from blockmm.formats.arrow_source import in_logical_order
 from blockmm.formats.columns import (
     SAMPLED_ROWS,
     Column,
@@ -36,11 +37,19 @@ _DATE_TYPES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, 
 def open_object(table: Any, request: Request) -> Matrix:
     """Open a table or a single column, with the labels of its rows and columns."""
     name = f"the {type(table).__name__}"
+    # pandas forgets how a tensor's axes are ordered, so Arrow's types are noted first.
+    arrow_type = None  # of the column that holds the matrix
+    arrow_types = {}  # of a table's columns, by name
     if type(table).__module__.partition(".")[0] == "pyarrow":
+        if hasattr(table, "schema"):
+            arrow_types = {field.name: field.type for field in table.schema}
+        else:
+            arrow_type = table.type
         table = table.to_pandas()
     row_labels = _labels(table.index) if hasattr(table, "index") else Labels()
     if not hasattr(table, "columns"):
-        return ndarray.open_object(_values(table, name), request, name).labelled(row_labels, Labels())
+        matrix = ndarray.open_object(_values(table, name), request, name)
+        return in_logical_order(matrix, arrow_type).labelled(row_labels, Labels())
 
     columns = _describe_columns(table)
     width = len(columns)
@@ -56,6 +65,7 @@ def open_object(table: Any, request: Request) -> Matrix:
             # Text that is long or repeats is not worth loading from a file, but here it is at hand.
             label = next((place for place, column in enumerate(columns) if column.kind is Kind.TEXT), None)
         values = _values(_column(table, position), member_name(name, columns[position].name or ""))
+        arrow_type = arrow_types.get(columns[position].name)
         column_labels = Labels()
     else:
         label, data, _ = sort_columns(name, columns, request)
@@ -67,7 +77,8 @@ def open_object(table: Any, request: Request) -> Matrix:
 
     if label is not None and label < width:
         row_labels = _column_as_labels(_column(table, label))
-    return ndarray.open_object(values, replace(request, key=None), name).labelled(row_labels, column_labels)
+    matrix = ndarray.open_object(values, replace(request, key=None), name)
+    return in_logical_order(matrix, arrow_type).labelled(row_labels, column_labels)
 
 
 def _select(table: Any, positions: list[int]) -> Any:

@@ -61,7 +61,7 @@ def labels_of_statistic(values: Any, length: int) -> Labels:
     if length not in shape:
         return Labels()
     axis = shape.index(length)
-    if hasattr(values, "row_labels"):  # a matrix or a result of blockmm's
+    if hasattr(type(values), "row_labels"):  # a matrix or a result of blockmm's
         candidates: tuple[Array | None, ...] = values.row_labels, values.column_labels
         fitting = [labels for labels in candidates if labels is not None and len(labels) == length]
         return Labels.of(fitting[0]) if fitting else Labels()
@@ -70,17 +70,18 @@ def labels_of_statistic(values: Any, length: int) -> Labels:
 
 def labels_of_axis(values: Any, axis: int) -> Labels:
     """Return the labels of one axis of a result of blockmm's, or of an array of xarray, pandas or NumPy."""
-    if hasattr(values, "row_labels"):
+    # The type is asked, since pandas also offers each label as an attribute, and one may be "indexes".
+    if hasattr(type(values), "row_labels"):
         labels = values.row_labels if axis % len(values.shape) == 0 else values.column_labels
         return Labels() if labels is None else Labels.of(labels)
-    if hasattr(values, "indexes"):  # xarray
+    if hasattr(type(values), "indexes"):  # xarray
         index = values.indexes.get(values.dims[axis])
         return (
             Labels(None, str(values.dims[axis]))
             if index is None
             else Labels.of(index, str(values.dims[axis]))
         )
-    if hasattr(values, "axes"):  # pandas
+    if hasattr(type(values), "axes"):  # pandas
         index = values.axes[axis]
         are_positions = index.name is None and np.array_equal(index, np.arange(len(index)))
         return Labels(index.to_numpy, are_positions=are_positions)

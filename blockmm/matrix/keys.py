@@ -81,9 +81,10 @@ def _with_common_type(items: Array, side: str) -> Array:
         return items.astype(bool)
     if any(issubclass(each, list | np.ndarray) for each in types):
         raise InputError(f"{side} are selected by {_KINDS_OF_KEY}, not by a list of lists")
-    if not any(issubclass(each, numbers.Number | np.bool_) for each in types):
+    # NumPy's durations count as integers by their class, but they are labels.
+    if not any(issubclass(each, numbers.Number | np.bool_) for each in types - {np.timedelta64}):
         return items
-    if bool in types or not all(issubclass(each, numbers.Integral) for each in types):
+    if types & {bool, np.timedelta64} or not all(issubclass(each, numbers.Integral) for each in types):
         listed = ", ".join(sorted(each.__name__ for each in types))
         raise InputError(
             f"the key for {side} holds values of type {listed}: give only integers, only booleans or only "

@@ -95,7 +95,8 @@ class _Operands:
         """Take one more operand, and return its symbol."""
         if isinstance(other, np.ma.MaskedArray):
             raise InputError("an operand of map is masked: pass .filled(0) or .filled(np.nan)")
-        if not hasattr(other, "shape") or hasattr(other, "nnz"):
+        # Sparse types have `nnz`. The object is not asked, since pandas offers its labels as attributes.
+        if not hasattr(other, "shape") or hasattr(type(other), "nnz"):
             other = _list_as_array(other)
         shape = tuple(other.shape)
         self._require_broadcasts(shape)

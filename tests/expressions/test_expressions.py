@@ -267,3 +267,9 @@ def test_whether_an_expression_is_symmetric(function, row, expected):
     values = function(X, COLUMN, row)
     assert np.array_equal(values, values.T, equal_nan=True) == expected
     assert is_symmetric(*recorded(function, X, COLUMN, row)) == expected
+
+
+def test_zeros_of_opposite_signs_spoil_symmetry():
+    column = COLUMN - 1
+    assert is_symmetric(*recorded(lambda v, r, c: v / r + v / c, X, column, column.T))
+    assert not is_symmetric(*recorded(lambda v, r, c: v / r + v / c, X, column, np.array([[-0.0, 1, 3]])))

@@ -246,3 +246,26 @@ def test_a_footer_that_outgrows_the_budget_is_refused_with_one_that_works(tmp_pa
     enough = str(refusal.value).rpartition(" is ")[2]
     sums = blockmm.matmul(tmp_path / "x.parquet", np.ones(50), devices="cpu", host_memory=enough)
     np.testing.assert_allclose(sums, values.sum(1))
+
+
+@pytest.mark.parametrize("permutation", [(0, 1, 2), (0, 2, 1), (2, 0, 1)])
+def test_tensors_with_permuted_axes_are_flattened_in_their_logical_order(permutation, tmp_path):
+    stored = np.arange(48.0).reshape(2, 2, 3, 4)
+    tensor_type = pa.fixed_shape_tensor(pa.float64(), stored.shape[1:], permutation=permutation)
+    lists = pa.FixedSizeListArray.from_arrays(stored.ravel(), 24)
+    tensors = pa.ExtensionArray.from_storage(tensor_type, lists)
+    table = pa.table({"id": ["p", "q"], "t": tensors})
+    pq.write_table(table, tmp_path / "t.parquet")
+    expected = [each.transpose(permutation).ravel() for each in stored]
+    assert np.array_equal(open_matrix(tensors), expected)
+    assert np.array_equal(open_matrix(table["t"]), expected)
+    for source in (table, tmp_path / "t.parquet"):
+        matrix = open_matrix(source)
+        assert np.array_equal(matrix, expected)
+        assert matrix.row_labels.tolist() == ["p", "q"]
+
+
+def test_a_key_that_names_two_columns_gets_a_notice(caplog):
+    frame = pd.DataFrame([[1.0, 2.0], [3.0, 4.0]], columns=["a", "a"])
+    assert np.asarray(open_matrix(frame, key="a")).tolist() == [2, 4]
+    assert "several columns 'a', of which number 1" in caplog.text

@@ -256,3 +256,29 @@ def test_random_functions_and_tilings_on_a_gpu(virtual, seed):
         tile = tuple(chance.randint(side // 2 + 1, side) for side in (rows, depth, right.shape[1]))
         found = np.asarray(blockmm.matmul(left, right, tile=tile, verify=True))
         assert (np.abs(found - expected @ reference) <= 1e-5 * (np.abs(expected) @ np.abs(reference))).all()
+
+
+@pytest.mark.parametrize("word", ["indexes", "nnz", "row_labels"])
+def test_a_label_of_a_series_is_not_taken_for_an_attribute(word):
+    x = open_matrix(np.ones((2, 3)), column_labels=["p", "q", word])
+    weights = pd.Series([1.0, 2, 3], x.column_labels)
+    np.testing.assert_array_equal(x.map(np.multiply, weights), [[1, 2, 3]] * 2)
+    assert x[:, weights > 1].column_labels.tolist() == ["q", word]
+    with pytest.raises(InputError, match="another order"):
+        x.map(np.multiply, weights[::-1])
+
+
+@pytest.mark.parametrize("copy", [False, True])
+@pytest.mark.parametrize("astype", [np.astype, lambda v, dtype, copy: v.astype(dtype, copy=copy)])
+def test_astype_without_a_copy_gives_the_same_value_another_name(astype, copy):
+    def function(v):
+        doubled = astype(v, np.float64, copy=copy)
+        doubled *= 2
+        return doubled + v
+
+    np.testing.assert_array_equal(open_matrix(np.ones((2, 3))).map(function), function(np.ones((2, 3))))
+
+
+def test_clip_with_out_is_refused():
+    with pytest.raises(InputError, match="clip in this way"):
+        open_matrix(COUNTS).map(lambda v: np.clip(v, 0, 1, out=v))

@@ -280,3 +280,11 @@ def test_only_the_same_subset_resumes(notices):
     result = run(np.arange(0, 200, 2))
     assert np.array_equal(result, product(x[::2], x[::2].T))
     assert "resuming" in notices()
+
+
+def test_durations_are_labels_and_not_positions():
+    durations = np.array([1, 0], "m8[ns]")
+    matrix = open_matrix(X[:2], row_labels=durations)
+    assert np.array_equal(matrix[[durations[0]]], X[:1])
+    with pytest.raises(InputError, match="only integers"):
+        matrix[[durations[0], 0]]
