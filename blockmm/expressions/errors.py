@@ -49,6 +49,7 @@ def propagate_errors(
 
 
 def _step(node: Node, arguments: list[_Estimate]) -> _Estimate:
+    """Apply one operation, and bound its error by how far its results move within the arguments' ranges."""
     operation = OPERATIONS[node.operation]
     shape = np.broadcast_shapes(*(each.values.shape for each in arguments))
 
@@ -62,6 +63,7 @@ def _step(node: Node, arguments: list[_Estimate]) -> _Estimate:
     for trial in itertools.product(*map(_trial_values, arguments)):
         errors = np.maximum(errors, _distance(evaluate(*trial), results))
     inherited = sum((each.errors for each in arguments), np.zeros(shape))
+    # The trials miss what happens strictly inside a range, so those cases follow.
     if node.operation in _EQUALITIES:
         gap = _distance(arguments[0].values, arguments[1].values)
         errors[(inherited > 0) & (gap <= inherited)] = 1
@@ -72,6 +74,7 @@ def _step(node: Node, arguments: list[_Estimate]) -> _Estimate:
     if node.operation != "where":
         errors[np.isinf(inherited)] = np.inf  # Such an argument may even be NaN.
     if not is_exact(node.dtype):
+        # Two libraries may differ by `ulps`, and results of unequal arguments by one more rounding.
         errors += (operation.ulps + (errors > 0)) * _spacing(results, node.dtype)
     return _Estimate(results, errors)
 

@@ -15,14 +15,15 @@ import numpy as np
 from blockmm.expressions.graph import CONSTANT, INPUT, Expression, Node, Varies
 from blockmm.expressions.operations import OPERATIONS
 from blockmm.util.dtypes import FLOAT32, FLOAT64, Array, is_exact
+from blockmm.util.geometry import ceil_div
 
 # The buffers of one piece take about so much together. Smaller pieces spend their time in Python.
 _PIECE_BYTES = 512 << 10
 # A piece is at most this share of a block, so that the temporaries are small beside the block.
 _MIN_PIECES = 8
 _MIN_PIECE_ENTRIES = 1 << 12
-# Without AVX-512, NumPy computes these an entry at a time, and torch is two to eight times as fast. With each
-# goes the reduction that finds the argument which is the first to be out of its range.
+# Without AVX-512, NumPy computes these an entry at a time, and torch is two to eight times as fast. Each
+# has the reduction that finds its riskiest argument: log1p fails on the lowest, and expm1 on the highest.
 _BY_TORCH: dict[str, np.ufunc] = {"log1p": np.fmin, "expm1": np.fmax}
 
 
@@ -30,7 +31,7 @@ def scratch_per_entry(expression: Expression) -> int:
     """Return the bytes that `evaluate` holds for each entry of a block, unless the block is tiny."""
     # Beside the buffers, `where` takes a temporary, and the search for lost values makes masks.
     widest = max(node.dtype.itemsize for node in expression.nodes)
-    return -(-(expression.buffers(in_place=True).temporary_bytes + widest + 2) // _MIN_PIECES)
+    return ceil_div(expression.buffers(in_place=True).temporary_bytes + widest + 2, _MIN_PIECES)
 
 
 def evaluate(expression: Expression, inputs: Mapping[int, Array], out: Array) -> set[str]:
@@ -54,6 +55,7 @@ def evaluate(expression: Expression, inputs: Mapping[int, Array], out: Array) ->
             # An error is harmless if its value was dropped, as in np.where(v > 0, np.log(v), 0).
             if not raised <= errors and (is_exact(out.dtype) or not np.isfinite(results).all()):
                 errors |= raised
+            # Forget this piece's errors. Those of the vectors may still show in any later piece.
             raised.intersection_update(raised_by_vectors)
     return errors
 
@@ -124,7 +126,7 @@ def _by_torch(name: str, values: Array, out: Array) -> None:
 
 
 def broadcast_part(values: Any, part: tuple[Any, Any]) -> Any:
-    """Return what goes with a matrix's `part`, of an array or a tensor that is broadcast over that matrix."""
+    """Slice an array or a tensor to a `part` of the matrix that it broadcasts over. A side of 1 is kept."""
     if not values.ndim:
         return values
     rows, columns = values.shape

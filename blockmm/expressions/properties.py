@@ -49,6 +49,7 @@ def keeps_zeros(expression: Expression, operands: Mapping[int, Array]) -> bool:
 def _combine(node: Node, arguments: list[_Possible]) -> _Possible | None:
     """Apply an operation to all the arguments that it may meet, or return None if those are too many."""
     sides = {each.varies for each in arguments if len(each.values) != 1}
+    # Vectors along one side meet entry by entry. Otherwise any value may meet any other.
     if sides in ({Varies.BY_ROW}, {Varies.BY_COLUMN}):
         (varies,) = sides
         values = [each.values for each in arguments]

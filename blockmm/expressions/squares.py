@@ -65,6 +65,7 @@ def _as_monomial(expression: Expression, node: Node, monomials: dict[int, _Monom
         case [] if node.number == 0:
             found = _Monomial(1, 1)
         case [only] if node.operation == "astype":
+            # Only a widening leaves the value as it is.
             (argument,) = expression.arguments_of(node)
             found = only if node.dtype.itemsize > argument.dtype.itemsize else None
         case [only] if node.operation == "negative":

@@ -299,7 +299,7 @@ def _numeric(dtype: object) -> DType:
 
 
 def _type_of(operand: Any) -> Any:
-    """Return an operand's type for promotion, which for a Python number is its class, since that is weak."""
+    """Return an operand's dtype, or a Python number's class, which NumPy adapts to the other operand."""
     if type(operand) in (int, float, complex):
         return type(operand)
     return operand.dtype if isinstance(operand, Symbol) else _numeric(np.asarray(operand).dtype)

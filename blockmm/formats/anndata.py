@@ -54,6 +54,7 @@ def find_labels(path: str, shape: tuple[int, ...], open_group: GroupOpener) -> l
 
 
 def _table_path(root: str, table: str) -> str:
+    """Return the path of the table "obs" or "var" that describes the arrays in the group `root`."""
     # The group "raw" has variables of its own, from before any were filtered out, but no observations.
     return f"{root.removesuffix('/raw') if table == 'obs' else root}/{table}"
 

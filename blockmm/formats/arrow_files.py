@@ -126,11 +126,12 @@ class ArrowFile(TableFile):
         return self._pyarrow.ipc.open_file(file, options=options)
 
     def _groups(self, file: Any, reader: Any, groups: range | None) -> Iterator[Any]:
+        """Return the record batches with the numbers `groups`, or all of them for None."""
         return map(reader.get_batch, range(reader.num_record_batches) if groups is None else groups)
 
     @cached_property
     def _is_compressed(self) -> bool:
-        """pyarrow does not tell this, but what it has decompressed lies outside the mapped file."""
+        """Whether the first batch lies outside the mapped file, which is the only sign of compression."""
         with self._map() as file:
             whole = file.read_buffer()
             addresses = range(whole.address, whole.address + whole.size)
@@ -186,6 +187,7 @@ class ArrowStream(ArrowFile):
         return self._pyarrow.ipc.open_stream(file, options=options)
 
     def _groups(self, file: Any, reader: Any, groups: range | None) -> Iterator[Any]:
+        """Yield all groups and note their ends, or seek to some by the ends that such a pass has noted."""
         if groups is None:
             group_ends = []
             for batch in reader:

@@ -98,7 +98,7 @@ def sort_columns(name: str, columns: Sequence[Column], request: Request) -> Role
     label = _choose_label(name, columns, identifiers, request)
     not_data = {label, *identifiers}
     data = [position for position in _numeric(columns) if position not in not_data]
-    roles = _record(columns, label, data, request)
+    roles = _record_roles(columns, label, data, request)
     if data:
         _notify_of_label(name, columns, label, request)
         _notify_of_ignored(name, columns, roles.ignored, request)
@@ -147,7 +147,7 @@ def pick_column(
             chosen,
         )
     label = _choose_label(name, columns, identifiers - {chosen}, request)
-    return _record(columns, label, [chosen], request)
+    return _record_roles(columns, label, [chosen], request)
 
 
 def _numeric(columns: Sequence[Column]) -> list[int]:
@@ -159,9 +159,9 @@ def _identifiers(columns: Sequence[Column], request: Request) -> set[int]:
     numeric = _numeric(columns)
     indexes = {position for position in numeric if columns[position].is_index}
     guessed = {position for position in numeric if _is_identifier(columns, position)}
-    # A guess yields to the user's word, and to a shape that has room for all the columns.
+    # The guess is dropped for row_labels=False, or if the user's shape counts the guessed columns as data.
     has_room_for_all = request.shape is not None and request.shape[1:] == (len(numeric) - len(indexes),)
-    # It also yields if it would leave nothing, unless the data may be in a column that is no numbers.
+    # It is also dropped if no data would be left, unless a later column, of text or vectors, may be the data.
     leaves_nothing = len(guessed) == len(numeric) and all(
         column.holds_numbers or column.is_index for column in columns[1:]
     )
@@ -177,7 +177,7 @@ def _is_identifier(columns: Sequence[Column], position: int) -> bool:
         return True
     if column.kind is Kind.BOOLEAN:
         return False
-    # In text, the first column's name is enough, since labels such as "1.10" only look like floats.
+    # Only integers can be identifiers, except in a text file's first column, where "1.10" may be a label.
     if position > 0 or (column.is_typed and column.kind is Kind.FLOAT):
         return column.kind is Kind.INTEGER and _is_named_as_identifier(column)
     # R quotes the names of the rows, even if they are numbers, and leaves the data unquoted.
@@ -277,8 +277,8 @@ def _holds_distinct_short_texts(column: Column) -> bool:
     )
 
 
-def _record(columns: Sequence[Column], label: int | None, data: list[int], request: Request) -> Roles:
-    """Complete the roles, and note them in the request."""
+def _record_roles(columns: Sequence[Column], label: int | None, data: list[int], request: Request) -> Roles:
+    """Return the roles, with all other columns as ignored, and note them for `blockmm info`."""
     used = {label, *data}
     ignored = [position for position in range(len(columns)) if position not in used]
     request.reading.is_table = True
@@ -308,6 +308,7 @@ def _notify_of_label(name: str, columns: Sequence[Column], label: int | None, re
     if label is None or request.label_column is not None or columns[label].is_index:
         return
     column = columns[label]
+    # Quoted numbers without a name are R's row names, which leave no doubt.
     if column.holds_numbers and (column.name != "" or not column.is_quoted):
         remedy = "to multiply it, give row_labels=False"
     elif not column.holds_numbers and not _is_distinct(column):
@@ -366,7 +367,7 @@ def _notify_of_possible_identifiers(
 def _may_identify(column: Column) -> bool:
     """Tell whether a column whose name hints at identifiers could hold them."""
     if column.kind is not Kind.FLOAT:
-        return _likeness(column) > 0
+        return _identifier_score(column) > 0
     if _is_named_as_identifier(column):
         return True
     # pandas turns integers into floats if one of them is missing.
@@ -378,7 +379,7 @@ def _may_identify(column: Column) -> bool:
     return len(set(present)) == len(present) > 1 and all(value.is_integer() for value in present)
 
 
-def _likeness(column: Column) -> int:
+def _identifier_score(column: Column) -> int:
     """Rate how like identifiers a column is: 2 for rising integers, 1 for distinct ones, and otherwise 0."""
     if column.kind is not Kind.INTEGER:
         return 0
@@ -394,8 +395,8 @@ def _likeness(column: Column) -> int:
 def _stands_apart(columns: Sequence[Column], data: list[int]) -> bool:
     """Tell whether the first data column is more like identifiers than most of the next few are."""
     first = columns[data[0]]
-    likeness = _likeness(first)
-    if not likeness or len(first.sample()) < _MIN_ROWS_TO_DOUBT_BY_PLACE:
+    score = _identifier_score(first)
+    if not score or len(first.sample()) < _MIN_ROWS_TO_DOUBT_BY_PLACE:
         return False
     neighbours = data[1 : 1 + _NEIGHBOURS_COMPARED]
-    return 2 * sum(_likeness(columns[position]) < likeness for position in neighbours) > len(neighbours)
+    return 2 * sum(_identifier_score(columns[position]) < score for position in neighbours) > len(neighbours)

@@ -71,6 +71,7 @@ class DatasetSource(MemberSource):
         dense = into if into.flags.c_contiguous else np.empty(box.shape, self.dtype)
         # HDF5 matches the parts of a complex number by their field names, so use the dataset's own type.
         target = dense.view(dataset.dtype.newbyteorder("="))
+        # A vector is the matrix's one row, so it takes only the slice of columns.
         dataset.read_direct(target if dataset.ndim == 2 else target[0], box.slices[-dataset.ndim :])
         if dense is not into:
             into[...] = dense

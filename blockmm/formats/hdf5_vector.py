@@ -54,6 +54,7 @@ def plain_chunk_offsets(dataset: Any) -> Array | None:
         return None
     if dataset.dtype.kind not in "iuf" or not dataset.dtype.isnative:
         return None
+    # An unusual HDF5 type, such as a 12-bit integer, has a NumPy type whose bytes differ from its own.
     if dataset.id.get_type() != sys.modules["h5py"].h5t.py_create(dataset.dtype, logical=True):
         return None
     (chunk_length,) = dataset.chunks
@@ -67,4 +68,5 @@ def plain_chunk_offsets(dataset: Any) -> Array | None:
         offsets[chunk.chunk_offset[0] // chunk_length] = chunk.byte_offset
 
     dataset.id.chunk_iter(note)
+    # A chunk that was never written keeps the offset 0, and only HDF5 knows its fill value.
     return offsets if offsets.all() else None

@@ -96,7 +96,7 @@ def _parse_label_column(row_labels: Any) -> str | int | Literal[False] | None:
 
 
 def _parse_labels(option: str, labels: Any) -> Labels | None:
-    """Copy the labels that the user gave as a sequence. False gives those of a side that has none."""
+    """Copy the labels that the user gave as a sequence. False means that the side has no labels."""
     if labels is None:
         return None
     if labels is False:

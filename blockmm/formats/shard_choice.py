@@ -58,6 +58,7 @@ def _choose_by_shape(name: str, groups: list[list[Path]], open_one: Opener) -> l
     tall = [path for path, matrix in matrices.items() if matrix.sides[0] != 1]
     core = family if is_numbered else tall or list(matrices)
     _require_no_damaged_shard(failures, core)
+    # Such shards are joined side by side, so they are judged by their transposes.
     if plink.are_split_by_variant([matrices[path] for path in core]):
         matrices = {path: matrix.T for path, matrix in matrices.items()}
 
@@ -159,6 +160,7 @@ def _merged_copy(
     tallest = max(further, key=heights.__getitem__, default=None)
     if tallest is None or not heights[tallest]:
         return None
+    # A copy is as tall as the core, or as all the other files together.
     if heights[tallest] not in (core_height, core_height + further_height - heights[tallest]):
         return None
     # The copy may be in another order, or in a narrower type.
@@ -179,6 +181,7 @@ def _first_row(matrix: Matrix) -> Array:
 def _require_no_backup(name: str, matrices: dict[Path, Matrix]) -> None:
     """Refuse a file such as "part-3 (1).npy" or "x.npy.bak": another's name and more, with the same shape."""
     by_name = {path.name: path for path in matrices}
+    # A numbered stem counts as a name too, since "part-3 (1).npy" does not begin with "part-3.npy".
     by_name |= {stem(path): path for path in matrices if stem(path)[-1:].isdigit()}
     for path, matrix in matrices.items():
         for separator in re.finditer(r"[\W_]", stem(path)):

@@ -92,11 +92,12 @@ class SparseSource(Sparse):
         """Work out how many rows are worth reading together, and what a read holds for each of them."""
         rows, width = (max(side, 1) for side in self.shape)
         self.stored_per_row = max(1, ceil_div(self._stored_count, rows))
-        # The least that a read may hold is one full row, and the least that it decodes is a chunk of `data`.
+        # Any read may hold a row without zeros, and decodes a whole chunk of `data`. So it may as well take
+        # as many average rows as have that many entries.
         height = ceil_div(max(width, self._data.layout.chunk[1]), self.stored_per_row)
         self.min_rows = max(1, min(height, _MAX_CHUNK_ENTRIES // width, rows))
         # A value and its index are held as read, and again once their columns are picked, which takes a
-        # position, a new index and a mask. The last block's may still be held as well.
+        # position (8 bytes), a new index (4) and a mask (1). The previous block's are the third copy.
         bytes_per_stored = 3 * (self.dtype.itemsize + max(self._indices.dtype.itemsize, 4)) + 8 + 4 + 1
         bytes_per_stored += max(vector.layout.scratch_per_entry for vector in self.children)
         least_bytes = max(self.min_rows * self.stored_per_row, width) * bytes_per_stored
@@ -111,6 +112,7 @@ class SparseSource(Sparse):
 
     def sparse_blocks(self, selection: Selection) -> Iterator[tuple[range, SparseBlock]]:
         starts, stops = self._locate(selection.rows)
+        # This is the indptr that the selected rows would have as a matrix of their own.
         pointers = np.concatenate([[0], np.cumsum(stops - starts)])
         # Where the rows are fuller than usual, fewer are taken at once, to keep within the declared memory.
         max_stored = min(MAX_STORED_AT_ONCE, max(len(starts), self.min_rows) * self.stored_per_row)
@@ -153,9 +155,9 @@ class SparseSource(Sparse):
         stretches = list(
             map(range, starts[np.append(0, breaks + 1)].tolist(), stops[np.append(breaks, -1)].tolist())
         )
-        return _read_stretches(self._data, stretches, max_stored), _read_stretches(
-            self._indices, stretches, max_stored
-        )
+        values = _read_stretches(self._data, stretches, max_stored)
+        indices = _read_stretches(self._indices, stretches, max_stored)
+        return values, indices
 
     def _damage(self, cause: str) -> StorageError:
         return StorageError(f"{self.name} is a damaged sparse matrix, since {cause}: {_REMEDY}")

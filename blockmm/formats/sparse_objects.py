@@ -20,7 +20,7 @@ def open_object(source: Any, request: Request) -> Matrix:
     if hasattr(source, "obs_names"):
         return _open_anndata(source, name, request)
     request.require_no_key(name)
-    if hasattr(source, "group"):
+    if hasattr(source, "group"):  # A backed `X` wraps the HDF5 or zarr group that holds it.
         return open_as_asked(source.group, Request())
     return _open_scipy(source, name)
 

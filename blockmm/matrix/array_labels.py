@@ -41,8 +41,10 @@ def remembered_labels(array: Any) -> list[Labels] | None:
     if known is None:
         return None
     if known.stride is None:
+        # A zarr array has no views, so the axis keeps its number.
         matches = [axis == known.number for axis in range(array.ndim)]
     else:
+        # A view may move the axis, which is whole and in order only if it has its length and its stride.
         matches = [
             axis == (known.length, known.stride) for axis in zip(array.shape, array.strides, strict=True)
         ]

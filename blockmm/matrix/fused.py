@@ -103,7 +103,7 @@ def _record(transform: Transform, value: Symbol, numbers: Iterator[int]) -> Symb
         result = value.astype(transform.dtype)
         filler = math.nan
     else:
-        # They meet only whole matrices, so it does not matter along which side they are said to vary.
+        # `BY_ROW` may be the wrong side. That is harmless, since each step with them varies by entry anyway.
         mean, scale = (recorder.input(next(numbers), FLOAT64, Varies.BY_ROW) for _ in range(2))
         result = ((value.astype(FLOAT64) - mean) / scale).astype(transform.dtype)
         filler = 0.0

@@ -44,7 +44,7 @@ def layout_of_selection(source: Source, selection: Selection) -> StorageLayout:
     layout = source.layout
     if selection.box:
         return layout
-    # There is the rectangle, what is picked along one side of it, and what is picked along both.
+    # Three copies are held: the rectangle, what is picked along one of its sides, and then along both.
     copy_bytes = 3 * source.dtype.itemsize
     # The least that is read is one chunk, which at worst has as many rows or columns as entries.
     sorting_bytes = ceil_div(_SORTING_BYTES, min(layout.chunk))
@@ -87,7 +87,7 @@ def gather(source: Source, selection: Selection, into: Array) -> None:
 
 
 def _runs_of_columns(source: Source, columns: Positions, entries: int) -> Iterator[_Run]:
-    """Merge columns into runs, of which one row of chunks has at most `entries`."""
+    """Merge columns into runs, each so narrow that a rectangle one chunk tall has at most `entries`."""
     layout = source.layout
     height, width = layout.chunk
     max_gap = 0 if layout.medium == "chunks" else _BYTES_PER_PARTIAL_ROW // source.dtype.itemsize
@@ -102,7 +102,7 @@ def _runs_of_columns(source: Source, columns: Positions, entries: int) -> Iterat
 
 
 def _runs_of_rows(source: Source, rows: Positions, width: int, entries: int) -> Iterator[_Run]:
-    """Merge rows into runs that have at most `entries` in so many columns."""
+    """Merge rows into runs, each so short that a rectangle of this `width` has at most `entries`."""
     layout = source.layout
     if layout.medium == "chunks":
         # Whole chunks are decoded, and a run of columns may begin and end within one.
@@ -118,7 +118,8 @@ def _runs_of_rows(source: Source, rows: Positions, width: int, entries: int) -> 
 def _runs(positions: Positions, chunk: int, max_gap: int, max_span: int) -> Iterator[_Run]:
     """Sort positions into runs that skip at most `max_gap` chunks of `chunk` positions each.
 
-    A run ends wherever a multiple of `max_span` does, which is first rounded to whole chunks.
+    No run crosses a multiple of `max_span`, which is first rounded to whole chunks, so that no chunk is split
+    between two runs.
     """
     max_span = max(1, max_span // chunk) * chunk
     if isinstance(positions, range):

@@ -100,7 +100,7 @@ def _check_mask(mask: Any, mask_length: int, length: int, labels: Labels, side: 
     """Refuse a mask of another length than its side, or one whose own labels come in another order."""
     if mask_length != length:
         raise InputError(f"the mask has {mask_length:,} entries, and {side} number {length:,}")
-    # Statistics of a side without labels are numbered, and sorting them shows in those numbers.
+    # A side without labels is numbered as its statistics are, so that a mask from sorted ones is refused.
     ours = labels if labels.load else Labels(lambda: range(length), labels.dimension, are_positions=True)
     theirs = labels_of_statistic(mask, length)
     if theirs.load:
@@ -130,6 +130,7 @@ def _find_labels(wanted: Array, labels: Labels, side: str) -> Array:
     found: dict[str, int | None] = {}
     start = 0
     for piece in labels.pieces():
+        # The first piece shows whether the labels are dates, which decides how the wanted ones are spelt.
         if not names:
             names = as_text(_comparable_with(piece, wanted, side))
             found = dict.fromkeys(names)

@@ -102,6 +102,7 @@ class _Operands:
         self._require_broadcasts(shape)
         self._check_labels(other, shape)
         number = len(self.arrays) + len(self.matrices)
+        # A whole matrix stays lazy. One row or column is small, and is copied like an array.
         if isinstance(other, LazyMatrix) and len(shape) == 2 and 1 not in shape:
             self.matrices[number] = other
             return self.recorder.input(number, other.view.dtype, Varies.BY_ENTRY)

@@ -138,11 +138,13 @@ class Combined(Preparable):
         return self.function.resident_bytes
 
     def prepare(self, memory: int) -> int:
+        """Do nothing. This class is `Preparable` only so that the budget counts its `resident_bytes`."""
         return 0
 
     def read(self, box: Box, into: Array) -> None:
-        first = into if self.function.works_in_place else None
-        inputs = {number: part.read(box, None if number else first) for number, part in self.parts.items()}
+        # The first matrix is read straight into the result if it has the same type, which saves a buffer.
+        buffers = {0: into} if self.function.works_in_place else {}
+        inputs = {number: part.read(box, buffers.get(number)) for number, part in self.parts.items()}
         self.function.evaluate(inputs | self.function.operands_for(Selection(*box)), into)
 
     @property

@@ -70,6 +70,7 @@ class Moments(NamedTuple):
 
 def bytes_per_line(dtype: DType, wanted: Wanted) -> int:
     """Return the memory that an `Accumulator` takes for each line."""
+    # The means and the squares are always kept. The counts, the units and the tallies are optional.
     arrays = 2 + wanted.skips_entries + (dtype == FLOAT64) + wanted.has_tallies * len(Tallies._fields)
     return int(arrays) * FLOAT64.itemsize
 
@@ -121,7 +122,7 @@ class Accumulator:
 
 
 def _in_unit(moments: Moments, ratio: Array) -> tuple[Array, Array]:
-    """Return the means and the squares in another unit, of which the present one is `ratio` times."""
+    """Return the means and the squares in a new unit. `ratio` is the old unit divided by the new one."""
     return moments.mean * ratio, moments.squares * (ratio * ratio)
 
 

@@ -24,15 +24,18 @@ class _Rows:
         self.stored = np.diff(indptr)
 
     def reduce(self, operation: np.ufunc, values: Array, if_empty: float) -> Array:
+        """Combine each line's values by `operation`. A line without values gets `if_empty`."""
         results = np.full(len(self.stored), if_empty)
         has_values = self.stored > 0
         results[has_values] = operation.reduceat(values, self._indptr[:-1][has_values])
         return results
 
     def spread(self, per_line: Array) -> Array:
+        """Return, for each stored value, the number that `per_line` has for its line."""
         return np.repeat(per_line, self.stored)
 
     def only(self, mask: Array) -> "_Rows":
+        """Return the same rows with only the values for which `mask` is true."""
         return _Rows(np.searchsorted(np.flatnonzero(mask), self._indptr))
 
 
@@ -44,14 +47,17 @@ class _Columns:
         self.stored = np.bincount(self._indices, minlength=width)
 
     def reduce(self, operation: np.ufunc, values: Array, if_empty: float) -> Array:
+        """Combine each line's values by `operation`. A line without values gets `if_empty`."""
         results = np.full(len(self.stored), if_empty)
         operation.at(results, self._indices, values)
         return results
 
     def spread(self, per_line: Array) -> Array:
+        """Return, for each stored value, the number that `per_line` has for its line."""
         return per_line.take(self._indices, mode="wrap")
 
     def only(self, mask: Array) -> "_Columns":
+        """Return the same columns with only the values for which `mask` is true."""
         return _Columns(self._indices[mask], len(self.stored))
 
 

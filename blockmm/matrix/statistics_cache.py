@@ -35,7 +35,10 @@ _entries: WeakKeyDictionary[Source, dict[Hashable, _Entry]] = WeakKeyDictionary(
 
 
 class CacheSlot:
-    """The place of one kind of statistics of one view."""
+    """The place in the cache for one `kind` of statistics of one view.
+
+    Try `recall` first. If that gives None, call `note_content`, then read the view, and `keep` the result.
+    """
 
     def __init__(self, view: Source, kind: Hashable) -> None:
         view = _uncopied(view)
@@ -118,6 +121,7 @@ class MomentsCache:
         self._lines = part[1 - wanted.axis]
         # `describe` leaves NaN out whether or not it is the marker.
         marker = None if wanted.missing is None or math.isnan(wanted.missing) else wanted.missing
+        # The key has the entries within each line, but not the lines, so that any subset of those finds it.
         self._slot = CacheSlot(whole, (wanted.axis, part[wanted.axis], marker))
 
     def recall(self) -> Recalled | None:
@@ -138,7 +142,7 @@ class MomentsCache:
 
 
 def _split_off_last_subset(view: Source) -> tuple[Source, Selection]:
-    """Return all the results of a view's last transform, or else its source, and the part that it has."""
+    """Return the view as it would be without its last subset of rows and columns, and that subset."""
     if not isinstance(view, View):
         return view, Selection.of(view.shape)
     if not view.transforms:

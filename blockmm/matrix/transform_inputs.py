@@ -10,7 +10,7 @@ from blockmm.matrix.view import view_of
 
 
 def input_of_transform(matrix: Matrix, number: int) -> Source:
-    """Return all that the transform with this number is given, or the view if there is no such one."""
+    """Return the entries that enter `matrix.transforms[number]`. One past the last gives the whole view."""
     if number == len(matrix.transforms):
         return matrix.view
     domain = matrix.transforms[number].domain
@@ -22,6 +22,7 @@ def with_input_of_transform(matrix: Matrix, number: int, source: Source) -> Matr
     selection = Selection.of(source.shape)
     transforms = tuple(map(copy.copy, matrix.transforms[number:]))
     subsets = matrix.subsets[number:]
+    # A domain is in the source's positions, so each must now be counted within the copy.
     for transform, subset in zip(transforms, subsets, strict=True):
         transform.domain = selection
         selection = selection.pick(subset)

@@ -56,7 +56,7 @@ class ReproducibleSum:
 
 
 def _kept_bins(dtype: DType) -> int:
-    """Count the bins that hold more bits of the largest term than its type has. The top one may hold none."""
+    """Return how many bins keep all the bits of the largest term, even if the top one has next to none."""
     return 2 if np.finfo(dtype).nmant < _BIN_BITS else 3
 
 
@@ -64,6 +64,7 @@ def _add(terms: Array, top_bins: Array, digits: Array) -> None:
     """Add float64 terms, which are overwritten, to the digits, whose top bins are raised if need be."""
     # These are the six high bits of the exponent. Zero is in the lowest bin, and Inf and NaN in the highest.
     bins = (terms.view(np.int64) >> 57).astype(np.uint8) & (_BIN_COUNT - 1)
+    # Where a term lies above the top bin, shift the digits down a bin at a time. The lowest drop out.
     for step in range(len(digits)):
         is_raised = bins > top_bins + step
         if not is_raised.any():
@@ -73,6 +74,7 @@ def _add(terms: Array, top_bins: Array, digits: Array) -> None:
         np.copyto(digits[0], 0, where=is_raised)
     np.maximum(top_bins, bins, out=top_bins)
 
+    # Cut each term into whole digits from the top bin down, carrying the remainder to the next bin.
     terms *= _SCALES.take(top_bins)
     for totals in digits:
         digit = np.rint(terms)
