@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from blockmm.errors import StorageError, storage_errors
+from blockmm.errors import StorageError, log, storage_errors
 from blockmm.formats.arrow_files import ParquetFile, TableFile
 from blockmm.formats.files import MemberSource, digest
 from blockmm.formats.rounding import notify_of_rounding, would_be_rounded
@@ -172,5 +172,12 @@ def in_logical_order(matrix: Matrix, arrow_type: Any) -> Matrix:
     permutation = getattr(arrow_type, "permutation", None)
     if not permutation:
         return matrix
+    if list(np.argsort(permutation)) != list(permutation):
+        log.warning(
+            "%s has tensors whose axes are permuted by %s, and is read as Arrow's specification says, though "
+            "pyarrow may have written the inverse: to be sure, store np.ascontiguousarray(tensors)",
+            matrix.view.name,
+            permutation,
+        )
     stored_columns = np.arange(matrix.shape[1]).reshape(arrow_type.shape)
     return matrix[:, stored_columns.transpose(permutation).ravel()]

@@ -249,7 +249,7 @@ def test_a_footer_that_outgrows_the_budget_is_refused_with_one_that_works(tmp_pa
 
 
 @pytest.mark.parametrize("permutation", [(0, 1, 2), (0, 2, 1), (2, 0, 1)])
-def test_tensors_with_permuted_axes_are_flattened_in_their_logical_order(permutation, tmp_path):
+def test_tensors_with_permuted_axes_are_flattened_in_their_logical_order(permutation, tmp_path, caplog):
     stored = np.arange(48.0).reshape(2, 2, 3, 4)
     tensor_type = pa.fixed_shape_tensor(pa.float64(), stored.shape[1:], permutation=permutation)
     lists = pa.FixedSizeListArray.from_arrays(stored.ravel(), 24)
@@ -258,6 +258,7 @@ def test_tensors_with_permuted_axes_are_flattened_in_their_logical_order(permuta
     pq.write_table(table, tmp_path / "t.parquet")
     expected = [each.transpose(permutation).ravel() for each in stored]
     assert np.array_equal(open_matrix(tensors), expected)
+    assert ("may have written the inverse" in caplog.text) == (permutation == (2, 0, 1))
     assert np.array_equal(open_matrix(table["t"]), expected)
     for source in (table, tmp_path / "t.parquet"):
         matrix = open_matrix(source)
