@@ -242,7 +242,6 @@ class _Run:
         The runtime calls `heartbeat` now and then, to journal finished work and to report the multiply-adds
         done.
         """
-        counts = self._timeline.tally.counts
         total, done = _total_and_finished_work(product, plan, checkpoint.history)
         with reporting(self._options.progress, total, done) as report:
 
@@ -252,7 +251,13 @@ class _Run:
 
             self._runtime.compute(product, plan, writer, checkpoint, self._timeline, heartbeat)
         checkpoint.flush(at_any_cost=True)
-        if anomalies := {anomaly for anomaly in Anomaly if counts[anomaly]}:
+        self._warn_of(product, self._anomalies_of_tiles())
+
+    def _anomalies_of_tiles(self) -> set[Anomaly]:
+        return {anomaly for anomaly in Anomaly if self._timeline.tally.counts[anomaly]}
+
+    def _warn_of(self, product: Product, anomalies: set[Anomaly]) -> None:
+        if anomalies:
             for notice in self._runtime.call(anomaly_notices, product, anomalies):
                 log.warning("%s", notice)
 
@@ -267,10 +272,12 @@ class _Run:
         claim = product.claim(plan.step_depth) if self._options.verify else None
         provenance = product.provenance(self._job.key, plan.step_depth)
         try:
-            self._runtime.call(_finalize, product, writer, claim, provenance, manifest)
+            anomalies = self._runtime.call(_finalize, product, writer, claim, provenance, manifest)
         except VerificationError as error:
             _record_wrong_entries(error, product, checkpoint)
             raise
+        # A writer that adds up its totals only at the end may meet an overflow that no tile has met.
+        self._warn_of(product, anomalies - self._anomalies_of_tiles())
 
     def _checked_manifest(self, checkpoint: Checkpoint) -> list[ManifestEntry]:
         """Return the manifest of all finished work, once its files have been seen to be still there."""
@@ -351,8 +358,11 @@ def _finalize(
     claim: Claim | None,
     provenance: Provenance,
     manifest: list[ManifestEntry],
-) -> None:
-    """Bring the result into its final form, verify it against `claim` if given, and write its metadata."""
+) -> set[Anomaly]:
+    """Bring the result into its final form, verify it against `claim` if given, and write its metadata.
+
+    Return the anomalies that the writer has met, since on a worker it is only a copy of the caller's.
+    """
     destination = product.form.destination
     manifest = manifest + writer.assemble(manifest)
     if claim:
@@ -364,3 +374,4 @@ def _finalize(
     # Labels that fit are read from the inputs only once, for both the file and the returned result.
     pack_labels(product.labels, budget)
     destination.finalize(writer.arrays, provenance, manifest, product.labels)
+    return writer.anomalies

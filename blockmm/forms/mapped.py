@@ -328,13 +328,19 @@ class MappedWriter(Writer):
 
     def commit(self, box: Box) -> list[Finished]:
         finished = self._inner.commit(box)
+        self._collect_anomalies()
+        return finished
+
+    def assemble(self, finished: list[ManifestEntry]) -> list[ManifestEntry]:
+        manifest = self._inner.assemble(finished)
+        self._collect_anomalies()
+        return manifest
+
+    def _collect_anomalies(self) -> None:
+        """Take over the inner writer's anomalies, and put any Inf or NaN down to the map if there is one."""
         anomalies = self._inner.anomalies.copy()
         if Anomaly.NOT_FINITE in anomalies and not self._form.is_identity:
             anomalies.remove(Anomaly.NOT_FINITE)
             if not self._form.entry_map.chooses(np.isinf):
                 anomalies.add(Anomaly.MAP_NOT_FINITE)
         self.anomalies |= anomalies
-        return finished
-
-    def assemble(self, finished: list[ManifestEntry]) -> list[ManifestEntry]:
-        return self._inner.assemble(finished)

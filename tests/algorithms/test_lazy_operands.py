@@ -239,3 +239,11 @@ def test_a_result_can_be_verified_afterwards(is_plain):
         wrong[1, 1] += 0.1
         with pytest.raises(blockmm.VerificationError):
             blockmm.verify(*operands, wrong, alpha=2)
+
+
+@both_kinds
+@pytest.mark.parametrize(("alpha", "words"), [(1e38, "Inf or NaN"), (1e-50, "too small")])
+def test_totals_that_leave_their_range_give_one_notice(notices, is_symmetric, alpha, words):
+    lazy, values = kernel(is_symmetric)
+    blockmm.matmul(lazy, np.ones(values.shape[1], np.float32), alpha=alpha, tile=TILE)
+    assert notices().count(words) == 1
