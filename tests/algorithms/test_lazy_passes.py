@@ -199,3 +199,14 @@ def test_standardize_takes_the_statistics_that_describe_left(monkeypatch):
     monkeypatch.setattr("blockmm.matrix.statistics.take_moments", lambda *_: pytest.fail("measured again"))
     entries = gaussian(cdist(X, Y))
     assert relative_error(np.asarray(lazy.standardize()), (entries - entries.mean(0)) / entries.std(0)) < 1e-4
+
+
+@pytest.mark.parametrize(("offset", "scale"), [(1000, 1), (0, 1e25)], ids=["terms cancel", "scales cancel"])
+def test_the_explained_variance_of_a_plain_product_survives_cancellation(offset, scale):
+    a, b = normal((40, 6), 1), normal((6, 30), 2)
+    a[:, :2] += offset
+    b[0], b[1] = 3.3, -3.3
+    a, b = a / np.float32(scale), b * np.float32(scale)
+    squares = np.linalg.svd(a.astype(float) @ b, compute_uv=False) ** 2
+    found = blockmm.svd(blockmm.open_matrix(a) @ blockmm.open_matrix(b), k=3)
+    np.testing.assert_allclose(found.explained_variance_ratio, squares[:3] / squares.sum(), rtol=1e-3)

@@ -13,7 +13,7 @@ from blockmm.matrix.matrix import Matrix
 from blockmm.planning.fused_passes import ChainedPassPlan
 from blockmm.runtime.base import Heartbeat, Passes
 from blockmm.runtime.timeline import Timeline
-from blockmm.util.dtypes import Array
+from blockmm.util.dtypes import Array, double_of
 from blockmm.util.geometry import cut
 
 
@@ -32,6 +32,7 @@ class Factor(NamedTuple):
         return self.passes.run("backward" if self.is_transposed else "forward", block, heartbeat=heartbeat)
 
     def adjoint_times(self, block: Array, heartbeat: Heartbeat) -> Array:
+        """Return Aᴴ V as conj(Aᵀ conj(V)), so that only thin matrices are conjugated."""
         return self.T.times(block.conj(), heartbeat).conj()
 
     def gram(self, block: Array, heartbeat: Heartbeat) -> Array:
@@ -93,9 +94,11 @@ class ChainedPasses(Passes):
         return left.passes.run("forward", shared, rows, heartbeat)
 
     def _sum_of_squares(self, model: Array, heartbeat: Heartbeat) -> float:
-        """Return the product's squared norm, from passes with blocks like `model`.
+        """Return the product's squared norm, from passes over unit vectors, in blocks as wide as `model`.
 
-        It is the trace of Aᴴ A B Bᴴ. Where the product has fewer columns than A, they are summed instead.
+        It is the trace of Aᴴ A B Bᴴ, which takes a unit vector for each column of A. Where the product has
+        fewer columns than that, their own squares are summed instead. The vectors are in double precision,
+        since Aᴴ A and B Bᴴ square both the factors' range and any cancellation between their terms.
         """
         left, right = self._left, self._right
         depth = left.passes.matrix.sides[0 if left.is_transposed else 1]
@@ -103,13 +106,13 @@ class ChainedPasses(Passes):
         length = min(depth, width)
         total = 0.0
         for lines in cut(range(length), model.shape[1]):
-            units = np.eye(length, len(lines), -lines.start, model.dtype)
+            units = np.eye(length, len(lines), -lines.start, double_of(model.dtype))
             if depth > width:
                 first = second = self.run("forward", units, None, heartbeat)
             else:
                 first = left.gram(units, heartbeat)
                 second = right.T.gram(units, heartbeat).conj()
-            total += float(np.vdot(first.astype(np.result_type(first, np.float64)), second).real)
+            total += float(np.vdot(first.astype(double_of(first.dtype), copy=False), second).real)
         return total
 
     def close(self) -> None:
