@@ -116,9 +116,9 @@ class Scanning(Prologue):
         """Return a prepared panel in the type of the sums, and stored by lines, which are quick to gather."""
         values = prepared.values
         dtype = torch_dtype(self.arithmetic.accumulator_dtype)
-        if values.dtype == dtype and is_row_major(values):
+        if values.dtype == dtype and (values.is_contiguous() if values.is_cpu else is_row_major(values)):
             return values
-        return scratch.take(tuple(values.shape), dtype).copy_(values)
+        return scratch.dense(tuple(values.shape), dtype).copy_(values)
 
     def slack_of_step(self, a: Tensor, b: Tensor, scratch: Arena) -> float | None:
         """Bound how far `step` and rescoring may differ for panels from `vectors`. This waits for the device.

@@ -12,6 +12,7 @@ from blockmm.devices.base import true_positions
 from blockmm.kernels.normalising import Standardization
 from blockmm.kernels.panels import Panel, PanelPair
 from blockmm.kernels.tensors import bands
+from blockmm.util.quiet import ignoring_warnings
 
 # Vectors of these types are summed in float32. Integers are summed in float64, which is exact.
 _SINGLE_PRECISION = {torch.float32, torch.float16, torch.bfloat16}
@@ -23,11 +24,25 @@ _RANGE_SHIFT = 2.0**600
 
 def pair_products(a: Tensor, b: Tensor, rows: Tensor, columns: Tensor, max_entries: int) -> Tensor:
     """Return a[row] · b[column] for each pair, working on `max_entries` numbers or one pair at a time."""
+    if a.is_cpu:
+        return _sampled_product(a, b, rows, columns)
     sums = torch.empty(len(rows), dtype=a.dtype, device=a.device)
     for batch in bands(len(rows), max(1, max_entries // a.shape[1])):
         terms = a.index_select(0, rows[batch]).mul_(b.index_select(0, columns[batch]))
         torch.sum(terms, 1, out=sums[batch])
     return sums
+
+
+def _sampled_product(a: Tensor, b: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """Multiply the pairs where they lie in contiguous matrices, four times as fast as from copies."""
+    sorted_rows, order = rows.sort()
+    row_starts = torch.searchsorted(sorted_rows, torch.arange(len(a) + 1))
+    sums = torch.zeros(len(rows), dtype=a.dtype)
+    with ignoring_warnings():  # torch says that its sparse tensors are in beta.
+        pattern = torch.sparse_csr_tensor(
+            row_starts, columns[order], sums, (len(a), len(b)), check_invariants=False
+        )
+        return sums.index_copy_(0, order, torch.sparse.sampled_addmm(pattern, a, b.T).values())
 
 
 def pair_distances(

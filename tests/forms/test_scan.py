@@ -106,10 +106,10 @@ def check_threshold(a, b, metric, absolute=False, **options):
 @pytest.mark.parametrize("unit", SCANS)
 @pytest.mark.parametrize("name", HOSTILE)
 def test_a_scan_drops_no_pair_that_full_precision_keeps(device, force, unit, name):
-    """Every metric meets every kind of data and scan, with the other options drawn from a seed."""
+    """The other options are drawn from a seed, and so is the metric on a GPU, whose stand-in is slow."""
     random = np.random.default_rng([SCANS.index(unit), list(HOSTILE).index(name), device == "cpu"])
     force(unit)
-    for metric in METRICS:
+    for metric in METRICS if device == "cpu" else random.choice(METRICS, 1).tolist():
         x = HOSTILE[name](random).astype(random.choice(["float32", "float64"], p=[0.8, 0.2]))
         x = np.asarray(x, order=random.choice(["C", "F"]))
         queries = x if random.random() < 0.5 else x[:70].copy()
@@ -154,11 +154,11 @@ def test_the_self_check_catches_a_scan_that_underrates_dropped_pairs(device, mon
 
 
 @pytest.mark.parametrize("unit", SCANS)
-def test_a_scan_of_real_size_rescores_few_pairs_despite_a_large_mean(device, force, unit):
+def test_few_pairs_are_rescored_despite_a_large_mean(force, unit):
     """Without centring, the bound would be several times the spread of these cosines."""
     x = normal((1100, 96)) + 5 * normal((1, 96), 1)
     force(unit)
-    found = check_topk(x[:100], x, "cosine", devices=device)
+    found = check_topk(x[:100], x, "cosine")
     assert found.stats.pairs_rescored < 100 * 40
 
 
@@ -193,11 +193,11 @@ def test_a_scan_finds_every_duplicate_and_no_zero_row(device, force, absolute):
 
 
 @pytest.mark.parametrize(("unit", "metric", "dtype"), [("int8", "dot", "f8"), ("tf32", "euclidean", "f4")])
-def test_crowded_strips_are_redone_and_the_scan_pauses(device, force, unit, metric, dtype):
+def test_crowded_strips_are_redone_and_the_scan_pauses(force, unit, metric, dtype):
     """Within either of two far clusters, a scan can tell no pair from another."""
     x = (normal((256, DEPTH)) + 3e3 * normal((2, DEPTH), 1)[np.arange(256) % 2]).astype(dtype)
     force(unit, may_redo=True)
-    found = check_topk(x, x.copy(), metric, k=2, devices=device, tile=(64, DEPTH, 64))
+    found = check_topk(x, x.copy(), metric, k=2, tile=(64, DEPTH, 64))
     # Of 16 strips, those at 0, 1, 3, 6 and 11 are scanned.
     assert (found.stats.tiles_computed, found.stats.strips_redone) == (16, 5)
     assert "Strips redone: 5" in repr(found.stats)

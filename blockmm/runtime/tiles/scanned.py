@@ -113,7 +113,7 @@ class Scanned(Fused):
 
     @property
     def _is_lifted(self) -> bool:
-        """Whether the prepared vectors have further columns, as those for distances do."""
+        """Whether the prepared vectors have further columns, which add a term for each line."""
         return self._vectors[0].shape[1] > len(self.tile.depth)
 
     def _prepare_vectors(self) -> None:
