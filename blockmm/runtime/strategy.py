@@ -33,6 +33,8 @@ from blockmm.util.units import format_bytes, format_seconds, round_up_bytes
 _MIN_SHARE_SAVED_BY_SCAN = 0.1
 _MIN_SECONDS_SAVED_BY_SCAN = 0.02
 
+_MIN_GAIN_SECONDS = 0.1  # Planning all of C beside a triangle pays only if it could save so much.
+
 
 class Choice(NamedTuple):
     """A product as it is to be computed, and its plan."""
@@ -141,7 +143,7 @@ def _plan_triangular_if_faster(product: Product, runtime: Runtime, history: Hist
         plan = _plan_or_shortfall(triangular, runtime, history, verify)
         if isinstance(plan, Plan):
             # What is held may have left too little for the tiles, or take longer to keep than is saved.
-            is_slow = not product.forced_tile and _is_far_from_floor(plan)
+            is_slow = not product.forced_tile and _is_far_from_floor(plan, margin=_MIN_GAIN_SECONDS)
             if holds_more and (is_slow or 2 * triangular.held_bytes(budget) > budget):
                 whole = _plan_or_shortfall(product, runtime, history, verify)
                 if isinstance(whole, Plan) and whole.seconds < plan.seconds:
@@ -222,16 +224,16 @@ def _plan_or_shortfall(
     return _Shortfall(budget, needed, hint)
 
 
-def _is_far_from_floor(plan: Plan, min_seconds: float = 0.1) -> bool:
+def _is_far_from_floor(plan: Plan, min_seconds: float = 0, margin: float = 0) -> bool:
     """Tell whether a plan takes `min_seconds`, and another could take half as long, start-up aside.
 
-    The *floor* is the time with unlimited memory and no overheads. A cluster's plan has none, and is judged
-    by its length alone.
+    The *floor* is the time with unlimited memory and no overheads. The plan must exceed twice that by
+    `margin`. A cluster's plan has no floor, and is judged by its length alone.
     """
     if not isinstance(plan, LocalPlan):
-        return plan.seconds >= min_seconds
+        return plan.seconds >= max(min_seconds, margin)
     floor = floor_seconds(plan.problem, plan.machine)
-    return plan.seconds - plan.machine.startup_seconds >= max(min_seconds, 2 * floor)
+    return plan.seconds - plan.machine.startup_seconds >= max(min_seconds, 2 * floor + margin)
 
 
 def _advise_more_memory(product: Product, runtime: Runtime, plan: Plan, verify: bool) -> str:
