@@ -30,6 +30,7 @@ GROUP_WIDTH = 64  # A *group* is this many neighbouring entries of a row, which 
 _AMPLE_EXAMINED = 1 << 19
 _AMPLE_DOWNLOADED = 1 << 17
 _CPU_CACHE_ENTRIES = 1 << 18
+_CPU_CORNER_SIDE = 256  # A CPU fills a rectangle many times as fast as it fills through a mask.
 
 
 class Capacity(NamedTuple):
@@ -301,7 +302,10 @@ def above_diagonal(strip: Strip, blank: float, capacity: Capacity) -> Strip:
     rows, columns = strip.box
     shift = rows.start - columns.start  # Row i of the strip keeps the columns from i + shift on.
     # The bands are low enough for the mask of a band's corner to fit the filter's memory.
-    for band in bands(len(rows), math.isqrt(4 * capacity.examined)):
+    height = math.isqrt(4 * capacity.examined)
+    if strip.sums.is_cpu:
+        height = min(height, _CPU_CORNER_SIDE)
+    for band in bands(len(rows), height):
         # The columns before `left` lie below the diagonal in all these rows, and the diagonal crosses the
         # corner from `left` to `right`.
         left, right = (max(0, min(len(columns), row + shift)) for row in (band.start, band.stop - 1))
