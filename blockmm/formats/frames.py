@@ -46,7 +46,7 @@ def open_object(table: Any, request: Request) -> Matrix:
         else:
             arrow_type = table.type
         table = table.to_pandas()
-    row_labels = _labels(table.index) if hasattr(table, "index") else Labels()
+    row_labels = labels_in_index(table.index) if hasattr(table, "index") else Labels()
     if not hasattr(table, "columns"):
         matrix = ndarray.open_object(_values(table, name), request, name)
         return in_logical_order(matrix, arrow_type).labelled(row_labels, Labels())
@@ -73,7 +73,7 @@ def open_object(table: Any, request: Request) -> Matrix:
             raise no_data_refusal(name, columns)
         numeric = table if len(data) == width else _select(table, data)
         values = _side_by_side(numeric, [columns[position] for position in data], name)
-        column_labels = _labels(numeric.columns)
+        column_labels = labels_in_index(numeric.columns)
 
     if label is not None and label < width:
         row_labels = _column_as_labels(_column(table, label))
@@ -136,7 +136,7 @@ def _is_numpy_number(dtype: object) -> bool:
     return isinstance(dtype, np.dtype) and dtype.kind in "biufc"
 
 
-def _labels(index: Any) -> Labels:
+def labels_in_index(index: Any) -> Labels:
     """Return the labels in a pandas index, or in polars's list of column names."""
     if isinstance(index, list):
         # polars makes up these names for the columns of an array.

@@ -125,3 +125,14 @@ def test_save_reads_on_every_core(monkeypatch):
     )
     np.testing.assert_array_equal(result, values)
     assert told[-1] == (1200, 1200)
+
+
+@pytest.mark.parametrize("kind", [pandas.Series, pandas.DataFrame])
+def test_pandas_labels_in_another_order_get_a_notice(notices, kind):
+    values, vector = small_integers((5, 3), float), np.arange(3.0)
+    x = blockmm.open_matrix(pandas.DataFrame(values, columns=list("abc")))
+    for index in (list("abc"), None):
+        x @ kind(vector, index)
+    assert "position" not in notices()
+    np.testing.assert_array_equal(np.ravel(x @ kind(vector, list("cba"))), values @ vector)
+    assert notices().count("same labels in another order") == 1
