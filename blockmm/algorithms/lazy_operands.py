@@ -27,11 +27,11 @@ MAX_THIN_WIDTH = 256
 
 def is_lazy_product(operand: object) -> bool:
     """Tell whether an operand is a matrix that has to multiply others whenever it is read."""
-    return isinstance(operand, Matrix) and _multiplies(operand.view)
+    return isinstance(operand, Matrix) and _contains_product(operand.view)
 
 
-def _multiplies(source: Source) -> bool:
-    return isinstance(source, ProductSource) or any(map(_multiplies, source.children))
+def _contains_product(source: Source) -> bool:
+    return isinstance(source, ProductSource) or any(map(_contains_product, source.children))
 
 
 def reassociated(factors: Iterable[Matrix]) -> Iterator[Matrix]:

@@ -57,7 +57,11 @@ def selecting_product(a: object, b: object, out: object, options: Options, form:
 def product_of_one(
     matrix: Matrix, out: object, options: Options, form: MakeForm, is_selection: bool
 ) -> Product:
-    """Return the product whose form gets one matrix's entries. `is_selection` says that it ranks them."""
+    """Return the product whose form gets one matrix's entries. `is_selection` says that it ranks them.
+
+    A lazy product without a map is just the product of its operands, and one with a map is fused with the
+    form. Any other matrix is read by the host, and reaches the form beside a product of zeros.
+    """
     if options.transpose_b or options.metric != "dot":
         raise InputError("metric and transpose_b are for two operands: give b, or use x.pairwise(metric=…)")
     if matrix.is_vector:

@@ -62,7 +62,7 @@ def stored_if_quicker(
 
 
 def _place(matrix: Matrix, runtime: Runtime, options: Options, columns: int) -> Scratch | str | None:
-    """Plan the passes that would compute a lazy product, and ask the rule where to store it instead."""
+    """Return where to store a lazy product: in "memory", in a folder, or None if passes should compute it."""
     parts = parts_for_passes(matrix)
     # A cluster's workers share no place to store it, and a plain product's passes never compute it.
     if not isinstance(runtime, LocalRuntime) or not parts or parts.is_plain:

@@ -23,7 +23,7 @@ from blockmm.forms.dense import DenseForm
 from blockmm.forms.needs import Needs
 from blockmm.forms.row_bands import RowBandWriter
 from blockmm.kernels.libraries import torch_gemm
-from blockmm.kernels.switches import tf32_setting
+from blockmm.kernels.switches import without_tf32
 from blockmm.kernels.tensors import is_row_major
 from blockmm.matrix.matrix import Matrix
 from blockmm.planning.coverage import ALL_OF_C, Coverage
@@ -117,13 +117,12 @@ class ContractionForm(Form):
         """
         assert strip.side_input is not None
         weights = strip.side_input.view(-1, self.weights.sides[1])
-        with tf32_setting(False):
+        with without_tf32(strip.sums):
             if strip.coverage.is_triangular:
                 shares = _shares_of_both_sides(strip.sums, strip.box, weights)
             else:
-                shares = _multiply(
-                    strip.sums, weights, weights.new_empty((len(strip.sums), weights.shape[1]))
-                )
+                shares = weights.new_empty((len(strip.sums), weights.shape[1]))
+                _multiply(strip.sums, weights, shares)
         yield (shares,)
 
     def result(self, outcome: Outcome, arrays: dict[str, Any]) -> Outcome:
@@ -147,7 +146,10 @@ class ContractionForm(Form):
 
 
 def _shares_of_both_sides(values: Tensor, box: Box, weights: Tensor) -> Tensor:
-    """Multiply a strip and its transpose by their weights, leaving out what lies below K's diagonal."""
+    """Multiply a strip and its transpose by their weights, leaving out what lies below K's diagonal.
+
+    Return the share of its rows above that of its columns. The strip's `values` are overwritten.
+    """
     height, width = box.shape
     column_weights, row_weights = weights[:width], weights[width:]
     shares = weights.new_empty((height + width, weights.shape[1]))
@@ -156,23 +158,23 @@ def _shares_of_both_sides(values: Tensor, box: Box, weights: Tensor) -> Tensor:
     shares[height : height + skipped].zero_()
     values = values[:, skipped:]
     offset = box.rows.start - box.columns.start - skipped  # of K's diagonal, as torch numbers them
-    is_crossed = offset > -height
-    if is_crossed:
+    meets_diagonal = offset > -height
+    if meets_diagonal:
         values[:, : height + offset].triu_(offset)
     _multiply(values, column_weights[skipped:], shares[:height])
-    if is_crossed:
-        values.diagonal(offset).zero_()  # It has now been counted.
+    if meets_diagonal:
+        values.diagonal(offset).zero_()  # The rows' share has counted it, and it has no mirror image.
     _multiply(values.T, row_weights, shares[height + skipped :])
     return shares
 
 
-def _multiply(values: Tensor, weights: Tensor, out: Tensor) -> Tensor:
+def _multiply(values: Tensor, weights: Tensor, out: Tensor) -> None:
     """Fill `out` with the product of a strip, or of its transpose, and its weights."""
     if values.is_cpu and not is_row_major(values):
         # A CPU's library is quicker with the large matrix as it is stored, and on the right.
-        return out.copy_(torch.mm(weights.T, values.T).T)
-    torch_gemm(out, values, weights, False)
-    return out
+        out.copy_(torch.mm(weights.T, values.T).T)
+    else:
+        torch_gemm(out, values, weights, accumulate=False)
 
 
 class ContractionNeeds(Needs):
@@ -235,6 +237,7 @@ class ContractionNeeds(Needs):
     def stored_bytes(self, chunks: Chunks) -> int:
         """Include the shares that a triangle's tiles log, if those are as high as the chunks."""
         rows = self.sides[0]
+        # A triangle of n bands has n (n + 1) / 2 tiles, and each logs two bands: n + 1 copies of the result.
         copies = ceil_div(rows, chunks[0]) + 1 if self._has_both_sides and not self.chunks else 0
         return super().stored_bytes(chunks) + copies * rows * self._row_bytes
 
@@ -320,6 +323,7 @@ class ContractionWriter(RowBandWriter[ReproducibleSum]):
         return super().commit(box)
 
     def _add(self, rows: range, share: Array) -> None:
+        """Add a share to the totals of the bands that its rows touch."""
         for total, in_band, in_share in self.states(rows):
             total.add(in_band.start, share[in_share])
 
@@ -351,6 +355,7 @@ class SymmetricContractionWriter(ContractionWriter):
         return super().put(box, parts)
 
     def commit(self, box: Box) -> list[Finished]:
+        """Add a tile's shares to the totals, and log them, since no band is complete until all tiles are."""
         tile = self._tile
         assert tile.column_share is not None
         shares = np.concatenate([*tile.row_shares, tile.column_share])

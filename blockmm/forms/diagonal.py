@@ -62,6 +62,7 @@ class Diagonal:
 
 
 def _at(positions: Positions, index: Array | int) -> Array:
+    """Return `positions[index]`, without making an array of a range."""
     return np.add(index, positions.start) if isinstance(positions, range) else positions.array[index]
 
 

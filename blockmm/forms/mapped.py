@@ -132,8 +132,10 @@ class MappedForm(Form):
         return spans, start
 
     def epilogue(self, strip: Strip) -> Iterator[tuple[Tensor, ...]]:
+        """Score and map a strip, and yield what the inner form makes of those entries."""
         operands, side_input = self._unpack(strip)
         if self.map_of_sums and strip.sums.dtype == torch_dtype(self.sums.dtype):
+            # The map takes the squared scores, so only the sums that cancelled need to be mended.
             assert self.scoring.rescoring
             mend_entries(strip, self.sums, self.scoring.rescoring)
             expression, entries = self.map_of_sums, strip.sums
@@ -231,6 +233,7 @@ class MappedNeeds(Needs):
         if expression.dtype != form.sums.dtype:
             total += 2 * rows * columns * self.item_bytes  # One strip is stored while the next is made.
         if form.inner.sums.nan_is_mask and self.is_selective:
+            # A selection copies some rows at a time, to find their maxima without the NaNs.
             total += min(rows * columns, NAN_FREE_ENTRIES + 64 * max(rows, columns)) * self.item_bytes
         return total
 

@@ -26,7 +26,7 @@ from blockmm.util.dtypes import FLOAT64, Array
 from blockmm.util.geometry import Box
 
 _FIGURES = 4 + len(Tallies._fields)  # for each row: its count, mean, squares and unit, and its tallies
-_PASSES = 12  # over a piece in float64
+_PASSES_OVER_MEMORY = 12  # that `_figures_of_rows` makes over a piece in float64
 _PIECE_BYTES_PER_ENTRY = 8 + 8 + 1  # its values, a temporary and a mask
 _VECTORS = 16  # that are alive at once, each with a float64 for every row of a piece
 _PIECE_ENTRIES_ON_GPU = 1 << 24  # where a further launch costs more than the cache would save
@@ -48,11 +48,14 @@ class _MomentsNeeds(Needs):
         return 0
 
     def epilogue_seconds(self, rows: int, columns: int, lane: Processor) -> float:
-        return _PASSES * rows * columns * FLOAT64.itemsize / lane.traits.memory_rate
+        return _PASSES_OVER_MEMORY * rows * columns * FLOAT64.itemsize / lane.traits.memory_rate
 
 
 class _MomentsWriter(Writer):
-    """Merges the strips' moments into the form's accumulator, in the order in which they arrive."""
+    """Merges the strips' moments into the form's accumulator, in the order in which they arrive.
+
+    It need not wait for a tile to be committed: a strip leaves in one part, and so is put exactly once.
+    """
 
     def __init__(self, form: "MomentsForm", setup: WriterSetup) -> None:
         super().__init__(form, setup)
@@ -104,7 +107,10 @@ class MomentsForm(Form):
 
 
 def _figures_of_rows(piece: Tensor, has_units: bool) -> Tensor:
-    """Return the fields of `Moments` and then of `Tallies` for each row of a piece. NaN is left out."""
+    """Return the fields of `Moments` and then of `Tallies` for each row of a piece. NaN is left out.
+
+    With `has_units`, a row is first divided by a power of two near its peak, lest its squares overflow.
+    """
     values = piece.to(torch.float64, copy=True, memory_format=torch.contiguous_format)
     spare = torch.empty_like(values)
     is_nan = values.isnan()
@@ -112,6 +118,7 @@ def _figures_of_rows(piece: Tensor, has_units: bool) -> Tensor:
     nans = spare.copy_(is_nan).sum(1)
     count = values.shape[1] - nans
     is_empty = count == 0
+    # NaN becomes the infinity that cannot win. The other two arguments keep true infinities as they are.
     minimum = torch.nan_to_num(values, math.inf, math.inf, -math.inf, out=spare).amin(1)
     maximum = torch.nan_to_num(values, -math.inf, math.inf, -math.inf, out=spare).amax(1)
     minimum.masked_fill_(is_empty, math.nan)

@@ -40,6 +40,7 @@ def torch_agrees(expression: Expression) -> bool:
 
 
 def _agrees_on(node: Node, taken: list[DType]) -> bool:
+    """Tell whether torch computes one node as NumPy does, for arguments of the types `taken`."""
     if node.operation == "astype":
         return _converts_alike(taken[0], node.dtype)
     # The arguments have one type, but for the condition of `where`, which comes first.
@@ -50,6 +51,7 @@ def _agrees_on(node: Node, taken: list[DType]) -> bool:
 
 
 def _converts_alike(source: DType, target: DType) -> bool:
+    """Tell whether torch, on any device, converts every value between two types as NumPy does."""
     if "c" in (source.kind, target.kind):
         return False
     if target.kind in "iu":
@@ -90,6 +92,7 @@ def _entry_bytes(nodes: list[Node]) -> int:
 def _piece_entries(entries: int, lane: Processor) -> int:
     """Return how many of an output's entries are worked on at a time."""
     traits = lane.traits
+    # A piece leaves half of the cache to its temporaries.
     piece = min(traits.cached_entries // 2, traits.piece_side**2 // 4)
     if not traits.shares_host_memory:
         piece = max(piece, ceil_div(entries, _MAX_PIECES_ON_A_GPU))

@@ -51,6 +51,7 @@ class PanelMap(PanelTransform):
 
     @property
     def parameters(self) -> Array:
+        """The vectors as the rows of one float64 matrix, padded with zeros, which is uploaded at once."""
         longest = max((vector.values.size for vector in self.vectors.values()), default=0)
         rows = np.zeros((len(self.vectors), longest))
         for row, vector in zip(rows, self.vectors.values(), strict=True):
@@ -63,7 +64,10 @@ class PanelMap(PanelTransform):
         return replace(self, vectors=vectors)
 
     def of_lines(self, lines: slice) -> tuple[Self, slice]:
-        # Some vectors may go by line and others by depth, so all the parameters stay.
+        """Return the map for some of a panel's lines, and the columns of the parameters that go with it.
+
+        Those are all of them, since some vectors may go by depth. One that goes by line notes its new start.
+        """
         vectors = {
             number: _Vector(values[lines], start + (lines.start or 0))
             if len(values) > 1

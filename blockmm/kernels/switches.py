@@ -6,7 +6,7 @@ Without this, a user who has switched on TF32 or fp16 sums in torch would silent
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -73,6 +73,14 @@ def tf32_setting(tf32: bool) -> AbstractContextManager[None]:
     It is set for each step and not for the run, since a run started within another may need the opposite.
     """
     return _TF32_SWITCH.hold(tf32, _float32_mode(torch.backends.cuda.matmul, "tf32" if tf32 else "ieee"))
+
+
+def without_tf32(operand: torch.Tensor) -> AbstractContextManager[None]:
+    """Have products on a tensor's device use full float32, whatever precision the run's own steps have.
+
+    A CPU leaves the switch alone, since it would hold up every GPU that wants TF32 while it multiplies.
+    """
+    return nullcontext() if operand.is_cpu else tf32_setting(False)
 
 
 @contextmanager

@@ -40,12 +40,11 @@ class EntryMap:
     def between(self, score_dtype: DType, dtype: DType) -> "EntryMap":
         """Return the same map for scores of another type, and with its results converted to `dtype`."""
         recorder = Recorder()
-        inputs = {
-            number: recorder.input(number, node.dtype if number else score_dtype, node.varies).astype(
-                node.dtype
-            )
-            for number, node in self.expression.inputs.items()
-        }
+        inputs = {}
+        for number, node in self.expression.inputs.items():
+            # Only input 0, the score, arrives in another type than the expression was recorded for.
+            given_dtype = score_dtype if number == 0 else node.dtype
+            inputs[number] = recorder.input(number, given_dtype, node.varies).astype(node.dtype)
         result = inputs[0] if self.is_identity else recorder.replay(self.expression, inputs)
         return replace(self, expression=recorder.finish(result.astype(dtype)))
 

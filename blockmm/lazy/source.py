@@ -81,6 +81,7 @@ class ProductSource(Selective):
         right = rows_of(self._right.T, selection.columns).T
         depth = range(left.sides[1])
         entries = max(selection.area, _MIN_OPERAND_ENTRIES)
+        # A piece of an operand has `side` lines of `step` entries, and a piece of the product is square.
         step = max(1, min(len(depth), 2 * math.isqrt(entries)))
         side = entries // step
         for box in Box.of(selection.shape).cut_on_grid((side, side)):

@@ -66,6 +66,7 @@ class FusedPassPlan(PassPlan):
 
     @property
     def slowdown(self) -> float:
+        """The product is never read, so the shape of its bands cannot make reading slower."""
         return 1.0
 
     def reading_seconds(self, rows: float) -> float:
@@ -152,7 +153,10 @@ def _sides_to_try(problem: Problem, machine: Machine) -> Iterator[int]:
 
 
 def _block_bytes_to_try(problem: Problem, machine: Machine, columns: int) -> list[int]:
-    """Return sizes for a row of the block: a roomy one, the expected one, and the least."""
+    """Return sizes for a row of the block: a roomy one, the expected one, and the least.
+
+    A block that is wider than its buffer takes several passes, each of which computes the product again.
+    """
     lane_bytes = min(machine.host_memory // len(machine.lanes), *(lane.memory for lane in machine.lanes))
     roomy = min(_USUAL_BLOCK_BYTES, lane_bytes // 16 // max(problem.extents[::2]))
     expected = columns * problem.accumulator_bytes
@@ -213,6 +217,7 @@ def _plan_with_tiles(
 
 def slot_bytes(memory: LaneMemory) -> int:
     """Return the size of a device's buffer that can keep a panel of either operand."""
+    # The extra byte keeps the size above 0, since the planner divides by it.
     return round_up(max(memory.slots[side].nbytes for side in SIDES) + 1, ALIGNMENT)
 
 

@@ -25,6 +25,7 @@ from blockmm.util.dtypes import FLOAT64, Array, DType
 
 
 def gram_product(matrix: Matrix, out: object, dtype: DType, options: Options) -> Product:
+    """Return Aᵀ A. Only the precision is taken from `options`, whose others describe the SVD's result."""
     return Product.of(matrix.T, matrix, out, Options(precision=options.precision, dtype=dtype), DenseForm)
 
 

@@ -52,7 +52,10 @@ class FusedPasses(LanePasses):
         options = Options(precision=product.kernel.arithmetic.precision, metric=parts.metric.name)
         form = partial(MappedForm.of, entry_map=parts.entry_map, form=_EntriesForm)
         self._tiled = hardware.fitted(Product.of(parts.a, parts.b, None, options, form))
-        super().__init__(product, hardware, reserved_bytes, lambda _: prepare(self._tiled), timeline, True)
+        # It is the lazy matrix's operands that are read, so they are what must be prepared.
+        super().__init__(
+            product, hardware, reserved_bytes, lambda _: prepare(self._tiled), timeline, keeps=True
+        )
 
     def _plan(self) -> tuple[FusedPassPlan, PanelStore]:
         tiled, hardware = self._tiled, self._hardware
@@ -60,6 +63,7 @@ class FusedPasses(LanePasses):
         machine, access = hardware.describe_for(tiled, self._reserved_bytes + held_bytes)
         # Much of the work is elementwise, which lanes of one thread each do best.
         machine = hardware.ways_to_divide(machine, tiled)[-1]
+        # `PanelStore` reads a file's panels into arrays, and never maps them.
         access = {side: each._replace(can_be_mapped=False) for side, each in access.items()}
         problem = tiled.problem(History(), access)
         is_symmetric = tiled.on_triangle() is not None
@@ -99,6 +103,8 @@ class FusedPasses(LanePasses):
 
 
 class _EntriesNeeds(Needs):
+    """Asks for no memory, since the entries stay where they were computed."""
+
     def scratch_bytes(self, rows: int, columns: int) -> int:
         return 0
 
@@ -107,6 +113,8 @@ class _EntriesNeeds(Needs):
 
 
 class _NoWriter(Writer):
+    """Stores nothing. It exists so that `MappedWriter` can wrap it, and supply the map's operands."""
+
     def put(self, box: Box, parts: tuple[Array, ...]) -> int:
         return 0
 

@@ -19,7 +19,7 @@ from blockmm.forms.base import Strip, Writer
 from blockmm.kernels.base import Kernel
 from blockmm.kernels.engine import Hooks
 from blockmm.kernels.libraries import threads_for
-from blockmm.kernels.switches import tf32_setting
+from blockmm.kernels.switches import without_tf32
 from blockmm.planning.fused_passes import FusedPassPlan, slot_bytes
 from blockmm.product import Product
 from blockmm.runtime.device_lane import DeviceLane, LaneBuffers
@@ -172,15 +172,13 @@ class FusedLane:
         lane.timeline.tile_done(lane.name, tile.check.largest_error)
 
     def _add_strip(self, running: _Running, strip: Strip, is_mirrored: bool) -> None:
+        """Multiply a strip by the block in the pass's direction, and both ways if it is mirrored."""
         job, block, sums = running.job, running.block, running.sums
         rows = within(strip.box.rows, job.rows)
         columns = within(strip.box.columns, self._product.region.columns)
         forward = (sums[rows], block[columns]) if is_mirrored or job.direction == "forward" else None
         backward = (sums[columns], block[rows]) if is_mirrored or job.direction == "backward" else None
-        if strip.sums.is_cpu:
-            running.thin.add(strip.sums, forward, backward)
-            return
-        with tf32_setting(False):
+        with without_tf32(strip.sums):
             running.thin.add(strip.sums, forward, backward)
 
     def _panel(self, side: Side, lines: range, buffers: LaneBuffers) -> Loaded:

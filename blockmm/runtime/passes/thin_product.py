@@ -2,6 +2,9 @@
 
 A *strip* is a rectangle of the product. A *pass* multiplies all of it by the *block*, "forward", or its
 transpose, "backward". A *lane* is one pipeline of work on one device.
+
+The sums stay on the device for a whole pass. `forms/contraction.py` serves a single product that must be able
+to resume, and so downloads what each strip contributes.
 """
 
 import torch
@@ -11,6 +14,9 @@ from blockmm.kernels.engine import Engine
 from blockmm.kernels.tensors import Arena, bands
 from blockmm.planning.memory import ALIGNMENT
 from blockmm.util.geometry import round_up
+
+_NORM_BYTES = 8 + 8  # for a row's norm, and for its square in float64
+_ALIGNMENT_SLACK = 8 * ALIGNMENT  # since each temporary starts at an aligned address
 
 
 class ThinProduct:
@@ -55,8 +61,8 @@ class ThinProduct:
     def _rows_at_once(self, values: Tensor, dtype: torch.dtype) -> int:
         """Return how many of a strip's rows the workspace holds, with their norms and any converted copy."""
         pitch = self._engine.lane.traits.pitch
-        row_bytes = 0 if self.squares is None else 16
+        row_bytes = 0 if self.squares is None else _NORM_BYTES
         if values.dtype != dtype:
             row_bytes += round_up(values.shape[1], pitch) * dtype.itemsize
-        rows = (self._workspace.free_bytes - 8 * ALIGNMENT) // max(1, row_bytes)
+        rows = (self._workspace.free_bytes - _ALIGNMENT_SLACK) // max(1, row_bytes)
         return max(1, rows - rows % pitch)
