@@ -141,10 +141,10 @@ def pick_column(
         chosen = choices[request.choose(name, {key: shape_of(position) for key, position in choices.items()})]
     if columns[chosen].name and [column.name for column in columns].count(columns[chosen].name) > 1:
         request.reading.notify(
-            "%s has several columns %s, of which number %d (from 0) is taken; to take another, rename them",
+            "%s has several columns %s, of which number %s (from 0) is taken; to take another, rename them",
             name,
             _shown(columns, chosen),
-            chosen,
+            str(chosen),
         )
     label = _choose_label(name, columns, identifiers - {chosen}, request)
     return _record_roles(columns, label, [chosen], request)
