@@ -8,6 +8,7 @@ is charged and also done. A GPU's work is only booked ahead: the host sleeps whe
 import bisect
 import ctypes
 import functools
+import math
 import mmap
 import os
 import threading
@@ -31,13 +32,13 @@ from virtual_cuda.rules import (
     uses_tf32,
 )
 from virtual_cuda.runtime import Runtime
+from virtual_cuda.shapes import invent_results
 from virtual_cuda.tensors import (
     VirtualTensor,
     card_of,
     is_transfer,
     map_arguments,
     map_tensors,
-    meta_results,
     tensors_in,
     unwrapped,
 )
@@ -237,7 +238,7 @@ class PacedCuda(Runtime):
     def _run_on_gpu(self, card, func, args, kwargs, tensors):
         """Charge an operation that returns new tensors on a GPU, and do it if it is small."""
         if func.overloadpacket is aten.count_nonzero:
-            results = self._invent_candidate_count(args[0])
+            results = torch.tensor(self.invent_count(args[0]))
         # A gather's indices come from data that does not exist, so they mean nothing.
         elif _are_small(tensors) and func.overloadpacket not in traffic.GATHERS:
             results = _perform(card, func, args, kwargs)
@@ -261,7 +262,7 @@ class PacedCuda(Runtime):
             results = _invented_results(func, args, kwargs)
         return map_tensors(lambda inner: _HostTensor(self, inner, None), results)
 
-    def _invent_candidate_count(self, mask):
+    def invent_count(self, mask):
         """Answer a search's count of a mask with the number of candidates that its strip is to have.
 
         The search first counts the groups that hold a candidate, and then the candidates within those groups.
@@ -269,7 +270,7 @@ class PacedCuda(Runtime):
         """
         if mask.shape[-1] != GROUP_WIDTH:
             self._thread.candidate_count = round(mask.numel() * GROUP_WIDTH * self._candidate_share)
-        return torch.tensor(self._thread.candidate_count)
+        return self._thread.candidate_count
 
     def _charge_host(self, func, tensors):
         """Sleep for a pass over host memory, at the rate of torch's threads or of the memory they share."""
@@ -382,12 +383,12 @@ def _invented_results(func, args, kwargs):
     Small ones hold ones, as ordinary magnitudes, since the host may read them. Large ones take no memory.
     """
 
-    def invent(like):
-        if like.numel() <= _MAX_REAL_ENTRIES:
-            return torch.ones(like.shape, dtype=like.dtype)
-        return _shared_zeros(like.shape, like.dtype)
+    def invent(shape, dtype):
+        if math.prod(shape) <= _MAX_REAL_ENTRIES:
+            return torch.ones(shape, dtype=dtype)
+        return _shared_zeros(shape, dtype)
 
-    return map_tensors(invent, meta_results(func, args, kwargs))
+    return invent_results(func, args, kwargs, invent)
 
 
 @functools.lru_cache(256)

@@ -37,7 +37,7 @@ class Ranking:
         return np.where(loses_ties, just_above, cutoffs)
 
     def merge(self, rows: Array, columns: Array, values: Array, max_entries: int) -> None:
-        """Add entries, whose `rows` are ascending positions in C, sorting about `max_entries` at a time."""
+        """Add distinct entries, whose `rows` are ascending positions in C, about `max_entries` at a time."""
         rows = rows - self.rows.start
         is_good_enough = self._order.scores(values) >= self._cutoffs.take(rows)
         if not is_good_enough.all():
@@ -67,15 +67,20 @@ class Ranking:
         """Sort each row together with its `counts` new `items` from `starts` on, and keep the k best."""
         k = self._k
         table = np.full((len(rows), k + counts.max()), self._format.empty)
-        table[:, :k] = self._items.take(rows, 0)
+        ranked = self._items.take(rows, 0)
+        table[:, :k] = ranked
         # Each new item has a number among those of all these rows, from which its two positions follow.
         first_numbers = counts.cumsum() - counts
         numbers = np.arange(first_numbers[-1] + counts[-1])
         sources = (starts - first_numbers).repeat(counts) + numbers
         places = (np.arange(k, table.size, table.shape[1]) - first_numbers).repeat(counts) + numbers
-        table.put(places, items.take(sources))
+        new_items = items.take(sources)
+        table.put(places, new_items)
 
-        self._drop_repeats(table)
+        # New entries mostly come from columns that their rows have not met, and then none can be a repeat.
+        old_columns, new_columns = self._format.columns(ranked), self._format.columns(new_items)
+        if ((old_columns >= new_columns.min()) & (old_columns <= new_columns.max())).any():
+            self._drop_repeats(table)
         best = self._format.best(table, k)
         self._items[rows] = best
         self._cutoffs[rows] = self._format.scores(best[:, -1])

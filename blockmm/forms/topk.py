@@ -48,6 +48,9 @@ _FIRST_STRIP_COST = 4  # a row's first strip costs as much as this many times k 
 _RESCORING_COST = 2.5  # times that of a candidate that is only ranked
 _SHORT_RANKING = 16  # entries, whose sorting is part of a candidate's cost
 _SORTING_SECONDS = 25e-9  # for each further one
+# The host's time, for which a GPU waits: for each ranking that gains entries, and each cutoff that is sent.
+_MERGING_SECONDS = 150e-9
+_CUTOFF_SECONDS = 15e-9
 
 
 @dataclass(frozen=True, eq=False)
@@ -230,13 +233,20 @@ class TopKNeeds(SelectionNeeds):
         candidates = rows * columns * min(1, candidates_per_row / width) * (2 if self._ranks_columns else 1)
         each = lane.traits.candidate_seconds * (_RESCORING_COST if self.needs_vectors else 1)
 
-        # A ranking is sorted again for each download that has candidates for it. A column has many such.
+        # A ranking is sorted again for each download that has candidates for it. A CPU finds a column's
+        # candidates in the order of the rows, so they may lie in many downloads.
         sorts = min(candidates, rows)
         if self._ranks_columns:
             downloads = math.ceil(candidates / 2 / Capacity.of(rows, columns).downloaded)
+            downloads = downloads if lane.traits.shares_host_memory else 1
             sorts += min(candidates / 2, columns * downloads)
         sorting = sorts * max(0, self._k - _SHORT_RANKING) * _SORTING_SECONDS
-        return super().epilogue_seconds(rows, columns, lane) + candidates * each + sorting
+        seconds = super().epilogue_seconds(rows, columns, lane) + candidates * each + sorting
+        if lane.traits.shares_host_memory:
+            return seconds  # A CPU's time for each candidate includes the host's.
+        # This favours square strips in a triangle, where a flat one merges a few entries into many rankings.
+        cutoffs = rows + columns if self._ranks_columns else rows
+        return seconds + sorts * _MERGING_SECONDS + cutoffs * _CUTOFF_SECONDS
 
 
 class TopKWriter(RowBandWriter[Ranking]):
