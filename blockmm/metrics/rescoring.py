@@ -27,9 +27,12 @@ def pair_products(a: Tensor, b: Tensor, rows: Tensor, columns: Tensor, max_entri
     if a.is_cpu:
         return _sampled_product(a, b, rows, columns)
     sums = torch.empty(len(rows), dtype=a.dtype, device=a.device)
+    # Distances take three float64 copies of `max_entries` numbers, so more fit in the two copies made here.
+    max_entries = max_entries * 3 * 8 // (2 * a.itemsize)
     for batch in bands(len(rows), max(1, max_entries // a.shape[1])):
         terms = a.index_select(0, rows[batch]).mul_(b.index_select(0, columns[batch]))
         torch.sum(terms, 1, out=sums[batch])
+        del terms
     return sums
 
 
