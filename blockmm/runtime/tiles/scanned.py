@@ -6,7 +6,6 @@ than the exact ones. The form's *epilogue* then rescores the few that pass, or f
 has it multiplied again.
 """
 
-from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -17,7 +16,7 @@ from blockmm.forms.base import Strip, StripScan
 from blockmm.kernels.engine import Hooks
 from blockmm.kernels.panels import Panel, PanelPair, PanelStatistics
 from blockmm.kernels.scan import Scan, Scanning
-from blockmm.kernels.switches import tf32_setting
+from blockmm.kernels.switches import without_tf32
 from blockmm.kernels.tensors import Arena
 from blockmm.runtime.tile_check import ScanCheck
 from blockmm.runtime.tiles.sums import Fused, Multiplier, SampledEntries
@@ -155,7 +154,7 @@ class Scanned(Fused):
         self._scanner.note_failure()
         self._lane.timeline.count("strips_redone")
         sums = self._sums_of(box)
-        with nullcontext() if sums.is_cpu else tf32_setting(False):
+        with without_tf32(sums):
             self._multiply(sums, within(box.rows, self.tile.rows), self._skipped_columns(box))
         return sums, self._full_scan(box)
 
