@@ -127,7 +127,7 @@ class Mapped(Prologue):
         )
 
     def describe(self, rows: int, depth: int, columns: int, lane: Processor) -> str:
-        return f"{self.gemm.describe(rows, depth, columns, lane)}, mapped on the device"
+        return f"{self.gemm.describe(rows, depth, columns, lane)}, mapped as it is multiplied"
 
     def error(self, depth: int) -> ErrorBound:
         # The host's check takes its entries from NumPy, whose functions differ a little from the device's.

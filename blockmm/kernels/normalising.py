@@ -138,7 +138,7 @@ class Normalising(Prologue):
         return self.gemm.step_seconds(rows, depth, columns, lane) + copy_seconds
 
     def describe(self, rows: int, depth: int, columns: int, lane: Processor) -> str:
-        return f"{self.gemm.describe(rows, depth, columns, lane)}, normalised on the device"
+        return f"{self.gemm.describe(rows, depth, columns, lane)}, normalised as it is multiplied"
 
     def error(self, depth: int) -> ErrorBound:
         # Each operand is rounded four times on its way, which is as bad as four more terms in the sum.

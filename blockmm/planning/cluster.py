@@ -18,7 +18,7 @@ from blockmm.planning.schedules import cut_into_tiles
 from blockmm.planning.search import make_plan
 from blockmm.util.geometry import Tile, ceil_div, round_up
 from blockmm.util.tuning import TUNING
-from blockmm.util.units import format_bytes, format_seconds, format_shape
+from blockmm.util.units import format_count, format_seconds, format_shape
 
 _MAX_TASKS = 4096
 _TASKS_PER_WORKER = 4  # so that unequal workers finish together
@@ -39,11 +39,11 @@ class ClusterPlan(Plan):
         return cut_into_tiles(self.problem, self.problem.region, self.task)
 
     def __repr__(self) -> str:
-        tasks = f"{sum(1 for _ in self.tiles()):,} tasks of {format_shape(self.task)}"
-        moves = f"reads {format_bytes(self.bytes_read)}, uploads {format_bytes(self.bytes_uploaded)}"
+        tasks = f"{format_count(sum(1 for _ in self.tiles()), 'task')} of {format_shape(self.task)}"
+        workers = format_count(len(self.workers), "worker")
         lines = [
             *(f"operands {remark}" for remark in self.remarks),
-            f"cluster  {tasks} on {len(self.workers)} workers; {moves}, about {format_seconds(self.seconds)}",
+            f"cluster  {tasks} on {workers}; {self.describe_traffic()}; about {format_seconds(self.seconds)}",
             "Each task:",
             repr(self.task_plan),
         ]

@@ -215,6 +215,17 @@ def disk_seconds(problem: Problem, read: float, write: float) -> float:
     return read + write if problem.reads_from_disk else max(read, write)
 
 
+# The stages in the words of a printed plan or summary.
+STAGE_WORDS = {
+    "read": "reading",
+    "stage": "copying in RAM",
+    "upload": "sending to the GPU",
+    "multiply": "multiplying",
+    "download": "fetching from the GPU",
+    "write": "writing",
+}
+
+
 def limiting_stage(seconds: dict[str, float]) -> str:
     """Name the busiest stage. Reading and writing share a disk, so they count together."""
     disk = seconds.get("read", 0) + seconds.get("write", 0)

@@ -80,7 +80,7 @@ def estimate(schedule: Schedule, machine: Machine, lanes: LaneTimes, reading: Re
     stages = {"read": reading.seconds} | lanes.stages
     terms = {
         "time": seconds,
-        "the risk of a slow lane": max(on_lanes + lanes.slow_lane, on_disk) - seconds,
+        "the risk that one GPU or core falls behind": max(on_lanes + lanes.slow_lane, on_disk) - seconds,
         # Counting the first step's reading again favours plans that start sooner.
         "traffic": CONTENTION * (sum(stages.values()) + first_step),
     } | penalties(schedule, seconds)
@@ -144,7 +144,7 @@ def penalties(schedule: Schedule, seconds: float) -> dict[str, float]:
     idle_share = max(0.0, 1 - schedule.tile_count / schedule.lanes)
     tile_seconds = seconds / schedule.waves
     return {
-        "idle lanes": seconds * idle_share,
+        "idle hardware": seconds * idle_share,
         "small chunks": seconds * small_chunk_penalty(schedule.problem, schedule.chunk_count),
         # The run's time is held against it again, times the share by which a tile overruns the limit.
         "long tiles": seconds * max(0.0, tile_seconds / MAX_TILE_SECONDS - 1),

@@ -5,21 +5,22 @@ dimension k. A *patch* is a group of tiles that share the *blocks* in which A an
 is one step, multiplied a *strip* of rows at a time. A *kernel* is the method by which a step is multiplied.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from blockmm.planning.cost import checksum_seconds, disk_seconds
+from blockmm.planning.cost import STAGE_WORDS, checksum_seconds, disk_seconds
 from blockmm.planning.estimate import Estimate
-from blockmm.planning.machine import Machine
+from blockmm.planning.machine import Machine, Processor
 from blockmm.planning.memory import Readers
 from blockmm.planning.problem import Chunks, KernelNeeds, Problem
 from blockmm.planning.reading import Reading
 from blockmm.planning.schedules import LaneShape, Schedule, Tiling
 from blockmm.util.geometry import Tile
-from blockmm.util.units import format_bytes, format_seconds, format_shape
+from blockmm.util.units import format_bytes, format_count, format_seconds, format_shape
 
 _MAX_SHARE_FOR_CHECKSUMS = 0.02  # of a run's time
 
@@ -68,6 +69,15 @@ class Plan(Figures, ABC):
         seconds = checksum_seconds(self.bytes_written, threads=len(self.devices))
         return seconds < _MAX_SHARE_FOR_CHECKSUMS * self.seconds
 
+    def describe_traffic(self) -> str:
+        """Return the bytes that are moved, as a printed plan gives them."""
+        moves = [f"reads {format_bytes(self.bytes_read)}"]
+        if self.bytes_uploaded:
+            moves.append(f"sends {format_bytes(self.bytes_uploaded)} to GPU memory")
+        if self.bytes_written:
+            moves.append(f"writes {format_bytes(self.bytes_written)}")
+        return ", ".join(moves)
+
     @abstractmethod
     def tiles(self) -> Iterator[Tile]:
         """Yield every part of the work once, in order."""
@@ -101,39 +111,65 @@ class LocalPlan(Plan):
         disk = disk_seconds(self.problem, stages["read"], stages["write"])
         return max(disk, *stages.values()) - max(disk, *other_stages.values())
 
+    @property
+    def _gpus(self) -> list[Processor]:
+        return [lane for lane in self.machine.lanes if not lane.traits.shares_host_memory]
+
     def describe_tiles(self) -> str:
         """Return the line of a printed plan that gives the tiles and their schedule."""
         rows, depth, columns = self.tile
-        sizes = f"{self.tile_count:,} of {format_shape((rows, columns))}, in steps of {depth:,} along k"
-        if len(self.lanes) > 1:
-            sizes += f", in patches of {format_shape(self.schedule.patch)}"
-        clauses = [sizes, self.schedule.name]
+        sizes = f"{format_count(self.tile_count, 'piece')} of {format_shape((rows, columns))}"
+        if math.prod(self.schedule.patch) > 1:
+            sizes += f", in groups of {format_shape(self.schedule.patch)}"
+        clauses = [f"{sizes}, summed {format_count(depth, 'term')} at a time"]
+        if self.schedule.is_split_k:
+            clauses.append("the long sums are computed in parts")
+        elif side := self.tiling.shape.stationary:
+            clauses.append(f"{side.upper()} is kept in {'GPU memory' if self._gpus else 'RAM'}")
         if self.tiling.shape.is_fused:
-            clauses.append(f"multiplied and selected from in strips of {self.tiling.shape.strip_rows:,} rows")
+            clauses.append(f"searched {format_count(self.tiling.shape.strip_rows, 'row')} at a time")
         if self.problem.coverage.remark:
             clauses.append(self.problem.coverage.remark)
         return "; ".join(clauses)
+
+    def _describe_hardware(self) -> str:
+        # A GPU that was named twice has two lanes, but counts once.
+        models = Counter({gpu.name: gpu.model for gpu in self._gpus}.values())
+        parts = [f"{count} × {model}" for model, count in models.items()]
+        if not self._gpus:
+            parts.append(f"the CPU, with {format_count(self.machine.cores, 'core')}")
+        elif len(self._gpus) < len(self.machine.lanes):
+            parts.append("the CPU")
+        return ", ".join(parts)
+
+    def _describe_memory(self) -> str:
+        text = f"{format_bytes(self.host_bytes)} of RAM, out of {format_bytes(self.host_budget)} allowed"
+        return f"{text}, and up to {format_bytes(self.device_bytes)} on each GPU" if self._gpus else text
+
+    def _describe_time(self) -> str:
+        stages = ", ".join(
+            f"{STAGE_WORDS[stage]} {format_seconds(seconds)}"
+            for stage, seconds in self.estimate.stage_seconds.items()
+            if seconds
+        )
+        return f"about {format_seconds(self.seconds)}, limited by {STAGE_WORDS[self.limited_by]} ({stages})"
 
     def __repr__(self) -> str:
         problem = self.problem
         rows, columns = self.shape
         depth = len(problem.region.depth)
-        models = Counter(lane.model for lane in self.machine.lanes)
         a, b = self.reading.blocks["a"].shape, self.reading.blocks["b"].shape
-        stages = ", ".join(
-            f"{stage} {format_seconds(time)}" for stage, time in self.estimate.stage_seconds.items()
-        )
         lines = {
             "product": f"({format_shape((rows, depth))}) @ ({format_shape((depth, columns))})",
-            "kernel": problem.kernel.describe(*self.tile, self.machine.fastest),
+            "method": problem.kernel.describe(*self.tile, self.machine.fastest),
             "result": problem.form.describe(self.chunks),
-            "lanes": ", ".join(f"{count} × {model}" for model, count in models.items()),
+            "runs on": self._describe_hardware(),
             "tiles": self.describe_tiles(),
-            "blocks": f"A {format_shape((a.lines, a.depth))}, B {format_shape((b.depth, b.lines))}",
-            "memory": f"{format_bytes(self.host_bytes)} of {format_bytes(self.host_budget)} on the host, "
-            f"{format_bytes(self.device_bytes)} a lane",
-            "moves": f"reads {format_bytes(self.bytes_read)}, uploads {format_bytes(self.bytes_uploaded)}",
-            "time": f"about {format_seconds(self.seconds)}, limited by {self.limited_by} ({stages})",
+            "reading": f"A in blocks of {format_shape((a.lines, a.depth))}, "
+            f"B in blocks of {format_shape((b.depth, b.lines))}",
+            "memory": self._describe_memory(),
+            "traffic": self.describe_traffic(),
+            "time": self._describe_time(),
         }
         if self.decoded_bytes:
             lines["scratch"] = (

@@ -101,11 +101,6 @@ class Schedule:
         self.waves = ceil_div(self.tile_count, lanes)  # A wave is one tile for each lane.
 
     @property
-    def name(self) -> str:
-        """The words for this schedule in a printed plan."""
-        return "C stays on the devices"
-
-    @property
     def chunk_count(self) -> int:
         """The number of files in which the result is stored."""
         region = self.problem.region
@@ -183,10 +178,6 @@ class OperandStationary(Schedule):
     """
 
     @property
-    def name(self) -> str:
-        return f"{self.outer.upper()} stays on the devices"
-
-    @property
     def binds_lanes(self) -> bool:
         # If the stationary operand has several parts, a tile can go only to a lane that holds its part.
         return self.axes[self.outer].tiles > 1
@@ -228,10 +219,6 @@ class SplitK(Schedule):
     """C is one patch. Its ranges of k go to different lanes, and the host adds their sums in index order."""
 
     is_split_k = True
-
-    @property
-    def name(self) -> str:
-        return "k is split"
 
     @property
     def open_splits(self) -> int:

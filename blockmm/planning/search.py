@@ -28,7 +28,7 @@ from blockmm.planning.schedules import OperandStationary, Schedule, SplitK, sche
 from blockmm.planning.strips import result_chunks
 from blockmm.planning.tile_sides import tile_sides
 from blockmm.util.tuning import TUNING
-from blockmm.util.units import format_bytes, format_seconds
+from blockmm.util.units import format_seconds
 
 # A plan replaces the best so far only if it lowers the score by this share, so that near ties are skipped.
 MIN_GAIN = 0.002
@@ -71,8 +71,8 @@ def runners_up(plan: LocalPlan) -> Iterator[str]:
             losses = {term: value - plan.estimate.terms[term] for term, value in rival.estimate.terms.items()}
             term = max(losses, key=losses.__getitem__)
             yield (
-                f"{rival.describe_tiles()}. It would take {format_seconds(rival.seconds)}, read "
-                f"{format_bytes(rival.bytes_read)} and upload {format_bytes(rival.bytes_uploaded)}: "
+                f"{rival.describe_tiles()}. It would take {format_seconds(rival.seconds)} "
+                f"(it {rival.describe_traffic()}): "
                 f"it loses {format_seconds(max(0, losses[term]))} on {term}"
             )
 

@@ -8,6 +8,7 @@ upload.
 """
 
 import json
+import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,10 +17,11 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from blockmm.errors import StorageError, log, quoted, storage_errors
-from blockmm.planning.cost import limiting_stage
-from blockmm.util.units import format_bytes, format_seconds
+from blockmm.planning.cost import STAGE_WORDS, limiting_stage
+from blockmm.util.units import format_bytes, format_count, format_seconds, format_speed
 
 _MIN_SECONDS_FOR_ADVICE = 10
+_MIN_WORK_FOR_SPEED = 10**9  # multiply-adds. A smaller product's time is mostly that of starting.
 # What would speed up a run, by the stage that limited it.
 _REMEDIES = {
     "read": "a faster disk would help, and so would more host_memory if the inputs were read more than once",
@@ -27,7 +29,7 @@ _REMEDIES = {
     "stage": "more cores for each GPU would help, and so would more device_memory",
     "upload": "more device_memory would help, and so would precision='bf16' or 'fp16'",
     "download": "keeping less with topk or threshold would help",
-    "multiply": "more or faster devices would help, and so might a lower precision",
+    "multiply": "more or faster GPUs or cores would help, and so might a lower precision",
 }
 
 
@@ -162,29 +164,42 @@ class Stats:
             return "Nothing was left to compute."
         lines = [self._describe_work(), self._describe_traffic()]
         if self._advice or self.seconds >= _MIN_SECONDS_FOR_ADVICE:
-            lines.append(f"Limited by {self.limited_by}: {self._advice or _REMEDIES[self.limited_by]}.")
+            remedy = self._advice or _REMEDIES[self.limited_by]
+            lines.append(f"Limited by {STAGE_WORDS[self.limited_by]}: {remedy}.")
         return "\n".join(lines)
 
     def _describe_work(self) -> str:
-        tiles = f"{self.tiles_computed:,} tile{'s' if self.tiles_computed > 1 else ''}"
+        tiles = format_count(self.tiles_computed, "tile")
         if self.tiles_resumed:
-            tiles += f" ({self.tiles_resumed:,} more were resumed)"
-        lanes = next(iter(self.devices)) if len(self.devices) == 1 else f"{len(self.devices)} lanes"
-        gflops = 2 * self._tally.counts["work"] / self.seconds / 1e9  # a multiply-add is two operations
-        text = f"Computed {tiles} on {lanes} in {format_seconds(self.seconds)}, at {gflops:,.1f} GFLOP/s."
+            tiles += f" (an earlier run had finished {self.tiles_resumed:,} more)"
+        text = f"Computed {tiles} on {self._describe_hardware()} in {format_seconds(self.seconds)}"
+        work = self._tally.counts["work"]
+        text += f", at {format_speed(work, self.seconds)}." if work >= _MIN_WORK_FOR_SPEED else "."
         if self.strassen_steps:
-            text += f" {self.strassen_steps:,} steps were Strassen's, and {self.classical_steps:,} classical."
-        if self.emulated_pieces or self.native_pieces:
-            text += f" {self.emulated_pieces:,} pieces were emulated, and {self.native_pieces:,} native."
-        if self.pairs_rescored or self.strips_redone:
-            text += f" Pairs rescored: {self.pairs_rescored:,}. Strips redone: {self.strips_redone:,}."
+            steps = format_count(self.strassen_steps + self.classical_steps, "block product")
+            text += f" Strassen's method was used for {self.strassen_steps:,} of {steps}."
+        if pieces := self.emulated_pieces + self.native_pieces:
+            products = format_count(pieces, "block product")
+            text += f" Float64 was emulated for {self.emulated_pieces:,} of {products}."
+        if self.pairs_rescored:
+            text += f" Recomputed {format_count(self.pairs_rescored, 'candidate pair')} in full precision."
+        if self.strips_redone:
+            text += f" Searched {format_count(self.strips_redone, 'block')} of rows again in full precision."
         return text
 
+    def _describe_hardware(self) -> str:
+        """Count the GPUs that took part. One device may have had several lanes, whose names begin alike."""
+        gpus = {match[0] for lane in self.devices if (match := re.match(r".*cuda:\d+", lane))}
+        parts = [format_count(len(gpus), "GPU")] if gpus else []
+        if any("cuda:" not in lane for lane in self.devices):
+            parts.append("the CPU")
+        return " and ".join(parts)
+
     def _describe_traffic(self) -> str:
-        uploaded = f", uploaded {format_bytes(self.bytes_uploaded)}" if self.bytes_uploaded else ""
+        sent = f", sent {format_bytes(self.bytes_uploaded)} to GPU memory" if self.bytes_uploaded else ""
         return (
-            f"Read {format_bytes(self.bytes_read)}{uploaded}, wrote {format_bytes(self.bytes_written)}. "
-            f"Largest sampled error: {self.sampled_error:.1e}."
+            f"Read {format_bytes(self.bytes_read)}{sent}, wrote {format_bytes(self.bytes_written)}. "
+            f"Largest relative error in spot checks: {self.sampled_error:.1e}."
         )
 
 

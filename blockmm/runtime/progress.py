@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 from blockmm.util.turns import progress_callback
-from blockmm.util.units import format_seconds
+from blockmm.util.units import format_seconds, format_speed
 
 _FIRST_LINE_SECONDS = 10
 _LONGEST_SILENCE_SECONDS = 300
@@ -86,7 +86,7 @@ class _Pace:
         outlook = f"{format_seconds(max(1, round(seconds_left)))} left" if seconds_left else "writing"
         if self._counts_entries:
             return f"{rate / 1e6:,.0f} million entries a second, {outlook}"
-        return f"{2 * rate / 1e9:,.0f} GFLOP/s, {outlook}"
+        return f"{format_speed(done, self.seconds)}, {outlook}"
 
 
 class _LogLines:

@@ -1,4 +1,4 @@
-"""Parse and format sizes and durations as people write them."""
+"""Parse and format sizes, counts and durations as people write them."""
 
 import math
 import re
@@ -72,6 +72,21 @@ def format_seconds(seconds: float) -> str:
         if seconds < used_below * 0.9995:
             return f"{seconds / unit_seconds:.3g} {name}"
     return f"{seconds / 86_400:,.1f} days"
+
+
+def format_count(count: int, noun: str, plural: str = "") -> str:
+    """Show a count with its noun, as in "1 tile" or "2,048 tiles"."""
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def format_speed(multiply_adds: float, seconds: float) -> str:
+    """Show a rate of arithmetic to three digits, in the unit that suits it."""
+    rate = 2 * multiply_adds / seconds  # A multiply-add is two operations.
+    for prefix in ("", "k", "M", "G"):
+        if rate < 999.5:
+            return f"{rate:.3g} {prefix}FLOP/s"
+        rate /= 1000
+    return f"{rate:.3g} TFLOP/s" if rate < 999.5 else f"{rate:,.0f} TFLOP/s"
 
 
 def format_shape(shape: tuple[int, ...]) -> str:

@@ -123,7 +123,7 @@ def test_signals_stop_the_run_with_the_journal_sound(name):
     assert process.returncode == (0 if is_ignored else 128 + number), stderr
     if not is_ignored:
         assert "run the same command again" in stderr
-        assert "more were resumed" in blockmm("matmul a.npy b.npy c.zarr").stderr
+        assert "an earlier run had finished" in blockmm("matmul a.npy b.npy c.zarr").stderr
     assert np.array_equal(zarr.load("c.zarr"), expected)
 
 

@@ -218,8 +218,8 @@ def test_a_cpu_beside_a_gpu_maps_its_own_panels(virtual):
 
 def test_a_cpu_maps_as_it_reads():
     y = open_matrix(COUNTS).map(normalised, TOTALS, WEIGHTS)
-    assert "mapped on the device" not in str(blockmm.plan(y, y.T, devices="cpu"))
-    assert "mapped on the device" in str(blockmm.plan(y, y.T, machine="RTX3080"))
+    assert "mapped as it is multiplied" not in str(blockmm.plan(y, y.T, devices="cpu"))
+    assert "mapped as it is multiplied" in str(blockmm.plan(y, y.T, machine="RTX3080"))
 
 
 def test_passes_map_on_any_device(device):
