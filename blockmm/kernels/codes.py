@@ -135,9 +135,15 @@ class Int8Coding(Coding):
         # A GPU's pieces are large, so that their launches are few.
         return _CPU_PIECE_SIDE if lane.traits.is_synchronous else 2 * lane.traits.piece_side
 
+    def _can_hold_sums(self, out: Tensor, lane: Processor) -> bool:
+        """Tell whether a GPU can multiply straight into the memory of `out`, and so needs three launches."""
+        needs_padding = any(side % lane.traits.int8_granule for side in out.shape)
+        return not out.is_cpu and out.is_contiguous() and not needs_padding and 0 < out.numel() < 2**31
+
     def multiply(self, out: Tensor, a: Codes, b: Codes, engine: Engine, scratch: Arena) -> None:
         lane = engine.lane
-        side = self._piece_side(lane)
+        is_in_place = self._can_hold_sums(out, lane)
+        side = max(out.shape) if is_in_place else self._piece_side(lane)
 
         def packed(codes: Codes, lines: slice) -> Tensor:
             return codes.values[lines.start : lines.start + int8.padded(lines.stop - lines.start, lane)]
@@ -153,7 +159,11 @@ class Int8Coding(Coding):
             for columns, right, column_scales, column_offsets in column_bands:
                 engine.hooks.before_product()
                 piece = out[rows, columns]
-                sums = int8.multiply(left, right.T, int8.take_sums(left, right, torch.int32, scratch.rest()))
+                if is_in_place:
+                    sums = out.view(torch.int32)
+                else:
+                    sums = int8.take_sums(left, right, torch.int32, scratch.rest())
+                int8.multiply(left, right.T, sums)
                 if sums.shape != piece.shape:
                     sums = sums[: len(piece), : piece.shape[1]]
                 # A GPU converts as it reads. On a CPU, torch would allocate a converted copy.
