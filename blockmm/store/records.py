@@ -1,4 +1,4 @@
-"""Turns the journal's records into bytes and back. docs/operations.md describes the format.
+"""Turns the journal's records into bytes and back. docs/stored-formats.md describes them.
 
 Every stored name is spelt out here, so that renaming a class or a field elsewhere cannot change the format.
 
