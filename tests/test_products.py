@@ -306,6 +306,26 @@ def write_cells():
     return counts[2:].astype(float)
 
 
+def write_measurements():
+    """Write a table with an incomplete row, a constant column and a gap. Return what should be kept."""
+    table = pandas.DataFrame(normal((60, 21), 13, float)).add_prefix("feature").add_prefix("sample", axis=0)
+    table["feature4"] = 1.5
+    table.iloc[2, :9] = table.iloc[5, 7] = np.nan
+    table.to_csv("measurements.csv")
+    return table.drop(index="sample2", columns="feature4")
+
+
+def write_documents():
+    """Write vectors with ids, in one file and in two. Row 50 repeats row 3, and row 120 is close to row 7."""
+    vectors, ids = normal((200, 32), 14), [f"doc{row}" for row in range(200)]
+    vectors[50] = vectors[3]
+    vectors[120] = vectors[7] + 0.05 * vectors[8]
+    pandas.DataFrame({"id": ids, "embedding": list(vectors)}).to_parquet("documents.parquet")
+    pandas.DataFrame({"id": ids}).to_csv("ids.csv", index=False)
+    saved("vectors", vectors)
+    return vectors
+
+
 def test_the_recipes_in_the_docs():
     from sklearn.cluster import KMeans
     from sklearn.kernel_ridge import KernelRidge
@@ -322,10 +342,23 @@ def test_the_recipes_in_the_docs():
     saved("classes", classes := np.arange(300) % 7)
     saved("assays", assays := np.where(normal((40, 25), 11) > 0.5, np.nan, normal((40, 25), 12)))
     counts = write_cells()
+    measurements = write_measurements()
+    documents = write_documents()
     found = {}
     for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL):
         exec(code, found)
 
+    u, s, vt = np.linalg.svd(((measurements - measurements.mean()) / measurements.std(ddof=0)).fillna(0))
+    scores = pandas.read_csv("scores.csv", index_col=0)
+    assert list(scores.index) == list(measurements.index)
+    assert list(found["loadings"].index) == list(measurements.columns)
+    assert (
+        relative_error(scores.to_numpy() @ found["loadings"].to_numpy().T, u[:, :3] * s[:3] @ vt[:3]) < 1e-6
+    )
+    assert np.allclose(found["explained"], s[:3] ** 2 / (s**2).sum())
+    for table in found["duplicates"], pandas.read_csv("duplicates.csv"), pandas.read_parquet("close.parquet"):
+        assert table[["row", "column"]].to_numpy().tolist() == [["doc3", "doc50"], ["doc7", "doc120"]]
+    assert np.array_equal(np.load("deduplicated.npy"), np.delete(documents, [50, 120], axis=0))
     unit = embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True)
     assert np.array_equal(found["neighbours"].indices, best(product(unit, unit.T), 10, exclude_self=True)[0])
     from_graph = NearestNeighbors(n_neighbors=10, metric="precomputed").fit(found["graph"]).kneighbors()[1]

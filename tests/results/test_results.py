@@ -323,6 +323,7 @@ def test_help_has_an_example_that_parses(name):
 
 def test_the_recipes_for_the_shell():
     vectors, genes = normal((40, 16), 1), pd.DataFrame(normal((12, 30), 2), NAMES).add_prefix("s")
+    vectors[9] = vectors[2] + 0.1 * vectors[5]
     pd.DataFrame({"id": [f"doc{row}" for row in range(40)], "embedding": list(vectors)}).to_parquet(
         "docs.parquet"
     )
@@ -338,6 +339,7 @@ def test_the_recipes_for_the_shell():
     assert pd.read_csv("neighbours.csv").query("rank == 0")["column"].tolist() == [
         f"doc{row}" for row in nearest
     ]
+    assert pd.read_csv("duplicates.csv")[["row", "column"]].to_numpy().tolist() == [["doc2", "doc9"]]
     assert pd.read_csv("edges.csv")[["row", "column"]].to_numpy().tolist() == [["gene d", "gene h"]]
     z = np.nan_to_num((calls - np.nanmean(calls, 0)) / np.nanstd(calls, 0))
     assert np.allclose(
