@@ -1,4 +1,4 @@
-"""Carry out those methods of `Matrix` that run something, as api.py does for the public functions.
+"""Carry out those methods of `Matrix` that run something, as api/ does for the public functions.
 
 `Matrix` lies in a layer below the code that runs things, and reaches this module through `_methods` in
 matrix/matrix.py. Each function takes the matrix first, and any options as a mapping.
@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from blockmm import api
 from blockmm.algorithms import at_operator
 from blockmm.algorithms import describe as describing
 from blockmm.algorithms.convert import convert
 from blockmm.algorithms.one_matrix import product_of_one
+from blockmm.api import products
+from blockmm.api.running import run
 from blockmm.errors import InputError
 from blockmm.formats.opening import open_matrix
 from blockmm.forms.dense import DenseForm
@@ -39,7 +40,7 @@ def save(matrix: Matrix, out: object, keywords: Mapping[str, Any]) -> Any:
     options = Options.parse(keywords)
     if factored(matrix) and not matrix.is_vector:
         form = partial(DenseForm.of, options=options)
-        return api.run(product_of_one(matrix, out, options, form, is_selection=False), options)
+        return run(product_of_one(matrix, out, options, form, is_selection=False), options)
     convert(matrix, os.fsdecode(out), options)
     return open_result(out)
 
@@ -63,4 +64,4 @@ def pairwise(matrix: Matrix, other: object, metric: str) -> Matrix:
 
 def matmul(matrix: Matrix, other: object, *, matrix_is_left: bool) -> Any:
     """Return `matrix @ other` or `other @ matrix`, or NotImplemented."""
-    return at_operator.multiply(matrix, other, api.matmul, matrix_is_left=matrix_is_left)
+    return at_operator.multiply(matrix, other, products.matmul, matrix_is_left=matrix_is_left)

@@ -1,6 +1,6 @@
 """Declare each keyword option once: its default, its parser, its help and the functions that take it.
 
-The public functions in api.py name these options in their signatures, and call `Options.parse` to check
+The public functions in api/ name these options in their signatures, and call `Options.parse` to check
 them. The command line's flags and the functions' docstrings are generated from the same declarations.
 """
 

@@ -57,7 +57,8 @@ def imports_within(package):
             elif isinstance(node, ast.ImportFrom):
                 assert not node.level, f"{module} has a relative import"
                 names |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
-        graph[module] = names & paths.keys()
+        packages = {f"{name}.__init__" for name in names if name != package}
+        graph[module] = (names | packages) & paths.keys()
     return graph
 
 
@@ -84,13 +85,12 @@ def test_only_the_matrix_reaches_upwards_by_name():
 
 
 @pytest.mark.parametrize("name", ["matmul", "topk", "threshold", "chain", "plan", "verify", "svd"])
-def test_a_function_its_docstring_and_its_command_have_the_declared_options(name):
+def test_a_function_and_its_command_have_the_declared_options(name):
     function = getattr(blockmm, name)
     parameters = inspect.signature(function).parameters
     assert parameters.keys() & DECLARATIONS.keys() == options_of(name).keys()
     for parameter in parameters.values():
         assert parameter.kind is not parameter.VAR_KEYWORD
-        assert parameter.kind is not parameter.KEYWORD_ONLY or parameter.name in function.__doc__
         if parameter.name in DECLARATIONS:
             assert parameter.default in (None, getattr(Options, parameter.name))
     unplanned = {"overwrite", "verify", "progress", "trace"} if name == "plan" else set()

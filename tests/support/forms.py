@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blockmm.api import open_runtime
+from blockmm.api.running import open_runtime
 from blockmm.execute import execute
 from blockmm.forms.dense import DenseForm
 from blockmm.forms.threshold import ThresholdForm
