@@ -49,10 +49,18 @@ class _SharedState:
 
 
 class Operator(LinearOperator):  # type: ignore[misc]
-    """A matrix that is multiplied by vectors in passes, and of which as much is kept as the budgets allow.
+    """A scipy `LinearOperator` for a matrix of any size, as `operator` returns it.
 
-    It has what every `LinearOperator` has, and also `gram`, `stats` and `close`. Its `T` and `H` are views
-    that use the same passes, and so the same memory. A product with a tensor gives a tensor.
+    It keeps as much of the matrix as the budgets allow, and each product reads the rest again. It has what
+    every `LinearOperator` has, and also `gram`, `stats` and `close`. Its `T` and `H` are views that share its
+    memory. A product with a tensor gives a tensor.
+
+    Examples
+    --------
+    >>> import blockmm
+    >>> with blockmm.operator(np.array([[1.0, 2.0], [3.0, 4.0]])) as op:
+    ...     print(op @ np.ones(2), op.T @ np.ones(2))
+    [3. 7.] [4. 6.]
     """
 
     def __init__(self, shared: _SharedState, is_transposed: bool = False, is_conjugate: bool = False) -> None:
@@ -86,20 +94,60 @@ class Operator(LinearOperator):  # type: ignore[misc]
         return self._is_transposed != self._shared.are_passes_transposed
 
     def gram(self, v: Any) -> Any:
-        """Return Aᴴ (A v). That takes one read of A if the passes run over its rows, and else two."""
+        """Return Aᴴ (A v), in one read of A where two separate products would take two.
+
+        It does take two for `op.T`, and for a file that is much quicker to read by columns than by rows.
+
+        Parameters
+        ----------
+        v : array or tensor
+            A vector, or a block with one vector in each column.
+
+        Returns
+        -------
+        array or tensor
+            A tensor if `v` is one, and otherwise a NumPy array.
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> with blockmm.operator(np.array([[1.0, 2.0], [3.0, 4.0]])) as op:
+        ...     op.gram(np.ones(2))
+        array([24., 34.])
+        """
         if self._runs_backward:
             return self.H.matmat(self.matmat(v))
         return self._apply("gram", v)
 
     @property
     def stats(self) -> Stats:
-        """The figures of all its products so far, added up."""
+        """The `Stats` of all its products so far, added up.
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> with blockmm.operator(np.array([[1.0, 2.0], [3.0, 4.0]])) as op:
+        ...     product = op @ np.ones(2)
+        ...     op.stats.seconds > 0
+        True
+        """
         live = Stats.of(self._shared.timeline.tally, self._shared.seconds, tiles_resumed=0)
         # `total` copies the tally, so that later products do not change what the caller holds.
         return Stats.total([live])
 
     def close(self) -> None:
-        """Free its memory, its GPUs and its threads, which its transposes share, and write any trace."""
+        """Free its memory, its GPUs and its threads, which its transposes share, and write any trace.
+
+        The end of a `with` block does the same.
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> op = blockmm.operator(np.eye(2))
+        >>> op @ np.ones(2)
+        array([1., 1.])
+        >>> op.close()
+        """
         with self._shared.timeline.traced_to(self._shared.trace), self._shared.copy:
             self._shared.passes.close()
 
@@ -117,11 +165,47 @@ class Operator(LinearOperator):  # type: ignore[misc]
         return matrix.T if self._runs_backward else matrix
 
     def matmat(self, v: Any) -> Any:
-        """Return A v, for a vector or a block of vectors."""
+        """Return A v. `matvec` is the same method.
+
+        Parameters
+        ----------
+        v : array or tensor
+            A vector, or a block with one vector in each column.
+
+        Returns
+        -------
+        array or tensor
+            A tensor if `v` is one, and otherwise a NumPy array.
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> with blockmm.operator(np.array([[1.0, 2.0], [3.0, 4.0]])) as op:
+        ...     op.matmat(np.ones((2, 1))).tolist()
+        [[3.0], [7.0]]
+        """
         return self._apply("backward" if self._runs_backward else "forward", v)
 
     def rmatmat(self, v: Any) -> Any:
-        """Return Aᴴ v, for a vector or a block of vectors."""
+        """Return Aᴴ v. `rmatvec` is the same method.
+
+        Parameters
+        ----------
+        v : array or tensor
+            A vector, or a block with one vector in each column.
+
+        Returns
+        -------
+        array or tensor
+            A tensor if `v` is one, and otherwise a NumPy array.
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> with blockmm.operator(np.array([[1.0, 2.0], [3.0, 4.0]])) as op:
+        ...     op.rmatmat(np.ones((2, 1))).tolist()
+        [[4.0], [6.0]]
+        """
         return self.H.matmat(v)
 
     # scipy's own public methods are replaced too, since they would turn a tensor into an array.
@@ -129,7 +213,25 @@ class Operator(LinearOperator):  # type: ignore[misc]
     rmatvec = _rmatvec = _rmatmat = rmatmat
 
     def dot(self, v: Any) -> Any:
-        """Return A v. With another operator or a scalar, scipy makes a lazy product."""
+        """Return A v, as `op @ v` does.
+
+        Parameters
+        ----------
+        v : array, tensor, LinearOperator or scalar
+            A vector, a block with one vector in each column, or something to compose the operator with.
+
+        Returns
+        -------
+        array, tensor or LinearOperator
+            The product. With another operator or a scalar, it is scipy's lazy product.
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> with blockmm.operator(np.array([[1.0, 2.0], [3.0, 4.0]])) as op:
+        ...     op.dot(np.ones(2))
+        array([3., 7.])
+        """
         return super().dot(v) if isinstance(v, LinearOperator) or np.isscalar(v) else self.matmat(v)
 
     def __rmatmul__(self, v: Any) -> Any:

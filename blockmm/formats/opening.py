@@ -54,19 +54,58 @@ def open_matrix(
     header: int | Literal[False] | None = None,
     encoding: str | None = None,
 ) -> Matrix:
-    """Open a matrix or vector lazily. Only headers are read.
+    """Open a matrix or vector lazily, without loading its entries.
 
-    `source` is a path or URL, "path:name", a folder, glob or list of row shards, or an array of NumPy,
-    torch, zarr, h5py, dask, xarray, pandas, polars or any library whose arrays can be sliced or shared.
-    scipy's sparse arrays and AnnData, in memory or in files, are made dense a block at a time.
-    `key` picks one array of a file or group. `shape`, `dtype`, `offset` (in bytes) and `order` ("C" or
-    "F") describe a headerless file; one side of `shape` may be -1. For an array of three or more
-    axes, `shape` flattens all but the first. Any other source must agree with a `shape` or `dtype`.
+    Every function opens its operands this way. Call it yourself to say how a file is to be read, or to
+    select, transform or describe a matrix before it is used.
 
-    `row_labels` and `column_labels` replace the source's own with a sequence, or with none if False. For a
-    table, `row_labels` may also be the name or number of the column that holds them, and False makes data
-    of every column of numbers. For text, `header` is the line with the columns' names, counted from 0, or
-    False if there is none, and `encoding` is that of the file if it is not UTF-8.
+    Parameters
+    ----------
+    source : path, list or array
+        A path or URL, "path:name", or a folder, glob or list of files that each hold some of the rows. Or an
+        array of NumPy, torch, zarr, h5py, dask, xarray, pandas, polars or any library whose arrays can be
+        sliced or shared. scipy's sparse arrays and AnnData, in memory or in files, are made dense a block at
+        a time.
+    key : str, optional
+        The name of one array in a file or group that has several.
+    shape : int or tuple of int, optional
+        The shape of a headerless file, in which one side may be -1. For an array of three or more axes, it
+        flattens all but the first. Any other source must agree with it.
+    dtype : dtype, optional
+        The type of a headerless file's entries. Any other source must agree with it.
+    offset : int, default 0
+        The number of bytes before a headerless file's first entry.
+    order : {"C", "F"}, default "C"
+        Whether a headerless file is stored row by row, or column by column.
+    row_labels : sequence, str, int or False, optional
+        Labels that replace the source's own, or False for none. For a table it may also be the name or
+        number of the column that holds them, and False makes data of every column of numbers.
+    column_labels : sequence or False, optional
+        Labels that replace the source's own, or False for none.
+    header : int or False, optional
+        The line of a text file that has the columns' names, counted from 0, or False if there is none.
+    encoding : str, optional
+        The encoding of a text file that is not UTF-8, such as "cp1252".
+
+    Returns
+    -------
+    Matrix
+        A lazy matrix, which every function takes. `np.asarray` loads it, if it fits in memory.
+
+    Examples
+    --------
+    >>> import blockmm
+    >>> np.save("x.npy", np.arange(6.0).reshape(3, 2))
+    >>> x = blockmm.open_matrix("x.npy", column_labels=["age", "pay"])
+    >>> np.asarray(x[1:, ["pay"]])
+    array([[3.],
+           [5.]])
+
+    A file without a header needs its shape and type:
+
+    >>> np.arange(6, dtype="float32").tofile("x.bin")
+    >>> blockmm.open_matrix("x.bin", shape=(-1, 2), dtype="float32").shape
+    (3, 2)
     """
     request = request_for(key, shape, dtype, offset, order, row_labels, column_labels, header, encoding)
     matrix = open_as_asked(source, request)

@@ -45,12 +45,27 @@ _ALL = range(-1)  # the default for `rows` and `columns`, which stands for all t
 
 @dataclass(frozen=True, repr=False)
 class Matrix:
-    """A lazy matrix or vector. docs/reference.md lists what is public.
+    """A lazy matrix or vector, as `open_matrix` returns it.
 
+    Brackets, `T`, `conj`, `map`, `standardize` and `pairwise` each give another lazy matrix, and read
+    nothing. The entries are read by `describe`, `save`, `@` with an array, `np.asarray`, and blockmm's
+    functions. Those, and `shape`, `dtype`, `row_labels`, `column_labels`, `mean` and `scale`, are all that is
+    public.
+
+    Notes
+    -----
     It is a flat record. Its entries are the `rows` and `columns` of `source`, after each of the `transforms`
     in turn, and then `transposed` or not. Every operation returns a new record over the same source: a subset
     narrows the rows and columns, `T` flips a flag, and `standardize` appends a transform. Nothing is read
     until the entries are needed, which happens through `view`.
+
+    Examples
+    --------
+    >>> import blockmm
+    >>> counts = blockmm.open_matrix(np.array([[0, 3], [0, 0], [8, 15]]))
+    >>> not_empty = counts[counts.describe(axis=1)["sum"] > 0]
+    >>> np.asarray(not_empty.map(lambda v: np.sqrt(v + 1))).tolist()
+    [[1.0, 2.0], [3.0, 4.0]]
     """
 
     source: Source  # what is stored, before any slicing or transform
@@ -127,10 +142,27 @@ class Matrix:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The numbers of rows and columns, or a tuple of just the length for a vector.
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> blockmm.open_matrix(np.ones((3, 2))).shape
+        (3, 2)
+        """
         return self.view.shape[1:] if self.is_vector else self.sides
 
     @property
     def dtype(self) -> DType:
+        """The NumPy type of the entries, after any `map` or `standardize`.
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> x = blockmm.open_matrix(np.eye(2, dtype=np.int8))
+        >>> x.dtype, x.standardize().dtype
+        (dtype('int8'), dtype('float32'))
+        """
         return self.view.dtype
 
     def __repr__(self) -> str:
@@ -145,12 +177,26 @@ class Matrix:
 
     @property
     def row_labels(self) -> Array | None:
-        """The labels of the rows, or of a vector's entries."""
+        """An array of the labels of the rows, or of a vector's entries. It is None if there are none.
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> blockmm.open_matrix(np.eye(2), row_labels=["ann", "bob"]).row_labels.tolist()
+        ['ann', 'bob']
+        """
         return self.labels[1 if self.is_vector else 0].values
 
     @property
     def column_labels(self) -> Array | None:
-        """The labels of the columns, of which a vector has none."""
+        """An array of the labels of the columns. It is None if there are none, as for any vector.
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> blockmm.open_matrix(np.eye(2), column_labels=["age", "pay"]).column_labels.tolist()
+        ['age', 'pay']
+        """
         return None if self.is_vector else self.labels[1].values
 
     def labelled(self, *axes: Labels) -> "Matrix":
@@ -171,6 +217,14 @@ class Matrix:
 
     @property
     def T(self) -> "Matrix":
+        """The transpose, as a lazy matrix. Nothing is read or copied.
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> blockmm.open_matrix(np.ones((3, 2))).T.shape
+        (2, 3)
+        """
         return self if self.is_vector else replace(self, transposed=not self.transposed)
 
     def two_dimensional(self, as_column: bool = False) -> "Matrix":
@@ -186,6 +240,11 @@ class Matrix:
             One key for the rows, or one for the rows and one for the columns. Each is a slice with any step,
             a boolean mask, or a list or array of positions or of labels, in any order and with repeats.
             Integers are positions, and strings are labels. Two arrays select a rectangle, as `np.ix_` does.
+
+        Returns
+        -------
+        Matrix
+            The lazy subset, which keeps both sides: one row is `x[[3]]`.
 
         Examples
         --------
@@ -246,7 +305,19 @@ class Matrix:
         return replace(self, transforms=(*earlier, transform))
 
     def conj(self) -> "Matrix":
-        """Return the complex conjugate, lazily."""
+        """Return the complex conjugate, lazily.
+
+        Returns
+        -------
+        Matrix
+            The conjugate, or this very matrix if it is real.
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> np.asarray(blockmm.open_matrix(np.array([[1 + 2j, 3 - 4j]])).conj())
+        array([[1.-2.j, 3.+4.j]])
+        """
         if self.dtype.kind != "c":
             return self
         if isinstance(self._last_step, Conjugate):
@@ -263,6 +334,11 @@ class Matrix:
             ufuncs, `np.where`, `np.clip` and `astype`. Types are promoted as in NumPy.
         *others : scalar, array or Matrix
             Further arguments of `f`, which broadcast to this matrix's shape as in NumPy. Arrays are copied.
+
+        Returns
+        -------
+        Matrix
+            The lazy matrix of the function's values.
 
         Examples
         --------
@@ -291,10 +367,38 @@ class Matrix:
         mean: ArrayLike | None = None,
         scale: ArrayLike | None = None,
     ) -> "Matrix":
-        """Return a lazy view of `(x - mean) / scale`, with statistics taken along `axis` as in NumPy.
+        """Return `(x - mean) / scale` as a lazy matrix. The statistics are measured when it is first used.
 
-        Entries equal to `missing`, which may be NaN, and declared fill values count as the mean. `mean` and
-        `scale` are measured unless they are given; False switches either off.
+        Parameters
+        ----------
+        axis : int, default 0
+            0 standardises each column, and 1 each row.
+        missing : float, optional
+            The value that marks a missing entry, which may be NaN. Those entries, and any that the file
+            declares missing, count as the mean.
+        mean : array_like or False, optional
+            What to subtract from each column or row, or False for nothing. By default it is their mean.
+        scale : array_like or False, optional
+            What to divide each column or row by, or False for nothing. By default it is their standard
+            deviation.
+
+        Returns
+        -------
+        Matrix
+            The standardised matrix. Its `mean` and `scale` are the statistics that it uses.
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> z = blockmm.open_matrix(np.array([[1.0, 10.0], [3.0, 30.0]])).standardize()
+        >>> np.asarray(z).tolist()
+        [[-1.0, -1.0], [1.0, 1.0]]
+
+        New rows can be standardised with the same statistics:
+
+        >>> new = blockmm.open_matrix(np.array([[4.0, 20.0]]))
+        >>> np.asarray(new.standardize(mean=z.mean, scale=z.scale)).tolist()
+        [[2.0, 0.0]]
         """
         if isinstance(mean, bool | np.bool_):
             mean = None if mean else 0.0
@@ -380,12 +484,31 @@ class Matrix:
 
     @property
     def mean(self) -> Array:
-        """The mean of each line of a standardised matrix. Asking may read the matrix."""
+        """An array of what `standardize` subtracts from each column or row. Asking may read the matrix.
+
+        Only a standardised matrix has it. For any other, `describe` gives the means.
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> blockmm.open_matrix(np.array([[1.0, 10.0], [3.0, 30.0]])).standardize().mean
+        array([ 2., 20.])
+        """
         return self._labelled_by_line(self._statistics("mean").mean)
 
     @property
     def scale(self) -> Array:
-        """The scale of each line, likewise. It is infinite for a constant line, which so becomes zeros."""
+        """An array of what `standardize` divides each column or row by. Asking may read the matrix.
+
+        Only a standardised matrix has it. It is infinite for a constant column or row, which so becomes
+        zeros.
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> blockmm.open_matrix(np.array([[1.0, 7.0], [5.0, 7.0]])).standardize().scale
+        array([ 2., inf])
+        """
         return self._labelled_by_line(self._statistics("scale").scale)
 
     def _labelled_by_line(self, statistic: Array) -> Array:
@@ -458,7 +581,7 @@ class Matrix:
 
         Parameters
         ----------
-        axis
+        axis : int, default 0
             0 gives a row of statistics for each column, and 1 for each row.
         devices, device_memory, host_memory, progress
             As in `matmul`. Stored entries are summed on the CPU, which is quicker than sending them to a GPU.
@@ -496,7 +619,7 @@ class Matrix:
 
         Parameters
         ----------
-        out
+        out : path
             The path or URL of a zarr array, or a path that ends in .npy.
         devices, device_memory, host_memory, chunks, compressor, zarr_format, overwrite, progress
             As in `matmul`. Stored entries are copied by the CPU, and a lazy product is computed on `devices`.
@@ -521,10 +644,15 @@ class Matrix:
 
         Parameters
         ----------
-        other
+        other : path, array or Matrix, optional
             Whatever `open_matrix` takes, with the same columns. By default it is this matrix.
-        metric
+        metric : str, default "euclidean"
             "euclidean" gives distances, and "dot", "cosine" and "correlation" give similarities.
+
+        Returns
+        -------
+        Matrix
+            The lazy scores, with a row for each row of this matrix and a column for each row of `other`.
 
         Examples
         --------
@@ -536,15 +664,54 @@ class Matrix:
         return scores
 
     def __matmul__(self, other: Any) -> Any:
-        """Return the product with an array, a tensor or a pandas object, streaming this matrix.
+        """Return `self @ other`, streaming this matrix within the default budgets.
 
-        The product with another `Matrix` is a lazy matrix, of the type that `matmul` would give.
+        Use `matmul` to set budgets, keep labels or store the result.
+
+        Parameters
+        ----------
+        other : array, tensor, pandas object or Matrix
+            The right operand, which is a vector or a matrix.
+
+        Returns
+        -------
+        array, tensor, pandas object or Matrix
+            What a NumPy array would give in this matrix's place. The product with another `Matrix` is a lazy
+            matrix, of the type that `matmul` would give.
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> x = blockmm.open_matrix(np.array([[1.0, 2.0], [3.0, 4.0]]))
+        >>> x @ np.ones(2)
+        array([3., 7.])
+        >>> gram = x.T @ x  # Nothing is computed yet.
+        >>> np.asarray(gram).tolist()
+        [[10.0, 14.0], [14.0, 20.0]]
         """
         if isinstance(other, Matrix):
             return _methods().product(self, other)
         return _methods().matmul(self, other, matrix_is_left=True)
 
     def __rmatmul__(self, other: Any) -> Any:
+        """Return `other @ self`, streaming this matrix within the default budgets.
+
+        Parameters
+        ----------
+        other : array or tensor
+            The left operand, which is a vector or a matrix.
+
+        Returns
+        -------
+        array or tensor
+            What a NumPy array would give in this matrix's place.
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> np.ones(2) @ blockmm.open_matrix(np.array([[1.0, 2.0], [3.0, 4.0]]))
+        array([4., 6.])
+        """
         return _methods().matmul(self, other, matrix_is_left=False)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:

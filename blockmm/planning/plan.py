@@ -48,7 +48,30 @@ class Figures:
 
 @dataclass(frozen=True, repr=False)
 class Plan(Figures, ABC):
-    """What `execute.py` needs of any plan, whether it is for one machine or for a cluster."""
+    """What a run will do and what it should cost, on one machine or on a cluster. Print it for a summary.
+
+    Attributes
+    ----------
+    shape, chunks
+        Those of the result.
+    tile, tile_count
+        The result is computed in rectangles called tiles. These are the (rows, depth, columns) that are
+        multiplied at once, and the number of tiles.
+    devices
+        The names of the devices that will compute.
+    host_bytes, device_bytes
+        The memory needed in RAM, and on the device that needs the most.
+    bytes_read, bytes_uploaded, bytes_written
+        The predicted traffic from storage, to the GPUs, and to storage.
+    seconds, limited_by
+        The predicted time, and the kind of work that takes the longest.
+
+    Examples
+    --------
+    >>> import blockmm
+    >>> blockmm.plan("20000x5000:float32", "5000x10000:float32", machine="2xA100").shape
+    (20000, 10000)
+    """
 
     problem: Problem
     tiling: Tiling

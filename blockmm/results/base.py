@@ -34,10 +34,32 @@ class Outcome:
 
     @property
     def row_labels(self) -> Array | None:
+        """An array of the labels of the rows, which come from the inputs. It is None if there are none.
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> people = blockmm.open_matrix(np.eye(2), row_labels=["ann", "bob"])
+        >>> blockmm.matmul(people, np.ones((2, 3))).row_labels.tolist()
+        ['ann', 'bob']
+        """
         return self.labels[0].values
 
     @property
     def column_labels(self) -> Array | None:
+        """An array of the labels of the columns, which come from the inputs. It is None if there are none.
+
+        For `topk` and `threshold` they label all columns of the product, so that `indices` or `columns` can
+        index them.
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> people = blockmm.open_matrix(np.eye(2), row_labels=["ann", "bob"])
+        >>> best = blockmm.topk(np.array([[0.1, 0.9]]), people.T, k=1)
+        >>> best.column_labels[best.indices].tolist()
+        [['bob']]
+        """
         return self.labels[1].values
 
     def __bool__(self) -> bool:

@@ -15,17 +15,42 @@ _LOADED = ("s", "residuals", "explained_variance_ratio", "mean", "scale")
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Factors(Outcome):
-    """The largest singular values of a matrix x and their vectors, so that `x ≈ u * s @ vt`."""
+    """The largest singular values of a matrix x and their vectors, so that `x ≈ u * s @ vt`.
 
-    u: Any  # this and `vt` are lazy zarr arrays if they are stored
+    Attributes
+    ----------
+    u, vt
+        The left singular vectors as columns, and the right ones as rows. They are lazy zarr arrays if they
+        are stored, and `u[:]` loads one.
+    s
+        The singular values, largest first.
+    residuals
+        For each value, how far it and its vectors are from being exact.
+    passes
+        How many times the solver went through the matrix.
+    explained_variance_ratio
+        Each component's share of the sum of the squares of x, which is its variance if x is centred. It is
+        None for factors that were stored without it.
+    mean, scale
+        Those of a standardised x, and otherwise None.
+    plan, stats
+        How the run was planned, and how it went. Both are None for a result from `open_result`.
+
+    Examples
+    --------
+    >>> import blockmm
+    >>> factors = blockmm.svd(np.array([[3.0, 4.0], [6.0, 8.0]]), k=1)
+    >>> (factors.u * factors.s @ factors.vt).round(3).tolist()
+    [[3.0, 4.0], [6.0, 8.0]]
+    """
+
+    u: Any
     s: Array
     vt: Any
-    residuals: Array  # for each value, how far it and its vectors are from being exact
-    passes: int  # how many times the solver went through the matrix
-    # Each component's share of the sum of the squares of x, which is its variance if x is centred. It is None
-    # for factors that were stored without it.
+    residuals: Array
+    passes: int
     explained_variance_ratio: Array | None = None
-    mean: Array | None = None  # this and `scale` are those of a standardised x, and otherwise None
+    mean: Array | None = None
     scale: Array | None = None
 
     @classmethod
@@ -52,7 +77,20 @@ class Factors(Outcome):
         return 1 - int(self.provenance["standardized_axis"])
 
     def to_xarray(self) -> Any:
-        """Return a Dataset of all the arrays, without loading the vectors."""
+        """Return all the arrays as a Dataset, without loading the vectors.
+
+        Returns
+        -------
+        xarray.Dataset
+            Its coordinates are the labels, and the singular values run along the dimension "component".
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> factors = blockmm.svd(np.array([[3.0, 4.0], [6.0, 8.0]]), k=1)
+        >>> factors.to_xarray()["vt"].isel(component=0).values.round(3)
+        array([0.6, 0.8])
+        """
         import xarray
 
         rows, columns = names = axis_names(self.labels)
@@ -69,7 +107,22 @@ class Factors(Outcome):
         return xarray.Dataset(variables, coordinates(self.labels, other_names=(*variables, "component")))
 
     def to_pandas(self) -> Any:
-        """Return a DataFrame of each row's scores, `u * s`."""
+        """Load each row's scores, `u * s`, which are its principal components if x is centred.
+
+        Returns
+        -------
+        pandas.DataFrame
+            It is indexed by the rows' labels, and has a column for each component.
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> factors = blockmm.svd(np.array([[3.0, 4.0], [6.0, 8.0]]), k=1)
+        >>> factors.to_pandas().round(3)
+              0
+        0   5.0
+        1  10.0
+        """
         return self._scores(slice(None))
 
     def corner(self) -> Any:

@@ -26,7 +26,25 @@ from blockmm.store.zarr import members_of
 
 
 def open_result(path: str | os.PathLike[str]) -> Any:
-    """Open the result that a product, a selection or `svd` stored at `path`. It has no plan or stats."""
+    """Open a result that was stored earlier, as the kind of object that its run returned.
+
+    Parameters
+    ----------
+    path : path
+        The path or URL that was the `out` of `matmul`, `chain`, `topk`, `threshold`, `svd` or `Matrix.save`.
+
+    Returns
+    -------
+    Result, TopK, Entries or Factors
+        The result, with its labels. Its `plan` and `stats` are None.
+
+    Examples
+    --------
+    >>> import blockmm
+    >>> _ = blockmm.topk(np.array([[1.0, 5.0, 3.0]]), out="best.zarr", k=2)
+    >>> blockmm.open_result("best.zarr").indices[:].tolist()
+    [[1, 2]]
+    """
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"path is {path!r:.60}: give the path or URL that was a run's out")
     result_store = result_store_at(path)

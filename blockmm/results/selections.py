@@ -87,7 +87,22 @@ class Selected(Outcome, ABC):
         return values
 
     def to_pandas(self) -> Any:
-        """Load the entries into a DataFrame, with a line for each."""
+        """Load the entries into a table, which is a list of neighbours or of edges.
+
+        Returns
+        -------
+        pandas.DataFrame
+            One row for each entry, with the columns row, column and value, and for `topk` also rank. Rows and
+            columns are given by label if they have labels, and otherwise by position.
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> blockmm.topk(np.array([[1.0, 5.0, 3.0]]), k=2).to_pandas()
+           row  column  value  rank
+        0    0       1    5.0     0
+        1    0       2    3.0     1
+        """
         return self._frame(slice(None))
 
     def _frame(self, part: slice) -> Any:
@@ -107,12 +122,27 @@ def _select_labels(labels: Labels, length: int, key: Any) -> Labels:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class TopK(Selected):
-    """The best k entries of each row, best first.
+    """The best k entries of each row, best first, as `topk` returns them.
 
-    `values` and `indices` have k columns, one for each rank.
+    Attributes
+    ----------
+    indices, values
+        Each entry's column in the product, and its value. Both have k columns, one for each rank. They are
+        lazy zarr arrays if they are stored as zarr, and `indices[:]` loads one.
+    shape
+        The shape of the whole product.
+    plan, stats
+        How the run was planned, and how it went. Both are None for a result from `open_result`.
+
+    Examples
+    --------
+    >>> import blockmm
+    >>> best = blockmm.topk(np.array([[1.0, 5.0, 3.0], [9.0, 2.0, 4.0]]), k=2)
+    >>> best.indices.tolist(), best.values.tolist()
+    ([[1, 2], [0, 2]], [[5.0, 3.0], [9.0, 4.0]])
     """
 
-    indices: Any  # each entry's column in the product
+    indices: Any
 
     def list_entries(self, part: slice) -> dict[str, Array]:
         indices = self.indices[part]
@@ -122,7 +152,26 @@ class TopK(Selected):
         return {"row": rows + first_row, "column": indices.ravel(), "value": values.ravel(), "rank": ranks}
 
     def __getitem__(self, key: Any) -> Self:
-        """Load `[rows]` or `[rows, ranks]` into a new result. An integer keeps its axis, as a list of one."""
+        """Load some rows, or some ranks of them, into a new result.
+
+        Parameters
+        ----------
+        key
+            `[rows]` or `[rows, ranks]`, each as an integer, a slice, a mask or a list of positions. An
+            integer keeps its axis, as a list of one would.
+
+        Returns
+        -------
+        TopK
+            A result in memory. If the rows had no labels, their old positions become their labels.
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> best = blockmm.topk(np.array([[1.0, 5.0, 3.0], [9.0, 2.0, 4.0]]), k=2)
+        >>> best[1, :1].values.tolist()
+        [[9.0]]
+        """
         if not isinstance(key, tuple):
             key = (key, slice(None))
         rows, ranks = ([index] if is_integer(index) else index for index in key)
@@ -139,10 +188,28 @@ class TopK(Selected):
         )
 
     def to_scipy(self, distances: bool | None = None) -> Any:
-        """Return the graph of neighbours as a sparse array, with each row's nearest first.
+        """Load the graph of neighbours as a sparse array, with each row's nearest first.
 
-        With `distances`, a cosine or a correlation becomes 1 − value. That is the default for every metric
-        but the dot product.
+        Parameters
+        ----------
+        distances : bool, optional
+            Whether a cosine or a correlation becomes 1 − value. That is the default for every metric but the
+            dot product.
+
+        Returns
+        -------
+        scipy.sparse.csr_array
+            It has the shape of the whole product, and k stored entries in each row.
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> points = np.array([[0.0], [1.0], [3.0]])
+        >>> nearest = blockmm.topk(points, points.T, k=1, metric="euclidean", exclude_self=True)
+        >>> nearest.to_scipy().toarray().round(3)
+        array([[0., 1., 0.],
+               [1., 0., 0.],
+               [0., 2., 0.]])
         """
         if distances is None:
             distances = self._metric != "dot"
@@ -152,7 +219,20 @@ class TopK(Selected):
         return self._graph(row_starts, indices.ravel(), self._as_distances(values) if distances else values)
 
     def to_xarray(self) -> Any:
-        """Return a Dataset of `indices` and `values`, without loading them."""
+        """Return `indices` and `values` as a Dataset, without loading them.
+
+        Returns
+        -------
+        xarray.Dataset
+            Its coordinates are the labels, and its second dimension is "rank".
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> best = blockmm.topk(np.array([[1.0, 5.0, 3.0], [9.0, 2.0, 4.0]]), k=2)
+        >>> best.to_xarray()["values"].isel(rank=0).values
+        array([5., 9.])
+        """
         import xarray
 
         axes = axis_names(self.labels)[0], "rank"
@@ -168,7 +248,25 @@ class TopK(Selected):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Entries(Selected):
-    """The entries that passed a threshold. `rows`, `columns` and `values` are vectors of equal length."""
+    """The entries that passed a threshold, as `threshold` returns them.
+
+    Attributes
+    ----------
+    rows, columns, values
+        Each entry's position in the product, and its value, as three vectors of equal length. They are lazy
+        zarr arrays if they are stored as zarr, and `rows[:]` loads one.
+    shape
+        The shape of the whole product.
+    plan, stats
+        How the run was planned, and how it went. Both are None for a result from `open_result`.
+
+    Examples
+    --------
+    >>> import blockmm
+    >>> found = blockmm.threshold(np.array([[1.0, 5.0, 3.0], [9.0, 2.0, 4.0]]), minimum=5)
+    >>> found.rows.tolist(), found.columns.tolist(), found.values.tolist()
+    ([0, 1], [1, 0], [5.0, 9.0])
+    """
 
     rows: Any
     columns: Any
@@ -177,7 +275,28 @@ class Entries(Selected):
         return {"row": self.rows[part], "column": self.columns[part], "value": self.values[part]}
 
     def __getitem__(self, key: Any) -> Self:
-        """Load some entries into a new result: by their places in the list, or by two slices."""
+        """Load some entries into a new result.
+
+        Parameters
+        ----------
+        key
+            One integer, slice, mask or list chooses entries by their places in `values`. Two slices choose
+            those within a rectangle of the product, which are then numbered from that rectangle's corner.
+
+        Returns
+        -------
+        Entries
+            A result in memory.
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> found = blockmm.threshold(np.array([[1.0, 5.0, 3.0], [9.0, 2.0, 4.0]]), minimum=5)
+        >>> found[:1].values
+        array([5.])
+        >>> found[1:, :].values
+        array([9.])
+        """
         if isinstance(key, tuple):
             # `or None` makes the index -1 into the slice [-1:], where [-1:0] would be empty.
             slices = [slice(index, index + 1 or None) if is_integer(index) else index for index in key]
@@ -219,9 +338,25 @@ class Entries(Selected):
         )
 
     def to_scipy(self, distances: bool = False) -> Any:
-        """Load the entries into a sparse array of the product's shape.
+        """Load the entries into a sparse array.
 
-        With `distances`, a cosine or a correlation becomes 1 − value, and each row's nearest come first.
+        Parameters
+        ----------
+        distances : bool, default False
+            Whether a cosine or a correlation becomes 1 − value, and each row's nearest come first.
+
+        Returns
+        -------
+        scipy.sparse.csr_array
+            It has the shape of the whole product.
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> found = blockmm.threshold(np.array([[1.0, 5.0, 3.0], [9.0, 2.0, 4.0]]), minimum=5)
+        >>> found.to_scipy().toarray()
+        array([[0., 5., 0.],
+               [9., 0., 0.]])
         """
         from scipy import sparse
 
@@ -236,7 +371,20 @@ class Entries(Selected):
         return self._graph(row_starts, columns[order], values[order])
 
     def to_xarray(self) -> Any:
-        """Return a Dataset of `rows`, `columns` and `values`, without loading them."""
+        """Return `rows`, `columns` and `values` as a Dataset, without loading them.
+
+        Returns
+        -------
+        xarray.Dataset
+            Its variables run along the dimension "entry", and its coordinates are the labels.
+
+        Examples
+        --------
+        >>> import blockmm
+        >>> found = blockmm.threshold(np.array([[1.0, 5.0, 3.0], [9.0, 2.0, 4.0]]), minimum=5)
+        >>> found.to_xarray()["values"].values
+        array([5., 9.])
+        """
         import xarray
 
         members = {

@@ -86,7 +86,35 @@ class Tally:
 
 @dataclass(frozen=True, repr=False)
 class Stats:
-    """The measured figures of a finished run. Its repr is a summary for a person to read."""
+    """The measured figures of a finished run, which are a result's `stats`. Print them for a summary.
+
+    Attributes
+    ----------
+    seconds, bytes_read, bytes_uploaded, bytes_written
+        The run's time, and its traffic from storage, to the GPUs, and to storage.
+    tiles_computed, tiles_resumed
+        How many rectangles of the result this run computed, and how many an earlier run had finished.
+    strassen_steps, classical_steps
+        With `strassen`, the multiplications that used it, and those that fell back to the classical method.
+    emulated_pieces, native_pieces
+        With "fp64-emulated", the parts of the product made from int8, and those that fell back to float64.
+    pairs_rescored, strips_redone
+        In a search, the pairs that were computed again from their two vectors, and the groups of rows that
+        were multiplied again in full precision because a quick scan ruled out too little.
+    sampled_error
+        The largest error among the entries that were recomputed as a check, relative to ‖row‖·‖column‖.
+    limited_by
+        The kind of work that held the run back, such as "read", "multiply" or "write".
+    devices
+        For each device, its "tiles" and the seconds that it spent on each kind of work.
+
+    Examples
+    --------
+    >>> import blockmm
+    >>> stats = blockmm.matmul(np.eye(2), np.eye(2)).stats
+    >>> stats.tiles_computed, stats.tiles_resumed
+    (1, 0)
+    """
 
     seconds: float
     bytes_read: int
@@ -94,20 +122,14 @@ class Stats:
     bytes_written: int
     tiles_computed: int
     tiles_resumed: int
-    # With `strassen`: the multiplications that used it, and those that fell back to the classical method.
     strassen_steps: int
     classical_steps: int
-    # With "fp64-emulated": the parts of the product made from int8, and those that fell back to float64.
     emulated_pieces: int
     native_pieces: int
-    # In a search: the pairs that were computed again from their two vectors, and the strips for which a scan
-    # ruled out too little, so that they were multiplied again in full precision.
     pairs_rescored: int
     strips_redone: int
-    # The largest error among the entries that the host recomputed, relative to ‖row‖·‖column‖.
     sampled_error: float
-    limited_by: str  # the stage that held the run back
-    # For each lane: "tiles", and the seconds that it spent in each stage.
+    limited_by: str
     devices: dict[str, dict[str, float]]
     _tally: Tally = field(compare=False)
     _advice: str = ""  # the plan's, which is more to the point than the general remedy

@@ -9,9 +9,21 @@ _MAX_RUNS_NAMED = 6
 
 @dataclass(frozen=True, repr=False)
 class Verification:
-    """A check that passed. In a typical row, one entry that was off by `sensitivity` would fail it.
+    """A check that passed, as `verify` returns it. Print it for a summary.
 
-    The masked rows and columns were not checked, because their inputs or sums are not finite.
+    Attributes
+    ----------
+    sensitivity
+        In a typical row, one entry that was off by this much would have failed the check.
+    masked_rows, masked_columns
+        The positions of those that were not checked, because their inputs or sums are not finite.
+
+    Examples
+    --------
+    >>> import blockmm
+    >>> a = np.array([[1.0, 2.0], [np.nan, 4.0]])
+    >>> blockmm.verify(a, np.eye(2), a @ np.eye(2)).masked_rows
+    (1,)
     """
 
     sensitivity: float
