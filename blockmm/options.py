@@ -64,7 +64,7 @@ def _parse_devices(value: Any, name: str) -> tuple[str, ...]:
     """Split the option into single names. Whether those devices exist is checked when the run starts."""
     if isinstance(value, int):
         raise InputError(
-            f"devices={value} could be a count or a card: write '{value}' for that card, or '0-3' for four"
+            f"devices={value} could be a count or one GPU: write '{value}' for that GPU, or '0-3' for four"
         )
     parts = value if isinstance(value, list | tuple | range) else [value]
     if not parts:
@@ -206,35 +206,35 @@ class Options:
 
     devices: tuple[str, ...] | None = _option(
         "Resources",
-        "cpu, all, 0,3, 0-9 or UUIDs. Default: the idle GPUs, or else the CPU.",
+        "Where to run: cpu, all, or GPUs as 0,3 or 0-9 or UUIDs. Default: the idle GPUs, or else the CPU.",
         functions=_COMPUTING,
         placeholder="LIST",
         parse=_parse_devices,
     )
     device_memory: int | float | None = _option(
         "Resources",
-        "For each lane: 8GB, 512MiB, or a share of the card such as 0.3.",
+        "The most memory to use on each GPU: 8GB, 512MiB, or a share such as 0.3.",
         functions=_COMPUTING,
         placeholder="SIZE",
         parse=parse_budget,
     )
     host_memory: int | float | None = _option(
         "Resources",
-        "For all of blockmm's buffers in RAM. Default: 60% of what is free.",
+        "The most RAM to use for data, such as 32GB. Default: 60% of what is free.",
         functions=(*_COMPUTING, "verify"),
         placeholder="SIZE",
         parse=parse_budget,
     )
     storage_rate: float | None = _option(
         "Resources",
-        "What the storage reads or writes in a second, such as 200MB. Default: measured.",
+        "How much the disk reads or writes in a second, such as 200MB. Default: measured.",
         functions=_COMPUTING,
         placeholder="SIZE",
         parse=_parse_rate,
     )
     tile: tuple[int, int, int] | None = _option(
         "Resources",
-        "Force a tiling.",
+        "Compute ROWS × COLUMNS of the result at a time, in sums of DEPTH terms. Default: planned.",
         functions=_PRODUCTS,
         placeholder="ROWS,DEPTH,COLUMNS",
         parse=_parse_sides,
@@ -242,7 +242,7 @@ class Options:
     )
     client: Any = _option(
         "Resources",
-        "Run on the Dask cluster with this client or scheduler.",
+        "Run on the Dask cluster whose scheduler has this address.",
         functions=_STORING,
         placeholder="ADDRESS",
     )
@@ -263,7 +263,7 @@ class Options:
     )
     precision: str = _option(
         "Numbers",
-        "full (the default), tf32, bf16, fp16, or fp64-emulated for float64 from int8 units.",
+        "full (the default); tf32, bf16 or fp16, which trade digits for speed; or fp64-emulated.",
         functions=(*_COMPUTING, "verify"),
         default="full",
         placeholder="MODE",
@@ -271,7 +271,7 @@ class Options:
     )
     strassen: int = _option(
         "Numbers",
-        "0 (the default), 1 or 2 levels of Strassen.",
+        "0 (the default), 1 or 2 levels of Strassen's method, which trades digits for speed.",
         functions=(*_PRODUCTS, "verify"),
         default=0,
         placeholder="LEVELS",
@@ -280,14 +280,14 @@ class Options:
     )
     dtype: DType | None = _option(
         "Numbers",
-        "The result's type.",
+        "The result's type, such as float32. Default: chosen from the inputs' types.",
         functions=_STORING,
         placeholder="TYPE",
         parse=parse_dtype,
     )
     metric: str = _option(
         "Numbers",
-        "dot (the default), cosine, correlation or euclidean.",
+        "How rows of A and columns of B are compared: dot (the default), cosine, correlation or euclidean.",
         functions=_TWO_OPERANDS,
         default="dot",
         placeholder="NAME",
@@ -295,7 +295,7 @@ class Options:
     )
     alpha: complex = _option(
         "Numbers",
-        "Scale the product.",
+        "Multiply the product by this number.",
         functions=_SCALED,
         default=1,
         placeholder="NUMBER",
@@ -304,7 +304,7 @@ class Options:
     )
     beta: complex = _option(
         "Numbers",
-        "Scale the addend.",
+        "Multiply the addend by this number.",
         functions=_SCALED,
         default=1,
         placeholder="NUMBER",
@@ -321,7 +321,7 @@ class Options:
 
     chunks: int | tuple[int, ...] | None = _option(
         "Result",
-        "Chunks of a zarr result.",
+        "The shape of a zarr result's chunks. Default: planned.",
         functions=_DENSE,
         placeholder="ROWS,COLUMNS",
         parse=_parse_chunks,
@@ -329,13 +329,13 @@ class Options:
     )
     compressor: Any = _option(
         "Result",
-        "zstd, blosc, gzip or a zarr codec. Default: none.",
+        "Compress a zarr result with zstd, blosc or gzip. Default: none.",
         functions=_STORING,
         placeholder="NAME",
     )
     zarr_format: int = _option(
         "Result",
-        "Default: 3.",
+        "The version of the zarr format to write. Default: 3.",
         functions=_STORING,
         default=3,
         placeholder="2|3",
@@ -344,21 +344,21 @@ class Options:
     )
     overwrite: bool = _option(
         "Result",
-        "Replace an existing array, once the new one is complete.",
+        "Replace an existing result, once the new one is complete.",
         functions=_STORING,
         default=False,
         parse=_parse_switch,
     )
     verify: bool = _option(
         "Result",
-        "Check the result against the inputs before publishing it.",
+        "Check the result against the inputs before giving it its final name.",
         functions=_PRODUCTS,
         default=False,
         parse=_parse_switch,
     )
     trace: Path | None = _option(
         "Result",
-        "Write a timeline that Perfetto opens.",
+        "Write a timeline of the run, for the Perfetto trace viewer.",
         functions=_COMPUTING,
         placeholder="FILE",
         parse=_parse_trace,

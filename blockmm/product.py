@@ -352,7 +352,7 @@ def open_operands(
         right = right.T
     if left.shape[-1] != right.shape[0]:
         could_transpose = len(right.shape) == 2 and left.shape[-1] == right.shape[1]
-        hint = "; transpose_b (--transpose-b) would make them" if could_transpose else ""
+        hint = "; transpose_b (--transpose-b) would make them match" if could_transpose else ""
         raise InputError(
             f"A is {format_shape(left.shape)} ({left.name}) and B is {format_shape(right.shape)} "
             f"({right.name}): A's columns must match B's rows{hint}"

@@ -202,7 +202,10 @@ class Chain:
         order = format_order(self._tree)
         remarks = walk.remarks
         if self._is_reassociated:
-            remarks = [f"a lazy product's own operands take its place, in the order {order}", *remarks]
+            remarks = [
+                f"the lazy product is never formed: its factors are multiplied in the order {order}",
+                *remarks,
+            ]
         *steps, last = self._plans
         return ChainPlan(order, (*steps, replace(last, remarks=tuple(remarks))))
 
@@ -267,9 +270,7 @@ class Chain:
         is_right = lazy_side == 1
         parts = self._parts_of(right.T if is_right else left, names[lazy_side], walk)
         if parts is None or not can_be_fused(unfused(self._destination if tree is self._tree else None)):
-            walk.remarks.append(
-                f"{names[lazy_side]} cannot be fused, and is computed by the host as it is read"
-            )
+            walk.remarks.append(f"{names[lazy_side]} is computed by the CPU as it is read")
             return unfused
         return lambda out: Contraction.replacing(unfused(out), parts, is_right, options)
 
@@ -379,7 +380,8 @@ def _require_matching_sides(factors: list[Matrix]) -> None:
         if left.shape[-1] != right.shape[0] or is_inner_vector:
             raise InputError(
                 f"matrix {position} is {format_shape(left.shape)} and matrix {position + 1} is "
-                f"{format_shape(right.shape)}: inner sides must match, and only an end may be a vector"
+                f"{format_shape(right.shape)}: each one's columns must match the next one's rows, "
+                "and only an end may be a vector"
             )
 
 

@@ -63,7 +63,10 @@ def product_of_one(
     form. Any other matrix is read by the host, and reaches the form beside a product of zeros.
     """
     if options.transpose_b or options.metric != "dot":
-        raise InputError("metric and transpose_b are for two operands: give b, or use x.pairwise(metric=…)")
+        raise InputError(
+            "metric and transpose_b need a second matrix: to compare the rows of one, give it twice with "
+            "transpose_b (--transpose-b), or use x.pairwise(metric=…)"
+        )
     if matrix.is_vector:
         raise InputError(f"{matrix.name} is a vector: give a matrix, or a second operand")
     if options.transpose_a:

@@ -160,7 +160,7 @@ class Operator(LinearOperator):  # type: ignore[misc]
     def as_operand(self) -> Matrix:
         """Return it as a matrix for `matmul` and the like, which reads what is kept from memory."""
         if self._is_conjugate and self.dtype.kind == "c":
-            raise InputError("the conjugate of an operator is no operand: multiply by it with @")
+            raise InputError("the conjugate of an operator cannot be an operand: multiply by it with @")
         matrix = self._shared.passes.as_matrix()
         return matrix.T if self._runs_backward else matrix
 

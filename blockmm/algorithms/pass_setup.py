@@ -91,7 +91,8 @@ def warn_if_slow_to_read(matrix: Matrix, plan: PassPlan) -> None:
     # Only the rows that do not stay in memory are read again in every pass.
     if plan.unkept_rows and not plan.scratch and plan.slowdown > _MIN_SLOWDOWN_TO_WARN:
         log.warning(
-            "%s is stored so that reading it in bands is about %d times as slow: more host_memory would help",
+            "%s is stored so that reading it a block at a time is about %d times as slow: "
+            "more host_memory would help",
             matrix.name,
             plan.slowdown,
         )

@@ -28,14 +28,14 @@ _EXAMPLES = {
     "topk": "x.parquet x.parquet near.csv --transpose-b -k 10 --metric cosine --exclude-self",
     "threshold": "genes.csv genes.csv edges.csv --transpose-b --metric correlation --minimum 0.9 --upper",
     "svd": "cohort.bed pca.zarr -k 10 --a-standardize",
-    "info": "weights.safetensors",
+    "info": "c.zarr --rows 100:110 --columns 0,5,7",
     "convert": "table.csv.gz table.npy --a-dtype float32",
     "devices": "--json",
     "demo": "--precision bf16",
 }
 
-_exclude_self = click.option("--exclude-self", is_flag=True, help="Never choose the diagonal.")
-_absolute = click.option("--absolute", is_flag=True, help="Compare magnitudes.")
+_exclude_self = click.option("--exclude-self", is_flag=True, help="Never match a row with itself.")
+_absolute = click.option("--absolute", is_flag=True, help="Compare absolute values.")
 _upper = click.option("--upper", is_flag=True, help="Keep only entries above the diagonal: each pair once.")
 
 
@@ -140,7 +140,7 @@ def _summarise(result: Any, as_json: bool) -> None:
 
 @_command(options_of("matmul") | OPERAND_FLAGS, "a", "b", "out")
 def matmul(a: str, b: str, out: str, options: FlagValues, as_json: bool) -> None:
-    """Compute A @ B. Run it again to go on after an interruption."""
+    """Compute A @ B. After an interruption, run the same command again to resume."""
     left, right = _operands(a, b, options)
     _summarise(blockmm.matmul(left, right, out, **options), as_json)
 
@@ -155,15 +155,15 @@ _PLAN_FLAGS = {
 @_command(_PLAN_FLAGS | OPERAND_FLAGS, "a")
 @click.argument("b", required=False)
 @click.argument("out", required=False)
-@click.option("--machine", metavar="NAME", help="Plan for one such as 10xRTX3080.")
-@click.option("-k", "--k", type=int, help="Plan topk.")
-@click.option("--minimum", type=float, help="Plan threshold.")
-@click.option("--maximum", type=float, help="The same, for distances.")
+@click.option("--machine", metavar="NAME", help="Plan for another machine, such as 10xRTX3080.")
+@click.option("-k", "--k", type=int, help="Plan topk, with this k.")
+@click.option("--minimum", type=float, help="Plan threshold, with this minimum.")
+@click.option("--maximum", type=float, help="Plan threshold, with this greatest distance.")
 @_exclude_self
 @_absolute
 @_upper
 def plan(a: str, b: str | None, options: FlagValues, as_json: bool, **keywords: Any) -> None:
-    """Show the tiling, memory, traffic and predicted time, without computing anything.
+    """Predict the memory, the data moved and the time, without computing anything.
 
     A and B may also be descriptions, such as 70711x70711:float32. Without B, it plans a search of A.
     """
@@ -197,7 +197,7 @@ def chain(matrices: tuple[str, ...], out: str, options: FlagValues, as_json: boo
 @_exclude_self
 @_absolute
 def topk(a: str, options: FlagValues, as_json: bool, **keywords: Any) -> None:
-    """Keep the largest entries of each row of A @ B or of A alone, or the least distances."""
+    """Keep the k largest entries, or smallest distances, in each row of A @ B (or of A, without B)."""
     _summarise(_search(blockmm.topk, a, options=options, **keywords), as_json)
 
 
@@ -209,7 +209,7 @@ def topk(a: str, options: FlagValues, as_json: bool, **keywords: Any) -> None:
 @_absolute
 @_upper
 def threshold(a: str, options: FlagValues, as_json: bool, **keywords: Any) -> None:
-    """Keep the entries of A @ B or of A alone that reach a minimum, or the distances within a maximum."""
+    """Keep the entries of A @ B (or of A, without B) that reach a minimum or stay within a maximum."""
     _summarise(_search(blockmm.threshold, a, options=options, **keywords), as_json)
 
 
@@ -217,8 +217,8 @@ def threshold(a: str, options: FlagValues, as_json: bool, **keywords: Any) -> No
 @click.argument("x", metavar="A")
 @click.argument("out")
 @click.option("-k", "--k", type=int, required=True, help="How many singular values to find.")
-@click.option("--tol", type=float, help="The residual to stop at, as a share of its value.")
-@click.option("--seed", type=int, default=0, help="Of the starting block. Default: 0.")
+@click.option("--tol", type=float, help="Stop when each singular value's relative residual is below this.")
+@click.option("--seed", type=int, default=0, help="The seed of the random start. Default: 0.")
 def svd(x: str, options: FlagValues, as_json: bool, **keywords: Any) -> None:
     """Find the largest singular values and their vectors, as a zarr group. With --a-standardize it is PCA."""
     matrix = _operand("a", x, options)
@@ -240,13 +240,20 @@ _INFO_FLAGS = {
 
 
 @_command(_INFO_FLAGS, "path", is_quick=True)
-def info(path: str, options: FlagValues, as_json: bool) -> None:
-    """Show an input, a result or an unfinished run."""
+@click.option("--rows", metavar="WHICH", help="The rows to show. Default: the first few.")
+@click.option("--columns", metavar="WHICH", help="The columns to show. Default: the first few.")
+def info(path: str, rows: str | None, columns: str | None, options: FlagValues, as_json: bool) -> None:
+    """Show the shape, type and some values of an input or a result, or how far a run has come.
+
+    WHICH is a range such as 100:110 (from 0, and without its end), positions such as 0,5,7, or labels such as
+    TP53,BRCA1. Put a label that looks like a number or a range in double quotes, as in '"1001"'.
+    """
     from blockmm.cli.info import format_facts, gather_facts
+    from blockmm.cli.preview import Part
     from blockmm.formats.keywords import request_for
 
     request = request_for(**_pop_operand_flags("a", options))
-    facts = gather_facts(path, request)
+    facts = gather_facts(path, request, Part.parse(rows, columns))
     _print(format_facts(facts), facts, as_json)
 
 

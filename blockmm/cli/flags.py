@@ -49,29 +49,38 @@ def operand_flags(side: str) -> dict[str, Declaration]:
         f"{side}_dtype": _flag(
             heading, "TYPE", f"Type of a headerless or text {name}, or bfloat16 for one saved as bits."
         ),
-        f"{side}_offset": _flag(heading, "BYTES", "Where its data begins.", int),
-        f"{side}_order": _flag(heading, "C|F", "Whether it is stored by row or by column."),
+        f"{side}_offset": _flag(
+            heading, "BYTES", f"The byte at which the values of a headerless {name} begin.", int
+        ),
+        f"{side}_order": _flag(
+            heading, "C|F", f"Whether a headerless {name} is stored by row (C) or column (F)."
+        ),
         f"{side}_row_labels": _flag(
             heading,
             "COLUMN|false",
-            "The column that labels its rows, by name or by number from 0.",
+            f"The column that labels the rows of {name}, by name or by number from 0.",
             _column_from_text,
         ),
         f"{side}_column_labels": _flag(
-            heading, "A,B,...|false", "Labels for its columns, in place of its own.", _labels_from_text
+            heading,
+            "A,B,...|false",
+            f"Labels for the columns of {name}, in place of its own.",
+            _labels_from_text,
         ),
         f"{side}_header": _flag(
             heading,
             "LINE|false",
-            f"The line of a text {name} that names the columns, from 0.",
+            f"The line of a text file {name} that names the columns, counted from 0.",
             _line_from_text,
         ),
-        f"{side}_encoding": _flag(heading, "NAME", "Its encoding, such as cp1252, if that is not UTF-8."),
+        f"{side}_encoding": _flag(
+            heading, "NAME", f"The encoding of a text file {name}, such as cp1252. Default: UTF-8."
+        ),
         f"{side}_standardize": _flag(
-            heading, "", f"Centre and scale the columns of {name}, as it is stored."
+            heading, "", f"Give each column of {name} mean 0 and variance 1, before any transposing."
         ),
         f"{side}_missing": _flag(
-            heading, "NUMBER", "With that, count this value, or nan, as the mean.", float
+            heading, "NUMBER", f"With --{side}-standardize, count this value, or nan, as the mean.", float
         ),
     }
 
@@ -80,7 +89,7 @@ OPERAND_FLAGS = operand_flags("a") | operand_flags("b")
 _HEADINGS = ("Options", "Resources", "Numbers", "Result", "Inputs", "Output")  # in the order of --help
 _COMMON_FLAGS = {
     "json": _flag("Output", "", "Print figures as JSON on stdout."),
-    "verbose": _flag("Output", "", "Log which device takes each tile, or which other plans were weighed."),
+    "verbose": _flag("Output", "", "Log each piece of work, and which other plans were considered."),
     "debug": _flag("Output", "", "Show the traceback of an error."),
 }
 

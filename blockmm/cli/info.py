@@ -5,39 +5,32 @@ answer at once, so it imports no torch and reads little beyond headers.
 
 An unfinished run keeps its work in `<path>.partial`, with a journal of what is done. The journal's job key
 has the inputs' shapes and the options. A finished result has a provenance, the stored record of how it was
-made. A corner is a matrix's first few rows and columns.
+made. A corner is a matrix's first few rows and columns, unless the user has chosen another part.
 """
 
-import csv
 import os
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from blockmm.cli.preview import Part, format_cell, preview_matrix, preview_table
 from blockmm.errors import InputError, quoted
 from blockmm.formats.opening import open_as_asked
 from blockmm.formats.request import Reading, Request
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.queries import is_sequential, notes_of, resident_bytes, row_count_is_partial
-from blockmm.results.base import CORNER
 from blockmm.store.journal import History, parse_journal
 from blockmm.store.opening import is_table, result_store_at
 from blockmm.store.result_store import Provenance, ResultStore
 from blockmm.util.geometry import Box
-from blockmm.util.units import format_bytes, format_shape
+from blockmm.util.units import format_bytes, format_count, format_shape
 
 Facts = dict[str, Any]
 
 _MAX_ARRAYS_LISTED = 40
 _MAX_COLUMNS_LISTED = 20
 _MAX_BYTES_TO_DECODE = 64_000_000  # in order to show a corner
-_MAX_LABELS_TO_READ = 300_000
-_MAX_CELL_LENGTH = 16
 _HEADING_WIDTH = 11
 # These entries of a result's provenance are bookkeeping, or are shown elsewhere.
 _HIDDEN_PROVENANCE = {
@@ -55,7 +48,7 @@ _HIDDEN_PROVENANCE = {
 _DEFAULT_OPTIONS = {"precision": "full", "strassen": 0, "metric": "dot", "alpha": "1", "beta": "1"}
 
 
-def gather_facts(path: str, request: Request) -> Facts:
+def gather_facts(path: str, request: Request, part: Part) -> Facts:
     """Return the facts about `path`. It may have both a result and an unfinished run that will replace it."""
     facts: Facts = {"path": path}
     bare_path = path.rstrip("/")
@@ -75,11 +68,11 @@ def gather_facts(path: str, request: Request) -> Facts:
         facts["made_by"] = provenance.get("made_by")
         facts["options"] = _notable_options(provenance)
         if is_table(path):
-            return facts | _table_facts(Path(path), provenance)
-    return facts | _content_facts(path, request, is_result=bool(provenance))
+            return facts | _table_facts(Path(path), provenance, part)
+    return facts | _content_facts(path, request, part, is_result=bool(provenance))
 
 
-def _content_facts(path: str, request: Request, is_result: bool) -> Facts:
+def _content_facts(path: str, request: Request, part: Part, is_result: bool) -> Facts:
     """Describe the matrix at `path`, and list the arrays if the file holds several."""
     shapes: dict[str, tuple[int, ...]] = {}  # opening a container fills this in, even if it then fails
     try:
@@ -92,9 +85,14 @@ def _content_facts(path: str, request: Request, is_result: bool) -> Facts:
         # Of a result with several arrays, show the most informative one.
         member = next((name for name in ("indices", "values", "u") if name in shapes), None)
         if is_result and member:
-            facts |= {"shown": member} | _matrix_facts(open_as_asked(path, Request(member)))
+            facts |= {"shown": member} | _matrix_facts(open_as_asked(path, Request(member)), part)
+        elif part.is_chosen:
+            raise
         return facts
-    return ({"arrays": shapes} if shapes else {}) | _matrix_facts(matrix) | _reading_facts(request.reading)
+    if part.is_chosen and row_count_is_partial(matrix.source):
+        matrix = open_as_asked(path, request)  # The part may lie beyond the head of the text.
+    listing = {"arrays": shapes} if shapes else {}
+    return listing | _matrix_facts(matrix, part) | _reading_facts(request.reading)
 
 
 def _reading_facts(reading: Reading) -> Facts:
@@ -158,27 +156,16 @@ def _share_done(history: History, a_shape: list[int], b_shape: list[int]) -> flo
     return (finished + partly_summed) / max(1, total)
 
 
-def _table_facts(path: Path, provenance: Provenance) -> Facts:
-    """Describe a result of `topk` or `threshold` that is a table, with its header and its first lines."""
-    suffix = path.suffix.lower()
-    if suffix == ".parquet":
-        import pyarrow.parquet
-
-        with pyarrow.parquet.ParquetFile(path) as file:
-            rows: list[Facts] = next((batch.to_pylist() for batch in file.iter_batches(CORNER)), [])
-            corner = [file.schema.names, *(_format_cells(row.values()) for row in rows)]
-    else:
-        with path.open(encoding="utf-8", errors="backslashreplace", newline="") as file:
-            lines = csv.reader(file, delimiter="\t" if suffix == ".tsv" else ",")
-            corner = [_format_cells(line) for line in islice(lines, CORNER + 1)]
+def _table_facts(path: Path, provenance: Provenance, part: Part) -> Facts:
+    """Describe a result of `topk` or `threshold` that is a table, with its header and some of its lines."""
     return {
         "layout": f"a table of entries of a {format_shape(provenance['sides'])} product",
-        "corner": corner,
+        "corner": preview_table(path, provenance["sides"], part),
     }
 
 
-def _matrix_facts(matrix: Matrix) -> Facts:
-    """Return a matrix's shape, type, size and layout, and its first entries if those are cheap to read."""
+def _matrix_facts(matrix: Matrix, part: Part) -> Facts:
+    """Return a matrix's shape, type, size and layout, and the chosen entries or else a cheap corner."""
     # Only the head of a long text file is read, so its number of rows is unknown.
     is_partial = row_count_is_partial(matrix.source)
     facts: Facts = {
@@ -188,8 +175,8 @@ def _matrix_facts(matrix: Matrix) -> Facts:
         "bytes": None if is_partial else matrix.view.nbytes,
         "layout": _describe_layout(matrix),
     }
-    if _is_corner_cheap(matrix):
-        facts["corner"] = _corner(matrix)
+    if part.is_chosen or _is_corner_cheap(matrix):
+        facts["corner"] = preview_matrix(matrix, part)
     return facts
 
 
@@ -203,7 +190,7 @@ def _describe_layout(matrix: Matrix) -> str:
         if resident_bytes(matrix.source):
             text += ", loaded whole"
     if shards := notes_of(matrix.source).get("shards"):
-        text += f", {len(shards):,} shards"
+        text += f", {format_count(len(shards), 'shard')}"
     return text
 
 
@@ -217,53 +204,23 @@ def _is_corner_cheap(matrix: Matrix) -> bool:
     return (resident_bytes(matrix.source) or chunk_bytes) <= _MAX_BYTES_TO_DECODE
 
 
-def _corner(matrix: Matrix) -> list[list[str]]:
-    """Return the first entries as rows of text, with any column labels above and row labels to the left."""
-    box = Box.of(matrix.sides).overlap(Box.of((CORNER, CORNER)))
-    grid = [_format_cells(row) for row in matrix.read(box)]
-    row_labels, column_labels = (
-        labels[:CORNER].values if length < _MAX_LABELS_TO_READ else None
-        for labels, length in zip(matrix.labels, matrix.sides, strict=True)
-    )
-    if row_labels is not None:
-        grid = [[label, *row] for label, row in zip(_format_cells(row_labels), grid, strict=True)]
-    if column_labels is not None:
-        above_row_labels = [] if row_labels is None else [""]
-        grid.insert(0, above_row_labels + _format_cells(column_labels))
-    return grid
-
-
-def _format_cells(values: Iterable[Any]) -> list[str]:
-    return [_format_cell(value) for value in values]
-
-
-def _format_cell(value: Any) -> str:
-    """Show a number to five digits, or text that is shortened and safe to print on a terminal."""
-    if isinstance(value, complex | np.complexfloating):
-        return f"{value:.5g}"
-    if isinstance(value, float | np.floating) or type(value).__name__ == "bfloat16":
-        return f"{float(value):.5g}"
-    text = str(value)
-    if not text.isprintable():
-        text = quoted(text)
-    return text if len(text) <= _MAX_CELL_LENGTH else text[: _MAX_CELL_LENGTH - 1] + "…"
-
-
 def format_facts(facts: Facts) -> str:
     """Lay out what `gather_facts` found, with a heading in the margin of each fact."""
     sections = {"path": quoted(facts["path"])}
     if unfinished := facts.get("unfinished"):
         input_shapes = unfinished.get("inputs", {}).values()
-        sections["unfinished"] = f"{_format_progress(unfinished)}: run the same command again to go on"
+        sections["unfinished"] = f"{_format_progress(unfinished)}: run the same command again to resume"
         sections["inputs"] = " and ".join(format_shape(shape) for shape in input_shapes if shape)
         sections["asked"] = _format_options(unfinished.get("options", {}))
     if "made_by" in facts:
-        sections["made"] = f"by {_format_cell(facts['made_by'])}: {_format_options(facts['options'])}"
+        sections["made"] = (
+            f"by {format_cell(facts['made_by'])}: {_format_options(facts['options'])}".removesuffix(": ")
+        )
     sections["arrays"] = _format_listing(facts.get("arrays", {}))
     sections["shown"] = facts.get("shown", "")
     if shape := facts.get("shape"):
         if shape[0] is None:
-            sections["shape"] = f"{shape[1]:,} columns; the rows are not counted"
+            sections["shape"] = f"{format_count(shape[1], 'column')}; the rows are not counted"
         else:
             sections["shape"] = format_shape(shape)
         sections["type"] = facts["dtype"] + (f", {format_bytes(facts['bytes'])}" if facts["bytes"] else "")
@@ -274,7 +231,7 @@ def format_facts(facts: Facts) -> str:
         label = facts["label_column"]
         sections["labels"] = "in no column" if label is None else _format_columns([label])
         sections["ignored"] = _format_columns(facts["ignored_columns"])
-    sections["corner"] = _format_grid(facts.get("corner", []))
+    sections["values"] = _format_grid(facts.get("corner", []))
     return "\n".join(
         heading.ljust(_HEADING_WIDTH) + text.replace("\n", "\n" + " " * _HEADING_WIDTH)
         for heading, text in sections.items()
@@ -283,9 +240,10 @@ def format_facts(facts: Facts) -> str:
 
 
 def _format_progress(unfinished: Facts) -> str:
+    nouns = {"tiles": "tile", "passes": "pass", "steps_begun": "step begun"}
     counts = [
-        f"{unfinished[name]:,} {name.replace('_', ' ')}"
-        for name in ("tiles", "passes", "steps_begun")
+        format_count(unfinished[name], noun, plural=name.replace("_", " "))
+        for name, noun in nouns.items()
         if name in unfinished
     ]
     share = f"{unfinished['share']:.0%} done, " if "share" in unfinished else ""
@@ -293,7 +251,7 @@ def _format_progress(unfinished: Facts) -> str:
 
 
 def _format_options(options: Facts) -> str:
-    return ", ".join(f"{_format_cell(name)} {_format_cell(value)}" for name, value in options.items())
+    return ", ".join(f"{format_cell(name)} {format_cell(value)}" for name, value in options.items())
 
 
 def _format_columns(columns: list[str | int]) -> str:

@@ -6,7 +6,7 @@ from blockmm.devices.cards import Card, find_cards
 from blockmm.devices.cuda import NO_KERNELS
 from blockmm.devices.diagnosis import why_no_cards
 from blockmm.util import host
-from blockmm.util.units import format_bytes
+from blockmm.util.units import format_bytes, format_count
 
 
 def _state(card: Card) -> str:
@@ -48,7 +48,7 @@ def describe_inventory(inventory: dict[str, Any]) -> str:
     lines = _gpu_table(gpus) if gpus else [f"No GPU: {why_no_cards()}."]
     lines += [f"{gpu['name']} cannot be used: {NO_KERNELS}." for gpu in gpus if gpu["state"] == "unsupported"]
     memory = format_bytes(inventory["host_bytes"])
-    lines.append(f"This process may use {memory} of RAM and {inventory['cores']} cores.")
+    lines.append(f"This process may use {memory} of RAM and {format_count(inventory['cores'], 'core')}.")
     return "\n".join(lines)
 
 

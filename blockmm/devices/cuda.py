@@ -308,7 +308,7 @@ class CudaDevice(Device):
             with ThreadPoolExecutor(1) as pool:
                 self._can_pin = pool.submit(self._pin, buffer.memory).result()
             if not self._can_pin:
-                log.warning("%s: host memory cannot be pinned, so transfers will be slower", self._device)
+                log.warning("%s: RAM cannot be pinned, so transfers to the GPU will be slower", self._device)
         return buffer
 
     def _pin(self, memory: Tensor) -> bool:

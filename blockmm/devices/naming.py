@@ -34,7 +34,10 @@ def _gpu_indices(name: str, cards: list[Card]) -> Sequence[int]:
     elif len(uuid_prefix := name.removeprefix("GPU-").removeprefix("MIG-")) >= _MIN_UUID_PREFIX_LENGTH:
         indices = [index for index, card in enumerate(cards) if card.uuid.startswith(uuid_prefix)]
     if not indices or indices[-1] >= len(cards):
-        known = f"the visible cards are 0-{len(cards) - 1}" if cards else why_no_cards()
+        visible = (
+            "the only visible GPU is 0" if len(cards) == 1 else f"the visible GPUs are 0-{len(cards) - 1}"
+        )
+        known = visible if cards else why_no_cards()
         raise InputError(
             f"unknown device {quoted(name)}: {known}. "
             "Devices are written 'cpu', 'all', '0,3', '0-9' or as a UUID"

@@ -120,7 +120,7 @@ def open_file(path: Path, request: Request) -> Matrix:
     if text.recognizes(path, head) and (not could_be_headerless or text.holds_table(path)):
         return _open_unless_plain(text, path, request) if is_described else text.open_file(path, request)
     if not is_described and (not could_be_headerless or _SURE_SIGNATURE.match(head)):
-        cause = _why_refused(head)
+        cause = _why_refused(path, head)
         if cause:
             raise InputError(f"{name} is {cause}")
     return headerless.open_file(path, request)
@@ -159,13 +159,15 @@ def _open_unless_plain(guessed: Format, path: Path, request: Request) -> Matrix:
     return matrix
 
 
-def _why_refused(head: bytes) -> str | None:
+def _why_refused(path: Path, head: bytes) -> str | None:
     """Say what a file that begins with `head` is and what to do about it, if that is known."""
     if not head:
         return "empty: write it again"
     for pattern, cause in _REFUSED_FORMATS:
         if re.match(pattern, head, re.DOTALL):
             return cause
+    if line := text.line_with_stray_nul(path, head):
+        return f"text with a NUL character in line {line:,}: remove that, as with `tr -d '\\000'`"
     if text.is_text_with_digits(head):
-        return f"text that is no table, such as JSON: parse it, {_SAVE_ADVICE}"
+        return f"text that is not a table, such as JSON: parse it, {_SAVE_ADVICE}"
     return None

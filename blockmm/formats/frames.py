@@ -191,7 +191,7 @@ def _values(column: Any, name: str) -> Array:
     """Return a column of numbers as a vector with NaN for its nulls, or a column of vectors as a matrix."""
     values: Array = column.to_numpy()
     if values.dtype.kind in "Mm":
-        raise InputError(f"{name} holds dates or times, which are no numbers: drop that column")
+        raise InputError(f"{name} holds dates or times, which are not numbers: drop that column")
     if not values.dtype.hasobject:
         return values
     first = _first_value(column)
@@ -201,7 +201,7 @@ def _values(column: Any, name: str) -> Array:
     for row in np.flatnonzero(~is_null).tolist():
         if not isinstance(values[row], numbers.Number | np.bool_):
             raise InputError(
-                f"{name} holds {values[row]!r:.40} in row {row:,}, which is no number: "
+                f"{name} holds {values[row]!r:.40} in row {row:,}, which is not a number: "
                 "correct it, or drop that column"
             )
     numeric = np.array(np.where(is_null, np.nan, values).tolist())

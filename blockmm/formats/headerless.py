@@ -45,7 +45,7 @@ def open_file(path: Path, request: Request) -> Matrix:
     if -1 in shape:
         if not needed or data_bytes % needed:
             raise InputError(
-                f"{size_text}, which is no multiple of {needed:,}: check the shape, type and offset"
+                f"{size_text}, which is not a multiple of {needed:,}: check the shape, type and offset"
             )
         shape = tuple(data_bytes // needed if side == -1 else side for side in shape)
     elif needed != data_bytes:

@@ -149,7 +149,7 @@ class TextSource(LoadedSource, Sequential):
         if is_exact(self.dtype) and self.dtype.itemsize == 8 and (abs(values) >= 2**53).any():
             raise OverflowError(f"is past the 2**53 up to which text is read exactly: {PANDAS_ADVICE}")
         if (stored != values).any() if is_exact(self.dtype) else _has_nonzero(cells, ~np.isfinite(stored)):
-            raise OverflowError(f"is no {self.dtype}: correct it, or give a dtype= that holds it")
+            raise OverflowError(f"is not a valid {self.dtype}: correct it, or give a dtype= that holds it")
         return stored
 
     def _refuse_bad_cell(self, band: range, cells: list[str]) -> None:
@@ -159,7 +159,7 @@ class TextSource(LoadedSource, Sequential):
                 self._parse([cell])
             except (ValueError, OverflowError) as error:
                 number, _ = next(islice(self._body.rows(), row, None))
-                remedy = f"is no number: correct it, or for a name give row_labels={position} or header="
+                remedy = f"is not a number: correct it, or for a name give row_labels={position} or header="
                 raise InputError(
                     f"{self.name} has {quoted(cell[:40])} in row {number:,}, column {position + 1:,}, "
                     f"which {error if isinstance(error, OverflowError) else remedy}"
@@ -184,6 +184,18 @@ def holds_table(path: Path) -> bool:
 def is_text_with_digits(head: bytes) -> bool:
     """Tell whether bytes include a digit, and no control character other than white space."""
     return not re.search(rb"[\x00-\x08\x0e-\x1f]", head) and re.search(rb"[0-9]", head) is not None
+
+
+def line_with_stray_nul(path: Path, head: bytes) -> int | None:
+    """Return the number of the first line with a NUL, if the file is named as a table and is otherwise text.
+
+    UTF-16 and small binary integers are at least half NULs, and are no such case.
+    """
+    nuls = head.count(b"\0")
+    is_mostly_text = 4 * nuls < len(head) and is_text_with_digits(head.replace(b"\0", b""))
+    if nuls and is_mostly_text and _TABLE_ENDING.search(path.name):
+        return len(head[: head.index(b"\0") + 1].splitlines())
+    return None
 
 
 def recognizes(path: Path, head: bytes) -> bool:
@@ -212,7 +224,7 @@ def _read_head(name: str, lines: Iterable[Line], header: int | None) -> list[Lin
         if count == _HEAD_LINES or (size > TUNING.text_head_characters and len(head) > 8):
             break
     if not head or (type(header) is int and head[0][0] != header + 1):
-        raise InputError(f"{name} holds no numbers, or has no line of names where header= says, from 0")
+        raise InputError(f"{name} holds no numbers, or no names in the line that header= gives (from 0)")
     return head
 
 
@@ -264,7 +276,9 @@ def open_file(path: Path, request: Request) -> Matrix:
     request.reading.header = layout.header.number - 1 if layout.header else False
     label, data, _ = sort_columns(name, layout.columns, request)
     if not data or not (layout.rows or _TABLE_ENDING.search(path.name)):
-        raise InputError(f"{name} is text, but no table of numbers: give row_labels=False if it has only ids")
+        raise InputError(
+            f"{name} is text, but has no table of numbers: if it has only ids, give row_labels=False"
+        )
     grid = layout.separator, len(layout.columns)
     body = _Body(path, encoding, *grid, layout.last_line_above, layout.has_decimal_commas(data), data)
     # `blockmm info` asks for a listing, and must not take the time to count the rows of a long file.

@@ -85,7 +85,7 @@ class Layout:
         self._texts = {position for position, cells in by_column if _is_mostly_text(cells)}
         self.rows = [row for row in whole if self._is_data(row)]
         if not self.rows and len(lines) > 1:
-            raise InputError(f"{name} is text, but no table of numbers is near its start: give header=")
+            raise InputError(f"{name} is text, but has no table of numbers near its start: give header=")
         # Separators at the end of every line give empty cells that are no part of the table.
         self._cell_count = self._width = count
         while self.rows and not any(row.cells[self._width - 1] for row in self.rows):
@@ -101,11 +101,15 @@ class Layout:
         start = (self.header or next(filter(self._is_data, possible_rows), lines[0])).number
         above = [row for row in lines if row.number < start]
         if not all(row.line.startswith("#") for row in above):
-            log.warning("%s: the text above line %d is passed over; header= can say otherwise", name, start)
+            log.warning(
+                "%s: the text above line %d is skipped; if the table starts elsewhere, give header=",
+                name,
+                start,
+            )
         self.last_line_above = start if self.header else max((row.number for row in above), default=0)
         self.rows = [row for row in self.rows if row.number > self.last_line_above]
         if not self.header and self._width < count:
-            log.warning("%s: the empty cells that end each row are taken as no column", name)
+            log.warning("%s: the empty cells that end each row are ignored", name)
         self.columns = self._describe_columns(is_word2vec)
         self.has_empty_corner = not self.header and _has_empty_corner(self.rows)
 
@@ -192,7 +196,9 @@ class Layout:
     def _names(self, cells: list[str]) -> list[str]:
         """Return a name for each column from the header's cells. One with a name may be empty at first."""
         if len(cells) < self._width - 1 or any(cells[self._cell_count :]):
-            raise InputError(f"{self._name} has not one name for each column in the line given as header=")
+            raise InputError(
+                f"{self._name} does not have a name for each column in the line given as header="
+            )
         names = [*cells[: self._width], *filter(None, cells[self._width :])]
         return names if len(names) >= self._width else ["", *names]
 

@@ -296,7 +296,7 @@ class ContractionWriter(RowBandWriter[ReproducibleSum]):
             sums = values.astype(self._dtype, order="C")
         values = self._form.dense.final_values(box, sums, self.anomalies)
         if not all_finite(values):
-            self.anomalies.add(Anomaly.NOT_FINITE)
+            self.anomalies.add(Anomaly.NOT_FINITE_WHEN_SCALED if all_finite(sums) else Anomaly.NOT_FINITE)
         return super().write(name, box, values)
 
     def side_input(self, box: Box) -> Array:

@@ -21,7 +21,7 @@ def precision_notice(kernel: Kernel, sides: tuple[int, int, int], lane: Processo
     """
     precision = kernel.arithmetic.precision
     if precision in REDUCED_UNITS and precision not in lane.rates:
-        return f"has no {precision} units: its operands are rounded so, for no gain in speed"
+        return f"has no {precision} units: the inputs are still rounded to it, for no gain in speed"
     if precision != EMULATED:
         return None
     if "int8" not in lane.rates:

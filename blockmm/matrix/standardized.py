@@ -31,6 +31,7 @@ from blockmm.matrix.transforms import MeasuredTransform, Transform
 from blockmm.matrix.view import View
 from blockmm.util.dtypes import FLOAT32, FLOAT64, Array, DType, is_exact, product_dtype
 from blockmm.util.geometry import Box, cut
+from blockmm.util.units import format_count
 
 _LINES_AT_ONCE = 1 << 18
 _LINES_TO_SUM_AT_ONCE = 1 << 12  # so few that their temporaries need no budget
@@ -202,8 +203,8 @@ class CentreAndScale(AffineTransform, MeasuredTransform):
             slot.keep(statistics)
         if statistics.constant_lines:
             what = "zero" if self._kind == "cosine" else "constant"
-            count = f"{statistics.constant_lines:,}"
-            log.warning("%s has %s %s vectors, which count as all zeros", input_view.name, count, what)
+            count = format_count(statistics.constant_lines, f"{what} vector")
+            log.warning("%s has %s, which will count as all zeros", input_view.name, count)
         if statistics.lines_out_of_range:
             log.warning(
                 "%s has %s vectors whose norms do not fit float64, so they are NaN or lose digits: scale it",
@@ -317,9 +318,11 @@ def one_for_each_line(values: ArrayLike | None, option: str, lines: int) -> Arra
     try:
         flat = np.array(values, np.float64).reshape(-1)
     except (TypeError, ValueError, OverflowError) as error:
-        raise InputError(f"{option} must be a number, or one for each line") from error
+        raise InputError(f"{option} must be a number, or one for each row or column") from error
     if len(flat) not in (1, lines):
-        raise InputError(f"{option} has {len(flat):,} values: give one, or one for each of {lines:,} lines")
+        raise InputError(
+            f"{option} has {len(flat):,} values: give one, or one for each of the {lines:,} rows or columns"
+        )
     return np.broadcast_to(flat, lines)
 
 

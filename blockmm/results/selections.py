@@ -83,7 +83,7 @@ class Selected(Outcome, ABC):
         if self._metric in _SIMILARITIES:
             return 1 - (np.abs(values) if self.provenance.get("absolute") else values)
         if self._metric == "dot":
-            raise InputError("dot products are no distances: pass distances=False, or search with a metric")
+            raise InputError("dot products are not distances: pass distances=False, or search with a metric")
         return values
 
     def to_pandas(self) -> Any:

@@ -41,7 +41,8 @@ def anomaly_notices(budget: int, product: Product, anomalies: set[Anomaly]) -> l
     summed = product.kernel.arithmetic.accumulator_dtype
     stored = product.form.sums.result_dtype
     notices = _nan_notices(product, memory) if Anomaly.SKIPPED_NAN in anomalies else []
-    may_have_overflowed = anomalies & {Anomaly.SKIPPED_NAN, Anomaly.NOT_FINITE} and not notices
+    signs_of_overflow = {Anomaly.SKIPPED_NAN, Anomaly.NOT_FINITE, Anomaly.NOT_FINITE_WHEN_SCALED}
+    may_have_overflowed = anomalies & signs_of_overflow and not notices
     if may_have_overflowed and all(has_finite_entries(each, memory) for each in product.operands.values()):
         notices.append(overflow_notice(stored if is_exact(summed) else summed))
     if Anomaly.MAP_NOT_FINITE in anomalies and all(
@@ -94,7 +95,7 @@ def _nan_notices(product: Product, memory: int) -> list[str]:
         if count := count_nan_rows(matrix, memory):
             notices.append(
                 f"{count:,} of the {matrix.sides[0]:,} {side} of {matrix.name} hold NaN, so their entries "
-                "are NaN and lose to every number: "
+                "are NaN and rank below every number: "
                 "standardize(missing=np.nan) would count each NaN as the mean"
             )
     return notices

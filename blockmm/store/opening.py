@@ -48,8 +48,8 @@ def open_destination(out: Any, options: Options) -> Destination:
         raise InputError(f"out is {quoted(text)}: name a new file or folder")
     ending = Path(text).suffix.lower()
     if ending in _REFUSED_ENDINGS.split():
-        tables = ", which only topk and threshold write" if is_table(out) else ""
-        raise InputError(f"{quoted(text)} names a format that is not written here{tables}: use .zarr or .npy")
+        who = "only topk and threshold write" if is_table(out) else "blockmm does not write"
+        raise InputError(f"cannot write {quoted(text)}, since {who} {ending} files: end it in .zarr or .npy")
 
     result_store = result_store_at(text)
     if text.lower().endswith(".npy"):
@@ -57,7 +57,8 @@ def open_destination(out: Any, options: Options) -> Destination:
         return NpyDestination(require_folder(result_store))
     if ending in _FILE_ENDINGS.split():
         log.warning(
-            "%s is a zarr folder, whatever its ending says: end it in .npy for one file", result_store.name
+            "%s will be a zarr folder, despite its ending: for a single file, end it in .npy",
+            result_store.name,
         )
     return ZarrDestination(result_store, options.compressor, options.zarr_format)
 

@@ -41,7 +41,9 @@ def check_contraction(
         tolerances = abs(claim.alpha) * tolerances + relative * (np.abs(scaled) + np.abs(added)) + absolute
         is_wrong = ~(np.abs(sampled(result) - scaled - added) <= tolerances) & np.isfinite(tolerances)
     if wrong_rows := tuple(map(int, rows[is_wrong.any(1)])):
-        raise VerificationError(f"{result.name} is wrong in the sampled lines {name_lines(wrong_rows)}")
+        raise VerificationError(
+            f"{result.name} is wrong in the sampled rows or columns {name_lines(wrong_rows)}"
+        )
     is_judged = np.isfinite(tolerances)
     sensitivity, typical = (
         float(np.median(each[is_judged])) if is_judged.any() else np.inf

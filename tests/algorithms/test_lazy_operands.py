@@ -190,7 +190,7 @@ def test_what_cannot_be_fused_is_still_right():
     lazy, values = squares()
     counts = blockmm.matmul(lazy.map(lambda g: g > 50), np.ones(96, int))
     np.testing.assert_array_equal(counts, (values > 50).sum(1))
-    assert "cannot be fused" in repr(counts.plan)
+    assert "computed by the CPU as it is read" in repr(counts.plan)
     phases = integers(96) * 1j
     np.testing.assert_array_equal(blockmm.matmul(lazy, phases), values @ phases)
 
@@ -247,3 +247,11 @@ def test_totals_that_leave_their_range_give_one_notice(notices, is_symmetric, al
     lazy, values = kernel(is_symmetric)
     blockmm.matmul(lazy, np.ones(values.shape[1], np.float32), alpha=alpha, tile=TILE)
     assert notices().count(words) == 1
+
+
+def test_an_overflow_by_alpha_is_not_put_down_to_the_map(notices):
+    x = blockmm.open_matrix(np.ones((200, 4), np.float32))
+    result = blockmm.matmul((x @ x.T).map(np.sqrt), np.ones((200, 2), np.float32), alpha=1e38)
+    assert "never stored" in repr(result.plan)
+    assert "too large for float32" in notices()
+    assert "function mapped" not in notices()

@@ -108,7 +108,7 @@ def test_headerless_files(tmp_path):
     assert_opens_as(X[1:], path, shape=(-1, 5), dtype=">f4", offset=20)
     assert_opens_as(X.T, path, shape=(5, 7), dtype=">f4", order="F")
     assert_opens_as(X.ravel(), path, shape=35, dtype=">f4")
-    for shape, message in [((7, 6), "takes 168"), ((7, 4), "takes 112"), ((-1, 4), "no multiple of 16")]:
+    for shape, message in [((7, 6), "takes 168"), ((7, 4), "takes 112"), ((-1, 4), "not a multiple of 16")]:
         with pytest.raises(InputError, match=f"has 140 bytes.*{message}"):
             open_matrix(path, shape=shape, dtype="float32")
 

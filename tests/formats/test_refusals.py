@@ -45,7 +45,7 @@ def write_plain_zip(file):
 
 
 FILES = {
-    "json": (lambda file: file.write(json.dumps(X.tolist()).encode()), "text that is no table"),
+    "json": (lambda file: file.write(json.dumps(X.tolist()).encode()), "text that is not a table"),
     "utf-16 csv": (lambda file: file.write("1;2\n".encode("utf-16")), "UTF-16"),
     "matrix market": (lambda file: scipy.io.mmwrite(file, SPARSE), "Matrix Market"),
     "parquet": (lambda file: file.write(b"PAR1\x15\x04\x15\x00PAR1"), "Parquet.*undamaged"),

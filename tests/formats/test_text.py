@@ -88,17 +88,17 @@ RESAVED = {
     "exponents": (in_numbers(".+", lambda number: f"{float(number[0]):E}"), None),
     "empty last column": (lambda text: text.replace("\n", ",\n"), None),
     "empty last rows": (lambda text: text + ",,,\n" * 2, None),
-    "title": (lambda text: "Sales by city\n\n" + text, "passed over"),
-    "details": (lambda text: "Exported:,3 May\nRows:,5\n\n" + text, "passed over|cells in line"),
-    "separator line": (lambda text: "sep=,\n" + text, "passed over"),
+    "title": (lambda text: "Sales by city\n\n" + text, "is skipped"),
+    "details": (lambda text: "Exported:,3 May\nRows:,5\n\n" + text, "is skipped|cells in line"),
+    "separator line": (lambda text: "sep=,\n" + text, "is skipped"),
     "code fence": (lambda text: f"```csv\n{text}```\n", "1 cells in line"),
     "UTF-16": (lambda text: text.encode("utf-16"), "encoding="),
-    "typographic minus": (in_numbers("-", "\u2212"), "is no number"),
-    "minus in brackets": (in_numbers("-(.+)", r"(\1)"), "is no number"),
-    "trailing minus": (in_numbers("-(.+)", r"\1-"), "is no number"),
-    "thousands commas": (in_numbers(r"(\d)(\d{3})\.", r"\1,\2."), "is no number"),
-    "thousands points": (in_numbers(r"(\d)(\d{3})\.", r"\1.\2,"), "is no number"),
-    "thousands spaces": (in_numbers(r"(\d)(\d{3})\.", "\\1\u00a0\\2,"), "is no number"),
+    "typographic minus": (in_numbers("-", "\u2212"), "is not a number"),
+    "minus in brackets": (in_numbers("-(.+)", r"(\1)"), "is not a number"),
+    "trailing minus": (in_numbers("-(.+)", r"\1-"), "is not a number"),
+    "thousands commas": (in_numbers(r"(\d)(\d{3})\.", r"\1,\2."), "is not a number"),
+    "thousands points": (in_numbers(r"(\d)(\d{3})\.", r"\1.\2,"), "is not a number"),
+    "thousands spaces": (in_numbers(r"(\d)(\d{3})\.", "\\1\u00a0\\2,"), "is not a number"),
 }
 
 
@@ -126,7 +126,7 @@ def test_a_file_that_is_saved_again_is_never_misread_in_silence(notices, way, is
 
 def test_an_empty_last_column_without_a_name_gets_a_notice(notices):
     assert np.array_equal(opened(PLAIN.replace("\n", ",\n")), X)
-    assert "taken as no column" in notices()
+    assert "end each row are ignored" in notices()
 
 
 def test_a_numbered_first_row_of_empty_cells_is_kept():
@@ -197,8 +197,8 @@ def test_text_is_never_misread_in_silence(caplog, shape, separator, switches, se
         ("a,b\n1,2\n\n3,4%", "'4%' in row 4, column 2"),
         ("a,b\n1,2\n#DIV/0!,3\n4,5", "'#DIV/0!' in row 3, column 1"),
         ("#WERT!;#ZAHL!;3\n1;2;3\n4;5;6", "'#WERT!' in row 1, column 1"),
-        ('n,v\n1,"[0.1, 0.2, 0.3]"\n2,"[0.4, 0.5, 0.6]"', "no number|no table"),
-        ("1,2\n3,1e400\n4,5", "'1e400' in row 2, column 2, which is no float64"),
+        ('n,v\n1,"[0.1, 0.2, 0.3]"\n2,"[0.4, 0.5, 0.6]"', "not a number|no table|not a table"),
+        ("1,2\n3,1e400\n4,5", "'1e400' in row 2, column 2, which is not a valid float64"),
         ("[[1,2,3],[4,5,6]]", "JSON"),
         ('{"a": [1,2,3,4]}', "JSON"),
         ("1,2\n3,4\nx,5\n6,7", "'x' in row 3, column 1"),
@@ -216,6 +216,7 @@ def test_text_is_never_misread_in_silence(caplog, shape, separator, switches, se
         ("1,234\t5\n12\t7,000", "thousands"),
         ("1;2\n".encode("utf-16"), "encoding='utf-16'"),
         ("a,b\nc,d", "no table of numbers"),
+        ("id,a,b\nx\0y,1,2\nz,3,4", "NUL character in line 2"),
     ],
 )
 def test_what_is_no_number_is_refused_with_its_place(text, cause):
@@ -260,13 +261,13 @@ DOUBTFUL = {
     "comment of two words": (under("# my data", separator=" "), None, None, ""),
     "comment after a tab": (under("#\tmy\tdata", separator="\t"), None, None, ""),
     "comment under a header": (under("a,b,c\n# m,s,kg"), None, "a b c", "left out"),
-    "title with a comma": (under("Run 7, calibrated"), None, None, "passed over"),
+    "title with a comma": (under("Run 7, calibrated"), None, None, "is skipped"),
     "short header": (under("a,b,c", [4, 2, 9, 7]), "4 2 9 7", "a b c", "column 0 is taken"),
     "short header, quoted": (under("a,b,c", [".5", "1", "2", "3"], quoting=2), ".5 1 2 3", "a b c", ""),
     "header with no last separator": (under("a,b,c", lineterminator=",\n"), None, "a b c", ""),
     "sample numbers": (under("gene,1003,1001,1002", [*"abcd"]), "a b c d", "1003 1001 1002", "as the names"),
     "wavelengths": (under("nm,400.5,401.0,401.5", [*"abcd"]), "a b c d", "400.5 401.0 401.5", "as the names"),
-    "two levels": (under(",ctl,ctl,trt\n,1,2,3", [*"abcd"]), "a b c d", "1 2 3", "passed over"),
+    "two levels": (under(",ctl,ctl,trt\n,1,2,3", [*"abcd"]), "a b c d", "1 2 3", "is skipped"),
     "quoted years": (under('"2005","2001","2010"'), None, "2005 2001 2010", ""),
     "quoted numbers": (under('"","12","7","30"', [*"1234"], quoting=2), "1 2 3 4", "12 7 30", ""),
     "empty corner": (under(",12,7,30", [4, 2, 9, 7]), "4 2 9 7", "12 7 30", "as the names"),
@@ -276,9 +277,9 @@ DOUBTFUL = {
     "units": (under("mass,a,b,c", ["5g", "7g", "1g", "2g"]), "5g 7g 1g 2g", "a b c", ""),
     "intercept": (under("(Intercept),b,c"), None, "(Intercept) b c", ""),
     "padding token": (under("", ["[PAD]", "<s>", "(", "z"], " "), "[PAD] <s> ( z", None, ""),
-    "padded title with a year": (under("Year,2020,,\n,a,b,c", [*"wxyz"]), "w x y z", "a b c", "passed over"),
+    "padded title with a year": (under("Year,2020,,\n,a,b,c", [*"wxyz"]), "w x y z", "a b c", "is skipped"),
     "R, no header": (under("", [*"1234"], " ", quoting=2), "1 2 3 4", None, "column 0 is taken"),
-    "node2vec": (under("4 3", [7, 0, 3, 5], " "), "7 0 3 5", None, "passed over"),
+    "node2vec": (under("4 3", [7, 0, 3, 5], " "), "7 0 3 5", None, "is skipped"),
     "GCT": (
         under(
             "#1.2\n4\t3\nName\tDescription\ta\tb\tc",
@@ -294,7 +295,7 @@ DOUBTFUL = {
         + "!series_matrix_table_end",
         "w x y z",
         "a b c",
-        "passed over",
+        "is skipped",
     ),
     "quantiles": (under(",a,b,c", ["5%", "25%", "75%", "95%"]), "5% 25% 75% 95%", "a b c", ""),
 }
@@ -497,7 +498,7 @@ def test_a_type_is_parsed_into_and_a_shape_is_checked():
         [0, 2, 1],
         [2, 1, 0],
     ]
-    with pytest.raises(InputError, match="'300' in row 2, column 1, which is no int8"):
+    with pytest.raises(InputError, match="'300' in row 2, column 1, which is not a valid int8"):
         np.asarray(opened("5,2\n300,1\n", dtype="int8"))
     with pytest.raises(InputError, match="is 2 × 3, not 2 × 5"):
         opened("0,2,1\n2,1,0\n", "x.dat", dtype="int8", shape=(2, 5))

@@ -40,7 +40,7 @@ def test_distances_mean_the_same_for_both_selections(function, metric):
 def test_dot_products_are_no_distances(function):
     found = every_pair(function, "dot")
     assert np.allclose(found.to_scipy().toarray(), X @ X.T)
-    with pytest.raises(ValueError, match="dot products are no distances"):
+    with pytest.raises(ValueError, match="dot products are not distances"):
         found.to_scipy(distances=True)
 
 

@@ -106,7 +106,7 @@ def test_a_gpu_with_too_little_memory_for_its_bands_takes_them_in_parts(
         assert np.array_equal(op.T @ w, x.T @ w)
         assert np.array_equal(op.gram(v[:, 0]), product(x.T, x @ v[:, 0]))
         assert list(op.stats.devices) == ["cuda:0"]
-    assert notices() == "cuda:0 has less free memory than planned, and uses smaller bands"
+    assert notices() == "cuda:0 has less free memory than planned, and takes fewer rows at a time"
 
 
 def test_rows_are_still_right_when_the_cpu_takes_over_with_other_bands(virtual, monkeypatch):
@@ -128,7 +128,7 @@ def test_passes_say_once_that_a_precision_gains_nothing(virtual, trusting, small
     virtual([VirtualCard(capability=(7, 5))])
     with blockmm.operator(X, precision="bf16") as op:
         op.gram(op.gram(V))
-    assert notices() == "cuda:0 has no bf16 units: its operands are rounded so, for no gain in speed"
+    assert notices() == "cuda:0 has no bf16 units: the inputs are still rounded to it, for no gain in speed"
 
 
 @pytest.mark.parametrize(("dtype", "faster"), [("float32", "cuda:0"), ("float64", "cuda:1")])

@@ -141,7 +141,7 @@ def _run_case(lane: Processor, case: str) -> str | None:
         return None
     if case == "ieee":
         return FORCES_TF32
-    return "it got a known product wrong; have the card and its driver checked"
+    return "it got a known product wrong; have the GPU and its driver checked"
 
 
 def _operands_and_options(case: str) -> tuple[Array, Array, Options]:

@@ -112,7 +112,9 @@ class BandLane:
         """Allocate the planned buffers, or else those of a smaller plan, which it then follows."""
         plan, buffers = self.lane.allocate(self._plans_to_try())
         if plan is not self._plan:
-            log.warning("%s has less free memory than planned, and uses smaller bands", self.lane.name)
+            log.warning(
+                "%s has less free memory than planned, and takes fewer rows at a time", self.lane.name
+            )
             self._plan = plan
             self._max_columns.clear()
             self._keep_no_more()

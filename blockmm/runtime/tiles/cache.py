@@ -190,7 +190,7 @@ class HostCache:
     def _allow_eviction(self) -> None:
         """Stop being strict, for the rest of the run."""
         if self._is_strict:
-            log.info("the lanes are out of step, so some blocks will be read again")
+            log.info("one GPU or core has fallen behind, so some of the input will be read again")
             self._is_strict = False
             self.note_progress()
 

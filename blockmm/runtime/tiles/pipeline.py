@@ -57,4 +57,4 @@ def run_tiles(
     finally:
         cache.clear()
     if not scheduler.is_finished:
-        raise RuntimeError("the lanes stopped with tiles left, which is a bug in blockmm")
+        raise RuntimeError("the run stopped with tiles left, which is a bug in blockmm")
