@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from blockmm.formats.opening import open_matrix
     from blockmm.results.opening import open_result
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BlockmmError",
     "VerificationError",
