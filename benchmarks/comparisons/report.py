@@ -1,6 +1,5 @@
 """Turn the trials of a comparison into medians and ratios, and show them as a table or a chart."""
 
-import math
 import statistics
 from pathlib import Path
 
@@ -76,26 +75,39 @@ def table(name: str, summary: dict) -> str:
 
 
 def chart(summaries: dict[str, dict], picture: Path) -> None:
-    """Draw a bar chart for each case that has several contenders."""
+    """Draw each case that has several contenders as two bar charts: their times and their peak memory."""
     import matplotlib.pyplot as plt
 
     shown = {name: summary for name, summary in summaries.items() if len(summary["contenders"]) > 1}
-    across = min(2, len(shown))
-    down = math.ceil(len(shown) / across)
-    figure, grid = plt.subplots(
-        down, across, figsize=(5.5 * across, 2.4 * down), layout="constrained", squeeze=False
+    figure = plt.figure(figsize=(9, 2 * len(shown) + 0.5), layout="constrained")
+    rows = figure.subfigures(len(shown), squeeze=False).flat
+    for row, (name, summary) in zip(rows, shown.items(), strict=True):
+        row.suptitle(_title(name, summary), x=0.01, ha="left", fontsize=11, fontweight="bold")
+        _draw_case(summary["contenders"], *row.subplots(1, 2, sharey=True))
+    for axes, heading in zip(figure.axes, ["Time", "Peak memory"], strict=False):
+        axes.set_title(heading, loc="left", fontsize=10)
+    figure.supxlabel(
+        "Shorter is better. The pale part of the memory is mapped files, which the system can take back.\n"
+        "Each title gives the product's three sides and blockmm's memory budget.",
+        fontsize=10,
     )
-    for axes in grid.flat[len(shown) :]:
-        axes.remove()
-    for axes, (name, summary) in zip(grid.flat, shown.items(), strict=False):
-        found = summary["contenders"]
+    figure.savefig(picture, dpi=110)
+
+
+def _draw_case(contenders: dict[str, dict], time_axes, memory_axes) -> None:
+    """Draw a bar for each contender's time, and one for its memory if that was measured."""
+    for name, figures in contenders.items():
         # Only blockmm reports the bytes that it read.
-        colours = ["#0072b2" if "bytes_read" in figures else "#aaaaaa" for figures in found.values()]
-        bars = axes.barh(list(found), [figures["seconds"] for figures in found.values()], color=colours)
-        axes.bar_label(bars, fmt="%.3g", padding=3)
-        axes.set_title(_title(name, summary), fontsize=10)
-        axes.margins(x=0.12)
-        axes.invert_yaxis()
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.supxlabel("Median seconds; shorter is faster. blockmm is blue.", fontsize=10)
-    figure.savefig(picture, dpi=90)
+        colour = "#0072b2" if "bytes_read" in figures else "#999999"
+        bar = time_axes.barh(name, figures["seconds"], color=colour)
+        time_axes.bar_label(bar, fmt="%.3g s", padding=3)
+        if "peak_bytes" in figures:
+            bar = memory_axes.barh(name, figures["peak_bytes"] / 1e9, color=colour, alpha=0.35)
+            memory_axes.bar_label(bar, fmt="%.1f GB", padding=3)
+            memory_axes.barh(name, figures.get("anonymous_bytes", 0) / 1e9, color=colour)
+    time_axes.invert_yaxis()
+    for axes in (time_axes, memory_axes):
+        axes.margins(x=0.18, y=0.02)
+        axes.set_xticks([])
+        axes.tick_params(left=False)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
