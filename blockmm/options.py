@@ -37,6 +37,7 @@ class Declaration(NamedTuple):
     parse: Parser
     from_text: Callable[[str], object]  # turns a flag's text into a value for `parse`
     functions: tuple[str, ...]  # the public functions that take it
+    python_help: str = ""  # follows `help` in a docstring, for values that a command line cannot give
 
 
 def accept_as_given(value: Any, name: str) -> Any:
@@ -194,9 +195,10 @@ def _option(
     placeholder: str = "",
     parse: Parser = accept_as_given,
     from_text: Callable[[str], object] = str,
+    python_help: str = "",
 ) -> Any:
     """Return a field of `Options` that carries its `Declaration`."""
-    declaration = Declaration(heading, placeholder, help, parse, from_text, functions)
+    declaration = Declaration(heading, placeholder, help, parse, from_text, functions, python_help)
     return field(default=default, metadata={"declaration": declaration})
 
 
@@ -210,6 +212,7 @@ class Options:
         functions=_COMPUTING,
         placeholder="LIST",
         parse=_parse_devices,
+        python_help="Give a string, or a list of names or numbers.",
     )
     device_memory: int | float | None = _option(
         "Resources",
@@ -217,6 +220,7 @@ class Options:
         functions=_COMPUTING,
         placeholder="SIZE",
         parse=parse_budget,
+        python_help="An int is a number of bytes.",
     )
     host_memory: int | float | None = _option(
         "Resources",
@@ -224,6 +228,7 @@ class Options:
         functions=(*_COMPUTING, "verify"),
         placeholder="SIZE",
         parse=parse_budget,
+        python_help="An int is a number of bytes.",
     )
     storage_rate: float | None = _option(
         "Resources",
@@ -239,12 +244,14 @@ class Options:
         placeholder="ROWS,DEPTH,COLUMNS",
         parse=_parse_sides,
         from_text=ints_from_text,
+        python_help="Give a tuple, (rows, depth, columns).",
     )
     client: Any = _option(
         "Resources",
         "Run on the Dask cluster whose scheduler has this address.",
         functions=_STORING,
         placeholder="ADDRESS",
+        python_help="A `distributed.Client` is accepted too.",
     )
 
     transpose_a: bool = _option(
@@ -326,12 +333,14 @@ class Options:
         placeholder="ROWS,COLUMNS",
         parse=_parse_chunks,
         from_text=_chunks_from_text,
+        python_help="Give an int, or a tuple with one for each side.",
     )
     compressor: Any = _option(
         "Result",
         "Compress a zarr result with zstd, blosc or gzip. Default: none.",
         functions=_STORING,
         placeholder="NAME",
+        python_help="A zarr codec is accepted too.",
     )
     zarr_format: int = _option(
         "Result",
@@ -362,11 +371,13 @@ class Options:
         functions=_COMPUTING,
         placeholder="FILE",
         parse=_parse_trace,
+        python_help="Give the file's path.",
     )
     progress: bool | Callable[[Any], object] | None = _option(
         "Output",
         "Show progress on stderr.",
         functions=_STORING,
+        python_help="Give a bool, or a function that is called with an object that has `done` and `total`.",
     )
 
     @classmethod

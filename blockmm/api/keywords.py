@@ -42,6 +42,7 @@ def _with_options(docstring: str, function_name: str) -> str:
     lines = ["Other Parameters", "----------------"]
     for name, declared in options_of(function_name).items():
         lines.append(name)
-        lines += textwrap.wrap(declared.help, _HELP_WIDTH, initial_indent="    ", subsequent_indent="    ")
+        text = f"{declared.help} {declared.python_help}"
+        lines += textwrap.wrap(text, _HELP_WIDTH, initial_indent="    ", subsequent_indent="    ")
     earlier, *later = _LATER_SECTION.split(docstring, maxsplit=1)
     return "".join([earlier, "\n".join(lines), "\n\n", *later])
