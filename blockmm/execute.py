@@ -52,7 +52,7 @@ from blockmm.store.result_store import Provenance, ResultStore
 from blockmm.store.writer import ResultWriter, Stored
 from blockmm.util.geometry import Box, Tile
 from blockmm.util.turns import turn
-from blockmm.util.units import format_bytes
+from blockmm.util.units import format_bytes, format_count
 from blockmm.verification.claim import Claim
 
 
@@ -213,7 +213,9 @@ class _Run:
         history = self._result_writer.resume()
         tiles_resumed = len(history.finished) + history.summed_tiles
         if history.has_work:
-            log.warning("resuming %s: %s tiles are done", self._destination.name, f"{tiles_resumed:,}")
+            log.warning(
+                "resuming %s, with %s done", self._destination.name, format_count(tiles_resumed, "tile")
+            )
         product, plan = choose_plan(self._product, self._runtime, history, self._options.verify)
         _require_room(product, plan, history)
         if plan.advice:

@@ -29,6 +29,7 @@ from blockmm.matrix.queries import scan_by_reading
 from blockmm.util.dtypes import FLOAT64, Array, DType, is_exact, native_numeric
 from blockmm.util.geometry import Box, cut
 from blockmm.util.tuning import TUNING
+from blockmm.util.units import format_count
 
 _HEAD_LINES = 100
 _BYTES_PER_CELL = 160  # of Python objects, while a cell is being parsed
@@ -118,7 +119,8 @@ class TextSource(LoadedSource, Sequential):
                 underflows += _has_nonzero(cells, values == 0)
                 yield Box(band, range(width)), values.reshape(len(band), width)
         if missing:
-            log.warning("%s has %s empty or missing cells, which are read as NaN", self.name, f"{missing:,}")
+            count = format_count(missing, "empty or missing cell")
+            log.warning("%s has %s, which will be read as NaN", self.name, count)
         if underflows:
             log.warning("%s has numbers too small for %s, which are read as 0", self.name, self.dtype)
 

@@ -306,7 +306,7 @@ def test_it_resumes_from_its_last_pass(krylov, monkeypatch, notices, is_damaged)
         with open("f.zarr.partial/aside/sum-3", "r+b") as file:
             file.write(b"damage")
     resumed = blockmm.svd("x.npy", "f.zarr", k=6)
-    assert ("3 passes are done" in notices()) != is_damaged
+    assert ("3 passes done" in notices()) != is_damaged
     assert (resumed.stats.tiles_computed < whole.stats.tiles_computed) != is_damaged
     assert np.array_equal(resumed.u, whole.u)
 
@@ -396,4 +396,4 @@ blockmm.svd({saved("x", TALL)!r}, "f.zarr", k=6)
 """
     assert run_python("-c", killed).returncode == -9
     assert_agrees(blockmm.svd("x.npy", "f.zarr", k=6), TALL)
-    assert "2 passes are done" in notices()
+    assert "2 passes done" in notices()

@@ -251,7 +251,7 @@ def test_what_is_no_result_is_not_reopened():
 
 def test_an_ending_that_promises_a_file_gets_a_notice(notices):
     blockmm.matmul(np.eye(2), np.eye(2), "c.bin")
-    assert "is a zarr folder" in notices()
+    assert "will be a zarr folder" in notices()
     with pytest.raises(ValueError, match="only topk and threshold"):
         blockmm.matmul(np.eye(2), np.eye(2), "c.csv")
 

@@ -39,7 +39,7 @@ from blockmm.store.result_store import Provenance
 from blockmm.store.writer import ResultWriter, Stored
 from blockmm.util.dtypes import FLOAT64
 from blockmm.util.geometry import Box
-from blockmm.util.units import format_bytes, format_shape
+from blockmm.util.units import format_bytes, format_count, format_shape
 
 
 class Svd:
@@ -188,7 +188,8 @@ class Svd:
         # The journal keeps the number of passes as its summed depth.
         oriented.passes_made = checkpoint.history.summed_depth
         if oriented.passes_made:
-            log.warning("resuming %s: %s passes are done", self._destination.name, oriented.passes_made)
+            passes = format_count(oriented.passes_made, "pass", "passes")
+            log.warning("resuming %s, with %s done", self._destination.name, passes)
         if oriented.passes_made or not plan.starts_with_gram:
             oriented.warn_if_slow_to_read()
             with oriented.reserve_memory():
