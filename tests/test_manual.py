@@ -80,7 +80,7 @@ def test_the_tutorial(virtual, run_until_ctrl_c):
         command, shown = text.split("\n", 1)
         printed.append(run_until_ctrl_c(command) if "^C" in shown else run(command))
         # The page shows the resumed run on a CPU, and the values that `info` prints depend on the size.
-        if shown and "resuming" not in shown and "corner" not in shown:
+        if shown and "resuming" not in shown and "values" not in shown:
             assert wording(printed[-1]) == wording(shown.replace("^C", ""))
 
     assert any("resuming" in output for output in printed)
