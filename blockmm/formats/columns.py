@@ -335,13 +335,15 @@ def _notify_of_ignored(name: str, columns: Sequence[Column], ignored: list[int],
             others.append(position)
     if identifiers:
         request.reading.notify(
-            "not taken as numbers of %s: the columns %s, which are taken for identifiers; "
+            "%s is read without the columns %s, which are taken for identifiers; "
             "to multiply them, give row_labels=False",
             name,
             _listed(columns, identifiers),
         )
     if others:
-        request.reading.notify("not taken as numbers of %s: the columns %s", name, _listed(columns, others))
+        request.reading.notify(
+            "%s is read without the columns %s, which are not data", name, _listed(columns, others)
+        )
 
 
 def _notify_of_possible_identifiers(

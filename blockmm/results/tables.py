@@ -21,7 +21,7 @@ from blockmm.matrix.labels import Labels
 from blockmm.results.selections import Entries, Selected, TopK
 from blockmm.store.result_store import Provenance
 from blockmm.util.dtypes import Array
-from blockmm.util.units import format_shape
+from blockmm.util.units import format_count, format_shape
 
 _SIDES = "row", "column"
 _ESCAPE = "'"
@@ -90,9 +90,9 @@ def _labels_to_write(result: Selected, escape: bool) -> tuple[Labels, Labels]:
         written.append(labels)
     if escaped:
         log.warning(
-            "%s labels such as %s are written after an apostrophe, so that a spreadsheet keeps them as text; "
-            "a .parquet file has them as they are",
-            f"{len(escaped):,}",
+            "an apostrophe is written before %s such as %s, which a spreadsheet would not keep as text; "
+            "a .parquet file has labels as they are",
+            format_count(len(escaped), "label"),
             quoted(min(escaped)),
         )
     return written[0], written[1]

@@ -185,7 +185,10 @@ class Folder(ResultStore):
                 "choose another out"
             )
         if not overwrite and (out.exists() or self._is_between_renames()):
-            raise ResultExistsError(f"{self.name} already exists: pass overwrite (--overwrite) to replace it")
+            raise ResultExistsError(
+                f"{self.name} already exists, and is not known to come from these inputs and options: "
+                "pass overwrite (--overwrite) to replace it"
+            )
 
     def _is_between_renames(self) -> bool:
         """Tell whether `publish` has moved the old result away, and not yet put the new one in its place."""
