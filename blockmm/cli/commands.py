@@ -163,7 +163,7 @@ _PLAN_FLAGS = {
 @_absolute
 @_upper
 def plan(a: str, b: str | None, options: FlagValues, as_json: bool, **keywords: Any) -> None:
-    """Predict the memory, the data moved and the time, without computing anything.
+    """Predict a run's memory and time, without computing anything.
 
     A and B may also be descriptions, such as 70711x70711:float32. Without B, it plans a search of A.
     """
@@ -197,7 +197,10 @@ def chain(matrices: tuple[str, ...], out: str, options: FlagValues, as_json: boo
 @_exclude_self
 @_absolute
 def topk(a: str, options: FlagValues, as_json: bool, **keywords: Any) -> None:
-    """Keep the k largest entries, or smallest distances, in each row of A @ B (or of A, without B)."""
+    """Keep the k best entries in each row of A @ B.
+
+    The best are the largest, or with --metric euclidean the smallest. Without B, it searches A itself.
+    """
     _summarise(_search(blockmm.topk, a, options=options, **keywords), as_json)
 
 
@@ -209,7 +212,10 @@ def topk(a: str, options: FlagValues, as_json: bool, **keywords: Any) -> None:
 @_absolute
 @_upper
 def threshold(a: str, options: FlagValues, as_json: bool, **keywords: Any) -> None:
-    """Keep the entries of A @ B (or of A, without B) that reach a minimum or stay within a maximum."""
+    """Keep the entries of A @ B that reach a minimum.
+
+    With --metric euclidean, it keeps the distances within a maximum. Without B, it searches A itself.
+    """
     _summarise(_search(blockmm.threshold, a, options=options, **keywords), as_json)
 
 
@@ -220,7 +226,10 @@ def threshold(a: str, options: FlagValues, as_json: bool, **keywords: Any) -> No
 @click.option("--tol", type=float, help="Stop when each singular value's relative residual is below this.")
 @click.option("--seed", type=int, default=0, help="The seed of the random start. Default: 0.")
 def svd(x: str, options: FlagValues, as_json: bool, **keywords: Any) -> None:
-    """Find the largest singular values and their vectors, as a zarr group. With --a-standardize it is PCA."""
+    """Find the largest singular values and their vectors. With --a-standardize it is PCA.
+
+    OUT is a zarr group.
+    """
     matrix = _operand("a", x, options)
     factors = blockmm.svd(matrix, **keywords, **options)
     _summarise(factors, as_json=False)
@@ -243,7 +252,7 @@ _INFO_FLAGS = {
 @click.option("--rows", metavar="WHICH", help="The rows to show. Default: the first few.")
 @click.option("--columns", metavar="WHICH", help="The columns to show. Default: the first few.")
 def info(path: str, rows: str | None, columns: str | None, options: FlagValues, as_json: bool) -> None:
-    """Show the shape, type and some values of an input or a result, or how far a run has come.
+    """Show an input, a result or an unfinished run. It gives the shape, the type and some values.
 
     WHICH is a range such as 100:110 (from 0, and without its end), positions such as 0,5,7, or labels such as
     TP53,BRCA1. Put a label that looks like a number or a range in double quotes, as in '"1001"'.
@@ -262,7 +271,7 @@ _CONVERT_FLAGS = _declared("host_memory", "chunks", "compressor", "zarr_format",
 
 @_command(_CONVERT_FLAGS | operand_flags("a"), "source", "out")
 def convert(source: str, out: str, options: FlagValues, as_json: bool) -> None:
-    """Store any matrix as a zarr array or a .npy file, with its labels."""
+    """Store any matrix as zarr or .npy, with its labels."""
     from blockmm.algorithms.convert import convert
 
     matrix = blockmm.open_matrix(_operand("a", source, options))
@@ -285,7 +294,7 @@ def devices(options: FlagValues, as_json: bool) -> None:
 @_command(_declared("devices", "precision", "strassen", "progress"))
 @click.option("--folder", metavar="PATH", default=".", help="Where the demo's 800 MB of files go.")
 def demo(folder: str, options: FlagValues, as_json: bool) -> None:
-    """Make inputs several times the memory budget, multiply them, check the result and clean up."""
+    """Try blockmm on temporary files. They are several times larger than the memory that it may use."""
     from blockmm.cli.demo import run_demo
 
     run_demo(folder, options, lambda result: _summarise(result, as_json))

@@ -58,7 +58,8 @@ def _parse_key(text: str | None, flag: str) -> Key | None:
 def preview_matrix(matrix: Matrix, part: Part) -> Grid:
     """Return entries as rows of text, with any column labels above and row labels to the left."""
     keys = list(part)
-    if matrix.is_vector:
+    is_vector = matrix.is_vector
+    if is_vector:
         if None not in keys:
             raise InputError(f"{matrix.name} is a vector: choose its entries with --rows alone")
         # A vector is held as one row.
@@ -74,6 +75,8 @@ def preview_matrix(matrix: Matrix, part: Part) -> Grid:
     row_headings, column_headings = (
         _headings(*side, part) for side in zip(shown.labels, positions, matrix.sides, strict=True)
     )
+    if is_vector:
+        row_headings = None
     if row_headings is not None:
         grid = [[heading, *row] for heading, row in zip(row_headings, grid, strict=True)]
     if column_headings is not None:

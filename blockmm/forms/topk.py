@@ -71,7 +71,7 @@ class TopKForm(Form):
         most = sums.shape.sides[1] - (excluded.most_own_columns if excluded else 0)
         if not isinstance(k, int | np.integer) or isinstance(k, bool) or not 1 <= k <= most:
             raise InputError(
-                f"k is {k!r}, and each row has {most:,} entries to choose from: give an int from 1 to that"
+                f"k is {k!r}, and each row has {most:,} entries to choose from: give a k from 1 to {most:,}"
             )
         if exclude_self and sums.diagonal is None and len({*sums.shape.sides}) > 1:
             log.warning(

@@ -221,7 +221,7 @@ class Stats:
         sent = f", sent {format_bytes(self.bytes_uploaded)} to GPU memory" if self.bytes_uploaded else ""
         return (
             f"Read {format_bytes(self.bytes_read)}{sent}, wrote {format_bytes(self.bytes_written)}. "
-            f"Largest relative error in spot checks: {self.sampled_error:.1e}."
+            f"Largest relative error in spot checks: {self.sampled_error:.2g}."
         )
 
 

@@ -22,7 +22,7 @@ def parse_budget(value: Budget, option: str) -> int | float:
     if isinstance(amount, Integral) and not isinstance(amount, bool) and int(amount) > 0:
         return int(amount)
     raise InputError(
-        f"{option} is {value!r}: give an int of bytes, a size such as '8GB' or '512MiB', or a share in (0, 1]"
+        f"{option} is {value!r}: give a size such as '8GB' or '512MiB', a count of bytes, or a share like 0.5"
     )
 
 

@@ -44,7 +44,7 @@ def test_info_shows_a_chosen_part_by_position():
     ]
     assert shown("x.npy --rows 9")[1] == ["9", "180", "181", "182", "183", "184", "185"]
     np.save("v.npy", X[1])
-    assert shown("v.npy --rows 10:12")[1][1:] == ["30", "31"]
+    assert shown("v.npy --rows 10:12") == [["10", "11"], ["30", "31"]]
 
 
 def test_info_shows_a_chosen_part_by_label_beyond_the_head_of_a_text(monkeypatch):
