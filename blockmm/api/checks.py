@@ -60,6 +60,7 @@ def verify(
     ...     print(error.rows, error.columns)
     (1,) (2,)
     """
+    # This comes first, so that it holds only the arguments. Those that are None default to what `c` records.
     arguments = dict(locals())
     provenance = provenance_of(c)
     options = options_for(provenance, arguments)

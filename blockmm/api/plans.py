@@ -127,6 +127,7 @@ def plan(
     # A table is made from a zarr result, so that is what gets planned.
     if out is None or (is_selection and is_table(out)):
         out = "result.zarr"
+    # An operand that is itself a product makes a chain, whose plans are added up into one.
     if not is_selection and (is_lazy_product(a) or is_lazy_product(b)):
         with open_runtime(options, machine) as runtime:
             return Chain.of_two(described(a), described(b), out, runtime, options).plan().merged()
@@ -144,5 +145,6 @@ def plan(
 def _refuse_dense_options(options: Options) -> None:
     """Raise `InputError` if an option is set that `matmul` takes and the selections do not."""
     for name in options_of("plan").keys() - options_of("topk").keys():
+        # The class's attributes are the options' defaults.
         if getattr(options, name) != getattr(Options, name):
             raise InputError(f"{name} is for matmul, and k or minimum plans a selection: leave it out")

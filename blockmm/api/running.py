@@ -20,6 +20,7 @@ def open_runtime(options: Options, machine: str | None = None) -> AbstractContex
     if options.client is None:
         imaginary = describe_machine(machine) if machine else None
         return nullcontext(LocalRuntime(Hardware(options, imaginary)))
+    # This is imported only here, so that a local run does not wait for the cluster's libraries.
     from blockmm.cluster.runtime import connected
 
     return connected(options)

@@ -59,6 +59,7 @@ def operator(
     array([1., 2.])
     """
     options = Options.parse(locals())
+    # This is imported only here, so that importing this module does not load scipy's solvers.
     from blockmm.algorithms.operator import Operator
 
     return Operator.of(open_two_dimensional(x), LocalRuntime(Hardware(options)), options)

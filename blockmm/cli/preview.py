@@ -62,7 +62,7 @@ def preview_matrix(matrix: Matrix, part: Part) -> Grid:
     if is_vector:
         if None not in keys:
             raise InputError(f"{matrix.name} is a vector: choose its entries with --rows alone")
-        # A vector is held as one row.
+        # A vector is held as one row, so whichever key was given selects columns.
         keys = [None, part.columns if part.rows is None else part.rows]
         matrix = matrix.two_dimensional()
     positions = [
@@ -73,7 +73,8 @@ def preview_matrix(matrix: Matrix, part: Part) -> Grid:
     shown = matrix[tuple(map(_as_key, positions))]
     grid = [_format_cells(row) for row in shown.read(Box.of(shown.sides))]
     row_headings, column_headings = (
-        _headings(*side, part) for side in zip(shown.labels, positions, matrix.sides, strict=True)
+        _headings(labels, shown_positions, length, part)
+        for labels, shown_positions, length in zip(shown.labels, positions, matrix.sides, strict=True)
     )
     if is_vector:
         row_headings = None
@@ -86,11 +87,15 @@ def preview_matrix(matrix: Matrix, part: Part) -> Grid:
 
 
 def _as_key(positions: Any) -> Any:
+    """Turn what `positions_for` gives into an index. Its ranges have a step of 1, and so become slices."""
     return slice(positions.start, positions.stop) if isinstance(positions, range) else np.asarray(positions)
 
 
 def _headings(labels: Labels, positions: Any, length: int, part: Part) -> list[str] | None:
-    """Return the labels of what is shown of one side. A chosen part that has none gets its positions."""
+    """Return the labels of what is shown of one side. A chosen part that has none gets its positions.
+
+    A corner goes without headings if the side has no labels, or too many to read at once.
+    """
     values = labels.values if part.is_chosen or length < _MAX_LABELS_TO_READ else None
     if values is not None:
         return _format_cells(values)
@@ -112,6 +117,7 @@ def preview_table(path: Path, sides: Sequence[int], part: Part) -> Grid:
         for name, key, length in zip(("row", "column"), part, sides, strict=True):
             if key is not None:
                 chosen = _lines_matching(chosen, header, name, key, length)
+        # One more than the limit shows that the part is too large, without reading all of it.
         entries = list(islice(chosen, _MAX_ENTRIES_SHOWN + 1 if part.is_chosen else CORNER))
     _check_size(len(entries), part)
     return [_format_cells(line) for line in (header, *entries)]

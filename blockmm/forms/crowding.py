@@ -28,10 +28,13 @@ _SAMPLED_ROWS = 32
 def settled(
     strip: Strip, order: Order, cutoffs: Sequence[Tensor], k: int | None = None
 ) -> tuple[Strip, Order]:
-    """Return a strip that is worth filtering, and the order of its entries. Call it before changing any.
+    """Return a strip that is worth filtering, and its entries' order. Call this before changing them.
 
-    `cutoffs` has those of the rows, and then those of the columns if they select too. With `k`, each keeps
-    only so many entries, and so will raise a cutoff that is too low.
+    A crowded strip is multiplied again, so changes to its entries would be lost. The `Order` tells how to
+    compare the entries, and whether to rescore them.
+
+    `cutoffs` has those of the rows, and then those of the columns if they select too. With `k`, each row or
+    column keeps only so many entries, and so will raise a cutoff that is too low.
     """
     order = replace(order, tally=strip.tally)
     while strip.scan:
@@ -45,6 +48,7 @@ def settled(
 
 def _is_crowded(strip: Strip, order: Order, cutoffs: Sequence[Tensor], k: int | None) -> bool:
     """Estimate from a few rows, and columns, whether rescoring would take longer than a full product."""
+    # To rescore one pair takes as long as to multiply so many entries.
     pair_cost = (
         TUNING.entries_per_rescored_pair_on_cpu if strip.sums.is_cpu else TUNING.entries_per_rescored_pair
     )
@@ -59,7 +63,7 @@ def _is_crowded(strip: Strip, order: Order, cutoffs: Sequence[Tensor], k: int | 
         )
 
     def excess_shares() -> list[float]:
-        """Return the share of each sample that passes, beyond the k a row that no product could spare."""
+        """Return the share of each sample that passes, beyond the k a row that are rescored in any case."""
         counts = read_back(*(sample.count_passing() for sample in samples))
         return [
             max(0, count - (k or 0) * len(sample.scores)) / sample.scores.numel()
@@ -67,6 +71,7 @@ def _is_crowded(strip: Strip, order: Order, cutoffs: Sequence[Tensor], k: int | 
         ]
 
     shares = excess_shares()
+    # Cutoffs start low, so many entries may pass only until this strip's own k best have raised them.
     if k is not None and sum(shares) * pair_cost > 1:
         for sample, share in zip(samples, shares, strict=True):
             if share:
@@ -83,6 +88,7 @@ class _Sample:
         self._strip = strip
         self._order = order
         self._max_entries = Capacity.of(height, width).examined
+        # The sample takes at most half of the entries that a filter has memory for, but at least one row.
         self._step = ceil_div(height, max(1, min(_SAMPLED_ROWS, self._max_entries // (2 * width))))
         self._entries = strip.sums[:: self._step]
         self._cutoffs = order.entry_cutoffs(cutoffs[:: self._step], strip.sums.dtype)
@@ -92,7 +98,10 @@ class _Sample:
         return (self.scores >= self._cutoffs[:, None]).count_nonzero()
 
     def raise_cutoffs(self, k: int) -> None:
-        """Raise each cutoff to the worst exact score among the row's k best entries."""
+        """Raise each cutoff to the worst exact score among the row's k best entries.
+
+        Those k pairs all reach that score, so no pair under it is needed. Only the sample's cutoffs change.
+        """
         order = self._order
         columns = self.scores.topk(k, sorted=False).indices
         rows = torch.arange(0, len(self._strip.sums), self._step, device=columns.device)[:, None].expand(

@@ -73,8 +73,9 @@ class _Records(EntryFormat):
 
     def best(self, items: Array, k: int) -> Array:
         scores = self.scores(items)
-        # `best` has the flat positions of the k + 1 best. The last of them shows a tie at the k-th place.
+        # This reads a row in ascending order from its end. One more than k shows a tie at the k-th place.
         best_first = slice(None, -k - 2, -1)
+        # With these added, `best` has positions in the flattened arrays, as `take` needs.
         row_offsets = np.arange(0, scores.size, scores.shape[1])[:, None]
         best = scores.argsort(1)[:, best_first] + row_offsets
         best_scores = scores.take(best)
@@ -99,8 +100,9 @@ class _SortKeys(EntryFormat):
     def pack(self, columns: Array, values: Array) -> Array:
         # A float's magnitude is ordered as its bits are. Both zeros have none set, so they tie.
         bits = self._order.scores(values).view(np.int32)
-        is_negative = bits >> 31  # −1 or 0, so that the next line negates only a positive score's magnitude
-        keys = (is_negative - ((bits & _MAGNITUDE_BITS) ^ is_negative)).astype(np.int64)
+        sign_mask = bits >> 31  # −1 for a negative score, and otherwise 0
+        # Without a branch, this gives −magnitude for a positive score, and +magnitude for a negative one.
+        keys = (sign_mask - ((bits & _MAGNITUDE_BITS) ^ sign_mask)).astype(np.int64)
         keys <<= 31
         keys |= columns
         keys <<= 1
@@ -108,11 +110,13 @@ class _SortKeys(EntryFormat):
         return keys
 
     def columns(self, items: Array) -> Array:
+        # The cast keeps the lower 32 bits, and the shift drops the value's sign.
         columns = items.astype(np.uint32)
         columns >>= 1
         return columns.view(np.int32)
 
     def values(self, items: Array) -> Array:
+        # The upper 32 bits give the value's magnitude, and the last bit moves up to be its sign.
         bits = np.abs((items >> 32).astype(np.int32)).view(np.uint32)
         bits |= items.astype(np.uint32) << 31
         return bits.view(np.float32)

@@ -8,6 +8,9 @@ multiplies lines i and j into
 
 and puts as much of that as it can into the further columns, since a pass over the sums costs about as much as
 the product itself. `scan.py` chooses the offsets and the factors.
+
+A *panel* holds a tile's lines of A or of B, one in each row, and their length is the *depth*. A *lane* is the
+device that multiplies them, and a *unit* is its hardware for one arithmetic.
 """
 
 import math
@@ -48,6 +51,7 @@ class Codes(NamedTuple):
     offsets: Tensor
 
     def from_line(self, first: int) -> "Codes":
+        """Return a view that starts at the line `first`. It needs no end, since `multiply` takes a prefix."""
         return Codes(*(part[first:] for part in self))
 
 
@@ -117,42 +121,50 @@ class Int8Coding(Coding):
 
     def encode(self, lines: Tensor, codes: Tensor, scales: Tensor, rounded: Tensor) -> None:
         torch.amax(torch.abs(lines, out=rounded), 1, out=scales)
+        # The least scale keeps a line of zeros from being divided by zero.
         scales.div_(_LARGEST_BYTE).clamp_(min=1 / MAX_MAGNITUDE)
         codes.copy_(torch.round(lines.div_(scales[:, None]), out=rounded))
 
     def max_factor(self, depth: int) -> float:
+        # Each column holds factor / √count, which must still fit a byte once it is rounded up.
         return (_LARGEST_BYTE - 1) * math.sqrt(self._factor_columns(depth))
 
     def complete(self, codes: Codes, factors: Tensor, side: Side, depth: int, scratch: Arena) -> None:
+        # So many columns of factor / √count multiply to factor_i · factor_j. Rounding up keeps that a bound.
         count = self._factor_columns(depth)
         codes.values[: len(factors), depth : depth + count].copy_(
             factors.div_(math.sqrt(count)).ceil_()[:, None]
         )
         if side == "a":
-            codes.offsets.div_(codes.scales)  # They are added before the rows are scaled.
+            # `multiply` adds the rows' offsets before it applies the rows' scales.
+            codes.offsets.div_(codes.scales)
 
     def _piece_side(self, lane: Processor) -> int:
         # A GPU's pieces are large, so that their launches are few.
         return _CPU_PIECE_SIDE if lane.traits.is_synchronous else 2 * lane.traits.piece_side
 
     def _can_hold_sums(self, out: Tensor, lane: Processor) -> bool:
-        """Tell whether a GPU can multiply straight into the memory of `out`, and so needs three launches."""
+        """Tell whether a GPU can write the int32 sums straight into the memory of `out`.
+
+        Then there are no pieces, and so only three launches: the product and its two passes.
+        """
         needs_padding = any(side % lane.traits.int8_granule for side in out.shape)
         return not out.is_cpu and out.is_contiguous() and not needs_padding and 0 < out.numel() < 2**31
 
     def multiply(self, out: Tensor, a: Codes, b: Codes, engine: Engine, scratch: Arena) -> None:
         lane = engine.lane
         is_in_place = self._can_hold_sums(out, lane)
-        side = max(out.shape) if is_in_place else self._piece_side(lane)
+        piece_side = max(out.shape) if is_in_place else self._piece_side(lane)
 
         def packed(codes: Codes, lines: slice) -> Tensor:
+            """Return these lines, and the next few as padding, whose sums are cut off afterwards."""
             return codes.values[lines.start : lines.start + int8.padded(lines.stop - lines.start, lane)]
 
         column_bands = [
             (columns, packed(b, columns), b.scales[columns], b.offsets[columns])
-            for columns in bands(out.shape[1], side)
+            for columns in bands(out.shape[1], piece_side)
         ]
-        for rows in bands(len(out), side):
+        for rows in bands(len(out), piece_side):
             left = packed(a, rows)
             row_scales = a.scales[rows, None]
             row_offsets = a.offsets[rows, None]
@@ -169,6 +181,7 @@ class Int8Coding(Coding):
                 # A GPU converts as it reads. On a CPU, torch would allocate a converted copy.
                 if piece.is_cpu:
                     sums = piece.copy_(sums)
+                # These give (sum · column scale + row offset) · row scale + column offset.
                 torch.addcmul(row_offsets, sums, column_scales, out=piece)
                 torch.addcmul(column_offsets, piece, row_scales, out=piece)
 
@@ -213,6 +226,7 @@ class FloatCoding(Coding):
         """Round values as they are copied. Tensor cores might truncate to tf32, so that is done here."""
         into.copy_(values)
         if self.unit == "tf32":
+            # tf32 drops a float32's last 13 bits. Adding half of their range first rounds to the nearest.
             into.view(torch.int32).add_(0x1000).bitwise_and_(-0x2000)
         return into
 
@@ -228,6 +242,7 @@ class FloatCoding(Coding):
         terms_start, ones_start = starts if side == "a" else starts[::-1]
         codes.values[:, ones_start : ones_start + _OFFSET_TERMS].fill_(1)
         term = scratch.flat(len(factors), torch.float32)
+        # One narrow number would lose digits of the offset, so each column holds what those before it missed.
         for column in range(terms_start, terms_start + _OFFSET_TERMS):
             codes.offsets.sub_(term.copy_(self._round(codes.offsets, codes.values[:, column])))
 
@@ -235,7 +250,8 @@ class FloatCoding(Coding):
         engine.multiply(out, a.values[: len(out)], b.values[: out.shape[1]].T, False, scratch)
 
     def sum_error(self, depth: int, lane: Processor) -> float:
-        # Tensor cores truncate their sums, which takes two roundoffs each. A CPU rounds each sum to bf16.
+        # Tensor cores truncate, so each addition is allowed two roundoffs. A CPU's bf16 units also round the
+        # finished sum to bf16, whose roundoff is 2⁻⁸. The 16 and the 1.02 are margins.
         is_rounded = self.unit == "bf16" and self.unit in lane.rates and not lane.traits.sums_16bit_in_float32
         return 2 * (self._width(depth) + 16) * ROUNDOFF + (1.02 * 2.0**-8 if is_rounded else 0)
 

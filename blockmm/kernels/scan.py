@@ -14,6 +14,9 @@ rounded to û. If r is the measured norm of u − û, and n bounds the norms of 
 
 by the Cauchy–Schwarz inequality, twice. The second step loses nothing where λ = n/r. It turns the bound into
 the product of one *error factor* g for each line, which the narrow product can add by itself.
+
+A *panel* holds a tile's lines of A or of B, one in each row, and their length is the *depth*. A *lane* is the
+device that multiplies them, and a *unit* is its hardware for one arithmetic, such as int8.
 """
 
 from dataclasses import dataclass, replace
@@ -42,7 +45,7 @@ from blockmm.util.tuning import TUNING
 _CENTRE_LINES = 256  # A panel's centre is the mean of about so many lines.
 _VECTORS_PER_PANEL = 10  # with one number for each line
 _BYTES_MOVED = 60  # for each entry that is centred, rounded and measured
-_UNDERFLOW = 2.0**-100  # more than all the terms of an offset can lose by it
+_UNDERFLOW = 2.0**-100  # more than all the terms of an offset can lose by underflow
 
 
 class Scan(NamedTuple):
@@ -67,7 +70,7 @@ class _Measured(NamedTuple):
 
 
 def can_scan(kernel: Kernel, depth: int) -> bool:
-    """Tell whether a kernel is a plain real product in full precision, of vectors that are not too long."""
+    """Tell whether a kernel is a plain real product in full precision, at a depth that suits int32 sums."""
     arithmetic = kernel.arithmetic
     is_plain = arithmetic.precision == "full" and not arithmetic.strassen_levels
     return is_plain and arithmetic.accumulator_dtype.kind == "f" and 0 < depth <= int8.MAX_DEPTH
@@ -86,13 +89,15 @@ class Scanning(Prologue):
 
     @cached_property
     def traits(self) -> KernelTraits:
+        """Those of `gemm`, but a scan's time shows neither that one's rate nor what emulation would save."""
         return replace(self.gemm.traits, shows_rate=False, suits_emulation=False)
 
     def scans_on(self, lane: Processor) -> bool:
-        """Tell whether a lane has the units. One that has not, among others that have, just multiplies."""
+        """Tell whether a lane has the unit, or is forced to scan. Any other multiplies in full precision."""
         return self.coding.unit in lane.rates or TUNING.forced_scan is not None
 
     def unit(self, lane: Processor) -> str:
+        """Name the unit that sets the lane's pace, which is that of `gemm` if it lacks the narrow one."""
         return self.coding.unit if self.coding.unit in lane.rates else self.gemm.unit(lane)
 
     def upload(self, side: Side) -> Upload:
@@ -116,6 +121,7 @@ class Scanning(Prologue):
         """Return a prepared panel in the type of the sums, and stored by lines, which are quick to gather."""
         values = prepared.values
         dtype = torch_dtype(self.arithmetic.accumulator_dtype)
+        # A CPU rescores pairs where they lie, which allows no padding between the lines.
         if values.dtype == dtype and (values.is_contiguous() if values.is_cpu else is_row_major(values)):
             return values
         return scratch.dense(tuple(values.shape), dtype).copy_(values)
@@ -128,6 +134,7 @@ class Scanning(Prologue):
         norms = (
             torch.linalg.vector_norm(each, dim=1, out=scratch.flat(len(each), each.dtype)) for each in (a, b)
         )
+        # The constant covers squares that underflowed. A NaN fails the comparison below.
         a_norm, b_norm = (norm + 1 / MAX_MAGNITUDE for norm in read_back(*(each.amax() for each in norms)))
         if not a_norm + b_norm <= MAX_MAGNITUDE:
             return None
@@ -145,6 +152,7 @@ class Scanning(Prologue):
             for vectors, side in zip((a, b), SIDES, strict=True)
         ]
         first, second = panels
+        # Both panels must share one λ, so it is the n/r of a typical line.
         balance = (first.norms.sum() + second.norms.sum()) / (first.residuals.sum() + second.residuals.sum())
         balance.clamp_(1, self.coding.max_balance)
         sum_error = self.coding.sum_error(depth, lane)
@@ -154,23 +162,27 @@ class Scanning(Prologue):
         for side, panel in zip(SIDES, panels, strict=True):
             factors = error_factors(panel.norms, panel.residuals, balance, sum_error, depth)
             largest_factor = factors.amax()
+            # The norms are no longer needed, so their memory holds the temporaries.
             largest_error = torch.mul(factors, panel.scales, out=panel.norms).amax()
             largest_offset = torch.abs(panel.offsets, out=panel.norms).amax()
             extremes += [largest_factor, largest_error, largest_offset, panel.margins.amax()]
+            # The bound goes into the slack if magnitudes count, and otherwise into the entries themselves.
             if self.absolute:
                 factors.zero_()
             else:
                 panel.offsets.add_(panel.margins)
-            singles = (_in_float32(vector, scratch) for vector in (panel.scales, panel.offsets))
-            codes.append(Codes(panel.codes, *singles))
+            in_float32 = (_in_float32(vector, scratch) for vector in (panel.scales, panel.offsets))
+            codes.append(Codes(panel.codes, *in_float32))
             self.coding.complete(codes[-1], factors, side, depth, scratch.rest())
 
+        # Beyond these limits, a factor would not fit its columns, or a float32 entry might overflow.
         found = read_back(*extremes)
         limits = 2 * [self.coding.max_factor(depth), MAX_MAGNITUDE, MAX_MAGNITUDE**2, MAX_MAGNITUDE**2]
         # A NaN fails this comparison too.
         if not all(value <= limit for value, limit in zip(found, limits, strict=True)):
             return None
         _, a_error, _, a_margin, _, b_error, _, b_margin = found
+        # The last factor covers the rounding of the errors to float32, and that of the slack itself.
         slack = (a_error * b_error + a_margin + b_margin) * (1 + 8 * ROUNDOFF)
         return Scan(codes[0], codes[1], slack if self.absolute else 0.0)
 
@@ -194,32 +206,38 @@ class Scanning(Prologue):
             self.coding.encode(centred, codes[band, :depth], scales[band], rounded)
             torch.linalg.vector_norm(rounded, dim=1, out=norms[band])
             torch.linalg.vector_norm(centred.sub_(rounded), dim=1, out=residuals[band])
-        # Centring and scaling have each rounded once. The constant covers squares that underflowed.
+        # The constant covers squares that underflowed.
         residuals.add_(1 / MAX_MAGNITUDE)
+        # Since ‖u‖ ≤ ‖û‖ + r, this n bounds both norms.
         norms.add_(residuals)
+        # Centring and scaling have each rounded u once before r was measured.
         residuals.add_(norms, alpha=4 * ROUNDOFF)
 
         # Each side takes half of c·d. It may dwarf the rest, so it is summed in float64.
         wide, wide_partner = (temporaries.flat(depth, torch.float64).copy_(each) for each in centres)
         centre_norms = [torch.linalg.vector_norm(each) for each in (wide, wide_partner)]
+        # The margins first add up the magnitudes of an offset's terms, to which its rounding is proportional.
         torch.abs(offsets, out=margins).add_(centre_norms[0] * centre_norms[1] / 2)
         offsets.add_(wide.mul_(wide_partner).sum() / 2)
         spare = temporaries.flat(lines, vectors.dtype)
         if vectors.shape[1] > depth:
-            # The panels are *lifted*, as for distances: a further column of each meets ones in the other.
+            # For distances, the panels are *lifted* to [x, s, 1] and [y, 1, t]. That adds s + t to x·y, so
+            # those two can join the offsets without being rounded to the narrow type.
             offsets.add_(vectors[:, depth + own])
             margins.add_(torch.abs(vectors[:, depth + own], out=spare))
         margins.mul_(self.coding.sum_error(depth, lane)).add_(_UNDERFLOW)
-        # The sum u·d was rounded too.
+        # The sum u·d was rounded too, by a share of ‖u‖ ‖d‖.
         torch.mul(norms, scales, out=spare).mul_(centre_norms[1 - own])
         margins.add_(spare, alpha=_dot_error(depth))
         return _Measured(codes, scales, norms, residuals, offsets, margins)
 
     def workspace_bytes(self, rows: int, depth: int, columns: int, lane: Processor) -> int:
         item_bytes = self.arithmetic.accumulator_bytes
-        width = round_up(depth + 2, lane.traits.pitch)
-        # `gemm` plans no copy of a panel whose partner is very thin, so it is asked about a stouter one.
+        width = round_up(depth + 2, lane.traits.pitch)  # with the two columns of a lifted panel
+        # `gemm` plans no copy of a panel whose partner is very thin, but `prepare` always makes it. So `gemm`
+        # is asked about a partner with at least an eighth as many lines.
         total = self.gemm.workspace_bytes(max(rows, columns // 8), depth, max(columns, rows // 8), lane)
+        # `vectors` may copy both panels, and `encode` keeps some numbers for each line.
         total += (rows + columns) * (width + _VECTORS_PER_PANEL) * item_bytes
         # There are two bands, the centres and their copies, and the terms of the self-check's entries.
         total += (2 * _band_lines(max(rows, columns), depth, lane) + 6 + SAMPLES**2) * width * item_bytes
@@ -266,5 +284,6 @@ def _in_float32(vector: Tensor, scratch: Arena) -> Tensor:
 
 def _band_lines(lines: int, depth: int, lane: Processor) -> int:
     """Return how many lines are encoded at a time: few enough for the cache, but enough for full speed."""
+    # Both limits are heuristics. Several copies of a band share the cache, and all of them take workspace.
     entries = min(lane.traits.cached_entries // 16, 2 * lane.traits.piece_side**2)
     return max(1, min(lines, entries // depth))

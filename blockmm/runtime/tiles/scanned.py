@@ -4,6 +4,9 @@ A *tile* is a rectangle of C, which one *lane* multiplies a *strip* of rows at a
 whole vectors. A *scan* does that in a narrow arithmetic, and leaves *optimistic* entries, which are no lower
 than the exact ones. The form's *epilogue* then rescores the few that pass, or finds the strip *crowded* and
 has it multiplied again.
+
+To *rescore* a pair is to compute it in full precision from its two vectors. A scan's *slack* is how far its
+entries may be too low after all. A *fused* tile holds only one strip at a time.
 """
 
 from functools import partial
@@ -37,7 +40,7 @@ class Scanner:
         self.engine = kernel.coding.product_kernel.engine(multiplier.lane.processor, hooks)
         self._next_pause = 0
         self._strips_to_skip = 0
-        self._has_failed = False  # at the last strip that it took
+        self._has_failed = False  # whether the latest scan was crowded, or could not take its values
 
     def tile(self, tile: Tile, multiplier: Multiplier, buffer: Buffer) -> "Scanned":
         return Scanned(tile, multiplier, buffer, self)
@@ -47,6 +50,7 @@ class Scanner:
         if self._strips_to_skip:
             self._strips_to_skip -= 1
             return False
+        # Only failures are reported, so a scan with no report has succeeded, and that ends the doubling.
         if not self._has_failed:
             self._next_pause = 0
         self._has_failed = False
@@ -74,7 +78,7 @@ class Scanned(Fused):
         self._is_encoded = False
         self._scan: Scan | None = None  # which stays None for values that a scan cannot take
         self._is_bounded = False
-        self._full_slack: float | None = None  # of a product in full precision, and likewise
+        self._full_slack: float | None = None  # of a product in full precision, and None for the same values
         self._is_narrow = False  # whether the latest strip was scanned
 
     def strip(self, box: Box) -> Strip:
@@ -82,6 +86,7 @@ class Scanned(Fused):
         rows = within(box.rows, self.tile.rows)
         skipped = self._skipped_columns(box)
         self._is_narrow = False
+        # Of a symmetric product only the upper triangle is computed, and this strip may lie wholly below it.
         if skipped >= len(box.columns):
             return super().strip(box)
         with self._multiplying(self._kernel):
@@ -107,6 +112,7 @@ class Scanned(Fused):
 
     @property
     def _scratch(self) -> Arena:
+        """The workspace that the prepared panels have left free."""
         assert self._prepared
         return self._prepared[2]
 
@@ -136,7 +142,11 @@ class Scanned(Fused):
         return self._scan
 
     def _full_scan(self, box: Box) -> StripScan | None:
-        """Describe a strip in full precision as a scan. Lifted vectors give one as they are."""
+        """Describe a strip in full precision as a scan with a tiny slack, so that it is rescored too.
+
+        Then a value's last digits are the same whether or not its strip was scanned. Lifted vectors need no
+        such scan, since their entries are always upper bounds that get rescored.
+        """
         if self._is_lifted:
             return None
         if not self._is_bounded:
@@ -144,9 +154,11 @@ class Scanned(Fused):
             a, b = self._vectors
             self._full_slack = self._scanner.kernel.slack_of_step(a, b, self._scratch.rest())
         slack = self._full_slack
+        # If this is crowded too, there is nothing tighter, so the same sums are taken as the values.
         return None if slack is None else StripScan(slack, lambda: (self._sums_of(box), None))
 
     def _sums_of(self, box: Box) -> Tensor:
+        """Return a view of the strip's sums in full precision, which start the tile's buffer."""
         return self._lane.arena(self.buffer).take(box.shape, self._dtype)
 
     def _multiply_again(self, box: Box) -> tuple[Tensor, StripScan | None]:
@@ -154,18 +166,25 @@ class Scanned(Fused):
         self._scanner.note_failure()
         self._lane.timeline.count("strips_redone")
         sums = self._sums_of(box)
+        # The switch for tf32 is global, and a scan may have turned it on.
         with without_tf32(sums):
             self._multiply(sums, within(box.rows, self.tile.rows), self._skipped_columns(box))
         return sums, self._full_scan(box)
 
     def _rescored_vectors(self) -> PanelPair:
-        """Return the prepared panels, unless they are lifted, and so have lost digits to their centre."""
+        """Return the panels from which pairs are rescored, which are usually the prepared ones.
+
+        Lifted panels have lost digits by being centred, so the uploaded ones are taken instead.
+        """
         if self._is_lifted:
             return PanelPair(self._a.panel, self._b.panel)
         return PanelPair(*(Panel(values, None, PanelStatistics()) for values in self._vectors))
 
     def samples(self, strip: Strip) -> SampledEntries | None:
-        """Gather the sampled entries of a scanned strip as rescoring gives them, and then as it has them."""
+        """Gather two matrices of a scanned strip's sampled entries: the rescored ones, and the scan's own.
+
+        The host checks that the first are right, and that the second are no lower than its own sums.
+        """
         if not self._is_narrow:
             return super().samples(strip)
         in_strip, rows = self._sampled_rows(strip)
