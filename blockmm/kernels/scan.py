@@ -55,6 +55,7 @@ class Scan(NamedTuple):
     b: Codes
     # How far an entry's magnitude may be under the exact one, if magnitudes count. Such a bound has to hold
     # on both sides, so it cannot be added to the entries, and is taken from the cutoffs instead.
+    # In every search it also covers the rounding of rescoring.
     slack: float
 
 
@@ -146,6 +147,11 @@ class Scanning(Prologue):
 
         Returns None if there is a NaN, an infinity or a huge value, which only `step` handles rightly.
         """
+        # Cutoffs are rescored values, which rounding may put above the exact ones that the scan bounds.
+        # Lifted panels allow for that themselves.
+        step_slack = 0.0 if a.shape[1] > depth else self.slack_of_step(a, b, scratch.rest())
+        if step_slack is None:
+            return None
         centres = [_centre(vectors[:, :depth], scratch) for vectors in (a, b)]
         panels = [
             self._measure(vectors, side, centres, lane, scratch)
@@ -184,7 +190,7 @@ class Scanning(Prologue):
         _, a_error, _, a_margin, _, b_error, _, b_margin = found
         # The last factor covers the rounding of the errors to float32, and that of the slack itself.
         slack = (a_error * b_error + a_margin + b_margin) * (1 + 8 * ROUNDOFF)
-        return Scan(codes[0], codes[1], slack if self.absolute else 0.0)
+        return Scan(codes[0], codes[1], step_slack / 2 + (slack if self.absolute else 0.0))
 
     def _measure(
         self, vectors: Tensor, side: Side, centres: list[Tensor], lane: Processor, scratch: Arena

@@ -12,10 +12,12 @@ from blockmm import open_matrix
 from blockmm.devices.opening import open_device
 from blockmm.kernels.base import Kernel
 from blockmm.kernels.choice import choose_kernel
+from blockmm.kernels.codes import CODINGS
 from blockmm.kernels.mapping import Mapped, PanelMap
 from blockmm.kernels.normalising import Normalising, Standardization
 from blockmm.kernels.panels import Panel, stage_part
 from blockmm.kernels.prologue import Prologue
+from blockmm.kernels.scan import Scanning
 from blockmm.kernels.switches import run_settings, tf32_setting
 from blockmm.kernels.tensors import Arena
 from blockmm.matrix.fused import fusions_of
@@ -37,6 +39,8 @@ MAPPED = "A is mapped"
 MODES += [("float32", "full", MAPPED), ("float32", "bf16", MAPPED), ("float64", "full", MAPPED)]
 DISTANCES = "distances"
 MODES += [("float32", "full", DISTANCES), ("float64", "full", DISTANCES)]
+SCANNING = "scanning"
+MODES += [("float32", "full", SCANNING)]
 MODES += [(dtype, "full", 0) for dtype in ("float64", "complex64", "bfloat16", "int8", "uint8", "int32")]
 
 
@@ -47,6 +51,8 @@ def kernel_of(dtype, precision, variant):
     kernel = choose_kernel(dtype, dtype, product_dtype(dtype), precision, levels)
     if variant == DISTANCES:
         return DistanceKernel(kernel, (dtype, dtype))
+    if variant == SCANNING:
+        return Scanning(kernel, CODINGS["int8"])
     if variant == MAPPED:
         scaled = open_matrix(np.ones((2, 2), dtype)).map(lambda v, s: v / s + 0 * v, np.ones((2, 1), dtype))
         return Mapped(kernel, (next(fusions_of(scaled.view)), None))

@@ -251,3 +251,12 @@ def test_the_plan_takes_the_cheapest_scan_that_gains(monkeypatch, narrow_rates, 
     x = np.zeros((50_000, 384), np.float32)
     text = repr(blockmm.plan(x[:rows], x.T, k=10, **options))
     assert f"a scan in {unit}" in text if unit else "a scan" not in text
+
+
+@pytest.mark.parametrize("unit", SCANS)
+def test_a_value_that_rescoring_rounds_up_is_not_dropped(unit, force):
+    """With no spread, the scan's own bound is far tighter than the rounding of a long sum."""
+    force(unit)
+    a = np.full((64, 8192), 0.1, np.float32)
+    found = blockmm.topk(a, a.T.copy(), k=1, devices="cpu")
+    np.testing.assert_allclose(found.values, 81.92, rtol=1e-4)
