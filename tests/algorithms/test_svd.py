@@ -13,6 +13,7 @@ import blockmm
 from blockmm.algorithms.svd.factors import FactorWriter
 from blockmm.errors import RangeError
 from blockmm.formats.zarr_source import ZarrSource
+from blockmm.kernels.calibration import Calibration
 from blockmm.planning.svd import Eigenproblem, SvdPlan
 from blockmm.runtime.passes.local import LocalPasses
 from blockmm.util.tuning import TUNING
@@ -244,7 +245,10 @@ def test_small_values_with_small_residuals_get_no_notice(method, notices):
         ((6000, 64), 60, {"host_memory": "2MB"}),
     ],
 )
-def test_a_tight_budget_that_holds_the_gram_matrix_takes_two_reads(shape, k, options):
+def test_a_tight_budget_that_holds_the_gram_matrix_takes_two_reads(shape, k, options, monkeypatch):
+    # The choice depends on the processor's rates, which a busy machine would understate.
+    calibration = Calibration("torch", "torch", {"float32": 1e11, "float64": 5e10}, 32)
+    monkeypatch.setattr("blockmm.runtime.hardware.discovery.calibrate", lambda cores: calibration)
     x = normal(shape)
     factors = blockmm.svd(saved("x", x), "f.zarr", k=k, devices="cpu", **options)
     assert factors.passes == 2
