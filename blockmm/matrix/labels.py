@@ -208,12 +208,13 @@ def _as_pieces(parts: Iterable[Any]) -> Iterator[Array]:
 
 def _as_array(part: Any) -> Array:
     """Convert some labels to an array. Bytes are decoded as UTF-8."""
-    if isinstance(part, list):
-        # The items of a list stay as they are, even if they are tuples or of mixed types.
-        return np.fromiter(part, object, len(part))
     if isinstance(part, range):
         return np.arange(part.start, part.stop, part.step)
-    array = np.asarray(part)
+    # The items of a list stay as they are, even if they are tuples or of mixed types.
+    array = np.fromiter(part, object, len(part)) if isinstance(part, list) else np.asarray(part)
+    # h5py gives text as an array of objects, all of which are bytes.
+    if array.dtype == object and len(array) and all(isinstance(label, bytes) for label in array):
+        return np.array([label.decode("utf-8", "replace") for label in array], object)
     return np.char.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array
 
 

@@ -125,3 +125,11 @@ def test_labels_are_stored_in_a_bucket(s3):
     frame = pd.DataFrame(np.eye(3), ["a", "b", "c"])
     blockmm.matmul(frame, frame.T, f"{s3.url}/c.zarr", devices="cpu")
     assert blockmm.open_result(f"{s3.url}/c.zarr").column_labels.tolist() == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("holder", [list, pd.Series, lambda ids: np.array(ids, object), np.array])
+def test_labels_given_as_bytes_are_text(holder):
+    x = blockmm.open_matrix(np.eye(2), row_labels=holder([b"s1", "ü".encode()]))
+    assert list(x[["ü"]].row_labels) == ["ü"]
+    blockmm.matmul(x, np.eye(2), "c.zarr", devices="cpu")
+    assert list(blockmm.open_result("c.zarr").row_labels) == ["s1", "ü"]
