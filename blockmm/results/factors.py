@@ -136,4 +136,4 @@ class Factors(Outcome):
 
     def __repr__(self) -> str:
         shape = format_shape((self.u.shape[0], self.vt.shape[1]))
-        return self._describe(f"{len(self.s):,} of {shape} {self.u.dtype}, from {self.passes:,} passes")
+        return self._describe(f"k={len(self.s)} of {shape} {self.u.dtype}, from {self.passes:,} passes")

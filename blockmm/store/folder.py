@@ -187,7 +187,7 @@ class Folder(ResultStore):
         if not overwrite and (out.exists() or self._is_between_renames()):
             raise ResultExistsError(
                 f"{self.name} already exists, and is not known to come from these inputs and options: "
-                "pass overwrite (--overwrite) to replace it"
+                "pass overwrite=True (--overwrite) to replace it"
             )
 
     def _is_between_renames(self) -> bool:

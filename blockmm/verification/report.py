@@ -36,7 +36,7 @@ class Verification:
     def __repr__(self) -> str:
         sensitivity = (
             f"an entry off by {self.sensitivity:.2g} would have been seen, "
-            f"where a typical one is {self.typical_entry:.2g}."
+            f"where a typical entry is {self.typical_entry:.2g}."
         )
         if self.is_conclusive:
             text = f"The result is right within rounding: {sensitivity}"
