@@ -246,9 +246,10 @@ def test_small_values_with_small_residuals_get_no_notice(method, notices):
     ],
 )
 def test_a_tight_budget_that_holds_the_gram_matrix_takes_two_reads(shape, k, options, monkeypatch):
-    # The choice depends on the processor's rates, which a busy machine would understate.
+    # The choice depends on the machine, so this fixes one of two cores.
     calibration = Calibration("torch", "torch", {"float32": 1e11, "float64": 5e10}, 32)
     monkeypatch.setattr("blockmm.runtime.hardware.discovery.calibrate", lambda cores: calibration)
+    monkeypatch.setattr("blockmm.util.host.usable_cores", lambda: 2)
     x = normal(shape)
     factors = blockmm.svd(saved("x", x), "f.zarr", k=k, devices="cpu", **options)
     assert factors.passes == 2

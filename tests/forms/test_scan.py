@@ -248,6 +248,7 @@ def test_halves_mapped_operands_and_few_queries_are_scanned(device, force, make)
 def test_the_plan_takes_the_cheapest_scan_that_gains(monkeypatch, narrow_rates, rows, options, unit):
     calibration = Calibration("torch", "torch", {"float32": 2e11, "float64": 1e11} | narrow_rates)
     monkeypatch.setattr("blockmm.runtime.hardware.discovery.calibrate", lambda cores: calibration)
+    monkeypatch.setattr("blockmm.util.host.usable_cores", lambda: 2)  # Those are the rates of two cores.
     x = np.zeros((50_000, 384), np.float32)
     text = repr(blockmm.plan(x[:rows], x.T, k=10, **options))
     assert f"a scan in {unit}" in text if unit else "a scan" not in text

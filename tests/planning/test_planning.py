@@ -213,7 +213,7 @@ def test_the_order_of_a_gpu_and_the_cpu_does_not_change_the_plan(virtual):
 def test_a_verbose_plan_says_why_the_others_lost(caplog):
     caplog.set_level(logging.INFO, "blockmm")
     blockmm.plan("70711x70711", "70711x70711", machine="10xRTX3080", host_memory="8GB")
-    rival = next(line for line in caplog.messages if "C stays" in line)
+    rival = next(line for line in caplog.messages if "runner-up" in line and "is kept" not in line)
     assert "loses" in rival
     assert rival.endswith("on time")
 
@@ -230,3 +230,13 @@ def test_a_gram_product_whose_triangle_cannot_fit_is_computed_in_full():
     result = blockmm.matmul(x, x.T, "c.zarr", chunks=(101, 103), host_memory="700kB")
     assert not result.plan.problem.coverage.is_triangular
     assert np.array_equal(result, x @ x.T)
+
+
+@pytest.mark.xfail(
+    strict=True, reason="the estimate counts the first patch's reading as a wait and as a stall"
+)
+def test_a_gram_product_whose_result_fits_reads_slow_storage_once():
+    np.save("x.npy", np.ones((3600, 500), np.float32))
+    x = blockmm.open_matrix("x.npy")
+    gram = blockmm.matmul(x.T, x, devices="cpu", host_memory="6MB", storage_rate="2MB")
+    assert gram.plan.bytes_read == 3600 * 500 * 4
