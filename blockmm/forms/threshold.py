@@ -70,6 +70,8 @@ class ThresholdForm(Form):
         bound = bounds.pop(name)
         if any(other is not None for other in bounds.values()):
             raise InputError("metric 'euclidean' takes a maximum, and the others a minimum")
+        if bound is None:
+            raise InputError(f"threshold needs a {name} (--{name}): give a number")
         if not isinstance(bound, numbers.Real) or bound != bound:
             raise InputError(f"{name} is {bound!r}: give a number")
         diagonal = _diagonal_for_upper(sums) if upper else None

@@ -106,7 +106,10 @@ class Destination(ABC):
 
     def require_group(self) -> None:
         """Refuse if it cannot hold several arrays."""
-        raise InputError("the result is several arrays: give the path of a zarr group as out, or none")
+        raise InputError(
+            "this result has several arrays, and a .npy file or an array holds only one: "
+            "give a path that ends in .zarr as out, or none"
+        )
 
     def require_fits(self, spec: ArraySpec) -> None:  # noqa: B027
         """Refuse an array that it could not hold."""

@@ -342,7 +342,7 @@ def test_progress_ends_at_its_total(method):
         ({"k": 2, "tol": 0}, "between 0 and 1"),
         ({"k": 2, "seed": -1}, "seed"),
         ({"k": 2, "dtype": "int32"}, "cannot hold"),
-        ({"k": 2, "out": "f.npy"}, "zarr group"),
+        ({"k": 2, "out": "f.npy"}, "ends in .zarr"),
         ({"k": 2, "out": "x.npy/f"}, "input|folder"),
     ],
 )

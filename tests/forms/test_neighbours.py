@@ -174,7 +174,7 @@ def test_a_stored_distance_matrix_is_verified():
         (blockmm.matmul, {"dtype": "int64"}, "dtype int64 cannot"),
         (blockmm.topk, {"k": 1, "absolute": True}, "no sign"),
         (blockmm.threshold, {"minimum": 1}, "takes a maximum"),
-        (blockmm.threshold, {}, "maximum is None"),
+        (blockmm.threshold, {}, "needs a maximum"),
         (blockmm.threshold, {"maximum": 1, "metric": "dot"}, "the others a minimum"),
     ],
 )
