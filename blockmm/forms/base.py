@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 from blockmm.errors import InputError
@@ -43,15 +44,7 @@ class Sums(NamedTuple):
     error: float = math.inf  # the bound from `Metric.entry_error`
     diagonal: Diagonal | None = None  # if the rows and the columns are vectors of one matrix
     nan_is_mask: bool = False  # whether NaN is to be expected, and marks the entries to leave out
-    is_scanned: bool = False  # whether strips may come from a scan
-
-
-class StripScan(NamedTuple):
-    """Says that a strip's entries only bound the values from above, so those that pass must be rescored."""
-
-    slack: float  # by which an entry's score may be too low after all
-    # For a strip in which too many pass: returns tighter entries, with their scan if they are bounds too.
-    refine: Callable[[], tuple[Tensor, "StripScan | None"]]
+    is_scanned: bool = False  # whether tiles may be scanned
 
 
 def no_tally(figure: str, amount: int) -> None:
@@ -69,7 +62,6 @@ class Strip(NamedTuple):
     side_input: Tensor | None = None  # what `Writer.side_input` gave for it
     vectors: PanelPair | None = None  # if the form's needs include them
     coverage: Coverage = ALL_OF_C  # whether all of C is computed, or only its upper triangle
-    scan: StripScan | None = None  # only if the form's needs accept one
     tally: Callable[[str, int], None] = no_tally
 
     @property
@@ -87,6 +79,45 @@ class Strip(NamedTuple):
     def from_column(self, column: int) -> "Strip":
         """Return this strip without what lies before a column of C."""
         return self.part(slice(None), slice(max(0, column - self.box.columns.start), None))
+
+
+class TileScan(NamedTuple):
+    """A tile whose entries will come in pieces, and only bound the scores from above. None is NaN."""
+
+    box: Box
+    vectors: PanelPair
+    slack: float  # by which an entry may be too low after all
+    entry_dtype: torch.dtype  # of the pieces in full precision
+    strip_shape: tuple[int, int]  # for which the form's memory was planned
+    piece_shape: tuple[int, int]  # of all but the last pieces
+    coverage: Coverage
+    tally: Callable[[str, int], None]
+
+
+class Piece(NamedTuple):
+    """A rectangle of a scanned tile. Its entries may be overwritten."""
+
+    entries: Tensor
+    box: Box  # within the tile
+    refine: Callable[[], Tensor] | None  # multiplies it again in full precision, unless it is so already
+
+
+class TileSearch(ABC):
+    """What takes the place of a form's epilogue for a scanned tile. It lasts as long as the tile does."""
+
+    has_given_up = False  # If so, the tile must go through the form's epilogue after all.
+
+    @abstractmethod
+    def take_cutoffs(self, cutoffs: Tensor) -> None:
+        """Take the writer's side input for the whole tile: before the first piece, and again after the last."""
+
+    @abstractmethod
+    def take(self, piece: Piece) -> Iterator[tuple[Tensor, ...]]:
+        """Look through a piece, and yield whatever must leave the device to make room."""
+
+    @abstractmethod
+    def finish(self) -> Iterator[tuple[Tensor, ...]]:
+        """Yield the rest of what leaves the device."""
 
 
 class WriterSetup(NamedTuple):
@@ -174,6 +205,10 @@ class Form(ABC):
 
         A part may be a view of the strip's sums only if the form is neither selective nor needs vectors.
         """
+
+    def tile_search(self, scan: TileScan) -> TileSearch:
+        """Start to select from a scanned tile. Only a form whose needs accept a scan is asked to."""
+        raise NotImplementedError
 
     @abstractmethod
     def writer(self, setup: WriterSetup) -> Writer: ...

@@ -65,6 +65,11 @@ class Capacity(NamedTuple):
         rescoring_bytes = 24 * _min_rescored_numbers(order) if order.rescoring else 0
         return group_bytes + examined_bytes + downloaded_bytes + rescoring_bytes + 16_384
 
+    def rescored_numbers(self, order: Order, is_cpu: bool) -> int:
+        """Return how many numbers of A and B may be copied at once for rescoring."""
+        most = min(self.examined, _CPU_CACHE_ENTRIES) if is_cpu else self.examined
+        return max(most, _min_rescored_numbers(order))
+
 
 def _min_rescored_numbers(order: Order) -> int:
     """Return how many numbers rescoring works on at once even for a small strip: a few whole vectors."""
@@ -122,6 +127,10 @@ class Filter(ABC):
         A place is a group on a GPU, and an entry on a CPU.
         """
 
+    def passed_count(self) -> int:
+        """Estimate how many entries passed."""
+        return self.hit_counts()[0]
+
     @abstractmethod
     def passed(self) -> Iterator[Passed]:
         """Yield the entries that passed the last launch, by row, in parts that fit a download buffer."""
@@ -158,10 +167,7 @@ class Filter(ABC):
 
     def values(self, rows: Tensor, columns: Tensor, entries: Tensor) -> Tensor:
         """Return the final values of the entries at these positions of the strip, rescored if need be."""
-        examined = self.capacity.examined
-        # This limits how many numbers of A and B are copied at once for rescoring.
-        max_numbers = min(examined, _CPU_CACHE_ENTRIES) if entries.is_cpu else examined
-        max_numbers = max(max_numbers, _min_rescored_numbers(self.order))
+        max_numbers = self.capacity.rescored_numbers(self.order, entries.is_cpu)
         return self.order.values(entries, rows, columns, self.strip.vectors, max_numbers)
 
     def as_candidates(self, passed: Passed) -> Candidates:
@@ -207,6 +213,10 @@ class _GroupFilter(Filter):
 
     def hit_counts(self) -> tuple[int, int]:
         return self._read_counts()[0], self.group_maxima.shape[1]
+
+    def passed_count(self) -> int:
+        hit_count, passed_count = self._read_counts()
+        return passed_count * max(hit_count, self._max_hits) // self._max_hits
 
     def passed(self) -> Iterator[Passed]:
         hit_count, passed_count = self._read_counts()

@@ -6,7 +6,7 @@ its *writer* stores what that yields, in rectangular *chunks*.
 """
 
 from blockmm.planning.machine import Processor
-from blockmm.planning.problem import Chunks
+from blockmm.planning.problem import Chunks, ScanBytes
 from blockmm.store.destination import Destination
 from blockmm.util.dtypes import DType
 from blockmm.util.units import format_bytes
@@ -47,6 +47,10 @@ class Needs:
     def scratch_bytes(self, rows: int, columns: int) -> int:
         """Return the most that the epilogue allocates on the device."""
         return 2 * rows * columns * self.item_bytes
+
+    def scan_bytes(self, tile_rows: int, strip_rows: int, columns: int) -> ScanBytes:
+        """Return the memory for a scan, which is none unless the tiles are scanned."""
+        return ScanBytes()
 
     def epilogue_seconds(self, rows: int, columns: int, lane: Processor) -> float:
         """Predict the epilogue's time. By default it is that of one pass over the strip's entries."""

@@ -12,8 +12,9 @@ from blockmm.forms.base import Sums
 from blockmm.forms.filter import Capacity, has_nan
 from blockmm.forms.needs import Needs
 from blockmm.forms.order import Order
+from blockmm.forms.shortlist import ShortlistSize
 from blockmm.planning.machine import Processor
-from blockmm.planning.problem import Chunks
+from blockmm.planning.problem import Chunks, ScanBytes
 from blockmm.store.destination import Destination
 from blockmm.util.dtypes import Array
 
@@ -46,19 +47,27 @@ class SelectionNeeds(Needs):
     is_selective = True
     accepts_scan = True
 
-    def __init__(self, order: Order, destination: Destination) -> None:
+    def __init__(
+        self, order: Order, destination: Destination, k: int | None = None, columns_select: bool = False
+    ) -> None:
+        """With `k`, a row keeps at most so many entries. If `columns_select`, each column does as a row does."""
         super().__init__(order.sums.shape.sides, order.sums.dtype, destination)
         if order.sums.is_scanned:
             order = order.after_scan()
         self.absolute = order.absolute
         self.needs_vectors = order.rescoring is not None
         self._order = order
+        self._filtered_count = k
+        self._columns_select = columns_select
         # The largest magnitude takes one pass for the maximum, and another for the minimum.
         self._passes_over_strip = 2 if order.absolute else 1
 
     def download_bytes(self, rows: int, columns: int) -> int:
+        return self._part_bytes(Capacity.of(rows, columns).downloaded)
+
+    def _part_bytes(self, entries: int) -> int:
         # Each entry comes with its row and its column, in int64. The rest is a margin.
-        return Capacity.of(rows, columns).downloaded * (16 + self.item_bytes) + 1024
+        return entries * (16 + self.item_bytes) + 1024
 
     def side_input_bytes(self, rows: int, columns: int) -> int:
         # There is a cutoff of up to 8 bytes for each row, and for each column if those select too.
@@ -66,6 +75,20 @@ class SelectionNeeds(Needs):
 
     def scratch_bytes(self, rows: int, columns: int) -> int:
         return Capacity.of(rows, columns).scratch_bytes(rows, columns, self._order)
+
+    def scan_bytes(self, tile_rows: int, strip_rows: int, columns: int) -> ScanBytes:
+        if not self._order.sums.is_scanned:
+            return ScanBytes()
+        capacity = Capacity.of(strip_rows, columns)
+        sides = [tile_rows, columns] if self._columns_select else [tile_rows]
+        sizes = [ShortlistSize.of(lines, self._filtered_count, capacity) for lines in sides]
+        largest = max(sizes)
+        held = sum(size.held_bytes(self.item_bytes, capacity) for size in sizes)
+        # Each line has its cutoff in two forms, and temporaries for raising it.
+        held += largest.temporary_bytes(self.item_bytes, capacity) + 64 * sum(sides)
+        return ScanBytes(
+            held, self._part_bytes(largest.downloaded), self.side_input_bytes(tile_rows, columns)
+        )
 
     def epilogue_seconds(self, rows: int, columns: int, lane: Processor) -> float:
         # A pass reads every entry, and has a fixed overhead in Python and in waits.

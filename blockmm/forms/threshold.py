@@ -18,13 +18,13 @@ import numpy as np
 from torch import Tensor
 
 from blockmm.errors import InputError, StorageError, log
-from blockmm.forms.base import Form, Strip, Sums, Writer, WriterSetup
-from blockmm.forms.crowding import settled
+from blockmm.forms.base import Form, Strip, Sums, TileScan, TileSearch, Writer, WriterSetup
 from blockmm.forms.diagonal import Diagonal
 from blockmm.forms.filter import Capacity, Filter, above_diagonal
 from blockmm.forms.order import Order
 from blockmm.forms.segments import SegmentSorter, segment_key
 from blockmm.forms.selection import SelectionNeeds, anomalies_among, require_selectable
+from blockmm.forms.tile_search import ShortlistSearch
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.selection import as_array
 from blockmm.metrics.base import Rescoring
@@ -108,9 +108,8 @@ class ThresholdForm(Form):
         """Yield the entries that may reach the minimum, which the side input gives for each row."""
         assert strip.side_input is not None
         capacity = Capacity.of(*strip.box.shape)
-        minima = strip.side_input
-        strip, order = settled(strip, self.order, [minima])
-        cutoffs = order.entry_cutoffs(minima, strip.sums.dtype)
+        order = replace(self.order, tally=strip.tally)
+        cutoffs = order.entry_cutoffs(strip.side_input, strip.sums.dtype)
         reaches_below_diagonal = strip.box.rows.stop > strip.box.columns.start
         if (self.is_upper_triangle or strip.coverage.is_triangular) and reaches_below_diagonal:
             strip = above_diagonal(strip, order.blank, capacity)
@@ -118,6 +117,9 @@ class ThresholdForm(Form):
         filters = [each.launch(cutoffs) for each in Filter.over(strip, order, capacity)]
         for strip_filter in filters:
             yield from strip_filter.candidates()
+
+    def tile_search(self, scan: TileScan) -> TileSearch:
+        return ShortlistSearch(scan, self.order)
 
     @property
     def least_passing(self) -> float:
@@ -236,6 +238,7 @@ class _TileEntries:
 
     waiting: list[Array] = field(default_factory=list)  # records that are in no segment yet
     waiting_count: int = 0
+    last_seen: Box | None = None  # the rectangle whose cutoffs were asked for last
     manifest: list[ManifestEntry] = field(default_factory=list)  # of the tile's segments
 
 
@@ -274,7 +277,12 @@ class ThresholdWriter(Writer):
         """Return the cutoff of each of a strip's rows, and count the strip as seen."""
         form = self._form
         with self._lock:
+            tile = self._tiles_by_thread[threading.get_ident()]
+            # A scan asks about its whole tile twice, or once and then about the tile's strips after all.
+            if tile.last_seen and box.rows.start == tile.last_seen.rows.start:
+                self._seen_entries -= self._copies * tile.last_seen.area
             self._seen_entries += self._copies * box.area
+            tile.last_seen = box
         # An entry that rounding has put below the metric's least score counts as that score.
         cutoff = -math.inf if form.minimum <= -form.sums.metric.limit else form.least_passing
         return np.full(len(box.rows), cutoff, form.sums.dtype)

@@ -9,7 +9,7 @@ j.
 import math
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from typing import Any, Self
@@ -18,15 +18,16 @@ import numpy as np
 from torch import Tensor
 
 from blockmm.errors import InputError, log
-from blockmm.forms.base import Form, Strip, Sums, Writer, WriterSetup
+from blockmm.forms.base import Form, Strip, Sums, TileScan, TileSearch, Writer, WriterSetup
 from blockmm.forms.candidates import top_k_candidates
-from blockmm.forms.crowding import settled
 from blockmm.forms.diagonal import Diagonal
 from blockmm.forms.filter import Candidates, Capacity, above_diagonal
 from blockmm.forms.order import Order
 from blockmm.forms.ranking import MERGING_BYTES, Ranking
 from blockmm.forms.row_bands import RowBandWriter
 from blockmm.forms.selection import SelectionNeeds, anomalies_among, require_selectable
+from blockmm.forms.tile_search import ShortlistSearch
+from blockmm.kernels.tensors import bands
 from blockmm.matrix.matrix import Matrix
 from blockmm.matrix.selection import as_array
 from blockmm.planning.coverage import ALL_OF_C, Coverage
@@ -86,7 +87,7 @@ class TopKForm(Form):
         return Order(self.sums, self.absolute, self.sums.metric.rescoring(self.sums.dtype, self.sums.error))
 
     @property
-    def _filtered_count(self) -> int:
+    def filtered_count(self) -> int:
         """How many of a row's best entries the device lets through.
 
         A diagonal that is not straight cannot be blanked there. So its entries may take some of the places,
@@ -111,8 +112,7 @@ class TopKForm(Form):
         rows, columns = strip.box
         capacity = Capacity.of(*strip.box.shape)
         cutoffs = strip.side_input
-        sides = [cutoffs[: len(rows)], cutoffs[len(rows) :]] if strip.coverage.is_triangular else [cutoffs]
-        strip, order = settled(strip, self.order, sides, self._filtered_count)
+        order = replace(self.order, tally=strip.tally)
         if self.excluded and self.excluded.offset is not None:
             # Each row's own column lies on this diagonal of the strip, which gets the lowest score.
             offset = rows.start + self.excluded.offset - columns.start
@@ -121,7 +121,7 @@ class TopKForm(Form):
         if strip.coverage.is_triangular:
             yield from self._candidates_of_both_sides(strip, cutoffs, order, capacity)
         else:
-            yield from top_k_candidates(strip, cutoffs, self._filtered_count, order, capacity)
+            yield from top_k_candidates(strip, cutoffs, self.filtered_count, order, capacity)
 
     def _candidates_of_both_sides(
         self, strip: Strip, cutoffs: Tensor, order: Order, capacity: Capacity
@@ -129,7 +129,7 @@ class TopKForm(Form):
         """Yield the candidates of a strip's rows, and then of its columns, whose cutoffs follow the rows'."""
 
         def candidates(side: Strip, side_cutoffs: Tensor) -> Iterator[Candidates]:
-            return top_k_candidates(side, side_cutoffs, self._filtered_count, order, capacity)
+            return top_k_candidates(side, side_cutoffs, self.filtered_count, order, capacity)
 
         rows, columns = strip.box
         row_cutoffs, column_cutoffs = cutoffs[: len(rows)], cutoffs[len(rows) :]
@@ -149,6 +149,12 @@ class TopKForm(Form):
         for found in candidates(strip.T, column_cutoffs[within(strip.box.columns, columns)]):
             found.columns.masked_fill_(found.columns > found.rows, _NOT_ELIGIBLE)
             yield found
+
+    def tile_search(self, scan: TileScan) -> TileSearch:
+        excluded_offset = self.excluded.offset if self.excluded else None
+        return ShortlistSearch(
+            scan, self.order, self.filtered_count, excluded_offset, scan.coverage.is_triangular
+        )
 
     def result(self, outcome: Outcome, arrays: dict[str, Any]) -> TopK:
         return TopK(**vars(outcome), **arrays, shape=self.sums.shape.sides)
@@ -194,7 +200,7 @@ class TopKForm(Form):
 
 class TopKNeeds(SelectionNeeds):
     def __init__(self, form: TopKForm, coverage: Coverage) -> None:
-        super().__init__(form.order, form.destination)
+        super().__init__(form.order, form.destination, form.filtered_count, coverage.is_triangular)
         self._k = form.k
         # In a triangle, every tile adds to the rankings of its columns too, so all rankings are held at once.
         self._ranks_columns = coverage.is_triangular
@@ -275,15 +281,25 @@ class TopKWriter(RowBandWriter[Ranking]):
         return np.concatenate(cutoffs)
 
     def put(self, box: Box, parts: tuple[Array, ...]) -> int:
-        rows, columns, values, nan_flag = parts
+        *entries, nan_flag = parts
+        max_entries = Capacity.of(*box.shape).downloaded
+        stored_bytes = 0
+        # A scanned tile's entries come all together, and are more than there is memory to sort.
+        for batch in bands(max(1, len(parts[0])), max_entries):
+            rows, columns, values = self._eligible(*(each[batch] for each in entries))
+            self.anomalies |= anomalies_among(values, nan_flag, self._form.sums)
+            self._merge(rows, columns, values, max_entries)
+            stored_bytes += rows.nbytes + columns.nbytes + values.nbytes
+        return stored_bytes
+
+    def _eligible(self, rows: Array, columns: Array, values: Array) -> tuple[Array, Array, Array]:
+        """Return the entries that their rows may keep."""
         is_eligible = columns != _NOT_ELIGIBLE
         if self._form.excluded:
             is_eligible &= ~self._form.excluded.is_on(rows, columns)
-        if not is_eligible.all():
-            rows, columns, values = rows[is_eligible], columns[is_eligible], values[is_eligible]
-        self.anomalies |= anomalies_among(values, nan_flag, self._form.sums)
-        self._merge(rows, columns, values, Capacity.of(*box.shape).downloaded)
-        return rows.nbytes + columns.nbytes + values.nbytes
+        if is_eligible.all():
+            return rows, columns, values
+        return rows[is_eligible], columns[is_eligible], values[is_eligible]
 
     def _merge(self, rows: Array, columns: Array, values: Array, max_entries: int) -> None:
         """Add entries, whose rows ascend, to their bands' rankings, sorting `max_entries` at a time."""

@@ -17,6 +17,7 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -26,12 +27,12 @@ from blockmm.kernels import int8
 from blockmm.kernels.base import Arithmetic
 from blockmm.kernels.engine import Engine, product_seconds
 from blockmm.kernels.gemm import FloatGemm, arithmetic_in
-from blockmm.kernels.tensors import Arena, bands
+from blockmm.kernels.tensors import Arena
 from blockmm.planning.machine import Processor
 from blockmm.planning.memory import ALIGNMENT
 from blockmm.util.arrays import torch_dtype
 from blockmm.util.dtypes import FLOAT32
-from blockmm.util.geometry import Side, ceil_div, round_up
+from blockmm.util.geometry import Side, ceil_div, cut, round_up
 
 ROUNDOFF = 2.0**-24  # of float32
 # A scan takes magnitudes from the inverse of this up to this, so that nothing leaves float32's range.
@@ -40,7 +41,7 @@ MAX_MAGNITUDE = 2.0**40
 _LARGEST_BYTE = 127
 _DEPTH_PER_FACTOR_COLUMN = 100  # which leaves room for four times the squared factor of uniform data
 _OFFSET_TERMS = 3  # So many bf16 numbers hold all the 24 bits of a float32.
-_CPU_PIECE_SIDE = 768  # Such a piece of int32 sums, and its float32 copy, stay in the cache.
+_UNPADDED_SIDE = 512
 
 
 class Codes(NamedTuple):
@@ -50,9 +51,10 @@ class Codes(NamedTuple):
     scales: Tensor
     offsets: Tensor
 
-    def from_line(self, first: int) -> "Codes":
-        """Return a view that starts at the line `first`. It needs no end, since `multiply` takes a prefix."""
-        return Codes(*(part[first:] for part in self))
+    def of_lines(self, lines: range) -> "Codes":
+        """Return a view of some lines. Its values go on past them, since `multiply` may need padding."""
+        own = slice(lines.start, lines.stop)
+        return Codes(self.values[lines.start :], self.scales[own], self.offsets[own])
 
 
 class Coding(ABC):
@@ -84,7 +86,7 @@ class Coding(ABC):
 
     @abstractmethod
     def multiply(self, out: Tensor, a: Codes, b: Codes, engine: Engine, scratch: Arena) -> None:
-        """Fill a float32 matrix from as many of the first lines of `a` and `b` as it has rows and columns."""
+        """Fill a float32 matrix, which has a row for each line of `a` and a column for each line of `b`."""
 
     @abstractmethod
     def sum_error(self, depth: int, lane: Processor) -> float:
@@ -139,59 +141,45 @@ class Int8Coding(Coding):
             # `multiply` adds the rows' offsets before it applies the rows' scales.
             codes.offsets.div_(codes.scales)
 
-    def _piece_side(self, lane: Processor) -> int:
-        # A GPU's pieces are large, so that their launches are few.
-        return _CPU_PIECE_SIDE if lane.traits.is_synchronous else 2 * lane.traits.piece_side
-
-    def _can_hold_sums(self, out: Tensor, lane: Processor) -> bool:
-        """Tell whether a GPU can write the int32 sums straight into the memory of `out`.
-
-        Then there are no pieces, and so only three launches: the product and its two passes.
-        """
-        needs_padding = any(side % lane.traits.int8_granule for side in out.shape)
-        return not out.is_cpu and out.is_contiguous() and not needs_padding and 0 < out.numel() < 2**31
-
     def multiply(self, out: Tensor, a: Codes, b: Codes, engine: Engine, scratch: Arena) -> None:
+        """Write the int32 sums straight into the memory of `out`, unless their sides need padding."""
         lane = engine.lane
-        is_in_place = self._can_hold_sums(out, lane)
-        piece_side = max(out.shape) if is_in_place else self._piece_side(lane)
+        height, width = out.shape
+        granule = lane.traits.int8_granule
+        if out.is_contiguous() and not height % granule and not width % granule and out.numel() < 2**31:
+            self._multiply_through(out.view(torch.int32), out, a, b, engine)
+            return
+        for rows, columns in product(*(cut(range(lines), self._padded_side(lane)) for lines in out.shape)):
+            sides = int8.padded(len(rows), lane), int8.padded(len(columns), lane)
+            part = out[rows.start : rows.stop, columns.start : columns.stop]
+            sums = scratch.rest().dense(sides, torch.int32)
+            self._multiply_through(sums, part, a.of_lines(rows), b.of_lines(columns), engine)
 
-        def packed(codes: Codes, lines: slice) -> Tensor:
-            """Return these lines, and the next few as padding, whose sums are cut off afterwards."""
-            return codes.values[lines.start : lines.start + int8.padded(lines.stop - lines.start, lane)]
+    def _padded_side(self, lane: Processor) -> int:
+        """Return the longest side of sums that need memory of their own. A CPU pads nothing."""
+        return 2 * lane.traits.piece_side if lane.traits.int8_granule > 1 else _UNPADDED_SIDE
 
-        column_bands = [
-            (columns, packed(b, columns), b.scales[columns], b.offsets[columns])
-            for columns in bands(out.shape[1], piece_side)
-        ]
-        for rows in bands(len(out), piece_side):
-            left = packed(a, rows)
-            row_scales = a.scales[rows, None]
-            row_offsets = a.offsets[rows, None]
-            for columns, right, column_scales, column_offsets in column_bands:
-                engine.hooks.before_product()
-                piece = out[rows, columns]
-                if is_in_place:
-                    sums = out.view(torch.int32)
-                else:
-                    sums = int8.take_sums(left, right, torch.int32, scratch.rest())
-                int8.multiply(left, right.T, sums)
-                if sums.shape != piece.shape:
-                    sums = sums[: len(piece), : piece.shape[1]]
-                # A GPU converts as it reads. On a CPU, torch would allocate a converted copy.
-                if piece.is_cpu:
-                    sums = piece.copy_(sums)
-                # These give (sum · column scale + row offset) · row scale + column offset.
-                torch.addcmul(row_offsets, sums, column_scales, out=piece)
-                torch.addcmul(column_offsets, piece, row_scales, out=piece)
+    def _multiply_through(self, sums: Tensor, out: Tensor, a: Codes, b: Codes, engine: Engine) -> None:
+        """Multiply into `sums`, whose further rows and columns are padding, and scale those into `out`."""
+        engine.hooks.before_product()
+        int8.multiply(a.values[: sums.shape[0]], b.values[: sums.shape[1]].T, sums)
+        if sums.shape != out.shape:
+            sums = sums[: out.shape[0], : out.shape[1]]
+        # A GPU converts as it reads. On a CPU, torch would allocate a converted copy.
+        if out.is_cpu:
+            sums = out.copy_(sums)
+        # These give (sum · column scale + row offset) · row scale + column offset.
+        torch.addcmul(a.offsets[:, None], sums, b.scales, out=out)
+        torch.addcmul(b.offsets, out, a.scales[:, None], out=out)
 
     def sum_error(self, depth: int, lane: Processor) -> float:
-        # There are the conversion, four operations, and the roundings of the scales and the offsets.
+        # There are the conversion, four operations, the roundings of the scales and the offsets, and the
+        # addition of the bound to a magnitude.
         return 16 * ROUNDOFF
 
     def workspace_bytes(self, rows: int, depth: int, columns: int, lane: Processor) -> int:
         codes = (rows + columns + 2 * lane.traits.int8_granule) * self._width(depth, lane)
-        sides = (int8.padded(min(lines, self._piece_side(lane)), lane) for lines in (rows, columns))
+        sides = (int8.padded(min(lines, self._padded_side(lane)), lane) for lines in (rows, columns))
         return codes + 4 * math.prod(sides) + 3 * ALIGNMENT
 
     def seconds(self, rows: int, depth: int, columns: int, lane: Processor) -> float:

@@ -53,10 +53,10 @@ class Scan(NamedTuple):
 
     a: Codes
     b: Codes
+    slack: float  # how far a rescored value and a sum in full precision may differ by their rounding
     # How far an entry's magnitude may be under the exact one, if magnitudes count. Such a bound has to hold
-    # on both sides, so it cannot be added to the entries, and is taken from the cutoffs instead.
-    # In every search it also covers the rounding of rescoring.
-    slack: float
+    # on both sides, so it cannot be part of the product, and must be added to the magnitudes.
+    magnitude_error: float
 
 
 class _Measured(NamedTuple):
@@ -172,7 +172,7 @@ class Scanning(Prologue):
             largest_error = torch.mul(factors, panel.scales, out=panel.norms).amax()
             largest_offset = torch.abs(panel.offsets, out=panel.norms).amax()
             extremes += [largest_factor, largest_error, largest_offset, panel.margins.amax()]
-            # The bound goes into the slack if magnitudes count, and otherwise into the entries themselves.
+            # Unless magnitudes count, the bound goes into the product itself.
             if self.absolute:
                 factors.zero_()
             else:
@@ -188,9 +188,9 @@ class Scanning(Prologue):
         if not all(value <= limit for value, limit in zip(found, limits, strict=True)):
             return None
         _, a_error, _, a_margin, _, b_error, _, b_margin = found
-        # The last factor covers the rounding of the errors to float32, and that of the slack itself.
-        slack = (a_error * b_error + a_margin + b_margin) * (1 + 8 * ROUNDOFF)
-        return Scan(codes[0], codes[1], step_slack / 2 + (slack if self.absolute else 0.0))
+        # The last factor covers the rounding of the errors to float32, and that of the bound itself.
+        bound = (a_error * b_error + a_margin + b_margin) * (1 + 8 * ROUNDOFF)
+        return Scan(codes[0], codes[1], step_slack, bound if self.absolute else 0.0)
 
     def _measure(
         self, vectors: Tensor, side: Side, centres: list[Tensor], lane: Processor, scratch: Arena

@@ -111,11 +111,12 @@ def lane_memory(problem: Problem, shape: LaneShape, lane: Processor, is_split_k:
     )
 
     scratch = writer_bytes = 0
+    scan = form.scan_bytes(shape.rows, shape.strip_rows, shape.columns)
     if is_split_k:
         strip_bytes = shape.strip_rows * padded_columns * problem.accumulator_bytes
     else:
-        strip_bytes = form.download_bytes(shape.strip_rows, padded_columns)
-        scratch = form.scratch_bytes(shape.strip_rows, shape.columns)
+        strip_bytes = max(form.download_bytes(shape.strip_rows, padded_columns), scan.download)
+        scratch = form.scratch_bytes(shape.strip_rows, shape.columns) + scan.held
         writer_bytes = form.writer_bytes(shape.rows, shape.strip_rows, shape.columns)
         if shape.is_fused:
             # A fused tile's parts are copied, and its last are stored while the next tile is drained.
@@ -126,7 +127,8 @@ def lane_memory(problem: Problem, shape: LaneShape, lane: Processor, is_split_k:
     side_input = 0
     if not traits.shares_host_memory:
         transfer = transfer_buffers(max(slots["a"].nbytes, slots["b"].nbytes), strip_bytes + 3 * ALIGNMENT)
-        side_input = 0 if is_split_k else form.side_input_bytes(shape.strip_rows, shape.columns)
+        if not is_split_k:
+            side_input = max(form.side_input_bytes(shape.strip_rows, shape.columns), scan.side_input)
 
     # The samples of a stationary operand are kept for all of k, as its panels are.
     sampled_depth = problem.extents[1] if shape.stationary else shape.depth

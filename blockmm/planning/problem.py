@@ -12,7 +12,7 @@ pipeline on one device. A *form* is a kind of result, such as all of C or only s
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from blockmm.planning.coverage import ALL_OF_C, Coverage
 from blockmm.planning.layout import Access, StorageLayout
@@ -100,6 +100,14 @@ class KernelNeeds(Protocol):
     def describe(self, rows: int, depth: int, columns: int, lane: Processor) -> str: ...
 
 
+class ScanBytes(NamedTuple):
+    """What a form needs to select from a scanned tile, whose rows it takes all together."""
+
+    held: int = 0  # on the device, beside the scratch memory of a strip
+    download: int = 0  # the largest part that it yields
+    side_input: int = 0
+
+
 class FormNeeds(Protocol):
     """What the planner asks of the form, whose *epilogue* turns each strip of sums into what is stored.
 
@@ -114,6 +122,7 @@ class FormNeeds(Protocol):
     def download_bytes(self, rows: int, columns: int) -> int: ...
     def side_input_bytes(self, rows: int, columns: int) -> int: ...
     def scratch_bytes(self, rows: int, columns: int) -> int: ...
+    def scan_bytes(self, tile_rows: int, strip_rows: int, columns: int) -> ScanBytes: ...
     def epilogue_seconds(self, rows: int, columns: int, lane: Processor) -> float: ...
     def writer_bytes(self, tile_rows: int, strip_rows: int, columns: int) -> int: ...
     def result_bytes(self, rows: int, columns: int) -> int: ...

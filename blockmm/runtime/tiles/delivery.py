@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from blockmm.forms.base import Strip, Writer
+from blockmm.forms.base import Strip, TileScan, TileSearch, Writer
 from blockmm.kernels.libraries import threads_for
 from blockmm.product import Product
 from blockmm.runtime.timeline import Timeline
@@ -35,6 +35,10 @@ class Receiver(ABC):
     def epilogue(self, strip: Strip) -> Iterator[tuple[Tensor, ...]]:
         """Yield the parts that are to be downloaded for a strip. This runs on the lane's device."""
         yield (strip.sums,)
+
+    def tile_search(self, scan: TileScan) -> TileSearch:
+        """Return what selects from a scanned tile. Only a form that accepts a scan is given such tiles."""
+        raise NotImplementedError
 
     def expect_overflow(self) -> None:  # noqa: B027
         """Note that the sums which are put from now on may have overflowed."""
@@ -71,6 +75,9 @@ class Delivery(Receiver):
                 return next(parts, ())
 
         return iter(next_part, ())
+
+    def tile_search(self, scan: TileScan) -> TileSearch:
+        return self._product.form.tile_search(scan)
 
     def expect_overflow(self) -> None:
         self._writer.expects_overflow = True

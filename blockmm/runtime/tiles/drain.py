@@ -2,7 +2,7 @@
 
 A tile leaves in *strips* of rows, and the epilogue may yield several *parts* for each. The host stores one
 part while the device works on the next. A *fused* tile is not finished beforehand: each strip is multiplied
-only as it is drained.
+only as it is drained. A *scanned* tile is multiplied in pieces of its own, and its parts leave at the end.
 
 A *tile* is a rectangle of C, and a *lane* is the pipeline that computes tiles on one device. The *epilogue*
 is the receiver's work on the device, which decides what is downloaded: all of the sums, or a *selection*. Its
@@ -15,15 +15,18 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from blockmm.errors import LaneFault
 from blockmm.forms.anomalies import Anomaly
-from blockmm.forms.base import Strip
+from blockmm.forms.base import TileSearch
 from blockmm.planning.memory import WAITING_PARTS
 from blockmm.runtime.link import Arrival, Link, nothing
 from blockmm.runtime.monitor import Monitor
 from blockmm.runtime.tiles.delivery import Receiver
+from blockmm.runtime.tiles.scanned import Scanned
 from blockmm.runtime.tiles.scheduler import LaneState, Scheduler
-from blockmm.runtime.tiles.sums import TileSums
+from blockmm.runtime.tiles.sums import SampledEntries, TileSums
 from blockmm.runtime.timeline import Timeline
 from blockmm.util.dtypes import Array
 from blockmm.util.geometry import Box, Tile, cut
@@ -99,6 +102,8 @@ class Drain:
 
     def _downloads(self, sums: TileSums) -> Generator[_Download, None, None]:
         """Queue the work on each strip, one download at a time, as the caller asks for the next."""
+        if isinstance(sums, Scanned) and (yield from self._scan_downloads(sums)):
+            return
         for rows in cut(sums.tile.rows, self.state.shape.strip_rows):
             box = Box(rows, sums.tile.columns)
             strip = sums.strip(box)
@@ -109,16 +114,47 @@ class Drain:
             side_input = self.receiver.side_input(box)
             if side_input is not None:
                 strip = strip._replace(side_input=self.link.send(side_input))
-            yield from self._part_downloads(sums, strip)
+            yield from self._part_downloads(sums, box, self.receiver.epilogue(strip), sums.samples(strip))
 
-    def _part_downloads(self, sums: TileSums, strip: Strip) -> Iterator[_Download]:
-        """Queue the epilogue and the download of each of its parts. Check the strip before yielding any.
+    def _scan_downloads(self, sums: Scanned) -> Generator[_Download, None, bool]:
+        """Queue a scan of the whole tile, and tell whether that has made its strips unnecessary."""
+        tile = sums.tile
+        # The parts have entries of any rows. They count as the first strip's, so that a lane which is lost
+        # hands back all of the tile.
+        first_strip = Box(tile.rows[: self.state.shape.strip_rows], tile.columns)
+        yield first_strip, nothing
+        scan = sums.start_scan()
+        if scan is None:
+            return False
+        search = self.receiver.tile_search(scan)
+        self._send_cutoffs(search, sums)
+        for piece in sums.pieces():
+            yield from self._part_downloads(sums, first_strip, search.take(piece))
+            if search.has_given_up:
+                return False
+        # Other lanes may have raised the cutoffs meanwhile, which saves rescoring and merging.
+        self._send_cutoffs(search, sums)
+        yield from self._part_downloads(sums, first_strip, search.finish(), sums.end_scan())
+        return True
+
+    def _send_cutoffs(self, search: TileSearch, sums: TileSums) -> None:
+        cutoffs = self.receiver.side_input(sums.tile.box)
+        assert cutoffs is not None
+        on_device = self.link.send(cutoffs)
+        self.link.download(lambda: search.take_cutoffs(on_device) or (), sums.buffer)
+
+    def _part_downloads(
+        self,
+        sums: TileSums,
+        box: Box,
+        parts: Iterator[tuple[Tensor, ...]],
+        unchecked: SampledEntries | None = None,
+    ) -> Iterator[_Download]:
+        """Queue the work that gives each of a strip's parts, and its download. Check before yielding any.
 
         The check compares a few sampled entries with the host's own sums. They are downloaded first, and
         compared once the first part has been queued.
         """
-        unchecked = sums.samples(strip)
-        parts = self.receiver.epilogue(strip)
         samples_arrival: Arrival = nothing
         if unchecked:
             entries = unchecked.entries
@@ -134,7 +170,7 @@ class Drain:
                 # again.
                 sums.buffer.for_host()
                 return
-            yield strip.box, arrival
+            yield box, arrival
             del arrival  # It may hold a selection on the device.
 
     def _hand_back(self, tile: Tile, first_row: int) -> None:

@@ -79,7 +79,7 @@ class TileLane:
         finds_peaks = not self.receiver.is_selective and 2 * panel_entries < shape.rows * shape.columns
         loader = Loader(lane, self.kernel, buffers.slots, shape.stationary, self.cache, finds_peaks)
         drain = Drain(state, lane.link, self.scheduler, self.receiver, self.monitor, lane.timeline)
-        new_sums = _maker_of_sums(multiplier, shape.is_fused, hooks)
+        new_sums = _maker_of_sums(multiplier, shape, hooks)
         # Fused tiles take turns at one buffer, so it stands for all of their accumulators.
         free_accumulators = buffers.accumulators * (shape.accumulators // len(buffers.accumulators))
         draining: deque[Future[Buffer]] = deque()
@@ -143,12 +143,12 @@ class TileLane:
 
 
 def _maker_of_sums(
-    multiplier: Multiplier, is_fused: bool, hooks: Hooks
+    multiplier: Multiplier, shape: LaneShape, hooks: Hooks
 ) -> Callable[[Tile, Multiplier, Buffer], TileSums]:
     """Choose the way in which a lane computes its tiles."""
     kernel = multiplier.kernel
-    if not is_fused:
+    if not shape.is_fused:
         return Accumulated
     if isinstance(kernel, Scanning) and kernel.scans_on(multiplier.lane.processor):
-        return Scanner(kernel, multiplier, hooks).tile
+        return Scanner(kernel, multiplier, shape, hooks).tile
     return Fused

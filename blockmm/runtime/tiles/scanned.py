@@ -1,31 +1,41 @@
-"""Compute a tile's strips by a scan, for as long as that pays.
+"""Compute a tile by a scan, a piece at a time, for as long as that pays.
 
-A *tile* is a rectangle of C, which one *lane* multiplies a *strip* of rows at a time, from two *panels* of
-whole vectors. A *scan* does that in a narrow arithmetic, and leaves *optimistic* entries, which are no lower
-than the exact ones. The form's *epilogue* then rescores the few that pass, or finds the strip *crowded* and
-has it multiplied again.
+A *tile* is a rectangle of C, which one *lane* multiplies from two *panels* of whole vectors. A *scan* does
+that in a narrow arithmetic, and leaves *optimistic* entries, which are no lower than the exact ones. The form
+then *rescores* the few pairs that pass, which is to compute them in full precision from their two vectors, or
+finds a piece *crowded* and has it multiplied again.
 
-To *rescore* a pair is to compute it in full precision from its two vectors. A scan's *slack* is how far its
-entries may be too low after all. A *fused* tile holds only one strip at a time.
+A *piece* is a square of the tile. On a GPU it fills the buffer that was planned for a *strip* of the tile's
+rows, and on a CPU it stays in the cache until it has been filtered.
 """
 
+import math
+from collections.abc import Iterator
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
 
 from blockmm.devices.base import Buffer
-from blockmm.forms.base import Strip, StripScan
+from blockmm.forms.base import Piece, TileScan
+from blockmm.forms.filter import GROUP_WIDTH
 from blockmm.kernels.engine import Hooks
 from blockmm.kernels.panels import Panel, PanelPair, PanelStatistics
 from blockmm.kernels.scan import Scan, Scanning
 from blockmm.kernels.switches import without_tf32
 from blockmm.kernels.tensors import Arena
+from blockmm.planning.machine import Processor
+from blockmm.planning.schedules import LaneShape
 from blockmm.runtime.tile_check import ScanCheck
 from blockmm.runtime.tiles.sums import Fused, Multiplier, SampledEntries
-from blockmm.util.geometry import Box, Tile, within
+from blockmm.util import host
+from blockmm.util.geometry import Box, Tile, ceil_div, cut, round_up
 
-_LONGEST_PAUSE = 64  # strips, after which one more scan that fails wastes under 1% of the time
+_LONGEST_PAUSE = 64  # pieces, after which one more scan that fails wastes under 1% of the time
+_CACHED_PIECE_ENTRIES = 512**2  # A megabyte of them stays in a core's own cache.
+# Each piece holds Python's lock for a tenth of its time, so with more cores than this the pieces grow.
+_MAX_CORES_FOR_CACHED_PIECES = 4
 
 
 class Scanner:
@@ -35,20 +45,21 @@ class Scanner:
     and since crowds often lie in one block of the data.
     """
 
-    def __init__(self, kernel: Scanning, multiplier: Multiplier, hooks: Hooks) -> None:
+    def __init__(self, kernel: Scanning, multiplier: Multiplier, shape: LaneShape, hooks: Hooks) -> None:
         self.kernel = kernel
         self.engine = kernel.coding.product_kernel.engine(multiplier.lane.processor, hooks)
+        self.strip_shape = shape.strip_rows, shape.columns
         self._next_pause = 0
-        self._strips_to_skip = 0
-        self._has_failed = False  # whether the latest scan was crowded, or could not take its values
+        self._pieces_to_skip = 0
+        self._has_failed = False  # whether the latest scan was crowded
 
     def tile(self, tile: Tile, multiplier: Multiplier, buffer: Buffer) -> "Scanned":
         return Scanned(tile, multiplier, buffer, self)
 
-    def takes_next_strip(self) -> bool:
-        """Tell whether the next strip is to be scanned, or falls into a pause."""
-        if self._strips_to_skip:
-            self._strips_to_skip -= 1
+    def takes_next_piece(self) -> bool:
+        """Tell whether the next piece is to be scanned, or falls into a pause."""
+        if self._pieces_to_skip:
+            self._pieces_to_skip -= 1
             return False
         # Only failures are reported, so a scan with no report has succeeded, and that ends the doubling.
         if not self._has_failed:
@@ -58,14 +69,14 @@ class Scanner:
 
     def note_failure(self) -> None:
         self._has_failed = True
-        self._strips_to_skip = self._next_pause
+        self._pieces_to_skip = self._next_pause
         self._next_pause = min(_LONGEST_PAUSE, max(1, 2 * self._next_pause))
 
 
 class Scanned(Fused):
-    """A fused tile whose strips are scanned, unless the lane's scan is paused or cannot take its values.
+    """A tile that can be scanned: call `start_scan`, go through its `pieces`, and then call `end_scan`.
 
-    The work that its strips share is done when the first of them needs it.
+    If it cannot, or the form gives up, it is asked for its strips as any tile of one step is.
     """
 
     check: ScanCheck
@@ -74,133 +85,159 @@ class Scanned(Fused):
         super().__init__(tile, multiplier, buffer)
         self.check = ScanCheck(scanner.kernel, tile, multiplier.problem.coverage)
         self._scanner = scanner
-        self._vectors: list[Tensor] = []  # the two prepared panels, as they are scanned and rescored
-        self._is_encoded = False
-        self._scan: Scan | None = None  # which stays None for values that a scan cannot take
-        self._is_bounded = False
-        self._full_slack: float | None = None  # of a product in full precision, and None for the same values
-        self._is_narrow = False  # whether the latest strip was scanned
+        self._piece_shape = piece_shape(tile.box.shape, scanner.strip_shape, self._lane.processor)
 
-    def strip(self, box: Box) -> Strip:
-        """Queue the scan of these rows, or else their product in full precision."""
-        rows = within(box.rows, self.tile.rows)
-        skipped = self._skipped_columns(box)
-        self._is_narrow = False
-        # Of a symmetric product only the upper triangle is computed, and this strip may lie wholly below it.
-        if skipped >= len(box.columns):
-            return super().strip(box)
-        with self._multiplying(self._kernel):
-            self._prepare_vectors()
-            scan = self._scan_for_next_strip()
-            full_scan = None if scan else self._full_scan(box)
-        vectors = self._rescored_vectors().within(rows, slice(None))
+    def start_scan(self) -> TileScan | None:
+        """Prepare and round the panels. Return None if they hold values that a scan cannot take."""
+        kernel = self._scanner.kernel
+        with self._multiplying(kernel):
+            a, b, scratch = self._prepared = self._prepare_panels()
+            self._vectors = [kernel.vectors(panel, scratch) for panel in (a, b)]
+            self._sampled = scratch.dense((2, *map(len, self._sampled_box())), self._dtype).zero_()
+            scan = kernel.encode(*self._vectors, len(self.tile.depth), self._lane.processor, scratch)
         if scan is None:
-            return super().strip(box)._replace(vectors=vectors, scan=full_scan)
+            return None
+        self._scan: Scan = scan
+        return TileScan(
+            self.tile.box,
+            self._rescored_vectors(),
+            scan.slack,
+            self._dtype,
+            self._scanner.strip_shape,
+            self._piece_shape,
+            self._multiplier.problem.coverage,
+            self._lane.timeline.count,
+        )
 
-        self._is_narrow = True
+    def pieces(self) -> Iterator[Piece]:
+        """Queue the scan of one piece after another, each over the last one's entries."""
         coding = self._scanner.kernel.coding
-        self._space = self._lane.arena(self.buffer)
+        space = self._lane.arena(self.buffer)
+        boxes = pieces_in_order(self.tile.box, self._piece_shape)
+        # A CPU has many pieces, for which it would take too long to make these views anew.
+        row_codes = {rows: self._scan.a.of_lines(rows) for rows in {box.rows for box in boxes}}
+        column_codes = {columns: self._scan.b.of_lines(columns) for columns in {box.columns for box in boxes}}
         # The scan's entries lie where the sums would, and take half of the room if those are in float64.
-        entries = self._space.rest().take(box.shape, torch.float32)
-        self._space.take(box.shape, self._dtype)
-        with self._multiplying(coding.product_kernel):
-            a, b = scan.a.from_line(rows.start), scan.b.from_line(skipped)
-            coding.multiply(entries[:, skipped:], a, b, self._scanner.engine, self._scratch.rest())
-        self._multiplier.record(Tile(*box, self.tile.depth), [(len(box.rows), len(box.columns) - skipped)])
-        narrow_scan = StripScan(scan.slack, partial(self._multiply_again, box))
-        return Strip(entries, box, vectors=vectors, scan=narrow_scan, tally=self._lane.timeline.count)
+        views = {shape: space.rest().take(shape, torch.float32) for shape in {box.shape for box in boxes}}
+        for box in filter(self._is_covered, boxes):
+            if not self._scanner.takes_next_piece():
+                with self._multiplying(self._kernel):
+                    entries = self._full_entries(box)
+                yield Piece(entries, box, None)
+                continue
+            entries = views[box.shape]
+            with self._multiplying(coding.product_kernel):
+                codes = row_codes[box.rows], column_codes[box.columns]
+                coding.multiply(entries, *codes, self._scanner.engine, self._scratch.rest())
+                if self._scanner.kernel.absolute:
+                    entries.abs_().add_(self._scan.magnitude_error)
+                self._copy_sampled(entries, box)
+            yield Piece(entries, box, partial(self._multiply_again, box))
+
+    def end_scan(self) -> SampledEntries:
+        """Gather two matrices of the tile's sampled entries: the rescored ones, and the scan's own.
+
+        The host checks that the first are right, and that the second are no lower than its own sums.
+        """
+        self._multiplier.record(self.tile, [self.tile.box.shape])
+        a, b = (vectors[lines] for vectors, lines in zip(self._vectors, self.check.positions, strict=True))
+        with self._lane.device.compute.using(self._a.slot, self._b.slot, self.buffer):
+            terms = self._scratch.rest().dense((len(a), *b.shape), self._dtype)
+            torch.sum(torch.mul(a[:, None], b, out=terms), 2, out=self._sampled[0])
+        return SampledEntries(slice(None), self._sampled)
 
     @property
     def _scratch(self) -> Arena:
-        """The workspace that the prepared panels have left free."""
+        """The workspace that the prepared panels and their codes have left free."""
         assert self._prepared
         return self._prepared[2]
 
-    @property
-    def _is_lifted(self) -> bool:
-        """Whether the prepared vectors have further columns, which add a term for each line."""
-        return self._vectors[0].shape[1] > len(self.tile.depth)
+    def _is_covered(self, box: Box) -> bool:
+        """Tell whether a piece is needed, which it is not below the diagonal if one triangle is computed."""
+        first_column = self._multiplier.problem.coverage.first_column(self.tile.rows[box.rows.start])
+        return first_column <= self.tile.columns[box.columns.stop - 1]
 
-    def _prepare_vectors(self) -> None:
-        if not self._vectors:
-            a, b, scratch = self._prepared = self._prepared or self._prepare_panels()
-            self._vectors = [self._scanner.kernel.vectors(panel, scratch) for panel in (a, b)]
+    def _full_entries(self, box: Box) -> Tensor:
+        """Queue a piece's product in full precision."""
+        assert self._prepared
+        a, b = (
+            panel.lines(slice(lines.start, lines.stop))
+            for panel, lines in zip(self._prepared[:2], box, strict=True)
+        )
+        sums = self._lane.arena(self.buffer).take(box.shape, self._dtype)
+        self._kernel.step(sums, a, b, False, self._multiplier.engine, self._scratch.rest())
+        if self._scanner.kernel.absolute:
+            sums.abs_()
+        self._copy_sampled(sums, box)
+        return sums
 
-    def _scan_for_next_strip(self) -> Scan | None:
-        """Return the encoded panels, if the strip is to be scanned."""
-        scanner = self._scanner
-        if not scanner.takes_next_strip():
-            return None
-        if not self._is_encoded:
-            self._is_encoded = True
-            a, b = self._vectors
-            self._scan = scanner.kernel.encode(
-                a, b, len(self.tile.depth), self._lane.processor, self._scratch
-            )
-        if self._scan is None:
-            scanner.note_failure()
-        return self._scan
-
-    def _full_scan(self, box: Box) -> StripScan | None:
-        """Describe a strip in full precision as a scan with a tiny slack, so that it is rescored too.
-
-        Then a value's last digits are the same whether or not its strip was scanned. Lifted vectors need no
-        such scan, since their entries are always upper bounds that get rescored.
-        """
-        if self._is_lifted:
-            return None
-        if not self._is_bounded:
-            self._is_bounded = True
-            a, b = self._vectors
-            self._full_slack = self._scanner.kernel.slack_of_step(a, b, self._scratch.rest())
-        slack = self._full_slack
-        # If this is crowded too, there is nothing tighter, so the same sums are taken as the values.
-        return None if slack is None else StripScan(slack, lambda: (self._sums_of(box), None))
-
-    def _sums_of(self, box: Box) -> Tensor:
-        """Return a view of the strip's sums in full precision, which start the tile's buffer."""
-        return self._lane.arena(self.buffer).take(box.shape, self._dtype)
-
-    def _multiply_again(self, box: Box) -> tuple[Tensor, StripScan | None]:
-        """Replace a crowded strip's entries. This runs within the epilogue, and so queues on its stream."""
+    def _multiply_again(self, box: Box) -> Tensor:
+        """Replace a crowded piece's entries. This runs within the form's work, and so queues on its stream."""
         self._scanner.note_failure()
         self._lane.timeline.count("strips_redone")
-        sums = self._sums_of(box)
         # The switch for tf32 is global, and a scan may have turned it on.
-        with without_tf32(sums):
-            self._multiply(sums, within(box.rows, self.tile.rows), self._skipped_columns(box))
-        return sums, self._full_scan(box)
+        with without_tf32(self._sampled):
+            return self._full_entries(box)
 
     def _rescored_vectors(self) -> PanelPair:
         """Return the panels from which pairs are rescored, which are usually the prepared ones.
 
-        Lifted panels have lost digits by being centred, so the uploaded ones are taken instead.
+        Those for distances have two further columns. They have lost digits by being centred, so the uploaded
+        ones are taken instead.
         """
-        if self._is_lifted:
+        if self._vectors[0].shape[1] > len(self.tile.depth):
             return PanelPair(self._a.panel, self._b.panel)
         return PanelPair(*(Panel(values, None, PanelStatistics()) for values in self._vectors))
 
-    def samples(self, strip: Strip) -> SampledEntries | None:
-        """Gather two matrices of a scanned strip's sampled entries: the rescored ones, and the scan's own.
+    def _sampled_box(self) -> Box:
+        """Return the rows and the columns that the host checks, counted within the tile."""
+        rows, columns = self.check.positions
+        return Box(range(len(self.tile.rows))[rows], range(len(self.tile.columns))[columns])
 
-        The host checks that the first are right, and that the second are no lower than its own sums.
-        """
-        if not self._is_narrow:
-            return super().samples(strip)
-        in_strip, rows = self._sampled_rows(strip)
-        if not strip.box.rows[rows]:
-            return None
-        assert strip.scan
-        columns = self.check.positions[1]
-        a = self._vectors[0][within(strip.box.rows, self.tile.rows)][rows]
-        b = self._vectors[1][columns]
-        scratch = self._scratch.rest()
-        with self._lane.device.compute.using(self._a.slot, self._b.slot, self.buffer):
-            both = self._space.dense((2, len(a), len(b)), self._dtype)
-            exact, optimistic = both[0], both[1]
-            terms = torch.mul(a[:, None], b, out=scratch.dense((len(a), *b.shape), self._dtype))
-            torch.sum(terms, 2, out=exact)
-            optimistic.copy_(strip.sums[rows, columns])
-            if self._scanner.kernel.absolute:
-                optimistic.abs_().add_(strip.scan.slack)
-        return SampledEntries(in_strip, both)
+    def _copy_sampled(self, entries: Tensor, box: Box) -> None:
+        """Keep those of a piece's entries that the host will check."""
+        sampled = self._sampled_box()
+        for (down, row), (across, column) in product(enumerate(sampled.rows), enumerate(sampled.columns)):
+            if row in box.rows and column in box.columns:
+                self._sampled[1, down, across].copy_(
+                    entries[row - box.rows.start, column - box.columns.start]
+                )
+
+
+def piece_shape(tile: tuple[int, int], strip: tuple[int, int], lane: Processor) -> tuple[int, int]:
+    """Return the sides of a tile's pieces, which are as square as it allows, and fit the room of a strip."""
+    entries = math.prod(strip)
+    if lane.traits.is_synchronous:
+        growth = ceil_div(host.usable_cores(), _MAX_CORES_FOR_CACHED_PIECES)
+        entries = min(entries, growth * _CACHED_PIECE_ENTRIES)
+    # Sides are multiples of a filter's groups, which also suits the int8 units and the padding of rows.
+    groups = entries // GROUP_WIDTH**2
+    if not groups:
+        return strip
+    rows, columns = (ceil_div(side, GROUP_WIDTH) for side in tile)
+    short = min(math.isqrt(groups), rows, columns)
+    long = short if short < min(rows, columns) or rows == columns else groups // short
+    height, width = (short, long) if rows <= columns else (long, short)
+    return _even_side(tile[0], height * GROUP_WIDTH), _even_side(tile[1], width * GROUP_WIDTH)
+
+
+def _even_side(length: int, max_side: int) -> int:
+    """Return a side up to `max_side` that cuts a length into near-equal parts."""
+    return round_up(ceil_div(length, ceil_div(length, max_side)), GROUP_WIDTH)
+
+
+def pieces_in_order(tile: Box, shape: tuple[int, int]) -> list[Box]:
+    """Cut a tile into pieces, counted within it, and order them by their distance from its diagonal.
+
+    The distance wraps round. So all rows and columns meet their partners at the same pace, and their cutoffs
+    can be raised together. In a search of vectors among themselves, the nearest in position come first.
+    """
+    down, across = (list(cut(range(len(lines)), side)) for lines, side in zip(tile, shape, strict=True))
+    period = len(down) * len(across)
+
+    def distance(place: tuple[int, int]) -> int:
+        ahead = (place[1] * len(down) - place[0] * len(across)) % period
+        return min(ahead, period - ahead)
+
+    places = sorted(product(range(len(down)), range(len(across))), key=distance)
+    return [Box(down[row], across[column]) for row, column in places]
