@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -111,7 +112,7 @@ def read_back(*scalars: Tensor) -> list[Any]:
 def true_positions(mask: Tensor) -> Tensor:
     """Return `mask.nonzero()`, but wait for the number of positions as `read_back` does."""
     if mask.is_cpu:
-        return mask.nonzero()
+        return torch.from_numpy(np.argwhere(mask.numpy()))  # which takes a third of the time
     (count,) = read_back(mask.count_nonzero())
     return mask.nonzero_static(size=count)
 

@@ -19,9 +19,11 @@ from blockmm.forms.base import Strip
 from blockmm.forms.filter import GROUP_WIDTH, Capacity, Filter
 from blockmm.forms.order import Order
 from blockmm.kernels.tensors import bands
-from blockmm.util.geometry import Box
+from blockmm.util.geometry import Box, round_up
 
 _PARTNER_BITS = 32
+_MARKS_PER_WORD = 8
+_LEAST_BUFFER_ENTRIES = 16
 SETS_PER_KEPT_ENTRY = 4  # If a line's entries are dealt into 4 k sets, few of its k best share one.
 
 
@@ -63,7 +65,7 @@ class PieceFilter(ABC):
 
     @staticmethod
     def over(entries: Tensor, box: Box, order: Order, capacity: Capacity) -> "PieceFilter":
-        return (_CachedPieceFilter if entries.is_cpu else _GroupedPieceFilter)(entries, box, order, capacity)
+        return (_MaskPieceFilter if entries.is_cpu else _GroupedPieceFilter)(entries, box, order, capacity)
 
     @abstractmethod
     def launch(self, cutoffs: Tensor) -> None:
@@ -100,8 +102,8 @@ class PieceFilter(ABC):
             yield slice(top + batch.start, top + batch.stop), partners
 
 
-class _CachedPieceFilter(PieceFilter):
-    """A CPU's pass over a piece that is still in its cache. Such pieces are many, so it makes few calls."""
+class _MaskPieceFilter(PieceFilter):
+    """A CPU's pass, which marks each entry with a byte, and then looks at eight of those at a time."""
 
     def launch(self, cutoffs: Tensor) -> None:
         entries = self.entries.numpy()
@@ -110,20 +112,29 @@ class _CachedPieceFilter(PieceFilter):
         own = cutoffs.numpy()[lines.start : lines.stop].astype(entries.dtype, copy=False)
         # Entries are compared in the order in which they are stored.
         self._is_transposed = not entries.flags.c_contiguous
-        self._stored = entries.T if self._is_transposed else entries
-        self._passes = (self._stored >= (own if self._is_transposed else own[:, None])).ravel()
-        self._count = int(np.count_nonzero(self._passes))
+        self._stored = stored = entries.T if self._is_transposed else entries
+        marks = np.empty(round_up(stored.size, _MARKS_PER_WORD), bool)
+        marks[stored.size :] = False
+        with np.errstate():
+            # With a buffer that holds several rows, NumPy would copy the cutoffs once for each entry.
+            np.setbufsize(_LEAST_BUFFER_ENTRIES)
+            stored_cutoffs = own if self._is_transposed else own[:, None]
+            np.greater_equal(stored, stored_cutoffs, out=marks[: stored.size].reshape(stored.shape))
+        words = marks.view(np.uint64)
+        self._hits = (words != 0).nonzero()[0]
+        self._marks_of_hits = words.take(self._hits).view(bool)
+        self._count = int(np.count_nonzero(self._marks_of_hits))
 
     def count(self) -> int:
         return self._count
 
     def passed(self) -> Iterator[Pairs]:
-        if not self._count:
-            return
-        area, most = len(self._passes), self._capacity.downloaded
-        for part in bands(area, area if self._count <= most else most):
-            positions = self._passes[part].nonzero()[0] + part.start
-            down, across = np.divmod(positions, self._stored.shape[1])
+        width = self._stored.shape[1]
+        for part in bands(len(self._marks_of_hits), round_up(self._capacity.downloaded, _MARKS_PER_WORD)):
+            marked = self._marks_of_hits[part].nonzero()[0] + part.start
+            positions = (self._hits.take(marked >> 3) << 3) + (marked & 7)
+            down = positions // width
+            across = positions - down * width
             lines, partners = (across, down) if self._is_transposed else (down, across)
             keys = (lines << _PARTNER_BITS) + partners + _first_key(self.box)
             yield Pairs(torch.from_numpy(keys), torch.from_numpy(self._stored.take(positions)))

@@ -47,6 +47,8 @@ from blockmm.verification.entries import LEAST_MEMORY, check_selection, sample_a
 _NOT_ELIGIBLE = -1  # in place of a column
 _FIRST_STRIP_COST = 4  # a row's first strip costs as much as this many times k candidates
 _RESCORING_COST = 2.5  # times that of a candidate that is only ranked
+_RESCORED_PER_KEPT = 3  # after a scan in int8
+_RESCORED_IN_FIRST_TILE = 3  # further pairs for each of k, by which a row's cutoff is raised from nothing
 _SHORT_RANKING = 16  # entries, whose sorting is part of a candidate's cost
 _SORTING_SECONDS = 25e-9  # for each further one
 # The host's time, for which a GPU waits: for each ranking that gains entries, and each cutoff that is sent.
@@ -231,6 +233,8 @@ class TopKNeeds(SelectionNeeds):
 
     def epilogue_seconds(self, rows: int, columns: int, lane: Processor) -> float:
         """Estimate the time to filter a strip, to handle its candidates, and to sort them into rankings."""
+        if self._order.sums.is_scanned:
+            return super().epilogue_seconds(rows, columns, lane) + self._shortlist_seconds(rows, columns, lane)
         # In no particular order, a row's m-th entry is among its k best so far with the chance k/m. Summed
         # over the columns after its first strip, that is k times the logarithm below.
         width = max(1, self.sides[1])
@@ -253,6 +257,20 @@ class TopKNeeds(SelectionNeeds):
         # This favours square strips in a triangle, where a flat one merges a few entries into many rankings.
         cutoffs = rows + columns if self._ranks_columns else rows
         return seconds + sorts * _MERGING_SECONDS + cutoffs * _CUTOFF_SECONDS
+
+    def _shortlist_seconds(self, rows: int, columns: int, lane: Processor) -> float:
+        """Estimate a strip's share of the time for a scan's candidates, which fall with the tile's width."""
+        width = max(1, self.sides[1])
+        # A row keeps k entries of its first tile, and k/n of the one after its n-th.
+        kept_per_row = self._k * (1 + math.log(2 * max(1, width / max(1, columns)) - 1))
+        rescored_per_row = kept_per_row * _RESCORED_PER_KEPT + self._k * _RESCORED_IN_FIRST_TILE
+        whole_rows = rows * columns / width * (2 if self._ranks_columns else 1)
+        # Rescoring reads both of a pair's vectors, and a GPU first copies them and writes their products.
+        vectors_moved = 2 if lane.traits.shares_host_memory else 8
+        pair_bytes = vectors_moved * self._order.sums.depth * self.item_bytes
+        pair_seconds = pair_bytes / lane.traits.memory_rate + lane.traits.candidate_seconds / 2
+        row_seconds = min(width, rescored_per_row) * pair_seconds + kept_per_row * _MERGING_SECONDS
+        return whole_rows * row_seconds
 
 
 class TopKWriter(RowBandWriter[Ranking]):

@@ -38,14 +38,15 @@ def pair_products(a: Tensor, b: Tensor, rows: Tensor, columns: Tensor, max_entri
 
 def _sampled_product(a: Tensor, b: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """Multiply the pairs where they lie in contiguous matrices, four times as fast as from copies."""
-    sorted_rows, order = rows.sort()
-    row_starts = torch.searchsorted(sorted_rows, torch.arange(len(a) + 1))
-    sums = torch.zeros(len(rows), dtype=a.dtype)
+    if (np.diff(rows.numpy()) < 0).any():
+        sorted_rows, order = rows.sort()
+        sums = _sampled_product(a, b, sorted_rows, columns[order])
+        return torch.empty_like(sums).index_copy_(0, order, sums)
+    row_starts = torch.searchsorted(rows, torch.arange(len(a) + 1))
+    zeros = torch.zeros(len(rows), dtype=a.dtype)
     with ignoring_warnings():  # torch says that its sparse tensors are in beta.
-        pattern = torch.sparse_csr_tensor(
-            row_starts, columns[order], sums, (len(a), len(b)), check_invariants=False
-        )
-        return sums.index_copy_(0, order, torch.sparse.sampled_addmm(pattern, a, b.T).values())
+        pattern = torch.sparse_csr_tensor(row_starts, columns, zeros, (len(a), len(b)), check_invariants=False)
+        return torch.sparse.sampled_addmm(pattern, a, b.T).values()
 
 
 def pair_distances(

@@ -33,7 +33,7 @@ from blockmm.util import host
 from blockmm.util.geometry import Box, Tile, ceil_div, cut, round_up
 
 _LONGEST_PAUSE = 64  # pieces, after which one more scan that fails wastes under 1% of the time
-_CACHED_PIECE_ENTRIES = 512**2  # A megabyte of them stays in a core's own cache.
+_CACHED_PIECE_ENTRIES = 1024**2  # A megabyte of them stays in a core's own cache.
 # Each piece holds Python's lock for a tenth of its time, so with more cores than this the pieces grow.
 _MAX_CORES_FOR_CACHED_PIECES = 4
 
