@@ -266,8 +266,11 @@ class PacedCuda(Runtime):
         """Answer a search's count of a mask with the number of candidates that its strip is to have.
 
         The search first counts the groups that hold a candidate, and then the candidates within those groups.
-        Each candidate has a group of its own, so the second count repeats the first.
+        Each candidate has a group of its own, so the second count repeats the first. A vector has a mark for
+        each candidate that was rescored, and all of those are kept.
         """
+        if mask.dim() == 1:
+            return len(mask)
         if mask.shape[-1] != GROUP_WIDTH:
             self._thread.candidate_count = round(mask.numel() * GROUP_WIDTH * self._candidate_share)
         return self._thread.candidate_count

@@ -13,50 +13,64 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
 import torch
 
-from blockmm.forms import candidates
-from blockmm.forms.base import Strip
-from blockmm.forms.crowding import _Sample
 from blockmm.forms.filter import GROUP_WIDTH, Filter, _GroupFilter
+from blockmm.forms.pieces import Pairs, PieceFilter
+from blockmm.forms.shortlist import Shortlist
+from blockmm.forms.tile_search import ShortlistSearch
 from blockmm.forms.topk import TopKWriter
-from blockmm.util.geometry import Box, within
+from blockmm.util.geometry import Box
 from virtual_cuda import PacedCuda
 
-# A scan in int8 lets this many entries through for each that reaches its cutoff, on Gaussian vectors.
-SCAN_OPTIMISM = 3.1
-# A row's k best optimistic entries miss about so many of its k best values.
-_MISSED_BY_SCAN = 2
-_RANDOM_NUMBERS = 1 << 22  # that are drawn beforehand, since drawing is no part of a search
+# These three are what real searches of Gaussian vectors show.
+SCAN_OPTIMISM = 3.1  # A scan in int8 lets this many entries through for each that reaches its cutoff.
+_MISSED_BY_SCAN = 2  # A row's k best optimistic entries miss about so many of its k best values.
+_REACHING_SET_MAXIMA = 1.15  # So many times k values reach the k-th highest of their sets' maxima.
+_RANDOM_NUMBERS = 1 << 24  # that are drawn beforehand, since drawing is no part of a search
 
 
 @dataclass
-class _Stage:
-    """The entries that one step of a search downloads for a rectangle, in the order of their rows."""
+class _Expected:
+    """What a shortlist would hold, if there were data."""
 
     box: Box
-    shares: np.ndarray  # of each row's entries that are good enough
-    total: float
-    is_even: bool  # whether all rows have equally many
-    taken: int = 0
+    shares: np.ndarray  # of each line's entries that reach its cutoff
+    entries: int = 0  # that it has been through
+    entries_at_leaders: int = 0  # when it last rescored its leaders
+    kept: int = 0  # of the pairs that it has rescored
 
-    def take_rows(self, count: int) -> range:
-        """Return the rows, counted from the rectangle's first, in which the next `count` entries lie."""
-        height = len(self.box.rows)
-        first = min(height - 1, int(height * self.taken / max(1, self.total)))
-        self.taken += count
-        return range(first, max(first + 1, min(height, int(height * self.taken / max(1, self.total)))))
+    @property
+    def partners(self) -> float:
+        """How many partners an average line has met."""
+        return self.entries / len(self.shares)
+
+    @property
+    def reaching(self) -> float:
+        """How many of the pairs so far have values that reach the cutoffs."""
+        return self.partners * float(self.shares.sum())
+
+    def lower_shares(self, shares: np.ndarray | float, lines: slice = slice(None)) -> None:
+        np.minimum(self.shares[lines], shares, out=self.shares[lines])
+
+
+class _Part(NamedTuple):
+    """A download that is on its way to the host."""
+
+    expected: _Expected
+    lines: range
 
 
 class _ThreadState(threading.local):
-    """What a thread knows of the strip that it drains."""
+    """What a thread knows of the tile that it drains."""
 
     def __init__(self) -> None:
         self.counts = deque()  # the answers to its next counts
-        self.parts = deque()  # the stage and the rows of each part that is on its way to the host
+        self.parts = deque()
 
 
 class SearchedCuda(PacedCuda):
@@ -90,15 +104,16 @@ class SearchedCuda(PacedCuda):
     def installed(self) -> Iterator["SearchedCuda"]:
         wrappers = [
             (TopKWriter, "side_input", self._side_input),
-            (_Sample, "count_passing", self._count_passing),
-            (_GroupFilter, "launch", self._launch),
-            (candidates, "_best_entries", self._best_entries),
-            (candidates, "_above_ceilings", self._above_ceilings),
-            (candidates, "_up_to_ceilings", self._up_to_ceilings),
-            (candidates, "_rescored", self._rescored),
-            (candidates, "_reaching", self._reaching),
-            (Filter, "values", self._values),
-            (Filter, "in_product", self._in_product),
+            (ShortlistSearch, "take_cutoffs", self._take_cutoffs),
+            (Shortlist, "launch", self._launch),
+            (Shortlist, "raise_cutoffs_from", self._raise_cutoffs_from),
+            (Shortlist, "take", self._take),
+            (Shortlist, "_still_wanted", self._still_wanted),
+            (Shortlist, "_split_off_leaders", self._split_off_leaders),
+            (Shortlist, "_still_kept", self._still_kept),
+            (Shortlist, "_values", self._values),
+            (Shortlist, "_emptied", self._emptied),
+            (_GroupFilter, "launch", self._launch_groups),
             (TopKWriter, "put", self._put),
         ]
         with super().installed(), ExitStack() as stack:
@@ -109,80 +124,80 @@ class SearchedCuda(PacedCuda):
     # Each of the following is given the real function, which it calls, so all of the work is charged.
 
     def _side_input(self, real, writer: TopKWriter, box: Box) -> np.ndarray:
-        self._state.box = box
         self._state.cutoffs = real(writer, box)
         return self._state.cutoffs
 
-    def _passing_shares(self, strip: Strip) -> np.ndarray:
-        """Return the share of entries that reach the host's cutoff, for each of a strip's rows."""
-        box, cutoffs = self._state.box, self._state.cutoffs
-        rows = strip.box.rows
-        if strip.sums.stride(1) == 1:
-            return np.minimum(-cutoffs[within(rows, box.rows)], 1)
-        return np.minimum(-cutoffs[len(box.rows) :][within(rows, box.columns)], 1)
+    def _take_cutoffs(self, real, search: ShortlistSearch, cutoffs: torch.Tensor) -> None:
+        real(search, cutoffs)
+        shares = -self._state.cutoffs
+        for shortlist in search._shortlists:
+            box = shortlist._box
+            if not hasattr(shortlist, "expected"):
+                shortlist.expected = _Expected(box, np.ones(len(box.rows), np.float32))
+            shortlist.expected.lower_shares(shares[: len(box.rows)])
+            shares = shares[len(box.rows) :]
 
-    def _count_passing(self, real, sample: _Sample) -> torch.Tensor:
-        shares = self._passing_shares(sample._strip)
-        if hasattr(sample, "was_counted"):
-            # A sample is counted again once its cutoffs have been raised to its own k-th best.
-            shares = np.minimum(shares, (self._k + _MISSED_BY_SCAN) / sample.scores.shape[1])
-        sample.was_counted = True
-        self._state.counts.append(round(sample.scores.numel() * min(1, SCAN_OPTIMISM * float(shares.mean()))))
-        return real(sample)
+    def _launch(self, real, shortlist: Shortlist, piece_filter: PieceFilter) -> None:
+        lines = piece_filter.box.rows
+        self._state.passing_share = SCAN_OPTIMISM * float(shortlist.expected.shares[lines.start : lines.stop].mean())
+        real(shortlist, piece_filter)
 
-    def _launch(self, real, strip_filter: _GroupFilter, cutoffs: torch.Tensor) -> Filter:
-        box = strip_filter.strip.box
-        height, width = box.shape
-        is_scanned = strip_filter.order.rescoring is not None
-        shares = self._passing_shares(strip_filter.strip)
-        is_relaunch = hasattr(strip_filter, "stage")
-        if is_relaunch:
-            # The cutoffs were raised to the strip's own k-th best, or out of reach if nothing is rescored.
-            shares = np.minimum(shares, (self._k + _MISSED_BY_SCAN) / width if is_scanned else 0)
-        reaching = width * float(shares.sum())
-        hits = round(reaching * (SCAN_OPTIMISM if is_scanned else 1))
-        if not is_relaunch:
-            hits = min(hits, box.area // strip_filter.group_width)
-        # All but the last of a row's k best have been downloaded before a second launch.
-        known = min(reaching, (self._k - 1) * height) if is_relaunch else 0
-        self._state.known_share = known / max(1, hits)
-        strip_filter.reaching_share = (reaching - known) / max(1, hits - known)
-        strip_filter.stage = _Stage(box, shares, reaching - known, is_even=is_relaunch)
-        examined_groups = max(1, strip_filter.capacity.examined // strip_filter.group_width)
-        self._state.counts += [hits, min(hits, examined_groups)]
+    def _launch_groups(self, real, strip_filter: _GroupFilter, cutoffs: torch.Tensor) -> Filter:
+        """Give each entry that passes a group of its own, for as long as there are groups."""
+        area, width = strip_filter.strip.box.area, strip_filter.group_width
+        hits = min(area // width, round(area * self._state.passing_share))
+        self._state.counts += [hits, min(hits, max(1, strip_filter.capacity.examined // width))]
         return real(strip_filter, cutoffs)
 
-    def _best_entries(self, real, strip_filter: Filter, k: int) -> Iterator:
-        height, width = strip_filter.strip.box.shape
-        per_row = k - 1 if strip_filter.order.rescoring else k
-        shares = np.full(height, (k + 1) / width, np.float32)
-        strip_filter.stage = _Stage(strip_filter.strip.box, shares, per_row * height, is_even=True)
-        return real(strip_filter, k)
+    def _raise_cutoffs_from(self, real, shortlist: Shortlist, piece_filter: PieceFilter) -> None:
+        lines, partners = piece_filter.box
+        share = (self._k + _MISSED_BY_SCAN) / len(partners)
+        shortlist.expected.lower_shares(share, slice(lines.start, lines.stop))
+        real(shortlist, piece_filter)
 
-    def _above_ceilings(self, real, order, rows: torch.Tensor, *rest) -> torch.Tensor:
-        self._state.counts.append(len(rows) // self._k * (self._k - 1))
-        return real(order, rows, *rest)
+    def _take(self, real, shortlist: Shortlist, piece_filter: PieceFilter) -> Iterator:
+        shortlist.expected.entries += piece_filter.box.area
+        return real(shortlist, piece_filter)
 
-    def _up_to_ceilings(self, real, order, rows: torch.Tensor, *rest) -> torch.Tensor:
-        self._state.counts.append(round(len(rows) * (1 - self._state.known_share)))
-        return real(order, rows, *rest)
+    def _still_wanted(self, real, shortlist: Shortlist, waiting: Pairs) -> Pairs:
+        expected = shortlist.expected
+        wanted = round(SCAN_OPTIMISM * expected.reaching) - expected.kept
+        self._state.counts.append(max(0, min(len(waiting), wanted)))
+        return real(shortlist, waiting)
 
-    def _rescored(self, real, strip_filter: Filter, passed, cutoffs: torch.Tensor):
-        self._state.reaching = min(len(passed.rows), round(len(passed.rows) * strip_filter.reaching_share))
-        return real(strip_filter, passed, cutoffs)
+    def _split_off_leaders(self, real, shortlist: Shortlist, waiting: Pairs, *rest) -> tuple[Pairs, Pairs]:
+        expected = shortlist.expected
+        per_line = _REACHING_SET_MAXIMA * self._k
+        # The leaders among the earlier partners have been rescored already.
+        new_share = 1 - expected.entries_at_leaders / expected.entries
+        leaders = min(len(waiting), round(per_line * len(expected.shares) * new_share))
+        self._state.counts += [leaders, len(waiting) - leaders]
+        expected.entries_at_leaders = expected.entries
+        expected.lower_shares((per_line + _MISSED_BY_SCAN) / expected.partners)
+        return real(shortlist, waiting, *rest)
 
-    def _reaching(self, real, scores: torch.Tensor, cutoffs: torch.Tensor) -> torch.Tensor:
-        self._state.counts.append(self._state.reaching)
-        return real(scores, cutoffs)
+    def _still_kept(self, real, shortlist: Shortlist, rescored: Pairs) -> Pairs:
+        expected = shortlist.expected
+        expected.kept = min(len(rescored), round(expected.reaching))
+        self._state.counts.append(expected.kept)
+        return real(shortlist, rescored)
 
-    def _values(self, real, strip_filter: Filter, rows: torch.Tensor, *rest) -> torch.Tensor:
-        if strip_filter.order.rescoring:
-            self._rescored_counts.append(len(rows))
-        return real(strip_filter, rows, *rest)
+    def _values(self, real, shortlist: Shortlist, lines: torch.Tensor, partners: torch.Tensor) -> torch.Tensor:
+        self._rescored_counts.append(len(lines))
+        return real(shortlist, lines, partners)
 
-    def _in_product(self, real, strip_filter: Filter, rows: torch.Tensor, *rest):
-        self._state.parts.append((strip_filter.stage, strip_filter.stage.take_rows(len(rows))))
-        return real(strip_filter, rows, *rest)
+    def _emptied(self, real, shortlist: Shortlist) -> Iterator:
+        expected = shortlist.expected
+        if expected.entries_at_leaders:
+            expected.lower_shares(_REACHING_SET_MAXIMA * self._k / expected.partners)
+        height = len(expected.shares)
+        sent = 0
+        for candidates in real(shortlist):
+            first = height * sent // expected.kept
+            sent += len(candidates.rows)
+            lines = range(first, max(first + 1, height * sent // expected.kept))
+            self._state.parts.append(_Part(expected, lines))
+            yield candidates
 
     def _put(self, real, writer: TopKWriter, box: Box, parts: tuple[np.ndarray, ...]) -> int:
         entries = self._invent_entries(*self._state.parts.popleft(), count=len(parts[0]))
@@ -192,20 +207,21 @@ class SearchedCuda(PacedCuda):
         self._downloaded_counts.append(len(parts[0]))
         return nbytes
 
-    def _invent_entries(self, stage: _Stage, span: range, count: int) -> tuple[np.ndarray, ...]:
+    def _invent_entries(self, expected: _Expected, lines: range, count: int) -> tuple[np.ndarray, ...]:
         """Return the ascending rows, the columns and the values of entries that are good enough."""
         first, second = self._random.integers(_RANDOM_NUMBERS - count - 1, size=2)
-        if stage.is_even:
-            rows = np.arange(count) * len(span) // max(1, count)
+        if expected.entries_at_leaders:
+            # A line whose cutoff was raised on the device has about k entries.
+            rows = (np.arange(count) * (len(lines) / max(1, count))).astype(np.int64)
         else:
             # Scaled arrival times are sorted uniform numbers.
             times = self._arrivals[first : first + count + 1] - self._arrivals[first]
-            rows = (times[:-1] * (len(span) / (times[-1] + 1))).astype(np.int64)
-        rows += span.start
-        values = -stage.shares.take(rows) * self._uniform[first : first + count]
-        columns = (self._uniform[second : second + count] * (len(stage.box.columns) - 1)).astype(np.int64)
-        rows += stage.box.rows.start
-        columns += stage.box.columns.start
+            rows = (times[:-1] * (len(lines) / (times[-1] + 1))).astype(np.int64)
+        rows += lines.start
+        values = -expected.shares.take(rows) * self._uniform[first : first + count]
+        columns = (self._uniform[second : second + count] * (len(expected.box.columns) - 1)).astype(np.int64)
+        rows += expected.box.rows.start
+        columns += expected.box.columns.start
         return rows, columns, values
 
 

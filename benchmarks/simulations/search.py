@@ -62,7 +62,7 @@ def main() -> None:
     parser.add_argument("--trace", type=Path, help="write the last run's timeline here")
     arguments = parser.parse_args()
     # Imports are not timed, and much of torch is imported on first use.
-    simulate(replace(_TEN_GPUS, sides=(20_000, DEPTH, 20_000), gpus=1), "topk")
+    simulate(replace(_TEN_GPUS, sides=(400_000, DEPTH, 400_000), gpus=1), "topk")
     for machine in arguments.machine or MACHINES:
         for search in arguments.search or SEARCHES:
             found = simulate(replace(MACHINES[machine], on_disk=arguments.from_file), search, arguments.trace)

@@ -25,7 +25,7 @@ from blockmm.kernels.tensors import bands
 from blockmm.util.geometry import Box
 
 # These are counts of pairs for each entry that a line keeps.
-_MAX_WAITING = 5
+_MAX_WAITING = 8
 _MIN_WAITING_TO_PRUNE = 3  # About so many reach even the final cutoff after a scan in int8.
 _DOWNLOADED = 1.25  # A cutoff is a little under the k-th best score.
 
@@ -79,7 +79,7 @@ class Shortlist:
         self._size = ShortlistSize.of(len(box.rows), k, capacity)
 
         self._cutoffs = cutoffs.clone()
-        self.entry_cutoffs = self._as_entry_cutoffs(self._cutoffs)  # the least entry that may reach each
+        self._entry_cutoffs = self._as_entry_cutoffs(self._cutoffs)  # the least entry that may reach each
         self._waiting: list[Pairs] = []  # with their entries
         self._waiting_count = 0
         self._rescored: list[Pairs] = []  # with their values
@@ -94,10 +94,14 @@ class Shortlist:
         """Take the higher of each line's cutoff and the one given."""
         own = self._cutoffs[lines]
         torch.maximum(own, cutoffs, out=own)
-        self.entry_cutoffs[lines].copy_(self._as_entry_cutoffs(own))
+        self._entry_cutoffs[lines].copy_(self._as_entry_cutoffs(own))
 
     def _as_entry_cutoffs(self, cutoffs: Tensor) -> Tensor:
         return self._order.entry_cutoffs(cutoffs, self._entry_dtype).clamp(min=_LEAST_CUTOFF)
+
+    def launch(self, piece_filter: PieceFilter) -> None:
+        """Queue a pass over a piece with the cutoffs as they are now."""
+        piece_filter.launch(self._entry_cutoffs)
 
     def expected_count(self, piece: Box) -> float:
         """Return how many of a piece's values would reach their cutoffs if partners came in no special order.
@@ -143,7 +147,7 @@ class Shortlist:
         waiting = self._still_wanted(_joined(self._waiting))
         if len(waiting) > _MIN_WAITING_TO_PRUNE * self._k * lines:
             if not self._tables:
-                self._tables = _SetMaxima(self.entry_cutoffs, self._k), _SetMaxima(self._cutoffs, self._k)
+                self._tables = _SetMaxima(self._entry_cutoffs, self._k), _SetMaxima(self._cutoffs, self._k)
             leaders, waiting = self._split_off_leaders(waiting, self._tables[0].add(waiting))
             self._rescore(leaders)
             waiting = self._still_wanted(waiting)
@@ -154,7 +158,7 @@ class Shortlist:
 
     def _still_wanted(self, waiting: Pairs) -> Pairs:
         """Return the waiting pairs whose entries reach their cutoffs as those are now."""
-        return _where(waiting, waiting.numbers >= self.entry_cutoffs.index_select(0, waiting.lines))
+        return _where(waiting, waiting.numbers >= self._entry_cutoffs.index_select(0, waiting.lines))
 
     def _split_off_leaders(self, waiting: Pairs, least_entries: Tensor) -> tuple[Pairs, Pairs]:
         """Return the pairs whose entries reach their line's `least_entries`, and the others."""
@@ -179,7 +183,7 @@ class Shortlist:
 
     def _values(self, lines: Tensor, partners: Tensor) -> Tensor:
         # The rescoring after a scan takes nothing from the entries but their type and their device.
-        entries = self.entry_cutoffs[:1].expand(len(lines))
+        entries = self._entry_cutoffs[:1].expand(len(lines))
         max_numbers = self._capacity.rescored_numbers(self._order, entries.is_cpu)
         return self._order.values(entries, lines, partners, self._vectors, max_numbers)
 

@@ -105,13 +105,13 @@ class ShortlistSearch(TileSearch):
             sides.append((self._shortlists[-1], transposed))
         # Both passes are queued on the device before the host waits for either.
         for shortlist, piece_filter in sides:
-            piece_filter.launch(shortlist.entry_cutoffs)
+            shortlist.launch(piece_filter)
         for shortlist, piece_filter in sides:
             # Most entries pass in a line's first piece, or in the one that holds its own cluster.
             lines = len(piece_filter.box.rows)
             if self._k and piece_filter.count() > _MIN_PASSED_TO_RAISE_CUTOFFS * self._k * lines:
                 shortlist.raise_cutoffs_from(piece_filter)
-                piece_filter.launch(shortlist.entry_cutoffs)
+                shortlist.launch(piece_filter)
         return sides
 
     def _blank_excluded(self, entries: Tensor, box: Box) -> None:

@@ -54,6 +54,7 @@ _SORTING_SECONDS = 25e-9  # for each further one
 # The host's time, for which a GPU waits: for each ranking that gains entries, and each cutoff that is sent.
 _MERGING_SECONDS = 150e-9
 _CUTOFF_SECONDS = 15e-9
+_BULK_MERGING_SECONDS = 50e-9  # for each entry that a scanned tile keeps
 
 
 @dataclass(frozen=True, eq=False)
@@ -269,7 +270,7 @@ class TopKNeeds(SelectionNeeds):
         vectors_moved = 2 if lane.traits.shares_host_memory else 8
         pair_bytes = vectors_moved * self._order.sums.depth * self.item_bytes
         pair_seconds = pair_bytes / lane.traits.memory_rate + lane.traits.candidate_seconds / 2
-        row_seconds = min(width, rescored_per_row) * pair_seconds + kept_per_row * _MERGING_SECONDS
+        row_seconds = min(width, rescored_per_row) * pair_seconds + kept_per_row * _BULK_MERGING_SECONDS
         return whole_rows * row_seconds
 
 
