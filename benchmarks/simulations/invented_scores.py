@@ -19,7 +19,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from blockmm.forms.filter import GROUP_WIDTH, Filter, _GroupFilter
+from blockmm.forms.filter import GROUP_WIDTH
 from blockmm.forms.pieces import Pairs, PieceFilter
 from blockmm.forms.shortlist import Shortlist
 from blockmm.forms.tile_search import ShortlistSearch
@@ -113,7 +113,6 @@ class SearchedCuda(PacedCuda):
             (Shortlist, "_still_kept", self._still_kept),
             (Shortlist, "_values", self._values),
             (Shortlist, "_emptied", self._emptied),
-            (_GroupFilter, "launch", self._launch_groups),
             (TopKWriter, "put", self._put),
         ]
         with super().installed(), ExitStack() as stack:
@@ -138,16 +137,12 @@ class SearchedCuda(PacedCuda):
             shares = shares[len(box.rows) :]
 
     def _launch(self, real, shortlist: Shortlist, piece_filter: PieceFilter) -> None:
-        lines = piece_filter.box.rows
-        self._state.passing_share = SCAN_OPTIMISM * float(shortlist.expected.shares[lines.start : lines.stop].mean())
-        real(shortlist, piece_filter)
-
-    def _launch_groups(self, real, strip_filter: _GroupFilter, cutoffs: torch.Tensor) -> Filter:
         """Give each entry that passes a group of its own, for as long as there are groups."""
-        area, width = strip_filter.strip.box.area, strip_filter.group_width
-        hits = min(area // width, round(area * self._state.passing_share))
-        self._state.counts += [hits, min(hits, max(1, strip_filter.capacity.examined // width))]
-        return real(strip_filter, cutoffs)
+        lines = piece_filter.box.rows
+        share = SCAN_OPTIMISM * float(shortlist.expected.shares[lines.start : lines.stop].mean())
+        for part in piece_filter._parts:
+            self._state.counts.append(round(part.strip.box.area * min(share, 1 / part.group_width)))
+        real(shortlist, piece_filter)
 
     def _raise_cutoffs_from(self, real, shortlist: Shortlist, piece_filter: PieceFilter) -> None:
         lines, partners = piece_filter.box

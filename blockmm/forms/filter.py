@@ -127,10 +127,6 @@ class Filter(ABC):
         A place is a group on a GPU, and an entry on a CPU.
         """
 
-    def passed_count(self) -> int:
-        """Estimate how many entries passed."""
-        return self.hit_counts()[0]
-
     @abstractmethod
     def passed(self) -> Iterator[Passed]:
         """Yield the entries that passed the last launch, by row, in parts that fit a download buffer."""
@@ -213,10 +209,6 @@ class _GroupFilter(Filter):
 
     def hit_counts(self) -> tuple[int, int]:
         return self._read_counts()[0], self.group_maxima.shape[1]
-
-    def passed_count(self) -> int:
-        hit_count, passed_count = self._read_counts()
-        return passed_count * max(hit_count, self._max_hits) // self._max_hits
 
     def passed(self) -> Iterator[Passed]:
         hit_count, passed_count = self._read_counts()

@@ -10,11 +10,13 @@ A pair of a line and a partner, both counted within their tile, is packed into o
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from blockmm.devices.base import read_back, true_positions
 from blockmm.forms.base import Strip
 from blockmm.forms.filter import GROUP_WIDTH, Capacity, Filter
 from blockmm.forms.order import Order
@@ -23,6 +25,8 @@ from blockmm.util.geometry import Box, round_up
 
 _PARTNER_BITS = 32
 _MARKS_PER_WORD = 8
+# A piece's entries need no scores and no mask of NaNs, so the memory for a strip's holds so many times more.
+_EXAMINED_IN_PIECE = 4
 _LEAST_BUFFER_ENTRIES = 16
 SETS_PER_KEPT_ENTRY = 4  # If a line's entries are dealt into 4 k sets, few of its k best share one.
 
@@ -49,6 +53,11 @@ class Pairs:
         return Pairs(self.keys.index_select(0, positions), self.numbers.index_select(0, positions))
 
 
+def max_passed_at_once(capacity: Capacity) -> int:
+    """Return the most pairs that a filter yields together."""
+    return round_up(capacity.examined // 8, GROUP_WIDTH) or GROUP_WIDTH
+
+
 def _first_key(box: Box) -> int:
     return (box.rows.start << _PARTNER_BITS) + box.columns.start
 
@@ -65,7 +74,7 @@ class PieceFilter(ABC):
 
     @staticmethod
     def over(entries: Tensor, box: Box, order: Order, capacity: Capacity) -> "PieceFilter":
-        return (_MaskPieceFilter if entries.is_cpu else _GroupedPieceFilter)(entries, box, order, capacity)
+        return (_MaskPieceFilter if entries.is_cpu else _GroupPieceFilter)(entries, box, order, capacity)
 
     @abstractmethod
     def launch(self, cutoffs: Tensor) -> None:
@@ -77,7 +86,7 @@ class PieceFilter(ABC):
 
     @abstractmethod
     def passed(self) -> Iterator[Pairs]:
-        """Yield the pairs that passed, with their entries, in parts of at most `Capacity.downloaded`."""
+        """Yield the pairs that passed, with their entries, in parts of at most `max_passed_at_once`."""
 
     def leaders(self, k: int) -> Iterator[tuple[slice, Tensor]]:
         """Yield batches of the tile's lines, with a matrix of k distinct partners whose entries are high.
@@ -130,7 +139,8 @@ class _MaskPieceFilter(PieceFilter):
 
     def passed(self) -> Iterator[Pairs]:
         width = self._stored.shape[1]
-        for part in bands(len(self._marks_of_hits), round_up(self._capacity.downloaded, _MARKS_PER_WORD)):
+        marks, most = len(self._marks_of_hits), max_passed_at_once(self._capacity)
+        for part in bands(marks, max(1, marks) if self._count <= most else most):
             marked = self._marks_of_hits[part].nonzero()[0] + part.start
             positions = (self._hits.take(marked >> 3) << 3) + (marked & 7)
             down = positions // width
@@ -140,23 +150,73 @@ class _MaskPieceFilter(PieceFilter):
             yield Pairs(torch.from_numpy(keys), torch.from_numpy(self._stored.take(positions)))
 
 
-class _GroupedPieceFilter(PieceFilter):
-    """A GPU's pass, which is that over any strip."""
+class _Examined(NamedTuple):
+    """The entries of some groups, and which of them pass."""
+
+    hits: Tensor  # the line and the number of each group
+    entries: Tensor
+    passes: Tensor
+    passed_count: int
+
+
+class _GroupPieceFilter(PieceFilter):
+    """A GPU's pass, which only reads: it takes the maximum of each group of a line's neighbouring entries.
+
+    The groups that *hit*, which is to reach their cutoffs, are examined in batches. Unlike a strip's filter it
+    waits for each count, since its results' sizes vary a thousandfold, and exact sizes take the fewest calls.
+    """
 
     def __init__(self, entries: Tensor, box: Box, order: Order, capacity: Capacity) -> None:
         super().__init__(entries, box, order, capacity)
-        self._filters = list(Filter.over(Strip(entries, box), order, capacity))
+        # There are the whole groups, and perhaps one narrow group of the partners that are left.
+        self._parts = list(Filter.over(Strip(entries, box), order, capacity))
+        self._max_hits = max(1, _EXAMINED_IN_PIECE * capacity.examined // GROUP_WIDTH)
 
     def launch(self, cutoffs: Tensor) -> None:
-        own = cutoffs[self.box.rows.start : self.box.rows.stop].to(self.entries.dtype)
-        for strip_filter in self._filters:
-            strip_filter.launch(own)
+        self._cutoffs = cutoffs[self.box.rows.start : self.box.rows.stop, None].to(self.entries.dtype)
+        self._is_hit = [part.group_maxima >= self._cutoffs for part in self._parts]
+        self._hit_counts_on_device = [is_hit.count_nonzero() for is_hit in self._is_hit]
+        self._first_batch: list[_Examined] = []
+        self._count: int | None = None
 
     def count(self) -> int:
-        return sum(strip_filter.passed_count() for strip_filter in self._filters)
+        """Examine one batch of the hits, and suppose that the others have as many entries that pass."""
+        if self._count is None:
+            self._hit_counts = read_back(*self._hit_counts_on_device)
+            self._count = sum(self._hit_counts)
+            if first_count := min(self._hit_counts[0], self._max_hits):
+                first = self._examine(self._parts[0], self._is_hit[0].nonzero_static(size=first_count))
+                self._first_batch = [first]
+                self._count = self._count * first.passed_count // first_count
+        return self._count
 
     def passed(self) -> Iterator[Pairs]:
-        for strip_filter in self._filters:
-            for lines, partners, entries, _ in strip_filter.passed():
-                keys = torch.add(partners, lines, alpha=1 << _PARTNER_BITS)
-                yield Pairs(keys.add_(_first_key(strip_filter.strip.box)), entries)
+        self.count()
+        for part, is_hit, hit_count in zip(self._parts, self._is_hit, self._hit_counts, strict=True):
+            done = 0
+            if self._first_batch:
+                done = len(self._first_batch[0].hits)
+                yield from self._pairs(part, self._first_batch.pop())
+            if done < hit_count:
+                hits = is_hit.nonzero_static(size=hit_count)[done:]
+                for batch in bands(len(hits), self._max_hits):
+                    yield from self._pairs(part, self._examine(part, hits[batch]))
+
+    def _examine(self, part: Filter, hits: Tensor) -> _Examined:
+        lines = hits[:, 0]
+        entries = part.groups[lines, hits[:, 1]]
+        passes = entries >= self._cutoffs.index_select(0, lines)
+        return _Examined(hits, entries, passes, *read_back(passes.count_nonzero()))
+
+    def _pairs(self, part: Filter, examined: _Examined) -> Iterator[Pairs]:
+        """Yield the entries that passed among some groups."""
+        hits, entries, passes, passed_count = examined
+        # These are the keys of the groups' first entries, over the width of a group.
+        groups = torch.add(hits[:, 1], hits[:, 0], alpha=(1 << _PARTNER_BITS) // GROUP_WIDTH)
+        most = max_passed_at_once(self._capacity)
+        for batch in bands(len(hits), len(hits) if passed_count <= most else max(1, most // GROUP_WIDTH)):
+            own = passes[batch]
+            places = own.nonzero_static(size=passed_count) if passed_count <= most else true_positions(own)
+            hit, position = places[:, 0], places[:, 1]
+            keys = torch.add(position, groups[batch].index_select(0, hit), alpha=GROUP_WIDTH)
+            yield Pairs(keys.add_(_first_key(part.strip.box)), entries[batch][hit, position])

@@ -19,7 +19,7 @@ from torch import Tensor
 from blockmm.devices.base import read_back, true_positions
 from blockmm.forms.filter import Candidates, Capacity
 from blockmm.forms.order import Order
-from blockmm.forms.pieces import SETS_PER_KEPT_ENTRY, Pairs, PieceFilter
+from blockmm.forms.pieces import SETS_PER_KEPT_ENTRY, Pairs, PieceFilter, max_passed_at_once
 from blockmm.kernels.panels import PanelPair
 from blockmm.kernels.tensors import bands
 from blockmm.util.geometry import Box
@@ -48,12 +48,12 @@ class ShortlistSize(NamedTuple):
 
     def held_bytes(self, item_bytes: int, capacity: Capacity) -> int:
         """Return the size of the tables, of the waiting pairs, and of half as many that have been rescored."""
-        pairs = self.waiting * 3 // 2 + capacity.downloaded
+        pairs = self.waiting * 3 // 2 + max_passed_at_once(capacity)
         return pairs * (8 + item_bytes) + 2 * self.set_maxima * item_bytes
 
     def temporary_bytes(self, item_bytes: int, capacity: Capacity) -> int:
         """Return an allowance for selecting, rescoring and sorting the pairs: copies, positions and masks."""
-        return (self.waiting + capacity.downloaded) * (64 + 4 * item_bytes)
+        return (self.waiting + max_passed_at_once(capacity)) * (64 + 4 * item_bytes)
 
 
 class Shortlist:
