@@ -18,24 +18,46 @@ _lease_ends = 0.0  # on the clock of `time.monotonic`
 
 @contextmanager
 def burst() -> Iterator[None]:
-    """Make the enclosed calls to a GPU while other threads' bursts wait. Bursts do not nest.
+    """Make the enclosed calls to a GPU while other threads' bursts wait. Within a burst this does nothing.
 
-    None of the calls should wait for the GPU. If one blocks anyway, the thread loses its turn after a fixed
-    time, its lease, so that a GPU that hangs cannot stop the others.
+    A call that waits for the GPU belongs in `out_of_turn`. If another blocks anyway, the thread loses its turn
+    after a fixed time, its lease, so that a GPU that hangs cannot stop the others.
     """
+    if is_in_burst():
+        yield
+        return
+    _take_turn()
+    try:
+        yield
+    finally:
+        _end_turn()
+
+
+@contextmanager
+def out_of_turn() -> Iterator[None]:
+    """Let other threads have their bursts during the enclosed wait, and then go on with this thread's."""
+    was_in_burst = is_in_burst()
+    _end_turn()
+    yield
+    if was_in_burst:
+        _take_turn()
+
+
+def _take_turn() -> None:
     global _bursting_thread, _lease_ends
     with _burst_ended:
         while _bursting_thread is not None and (seconds_left := _lease_ends - time.monotonic()) > 0:
             _burst_ended.wait(seconds_left)
         _bursting_thread = threading.get_ident()
         _lease_ends = time.monotonic() + TUNING.burst_lease_seconds
-    try:
-        yield
-    finally:
-        with _burst_ended:
-            if is_in_burst():
-                _bursting_thread = None
-                _burst_ended.notify()
+
+
+def _end_turn() -> None:
+    global _bursting_thread
+    with _burst_ended:
+        if is_in_burst():
+            _bursting_thread = None
+            _burst_ended.notify()
 
 
 def is_in_burst() -> bool:

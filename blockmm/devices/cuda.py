@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from blockmm.devices.base import Buffer, Device, Event, SpanListener, Stream
+from blockmm.devices.bursts import out_of_turn
 from blockmm.errors import BlockmmError, DeviceError, LaneFault, LaneOutOfMemory, log
 from blockmm.util import system
 from blockmm.util.quiet import ignoring_warnings
@@ -201,7 +202,9 @@ class CudaStream(Stream):
             self._read_back_buffer = self._allocate_on_host(_READ_BACK_BYTES)
         on_host = self._read_back_buffer.memory[: values.nbytes].view(values.dtype)
         on_host.copy_(values, non_blocking=True)
-        _record_event(self._stream).synchronize()
+        copied = _record_event(self._stream)
+        with out_of_turn():
+            copied.synchronize()
         return list(on_host.numpy().tolist())
 
     def own_faults(self) -> AbstractContextManager[None]:

@@ -167,8 +167,7 @@ class Emulation(Engine):
     def interleaving(self) -> AbstractContextManager[object]:
         """Give Strassen's method no special setting for a whole step, in which it mixes products and sums.
 
-        One burst around the step would enclose the waits for the guard's verdict, which a burst must not, so
-        `multiply` takes shorter ones itself. On a CPU the products use torch's own threads, and need no
+        On a GPU `multiply` takes its own bursts. On a CPU the products use torch's own threads, and need no
         limit.
         """
         return nullcontext() if self._has_int8_units else super().interleaving()

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from blockmm.devices.bursts import burst, is_in_burst
+from blockmm.devices.bursts import burst, is_in_burst, out_of_turn
 from blockmm.util.tuning import TUNING
 
 
@@ -43,4 +43,22 @@ def test_a_lane_that_is_stuck_loses_its_turn_and_cannot_end_anothers():
             is_overtaken.set()
             assert stuck.result() == (True, False)
             assert is_in_burst()
+    assert not is_in_burst()
+
+
+def test_others_have_their_turns_during_a_wait_and_an_inner_burst_ends_nothing(monkeypatch):
+    monkeypatch.setattr(TUNING, "burst_lease_seconds", 600)
+
+    def queue():
+        with burst():
+            return is_in_burst()
+
+    with ThreadPoolExecutor(1) as lanes, burst():
+        assert queue()
+        assert is_in_burst()
+        with out_of_turn():
+            assert lanes.submit(queue).result(30)
+        assert is_in_burst()
+    with out_of_turn():
+        pass
     assert not is_in_burst()

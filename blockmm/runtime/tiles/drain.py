@@ -12,7 +12,7 @@ is the receiver's work on the device, which decides what is downloaded: all of t
 import threading
 from collections import deque
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -141,7 +141,14 @@ class Drain:
         cutoffs = self.receiver.side_input(sums.tile.box)
         assert cutoffs is not None
         on_device = self.link.send(cutoffs)
-        self.link.download(lambda: search.take_cutoffs(on_device) or (), sums.buffer)
+
+        def take_cutoffs() -> tuple[Tensor, ...]:
+            search.take_cutoffs(on_device)
+            return ()
+
+        # The search works on the stream of the downloads, although here there is nothing to download.
+        with sums.burst():
+            self.link.download(take_cutoffs, sums.buffer)
 
     def _part_downloads(
         self,
@@ -160,7 +167,8 @@ class Drain:
             entries = unchecked.entries
             samples_arrival = self.link.download(lambda: (entries,), sums.buffer)
         while True:
-            arrival = self.link.download(lambda: next(parts, ()), sums.buffer)
+            with sums.burst() if self.receiver.is_selective else nullcontext():
+                arrival = self.link.download(lambda: next(parts, ()), sums.buffer)
             if unchecked:
                 (found,) = samples_arrival()
                 sums.check.compare(found, self.state.name, unchecked.rows)

@@ -90,7 +90,7 @@ class Scanned(Fused):
     def start_scan(self) -> TileScan | None:
         """Prepare and round the panels. Return None if they hold values that a scan cannot take."""
         kernel = self._scanner.kernel
-        with self._multiplying(kernel):
+        with self._multiplying(kernel), self.burst():
             a, b, scratch = self._prepared = self._prepare_panels()
             self._vectors = [kernel.vectors(panel, scratch) for panel in (a, b)]
             self._sampled = scratch.dense((2, *map(len, self._sampled_box())), self._dtype).zero_()
@@ -126,7 +126,7 @@ class Scanned(Fused):
                 yield Piece(entries, box, None)
                 continue
             entries = views[box.shape]
-            with self._multiplying(coding.product_kernel):
+            with self._multiplying(coding.product_kernel), self.burst():
                 codes = row_codes[box.rows], column_codes[box.columns]
                 coding.multiply(entries, *codes, self._scanner.engine, self._scratch.rest())
                 if self._scanner.kernel.absolute:
@@ -141,7 +141,7 @@ class Scanned(Fused):
         """
         self._multiplier.record(self.tile, [self.tile.box.shape])
         a, b = (vectors[lines] for vectors, lines in zip(self._vectors, self.check.positions, strict=True))
-        with self._lane.device.compute.using(self._a.slot, self._b.slot, self.buffer):
+        with self._lane.device.compute.using(self._a.slot, self._b.slot, self.buffer), self.burst():
             terms = self._scratch.rest().dense((len(a), *b.shape), self._dtype)
             torch.sum(torch.mul(a[:, None], b, out=terms), 2, out=self._sampled[0])
         return SampledEntries(slice(None), self._sampled)

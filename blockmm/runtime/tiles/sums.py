@@ -77,6 +77,10 @@ class TileSums(ABC):
             self._dtype.is_floating_point and not self._largest_sum < torch.finfo(self._dtype).max / 2
         )
 
+    def burst(self) -> AbstractContextManager[None]:
+        """Enclose many short calls to the device, which other GPUs' lanes should not interrupt."""
+        return self._multiplier.engine.burst()
+
     def add_step(self, step: range, a: Loaded, b: Loaded) -> None:
         """Take the panels for one range of k."""
         self.check.add_step(a.sample, b.sample)
