@@ -21,6 +21,7 @@ from torch import Tensor
 from blockmm.devices.base import read_back, true_positions
 from blockmm.devices.bursts import burst
 from blockmm.forms.base import Strip
+from blockmm.forms.marks import Marks, rows_and_columns
 from blockmm.forms.order import Order
 from blockmm.kernels.tensors import bands
 from blockmm.util.dtypes import Array
@@ -262,30 +263,23 @@ class _MaskFilter(Filter):
     def _passing_batches(self, cutoffs: Array) -> Iterator[tuple[Array, int]]:
         """Yield the flat positions of entries that pass or are NaN, and how many stored rows were seen."""
         height, width = self._stored.shape
-        rows_at_once = max(1, min(self.capacity.examined, _CPU_CACHE_ENTRIES) // width)
-        found: list[Array] = []
+        # A NaN passes unless it is a mask, so that it is noticed.
+        nan_passes = not self.order.sums.nan_is_mask
+        found: list[Array] = [np.empty(0, np.intp)]
         found_count = 0
-        for rows in bands(height, rows_at_once):
-            passes = self._passes(self._stored[rows], cutoffs[rows])
-            found.append(passes.ravel().nonzero()[0] + rows.start * width)
-            found_count += len(found[-1])
+        for rows in bands(height, max(1, min(self.capacity.examined, _AMPLE_EXAMINED) // width)):
+            marks = Marks(self.order.entry_scores(self._stored[rows]), cutoffs[rows], nan_passes)
+            found += (positions + rows.start * width for positions in marks.positions(marks.count))
+            found_count += marks.count
             if found_count >= self.capacity.downloaded or rows.stop == height:
                 yield np.concatenate(found), rows.stop
-                found = []
+                del found[1:]
                 found_count = 0
-
-    def _passes(self, entries: Array, cutoffs: Array) -> Array:
-        """Mark the entries that reach their cutoffs, and any NaN that is no mask, so that it is noticed."""
-        scores = self.order.entry_scores(entries)
-        if self.order.sums.nan_is_mask:
-            return np.greater_equal(scores, cutoffs, order="C")
-        is_below = np.less(scores, cutoffs, order="C")
-        return np.logical_not(is_below, out=is_below)
 
     def passed(self) -> Iterator[Passed]:
         for passed in self._passed:
             for part in bands(len(passed), self.capacity.downloaded):
-                down, across = np.divmod(passed[part], self._stored.shape[1])
+                down, across = rows_and_columns(passed[part], self._stored.shape[1])
                 entries = self._stored[down, across]
                 # Every NaN passes the comparison, so the maximum of what passed is NaN if there is one.
                 nan_flag = entries.max(keepdims=True)

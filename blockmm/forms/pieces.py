@@ -12,22 +12,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from blockmm.devices.base import read_back, true_positions
 from blockmm.forms.base import Strip
 from blockmm.forms.filter import GROUP_WIDTH, Capacity, Filter
+from blockmm.forms.marks import Marks, rows_and_columns
 from blockmm.forms.order import Order
 from blockmm.kernels.tensors import bands
 from blockmm.util.geometry import Box, round_up
 
 _PARTNER_BITS = 32
-_MARKS_PER_WORD = 8
 # A piece's entries need no scores and no mask of NaNs, so the memory for a strip's holds so many times more.
 _EXAMINED_IN_PIECE = 4
-_LEAST_BUFFER_ENTRIES = 16
 SETS_PER_KEPT_ENTRY = 4  # If a line's entries are dealt into 4 k sets, few of its k best share one.
 
 
@@ -78,7 +76,10 @@ class PieceFilter(ABC):
 
     @abstractmethod
     def launch(self, cutoffs: Tensor) -> None:
-        """Queue the pass, given the cutoffs of all the tile's lines. The host does not wait for it."""
+        """Queue the pass, given the cutoffs of all the tile's lines. The host does not wait for it.
+
+        They are rounded to the entries' type. That is monotonic, so whatever reaches a cutoff still does.
+        """
 
     @abstractmethod
     def count(self) -> int:
@@ -112,39 +113,22 @@ class PieceFilter(ABC):
 
 
 class _MaskPieceFilter(PieceFilter):
-    """A CPU's pass, which marks each entry with a byte, and then looks at eight of those at a time."""
+    """A CPU's pass, which compares all of a piece at once, in the order in which it is stored."""
 
     def launch(self, cutoffs: Tensor) -> None:
         entries = self.entries.numpy()
         lines = self.box.rows
-        # Rounding is monotonic, so an entry that reaches a cutoff also reaches it once that is rounded.
         own = cutoffs.numpy()[lines.start : lines.stop].astype(entries.dtype, copy=False)
-        # Entries are compared in the order in which they are stored.
         self._is_transposed = not entries.flags.c_contiguous
-        self._stored = stored = entries.T if self._is_transposed else entries
-        marks = np.empty(round_up(stored.size, _MARKS_PER_WORD), bool)
-        marks[stored.size :] = False
-        with np.errstate():
-            # With a buffer that holds several rows, NumPy would copy the cutoffs once for each entry.
-            np.setbufsize(_LEAST_BUFFER_ENTRIES)
-            stored_cutoffs = own if self._is_transposed else own[:, None]
-            np.greater_equal(stored, stored_cutoffs, out=marks[: stored.size].reshape(stored.shape))
-        words = marks.view(np.uint64)
-        self._hits = (words != 0).nonzero()[0]
-        self._marks_of_hits = words.take(self._hits).view(bool)
-        self._count = int(np.count_nonzero(self._marks_of_hits))
+        self._stored = entries.T if self._is_transposed else entries
+        self._marks = Marks(self._stored, own if self._is_transposed else own[:, None])
 
     def count(self) -> int:
-        return self._count
+        return self._marks.count
 
     def passed(self) -> Iterator[Pairs]:
-        width = self._stored.shape[1]
-        marks, most = len(self._marks_of_hits), max_passed_at_once(self._capacity)
-        for part in bands(marks, max(1, marks) if self._count <= most else most):
-            marked = self._marks_of_hits[part].nonzero()[0] + part.start
-            positions = (self._hits.take(marked >> 3) << 3) + (marked & 7)
-            down = positions // width
-            across = positions - down * width
+        for positions in self._marks.positions(max_passed_at_once(self._capacity)):
+            down, across = rows_and_columns(positions, self._stored.shape[1])
             lines, partners = (across, down) if self._is_transposed else (down, across)
             keys = (lines << _PARTNER_BITS) + partners + _first_key(self.box)
             yield Pairs(torch.from_numpy(keys), torch.from_numpy(self._stored.take(positions)))

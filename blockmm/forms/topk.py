@@ -269,7 +269,7 @@ class TopKNeeds(SelectionNeeds):
         # Rescoring reads both of a pair's vectors, and a GPU first copies them and writes their products.
         vectors_moved = 2 if lane.traits.shares_host_memory else 8
         pair_bytes = vectors_moved * self._order.sums.depth * self.item_bytes
-        pair_seconds = pair_bytes / lane.traits.memory_rate + lane.traits.candidate_seconds / 2
+        pair_seconds = pair_bytes / lane.traits.memory_rate + lane.traits.candidate_seconds
         row_seconds = min(width, rescored_per_row) * pair_seconds + kept_per_row * _BULK_MERGING_SECONDS
         return whole_rows * row_seconds
 
