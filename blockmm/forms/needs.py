@@ -26,6 +26,7 @@ class Needs:
     needs_vectors = False
     is_selective = False  # whether so little leaves the device that strips may be as large as memory allows
     accepts_scan = False  # whether it can start from estimates of the sums, as `kernels/scan.py` makes them
+    is_scanned = False  # whether it is given such a scan
     absolute = False  # whether it then goes by their magnitudes
     chunks: Chunks | None = None  # of the result, if the user has fixed them
 

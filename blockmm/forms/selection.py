@@ -52,7 +52,8 @@ class SelectionNeeds(Needs):
     ) -> None:
         """With `k`, a row keeps at most so many entries. If `columns_select`, each column does as a row does."""
         super().__init__(order.sums.shape.sides, order.sums.dtype, destination)
-        if order.sums.is_scanned:
+        self.is_scanned = order.sums.is_scanned
+        if self.is_scanned:
             order = order.after_scan()
         self.absolute = order.absolute
         self.needs_vectors = order.rescoring is not None
@@ -77,7 +78,7 @@ class SelectionNeeds(Needs):
         return Capacity.of(rows, columns).scratch_bytes(rows, columns, self._order)
 
     def scan_bytes(self, tile_rows: int, strip_rows: int, columns: int) -> ScanBytes:
-        if not self._order.sums.is_scanned:
+        if not self.is_scanned:
             return ScanBytes()
         capacity = Capacity.of(strip_rows, columns)
         sides = [tile_rows, columns] if self._columns_select else [tile_rows]

@@ -6,10 +6,13 @@ pace of its slowest stage. A tile is multiplied in *steps* along k, and leaves i
 A *fused* tile is one step, whose strips are each multiplied just before they leave.
 """
 
+import heapq
 from collections import Counter
+from functools import lru_cache
 from typing import NamedTuple
 
 from blockmm.planning.cost import Traffic, page_fault_seconds, stage_seconds
+from blockmm.planning.coverage import UPPER_TRIANGLE
 from blockmm.planning.machine import Machine, Processor
 from blockmm.planning.schedules import LaneShape, Schedule
 from blockmm.util.geometry import SIDES, ceil_div
@@ -19,6 +22,7 @@ from blockmm.util.geometry import SIDES, ceil_div
 _DIAGONAL_SHARE = 0.56
 # Sums that leave a CPU's cache before their epilogue cost about so many passes over memory.
 _PASSES_OVER_UNCACHED_SUMS = 3
+_MAX_TILES_TO_FOLLOW = 1000  # With more, it hardly matters which lane gets which.
 
 
 class LaneTimes(NamedTuple):
@@ -71,6 +75,9 @@ def lane_times(
 
     if len(kinds) == 1:
         busy = waves * kinds[0].tile  # Equal lanes all hold whole tiles, and keep in step.
+        if schedule.problem.form.is_scanned and schedule.problem.coverage.is_triangular:
+            # A scan favours a few large tiles, of which those on the diagonal put the lanes out of step.
+            busy = _tile_times_for_triangle(schedule.axes["a"].tiles, len(machine.lanes)) * kinds[0].tile
     else:
         # There are no waves. On average, the slowest lane has half of its part left when the tiles run out.
         busy = schedule.tile_count / total_tile_rate + max(kind.part for kind in kinds) / 2
@@ -94,6 +101,19 @@ def lane_times(
         step_latency=step_latency,
         slow_lane=machine.fastest.traits.slow_lane_loss * at_risk if len(shapes) > 1 else 0.0,
     )
+
+
+@lru_cache(maxsize=256)
+def _tile_times_for_triangle(down: int, lanes: int) -> float:
+    """Return how many times an average tile's time equal lanes take for a triangle, row by row."""
+    tile_count = UPPER_TRIANGLE.cell_count(down, down)
+    if tile_count > _MAX_TILES_TO_FOLLOW:
+        return ceil_div(tile_count, lanes)
+    free_at = [0.0] * lanes
+    for row in range(down):
+        for column in range(row, down):
+            heapq.heapreplace(free_at, free_at[0] + (_DIAGONAL_SHARE if row == column else 1))
+    return max(free_at) / UPPER_TRIANGLE.mean_tile_share(down, _DIAGONAL_SHARE)
 
 
 def _time_kind(schedule: Schedule, machine: Machine, shape: LaneShape, lane: Processor) -> _KindTimes:

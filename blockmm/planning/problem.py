@@ -118,6 +118,7 @@ class FormNeeds(Protocol):
     needs_whole_rows: bool  # whether a row is final only when all of its tiles are
     needs_vectors: bool  # whether the epilogue looks at the whole lines from which a strip was multiplied
     is_selective: bool  # whether it keeps so few entries that little leaves the device
+    is_scanned: bool  # whether it goes through tiles in pieces, and in strips only where that fails
 
     def download_bytes(self, rows: int, columns: int) -> int: ...
     def side_input_bytes(self, rows: int, columns: int) -> int: ...

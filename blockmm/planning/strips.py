@@ -51,6 +51,9 @@ def chunks_and_strip_rows(
     # Little of a filtered strip is downloaded, and the host must wait to learn how much. So strips are as
     # tall and as few as can be.
     max_height = max(lane.traits.strip_entries // columns, TENSOR_CORE_SIDE)
+    if form.is_scanned:
+        # A scan's tiles are wide. Where it fails, their strips must still be tall enough for a quick product.
+        max_height = max(max_height, min(_MIN_STAIR_ROWS, 4 * max_height))
     if is_fused and problem.coverage.is_triangular and machine.is_synchronous:
         max_height = min(max_height, max(problem.extents[0] // _MIN_STRIPS_IN_TRIANGLE, _MIN_STAIR_ROWS))
     height = even_strip_rows(rows, max_height)
