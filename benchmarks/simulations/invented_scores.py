@@ -177,7 +177,9 @@ class SearchedCuda(PacedCuda):
         self._state.counts.append(expected.kept)
         return real(shortlist, rescored)
 
-    def _values(self, real, shortlist: Shortlist, lines: torch.Tensor, partners: torch.Tensor) -> torch.Tensor:
+    def _values(
+        self, real, shortlist: Shortlist, lines: torch.Tensor, partners: torch.Tensor
+    ) -> torch.Tensor:
         self._rescored_counts.append(len(lines))
         return real(shortlist, lines, partners)
 

@@ -20,8 +20,8 @@ _lease_ends = 0.0  # on the clock of `time.monotonic`
 def burst() -> Iterator[None]:
     """Make the enclosed calls to a GPU while other threads' bursts wait. Within a burst this does nothing.
 
-    A call that waits for the GPU belongs in `out_of_turn`. If another blocks anyway, the thread loses its turn
-    after a fixed time, its lease, so that a GPU that hangs cannot stop the others.
+    A call that waits for the GPU belongs in `out_of_turn`. If another blocks anyway, the thread loses its
+    turn after a fixed time, its lease, so that a GPU that hangs cannot stop the others.
     """
     if is_in_burst():
         yield

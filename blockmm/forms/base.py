@@ -109,7 +109,7 @@ class TileSearch(ABC):
 
     @abstractmethod
     def take_cutoffs(self, cutoffs: Tensor) -> None:
-        """Take the writer's side input for the whole tile: before the first piece, and again after the last."""
+        """Take the writer's side input for the whole tile, before the first piece and after the last."""
 
     @abstractmethod
     def take(self, piece: Piece) -> Iterator[tuple[Tensor, ...]]:

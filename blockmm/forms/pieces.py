@@ -1,8 +1,8 @@
 """Look through one piece of a scan: for the entries that reach their cutoffs, or for each line's leaders.
 
 A *piece* is a rectangle of a scan's entries, none of which is NaN. It is seen from one side: its rows are the
-*lines* that select, and its columns are their *partners*, so the columns of a triangle see it transposed. A
-line's *cutoff* is the least entry that it still wants, and its *leaders* are its k highest entries, or nearly.
+*lines* that select, and its columns are their *partners*. The columns of a triangle see it transposed. A
+line's *cutoff* is the least entry that it still wants, and its *leaders* are nearly its k highest entries.
 
 A pair of a line and a partner, both counted within their tile, is packed into one integer, its *key*.
 """
@@ -54,6 +54,11 @@ class Pairs:
 def max_passed_at_once(capacity: Capacity) -> int:
     """Return the most pairs that a filter yields together."""
     return round_up(capacity.examined // 8, GROUP_WIDTH) or GROUP_WIDTH
+
+
+def max_entries_on_cpu(capacity: Capacity) -> int:
+    """Return the area of the largest piece whose marks fit the memory that was planned for a filter."""
+    return 8 * capacity.examined
 
 
 def _first_key(box: Box) -> int:
@@ -146,8 +151,9 @@ class _Examined(NamedTuple):
 class _GroupPieceFilter(PieceFilter):
     """A GPU's pass, which only reads: it takes the maximum of each group of a line's neighbouring entries.
 
-    The groups that *hit*, which is to reach their cutoffs, are examined in batches. Unlike a strip's filter it
-    waits for each count, since its results' sizes vary a thousandfold, and exact sizes take the fewest calls.
+    The groups that *hit*, which is to reach their cutoffs, are examined in batches. Unlike a strip's filter
+    it waits for each count, since its results' sizes vary a thousandfold, and exact sizes take the fewest
+    calls.
     """
 
     def __init__(self, entries: Tensor, box: Box, order: Order, capacity: Capacity) -> None:

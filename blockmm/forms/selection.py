@@ -50,7 +50,7 @@ class SelectionNeeds(Needs):
     def __init__(
         self, order: Order, destination: Destination, k: int | None = None, columns_select: bool = False
     ) -> None:
-        """With `k`, a row keeps at most so many entries. If `columns_select`, each column does as a row does."""
+        """With `k`, a row keeps at most so many entries. If `columns_select`, so does each column."""
         super().__init__(order.sums.shape.sides, order.sums.dtype, destination)
         self.is_scanned = order.sums.is_scanned
         if self.is_scanned:

@@ -2,8 +2,8 @@
 
 A *tile* is a rectangle of the product. The rows or columns that select are its *lines*, and the others their
 *partners*. A scan gives each pair an *entry* that is no lower than the exact one. To *rescore* a pair is to
-compute its *value* from its two vectors, which costs as much as hundreds of such entries. A line's *cutoff* is
-the score that a value needs: a threshold, or a score that k of the line's pairs are known to reach.
+compute its *value* from its two vectors, which costs as much as hundreds of such entries. A line's *cutoff*
+is the score that a value needs: a threshold, or a score that k of the line's pairs are known to reach.
 
 Pairs whose entries reach their cutoffs *wait*. When there are many, only each line's k highest are rescored.
 That raises the cutoffs, and most of the others then drop out without ever being rescored.
@@ -47,7 +47,7 @@ class ShortlistSize(NamedTuple):
         return cls(waiting, max(int(_DOWNLOADED * kept), capacity.downloaded), SETS_PER_KEPT_ENTRY * kept)
 
     def held_bytes(self, item_bytes: int, capacity: Capacity) -> int:
-        """Return the size of the tables, of the waiting pairs, and of half as many that have been rescored."""
+        """Return the size of the tables, of the waiting pairs, and of half as many rescored ones."""
         pairs = self.waiting * 3 // 2 + max_passed_at_once(capacity)
         return pairs * (8 + item_bytes) + 2 * self.set_maxima * item_bytes
 

@@ -1,12 +1,13 @@
 """Select from a tile that is scanned: filter its pieces, and decide where the scan is of no use.
 
 A *tile* is a rectangle of the product, and a *scan* fills one *piece* of it after another with entries that
-are no lower than the exact ones. Those that reach their row's *cutoff* wait in a *shortlist*, and many of them
-must in the end be *rescored* from their two vectors. That costs as much as dozens of entries of a product in
-full precision, so it does not pay for a *crowded* piece, which is multiplied again.
+are no lower than the exact ones. Those that reach their row's *cutoff* wait in a *shortlist*, and many of
+them must in the end be *rescored* from their two vectors. That costs as much as dozens of entries of a
+product in full precision, so it does not pay for a *crowded* piece, which is multiplied again.
 
-The full product is taken for a scan too, with a far tighter bound, so that a value's last digits do not depend
-on the way to it. If much of a tile is crowded even so, by ties or by a low threshold, the search gives up.
+The full product is taken for a scan too, with a far tighter bound, so that a value's last digits do not
+depend on the way to it. If much of a tile is crowded even so, by ties or by a low threshold, the search gives
+up.
 """
 
 from collections.abc import Iterator

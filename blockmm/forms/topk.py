@@ -235,7 +235,9 @@ class TopKNeeds(SelectionNeeds):
     def epilogue_seconds(self, rows: int, columns: int, lane: Processor) -> float:
         """Estimate the time to filter a strip, to handle its candidates, and to sort them into rankings."""
         if self.is_scanned:
-            return super().epilogue_seconds(rows, columns, lane) + self._shortlist_seconds(rows, columns, lane)
+            return super().epilogue_seconds(rows, columns, lane) + self._shortlist_seconds(
+                rows, columns, lane
+            )
         # In no particular order, a row's m-th entry is among its k best so far with the chance k/m. Summed
         # over the columns after its first strip, that is k times the logarithm below.
         width = max(1, self.sides[1])

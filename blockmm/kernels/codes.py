@@ -41,7 +41,6 @@ MAX_MAGNITUDE = 2.0**40
 _LARGEST_BYTE = 127
 _DEPTH_PER_FACTOR_COLUMN = 100  # which leaves room for four times the squared factor of uniform data
 _OFFSET_TERMS = 3  # So many bf16 numbers hold all the 24 bits of a float32.
-_UNPADDED_SIDE = 512
 
 
 class Codes(NamedTuple):
@@ -156,8 +155,8 @@ class Int8Coding(Coding):
             self._multiply_through(sums, part, a.of_lines(rows), b.of_lines(columns), engine)
 
     def _padded_side(self, lane: Processor) -> int:
-        """Return the longest side of sums that need memory of their own. A CPU pads nothing."""
-        return 2 * lane.traits.piece_side if lane.traits.int8_granule > 1 else _UNPADDED_SIDE
+        """Return the longest side of sums that need memory of their own. It is long, for few launches."""
+        return 2 * lane.traits.piece_side
 
     def _multiply_through(self, sums: Tensor, out: Tensor, a: Codes, b: Codes, engine: Engine) -> None:
         """Multiply into `sums`, whose further rows and columns are padding, and scale those into `out`."""
@@ -180,7 +179,8 @@ class Int8Coding(Coding):
     def workspace_bytes(self, rows: int, depth: int, columns: int, lane: Processor) -> int:
         codes = (rows + columns + 2 * lane.traits.int8_granule) * self._width(depth, lane)
         sides = (int8.padded(min(lines, self._padded_side(lane)), lane) for lines in (rows, columns))
-        return codes + 4 * math.prod(sides) + 3 * ALIGNMENT
+        needs_padding = lane.traits.int8_granule > 1
+        return codes + (4 * math.prod(sides) if needs_padding else 0) + 3 * ALIGNMENT
 
     def seconds(self, rows: int, depth: int, columns: int, lane: Processor) -> float:
         # Each of the two passes reads and writes four bytes an entry.

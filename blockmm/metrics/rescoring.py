@@ -46,8 +46,11 @@ def _sampled_product(a: Tensor, b: Tensor, rows: Tensor, columns: Tensor) -> Ten
     row_starts = torch.searchsorted(rows, torch.arange(len(a) + 1))
     zeros = torch.zeros(len(rows), dtype=a.dtype)
     with ignoring_warnings():  # torch says that its sparse tensors are in beta.
-        pattern = torch.sparse_csr_tensor(row_starts, columns, zeros, (len(a), len(b)), check_invariants=False)
-        return torch.sparse.sampled_addmm(pattern, a, b.T).values()
+        pattern = torch.sparse_csr_tensor(
+            row_starts, columns, zeros, (len(a), len(b)), check_invariants=False
+        )
+        products: Tensor = torch.sparse.sampled_addmm(pattern, a, b.T)
+    return products.values()
 
 
 def pair_distances(

@@ -99,8 +99,8 @@ class Stats:
     emulated_pieces, native_pieces
         With "fp64-emulated", the parts of the product made from int8, and those that fell back to float64.
     pairs_rescored, strips_redone
-        In a search, the pairs that were computed again from their two vectors, and the groups of rows that
-        were multiplied again in full precision because a quick scan ruled out too little.
+        In a search, the pairs that were computed again from their two vectors, and the slices of the
+        product that were multiplied again in full precision because a quick scan ruled out too little.
     sampled_error
         The largest error among the entries that were recomputed as a check, relative to ‖row‖·‖column‖.
     limited_by
@@ -206,7 +206,7 @@ class Stats:
         if self.pairs_rescored:
             text += f" Recomputed {format_count(self.pairs_rescored, 'candidate pair')} in full precision."
         if self.strips_redone:
-            text += f" Searched {format_count(self.strips_redone, 'block')} of rows again in full precision."
+            text += f" Searched {format_count(self.strips_redone, 'block')} again in full precision."
         return text
 
     def _describe_hardware(self) -> str:

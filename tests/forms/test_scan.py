@@ -200,7 +200,7 @@ def test_crowded_strips_are_redone_and_the_scan_pauses(force, unit, metric, dtyp
     found = check_topk(x, x.copy(), metric, k=2, tile=(64, DEPTH, 64))
     # Of 16 strips, those at 0, 1, 3, 6 and 11 are scanned.
     assert (found.stats.tiles_computed, found.stats.strips_redone) == (16, 5)
-    assert "Searched 5 blocks of rows again" in repr(found.stats)
+    assert "Searched 5 blocks again" in repr(found.stats)
 
 
 def test_values_have_the_same_bits_whichever_strips_were_scanned(device, monkeypatch, force):

@@ -1,15 +1,11 @@
-"""Compute a tile by a scan, a piece at a time, for as long as that pays.
+"""Compute a tile by a scan, one rectangular *piece* at a time, for as long as that pays.
 
 A *tile* is a rectangle of C, which one *lane* multiplies from two *panels* of whole vectors. A *scan* does
 that in a narrow arithmetic, and leaves *optimistic* entries, which are no lower than the exact ones. The form
 then *rescores* the few pairs that pass, which is to compute them in full precision from their two vectors, or
 finds a piece *crowded* and has it multiplied again.
-
-A *piece* is a square of the tile. On a GPU it fills the buffer that was planned for a *strip* of the tile's
-rows, and on a CPU it stays in the cache until it has been filtered.
 """
 
-import math
 from collections.abc import Iterator
 from functools import partial
 from itertools import product
@@ -19,23 +15,19 @@ from torch import Tensor
 
 from blockmm.devices.base import Buffer
 from blockmm.forms.base import Piece, TileScan
-from blockmm.forms.filter import GROUP_WIDTH
 from blockmm.kernels.engine import Hooks
 from blockmm.kernels.panels import Panel, PanelPair, PanelStatistics
 from blockmm.kernels.scan import Scan, Scanning
 from blockmm.kernels.switches import without_tf32
 from blockmm.kernels.tensors import Arena
-from blockmm.planning.machine import Processor
 from blockmm.planning.schedules import LaneShape
 from blockmm.runtime.tile_check import ScanCheck
+from blockmm.runtime.tiles.piece_grid import piece_shape, pieces_in_order
 from blockmm.runtime.tiles.sums import Fused, Multiplier, SampledEntries
-from blockmm.util import host
-from blockmm.util.geometry import Box, Tile, ceil_div, cut, round_up
+from blockmm.util.geometry import Box, Tile
 
 _LONGEST_PAUSE = 64  # pieces, after which one more scan that fails wastes under 1% of the time
-_CACHED_PIECE_ENTRIES = 1024**2  # A megabyte of them stays in a core's own cache.
-# Each piece holds Python's lock for a tenth of its time, so with more cores than this the pieces grow.
-_MAX_CORES_FOR_CACHED_PIECES = 4
+_PIECES_PER_REPORT = 64  # of progress
 
 
 class Scanner:
@@ -86,6 +78,9 @@ class Scanned(Fused):
         self.check = ScanCheck(scanner.kernel, tile, multiplier.problem.coverage)
         self._scanner = scanner
         self._piece_shape = piece_shape(tile.box.shape, scanner.strip_shape, self._lane.processor)
+        # These are the rows and the columns that the host checks, counted within the tile.
+        rows, columns = self.check.positions
+        self._sampled_lines = Box(range(len(tile.rows))[rows], range(len(tile.columns))[columns])
 
     def start_scan(self) -> TileScan | None:
         """Prepare and round the panels. Return None if they hold values that a scan cannot take."""
@@ -93,8 +88,9 @@ class Scanned(Fused):
         with self._multiplying(kernel), self.burst():
             a, b, scratch = self._prepared = self._prepare_panels()
             self._vectors = [kernel.vectors(panel, scratch) for panel in (a, b)]
-            self._sampled = scratch.dense((2, *map(len, self._sampled_box())), self._dtype).zero_()
-            scan = kernel.encode(*self._vectors, len(self.tile.depth), self._lane.processor, scratch)
+            self._sampled = scratch.dense((2, *self._sampled_lines.shape), self._dtype).zero_()
+            depth = len(self.tile.depth)
+            scan = kernel.encode(self._vectors[0], self._vectors[1], depth, self._lane.processor, scratch)
         if scan is None:
             return None
         self._scan: Scan = scan
@@ -113,13 +109,15 @@ class Scanned(Fused):
         """Queue the scan of one piece after another, each over the last one's entries."""
         coding = self._scanner.kernel.coding
         space = self._lane.arena(self.buffer)
-        boxes = pieces_in_order(self.tile.box, self._piece_shape)
+        boxes = list(filter(self._is_covered, pieces_in_order(self.tile.box.shape, self._piece_shape)))
         # A CPU has many pieces, for which it would take too long to make these views anew.
         row_codes = {rows: self._scan.a.of_lines(rows) for rows in {box.rows for box in boxes}}
         column_codes = {columns: self._scan.b.of_lines(columns) for columns in {box.columns for box in boxes}}
         # The scan's entries lie where the sums would, and take half of the room if those are in float64.
         views = {shape: space.rest().take(shape, torch.float32) for shape in {box.shape for box in boxes}}
-        for box in filter(self._is_covered, boxes):
+        for done, box in enumerate(boxes):
+            if not done % _PIECES_PER_REPORT:
+                self._report_rows(len(self.tile.rows) * done // len(boxes))
             if not self._scanner.takes_next_piece():
                 with self._multiplying(self._kernel):
                     entries = self._full_entries(box)
@@ -139,7 +137,7 @@ class Scanned(Fused):
 
         The host checks that the first are right, and that the second are no lower than its own sums.
         """
-        self._multiplier.record(self.tile, [self.tile.box.shape])
+        self._report_rows(len(self.tile.rows))
         a, b = (vectors[lines] for vectors, lines in zip(self._vectors, self.check.positions, strict=True))
         with self._lane.device.compute.using(self._a.slot, self._b.slot, self.buffer), self.burst():
             terms = self._scratch.rest().dense((len(a), *b.shape), self._dtype)
@@ -151,6 +149,10 @@ class Scanned(Fused):
         """The workspace that the prepared panels and their codes have left free."""
         assert self._prepared
         return self._prepared[2]
+
+    def _report_rows(self, count: int) -> None:
+        """Report a share of the scan as the work on so many of the tile's first rows."""
+        self._record_rows_before(self.tile.rows.start + count, len(self.tile.columns))
 
     def _is_covered(self, box: Box) -> bool:
         """Tell whether a piece is needed, which it is not below the diagonal if one triangle is computed."""
@@ -172,7 +174,7 @@ class Scanned(Fused):
         return sums
 
     def _multiply_again(self, box: Box) -> Tensor:
-        """Replace a crowded piece's entries. This runs within the form's work, and so queues on its stream."""
+        """Replace a crowded piece's entries. The form calls this, so it queues on the form's stream."""
         self._scanner.note_failure()
         self._lane.timeline.count("strips_redone")
         # The switch for tf32 is global, and a scan may have turned it on.
@@ -189,55 +191,11 @@ class Scanned(Fused):
             return PanelPair(self._a.panel, self._b.panel)
         return PanelPair(*(Panel(values, None, PanelStatistics()) for values in self._vectors))
 
-    def _sampled_box(self) -> Box:
-        """Return the rows and the columns that the host checks, counted within the tile."""
-        rows, columns = self.check.positions
-        return Box(range(len(self.tile.rows))[rows], range(len(self.tile.columns))[columns])
-
     def _copy_sampled(self, entries: Tensor, box: Box) -> None:
         """Keep those of a piece's entries that the host will check."""
-        sampled = self._sampled_box()
+        sampled = self._sampled_lines
         for (down, row), (across, column) in product(enumerate(sampled.rows), enumerate(sampled.columns)):
             if row in box.rows and column in box.columns:
                 self._sampled[1, down, across].copy_(
                     entries[row - box.rows.start, column - box.columns.start]
                 )
-
-
-def piece_shape(tile: tuple[int, int], strip: tuple[int, int], lane: Processor) -> tuple[int, int]:
-    """Return the sides of a tile's pieces, which are as square as it allows, and fit the room of a strip."""
-    entries = math.prod(strip)
-    if lane.traits.is_synchronous:
-        growth = ceil_div(host.usable_cores(), _MAX_CORES_FOR_CACHED_PIECES)
-        entries = min(entries, growth * _CACHED_PIECE_ENTRIES)
-    # Sides are multiples of a filter's groups, which also suits the int8 units and the padding of rows.
-    groups = entries // GROUP_WIDTH**2
-    if not groups:
-        return strip
-    rows, columns = (ceil_div(side, GROUP_WIDTH) for side in tile)
-    short = min(math.isqrt(groups), rows, columns)
-    long = short if short < min(rows, columns) or rows == columns else groups // short
-    height, width = (short, long) if rows <= columns else (long, short)
-    return _even_side(tile[0], height * GROUP_WIDTH), _even_side(tile[1], width * GROUP_WIDTH)
-
-
-def _even_side(length: int, max_side: int) -> int:
-    """Return a side up to `max_side` that cuts a length into near-equal parts."""
-    return round_up(ceil_div(length, ceil_div(length, max_side)), GROUP_WIDTH)
-
-
-def pieces_in_order(tile: Box, shape: tuple[int, int]) -> list[Box]:
-    """Cut a tile into pieces, counted within it, and order them by their distance from its diagonal.
-
-    The distance wraps round. So all rows and columns meet their partners at the same pace, and their cutoffs
-    can be raised together. In a search of vectors among themselves, the nearest in position come first.
-    """
-    down, across = (list(cut(range(len(lines)), side)) for lines, side in zip(tile, shape, strict=True))
-    period = len(down) * len(across)
-
-    def distance(place: tuple[int, int]) -> int:
-        ahead = (place[1] * len(down) - place[0] * len(across)) % period
-        return min(ahead, period - ahead)
-
-    places = sorted(product(range(len(down)), range(len(across))), key=distance)
-    return [Box(down[row], across[column]) for row, column in places]

@@ -156,6 +156,7 @@ class Fused(TileSums):
     """
 
     _prepared: tuple[Panel, Panel, Arena] | None = None  # both panels, and what they left of the workspace
+    _recorded_rows = 0
 
     def add_step(self, step: range, a: Loaded, b: Loaded) -> None:
         """Sample the panels for the check, and remember them for `strip`, which multiplies them."""
@@ -172,9 +173,15 @@ class Fused(TileSums):
         if column_count := len(box.columns[skipped:]):
             with self._multiplying(self._kernel):
                 self._multiply(sums, rows, skipped)
-            self._multiplier.record(Tile(*box, self.tile.depth), [(len(box.rows), column_count)])
+            self._record_rows_before(box.rows.stop, column_count)
         vectors = PanelPair(self._a.panel.lines(rows), self._b.panel)
         return Strip(sums, box, vectors=vectors, tally=self._lane.timeline.count)
+
+    def _record_rows_before(self, stop: int, column_count: int) -> None:
+        """Count the work on the rows of C up to `stop`, of which none counts twice if it is done again."""
+        if rows := range(self.tile.rows.start + self._recorded_rows, stop):
+            self._recorded_rows += len(rows)
+            self._multiplier.record(self.tile._replace(rows=rows), [(len(rows), column_count)])
 
     def _multiplying(self, kernel: Kernel) -> AbstractContextManager[None]:
         """Queue the enclosed work on the panels and the sums, in a kernel's precision."""
