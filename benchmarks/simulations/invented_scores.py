@@ -43,6 +43,8 @@ class _Expected:
     entries: int = 0  # that it has been through
     entries_at_leaders: int = 0  # when it last rescored its leaders
     kept: int = 0  # of the pairs that it has rescored
+    is_final: bool = False  # whether it has rescored all that waited
+    is_even: bool = False  # whether its own values have set its cutoffs, so that each line keeps about k
 
     @property
     def partners(self) -> float:
@@ -110,6 +112,7 @@ class SearchedCuda(PacedCuda):
             (Shortlist, "take", self._take),
             (Shortlist, "_still_wanted", self._still_wanted),
             (Shortlist, "_split_off_leaders", self._split_off_leaders),
+            (Shortlist, "_raise_cutoffs_by", self._raise_cutoffs_by),
             (Shortlist, "_still_kept", self._still_kept),
             (Shortlist, "_values", self._values),
             (Shortlist, "_emptied", self._emptied),
@@ -168,8 +171,14 @@ class SearchedCuda(PacedCuda):
         leaders = min(len(waiting), round(per_line * len(expected.shares) * new_share))
         self._state.counts += [leaders, len(waiting) - leaders]
         expected.entries_at_leaders = expected.entries
-        expected.lower_shares((per_line + _MISSED_BY_SCAN) / expected.partners)
         return real(shortlist, waiting, *rest)
+
+    def _raise_cutoffs_by(self, real, shortlist: Shortlist, rescored: Pairs) -> None:
+        expected = shortlist.expected
+        per_line = _REACHING_SET_MAXIMA * self._k + (0 if expected.is_final else _MISSED_BY_SCAN)
+        expected.lower_shares(per_line / expected.partners)
+        expected.is_even = True
+        real(shortlist, rescored)
 
     def _still_kept(self, real, shortlist: Shortlist, rescored: Pairs) -> Pairs:
         expected = shortlist.expected
@@ -185,8 +194,7 @@ class SearchedCuda(PacedCuda):
 
     def _emptied(self, real, shortlist: Shortlist) -> Iterator:
         expected = shortlist.expected
-        if expected.entries_at_leaders:
-            expected.lower_shares(_REACHING_SET_MAXIMA * self._k / expected.partners)
+        expected.is_final = True
         height = len(expected.shares)
         sent = 0
         for candidates in real(shortlist):
@@ -207,8 +215,7 @@ class SearchedCuda(PacedCuda):
     def _invent_entries(self, expected: _Expected, lines: range, count: int) -> tuple[np.ndarray, ...]:
         """Return the ascending rows, the columns and the values of entries that are good enough."""
         first, second = self._random.integers(_RANDOM_NUMBERS - count - 1, size=2)
-        if expected.entries_at_leaders:
-            # A line whose cutoff was raised on the device has about k entries.
+        if expected.is_even:
             rows = (np.arange(count) * (len(lines) / max(1, count))).astype(np.int64)
         else:
             # Scaled arrival times are sorted uniform numbers.

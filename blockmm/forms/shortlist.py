@@ -38,7 +38,7 @@ class ShortlistSize(NamedTuple):
 
     waiting: int  # beyond which it must be pruned
     downloaded: int  # that leave the device together
-    set_maxima: int  # in each of its two tables
+    set_maxima: int  # in each of two tables, of the entries and of the values
 
     @classmethod
     def of(cls, lines: int, k: int | None, capacity: Capacity) -> "ShortlistSize":
@@ -83,7 +83,7 @@ class Shortlist:
         self._waiting: list[Pairs] = []  # with their entries
         self._waiting_count = 0
         self._rescored: list[Pairs] = []  # with their values
-        self._tables: tuple[_SetMaxima, _SetMaxima] | None = None  # of the entries, and of the values' scores
+        self._best_entries: _SetMaxima | None = None  # of all the pairs that have waited
 
         # A line that has a cutoff has usually been through another tile of this size.
         is_warm = k is not None and read_back(cutoffs.amin())[0] > order.lowest
@@ -146,9 +146,8 @@ class Shortlist:
         lines = len(self._box.rows)
         waiting = self._still_wanted(_joined(self._waiting))
         if len(waiting) > _MIN_WAITING_TO_PRUNE * self._k * lines:
-            if not self._tables:
-                self._tables = _SetMaxima(self._entry_cutoffs, self._k), _SetMaxima(self._cutoffs, self._k)
-            leaders, waiting = self._split_off_leaders(waiting, self._tables[0].add(waiting))
+            self._best_entries = self._best_entries or _SetMaxima(self._entry_cutoffs, self._k)
+            leaders, waiting = self._split_off_leaders(waiting, self._best_entries.add(waiting))
             self._rescore(leaders)
             waiting = self._still_wanted(waiting)
             self._partners_behind_cutoffs += self._entries_since_pruning // lines
@@ -171,10 +170,17 @@ class Shortlist:
         if pairs.keys.is_cpu:
             pairs.keys.numpy().sort()
         pairs.numbers = self._values(pairs.lines, pairs.partners)
-        if self._tables:
-            self.raise_cutoffs(self._tables[1].add(Pairs(pairs.keys, self._order.scores(pairs.numbers))))
         self._rescored.append(pairs)
-        self._rescored = [self._still_kept(_joined(self._rescored))]
+        kept = self._still_kept(_joined(self._rescored))
+        if self._k and len(kept) > self._k * len(self._box.rows):
+            self._raise_cutoffs_by(kept)
+            kept = self._still_kept(kept)
+        self._rescored = [kept]
+
+    def _raise_cutoffs_by(self, rescored: Pairs) -> None:
+        assert self._k
+        scores = Pairs(rescored.keys, self._order.scores(rescored.numbers))
+        self.raise_cutoffs(_SetMaxima(self._cutoffs, self._k).add(scores))
 
     def _still_kept(self, rescored: Pairs) -> Pairs:
         """Return the rescored pairs whose values reach their cutoffs as those are now."""

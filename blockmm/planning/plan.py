@@ -149,7 +149,7 @@ class LocalPlan(Plan):
             clauses.append("the long sums are computed in parts")
         elif side := self.tiling.shape.stationary:
             clauses.append(f"{side.upper()} is kept in {'GPU memory' if self._gpus else 'RAM'}")
-        if self.tiling.shape.is_fused:
+        if self.tiling.shape.is_fused and not self.problem.form.is_scanned:
             clauses.append(f"searched {format_count(self.tiling.shape.strip_rows, 'row')} at a time")
         if self.problem.coverage.remark:
             clauses.append(self.problem.coverage.remark)

@@ -2,20 +2,18 @@
 
 import numpy as np
 import pytest
-from scipy.spatial.distance import cdist
 
 import blockmm
 from blockmm.errors import WrongTileError
 from blockmm.kernels import scan
 from blockmm.kernels.calibration import Calibration
 from blockmm.runtime.tile_check import ScanCheck
-from blockmm.util.tuning import TUNING
 from tests.support.helpers import integers, normal
+from tests.support.searches import check_threshold, check_topk, exact
 
 SCANS = "int8", "bf16", "tf32"
 METRICS = "dot", "cosine", "correlation", "euclidean"
 ROWS, DEPTH, TILE = 150, 24, (128, 24, 128)
-ROUNDING = 2e-6  # of full precision, as a share of the two vectors' norms
 
 
 def gaussian(random):
@@ -44,63 +42,6 @@ HOSTILE = {
     "norms of many orders": lambda random: gaussian(random) * 10 ** random.uniform(-8, 8, (ROWS, 1)),
     "zero rows": zero_rows,
 }
-
-
-@pytest.fixture
-def force(monkeypatch):
-    """Forces a scan. Unless it `may_redo`, no strip is multiplied again, so that the bound decides all."""
-
-    def apply(unit, may_redo=False):
-        monkeypatch.setattr(TUNING, "forced_scan", unit)
-        for name in ("entries_per_rescored_pair", "entries_per_rescored_pair_on_cpu"):
-            monkeypatch.setattr(TUNING, name, 4 if may_redo else 0)
-
-    return apply
-
-
-def exact(a, b, metric):
-    """Return the values in float64, and how far rounding in float32 may move each."""
-    a, b = a.astype(float), b.astype(float)
-    if metric == "euclidean":
-        return (distances := cdist(a, b)), ROUNDING * distances
-    if metric == "correlation":
-        a, b = (each - each.mean(1, keepdims=True) for each in (a, b))
-    if metric != "dot":
-        a, b = (each / np.linalg.norm(each, axis=1, keepdims=True).clip(1e-300) for each in (a, b))
-    return a @ b.T, ROUNDING * np.outer(*(np.linalg.norm(each, axis=1) for each in (a, b)))
-
-
-def scores_of(values, metric, absolute):
-    return -values if metric == "euclidean" else np.abs(values) if absolute else values.copy()
-
-
-def check_topk(a, b, metric, k=5, absolute=False, exclude_self=False, **options):
-    found = blockmm.topk(a, b.T, k=k, metric=metric, absolute=absolute, exclude_self=exclude_self, **options)
-    values, rounding = exact(a, b, metric)
-    scores = scores_of(values, metric, absolute)
-    if exclude_self:
-        np.fill_diagonal(scores, -np.inf)
-    kept = np.arange(len(a))[:, None], found.indices[...]
-    assert (np.abs(found.values[...] - values[kept]) <= rounding[kept]).all()
-    assert (np.diff(np.sort(kept[1])) > 0).all()
-    worst_kept = (scores + rounding)[kept].min(1)
-    scores[kept] = -np.inf
-    assert ((scores - rounding).max(1) <= worst_kept).all(), "a better pair was dropped"
-    return found
-
-
-def check_threshold(a, b, metric, absolute=False, **options):
-    values, rounding = exact(a, b, metric)
-    scores = scores_of(values, metric, absolute)
-    least = float(np.quantile(scores, 0.96))
-    bound = {"maximum": -least} if metric == "euclidean" else {"minimum": least}
-    found = blockmm.threshold(a, b.T, metric=metric, absolute=absolute, **bound, **options)
-    kept = found.rows[...], found.columns[...]
-    assert (np.abs(found.values[...] - values[kept]) <= rounding[kept]).all()
-    assert ((scores + rounding)[kept] >= least).all()
-    scores[kept] = -np.inf
-    assert (scores - rounding <= least).all(), "a better pair was dropped"
-    return found
 
 
 @pytest.mark.parametrize("unit", SCANS)
