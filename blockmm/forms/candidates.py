@@ -47,7 +47,7 @@ def _candidates_of(filters: list[Filter], cutoffs: Tensor, k: int) -> Iterator[C
         is_rescored = strip_filter.order.rescoring is not None
         if _is_crowded(strip_filter, k):
             best_first = _rescored_best_first if is_rescored else _best_only
-            yield from best_first(strip_filter, cutoffs.clone(), k)
+            yield from best_first(strip_filter, cutoffs, k)
         elif is_rescored:
             for passed in strip_filter.passed():
                 yield _rescored(strip_filter, passed, cutoffs)
@@ -102,6 +102,7 @@ def _best_only(strip_filter: Filter, cutoffs: Tensor, k: int) -> Iterator[Candid
     """Yield each row's k best entries, which are all that it needs of a strip that is not rescored."""
     order = strip_filter.order
     nan_flag = strip_filter.nan_flag
+    cutoffs = cutoffs.clone()
     for best in _best_entries(strip_filter, k):
         cutoffs[best.batch].masked_fill_(best.least_scores > order.blank, order.highest)
         for part in bands(len(best.entries), strip_filter.capacity.downloaded):
@@ -118,18 +119,20 @@ def _rescored_best_first(strip_filter: Filter, cutoffs: Tensor, k: int) -> Itera
     nan_flag = strip_filter.nan_flag
     # A row's entries above its *ceiling* are surely among its k best, and so are not rescored a second time.
     ceilings = torch.full((len(sums),), order.highest, dtype=sums.dtype, device=sums.device)
+    # These only filter the entries. A row's k-th pair is rescored again, which need not give the same bits.
+    raised = cutoffs.clone()
     for best in _best_entries(strip_filter, k):
         is_in_doubt = (best.least_scores > order.blank).logical_not_()
         values = strip_filter.values(best.rows, best.columns, best.entries)
         worst = order.scores(values).view(-1, k).amin(1).masked_fill_(is_in_doubt, order.lowest)
-        cutoffs[best.batch].copy_(torch.fmax(cutoffs[best.batch], worst))
+        raised[best.batch].copy_(torch.fmax(cutoffs[best.batch], worst))
         ceilings[best.batch].copy_(order.clamped(best.least_scores)).masked_fill_(is_in_doubt, order.highest)
         above = _above_ceilings(order, best.rows, best.entries, ceilings)
         for part in bands(len(above), strip_filter.capacity.downloaded):
             rows, columns, found = (each[above[part]] for each in (best.rows, best.columns, values))
             yield strip_filter.in_product(rows, columns, found, nan_flag)
 
-    for passed in strip_filter.launch(order.entry_cutoffs(cutoffs, sums.dtype)).passed():
+    for passed in strip_filter.launch(order.entry_cutoffs(raised, sums.dtype)).passed():
         others = _up_to_ceilings(order, passed.rows, passed.entries, ceilings)
         rows, columns, entries = (each[others] for each in passed[:3])
         yield _rescored(strip_filter, Passed(rows, columns, entries, passed.nan_flag), cutoffs)

@@ -35,8 +35,10 @@ class Marks:
 
     def positions(self, max_count: int) -> Iterator[Array]:
         """Yield the ascending flat positions of the entries that pass, at most `max_count` at a time."""
+        if not self.count:
+            return
         length = len(self._passes)
-        for part in bands(length, max_count if self.count > max_count else max(1, length)):
+        for part in bands(length, max_count if self.count > max_count else length):
             places = self._passes[part].nonzero()[0] + part.start
             words = places // _MARKS_PER_WORD
             yield places + (self._words.take(words) - words) * _MARKS_PER_WORD

@@ -1,8 +1,8 @@
-"""Look through one piece of a scan: for the entries that reach their cutoffs, or for each line's leaders.
+"""Look through one piece of a scan: for the entries that reach their cutoffs, or for each line's highest.
 
 A *piece* is a rectangle of a scan's entries, none of which is NaN. It is seen from one side: its rows are the
-*lines* that select, and its columns are their *partners*. The columns of a triangle see it transposed. A
-line's *cutoff* is the least entry that it still wants, and its *leaders* are nearly its k highest entries.
+*lines* that select, and its columns are their *partners*. The columns of a triangle see it transposed. The
+*cutoffs* here are those of entries: the least that each line still wants.
 
 A pair of a line and a partner, both counted within their tile, is packed into one integer, its *key*.
 """
@@ -94,10 +94,10 @@ class PieceFilter(ABC):
     def passed(self) -> Iterator[Pairs]:
         """Yield the pairs that passed, with their entries, in parts of at most `max_passed_at_once`."""
 
-    def leaders(self, k: int) -> Iterator[tuple[slice, Tensor]]:
+    def high_partners(self, k: int) -> Iterator[tuple[slice, Tensor]]:
         """Yield batches of the tile's lines, with a matrix of k distinct partners whose entries are high.
 
-        A line's entries are dealt in turn into sets, and the leaders are the best of the k best sets. That
+        A line's entries are dealt in turn into sets, and the best of each of the k best sets is chosen. That
         takes one vectorised pass. The piece must have more than k partners.
         """
         entries = self.entries
@@ -201,7 +201,7 @@ class _GroupPieceFilter(PieceFilter):
     def _pairs(self, part: Filter, examined: _Examined) -> Iterator[Pairs]:
         """Yield the entries that passed among some groups."""
         hits, entries, passes, passed_count = examined
-        # These are the keys of the groups' first entries, over the width of a group.
+        # These are the keys of the groups' first entries, divided by the width of a group.
         groups = torch.add(hits[:, 1], hits[:, 0], alpha=(1 << _PARTNER_BITS) // GROUP_WIDTH)
         most = max_passed_at_once(self._capacity)
         for batch in bands(len(hits), len(hits) if passed_count <= most else max(1, most // GROUP_WIDTH)):

@@ -2,11 +2,13 @@
 
 A *tile* is a rectangle of the product. The rows or columns that select are its *lines*, and the others their
 *partners*. A scan gives each pair an *entry* that is no lower than the exact one. To *rescore* a pair is to
-compute its *value* from its two vectors, which costs as much as hundreds of such entries. A line's *cutoff*
-is the score that a value needs: a threshold, or a score that k of the line's pairs are known to reach.
+compute its *value* from its two vectors, which costs far more than an entry. A line's *cutoff*
+is the score that a value needs: a threshold, or a score that k of the line's pairs are known to reach. Its
+*entry cutoff* is the least entry of a pair that may have such a score.
 
-Pairs whose entries reach their cutoffs *wait*. When there are many, only each line's k highest are rescored.
-That raises the cutoffs, and most of the others then drop out without ever being rescored.
+Pairs whose entries reach their cutoffs *wait*. When there are many, only each line's k highest, its
+*leaders*, are rescored. That raises the cutoffs, and most of the others then drop out without ever being
+rescored.
 """
 
 from collections.abc import Iterator
@@ -24,10 +26,10 @@ from blockmm.kernels.panels import PanelPair
 from blockmm.kernels.tensors import bands
 from blockmm.util.geometry import Box
 
-# These are counts of pairs for each entry that a line keeps.
+# These are counts of pairs, as multiples of the k that each line keeps.
 _MAX_WAITING = 8
 _MIN_WAITING_TO_PRUNE = 3  # About so many reach even the final cutoff after a scan in int8.
-_DOWNLOADED = 1.25  # A cutoff is a little under the k-th best score.
+_ROOM_IN_DOWNLOAD = 1.25  # A cutoff is a little under the k-th best score.
 
 # An entry of minus infinity marks a pair that must not be selected, so every cutoff lies above that.
 _LEAST_CUTOFF = float(np.finfo(np.float32).min)
@@ -44,7 +46,9 @@ class ShortlistSize(NamedTuple):
     def of(cls, lines: int, k: int | None, capacity: Capacity) -> "ShortlistSize":
         kept = lines * (k or 0)
         waiting = max(_MAX_WAITING * kept, capacity.downloaded)
-        return cls(waiting, max(int(_DOWNLOADED * kept), capacity.downloaded), SETS_PER_KEPT_ENTRY * kept)
+        return cls(
+            waiting, max(int(_ROOM_IN_DOWNLOAD * kept), capacity.downloaded), SETS_PER_KEPT_ENTRY * kept
+        )
 
     def held_bytes(self, item_bytes: int, capacity: Capacity) -> int:
         """Return the size of the tables, of the waiting pairs, and of half as many rescored ones."""
@@ -79,28 +83,32 @@ class Shortlist:
         self._size = ShortlistSize.of(len(box.rows), k, capacity)
 
         self._cutoffs = cutoffs.clone()
-        self._entry_cutoffs = self._as_entry_cutoffs(self._cutoffs)  # the least entry that may reach each
+        self._entry_cutoffs = self._as_entry_cutoffs(self._cutoffs)  # the least entries that are wanted
         self._waiting: list[Pairs] = []  # with their entries
         self._waiting_count = 0
         self._rescored: list[Pairs] = []  # with their values
-        self._best_entries: _SetMaxima | None = None  # of all the pairs that have waited
+        self._best_entries: _MaximaOfSets | None = None  # of all the pairs that have waited
 
         # A line that has a cutoff has usually been through another tile of this size.
         is_warm = k is not None and read_back(cutoffs.amin())[0] > order.lowest
-        self._partners_behind_cutoffs = len(box.columns) if is_warm else 0
+        # This counts the partners among whose pairs an average cutoff was chosen.
+        self._partners_seen = len(box.columns) if is_warm else 0
         self._entries_since_pruning = 0
 
-    def raise_cutoffs(self, cutoffs: Tensor, lines: slice = slice(None)) -> None:
-        """Take the higher of each line's cutoff and the one given."""
-        own = self._cutoffs[lines]
-        torch.maximum(own, cutoffs, out=own)
-        self._entry_cutoffs[lines].copy_(self._as_entry_cutoffs(own))
+    def raise_cutoffs(self, cutoffs: Tensor) -> None:
+        """Take the higher of each line's cutoff and the one given, which pairs that are held must reach."""
+        torch.maximum(self._cutoffs, cutoffs, out=self._cutoffs)
+        self._raise_entry_cutoffs(cutoffs, slice(None))
+
+    def _raise_entry_cutoffs(self, cutoffs: Tensor, lines: slice) -> None:
+        own = self._entry_cutoffs[lines]
+        torch.maximum(own, self._as_entry_cutoffs(cutoffs), out=own)
 
     def _as_entry_cutoffs(self, cutoffs: Tensor) -> Tensor:
         return self._order.entry_cutoffs(cutoffs, self._entry_dtype).clamp(min=_LEAST_CUTOFF)
 
     def launch(self, piece_filter: PieceFilter) -> None:
-        """Queue a pass over a piece with the cutoffs as they are now."""
+        """Queue a pass over a piece with the entry cutoffs as they are now."""
         piece_filter.launch(self._entry_cutoffs)
 
     def expected_count(self, piece: Box) -> float:
@@ -108,15 +116,19 @@ class Shortlist:
 
         That is k for each time that the piece has as many partners as the cutoffs were chosen from.
         """
-        return (self._k or 0) * piece.area / max(len(piece.columns), self._partners_behind_cutoffs)
+        return (self._k or 0) * piece.area / max(len(piece.columns), self._partners_seen)
 
     def raise_cutoffs_from(self, piece_filter: PieceFilter) -> None:
-        """Raise the cutoffs of a piece's lines to the worst score among k of their highest entries."""
+        """Raise the entry cutoffs of a piece's lines, by the worst score among k of their highest entries.
+
+        Those pairs then pass, and are rescored again. That need not give the same bits, so the cutoffs of the
+        values stay as they are.
+        """
         assert self._k
-        for lines, partners in piece_filter.leaders(self._k):
+        for lines, partners in piece_filter.high_partners(self._k):
             numbers = torch.arange(lines.start, lines.stop, device=partners.device)
             values = self._values(numbers[:, None].expand_as(partners).reshape(-1), partners.reshape(-1))
-            self.raise_cutoffs(self._order.scores(values).view(-1, self._k).amin(1), lines)
+            self._raise_entry_cutoffs(self._order.scores(values).view(-1, self._k).amin(1), lines)
 
     def take(self, piece_filter: PieceFilter) -> Iterator[Candidates]:
         """Let the pairs that passed a filter wait. If too many remain after pruning, yield the best early."""
@@ -130,7 +142,7 @@ class Shortlist:
                 continue
             if self._k:
                 self._prune()
-            # Rescored pairs pile up only where they tie.
+            # Pruning leaves many where the scan is rough or scores tie, and a threshold cannot prune at all.
             if self._waiting_count + sum(map(len, self._rescored)) > self._size.waiting * 3 // 4:
                 yield from self._emptied()
 
@@ -146,11 +158,11 @@ class Shortlist:
         lines = len(self._box.rows)
         waiting = self._still_wanted(_joined(self._waiting))
         if len(waiting) > _MIN_WAITING_TO_PRUNE * self._k * lines:
-            self._best_entries = self._best_entries or _SetMaxima(self._entry_cutoffs, self._k)
+            self._best_entries = self._best_entries or _MaximaOfSets(self._entry_cutoffs, self._k)
             leaders, waiting = self._split_off_leaders(waiting, self._best_entries.add(waiting))
             self._rescore(leaders)
             waiting = self._still_wanted(waiting)
-            self._partners_behind_cutoffs += self._entries_since_pruning // lines
+            self._partners_seen += self._entries_since_pruning // lines
             self._entries_since_pruning = 0
         self._waiting = [waiting]
         self._waiting_count = len(waiting)
@@ -180,7 +192,7 @@ class Shortlist:
     def _raise_cutoffs_by(self, rescored: Pairs) -> None:
         assert self._k
         scores = Pairs(rescored.keys, self._order.scores(rescored.numbers))
-        self.raise_cutoffs(_SetMaxima(self._cutoffs, self._k).add(scores))
+        self.raise_cutoffs(_MaximaOfSets(self._cutoffs, self._k).add(scores))
 
     def _still_kept(self, rescored: Pairs) -> Pairs:
         """Return the rescored pairs whose values reach their cutoffs as those are now."""
@@ -212,7 +224,7 @@ class Shortlist:
             yield Candidates(rows, columns, pairs.numbers, no_nan)
 
 
-class _SetMaxima:
+class _MaximaOfSets:
     """Finds a number that k distinct pairs of each line reach, without sorting the pairs.
 
     The partners are dealt in turn into sets, and the answer is the k-th highest of the sets' maxima. A pair

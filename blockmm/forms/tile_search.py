@@ -2,12 +2,12 @@
 
 A *tile* is a rectangle of the product, and a *scan* fills one *piece* of it after another with entries that
 are no lower than the exact ones. Those that reach their row's *cutoff* wait in a *shortlist*, and many of
-them must in the end be *rescored* from their two vectors. That costs as much as dozens of entries of a
-product in full precision, so it does not pay for a *crowded* piece, which is multiplied again.
+them must in the end be *rescored* from their two vectors. That costs as much as dozens or hundreds of entries
+of a product in full precision, so it does not pay for a *crowded* piece, which is multiplied again.
 
-The full product is taken for a scan too, with a far tighter bound, so that a value's last digits do not
-depend on the way to it. If much of a tile is crowded even so, by ties or by a low threshold, the search gives
-up.
+The full product is taken for a scan too, with a far tighter bound, so that all values come from rescoring. If
+much of a tile is crowded even so, by ties or by a low threshold, the search gives up, and the tile's plain
+sums become its values.
 """
 
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ from blockmm.util.geometry import Box
 from blockmm.util.tuning import TUNING
 
 # A scan that works lets at most so many entries through for each value that is expected to reach its cutoff.
-_MAX_OPTIMISM = 6
+_MAX_PASSED_PER_EXPECTED = 6
 # If so many times k entries of each line pass, it pays to raise the cutoffs from the piece itself.
 _MIN_PASSED_TO_RAISE_CUTOFFS = 4
 # Rescoring the crowds that remain in full precision may take this share of the time of the tile's product.
@@ -60,7 +60,7 @@ class ShortlistSearch(TileSearch):
         height, width = scan.piece_shape
         self._is_shared = columns_select and scan.box.rows == scan.box.columns and height == width
         self._shortlists: list[Shortlist] = []
-        self._entries_for_crowds = _MAX_SHARE_FOR_CROWDS * scan.box.area
+        self._cost_left_for_crowds = _MAX_SHARE_FOR_CROWDS * scan.box.area
 
     def take_cutoffs(self, cutoffs: Tensor) -> None:
         scan = self._scan
@@ -84,8 +84,8 @@ class ShortlistSearch(TileSearch):
             del sides  # The next filters need their memory.
             sides = self._filtered(piece.refine(), piece.box)
             excess = self._excess_cost(sides, piece)
-        self._entries_for_crowds -= max(0, excess)
-        self.has_given_up = self._entries_for_crowds < 0
+        self._cost_left_for_crowds -= max(0, excess)
+        self.has_given_up = self._cost_left_for_crowds < 0
         if self.has_given_up:
             self._shortlists = []
             return
@@ -126,7 +126,7 @@ class ShortlistSearch(TileSearch):
     def _excess_cost(self, sides: list[_Side], piece: Piece) -> float:
         """Return how much longer a piece's crowd takes to rescore than the piece to multiply, in entries."""
         crowd = sum(
-            piece_filter.count() - _MAX_OPTIMISM * shortlist.expected_count(piece_filter.box)
+            piece_filter.count() - _MAX_PASSED_PER_EXPECTED * shortlist.expected_count(piece_filter.box)
             for shortlist, piece_filter in sides
         )
         is_cpu = piece.entries.is_cpu

@@ -305,7 +305,7 @@ class TopKWriter(RowBandWriter[Ranking]):
         *entries, nan_flag = parts
         max_entries = Capacity.of(*box.shape).downloaded
         stored_bytes = 0
-        # A scanned tile's entries come all together, and are more than there is memory to sort.
+        # A scanned tile's part may have more entries than there is memory to sort.
         for batch in bands(max(1, len(parts[0])), max_entries):
             rows, columns, values = self._eligible(*(each[batch] for each in entries))
             self.anomalies |= anomalies_among(values, nan_flag, self._form.sums)

@@ -20,6 +20,10 @@ _SINGLE_PRECISION = {torch.float32, torch.float16, torch.bfloat16}
 _SAFE_SQUARES = {torch.float32: (2.0**-80, 2.0**120), torch.float64: (2.0**-900, 2.0**1000)}
 # Differences whose squares are too small for float64 are multiplied by this, and too large ones divided.
 _RANGE_SHIFT = 2.0**600
+# These three follow from torch's `Reduce.cuh`.
+_MIN_ROWS_SUMMED = 16
+_TERMS_LOADED_AT_ONCE = 4
+_MIN_DEPTH_FOR_ORDER_TO_VARY = 64
 _MAX_DEPTH_IN_NUMPY = 2048  # The rounding of its sums grows faster with their length than that of torch's.
 
 
@@ -32,9 +36,22 @@ def pair_products(a: Tensor, b: Tensor, rows: Tensor, columns: Tensor, max_entri
     max_entries = max_entries * 3 * 8 // (2 * a.itemsize)
     for batch in bands(len(rows), max(1, max_entries // a.shape[1])):
         terms = a.index_select(0, rows[batch]).mul_(b.index_select(0, columns[batch]))
-        torch.sum(terms, 1, out=sums[batch])
+        _sum_rows(terms, sums[batch])
         del terms
     return sums
+
+
+def _sum_rows(terms: Tensor, out: Tensor | None = None) -> Tensor:
+    """Sum each row in an order that does not depend on the other rows, so that duplicates tie.
+
+    On a GPU, torch's order depends on a row's alignment, and on the number of rows if they are few.
+    """
+    rows, depth = terms.shape
+    further_rows, further_terms = max(0, _MIN_ROWS_SUMMED - rows), -depth % _TERMS_LOADED_AT_ONCE
+    if terms.is_cpu or depth < _MIN_DEPTH_FOR_ORDER_TO_VARY or not (further_rows or further_terms):
+        return terms.sum(1) if out is None else torch.sum(terms, 1, out=out)
+    sums = torch.constant_pad_nd(terms, (0, further_terms, 0, further_rows)).sum(1)[:rows]
+    return sums if out is None else out.copy_(sums)
 
 
 def _sampled_product(a: Tensor, b: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
@@ -43,7 +60,7 @@ def _sampled_product(a: Tensor, b: Tensor, rows: Tensor, columns: Tensor) -> Ten
         sorted_rows, order = rows.sort()
         sums = _sampled_product(a, b, sorted_rows, columns[order])
         return torch.empty_like(sums).index_copy_(0, order, sums)
-    row_starts = torch.searchsorted(rows, torch.arange(len(a) + 1))
+    row_starts = torch.searchsorted(rows.contiguous(), torch.arange(len(a) + 1))
     zeros = torch.zeros(len(rows), dtype=a.dtype)
     with ignoring_warnings():  # torch says that its sparse tensors are in beta.
         pattern = torch.sparse_csr_tensor(
@@ -108,7 +125,7 @@ def _squares(
             differences = left.sub_(right)
             if factors is not None:
                 differences.mul_(factors[batch, None])
-            squares[batch].add_(differences.mul_(differences).sum(1))
+            squares[batch].add_(_sum_rows(differences.mul_(differences)))
     return squares
 
 

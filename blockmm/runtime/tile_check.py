@@ -191,7 +191,7 @@ class ScanCheck(TileCheck):
     _kernel: Scanning
 
     def compare(self, entries: Array, device: str, rows: slice = slice(None)) -> float:
-        """Take a matrix of sums, or for a scanned strip two: the rescored sums, and the scan's entries."""
+        """Take a matrix of sums, or for a scanned tile two: the rescored sums, and the scan's entries."""
         if entries.ndim == 3:
             entries, optimistic = entries
             expected = self._expected[rows]

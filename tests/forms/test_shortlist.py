@@ -7,15 +7,18 @@ import pytest
 import torch
 
 import blockmm
-from blockmm.errors import StorageError
+from blockmm.errors import StorageError, WrongTileError
 from blockmm.forms import filter as filters
 from blockmm.forms import shortlist
 from blockmm.forms.marks import Marks
+from blockmm.forms.order import Order
 from blockmm.forms.pieces import Pairs
+from blockmm.forms.threshold import ThresholdWriter
 from blockmm.forms.topk import TopKWriter
+from blockmm.kernels.scan import Scanning
 from blockmm.planning.machine import CPU, CUDA, Processor
 from blockmm.runtime.tiles import scanned
-from blockmm.runtime.tiles.piece_grid import piece_shape, pieces_in_order
+from blockmm.runtime.tiles.piece_grid import PieceGrid, piece_shape
 from blockmm.util.geometry import round_up
 from tests.support.helpers import integers, normal
 from tests.support.searches import check_threshold, check_topk
@@ -89,7 +92,7 @@ def test_the_host_gets_little_more_than_k_entries_of_each_row_and_all_at_once(
 
 
 def test_a_pair_that_is_added_twice_counts_once_towards_a_cutoff():
-    maxima = shortlist._SetMaxima(torch.zeros(2), k=2)
+    maxima = shortlist._MaximaOfSets(torch.zeros(2), k=2)
     pairs = Pairs(torch.tensor([3, (1 << 32) + 3, (1 << 32) + 4]), torch.tensor([9.0, 5.0, 7.0]))
     maxima.add(pairs)
     assert maxima.add(pairs).tolist() == [-np.inf, 5]
@@ -173,7 +176,7 @@ def test_pieces_cover_their_tile_once_and_fit_the_room_of_a_strip(traits):
         tile = tuple((2 ** random.uniform(0, 12, 2)).astype(int).tolist())
         strip = int(2 ** random.uniform(4, 12)), tile[1] + int(random.integers(3))
         covered = np.zeros(tile, np.int8)
-        for rows, columns in pieces_in_order(tile, piece_shape(tile, strip, lane)):
+        for rows, columns in PieceGrid(tile, piece_shape(tile, strip, lane)):
             covered[rows.start : rows.stop, columns.start : columns.stop] += 1
             for pitch in (1, 2, 4):
                 assert len(rows) * round_up(len(columns), pitch) <= strip[0] * round_up(strip[1], pitch)
@@ -192,3 +195,60 @@ def test_marks_find_what_a_plain_comparison_does(nan_passes):
         assert marks.count == len(expected)
         assert all(len(part) <= 50 for part in parts)
         assert np.array_equal(np.concatenate([expected[:0], *parts]), expected)
+
+
+@pytest.mark.parametrize(("unit", "metric"), [("int8", "dot"), ("int8", "euclidean"), (None, "euclidean")])
+def test_a_pair_is_kept_although_rescoring_it_again_gives_a_worse_last_digit(
+    device, monkeypatch, force, unit, metric
+):
+    calls = itertools.count()
+    values = Order.values
+
+    def ever_worse(order, *given):
+        found = values(order, *given)
+        worse = 1 if metric == "euclidean" else -1
+        return found + found.abs() * (worse * 2.0**-22 * bool(next(calls)))
+
+    monkeypatch.setattr(Order, "values", ever_worse)
+    force(unit)
+    check_topk(
+        normal((70, DEPTH), 1), normal((256, DEPTH)), metric, k=1, devices=device, tile=(70, DEPTH, 256)
+    )
+
+
+def test_a_gpu_sums_pairs_in_aligned_rows_and_never_few_at_a_time(virtual, trusting, monkeypatch, force):
+    """Otherwise the order of a pair's terms, and so its last digit, would depend on the pairs beside it."""
+    cuda = virtual(1)
+    summed_shapes = set()
+    dispatch = cuda.dispatch
+
+    def note_sums(func, args, kwargs):
+        if func is torch.ops.aten.sum.dim_IntList:
+            summed_shapes.add(args[0].shape)
+        return dispatch(func, args, kwargs)
+
+    monkeypatch.setattr(cuda, "dispatch", note_sums)
+    force("int8")
+    check_topk(normal((1, 130), 1), normal((200, 130)), "dot", k=1)
+    assert summed_shapes == {(16, 132)}
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_single_query_is_scanned(device, force):
+    force("int8")
+    assert check_topk(
+        normal((1, DEPTH), 1), normal((3000, DEPTH)), "dot", devices=device
+    ).stats.pairs_rescored
+
+
+def test_wrong_values_are_noticed_before_any_is_stored(monkeypatch, force, small_pieces):
+    """So many pass that parts leave long before the tile ends."""
+    stored = []
+    vectors = Scanning.vectors
+    monkeypatch.setattr(Scanning, "vectors", lambda *given: vectors(*given) * 1.01)
+    monkeypatch.setattr(ThresholdWriter, "put", lambda *given: stored.append(given) or 0)
+    x = normal((ROWS, DEPTH))
+    force("int8")
+    with pytest.raises(WrongTileError):
+        blockmm.threshold(x, x.T.copy(), minimum=0, devices="cpu", tile=ONE_TILE)
+    assert not stored

@@ -2,7 +2,8 @@
 
 A tile leaves in *strips* of rows, and the epilogue may yield several *parts* for each. The host stores one
 part while the device works on the next. A *fused* tile is not finished beforehand: each strip is multiplied
-only as it is drained. A *scanned* tile is multiplied in pieces of its own, and its parts leave at the end.
+only as it is drained. A *scanned* tile is multiplied in pieces of its own, and its parts usually leave at the
+end.
 
 A *tile* is a rectangle of C, and a *lane* is the pipeline that computes tiles on one device. The *epilogue*
 is the receiver's work on the device, which decides what is downloaded: all of the sums, or a *selection*. Its
@@ -126,6 +127,8 @@ class Drain:
         scan = sums.start_scan()
         if scan is None:
             return False
+        # Parts may leave before the tile ends, so rescoring is checked at once, and the scan at the end.
+        yield from self._part_downloads(sums, first_strip, iter(()), sums.scan_samples())
         search = self.receiver.tile_search(scan)
         self._send_cutoffs(search, sums)
         for piece in sums.pieces():
@@ -134,7 +137,7 @@ class Drain:
                 return False
         # Other lanes may have raised the cutoffs meanwhile, which saves rescoring and merging.
         self._send_cutoffs(search, sums)
-        yield from self._part_downloads(sums, first_strip, search.finish(), sums.end_scan())
+        yield from self._part_downloads(sums, first_strip, search.finish(), sums.scan_samples())
         return True
 
     def _send_cutoffs(self, search: TileSearch, sums: TileSums) -> None:

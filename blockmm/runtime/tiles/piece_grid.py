@@ -7,7 +7,9 @@ filtered.
 """
 
 import math
-from itertools import product
+from collections.abc import Iterator
+
+import numpy as np
 
 from blockmm.forms.filter import GROUP_WIDTH, Capacity
 from blockmm.forms.pieces import max_entries_on_cpu
@@ -46,18 +48,22 @@ def _even_side(length: int, max_side: int) -> int:
     return round_up(ceil_div(length, ceil_div(length, max_side)), GROUP_WIDTH)
 
 
-def pieces_in_order(tile: tuple[int, int], piece: tuple[int, int]) -> list[Box]:
-    """Cut a tile into pieces, counted within it, and order them by their distance from its diagonal.
+class PieceGrid:
+    """The pieces of a tile, counted within it, in the order of their distance from its diagonal.
 
     The distance wraps round. So all rows and columns meet their partners at the same pace, and their cutoffs
     can be raised together. In a search of vectors among themselves, the nearest in position come first.
     """
-    down, across = (list(cut(range(length), side)) for length, side in zip(tile, piece, strict=True))
-    period = len(down) * len(across)
 
-    def distance(place: tuple[int, int]) -> int:
-        ahead = (place[1] * len(down) - place[0] * len(across)) % period
-        return min(ahead, period - ahead)
+    def __init__(self, tile: tuple[int, int], piece: tuple[int, int]) -> None:
+        self.rows = list(cut(range(tile[0]), piece[0]))  # of each band of pieces
+        self.columns = list(cut(range(tile[1]), piece[1]))
 
-    places = sorted(product(range(len(down)), range(len(across))), key=distance)
-    return [Box(down[row], across[column]) for row, column in places]
+    def __len__(self) -> int:
+        return len(self.rows) * len(self.columns)
+
+    def __iter__(self) -> Iterator[Box]:
+        height, width = len(self.rows), len(self.columns)
+        ahead = (np.arange(width) * height - np.arange(height)[:, None] * width) % len(self)
+        for place in np.minimum(ahead, len(self) - ahead).argsort(None, stable=True):
+            yield Box(self.rows[place // width], self.columns[place % width])

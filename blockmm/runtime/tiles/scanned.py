@@ -6,6 +6,7 @@ then *rescores* the few pairs that pass, which is to compute them in full precis
 finds a piece *crowded* and has it multiplied again.
 """
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from itertools import product
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from blockmm.devices.base import Buffer
+from blockmm.devices.bursts import out_of_turn
 from blockmm.forms.base import Piece, TileScan
 from blockmm.kernels.engine import Hooks
 from blockmm.kernels.panels import Panel, PanelPair, PanelStatistics
@@ -22,7 +24,7 @@ from blockmm.kernels.switches import without_tf32
 from blockmm.kernels.tensors import Arena
 from blockmm.planning.schedules import LaneShape
 from blockmm.runtime.tile_check import ScanCheck
-from blockmm.runtime.tiles.piece_grid import piece_shape, pieces_in_order
+from blockmm.runtime.tiles.piece_grid import PieceGrid, piece_shape
 from blockmm.runtime.tiles.sums import Fused, Multiplier, SampledEntries
 from blockmm.util.geometry import Box, Tile
 
@@ -66,7 +68,7 @@ class Scanner:
 
 
 class Scanned(Fused):
-    """A tile that can be scanned: call `start_scan`, go through its `pieces`, and then call `end_scan`.
+    """A tile that can be scanned: call `start_scan`, and then go through its `pieces`.
 
     If it cannot, or the form gives up, it is asked for its strips as any tile of one step is.
     """
@@ -88,7 +90,7 @@ class Scanned(Fused):
         with self._multiplying(kernel), self.burst():
             a, b, scratch = self._prepared = self._prepare_panels()
             self._vectors = [kernel.vectors(panel, scratch) for panel in (a, b)]
-            self._sampled = scratch.dense((2, *self._sampled_lines.shape), self._dtype).zero_()
+            self._start_samples(scratch)
             depth = len(self.tile.depth)
             scan = kernel.encode(self._vectors[0], self._vectors[1], depth, self._lane.processor, scratch)
         if scan is None:
@@ -109,15 +111,18 @@ class Scanned(Fused):
         """Queue the scan of one piece after another, each over the last one's entries."""
         coding = self._scanner.kernel.coding
         space = self._lane.arena(self.buffer)
-        boxes = list(filter(self._is_covered, pieces_in_order(self.tile.box.shape, self._piece_shape)))
+        grid = PieceGrid(self.tile.box.shape, self._piece_shape)
         # A CPU has many pieces, for which it would take too long to make these views anew.
-        row_codes = {rows: self._scan.a.of_lines(rows) for rows in {box.rows for box in boxes}}
-        column_codes = {columns: self._scan.b.of_lines(columns) for columns in {box.columns for box in boxes}}
+        row_codes = {rows: self._scan.a.of_lines(rows) for rows in grid.rows}
+        column_codes = {columns: self._scan.b.of_lines(columns) for columns in grid.columns}
+        shapes = product({*map(len, grid.rows)}, {*map(len, grid.columns)})
         # The scan's entries lie where the sums would, and take half of the room if those are in float64.
-        views = {shape: space.rest().take(shape, torch.float32) for shape in {box.shape for box in boxes}}
-        for done, box in enumerate(boxes):
+        views = {shape: space.rest().take(shape, torch.float32) for shape in shapes}
+        for done, box in enumerate(grid):
             if not done % _PIECES_PER_REPORT:
-                self._report_rows(len(self.tile.rows) * done // len(boxes))
+                self._report_rows(len(self.tile.rows) * done // len(grid))
+            if not self._is_covered(box):
+                continue
             if not self._scanner.takes_next_piece():
                 with self._multiplying(self._kernel):
                     entries = self._full_entries(box)
@@ -131,18 +136,21 @@ class Scanned(Fused):
                     entries.abs_().add_(self._scan.magnitude_error)
                 self._copy_sampled(entries, box)
             yield Piece(entries, box, partial(self._multiply_again, box))
+        self._report_rows(len(self.tile.rows))
 
-    def end_scan(self) -> SampledEntries:
-        """Gather two matrices of the tile's sampled entries: the rescored ones, and the scan's own.
+    def scan_samples(self) -> SampledEntries:
+        """Return two matrices of the tile's sampled entries: the rescored ones, and the scan's so far.
 
         The host checks that the first are right, and that the second are no lower than its own sums.
         """
-        self._report_rows(len(self.tile.rows))
-        a, b = (vectors[lines] for vectors, lines in zip(self._vectors, self.check.positions, strict=True))
-        with self._lane.device.compute.using(self._a.slot, self._b.slot, self.buffer), self.burst():
-            terms = self._scratch.rest().dense((len(a), *b.shape), self._dtype)
-            torch.sum(torch.mul(a[:, None], b, out=terms), 2, out=self._sampled[0])
         return SampledEntries(slice(None), self._sampled)
+
+    def _start_samples(self, scratch: Arena) -> None:
+        """Rescore the sampled pairs. Their scanned entries are infinite until their pieces come."""
+        a, b = (vectors[lines] for vectors, lines in zip(self._vectors, self.check.positions, strict=True))
+        self._sampled = scratch.dense((2, len(a), len(b)), self._dtype).fill_(math.inf)
+        terms = scratch.rest().dense((len(a), *b.shape), self._dtype)
+        torch.sum(torch.mul(a[:, None], b, out=terms), 2, out=self._sampled[0])
 
     @property
     def _scratch(self) -> Arena:
@@ -177,8 +185,8 @@ class Scanned(Fused):
         """Replace a crowded piece's entries. The form calls this, so it queues on the form's stream."""
         self._scanner.note_failure()
         self._lane.timeline.count("strips_redone")
-        # The switch for tf32 is global, and a scan may have turned it on.
-        with without_tf32(self._sampled):
+        # The switch for tf32 is global, and a scan may have turned it on and be waiting for its burst.
+        with out_of_turn(), without_tf32(self._sampled):
             return self._full_entries(box)
 
     def _rescored_vectors(self) -> PanelPair:
