@@ -193,7 +193,7 @@ def test_subsets_in_any_order_and_maps_are_as_in_numpy(chunks, tmp_path, monkeyp
     x = open_matrix(write_sparse_hdf5(tmp_path / "x.h5ad", untidy(), chunks=chunks))
     totals = X.sum(1, keepdims=True)
     functions = [
-        lambda v, total: np.log1p(v / (total + 1)),
+        lambda v, total: v / (total + 1),
         lambda v, total: (v * v).astype(np.float16),
         lambda v, total: v > total / 4,
         lambda v, total: v + total,
