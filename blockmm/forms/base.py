@@ -206,10 +206,6 @@ class Form(ABC):
         A part may be a view of the strip's sums only if the form is neither selective nor needs vectors.
         """
 
-    def tile_search(self, scan: TileScan) -> TileSearch:
-        """Start to select from a scanned tile. Only a form whose needs accept a scan is asked to."""
-        raise NotImplementedError
-
     @abstractmethod
     def writer(self, setup: WriterSetup) -> Writer: ...
 
@@ -231,3 +227,11 @@ class Form(ABC):
 
     def check(self, arrays: dict[str, Matrix], claim: Claim, memory: int, is_thorough: bool) -> None:  # noqa: B027
         """Raise a `VerificationError` if the result is wrong. Unless thorough, look at a few entries only."""
+
+
+class SearchForm(Form):
+    """A form that keeps so few entries that it can start from a scan, as its needs tell the planner."""
+
+    @abstractmethod
+    def tile_search(self, scan: TileScan) -> TileSearch:
+        """Start to select from a scanned tile."""

@@ -18,7 +18,7 @@ import numpy as np
 from torch import Tensor
 
 from blockmm.errors import InputError, StorageError, log
-from blockmm.forms.base import Form, Strip, Sums, TileScan, TileSearch, Writer, WriterSetup
+from blockmm.forms.base import SearchForm, Strip, Sums, TileScan, TileSearch, Writer, WriterSetup
 from blockmm.forms.diagonal import Diagonal
 from blockmm.forms.filter import Capacity, Filter, above_diagonal
 from blockmm.forms.order import Order
@@ -45,7 +45,7 @@ _FIELDS = "rows", "columns", "values"  # of a record, and so the names of the re
 
 
 @dataclass(frozen=True, eq=False)
-class ThresholdForm(Form):
+class ThresholdForm(SearchForm):
     """Keeps the entries whose score reaches a minimum."""
 
     minimum: float  # of the score, which for a distance is its negative

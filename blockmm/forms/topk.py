@@ -18,7 +18,7 @@ import numpy as np
 from torch import Tensor
 
 from blockmm.errors import InputError, log
-from blockmm.forms.base import Form, Strip, Sums, TileScan, TileSearch, Writer, WriterSetup
+from blockmm.forms.base import SearchForm, Strip, Sums, TileScan, TileSearch, Writer, WriterSetup
 from blockmm.forms.candidates import top_k_candidates
 from blockmm.forms.diagonal import Diagonal
 from blockmm.forms.filter import Candidates, Capacity, above_diagonal
@@ -58,7 +58,7 @@ _BULK_MERGING_SECONDS = 50e-9  # for each entry that a scanned tile keeps
 
 
 @dataclass(frozen=True, eq=False)
-class TopKForm(Form):
+class TopKForm(SearchForm):
     """Keeps each row's `k` best entries. In a triangle, the columns choose as the rows do."""
 
     k: int

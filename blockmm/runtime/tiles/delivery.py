@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from blockmm.forms.base import Strip, TileScan, TileSearch, Writer
+from blockmm.forms.base import SearchForm, Strip, TileScan, TileSearch, Writer
 from blockmm.kernels.libraries import threads_for
 from blockmm.product import Product
 from blockmm.runtime.timeline import Timeline
@@ -77,7 +77,9 @@ class Delivery(Receiver):
         return iter(next_part, ())
 
     def tile_search(self, scan: TileScan) -> TileSearch:
-        return self._product.form.tile_search(scan)
+        form = self._product.form
+        assert isinstance(form, SearchForm)
+        return form.tile_search(scan)
 
     def expect_overflow(self) -> None:
         self._writer.expects_overflow = True

@@ -49,9 +49,9 @@ def _even_side(length: int, max_side: int) -> int:
 
 
 class PieceGrid:
-    """The pieces of a tile, counted within it, in the order of their distance from its diagonal.
+    """The pieces of a tile, counted within it, from its diagonal outwards.
 
-    The distance wraps round. So all rows and columns meet their partners at the same pace, and their cutoffs
+    The diagonals wrap round. So all rows and columns meet their partners at the same pace, and their cutoffs
     can be raised together. In a search of vectors among themselves, the nearest in position come first.
     """
 

@@ -192,8 +192,8 @@ class Scanned(Fused):
     def _rescored_vectors(self) -> PanelPair:
         """Return the panels from which pairs are rescored, which are usually the prepared ones.
 
-        Those for distances have two further columns. They have lost digits by being centred, so the uploaded
-        ones are taken instead.
+        Panels that were *lifted*, by two further columns, have lost digits by being centred. Then the
+        uploaded ones are taken instead.
         """
         if self._vectors[0].shape[1] > len(self.tile.depth):
             return PanelPair(self._a.panel, self._b.panel)
