@@ -27,10 +27,10 @@ from blockmm.forms.topk import TopKWriter
 from blockmm.util.geometry import Box
 from virtual_cuda import PacedCuda
 
-# These three are what real searches of Gaussian vectors show.
+# The first two are what real searches of Gaussian vectors show.
 SCAN_OPTIMISM = 3.1  # A scan in int8 lets this many entries through for each that reaches its cutoff.
 _MISSED_BY_SCAN = 2  # A row's k best optimistic entries miss about so many of its k best values.
-_REACHING_SET_MAXIMA = 1.15  # So many times k values reach the k-th highest of their sets' maxima.
+_REACHING_SET_MAXIMA = 1.15  # So many times k values, 4 ln(4/3), reach the k-th highest of 4 k sets' maxima.
 _RANDOM_NUMBERS = 1 << 24  # that are drawn beforehand, since drawing is no part of a search
 
 

@@ -2,9 +2,9 @@
 
 A *tile* is a rectangle of the product. The rows or columns that select are its *lines*, and the others their
 *partners*. A scan gives each pair an *entry* that is no lower than the exact one. To *rescore* a pair is to
-compute its *value* from its two vectors, which costs far more than an entry. A line's *cutoff*
-is the score that a value needs: a threshold, or a score that k of the line's pairs are known to reach. Its
-*entry cutoff* is the least entry of a pair that may have such a score.
+compute its *value* from its two vectors, which costs far more than an entry. A line's *cutoff* is the score
+that a value needs: a threshold, or a score that k of the line's pairs are known to reach. Its *entry cutoff*
+is the least entry of a pair that may have such a score.
 
 Pairs whose entries reach their cutoffs *wait*. When there are many, only each line's k highest, its
 *leaders*, are rescored. That raises the cutoffs, and most of the others then drop out without ever being
@@ -46,9 +46,8 @@ class ShortlistSize(NamedTuple):
     def of(cls, lines: int, k: int | None, capacity: Capacity) -> "ShortlistSize":
         kept = lines * (k or 0)
         waiting = max(_MAX_WAITING * kept, capacity.downloaded)
-        return cls(
-            waiting, max(int(_ROOM_IN_DOWNLOAD * kept), capacity.downloaded), SETS_PER_KEPT_ENTRY * kept
-        )
+        downloaded = max(int(_ROOM_IN_DOWNLOAD * kept), capacity.downloaded)
+        return cls(waiting, downloaded, SETS_PER_KEPT_ENTRY * kept)
 
     def held_bytes(self, item_bytes: int, capacity: Capacity) -> int:
         """Return the size of the tables, of the waiting pairs, and of half as many rescored ones."""
@@ -96,7 +95,7 @@ class Shortlist:
         self._entries_since_pruning = 0
 
     def raise_cutoffs(self, cutoffs: Tensor) -> None:
-        """Take the higher of each line's cutoff and the one given, which pairs that are held must reach."""
+        """Take the higher of each line's cutoff and the one given, which the host or held values have set."""
         torch.maximum(self._cutoffs, cutoffs, out=self._cutoffs)
         self._raise_entry_cutoffs(cutoffs, slice(None))
 
