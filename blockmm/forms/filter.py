@@ -250,36 +250,44 @@ class _MaskFilter(Filter):
         self._is_transposed = sums.strides[1] != sums.itemsize
         self._stored = sums.T if self._is_transposed else sums
         stored_cutoffs = row_cutoffs.T if self._is_transposed else row_cutoffs
-        batches = self._passing_batches(np.broadcast_to(stored_cutoffs, self._stored.shape))
+        batches = self._marked_batches(np.broadcast_to(stored_cutoffs, self._stored.shape))
         # Only the first batch is compared now. It tells well enough whether the cutoffs are too low.
-        first_batch, rows_seen = next(batches)
-        self._passed = chain([first_batch], (batch for batch, _ in batches))
-        self._estimated_hits = len(first_batch) * len(self._stored) // rows_seen
+        first_batch = next(batches)
+        self._batches = chain([first_batch], batches)
+        rows_seen = first_batch[-1][0].stop
+        self._estimated_hits = sum(marks.count for _, marks in first_batch) * len(self._stored) // rows_seen
         return self
 
     def hit_counts(self) -> tuple[int, int]:
         return self._estimated_hits, len(self.strip.box.columns)
 
-    def _passing_batches(self, cutoffs: Array) -> Iterator[tuple[Array, int]]:
-        """Yield the flat positions of entries that pass or are NaN, and how many stored rows were seen."""
+    def _marked_batches(self, cutoffs: Array) -> Iterator[list[tuple[slice, Marks]]]:
+        """Compare bands of the stored rows, and yield them in batches in which about one download passes."""
         height, width = self._stored.shape
         # A NaN passes unless it is a mask, so that it is noticed.
         nan_passes = not self.order.sums.nan_is_mask
-        found: list[Array] = [np.empty(0, np.intp)]
-        found_count = 0
+        batch = []
+        count = 0
         for rows in bands(height, max(1, min(self.capacity.examined, _AMPLE_EXAMINED) // width)):
             marks = Marks(self.order.entry_scores(self._stored[rows]), cutoffs[rows], nan_passes)
-            found += (positions + rows.start * width for positions in marks.positions(marks.count))
-            found_count += marks.count
-            if found_count >= self.capacity.downloaded or rows.stop == height:
-                yield np.concatenate(found), rows.stop
-                del found[1:]
-                found_count = 0
+            batch.append((rows, marks))
+            count += marks.count
+            if count >= self.capacity.downloaded or rows.stop == height:
+                yield batch
+                batch = []
+                count = 0
 
     def passed(self) -> Iterator[Passed]:
-        for passed in self._passed:
+        width = self._stored.shape[1]
+        for batch in self._batches:
+            found = [
+                each + rows.start * width for rows, marks in batch for each in marks.positions(marks.count)
+            ]
+            if not found:
+                continue
+            passed = np.concatenate(found)
             for part in bands(len(passed), self.capacity.downloaded):
-                down, across = rows_and_columns(passed[part], self._stored.shape[1])
+                down, across = rows_and_columns(passed[part], width)
                 entries = self._stored[down, across]
                 # Every NaN passes the comparison, so the maximum of what passed is NaN if there is one.
                 nan_flag = entries.max(keepdims=True)
